@@ -1,0 +1,56 @@
+"""Train convolutional networks on images too large for memory, tile by tile, with exact gradients.
+
+Importing this package prepares Jittor's environment. Jittor itself starts when a name that needs it
+is first used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .runtime import environment as _environment
+
+if TYPE_CHECKING:
+    from . import nn, ops
+    from .images import open_image
+    from .ops.accelerate import accelerate
+    from .stream.errors import UnstreamableError
+    from .stream.module import Stream
+    from .stream.norms import freeze_norm_stats
+    from .stream.streaming_cnn import StreamingCNN
+
+__version__ = "0.1.0"
+__all__ = [
+    "Stream",
+    "StreamingCNN",
+    "UnstreamableError",
+    "accelerate",
+    "freeze_norm_stats",
+    "nn",
+    "open_image",
+    "ops",
+]
+
+_HOMES = {
+    "Stream": ".stream.module",
+    "StreamingCNN": ".stream.streaming_cnn",
+    "UnstreamableError": ".stream.errors",
+    "accelerate": ".ops.accelerate",
+    "freeze_norm_stats": ".stream.norms",
+    "open_image": ".images",
+}
+
+_environment.prepare()
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    if name in __all__:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Starting Jittor. Nothing here imports it, or anything else of ours."""

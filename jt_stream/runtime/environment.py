@@ -1,0 +1,72 @@
+"""Sets the environment variables that let Jittor start, and watches it start."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import warnings
+from importlib.abc import MetaPathFinder
+from pathlib import Path
+from typing import Any
+
+from . import machine
+
+FIRST_START = (
+    "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and each "
+    "new kernel a few seconds more. Later runs start from the cache in {cache}."
+)
+
+
+def prepare() -> None:
+    """Fill in the settings that the user left open. Changes nothing once Jittor is running."""
+    if "jittor" in sys.modules:
+        refuse_if_broken()
+        return
+    # Only as a last resort: another python-config changes the compiler's flags, so scripts with
+    # and without this package would keep rebuilding each other's cache.
+    if not machine.python_config_known_to_jittor() and (config := machine.python_config_of_base()):
+        os.environ["python_config_path"] = str(config)
+    if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
+        os.environ.setdefault("use_mkl", "0")
+    if "nvcc_path" not in os.environ:
+        _choose_device()
+    sys.meta_path.insert(0, _Doorman())
+
+
+def _choose_device() -> None:
+    if machine.has_gpu():
+        problem = machine.cuda_problem()
+        if problem is None:
+            return
+        warnings.warn(
+            f"jt_stream: this machine has a GPU, but {problem.cause}, so Jittor will use the CPU. "
+            f'To use the GPU, {problem.mend}. To choose the CPU, set nvcc_path="".',
+            stacklevel=2,
+        )
+    os.environ["nvcc_path"] = ""
+
+
+def refuse_if_broken() -> None:
+    if problems := machine.fatal_problems():
+        lines = "".join(f"\n  {problem.cause}: {problem.mend}" for problem in problems)
+        raise ImportError(f"jt_stream cannot run Jittor here:{lines}")
+
+
+def cache_folder() -> Path:
+    return Path(importlib.import_module("jittor_utils").cache_path)
+
+
+def core_is_compiled() -> bool:
+    depth = "" if os.environ.get("nvcc_path") == "" else "cu*/"
+    return any(cache_folder().glob(f"{depth}jittor_core*.so"))
+
+
+class _Doorman(MetaPathFinder):
+    """Runs our checks just before `import jittor`, whoever makes it. It finds no module itself."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
+        if fullname == "jittor":
+            refuse_if_broken()
+            if not core_is_compiled():
+                print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)

@@ -1,0 +1,105 @@
+"""What this machine offers Jittor, found without starting it."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+PYTHON = f"python3.{sys.version_info.minor}"
+
+
+class Problem(NamedTuple):
+    cause: str
+    mend: str
+
+
+def compiler() -> str | None:
+    default = "clang++" if sys.platform == "darwin" else "g++"
+    return shutil.which(os.environ.get("cc_path") or default)
+
+
+def output_of(*command: str) -> str:
+    """What a command prints, or nothing if it cannot be run."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, input="", check=False).stdout
+    except OSError:
+        return ""
+
+
+def version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def python_config_known_to_jittor() -> Path | None:
+    """The `python3.x-config` that Jittor finds by itself, in its own order of search."""
+    beside = Path(sys.executable).parent
+    places = (
+        os.environ.get("python_config_path", ""),
+        beside / f"{PYTHON}-config",
+        f"{sys.executable}-config",
+        f"/usr/bin/{PYTHON}-config",
+        f"/usr/local/bin/{PYTHON}-config",
+        beside / "python3-config",
+    )
+    return next((Path(place) for place in places if Path(place).is_file()), None)
+
+
+def python_config_of_base() -> Path | None:
+    """The `python3.x-config` of the Python that this virtual environment was made from."""
+    path = Path(sysconfig.get_config_var("BINDIR"), f"{PYTHON}-config")
+    return path if path.is_file() else None
+
+
+def has_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
+
+
+def cuda_problem() -> Problem | None:
+    """Why stock Jittor cannot use this machine's CUDA, or None if nothing is known against it."""
+    home = Path(os.environ.get("JITTOR_HOME") or Path.home())
+    if (home / ".cache/jittor/jtcuda").is_dir():
+        return None
+    mend = "install CUDA 11 or 12 with cuDNN 8, or run `python -m jittor_utils.install_cuda`"
+    places = ("nvcc", "/usr/local/cuda/bin/nvcc", "/opt/cuda/bin/nvcc")
+    nvcc = next(filter(None, map(shutil.which, places)), None)
+    if nvcc is None:
+        return Problem("nvcc was not found", mend)
+    release = re.search(r"release (\d+)", output_of(nvcc, "--version"))
+    if release and int(release[1]) > 12:
+        return Problem(f"Jittor does not support CUDA {release[1]} ({nvcc})", mend)
+    toolkit = Path(nvcc).resolve().parent.parent
+    folders = (f"{toolkit}/lib*", f"{toolkit}/targets/*/lib", "/usr/lib*", "/usr/lib/*-linux-gnu")
+    has_cudnn = any(glob.glob(f"{folder}/libcudnn.so.[78]*") for folder in folders)
+    if not has_cudnn and os.environ.get("conv_opt", "0") == "0":
+        return Problem("cuDNN 8 was not found", mend)
+    return None
+
+
+def fatal_problems() -> list[Problem]:
+    """Everything that would stop Jittor from building, or make its results wrong."""
+    problems = []
+    numpy = version_of("numpy")
+    if numpy is None or int(numpy.split(".")[0]) >= 2:
+        cause = f"Jittor needs NumPy 1.x and silently corrupts arrays under NumPy 2; found {numpy}"
+        problems.append(Problem(cause, 'run `pip install "numpy<2"`'))
+    if sys.version_info >= (3, 13):
+        problems.append(Problem("Jittor cannot load ops on Python 3.13 or later", "use 3.11 or 3.12"))
+    if compiler() is None:
+        mend = "install g++ (`apt install g++`), or point cc_path at a C++ compiler"
+        problems.append(Problem("no C++ compiler was found", mend))
+    if python_config_known_to_jittor() is None:
+        mend = f"install Python's headers (`apt install {PYTHON}-dev`), or set python_config_path"
+        problems.append(Problem(f"{PYTHON}-config was not found", mend))
+    return problems
