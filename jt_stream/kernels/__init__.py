@@ -1,0 +1,1 @@
+"""Inline C++ source strings and their `jt.code` calls. Callers have checked every shape."""

@@ -1,0 +1,288 @@
+"""C++ that every CPU kernel starts with: vectors, half types, views and the result's way out."""
+
+COMMON = r"""
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <vector>
+#include <omp.h>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace jts { namespace {
+
+#if defined(JTS_VECTOR_BYTES)
+constexpr int VECTOR_BYTES = JTS_VECTOR_BYTES;
+#elif defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32;
+#else
+constexpr int VECTOR_BYTES = 16;
+#endif
+#if defined(__aarch64__)
+constexpr int REGISTERS = 32;
+#else
+constexpr int REGISTERS = VECTOR_BYTES == 64 ? 32 : 16;
+#endif
+
+struct Half { uint16_t bits; };
+struct Brain { uint16_t bits; };
+typedef int64_t I;
+typedef JTS_STORED S;    // a map's element in memory
+typedef JTS_COMPUTED T;  // and in arithmetic
+constexpr I L = VECTOR_BYTES / sizeof(T);
+constexpr T INF = std::numeric_limits<T>::infinity();
+typedef std::conditional<sizeof(T) == 4, int32_t, int64_t>::type Lane;
+typedef T Vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef Lane Lanes __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(L * 4)));
+typedef uint16_t Shorts __attribute__((vector_size(L * 2)));
+typedef float Floats __attribute__((vector_size(L * 4)));
+
+INLINE I least(I a, I b) { return a < b ? a : b; }
+INLINE I most(I a, I b) { return a > b ? a : b; }
+INLINE I floor_mod(I a, I b) { I r = a % b; return r < 0 ? r + b : r; }
+INLINE I floor_div(I a, I b) { return b == 1 ? a : b == 2 ? a >> 1 : (a - floor_mod(a, b)) / b; }
+INLINE I ceil_div(I a, I b) { return floor_div(a + b - 1, b); }
+INLINE I round_up(I a, I b) { return ceil_div(a, b) * b; }
+
+template <class V> INLINE V read(const void* p) { V v; memcpy(&v, p, sizeof v); return v; }
+INLINE Vec splat(T value) { return value - Vec{}; }
+INLINE Lanes lane_numbers() {
+    static const Lane numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return read<Lanes>(numbers);
+}
+INLINE Lanes lanes_between(I from, I to) {
+    return (lane_numbers() >= Lane(from)) & (lane_numbers() < Lane(to));
+}
+INLINE bool any(Lanes mask) {
+    uint64_t bits = 0;
+    UNROLL for (int i = 0; i < VECTOR_BYTES; i += 8) bits |= read<uint64_t>((const char*)&mask + i);
+    return bits;
+}
+// Lane i of the result is element pick[i] of a followed by b.
+INLINE Vec shuffle(Vec a, Vec b, Lanes pick) {
+#if defined(__clang__)
+    Vec v;
+    UNROLL for (int i = 0; i < L; i++) v[i] = pick[i] < L ? a[pick[i] % L] : b[pick[i] % L];
+    return v;
+#else
+    return __builtin_shuffle(a, b, pick);
+#endif
+}
+
+// Keeps a value in a register; otherwise the compiler reloads it for every multiply-add.
+INLINE Vec pinned(Vec v) {
+#if defined(__x86_64__) && !defined(JTS_VECTOR_BYTES)
+    asm("" : "+v"(v));
+#endif
+    return v;
+}
+
+INLINE Vec load(const T* p) { return read<Vec>(p); }
+INLINE Vec load(const Brain* p) {
+    Words bits = __builtin_convertvector(read<Shorts>(p), Words) << 16;
+    return __builtin_convertvector((Floats)bits, Vec);
+}
+INLINE Vec load(const Half* p) {
+    Words half = __builtin_convertvector(read<Shorts>(p), Words), size = half & 0x7fff;
+    Words normal = (size << 13) + (112u << 23), special = normal + (112u << 23);
+    // A subnormal is its mantissa in units of 2^-24, which is the last place of 0.5f.
+    Words tiny = (Words)((Floats)(size | 0x3f000000) - 0.5f);
+    Words bits = size < 0x400 ? tiny : size >= 0x7c00 ? special : normal;
+    return __builtin_convertvector((Floats)(bits | (half & 0x8000) << 16), Vec);
+}
+INLINE void store(T* p, Vec v) {
+    typedef T Unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T))));
+    *(Unaligned*)p = v;
+}
+// Both half types round to nearest, ties to even.
+INLINE void store(Brain* p, Vec v) {
+    Words bits = (Words)__builtin_convertvector(v, Floats);
+    Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    Words half = (bits & 0x7fffffff) > 0x7f800000 ? Words{} + 0x7fc0 : rounded;
+    Shorts packed = __builtin_convertvector(half, Shorts);
+    memcpy(p, &packed, sizeof packed);
+}
+INLINE void store(Half* p, Vec v) {
+    Words bits = (Words)__builtin_convertvector(v, Floats), size = bits & 0x7fffffff;
+    Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Words tiny = (Words)((Floats)size + 0.5f) - 0x3f000000;
+    Words special = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    Words half = size >= (143u << 23) ? special : size < (113u << 23) ? tiny : normal;
+    Shorts packed = __builtin_convertvector(half | (bits >> 16 & 0x8000), Shorts);
+    memcpy(p, &packed, sizeof packed);
+}
+// Stores the first count < L lanes.
+INLINE void store_some(S* p, Vec v, I count) {
+    S all[L];
+    store(all, v);
+    const S* from = all;
+    UNROLL for (I part = L / 2; part; part /= 2)
+        if (count & part) { memcpy(p, from, part * sizeof(S)); p += part; from += part; }
+}
+// p[0], p[2], ...; reads 2 L elements.
+INLINE Vec load_even(const S* p) { return shuffle(load(p), load(p + L), lane_numbers() * 2); }
+
+// Loading Jittor's ops leaves some threads flushing subnormals to zero and others not. Every thread
+// of ours flushes them while it holds one of these, so results do not depend on who computes them.
+struct FlushSubnormals {
+#if defined(__x86_64__)
+    const unsigned before = __builtin_ia32_stmxcsr();
+    FlushSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#elif defined(__aarch64__)
+    uint64_t before;
+    FlushSubnormals() {
+        asm volatile("mrs %0, fpcr" : "=r"(before));
+        asm volatile("msr fpcr, %0" : : "r"(before | 1 << 24));
+    }
+    ~FlushSubnormals() { asm volatile("msr fpcr, %0" : : "r"(before)); }
+#endif
+};
+
+// Memory that lives as long as one kernel call, aligned to a cache line.
+template <class E> struct Scratch {
+    E* data = nullptr;
+    explicit Scratch(I count) {
+        if (posix_memalign((void**)&data, 64, most(count, 1) * sizeof(E))) throw std::bad_alloc();
+    }
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { free(data); }
+    operator E*() const { return data; }
+};
+
+// Positions in a view are offsets from the start of the whole Var, so that a position in the
+// padding can be named without forming a pointer to it.
+template <class E> struct View {
+    E* data;
+    I size, origin, row, plane, sample, N, C, H, W;
+    View(E* data, I n, I c, I h, I w, I channel, I top, I left, I channels, I height, I width)
+        : data(data), size(n * c * h * w), origin((channel * h + top) * w + left), row(w),
+          plane(h * w), sample(c * h * w), N(n), C(channels), H(height), W(width) {}
+    INLINE I at(I n, I c, I y, I x) const { return origin + n * sample + c * plane + y * row + x; }
+};
+typedef View<S> Map;
+
+__attribute__((noinline)) Vec gather(const S* data, I at, I step, I from, I to) {
+    S lanes[L] = {};
+    for (I i = from; i < to; i++) lanes[i] = data[at + i * step];
+    return load(lanes);
+}
+// Lanes [from, to) are the elements at + lane * step, and the others are arbitrary. Whole vectors
+// are read wherever that stays inside the Var.
+INLINE Vec fetch(const Map& map, I at, I step, I from, I to) {
+    if (step <= 2 && at >= 0 && at + L * step <= map.size)
+        return step == 1 ? load(map.data + at) : load_even(map.data + at);
+    return gather(map.data, at, step, from, to);
+}
+
+struct Window { I kh, kw, sy, sx, dy, dx, top, left; };
+
+// Along one axis, filter element `index` meets source position `output position * step + shift`.
+struct Tap { I index, shift; };
+typedef std::vector<Tap> Taps;
+
+inline Taps forward_taps(I kernel, I dilation, I pad) {
+    Taps taps;
+    for (I k = 0; k < kernel; k++) taps.push_back({k, k * dilation - pad});
+    return taps;
+}
+// Input positions phase, phase + stride, ... get their gradient from an unstrided convolution of
+// the output gradient with these taps.
+inline Taps backward_taps(I kernel, I dilation, I pad, I stride, I phase) {
+    Taps taps;
+    for (I k = 0; k < kernel; k++) {
+        I reach = phase + pad - k * dilation;
+        if (reach % stride == 0) taps.push_back({k, reach / stride});
+    }
+    return taps;
+}
+
+struct Sink {
+    Map out;
+    const T* bias;
+    Map add, gate;
+    T low, high;
+    I has_bias, has_add, has_gate;
+
+    // Finishes and stores `rows` rows of `count` values, `pitch` apart and readable up to a whole
+    // vector, starting at (y, x) and going down `row_step` rows at a time.
+    void put(I n, I c, I y, I x, I rows, I count, const T* values, I pitch, I row_step = 1) const {
+        if (has_add || has_gate) put_rows<2>(n, c, y, x, rows, count, values, pitch, row_step);
+        else if (low > -INF || high < INF)
+            put_rows<1>(n, c, y, x, rows, count, values, pitch, row_step);
+        else put_rows<0>(n, c, y, x, rows, count, values, pitch, row_step);
+    }
+
+    // The same for one row whose values go to every `step`-th column.
+    void put_spread(I n, I c, I y, I x, I count, const T* values, I step) const {
+        const Finish<2> finish(*this, c);
+        S* target = out.data + out.at(n, c, y, x);
+        const I add_at = add.at(n, c, y, x), gate_at = gate.at(n, c, y, x);
+        for (I i = 0; i < count; i += L) {
+            const I some = least(L, count - i);
+            S lanes[L];
+            store(lanes, finish(load(values + i),
+                                [&] { return fetch(add, add_at + i * step, step, 0, some); },
+                                [&] { return fetch(gate, gate_at + i * step, step, 0, some); }));
+            for (I j = 0; j < some; j++) target[(i + j) * step] = lanes[j];
+        }
+    }
+
+    // WORK is 0 for the bias alone, 1 with a clamp and 2 for everything. NaN passes a clamp.
+    template <int WORK> struct Finish {
+        Vec bias, low, high;
+        bool adds, gates;
+        INLINE Finish(const Sink& s, I c)
+            : bias(splat(s.has_bias ? s.bias[c] : 0)), low(splat(s.low)), high(splat(s.high)),
+              adds(WORK == 2 && s.has_add), gates(WORK == 2 && s.has_gate) {}
+        template <class A, class G> INLINE Vec operator()(Vec v, A addend, G gate) const {
+            v += bias;
+            if (WORK == 0) return v;
+            if (adds) v += addend();
+            if (gates) {
+                Vec g = gate();
+                return (g <= low) | (g >= high) ? Vec{} : v;
+            }
+            v = low > v ? low : v;
+            return high < v ? high : v;
+        }
+    };
+
+    template <int WORK>
+    INLINE void put_rows(I n, I c, I y, I x, I rows, I count, const T* values, I pitch,
+                         I row_step) const {
+        const Finish<WORK> finish(*this, c);
+        const S *adds = add.data, *gates = gate.data;
+        S* const outs = out.data;
+        const I down = out.row * row_step;
+        I at = out.at(n, c, y, x), add_at = add.at(n, c, y, x), gate_at = gate.at(n, c, y, x);
+        for (I r = 0; r < rows; r++) {
+            auto whole = [&](I i) {
+                return finish(load(values + i), [&] { return load(adds + add_at + i); },
+                              [&] { return load(gates + gate_at + i); });
+            };
+            if (count >= L) {
+                // The last vector overlaps the one before. It is read first, as add may be out.
+                const Vec last = whole(count - L);
+                for (I i = 0; i < count - L; i += L) store(outs + at + i, whole(i));
+                store(outs + at + count - L, last);
+            } else {
+                store_some(outs + at,
+                           finish(load(values), [&] { return fetch(add, add_at, 1, 0, count); },
+                                  [&] { return fetch(gate, gate_at, 1, 0, count); }),
+                           count);
+            }
+            values += pitch, at += down;
+            if (WORK == 2) add_at += add.row * row_step, gate_at += gate.row * row_step;
+        }
+    }
+};
+
+} }
+"""

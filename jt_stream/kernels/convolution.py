@@ -1,0 +1,51 @@
+"""The choice between the depthwise and the dense kernels, behind one set of three calls."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import jittor as jt
+
+from . import dense, depthwise, weight_grad
+from .operands import Sink, View, Window
+
+
+def _is_depthwise(ins: int, outs: int) -> bool:
+    """Whether groups that read `ins` channels and write `outs` go to the depthwise kernels."""
+    return ins == 1 and outs <= 8
+
+
+class Filters:
+    """A convolution's weight, in the maps' compute dtype, with the arrangements made of it."""
+
+    def __init__(self, weight: jt.Var, groups: int, window: Window) -> None:
+        self._weight, self._groups, self._window = weight, groups, window
+        self._depthwise = _is_depthwise(weight.shape[1], weight.shape[0] // groups)
+
+    @cached_property
+    def _arranged(self) -> jt.Var:
+        return dense.arrange(self._weight, self._groups, self._window, transposed=False)
+
+    @cached_property
+    def _transposed(self) -> jt.Var:
+        return dense.arrange(self._weight, self._groups, self._window, transposed=True)
+
+    def forward(self, x: View, window: Window, sink: Sink) -> None:
+        """`window` is the constructor's, but for its padding."""
+        if self._depthwise:
+            depthwise.forward(x, self._weight, window, sink)
+        else:
+            dense.forward(x, self._arranged, window, sink)
+
+    def input_grad(self, dy: View, window: Window, sink: Sink) -> None:
+        if self._depthwise:
+            depthwise.input_grad(dy, self._weight, window, sink)
+        else:
+            dense.input_grad(dy, self._transposed, window, sink)
+
+
+def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
+    """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
+    outs, ins = dw.shape[0], dw.shape[1]
+    family = depthwise if _is_depthwise(ins, outs * ins // x.channels) else weight_grad
+    family.filter_grad(x, dy, window, dw, db, add)

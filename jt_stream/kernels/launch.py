@@ -1,0 +1,170 @@
+"""The one place that calls `jt.code`.
+
+A kernel is a C++ function. Its Python arguments become C++ arguments by type, and all numbers
+travel as run-time data, so a kernel compiles once per dtype whatever shapes it meets.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jittor as jt
+
+from .common import COMMON
+from .operands import Sink, View, Window
+
+#: How each dtype is stored in C++, and the dtype it is computed in.
+FLOATS = {
+    "float32": ("float", "float32"),
+    "float64": ("double", "float64"),
+    "float16": ("Half", "float32"),
+    "bfloat16": ("Brain", "float32"),
+}
+C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
+    "uint8": "uint8_t",
+    "uint16": "uint16_t",
+    "int32": "int32_t",
+    "int64": "int64_t",
+}
+
+# Jittor builds with -Ofast, which may drop NaN tests and reorder sums differently per loop.
+COMPILER_FLAGS = "-O2 -fno-fast-math -ffp-contract=fast"
+
+
+class Written(NamedTuple):
+    """Marks a Var, or a View of one, that the kernel writes."""
+
+    target: jt.Var | View
+
+
+class Call:
+    """A kernel call taken apart into buffers, numbers and the C++ expression that uses them."""
+
+    def __init__(self, function: str, dtype: str, arguments: tuple[Any, ...]) -> None:
+        self.dtype = dtype
+        self.reads: list[jt.Var] = []
+        self.writes: list[jt.Var] = []
+        self.numbers: list[float] = []
+        self.expression = f"{function}({', '.join(map(self._argument, arguments))})"
+
+    def _argument(self, value: Any) -> str:
+        if isinstance(value, Sink):
+            return self._sink(value)
+        if isinstance(value, Window):
+            return f"Window{{{self._integers(*(n for pair in value for n in pair))}}}"
+        if isinstance(value, Written):
+            return self._buffer(value.target, self.writes, "writes")
+        if isinstance(value, View | jt.Var):
+            return self._buffer(value, self.reads, "reads")
+        if isinstance(value, float):
+            self.numbers.append(value)
+            return f"T(numbers[{len(self.numbers) - 1}])"
+        return self._integers(value)
+
+    def _integers(self, *values: int) -> str:
+        self.numbers += values
+        return _integer_list(len(self.numbers) - len(values), len(values))
+
+    def _buffer(self, value: jt.Var | View, buffers: list[jt.Var], name: str) -> str:
+        var = value.var if isinstance(value, View) else value
+        buffers.append(var)
+        element = C_TYPES[str(var.dtype)]
+        pointer = f"({element}*){name}[{len(buffers) - 1}]"
+        if not isinstance(value, View):
+            return pointer
+        return f"View<{element}>({pointer}, {self._integers(*var.shape, *value[1:])})"
+
+    def _sink(self, sink: Sink) -> str:
+        # Absent operands are passed as stand-ins, because the operand list is in the compile key.
+        nowhere = View.of(_stand_in(self.dtype, 4))
+        parts = (
+            Written(sink.out),
+            _stand_in(FLOATS[self.dtype][1], 1) if sink.bias is None else sink.bias,
+            sink.add or nowhere,
+            sink.gate or nowhere,
+            *map(float, sink.bounds),
+            *(part is not None for part in (sink.bias, sink.add, sink.gate)),
+        )
+        return f"Sink{{{', '.join(map(self._argument, parts))}}}"
+
+
+@functools.cache
+def _integer_list(first: int, count: int) -> str:
+    return ", ".join(f"I(numbers[{i}])" for i in range(first, first + count))
+
+
+@functools.cache
+def _stand_in(dtype: str, rank: int) -> jt.Var:
+    return jt.empty([1] * rank, dtype).stop_grad().sync(False, False)
+
+
+@functools.cache
+def translation_unit(source: str, dtype: str, expression: str) -> str:
+    """Self-contained C++ that defines `jts::run(reads, writes, numbers)`."""
+    stored, computed = FLOATS[dtype]
+    return f"""
+#define JTS_STORED {stored}
+#define JTS_COMPUTED {C_TYPES[computed]}
+{COMMON}
+namespace jts {{ namespace {{
+{source}
+void run(void* const* reads, void* const* writes, const double* numbers) {{ {expression}; }}
+}} }}
+"""
+
+
+@functools.cache
+def _entry(reads: int, writes: int, numbers: int) -> str:
+    return f"""
+    void* reads[] = {{{", ".join(f"in{i}_p" for i in range(reads))}}};
+    void* writes[] = {{{", ".join(f"out{i}_p" for i in range(writes))}}};
+    double numbers[{numbers}];
+    for (auto& item : data) numbers[atoi(item.first.c_str())] = item.second;
+    jts::run(reads, writes, numbers);
+    """
+
+
+def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
+    """Call `function` of `source`, compiled for maps of `dtype`.
+
+    Written Vars that have memory (see `allocate`) are changed in place, at once. Written Vars
+    fresh from `jt.empty` become the lazy results of the call, like those of any Jittor op.
+    """
+    execute(source, Call(function, dtype, arguments))
+
+
+def execute(source: str, call: Call) -> None:
+    code = {
+        "cpu_header": translation_unit(source, call.dtype, call.expression),
+        "cpu_src": _entry(len(call.reads), len(call.writes), len(call.numbers)),
+        "data": {str(i): float(number) for i, number in enumerate(call.numbers)},
+    }
+    in_place = call.writes[0].location() != "none"
+    if in_place:
+        results = jt.code(call.reads, call.writes, **code)
+    else:
+        shapes, dtypes = [v.shape for v in call.writes], [v.dtype for v in call.writes]
+        results = jt.code(shapes, dtypes, call.reads, **code)
+    results[0].compile_options = {f"FLAGS: {COMPILER_FLAGS} ": 1}
+    if in_place:
+        jt.sync(results, False, False)
+    else:
+        for placeholder, result in zip(call.writes, results, strict=True):
+            placeholder.swap(result)
+
+
+def allocate(shape: tuple[int, ...], dtype: str) -> jt.Var:
+    """An uninitialised Var with memory of its own, for kernels to write in place."""
+    return jt.empty(shape, dtype).stop_grad().sync(False, False)
+
+
+def in_place_scope() -> jt.flag_scope:
+    """The flags under which in-place launches are sound.
+
+    Only Jittor's default allocator lets an op write to an existing Var, and with CUDA on, Jittor
+    would move the buffers between devices around each C++ kernel.
+    """
+    return jt.flag_scope(
+        use_cuda=0, use_sfrl_allocator=1, use_nfef_allocator=0, lazy_execution=1, amp_reg=0
+    )

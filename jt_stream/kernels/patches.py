@@ -1,0 +1,105 @@
+"""C++ that copies what one tap sees at a range of output pixels into the cache.
+
+Dense convolutions are matrix products over these rows. Pixels are numbered through rows and
+samples, so small maps fill vectors as well as large ones. The copy is planned once per range and
+tap and then repeated for every channel; the unfolded image never exists.
+"""
+
+PATCHES = r"""
+// Pixels [at, at + count) of a range are (n, y, x) and its neighbours to the right.
+struct Segment { I at, count, n, y, x; };
+typedef std::vector<Segment> Segments;
+
+void find_segments(Segments& segments, I first, I count, I H, I W) {
+    segments.clear();
+    I x = first % W, y = first / W % H, n = first / W / H;
+    for (I at = 0; at < count; x = 0) {
+        const I some = least(W - x, count - at);
+        segments.push_back({at, some, n, y, x});
+        at += some;
+        if (++y == H) y = 0, n++;
+    }
+}
+
+// The target is a series of panels of `width` vectors that start `apart` elements from each other.
+struct Panels { I vectors, width, apart; };
+
+struct Patch {
+    struct Whole { I source; int32_t target, vectors; };
+    // Lanes [from, to) of one vector; `blend` keeps the lanes that an earlier piece wrote.
+    struct Piece { I source; int32_t target; int8_t from, to, blend; };
+    std::vector<Whole> wholes;
+    std::vector<Piece> pieces;
+    I step, lowest, highest;
+
+    // Pixel (y, x) reads (y * sy + shift_y, x * sx + shift_x); padding and spare lanes are zero.
+    void plan(const Segments& segments, const Map& map, I sy, I sx, I shift_y, I shift_x, Panels panels) {
+        wholes.clear(), pieces.clear();
+        step = sx, lowest = map.size, highest = 0;
+        const I left = ceil_div(-shift_x, sx), right = ceil_div(map.W - shift_x, sx);
+        I next = 0, column = 0, panel = 0;  // the first vector that nothing has written yet
+        auto claim = [&] {
+            const int32_t target = panel + column * L;
+            next++;
+            if (++column == panels.width) column = 0, panel += panels.apart;
+            return target;
+        };
+        auto add = [&](I from, I to, I origin) {  // pixel p reads origin + p * sx
+            while (next < from / L) pieces.push_back({0, claim(), 0, 0, 0});
+            lowest = least(lowest, origin + from / L * L * sx);
+            highest = most(highest, origin + round_up(to, L) * sx);
+            for (I v = from / L; v * L < to; v++) {
+                const I first = most(from - v * L, 0), last = least(to - v * L, L);
+                const I source = origin + v * L * sx;
+                if (last - first < L) {
+                    const bool blend = v < next;
+                    const int32_t target = blend ? pieces.back().target : claim();
+                    pieces.push_back({source, target, int8_t(first), int8_t(last), blend});
+                    continue;
+                }
+                const int32_t target = claim();
+                Whole* w = wholes.empty() ? nullptr : &wholes.back();
+                if (w && w->source + w->vectors * L * sx == source && w->target + w->vectors * L == target)
+                    w->vectors++;
+                else wholes.push_back({source, target, 1});
+            }
+        };
+        I from = 0, to = 0, origin = 0;  // rows that follow each other in memory are joined
+        for (const Segment& s : segments) {
+            const I y = s.y * sy + shift_y, first = most(s.x, left), last = least(s.x + s.count, right);
+            if (y < 0 || y >= map.H || first >= last) continue;
+            const I start = s.at + first - s.x, base = map.at(s.n, 0, y, first * sx + shift_x) - start * sx;
+            if (start != to || base != origin) {
+                if (from < to) add(from, to, origin);
+                from = start, origin = base;
+            }
+            to = start + last - first;
+        }
+        if (from < to) add(from, to, origin);
+        while (next < panels.vectors) pieces.push_back({0, claim(), 0, 0, 0});
+    }
+
+    void copy(T* target, const Map& map, I channel) const {
+        const I offset = channel * map.plane;
+        const S* const data = map.data;
+        const bool roomy = lowest + offset >= 0 && highest + offset <= map.size;
+        if (roomy && step == 1) copy_with(target, offset, 1, [=](I at, I, I) { return load(data + at); });
+        else if (roomy && step == 2)
+            copy_with(target, offset, 2, [=](I at, I, I) { return load_even(data + at); });
+        else copy_with(target, offset, step, [&](I at, I from, I to) { return fetch(map, at, step, from, to); });
+    }
+
+    template <class Get> INLINE void copy_with(T* target, I offset, I stride, Get get) const {
+        for (const Whole& w : wholes) {
+            T* to = target + w.target;
+            I at = w.source + offset;
+            for (I v = w.vectors; v; v--, to += L, at += L * stride) store(to, get(at, 0, L));
+        }
+        for (const Piece& p : pieces) {
+            Vec v = p.blend ? load(target + p.target) : Vec{};
+            if (p.to) v = lanes_between(p.from, p.to) ? get(p.source + offset, p.from, p.to) : v;
+            store(target + p.target, v);
+        }
+    }
+};
+"""

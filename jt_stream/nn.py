@@ -1,0 +1,5 @@
+"""Layers on our kernels."""
+
+from .ops.layers import DepthwiseConv2d, MaxPool2d
+
+__all__ = ["DepthwiseConv2d", "MaxPool2d"]

@@ -1,0 +1,55 @@
+"""Our kernels inside an existing model."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import jittor as jt
+
+from ..kernels.launch import FLOATS
+from .arguments import geometry
+from .convolution import convolve
+from .max_pool import pool, stock_geometry
+from .retrofit import retrofit
+
+Model = TypeVar("Model", bound=jt.Module)
+
+
+def accelerate(model: Model) -> Model:
+    """Make the model's `nn.Conv` layers and max-pools use our kernels, and return it.
+
+    The change is in place. Parameters, checkpoint keys and, up to rounding, results stay the same.
+    A layer runs its stock code for any call that our kernels do not cover, such as one with
+    `use_cuda` on or with mixed dtypes.
+    """
+    retrofit(model, AcceleratedConv)
+    retrofit(model, AcceleratedPool)
+    return model
+
+
+def _covered(x: jt.Var) -> bool:
+    plain = not jt.flags.use_cuda and not jt.flags.amp_reg
+    return plain and x.ndim == 4 and str(x.dtype) in FLOATS and min(tuple(x.shape)[1:]) > 0
+
+
+class AcceleratedConv(jt.nn.Conv):
+    def execute(self, x: jt.Var) -> jt.Var:
+        if not (_covered(x) and self._fits(x)):
+            return super().execute(x)
+        shape = geometry(x, self.kernel_size, self.stride, self.padding, self.dilation)
+        return convolve(x, self.weight, self.bias, self.groups, shape)
+
+    def _fits(self, x: jt.Var) -> bool:
+        """Whether the parameters, which users may replace, are what the layer's settings say."""
+        shapes = [(self.weight, (self.out_channels, x.shape[1] / self.groups, *self.kernel_size))]
+        if self.bias is not None:
+            shapes.append((self.bias, (self.out_channels,)))
+        dtype = str(x.dtype)
+        return all(tuple(p.shape) == shape and str(p.dtype) == dtype for p, shape in shapes)
+
+
+class AcceleratedPool(jt.nn.Pool):
+    def execute(self, x: jt.Var) -> Any:
+        if self.op != "maximum" or not _covered(x):
+            return super().execute(x)
+        return pool(x, stock_geometry(self, x), bool(self.return_indices))

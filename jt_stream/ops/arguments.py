@@ -1,0 +1,119 @@
+"""Checks and normalises the arguments that all window operations share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jittor as jt
+
+from ..kernels.launch import FLOATS
+from ..kernels.operands import Pair, Window
+
+Size = int | Sequence[int]
+Padding = int | Sequence[int] | str
+
+#: The largest kernel size, stride, dilation or padding.
+LIMIT = 2**16
+
+
+class Geometry(NamedTuple):
+    window: Window
+    size: Pair  # of the output
+
+
+def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tuple[int, ...]:
+    """An int or a sequence of ints, as a tuple of one of these lengths."""
+    values = tuple(value) if isinstance(value, tuple | list | jt.NanoVector) else (value,)
+    whole = all(isinstance(v, Integral) and not isinstance(v, bool) for v in values)
+    if not whole or len(values) not in lengths:
+        counts = " or ".join(str(n) for n in lengths if n > 1)
+        form = f"an int or {counts} ints" if counts else "an int"
+        raise ValueError(f"{name} must be {form}, not {value!r}")
+    if min(values) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value!r}")
+    return tuple(map(int, values))
+
+
+def pair(name: str, value: Size, most: int = LIMIT) -> Pair:
+    values = integers(name, value, (1, 2), least=1)
+    if max(values) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value!r}")
+    return values[0], values[-1]
+
+
+def sides(padding: Padding, size: Pair, window: Window) -> tuple[Pair, Pair]:
+    """Any form of padding as ((top, bottom), (left, right))."""
+    if not isinstance(padding, str):
+        values = integers("padding", padding, (1, 2, 4), least=0)
+        if max(values) > LIMIT:
+            raise ValueError(f"padding must be at most {LIMIT}, not {padding!r}")
+        if len(values) == 4:
+            left, right, top, bottom = values
+            return (top, bottom), (left, right)
+        return (values[0], values[0]), (values[-1], values[-1])
+
+    name = padding.lower()
+    if name not in ("valid", "same", "real same"):
+        raise ValueError(f'padding must be "valid", "same", "real same" or ints, not {padding!r}')
+
+    def split(axis: int) -> Pair:
+        length, stride = size[axis], window.stride[axis]
+        outputs = length if name == "real same" else -(-length // stride)
+        total = max(0, (outputs - 1) * stride + window.extent(axis) - length)
+        return (0, 0) if name == "valid" else (total // 2, total - total // 2)
+
+    return split(0), split(1)
+
+
+def geometry(
+    x: jt.Var, kernel: Size, stride: Size, padding: Padding, dilation: Size, ceil: bool = False
+) -> Geometry:
+    """The window and output size over the NCHW map `x`.
+
+    With `ceil`, a last window that overhangs is kept if it starts before the end of the map.
+    """
+    size = x.shape[2], x.shape[3]
+    window = Window(pair("kernel_size", kernel), pair("stride", stride), pair("dilation", dilation))
+    pads = sides(padding, size, window)
+
+    def outputs(axis: int) -> int:
+        step, padded = window.stride[axis], size[axis] + sum(pads[axis])
+        count = (padded - window.extent(axis)) // step + 1
+        overhangs = (count - 1) * step + window.extent(axis) < padded
+        if ceil and overhangs and count * step < size[axis] + pads[axis][0]:
+            count += 1
+        if count < 1:
+            raise ValueError(
+                f"kernel_size {window.kernel} at dilation {window.dilation} is larger than the "
+                f"padded input, {size[0] + sum(pads[0])} x {size[1] + sum(pads[1])}. "
+                "Use a larger input or more padding."
+            )
+        return count
+
+    return Geometry(window._replace(pad=(pads[0][0], pads[1][0])), (outputs(0), outputs(1)))
+
+
+def check_var(name: str, value: Any, layout: str) -> None:
+    """Require a float Var with one axis for each comma-separated part of `layout`."""
+    if not isinstance(value, jt.Var):
+        raise TypeError(f"{name} must be a jt.Var, not {type(value).__name__}; use jt.array({name})")
+    if value.ndim != len(layout.split(",")):
+        raise ValueError(f"{name} must have shape ({layout}), not {tuple(value.shape)}")
+    if str(value.dtype) not in FLOATS:
+        raise TypeError(f"{name} must be one of {', '.join(FLOATS)}, not {value.dtype}")
+    first_sized = 1 if layout.startswith("N") else 0
+    if any(length < 1 for length in tuple(value.shape)[first_sized:]):
+        raise ValueError(f"{name} has an empty axis: ({layout}) is {tuple(value.shape)}")
+
+
+def parameter_dtypes(x: jt.Var) -> tuple[str, str]:
+    """The dtypes that a weight or bias may have beside `x`: its own, and the one it is computed in."""
+    return str(x.dtype), FLOATS[str(x.dtype)][1]
+
+
+def check_parameter(name: str, value: Any, layout: str, x: jt.Var) -> None:
+    check_var(name, value, layout)
+    if str(value.dtype) not in parameter_dtypes(x):
+        raise TypeError(f"{name} is {value.dtype} but x is {x.dtype}; cast one to the other")

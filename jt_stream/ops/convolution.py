@@ -1,0 +1,54 @@
+"""The Function behind every convolution, depthwise, grouped or dense."""
+
+from __future__ import annotations
+
+import jittor as jt
+
+from ..kernels import convolution
+from ..kernels.copy import narrow
+from ..kernels.launch import FLOATS
+from ..kernels.operands import Sink, View, Window
+from .arguments import Geometry
+from .function import FirstOrder, Grads, cast
+
+
+def convolve(
+    x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, geometry: Geometry
+) -> jt.Var:
+    """A convolution of checked arguments."""
+    return _Convolution(groups, geometry)(x, weight, bias)
+
+
+def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
+    """The gradients of the weight and the bias, in float64."""
+    empty = x.var.shape[0] * dy.height * dy.width == 0
+    create = jt.zeros if empty else jt.empty
+    dw = create([dy.channels, x.channels // groups, *window.kernel], "float64")
+    db = create([dy.channels], "float64")
+    if not empty:
+        convolution.filter_grad(x, dy, window, dw, db, add=False)
+    return dw, db
+
+
+class _Convolution(FirstOrder):
+    def __init__(self, groups: int, geometry: Geometry) -> None:
+        self.groups, (self.window, self.size) = groups, geometry
+
+    def execute(self, x: jt.Var, weight: jt.Var, bias: jt.Var | None) -> jt.Var:
+        self.x, computed = x, FLOATS[str(x.dtype)][1]
+        self.dtypes = [str(p.dtype) for p in (weight, weight if bias is None else bias)]
+        bias = None if bias is None else cast(bias, computed)
+        self.filters = convolution.Filters(cast(weight, computed), self.groups, self.window)
+        y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
+        if y.numel():
+            self.filters.forward(View.of(x), self.window, Sink(View.of(y), bias))
+        return y
+
+    def backward(self, upstream: jt.Var) -> Grads:
+        dy = View.of(cast(upstream, self.x.dtype))
+        dx = jt.empty(self.x.shape, self.x.dtype)
+        if self.wanted[0] and dx.numel():
+            self.filters.input_grad(dy, self.window, Sink(View.of(dx)))
+        dw, db = filter_grad(View.of(self.x), dy, self.window, self.groups)
+        grads = dx, narrow(dw, self.dtypes[0]), narrow(db, self.dtypes[1])
+        return [grad if wanted else None for grad, wanted in zip(grads, self.wanted, strict=True)]

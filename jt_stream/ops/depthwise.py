@@ -1,0 +1,80 @@
+"""Depthwise convolution."""
+
+from __future__ import annotations
+
+import jittor as jt
+
+from .arguments import Padding, Size, check_parameter, check_var, geometry, integers
+from .convolution import convolve
+
+
+def depthwise_conv2d(
+    x: jt.Var,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Padding = 0,
+    dilation: Size = 1,
+) -> jt.Var:
+    """Convolve each channel of `x` (N, C, H, W) with its own M filters.
+
+    With `weight` of shape (C * M, 1, KH, KW) and `bias` of shape (C * M,):
+
+        y[n, o, i, j] = bias[o] + sum(weight[o, 0, p, q] * padded[n, o // M,
+                                      i * stride + p * dilation, j * stride + q * dilation])
+
+    `padding` is an int, (rows, columns), (left, right, top, bottom), "valid", "same" or
+    "real same". `x` is float32, float64, float16 or bfloat16. The weight and bias have its dtype,
+    or float32 beside a half type. Other shapes and dtypes, and a kernel larger than the padded
+    input, are refused.
+    """
+    check_var("x", x, "N, C, H, W")
+    check_parameter("weight", weight, "C * multiplier, 1, KH, KW", x)
+    outs, ins, *kernel = weight.shape
+    channels = x.shape[1]
+    if ins != 1 or outs % channels:
+        raise ValueError(
+            f"x has {channels} channels, so weight must have shape "
+            f"({channels} * multiplier, 1, ...), not ({outs}, {ins}, ...)"
+        )
+    if bias is not None:
+        check_parameter("bias", bias, "C * multiplier", x)
+        if bias.shape[0] != outs:
+            raise ValueError(f"bias must have one value per filter, {outs}, not {bias.shape[0]}")
+    return convolve(x, weight, bias, channels, geometry(x, kernel, stride, padding, dilation))
+
+
+def depthwise_conv1d(
+    x: jt.Var,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Padding = 0,
+    dilation: Size = 1,
+) -> jt.Var:
+    """`depthwise_conv2d` for `x` (N, C, L) and `weight` (C * M, 1, K).
+
+    `padding` is an int, (left, right), "valid", "same" or "real same".
+    """
+    check_var("x", x, "N, C, L")
+    check_parameter("weight", weight, "C * multiplier, 1, K", x)
+    if not isinstance(padding, str):
+        ends = integers("padding", padding, (1, 2), least=0)
+        padding = (ends[0], ends[-1], 0, 0)
+    stride = (1, *integers("stride", stride, (1,), least=1))
+    dilation = (1, *integers("dilation", dilation, (1,), least=1))
+    y = depthwise_conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, stride, padding, dilation)
+    return y.squeeze(2)
+
+
+class DepthwiseConv(jt.Function):
+    """Takes the place of `jittor.depthwise_conv.DepthwiseConv`, and can be called many times."""
+
+    def __init__(self, stride: Size = 1, padding: Padding = 0, dilation: Size = 1) -> None:
+        self.stride, self.padding, self.dilation = stride, padding, dilation
+
+    def execute(self, x: jt.Var, weight: jt.Var) -> jt.Var:
+        return depthwise_conv2d(x, weight, None, self.stride, self.padding, self.dilation)
+
+    def __call__(self, x: jt.Var, weight: jt.Var) -> jt.Var:
+        return self.execute(x, weight)  # untaped: each call has a Function of its own inside

@@ -1,0 +1,70 @@
+"""The base of our `jt.Function`s."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+
+Grads = Sequence[jt.Var | None]
+
+
+def trainable(value: Any) -> bool:
+    return isinstance(value, jt.Var) and value.dtype.is_float() and not value.is_stop_grad()
+
+
+def derived(result: jt.Var, *sources: Any) -> jt.Var:
+    """`result`, marked as frozen if all that it was made from is. Jittor does not pass that on."""
+    return result if any(map(trainable, sources)) else result.stop_grad()
+
+
+def snapshot(var: jt.Var) -> jt.Var:
+    """The same value and gradient path under a handle that later `assign`s do not move."""
+    return derived(var.clone(), var)
+
+
+def cast(var: jt.Var, dtype: Any) -> jt.Var:
+    if str(var.dtype) == str(dtype):
+        return var
+    # Jittor converts the half types to and from float32 alone.
+    with jt.flag_scope(amp_reg=0):
+        return derived(var.float32().cast(dtype), var)
+
+
+class FirstOrder(jt.Function):
+    """A Function whose gradient cannot be differentiated again, and says so.
+
+    Jittor would take the missing second derivative for zero. Use an instance for one call.
+    """
+
+    def __call__(self, *args: Any) -> Any:
+        held = [snapshot(arg) if isinstance(arg, jt.Var) else arg for arg in args]
+        self.wanted = [trainable(arg) for arg in held]
+        self._sources = [arg for arg in held if trainable(arg)]
+        return super().__call__(*held)
+
+    def grad(self, *upstream: jt.Var | None) -> Grads:
+        if upstream[0] is None:
+            return [None] * len(self.wanted)
+        grads = self.backward(upstream[0])
+        return _DeadEnd(grads)(upstream[0], *self._sources)
+
+    def backward(self, upstream: jt.Var) -> Grads:
+        """One gradient per argument, given that of the first result; None where not `wanted`."""
+        raise NotImplementedError
+
+
+class _DeadEnd(jt.Function):
+    def __init__(self, results: Grads) -> None:
+        self._results = results
+
+    def execute(self, *sources: jt.Var) -> Grads:
+        results, self._results = self._results, ()
+        return results
+
+    def grad(self, *upstream: jt.Var | None) -> None:
+        raise NotImplementedError(
+            "jt_stream gives first derivatives only, and this loss depends on one of its gradients. "
+            "Call stop_grad() on that gradient, or use stock Jittor layers on a whole image."
+        )

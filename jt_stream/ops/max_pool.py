@@ -1,0 +1,71 @@
+"""Max-pooling."""
+
+from __future__ import annotations
+
+import jittor as jt
+
+from ..kernels import max_pool
+from ..kernels.operands import Sink, View
+from .arguments import Geometry, Padding, Size, check_var, geometry
+from .function import FirstOrder, Grads, cast
+
+
+def max_pool2d(
+    x: jt.Var,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Padding = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> jt.Var | tuple[jt.Var, jt.Var]:
+    """The maximum of each window of `x` (N, C, H, W). `stride` defaults to the kernel size.
+
+    Padding never wins: a window that holds nothing else gives minus infinity and no gradient. The
+    first maximum in raster order takes the gradient, and NaN counts as the greatest value. With
+    `ceil_mode`, a last window that overhangs is kept if it starts before the end of the map.
+    `return_indices` adds each winner's `row * W + column`, or -1 where there is none.
+    """
+    check_var("x", x, "N, C, H, W")
+    stride = kernel_size if stride is None else stride
+    return pool(x, geometry(x, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+
+
+def stock_geometry(layer: jt.nn.Pool, x: jt.Var) -> Geometry:
+    """The geometry of a stock pool, whose ceil mode keeps even a window that lies outside."""
+    (top, left), (down, across) = layer.padding, layer.stride
+    below, beyond = (down - 1, across - 1) if layer.ceil_mode else (0, 0)
+    return geometry(x, layer.kernel_size, layer.stride, (left, left + beyond, top, top + below), 1)
+
+
+def pool(x: jt.Var, geometry: Geometry, return_indices: bool) -> jt.Var | tuple[jt.Var, jt.Var]:
+    """Max-pooling of checked arguments."""
+    if geometry.window.extent(0) * x.shape[3] + geometry.window.extent(1) >= 2**31:
+        raise ValueError(
+            f"kernel_size {geometry.window.kernel} at dilation {geometry.window.dilation} spans "
+            f"2**31 elements or more of a map {x.shape[3]} wide; pool it in two steps"
+        )
+    y, indices = _MaxPool(geometry, return_indices)(x)
+    return (y, indices.stop_grad()) if return_indices else y
+
+
+class _MaxPool(FirstOrder):
+    def __init__(self, geometry: Geometry, return_indices: bool) -> None:
+        (self.window, self.size), self.return_indices = geometry, return_indices
+
+    def execute(self, x: jt.Var) -> tuple[jt.Var, jt.Var | None]:
+        self.shape, self.dtype = tuple(x.shape), x.dtype
+        y = jt.empty([*self.shape[:2], *self.size], x.dtype)
+        indexed = self.return_indices or self.wanted[0]
+        dtype = max_pool.index_dtype(*self.shape[2:])
+        self.indices = jt.empty(y.shape if indexed else [1, 1, 1, 1], dtype)
+        if y.numel():
+            max_pool.forward(View.of(x), self.window, Sink(View.of(y)), self.indices, indexed)
+        return y, self.indices if self.return_indices else None
+
+    def backward(self, upstream: jt.Var) -> Grads:
+        dx = jt.empty(self.shape, self.dtype)
+        if dx.numel():
+            dy = View.of(cast(upstream, self.dtype))
+            max_pool.input_grad(dy, self.indices, self.window, Sink(View.of(dx)))
+        return [dx]

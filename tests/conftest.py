@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+
+os.environ.setdefault("FIX_TORCH_ERROR", "0")  # or Jittor imports PyTorch, where it is installed
+
+import jt_stream  # noqa: F401  (before any test imports Jittor)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("EXAMPLES", "150")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def slide_path():
+    path = Path(__file__).parents[2] / "shared/data/cmu_small_region.svs"
+    if not path.exists():
+        pytest.skip(f"OpenSlide's CMU-1-Small-Region is not at {path}")
+    return path

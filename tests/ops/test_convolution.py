@@ -1,0 +1,44 @@
+"""The dense and grouped kernels, which users reach through `accelerate` and `Stream`."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+
+from jt_stream.ops.arguments import geometry
+from jt_stream.ops.convolution import convolve
+from tests import reference
+from tests.compare import TOLERANCE, assert_close, assert_equal, gradients, small_integers, to_array, to_var
+from tests.shapes import DENSE_CHANNELS, Case, cases
+
+SAME = ((1, 1), (1, 1))
+
+
+def both(case, channels, dtype, draw):
+    groups, ins, outs = channels
+    shapes = (case.batch, groups * ins, *case.size), (groups * outs, ins, *case.kernel), (groups * outs,)
+    inputs = [to_var(draw(*shape), dtype) for shape in shapes]
+    y = convolve(*inputs, groups, geometry(inputs[0], case.kernel, case.stride, case.padding, case.dilation))
+    want, backward = reference.conv(*map(to_array, inputs), case.stride, case.sides, case.dilation, groups)
+    upstream = to_array(to_var(draw(*want.shape), dtype))
+    got = y, *gradients(y, upstream, inputs)
+    return zip(got, [want, *backward(upstream)], ("y", "dx", "dw", "db"), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@given(cases(kernels=(1, 1, 2, 3, 3, 4, 7)), DENSE_CHANNELS)
+# Several passes over the depth, several rectangles of the weight gradient, and shared channels.
+@example(Case(2, (9, 11), (3, 3), (1, 1), SAME, (1, 1), 0), (1, 135, 101))
+@example(Case(1, (9, 11), (3, 3), (2, 2), SAME, (1, 1), 0), (2, 70, 67))
+@example(Case(3, (40, 37), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1), 0), (1, 200, 13))
+@example(Case(1, (20, 20), (15, 15), (1, 2), SAME, (1, 1), 0), (1, 3, 5))
+def test_integers_match_exactly(dtype, case, channels):
+    rng = np.random.default_rng(case.seed)
+    for got, want, name in both(case, channels, dtype, lambda *s: small_integers(rng, *s)):
+        assert_equal(got, want, name)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_real_values_match_in_every_dtype(dtype, rng):
+    case = Case(2, (45, 71), (3, 3), (2, 1), SAME, (1, 1), 0)
+    for got, want, name in both(case, (2, 24, 10), dtype, lambda *s: rng.normal(size=s)):
+        assert_close(got, want, TOLERANCE[dtype], name)

@@ -1,0 +1,45 @@
+"""Random window geometry for property tests."""
+
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+# Around one and two vectors of 4, 8 and 16 lanes, the tile of 8 rows, and the widest block.
+WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 32, 33, 64, 65, 130, 531]
+HEIGHTS = [1, 2, 3, 7, 8, 9, 16, 17, 35]
+
+
+class Case(NamedTuple):
+    batch: int
+    size: tuple
+    kernel: tuple
+    stride: tuple
+    sides: tuple
+    dilation: tuple
+    seed: int
+
+    @property
+    def padding(self):
+        return (*self.sides[1], *self.sides[0])
+
+
+def pairs(values):
+    return st.tuples(st.sampled_from(values), st.sampled_from(values))
+
+
+@st.composite
+def cases(draw, kernels=(1, 2, 3, 3, 4, 5, 7, 8, 11, 16)):
+    kernel, dilation = draw(pairs(kernels)), draw(pairs([1, 1, 1, 2, 3]))
+    sides = draw(pairs([0, 0, 1, 2, 3, 9])), draw(pairs([0, 0, 1, 2, 3, 9]))
+    size = tuple(
+        max(draw(st.sampled_from(lengths)), (k - 1) * d + 1 - sum(pads))
+        for lengths, k, d, pads in zip((HEIGHTS, WIDTHS), kernel, dilation, sides, strict=True)
+    )
+    stride, seed = draw(pairs([1, 1, 2, 2, 3, 5])), draw(st.integers(0, 2**16))
+    return Case(draw(st.integers(1, 3)), size, kernel, stride, sides, dilation, seed)
+
+
+#: (groups, channels read per group, channels written per group)
+DENSE_CHANNELS = st.tuples(
+    st.sampled_from([1, 1, 2, 3]), st.sampled_from([1, 2, 3, 5]), st.sampled_from([1, 3, 4, 7, 10])
+)
