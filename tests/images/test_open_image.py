@@ -1,0 +1,104 @@
+import struct
+import zlib
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import jt_stream as js
+
+
+@pytest.fixture
+def rgb(rng):
+    return rng.integers(0, 256, (30, 41, 3), np.uint8)
+
+
+def whole(image):
+    return image.read(0, 0, *image.shape[1:])
+
+
+def png(width, height, depth, colour, rows=b""):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_real_slide(slide_path):
+    slide = js.open_image(slide_path)
+    pixels = whole(slide)
+    assert (slide.shape, pixels.dtype) == ((3, 2967, 2220), np.uint8)
+    np.testing.assert_allclose(pixels.mean((1, 2)), [214.011, 194.810, 207.904], atol=1e-3)
+    np.testing.assert_array_equal(slide.read(1001, 777, 300, 250), pixels[:, 1001:1301, 777:1027])
+
+
+def test_a_truncated_slide_is_named(slide_path, tmp_path):
+    path = tmp_path / "half.svs"
+    path.write_bytes(slide_path.read_bytes()[:600_000])
+    with pytest.raises(ValueError, match=r"half\.svs"):
+        whole(js.open_image(path))
+
+
+def test_png_under_any_name(rgb, tmp_path):
+    path = tmp_path / "Gewebe Schnitt é.JPG"
+    PIL.Image.fromarray(rgb).save(path, "PNG")
+    image = js.open_image(str(path))
+    image.read(3, 5, 10, 20)[...] = 0  # the caller's own copy
+    np.testing.assert_array_equal(image.read(3, 5, 10, 20), rgb[3:13, 5:25].transpose(2, 0, 1))
+    assert image.read(30, 0, 0, 7).shape == (3, 0, 7)
+
+
+@pytest.mark.parametrize(("mode", "want"), [("RGB", [200, 100, 50]), ("CMYK", [200, 100, 50]), ("L", [124])])
+def test_jpeg(mode, want, tmp_path):
+    PIL.Image.new("RGB", (24, 16), (200, 100, 50)).convert(mode).save(tmp_path / "a.jpg", quality=100)
+    pixels = whole(js.open_image(tmp_path / "a.jpg"))
+    assert pixels.shape == (len(want), 16, 24)
+    np.testing.assert_allclose(pixels[:, 5, 5], want, atol=1)
+
+
+def test_sixteen_bit_grey_keeps_its_bits(rng, tmp_path):
+    grey = rng.integers(0, 2**16, (9, 7), np.uint16)
+    PIL.Image.fromarray(grey).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(whole(js.open_image(tmp_path / "a.png")), grey[None], strict=True)
+
+
+def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
+    palette = PIL.Image.new("P", (2, 1))
+    palette.putpalette([10, 20, 30, 0, 0, 0])
+    palette.putpixel((1, 0), 1)
+    palette.save(tmp_path / "palette.png", transparency=1)
+    assert whole(js.open_image(tmp_path / "palette.png"))[:, 0].T.tolist() == [[10, 20, 30], [255] * 3]
+    PIL.Image.new("RGBA", (1, 1), (0, 100, 255, 51)).save(tmp_path / "alpha.png")
+    assert whole(js.open_image(tmp_path / "alpha.png")).ravel().tolist() == [204, 224, 255]
+    PIL.Image.new("LA", (1, 1), (0, 51)).save(tmp_path / "grey.png")
+    assert whole(js.open_image(tmp_path / "grey.png")).ravel().tolist() == [204]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is not a PNG, a JPEG or a slide"),
+        (b"file,label\n", "is not a PNG, a JPEG or a slide"),
+        (png(64, 64, 8, 2, bytes(range(256)) * 8)[:-30], "damaged or incomplete"),
+        (png(1, 1, 16, 2, bytes(7)), "16-bit channels"),
+        (png(10**6, 10**6, 8, 2), "must be decoded whole"),
+    ],
+    ids=["empty", "text", "truncated", "16-bit colour", "vast"],
+)
+def test_bad_files_are_named(content, message, tmp_path):
+    (tmp_path / "bad.png").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"bad\.png.*{message}"):
+        js.open_image(tmp_path / "bad.png")
+
+
+def test_missing_file(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"gone\.svs"):
+        js.open_image(tmp_path / "gone.svs")
+
+
+@pytest.mark.parametrize("rectangle", [(-1, 0, 5, 5), (0, 0, 31, 5), (0, 40, 1, 2), (5, 5, -1, 1)])
+def test_reads_outside_the_image_are_refused(rectangle, rgb, tmp_path):
+    PIL.Image.fromarray(rgb).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="30 rows and 41 columns"):
+        js.open_image(tmp_path / "a.png").read(*rectangle)
