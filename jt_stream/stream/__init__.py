@@ -1,0 +1,1 @@
+"""Trace a module to a graph, plan its tiles and sweep them."""

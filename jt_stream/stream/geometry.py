@@ -1,0 +1,100 @@
+"""Spans, regions, and the rules that say which input span an output span needs. No Jittor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """The half-open range [start, stop), with start <= stop."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def clamp(self, position: int) -> int:
+        return min(max(position, self.start), self.stop)
+
+
+NOTHING = Span(0, 0)
+
+
+def hull(spans: Iterable[Span]) -> Span:
+    filled = [span for span in spans if span.size]
+    return Span(min(s.start for s in filled), max(s.stop for s in filled)) if filled else NOTHING
+
+
+class Region(NamedTuple):
+    rows: Span
+    columns: Span
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.size, self.columns.size
+
+    @property
+    def area(self) -> int:
+        return self.rows.size * self.columns.size
+
+
+@dataclass(frozen=True)
+class Slide:
+    """Output i reads `extent` inputs from `i * stride - pad`; those outside the map are padding."""
+
+    extent: int = 1
+    stride: int = 1
+    pad: int = 0
+
+    def reach(self, stop: int) -> int:
+        """Where the input that outputs before `stop` read ends, were the map endless."""
+        return (stop - 1) * self.stride - self.pad + self.extent
+
+    def need(self, span: Span, size: int) -> Span:
+        if not span.size:
+            return NOTHING
+        inside = Span(0, size)
+        start = span.start * self.stride - self.pad
+        return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))
+
+
+class Stretch(NamedTuple):
+    """Outputs in `target` copy the inputs `first`, `first + step`, ..., with a step of -1, 0 or 1."""
+
+    target: Span
+    first: int
+    step: int
+
+    @property
+    def source(self) -> Span:
+        last = self.first + self.step * (self.target.size - 1)
+        return Span(min(self.first, last), max(self.first, last) + 1)
+
+
+@dataclass(frozen=True)
+class Border(Slide):
+    """Output i is input `i - pad`, reflected at the ends of the map or held there."""
+
+    reflect: bool = False
+
+    def reach(self, stop: int) -> int:
+        first = self.pad if self.reflect else 0  # what output 0 reads, if it is in the border
+        return max(stop - self.pad, first + 1) if stop > 0 and self.pad > 0 else stop - self.pad
+
+    def stretches(self, span: Span, size: int) -> list[Stretch]:
+        """The span's parts before, over and after the map."""
+        begin, end = span.clamp(self.pad), span.clamp(self.pad + size)
+        step = -1 if self.reflect else 0
+        parts = (
+            Stretch(Span(span.start, begin), step * (span.start - self.pad), step),
+            Stretch(Span(begin, end), begin - self.pad, 1),
+            Stretch(Span(end, span.stop), size - 1 + step * (end - self.pad - size + 1), step),
+        )
+        return [part for part in parts if part.target.size]
+
+    def need(self, span: Span, size: int) -> Span:
+        return hull(part.source for part in self.stretches(span, size))

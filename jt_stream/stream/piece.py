@@ -1,0 +1,44 @@
+"""A rectangle of a map, in memory."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ..kernels.launch import allocate
+from ..kernels.operands import Pair, View
+from .geometry import Region
+
+
+class Piece(NamedTuple):
+    """`view` holds `region`, which is in the coordinates of the whole map."""
+
+    view: View
+    region: Region
+
+    @classmethod
+    def new(cls, batch: int, channels: int, region: Region, dtype: str) -> Piece:
+        """Uninitialised. An empty region gets a little memory too, so that kernels can be given it."""
+        height, width = region.shape
+        var = allocate((batch, channels, max(height, 1), max(width, 1)), dtype)
+        return cls(View(var, 0, 0, 0, channels, height, width), region)
+
+    def like(self, region: Region | None = None) -> Piece:
+        """A new piece of the same map."""
+        view = self.view
+        return Piece.new(view.var.shape[0], view.channels, region or self.region, view.dtype)
+
+    def position(self, region: Region) -> Pair:
+        """Where a region's corner lies, counted from ours."""
+        rows, columns = self.region
+        return region.rows.start - rows.start, region.columns.start - columns.start
+
+    def crop(self, region: Region) -> Piece:
+        return Piece(self.view.crop(*self.position(region), *region.shape), region)
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """The same memory, for NumPy to read and write."""
+        var, first, top, left, channels, height, width = self.view
+        return var.data[:, first : first + channels, top : top + height, left : left + width]

@@ -1,0 +1,105 @@
+"""Random networks, sizes and tiles against the whole image in float64."""
+
+import jittor as jt
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from jittor import nn
+
+import jt_stream as js
+from tests.compare import to_var
+from tests.shapes import pairs
+from tests.whole import Net, assert_streams, randomise
+
+
+class Builder:
+    """Grows a network. Each map is (function of the list of earlier maps, channels, size)."""
+
+    def __init__(self, draw, channels, size):
+        self.draw, self.layers = draw, nn.Sequential()
+        self.maps = [(None, channels, size)]
+
+    def choose(self, *options):
+        return self.draw(st.sampled_from(options))
+
+    def apply(self, layer, channels=None, size=None):
+        source = len(self.maps) - 1
+        self.layers.append(layer)
+        _, old_channels, old_size = self.maps[-1]
+        self.maps.append((lambda v: layer(v[source]), channels or old_channels, size or old_size))
+
+    def window(self, kernels, dilations, most_padding):
+        """Settings that fit the last map, and the size that they give."""
+        kernel, stride = self.draw(pairs(kernels)), self.draw(pairs([1, 1, 1, 2, 3]))
+        dilation, size, padding = self.draw(pairs(dilations)), [], []
+        for length, k, s, d in zip(self.maps[-1][2], kernel, stride, dilation, strict=True):
+            extent = (k - 1) * d + 1
+            pad = max(self.choose(*range(most_padding(k) + 1)), (extent - length + 1) // 2)
+            padding.append(pad)
+            size.append((length + 2 * pad - extent) // s + 1)
+        return kernel, stride, tuple(padding), dilation, tuple(size)
+
+    def conv(self):
+        channels = self.maps[-1][1]
+        groups = self.choose(*(g for g in range(1, channels + 1) if channels % g == 0))
+        outs = groups * self.choose(1, 2, 3) if channels < 6 else groups
+        *settings, size = self.window([1, 2, 3, 4, 7], [1, 1, 2, 3], lambda k: k + 1)
+        self.apply(nn.Conv(channels, outs, *settings, groups, self.choose(True, False)), outs, size)
+
+    def same_conv(self):
+        channels, k, d = self.maps[-1][1], self.choose(1, 3, 5), self.choose(1, 2)
+        self.apply(nn.Conv(channels, channels, k, 1, k // 2 * d, d, self.choose(1, channels)))
+
+    def pool(self):
+        kernel, stride, padding, _, size = self.window([1, 2, 3], [1], lambda k: k // 2)
+        self.apply(nn.Pool(kernel, stride, padding, op=self.choose("maximum", "mean")), size=size)
+
+    def pad(self):
+        height, width = self.maps[-1][2]
+        mode = self.choose("constant", "reflect", "replicate")
+        limits = [min(n - 1, 9) if mode == "reflect" else 9 for n in (width, width, height, height)]
+        sides = tuple(self.draw(st.integers(0, limit)) for limit in limits)
+        size = height + sides[2] + sides[3], width + sides[0] + sides[1]
+        self.apply(lambda x: nn.pad(x, sides, mode), size=size)
+
+    def norm(self):
+        self.apply(nn.BatchNorm(self.maps[-1][1]))
+
+    def activation(self):
+        self.apply(self.choose(nn.ReLU(), nn.ReLU6(), nn.Tanh(), lambda x: x.clamp(-0.5, 0.25)))
+
+    def join(self):
+        last, (_, channels, size) = len(self.maps) - 1, self.maps[-1]
+        other = self.choose(*(i for i, m in enumerate(self.maps) if m[2] == size))
+        a, b = self.choose((last, other), (other, last))
+        if self.maps[other][1] != channels or self.choose(False, False, True):
+            total = channels + self.maps[other][1]
+            self.maps.append((lambda v: jt.concat([v[a], v[b]], 1), total, size))
+        elif self.choose(True, True, False):
+            self.maps.append((lambda v: v[a] + v[b], channels, size))
+        else:
+            self.maps.append((lambda v: v[a] * v[b].tanh(), channels, size))
+
+    def network(self):
+        def execute(_, x):
+            values = [x]
+            for function, _, _ in self.maps[1:]:
+                values.append(function(values))
+            return values[-1]
+
+        return js.freeze_norm_stats(Net(execute, layers=self.layers))
+
+
+@given(st.data())
+def test_random_networks_match_the_whole_image(data):
+    draw = data.draw
+    shape = draw(st.integers(1, 2)), draw(st.integers(1, 3)), *draw(pairs([1, 2, 5, 12, 23, 31, 40]))
+    builder = Builder(draw, shape[1], shape[2:])
+    kinds = ["conv", "conv", "same_conv", "same_conv", "pool", "pad", "norm", "activation", "join", "join"]
+    for kind in ["conv", *draw(st.lists(st.sampled_from(kinds), min_size=2, max_size=9))]:
+        getattr(builder, kind)()
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    module = randomise(builder.network(), rng)
+    with jt.flag_scope(no_fuse=1):
+        image = to_var(rng.normal(size=shape), "float64")
+        assert_streams(module, image, [draw(pairs([3, 5, 8, 13, 32]))])
