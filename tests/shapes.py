@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-# Around one and two vectors of 4, 8 and 16 lanes, the tile of 8 rows, and the widest block.
-WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 32, 33, 64, 65, 130, 531]
-HEIGHTS = [1, 2, 3, 7, 8, 9, 16, 17, 35]
+# Around one and two vectors of 4, 8 and 16 lanes, the tiles of 4, 8 and 12 rows, and the widest block.
+WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 32, 33, 64, 65, 130, 801]
+HEIGHTS = [1, 2, 3, 4, 5, 8, 11, 12, 13, 16, 25, 40]
 
 
 class Case(NamedTuple):
@@ -28,16 +28,18 @@ def pairs(values):
 
 
 @st.composite
-def cases(draw, kernels=(1, 2, 3, 3, 4, 5, 7, 8, 11, 16)):
+def cases(draw, kernels=(1, 2, 3, 3, 4, 5, 7, 8, 11, 16), widths=WIDTHS):
     kernel, dilation = draw(pairs(kernels)), draw(pairs([1, 1, 1, 2, 3]))
     sides = draw(pairs([0, 0, 1, 2, 3, 9])), draw(pairs([0, 0, 1, 2, 3, 9]))
     size = tuple(
         max(draw(st.sampled_from(lengths)), (k - 1) * d + 1 - sum(pads))
-        for lengths, k, d, pads in zip((HEIGHTS, WIDTHS), kernel, dilation, sides, strict=True)
+        for lengths, k, d, pads in zip((HEIGHTS, widths), kernel, dilation, sides, strict=True)
     )
     stride, seed = draw(pairs([1, 1, 2, 2, 3, 5])), draw(st.integers(0, 2**16))
     return Case(draw(st.integers(1, 3)), size, kernel, stride, sides, dilation, seed)
 
+
+SMALL_CASES = cases(kernels=(1, 2, 3, 3, 5, 7), widths=[1, 2, 3, 7, 8, 9, 14, 17])
 
 #: (groups, channels read per group, channels written per group)
 DENSE_CHANNELS = st.tuples(

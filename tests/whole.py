@@ -47,8 +47,10 @@ def _pool(layer, x, stock=nn.Pool.execute):
         if layer.op == "maximum":
             y, _, backward = reference.max_pool(x, layer.kernel_size, *settings)
             return y, lambda dy: [backward(dy)]
-        weight = np.ones((x.shape[1], 1, *layer.kernel_size)) / np.prod(layer.kernel_size)
-        return reference.conv(x, weight, None, *settings, x.shape[1])
+        weight, share = np.ones((x.shape[1], 1, *layer.kernel_size)), 1 / np.prod(layer.kernel_size)
+        total, backward = reference.conv(x, weight, None, *settings, x.shape[1])
+        # Jittor's gradient of a mean has a float32 factor in every dtype.
+        return total * share, lambda dy: backward(dy * np.float32(share))
 
     return InNumpy(function)(x)
 

@@ -10,6 +10,8 @@ COMMON = r"""
 #include <omp.h>
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL_4 _Pragma("GCC unroll 4")
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace jts { namespace {
@@ -83,6 +85,16 @@ INLINE Vec pinned(Vec v) {
     return v;
 }
 
+// Hides how a pointer was made, so that the compiler steps it instead of tabling every offset.
+template <class P> INLINE P opaque(P p) {
+    asm("" : "+r"(p));
+    return p;
+}
+INLINE double lane_sum(Vec v) {
+    UNROLL for (int bit = L / 2; bit; bit /= 2) v += shuffle(v, v, lane_numbers() ^ bit);
+    return v[0];
+}
+
 INLINE Vec load(const T* p) { return read<Vec>(p); }
 INLINE Vec load(const Brain* p) {
     Words bits = __builtin_convertvector(read<Shorts>(p), Words) << 16;
@@ -126,7 +138,13 @@ INLINE void store_some(S* p, Vec v, I count) {
         if (count & part) { memcpy(p, from, part * sizeof(S)); p += part; from += part; }
 }
 // p[0], p[2], ...; reads 2 L elements.
-INLINE Vec load_even(const S* p) { return shuffle(load(p), load(p + L), lane_numbers() * 2); }
+INLINE Vec load_even(const S* p) {
+    const Lanes n = lane_numbers();
+    if (L != 8 || sizeof(T) != 4) return shuffle(load(p), load(p + L), n * 2);
+    // In two steps, of which only one crosses the halves of an AVX register.
+    const Vec mixed = pinned(shuffle(load(p), load(p + L), (n & 4) + (n & 1) * 2 + (n & 2) * 4));
+    return shuffle(mixed, mixed, (n & 1) + (n & 2) * 2 + (n & 4) / 2);
+}
 
 // Loading Jittor's ops leaves some threads flushing subnormals to zero and others not. Every thread
 // of ours flushes them while it holds one of these, so results do not depend on who computes them.
@@ -168,7 +186,7 @@ template <class E> struct View {
 };
 typedef View<S> Map;
 
-__attribute__((noinline)) Vec gather(const S* data, I at, I step, I from, I to) {
+NOINLINE Vec gather(const S* data, I at, I step, I from, I to) {
     S lanes[L] = {};
     for (I i = from; i < to; i++) lanes[i] = data[at + i * step];
     return load(lanes);
@@ -180,6 +198,43 @@ INLINE Vec fetch(const Map& map, I at, I step, I from, I to) {
         return step == 1 ? load(map.data + at) : load_even(map.data + at);
     return gather(map.data, at, step, from, to);
 }
+
+// Asks for memory that will be needed next, a few cache lines per step of the arithmetic, so that
+// the two overlap. Addresses may lie anywhere: a prefetch never faults.
+struct Ahead {
+    struct Rows { uintptr_t next, end; I bytes, pitch, rows, lines, pace, credit; };
+    Rows streams[5];
+    int count = 0;
+
+    // `rows` runs of `columns` elements, `apart` from each other.
+    template <class E> INLINE void add(const E* data, I at, I rows, I columns, I apart) {
+        I bytes = columns * sizeof(E), pitch = apart * sizeof(E);
+        if (bytes + 128 >= pitch) bytes += (rows - 1) * pitch, rows = 1;
+        const uintptr_t start = uintptr_t(data) + at * sizeof(E);
+        bytes += 63;
+        streams[count++] = {start, start + bytes, bytes, pitch, rows, rows * ((bytes + 63) >> 6), 0, 0};
+    }
+    INLINE void add(const Map& map, I at, I rows, I columns) { add(map.data, at, rows, columns, map.row); }
+    INLINE void add_planes(const Map& map, I n, I c) { add(map, map.at(n, c, 0, 0), 1, L * map.plane); }
+    INLINE void spread_over(I work) {
+        const float share = 256.0f / most(work, 1);
+        for (int i = 0; i < count; i++) streams[i].pace = I(streams[i].lines * share) + 1;
+    }
+    INLINE void step(I work) {
+        for (int i = 0; i < count; i++) {
+            Rows& s = streams[i];
+            I credit = s.credit + s.pace * work;
+            uintptr_t next = s.next;
+            for (; credit > 0; credit -= 256) {
+                __builtin_prefetch((const void*)next, 0, 2);
+                if ((next += 64) < s.end) continue;
+                if (--s.rows <= 0) { credit = s.pace = 0; break; }
+                s.end += s.pitch, next = s.end - s.bytes;
+            }
+            s.credit = credit, s.next = next;
+        }
+    }
+};
 
 struct Window { I kh, kw, sy, sx, dy, dx, top, left; };
 
@@ -210,13 +265,27 @@ struct Sink {
     T low, high;
     I has_bias, has_add, has_gate;
 
+    INLINE void look_at(Ahead& ahead, I n, I c, I y, I x, I rows, I columns) const {
+        each_map([&](const Map& map) { ahead.add(map, map.at(n, c, y, x), rows, columns); });
+    }
+    INLINE void look_at_planes(Ahead& ahead, I n, I c) const {
+        each_map([&](const Map& map) { ahead.add_planes(map, n, c); });
+    }
+    template <class Visit> INLINE void each_map(Visit visit) const {
+        visit(out);
+        if (has_add && add.data != out.data) visit(add);
+        if (has_gate) visit(gate);
+    }
+
     // Finishes and stores `rows` rows of `count` values, `pitch` apart and readable up to a whole
-    // vector, starting at (y, x) and going down `row_step` rows at a time.
-    void put(I n, I c, I y, I x, I rows, I count, const T* values, I pitch, I row_step = 1) const {
-        if (has_add || has_gate) put_rows<2>(n, c, y, x, rows, count, values, pitch, row_step);
+    // vector, starting at (y, x).
+    void put(I n, I c, I y, I x, I rows, I count, const T* values, I pitch) const {
+        if (count == pitch && count == out.row && (!has_add || count == add.row) && (!has_gate || count == gate.row))
+            count *= rows, rows = 1;
+        if (has_add || has_gate) put_rows<2>(n, c, y, x, rows, count, values, pitch);
         else if (low > -INF || high < INF)
-            put_rows<1>(n, c, y, x, rows, count, values, pitch, row_step);
-        else put_rows<0>(n, c, y, x, rows, count, values, pitch, row_step);
+            put_rows<1>(n, c, y, x, rows, count, values, pitch);
+        else put_rows<0>(n, c, y, x, rows, count, values, pitch);
     }
 
     // The same for one row whose values go to every `step`-th column.
@@ -255,12 +324,11 @@ struct Sink {
     };
 
     template <int WORK>
-    INLINE void put_rows(I n, I c, I y, I x, I rows, I count, const T* values, I pitch,
-                         I row_step) const {
+    INLINE void put_rows(I n, I c, I y, I x, I rows, I count, const T* values, I pitch) const {
         const Finish<WORK> finish(*this, c);
         const S *adds = add.data, *gates = gate.data;
         S* const outs = out.data;
-        const I down = out.row * row_step;
+        const I down = out.row;
         I at = out.at(n, c, y, x), add_at = add.at(n, c, y, x), gate_at = gate.at(n, c, y, x);
         for (I r = 0; r < rows; r++) {
             auto whole = [&](I i) {
@@ -270,7 +338,7 @@ struct Sink {
             if (count >= L) {
                 // The last vector overlaps the one before. It is read first, as add may be out.
                 const Vec last = whole(count - L);
-                for (I i = 0; i < count - L; i += L) store(outs + at + i, whole(i));
+                UNROLL_4 for (I i = 0; i < count - L; i += L) store(outs + at + i, whole(i));
                 store(outs + at + count - L, last);
             } else {
                 store_some(outs + at,
@@ -279,7 +347,7 @@ struct Sink {
                            count);
             }
             values += pitch, at += down;
-            if (WORK == 2) add_at += add.row * row_step, gate_at += gate.row * row_step;
+            if (WORK == 2) add_at += add.row, gate_at += gate.row;
         }
     }
 };

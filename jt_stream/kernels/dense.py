@@ -104,7 +104,7 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
         Scratch<T> packed(pixels / PANEL * apart);
         Scratch<T> sums((passes > 1 ? ceil_div(blocks, shares) : 1) * MR * pitch);
         std::vector<Patch> patches(taps);
-        Segments segments;
+        Segments segments, following;
         #pragma omp for collapse(3) schedule(guided)
         for (I g = 0; g < groups; g++) for (I range = 0; range < ranges; range++)
         for (I share = 0; share < shares; share++) {
@@ -119,12 +119,27 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
                 const I channels = least(chunk, depth - first);
                 for (I c = 0; c < channels; c++) for (I t = 0; t < taps; t++)
                     patches[t].copy(packed + (c * taps + t) * PANEL, source, g * depth + first + c);
+                const bool finishing = first + channels == depth;
+                const I next = least(range + 1, ranges - 1) * pixels, after = finishing ? 0 : first + chunk;
+                if (finishing) find_segments(following, next, least(pixels, total - next), p.H, p.W);
+                Ahead sources;
+                if (taps)
+                    look_at(sources, source, finishing ? following : segments, g * depth + after,
+                            least(chunk, depth - after), p.sy, p.sx,
+                            most(p.rows.front().shift, p.rows.back().shift) * source.row);
+                sources.spread_over((last_block - first_block) * panels);
                 for (I block = first_block; block < last_block; block++) {
+                    Ahead targets;
+                    if (finishing && p.down * p.across == 1)
+                        sink.each_map([&](const Map& map) { look_at(targets, map, segments, g * M + block * MR, MR); });
+                    targets.spread_over(panels);
                     T* c = sums + (passes > 1 ? (block - first_block) * MR * pitch : 0);
                     const T* a = arranged + (block * depth + first) * taps * MR;
-                    for (I i = 0; i < panels; i++)
+                    for (I i = 0; i < panels; i++) {
+                        sources.step(1), targets.step(1);
                         multiply(c + i * PANEL, pitch, first > 0, a, packed + i * apart, channels * taps);
-                    if (first + channels < depth) continue;
+                    }
+                    if (!finishing) continue;
                     for (I m = block * MR; m < least(M, (block + 1) * MR); m++, c += pitch)
                         for (const Segment& s : segments) {
                             const I y = p.top + s.y * p.down, x = p.left + s.x * p.across;

@@ -24,7 +24,6 @@ std::vector<I> first_inside(I count, I kernel, I stride, I dilation, I pad, I si
 
 struct Candidate { I at; Lane distance; };  // in the staged block, and from the window's corner
 constexpr Lane NOBODY = -1;
-constexpr int WAYS = 4;  // vectors compared side by side, to hide the latency of each choice
 
 // A thread owns one block of one channel at a time. Padding is staged as minus infinity and a
 // candidate must be greater to win, so padding never does and the first of equals stays. Windows
@@ -33,14 +32,14 @@ template <class Index> void forward(Map x, Window k, Sink sink, I indexed, Index
     typedef Index Indices __attribute__((vector_size(L * sizeof(Index))));
     const Map& out = sink.out;
     const Taps rows = forward_taps(k.kh, k.dy, k.top), columns = forward_taps(k.kw, k.dx, k.left);
-    const Stencil stencil(rows, columns, k.sy, k.sx, out.H, out.W);
+    const Stencil stencil(rows, columns, k.sy, k.sx, out.H, out.W, false);
     const Blocks& b = stencil.blocks;
     std::vector<Candidate> candidates;
     for (const Tap& row : rows) for (const Tap& column : columns)
-        candidates.push_back({stencil.offset(row, column), Lane(row.index * k.dy * x.W + column.index * k.dx)});
+        candidates.push_back({stencil.offset(row.shift, column.shift), Lane(row.index * k.dy * x.W + column.index * k.dx)});
     const std::vector<I> first_row = first_inside(out.H, k.kh, k.sy, k.dy, k.top, x.H);
     const std::vector<I> first_column = first_inside(out.W, k.kw, k.sx, k.dx, k.left, x.W);
-    const I down = b.one_row ? L : stencil.pitch, out_down = b.one_row ? L : b.columns;
+    const I down = stencil.step(), out_down = stencil.result_step();
     const Indices spacing = __builtin_convertvector(lane_numbers(), Indices) * Index(k.sx);
     #pragma omp parallel
     {
@@ -49,18 +48,25 @@ template <class Index> void forward(Map x, Window k, Sink sink, I indexed, Index
         Scratch<Lane> winners(b.rows * b.columns);
         #pragma omp for collapse(4) schedule(static)
         for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
-        for (I band = 0; band < b.bands; band++) for (I strip = 0; strip < b.strips; strip++) {
+        for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
             const Block block(b, band, strip);
             stencil.load_block(staged, x, n, c, block, -INF);
+            const I place = ((n * x.C + c) * out.H + block.y) * out.W + block.x;
+            Ahead ahead;
+            stencil.look_below(ahead, x, n, c, block);
+            sink.look_at(ahead, n, c, block.y, block.x, block.rows, block.columns);
+            if (indexed) ahead.add(indices, place, block.rows, block.columns, out.W);
+            ahead.spread_over(block.vectors());
             Lanes unclaimed = {};
-            for (I y = 0; y < block.rows; y += b.one_row ? 1 : WAYS)
-                for (I j = 0; j < block.columns; j += b.one_row ? WAYS * L : L) {
+            for (I y = 0; y < block.rows; y += b.quad_rows)
+                for (I j = 0; j < block.columns; j += b.quad_columns) {
+                    ahead.step(QUAD);
                     const T* corner = staged + y * stencil.pitch + j;
-                    Vec best[WAYS];
-                    Lanes winner[WAYS], nan = {};
-                    UNROLL for (int r = 0; r < WAYS; r++) best[r] = splat(-INF), winner[r] = Lanes{} + NOBODY;
+                    Vec best[QUAD];
+                    Lanes winner[QUAD], nan = {};
+                    UNROLL for (int r = 0; r < QUAD; r++) best[r] = splat(-INF), winner[r] = Lanes{} + NOBODY;
                     for (const Candidate& candidate : candidates)
-                        UNROLL for (int r = 0; r < WAYS; r++) {
+                        UNROLL for (int r = 0; r < QUAD; r++) {
                             const Vec v = pinned(load(corner + candidate.at + r * down));
                             nan |= v != v;
                             const Lanes wins = v > best[r];
@@ -69,12 +75,12 @@ template <class Index> void forward(Map x, Window k, Sink sink, I indexed, Index
                         }
                     if (any(nan))  // rare: backwards, so that the first NaN is the last to be taken
                         for (I i = candidates.size(); i--;)
-                            UNROLL for (int r = 0; r < WAYS; r++) {
+                            UNROLL for (int r = 0; r < QUAD; r++) {
                                 const Vec v = load(corner + candidates[i].at + r * down);
                                 best[r] = v != v ? v : best[r];
                                 winner[r] = v != v ? Lanes{} + candidates[i].distance : winner[r];
                             }
-                    UNROLL for (int r = 0; r < WAYS; r++) {
+                    UNROLL for (int r = 0; r < QUAD; r++) {
                         const I at = y * b.columns + j + r * out_down;
                         store(maxima + at, best[r]);
                         memcpy(winners + at, &winner[r], sizeof(Lanes));
@@ -82,7 +88,7 @@ template <class Index> void forward(Map x, Window k, Sink sink, I indexed, Index
                 }
             sink.put(n, c, block.y, block.x, block.rows, block.columns, maxima, b.columns);
             if (!indexed) continue;
-            Index* const first = indices + ((n * x.C + c) * out.H + block.y) * out.W + block.x;
+            Index* const first = indices + place;
             for (I r = 0; r < block.rows; r++) {
                 const I corner = ((block.y + r) * k.sy - k.top) * x.W + block.x * k.sx - k.left;
                 const Lane* row = winners + r * b.columns;
@@ -129,7 +135,13 @@ template <class Index> void input_grad(Map dy, const Index* indices, Window k, S
             T* const target = sums;
             memset(target, 0, size * sizeof(T));
             const I last = least(dy.H, ceil_div(top + height + k.top, k.sy));
-            for (I y = most(0, ceil_div(top + k.top - extent + 1, k.sy)); y < last; y++) {
+            const I first = most(0, ceil_div(top + k.top - extent + 1, k.sy));
+            Ahead ahead;
+            sink.look_at(ahead, n, c, top, 0, height, dx.W);
+            ahead.add(dy, dy.at(n, c, last, 0), last - first, dy.W);
+            ahead.add(indices, ((n * dy.C + c) * dy.H + last) * dy.W, last - first, dy.W, dy.W);
+            ahead.spread_over((last - first) * dy.W);
+            for (I y = first; y < last; y++) {
                 const Index* index = indices + ((n * dy.C + c) * dy.H + y) * dy.W;
                 const I at = dy.at(n, c, y, 0);
                 const T* values = (const T*)(dy.data + at);
@@ -138,8 +150,12 @@ template <class Index> void input_grad(Map dy, const Index* indices, Window k, S
                     values = upstream;
                 }
                 // Winners in other bands go to a spare element, which is cheaper than a branch.
-                _Pragma("GCC unroll 4") for (I j = 0; j < dy.W; j++)
-                    target[std::min(uint64_t(index[j] - start), count)] += values[j];
+                for (I from = 0; from < dy.W; from += 32) {
+                    const I to = least(from + 32, dy.W);
+                    ahead.step(to - from);
+                    UNROLL_4 for (I j = from; j < to; j++)
+                        target[std::min(uint64_t(index[j] - start), count)] += values[j];
+                }
             }
             sink.put(n, c, top, 0, height, dx.W, sums, dx.W);
         }

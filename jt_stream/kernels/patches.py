@@ -21,6 +21,17 @@ void find_segments(Segments& segments, I first, I count, I H, I W) {
     }
 }
 
+// Asks for `channels` channels at a range of pixels, seen through a window. Ranges that span
+// samples are of small maps, which the hardware fetches well enough.
+INLINE void look_at(Ahead& ahead, const Map& map, const Segments& segments, I channel, I channels,
+                    I sy = 1, I sx = 1, I shift = 0) {
+    const Segment &a = segments.front(), &z = segments.back();
+    if (a.n != z.n || channels < 1) return;
+    const I first = map.at(a.n, channel, a.y * sy, a.x * sx);
+    const I span = map.at(z.n, channel, z.y * sy, (z.x + z.count) * sx) - first;
+    if (span <= 4 * (z.at + z.count) * sx) ahead.add(map.data, first + shift, channels, span, map.plane);
+}
+
 // The target is a series of panels of `width` vectors that start `apart` elements from each other.
 struct Panels { I vectors, width, apart; };
 

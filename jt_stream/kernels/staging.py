@@ -1,8 +1,26 @@
-"""C++ that stages a block of one channel in the cache, for depthwise convolution and pooling.
+"""C++ that stages a block of a map in the cache, for depthwise convolution and pooling.
 
 Staging applies the padding, widens half types and splits a strided window's input into one plane
-per residue, so the arithmetic that follows sees unit strides, whole vectors and no borders.
+per residue, so the arithmetic that follows sees unit strides, whole vectors and no borders. There
+are two layouts. *By rows*, a vector holds neighbouring pixels of one channel. *By channels*, it
+holds one pixel of neighbouring channels, which wastes no lanes on small maps.
 """
+
+from __future__ import annotations
+
+from .operands import View, Window
+
+
+def by_channels(x: View, y: View, window: Window) -> bool:
+    """Whether a window operation from `x` to `y`, or its gradient, is staged by channels.
+
+    Depthwise forward plus both gradients on 2 Zen 3 cores, by channels against by rows: 7 x 7 maps,
+    6.8 against 14.4 ms; 28 x 28 at stride 2, 5.0 against 10.2; 32 x 32 with a 13 x 13 filter, 7.9
+    against 12.2; 14 x 14 to 28 x 28 at stride 1, within 20%. Larger maps leave the cache.
+    """
+    small = max(view.height * view.var.shape[3] for view in (x, y)) <= 1024
+    return small and x.channels == y.channels >= 8 and max(map(window.extent, (0, 1))) <= 64
+
 
 STAGING = r"""
 // target[r][j] = map[n][c][y + r * sy][x + j * sx] for r < rows and j < columns (whole vectors),
@@ -19,15 +37,17 @@ void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y,
     // With this, no whole-vector read of the block leaves the Var.
     const bool roomy = sx <= 2 && start + top * down >= 0 &&
                        start + (bottom - 1) * down + columns * sx <= map.size;
-    const I inner_from = roomy ? round_up(from, L) : 0;
-    const I inner_to = roomy ? most(inner_from, to / L * L) : 0;
+    const I inner_from = round_up(from, L);
+    const I inner_to = sx <= 2 && start + (bottom - 1) * down + to * sx <= map.size
+                           ? most(inner_from, to / L * L) : inner_from;
 
     if (inner_from < inner_to)
         for (I r = top; r < bottom; r++) {
-            const S* source = data + (start + r * down);
-            T* row = target + r * pitch;
-            if (sx == 1) for (I j = inner_from; j < inner_to; j += L) store(row + j, load(source + j));
-            else for (I j = inner_from; j < inner_to; j += L) store(row + j, load_even(source + 2 * j));
+            const S* source = data + (start + r * down + inner_from * sx);
+            T* cell = target + r * pitch + inner_from;
+            T* const end = target + r * pitch + inner_to;
+            if (sx == 1) UNROLL_4 for (; cell != end; cell += L, source += L) store(cell, pinned(load(source)));
+            else UNROLL_4 for (; cell != end; cell += L, source += 2 * L) store(cell, load_even(source));
         }
     for (I j = 0; j < columns; j += L) {
         if (j == inner_from) j = inner_to;
@@ -47,7 +67,7 @@ void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y,
     }
     for (I r = 0; r < rows; r++) {
         if (r == top) r = bottom;
-        if (r < rows) for (I j = 0; j < columns; j += L) store(target + r * pitch + j, filler);
+        if (r < rows) for (I j = 0; j < columns; j += L) store(target + r * pitch + j, pinned(filler));
     }
 }
 
@@ -59,59 +79,73 @@ struct Residues {
         if (!taps.empty()) first = taps[0].shift;
         for (const Tap& tap : taps) first = least(first, tap.shift);
         for (const Tap& tap : taps) {
-            reach = most(reach, position(tap));
-            if (plane(tap) == I(offsets.size())) offsets.push_back((tap.shift - first) % step);
+            reach = most(reach, position(tap.shift));
+            if (plane(tap.shift) == planes()) offsets.push_back((tap.shift - first) % step);
         }
     }
-    I position(const Tap& tap) const { return (tap.shift - first) / step; }
-    I plane(const Tap& tap) const {
-        return std::find(offsets.begin(), offsets.end(), (tap.shift - first) % step) - offsets.begin();
+    I planes() const { return offsets.size(); }
+    I position(I shift) const { return (shift - first) / step; }
+    I plane(I shift) const {
+        return std::find(offsets.begin(), offsets.end(), (shift - first) % step) - offsets.begin();
     }
 };
 
-// The cut of an H x W output into blocks whose staged input stays in the first-level cache.
-// A block is covered by tiles of TILE vectors: a column of them, or a row if the map is one row.
-constexpr I TILE = 8;
+// The cut of an H x W output into blocks whose staged input stays in the first-level cache. By
+// channels there is one block, whose rows are W vectors long. Blocks are covered by columns of QUAD
+// vectors or a multiple, or by rows of them if the map is a single row.
+constexpr I QUAD = 4;
 struct Blocks {
     bool one_row;
-    I H, W, rows, columns, bands, strips, tile_rows, tile_columns;
-    Blocks(I H, I W, I reach, I planes) : one_row(H == 1 && reach == 0), H(H), W(W) {
-        tile_rows = one_row ? 1 : TILE, tile_columns = one_row ? TILE * L : L;
-        const I budget = most(8192 / sizeof(T) / most(planes, 1), 64 * L);
-        const I widest = one_row ? budget : most(budget / 4, 16 * L);
-        columns = round_up(ceil_div(W, ceil_div(W, widest)), tile_columns);
-        rows = most(budget / columns / tile_rows * tile_rows, round_up(most(reach, 1), tile_rows));
-        rows = least(rows, round_up(H, tile_rows));
-        bands = ceil_div(H, rows), strips = ceil_div(W, columns);
+    I H, W, rows, columns, bands, strips, quad_rows, quad_columns;
+    Blocks(I H, I W, I reach, I planes, bool by_channels = false)
+        : one_row(H == 1 && reach == 0), H(H), W(by_channels ? W * L : W) {
+        quad_rows = one_row ? 1 : QUAD, quad_columns = one_row ? QUAD * L : L;
+        const I budget = 12288 / sizeof(T) / (planes > 1 ? 2 : 1), tall = one_row ? 1 : 3 * QUAD;
+        const I widest = by_channels ? this->W : 3 * budget / tall;
+        columns = round_up(ceil_div(this->W, ceil_div(this->W, widest)), quad_columns);
+        rows = most(budget / columns / tall * tall, round_up(most(reach, 1), tall));
+        rows = least(by_channels ? H + QUAD : rows, round_up(H, quad_rows));
+        bands = ceil_div(H, rows), strips = ceil_div(this->W, columns);
     }
 };
 
-// One block: its corner and size, and the size rounded up to whole tiles.
+// One block: its corner and size, and the size rounded up to whole quads.
 struct Block {
     I y, x, rows, columns, full_rows, full_columns;
     INLINE Block(const Blocks& b, I band, I strip)
         : y(band * b.rows), x(strip * b.columns), rows(least(b.rows, b.H - y)),
           columns(least(b.columns, b.W - x)),
-          full_rows((rows + b.tile_rows - 1) & -b.tile_rows),
-          full_columns((columns + b.tile_columns - 1) & -b.tile_columns) {}
+          full_rows((rows + b.quad_rows - 1) & -b.quad_rows),
+          full_columns((columns + b.quad_columns - 1) & -b.quad_columns) {}
+    INLINE I vectors() const { return full_rows * full_columns / L; }
 };
 
 // The layout of a staged block for a set of taps.
 struct Stencil {
     Residues down, across;
     Blocks blocks;
-    I halo, pitch, plane, size;
-    Stencil(const Taps& rows, const Taps& columns, I sy, I sx, I H, I W)
+    I unit, halo, pitch, plane, size;
+    Stencil(const Taps& rows, const Taps& columns, I sy, I sx, I H, I W, bool by_channels, I phases = 1)
         : down(rows, sy), across(columns, sx),
-          blocks(H, W, down.reach, down.offsets.size() * across.offsets.size()),
-          halo(round_up(across.reach, L)), pitch(blocks.columns + halo),
-          plane(pitch * (blocks.rows + down.reach)),
-          size(plane * down.offsets.size() * across.offsets.size()) {}
+          blocks(H, W, down.reach, down.planes() * across.planes() * phases, by_channels),
+          unit(by_channels ? L : 1), halo(round_up(across.reach * unit, L)),
+          pitch((blocks.columns + halo) | L),  // an odd number of vectors spreads over cache sets
+          plane(pitch * (blocks.rows + down.reach)), size(plane * down.planes() * across.planes()) {}
 
-    I offset(const Tap& row, const Tap& column) const {
-        return (down.plane(row) * across.offsets.size() + across.plane(column)) * plane +
-               down.position(row) * pitch + across.position(column);
+    // Where the source's (y, x) lies for the first block.
+    I offset(I y, I x) const {
+        return (down.plane(y) * across.planes() + across.plane(x)) * plane +
+               down.position(y) * pitch + across.position(x) * unit;
     }
+    bool holds(I y, I x) const {
+        return y >= down.first && x >= across.first && down.plane(y) < down.planes() &&
+               across.plane(x) < across.planes() && down.position(y) < blocks.rows + down.reach &&
+               across.position(x) * unit < blocks.columns + halo;
+    }
+    // From one vector of a quad to the next, in the staged block and in its result.
+    I step() const { return blocks.one_row ? L : pitch; }
+    I result_step() const { return blocks.one_row ? L : blocks.columns; }
+
     INLINE void load_block(T* target, const Map& map, I n, I c, const Block& b, T fill) const {
         for (I y : down.offsets)
             for (I x : across.offsets) {
@@ -120,6 +154,72 @@ struct Stencil {
                       down.step, across.step, fill);
                 target += plane;
             }
+    }
+    // Asks for what the block below this one reads. Past the map's end, that is the next channel.
+    INLINE void look_below(Ahead& ahead, const Map& map, I n, I c, const Block& b) const {
+        const bool last = b.y + b.rows == blocks.H;
+        const I y = last ? map.plane / map.row : (b.y + b.rows + down.reach) * down.step + down.first;
+        ahead.add(map, map.at(n, c, y, b.x * across.step + across.first),
+                  least(map.H, (blocks.rows + (last ? down.reach : 0)) * down.step),
+                  (b.columns + across.reach) * across.step);
+    }
+};
+"""
+
+TRANSPOSING = r"""
+INLINE void transpose(Vec (&v)[L]) {
+    UNROLL for (int bit = 1; bit < L; bit *= 2) {
+        const Lanes n = lane_numbers(), low = (n & bit) != 0 ? n - bit + Lane(L) : n;
+        UNROLL for (int i = 0; i < L; i++)
+            if (!(i & bit)) {
+                const Vec a = v[i], b = v[i + bit];
+                v[i] = shuffle(a, b, low), v[i + bit] = shuffle(a, b, low + bit);
+            }
+    }
+}
+
+// Moves L channels between a small map and a block laid out by channels. `places` has the block's
+// offset for each element of a channel, counted through the gaps between the map's rows.
+struct Places {
+    std::vector<int32_t> places;
+    I count = 0;
+    Places() {}
+    template <class Where> Places(I H, I W, I row, I nowhere, Where where) : count(H ? (H - 1) * row + W : 0) {
+        places.assign(round_up(count, L), nowhere);
+        for (I y = 0; y < H; y++) for (I x = 0; x < W; x++) places[y * row + x] = where(y, x);
+    }
+    // For a staged block, with one spare vector behind it for what it does not hold.
+    Places(const Stencil& s, const Map& map)
+        : Places(map.H, map.W, map.row, s.size, [&](I y, I x) { return s.holds(y, x) ? s.offset(y, x) : s.size; }) {}
+
+    // Channels past the last repeat it. The padding is left as it is.
+    void take(T* block, const Map& map, I n, I c) const {
+        const I start = map.at(n, c, 0, 0), last = least(L, map.C - c) - 1, plane = map.plane;
+        const bool roomy = last == L - 1 && start + last * plane + I(places.size()) <= map.size;
+        const int32_t* place = places.data();
+        for (I p = 0; p < count; p += L, place += L) {
+            Vec v[L];
+            if (roomy) { UNROLL for (int i = 0; i < L; i++) v[i] = load(map.data + start + p + i * plane); }
+            else { UNROLL for (int i = 0; i < L; i++) v[i] = gather(map.data, start + p + least(i, last) * plane, 1, 0, least(L, count - p)); }
+            transpose(v);
+            UNROLL for (int i = 0; i < L; i++) store(block + place[i], v[i]);
+        }
+    }
+    // The other way, into L rows of `places.size()` elements.
+    void give(T* rows, const T* block) const {
+        const I pitch = places.size();
+        const int32_t* place = places.data();
+        for (I p = 0; p < count; p += L, place += L) {
+            Vec v[L];
+            UNROLL for (int i = 0; i < L; i++) v[i] = load(block + place[i]);
+            transpose(v);
+            UNROLL for (int i = 0; i < L; i++) store(rows + i * pitch + p, v[i]);
+        }
+    }
+    void put(const Sink& sink, I n, I c, T* rows, const T* block) const {
+        give(rows, block);
+        for (I i = 0; i < least(L, sink.out.C - c); i++)
+            sink.put(n, c + i, 0, 0, sink.out.H, sink.out.W, rows + i * places.size(), sink.out.W);
     }
 };
 """

@@ -74,7 +74,8 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
     const I M = dy.C / groups, depth = x.C / groups, taps = k.kh * k.kw, K = depth * taps;
     const I total = dy.N * dy.H * dy.W, pixels = round_up(ceil_div(total, ceil_div(total, PIXELS)), L);
     const I ranges = ceil_div(total, pixels), pitch = PIXELS + 64 / sizeof(T);
-    const I rows = round_up(ceil_div(M, ceil_div(M, ROWS)), MR), bands = ceil_div(M, rows);
+    // Few columns go through dy so fast that the next range of it must fit in L2 as well.
+    const I rows = round_up(ceil_div(M, ceil_div(M, K < 192 ? ROWS / 2 : ROWS)), MR), bands = ceil_div(M, rows);
     const I columns = round_up(ceil_div(K, ceil_div(K, COLUMNS)), KR), strips = ceil_div(K, columns);
     const I rectangles = groups * bands * strips, size = dy.C * (K + 1);
     const I shares = least(ceil_div(ranges, 2), most(1, least(ceil_div(64, rectangles), (1 << 20) / size)));
@@ -86,7 +87,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
         memset(seen, 0, KR * pitch * sizeof(T));
         std::vector<Patch> patches(taps);
         Patch plain;
-        Segments segments;
+        Segments segments, following;
         #pragma omp for collapse(4) schedule(dynamic)
         for (I g = 0; g < groups; g++) for (I band = 0; band < bands; band++)
         for (I strip = 0; strip < strips; strip++) for (I share = 0; share < shares; share++) {
@@ -110,12 +111,25 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
                     plain.copy(upstream + m * pitch, dy, top + m);
                     if (strip == 0) biases[m] += row_sum(upstream + m * pitch, count);
                 }
+                const I next = least(range + 1, ranges - 1) * pixels, tiles = ceil_div(height, MR);
+                find_segments(following, next, least(pixels, total - next), dy.H, dy.W);
+                Ahead far;
+                look_at(far, dy, following, top, height);
+                far.spread_over(tiles * ceil_div(right - left, KR));
                 for (I j = left; j < right; j += KR) {
                     const I width = least(KR, right - j);
+                    // The channels that the next columns start on, as the last row of taps sees them.
+                    const I after = j + KR < right ? j + KR : left, first = ceil_div(after, taps);
+                    Ahead near;
+                    look_at(near, x, after > j ? segments : following, g * depth + first,
+                            ceil_div(least(after + KR, right), taps) - first, k.sy, k.sx,
+                            ((k.kh - 1) * k.dy - k.top) * x.row);
+                    near.spread_over(tiles);
                     for (I i = 0; i < width; i++)
                         patches[(j + i) % taps].copy(seen + i * pitch, x, g * depth + (j + i) / taps);
                     for (I m = 0; m < height;) {
 #define TILE_OF(R) (dot_tile<R>(weights + m * K + j, K, width, upstream + m * pitch, seen, pitch, count), m += R)
+                        near.step(1), far.step(1);
                         const I rest = height - m;  // 4 goes as 2 + 2: a single row has too few chains
                         if (rest >= MR && rest != 4) TILE_OF(MR);
                         else if (rest >= 2) TILE_OF(2);

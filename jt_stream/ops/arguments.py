@@ -16,6 +16,8 @@ Padding = int | Sequence[int] | str
 
 #: The largest kernel size, stride, dilation or padding.
 LIMIT = 2**16
+#: The most pixels that a dilated window, or a step down and across, may cover.
+AREA_LIMIT = 2**22
 
 
 class Geometry(NamedTuple):
@@ -76,6 +78,13 @@ def geometry(
     """
     size = x.shape[2], x.shape[3]
     window = Window(pair("kernel_size", kernel), pair("stride", stride), pair("dilation", dilation))
+    areas = {
+        "kernel_size at this dilation": window.extent(0) * window.extent(1),
+        "stride": window.stride[0] * window.stride[1],
+    }
+    for name, area in areas.items():
+        if area > AREA_LIMIT:
+            raise ValueError(f"{name} covers {area:,} pixels, and the limit is {AREA_LIMIT:,}")
     pads = sides(padding, size, window)
 
     def outputs(axis: int) -> int:

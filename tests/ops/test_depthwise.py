@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jittor as jt
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jt_stream as js
+from jt_stream.kernels import depthwise
 from tests import reference
 from tests.compare import (
     TOLERANCE,
@@ -15,7 +18,7 @@ from tests.compare import (
     to_array,
     to_var,
 )
-from tests.shapes import Case, cases
+from tests.shapes import SMALL_CASES, Case, cases
 
 
 def both(case, channels, multiplier, dtype, draw):
@@ -39,6 +42,15 @@ def test_integers_match_exactly(dtype, case, channels, multiplier):
     rng = np.random.default_rng(case.seed)
     for got, want, name in both(case, channels, multiplier, dtype, lambda *s: small_integers(rng, *s)):
         assert_equal(got, want, name)
+
+
+@pytest.mark.parametrize("by_channels", [True, False])
+@given(SMALL_CASES, st.sampled_from([1, 7, 8, 9, 16, 19]))
+def test_both_layouts_on_small_maps(by_channels, case, channels):
+    rng = np.random.default_rng(case.seed)
+    with mock.patch.object(depthwise, "by_channels", return_value=by_channels):
+        for got, want, name in both(case, channels, 1, "float32", lambda *s: small_integers(rng, *s)):
+            assert_equal(got, want, name)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
@@ -148,6 +160,7 @@ def test_a_second_derivative_is_an_error_not_zero():
         ({"stride": 0}, "stride must be at least 1"),
         ({"stride": 1.5}, "stride must be an int"),
         ({"stride": 10**9}, "stride must be at most"),
+        ({"dilation": 5000}, "kernel_size at this dilation covers"),
         ({"dilation": [1, 0]}, "dilation must be at least 1"),
         ({"padding": -1}, "padding must be at least 0"),
         ({"padding": [1, 2, 3]}, "padding must be an int or 2 or 4 ints"),
