@@ -3,8 +3,8 @@
 Errors are relative L2 norms. A sum of n terms of like size errs by about sqrt(n) eps, so with sums
 of up to a million terms through tens of layers, float64 (eps 1e-16) stays far under 1e-10 and
 float32 (6e-8) under 1e-4. Where rounding can flip a ReLU or a pooling winner, a whole term comes or
-goes, so ResNet-18 on a real slide gets 1e-3. A half type is rounded once, on the way out, so it errs
-by at most its own eps. Small integers keep every sum exact, and are compared with equality.
+goes, so ResNet-18 on a real slide gets 1e-3. A half type is rounded once, on the way out, so it
+errs by at most its own eps. Small integers keep every sum exact, and are compared with equality.
 """
 
 import jittor as jt

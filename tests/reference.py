@@ -1,4 +1,4 @@
-"""Window operations in float64 NumPy, written for plainness. `sides` is ((top, bottom), (left, right))."""
+"""Window operations in float64 NumPy. `sides` is ((top, bottom), (left, right))."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -29,7 +29,9 @@ def conv(x, weight, bias, stride, sides, dilation, groups):
     n, _, height, width, *kernel = seen.shape
     seen = seen.reshape(n, groups, -1, height, width, *kernel)
     filters = weight.astype(float).reshape(groups, -1, *weight.shape[1:])
-    y = np.einsum("ngchwpq,gocpq->ngohw", seen, filters, optimize=True).reshape(n, -1, height, width)
+    y = np.einsum("ngchwpq,gocpq->ngohw", seen, filters, optimize=True).reshape(
+        n, -1, height, width
+    )
 
     def backward(dy):
         grouped = dy.astype(float).reshape(n, groups, -1, height, width)
@@ -49,6 +51,8 @@ def max_pool(x, kernel, stride, sides, dilation):
     where = windows(positions(x.shape), *settings, fill=-1).reshape(seen.shape)
     y = seen.max(-1)
     wins = ((seen == y[..., None]) | np.isnan(seen)) & (where >= 0)
-    winner = np.where(wins.any(-1), np.take_along_axis(where, wins.argmax(-1)[..., None], -1)[..., 0], -1)
+    winner = np.where(
+        wins.any(-1), np.take_along_axis(where, wins.argmax(-1)[..., None], -1)[..., 0], -1
+    )
     indices = np.where(winner < 0, -1, winner % (x.shape[2] * x.shape[3]))
     return y, indices, lambda dy: scatter(x.shape, winner, dy.astype(float))

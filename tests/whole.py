@@ -33,7 +33,9 @@ def _sides(layer):
 
 def _conv(layer, x):
     def function(x, weight, bias=None):
-        return reference.conv(x, weight, bias, layer.stride, _sides(layer), layer.dilation, layer.groups)
+        return reference.conv(
+            x, weight, bias, layer.stride, _sides(layer), layer.dilation, layer.groups
+        )
 
     return InNumpy(function)(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
 

@@ -24,6 +24,6 @@ def open_image(path: str | os.PathLike[str]) -> Image:
     if image is None:
         raise ValueError(
             f"{file} is not a PNG, a JPEG or a slide that OpenSlide recognises, or its header is "
-            "damaged. Convert it to one of these, or pass its pixels as a NumPy array or memory map."
+            "damaged. Convert it to one of these, or pass its pixels as a NumPy array."
         )
     return image

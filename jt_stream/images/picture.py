@@ -35,15 +35,17 @@ def open_picture(path: Path) -> Picture | None:
         except SyntaxError:  # Pillow's word for "not my format"
             continue
         except OSError as error:
-            raise ValueError(f"{path} is damaged or incomplete ({error}). Save it again.") from error
+            raise ValueError(
+                f"{path} is damaged or incomplete ({error}). Save it again."
+            ) from error
     return None
 
 
 def _decode(path: Path, file: ImageFile) -> PIL.Image.Image:
     if file.width * file.height > MAX_PIXELS:
         raise ValueError(
-            f"{path} is {file.width} x {file.height}. A {file.format} must be decoded whole, and the "
-            f"limit is {MAX_PIXELS:,} pixels. Convert it to a tiled TIFF, for example with "
+            f"{path} is {file.width} x {file.height}. A {file.format} must be decoded whole, "
+            f"and the limit is {MAX_PIXELS:,} pixels. Convert it to a tiled TIFF, for example with "
             "`vips tiffsave IN OUT.tif --tile`."
         )
     if file.mode == "I;16":

@@ -4,77 +4,19 @@ from __future__ import annotations
 
 import jittor as jt
 
+from .cpu import copy as cpu
 from .launch import Written, launch
 from .operands import Pair, Sink, View
-from .staging import STAGING
-
-COPY_CPU = r"""
-// A thread owns one block of one channel at a time.
-void copy(Map x, I top, I left, T fill, Sink sink) {
-    const Blocks b(sink.out.H, sink.out.W, 0, 1);
-    #pragma omp parallel
-    {
-        const FlushSubnormals flush;
-        Scratch<T> staged(b.rows * b.columns);
-        #pragma omp for collapse(4) schedule(static)
-        for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
-        for (I band = 0; band < b.bands; band++) for (I strip = 0; strip < b.strips; strip++) {
-            const Block block(b, band, strip);
-            stage(staged, b.columns, block.rows, block.full_columns, x, n, c, block.y - top,
-                  block.x - left, 1, 1, fill);
-            sink.put(n, c, block.y, block.x, block.rows, block.columns, staged, b.columns);
-        }
-    }
-}
-"""
-
-NORMALISE_CPU = r"""
-// A thread owns one row at a time. `affine` holds a scale and a shift per channel.
-template <class Pixel> void normalise(View<Pixel> x, const double* affine, Map out) {
-    #pragma omp parallel for collapse(3) schedule(static)
-    for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++) for (I y = 0; y < x.H; y++) {
-        const Pixel* source = x.data + x.at(n, c, y, 0);
-        S* target = out.data + out.at(n, c, y, 0);
-        const double scale = affine[2 * c], shift = affine[2 * c + 1];
-        #pragma omp simd
-        for (I j = 0; j < x.W; j++) target[j] = source[j] * scale + shift;
-    }
-}
-"""
-
-NARROW_CPU = r"""
-// A thread owns a range of elements.
-void narrow(const double* sums, I count, S* out) {
-    #pragma omp parallel if (count > 16384)
-    {
-        const FlushSubnormals flush;
-        typedef double Wide __attribute__((vector_size(L * sizeof(double))));
-        #pragma omp for schedule(static)
-        for (I i = 0; i < count; i += L) {
-            Wide wide = {};
-            if (count - i >= L) {
-                memcpy(&wide, sums + i, sizeof wide);
-                store(out + i, __builtin_convertvector(wide, Vec));
-            } else {
-                memcpy(&wide, sums + i, (count - i) * sizeof(double));
-                store_some(out + i, __builtin_convertvector(wide, Vec), count - i);
-            }
-        }
-    }
-}
-"""
-
-_COPY = STAGING + COPY_CPU
 
 
 def copy(x: View, sink: Sink, at: Pair = (0, 0), fill: float = 0.0) -> None:
-    """Put `x` with its corner `at` a position of the sink, and `fill` wherever it does not reach."""
-    launch(_COPY, "copy", x.dtype, x, *at, float(fill), sink)
+    """Put `x` with its corner `at` a position of the sink, and `fill` where it does not reach."""
+    launch(cpu.COPY, "copy", x.dtype, x, *at, float(fill), sink)
 
 
 def normalise(pixels: View, affine: jt.Var, out: View) -> None:
     """`out = pixels * affine[channel, 0] + affine[channel, 1]`, computed in float64."""
-    launch(NORMALISE_CPU, "normalise", out.dtype, pixels, affine, Written(out))
+    launch(cpu.NORMALISE, "normalise", out.dtype, pixels, affine, Written(out))
 
 
 def narrow(sums: jt.Var, dtype: str) -> jt.Var:
@@ -82,5 +24,5 @@ def narrow(sums: jt.Var, dtype: str) -> jt.Var:
     if dtype == "float64":
         return sums
     out = jt.empty(sums.shape, dtype)
-    launch(NARROW_CPU, "narrow", dtype, sums, sums.numel(), Written(out))
+    launch(cpu.NARROW, "narrow", dtype, sums, sums.numel(), Written(out))
     return out

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jittor as jt
 
-from .common import COMMON
+from .cpu.common import COMMON
 from .operands import Sink, View, Window
 
 #: How each dtype is stored in C++, and the dtype it is computed in.

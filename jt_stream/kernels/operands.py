@@ -1,6 +1,6 @@
 """What kernels take: rectangles of Vars, window geometry and the place where results go.
 
-Each class has a twin of the same name and field order in the C++ of `common.py`.
+Each class has a twin of the same name and field order in the C++ of `cpu/common.py`.
 """
 
 from __future__ import annotations

@@ -4,4 +4,10 @@ from .depthwise import DepthwiseConv, depthwise_conv1d, depthwise_conv2d
 from .max_pool import max_pool2d
 from .weight_grad import conv_weight_grad
 
-__all__ = ["DepthwiseConv", "conv_weight_grad", "depthwise_conv1d", "depthwise_conv2d", "max_pool2d"]
+__all__ = [
+    "DepthwiseConv",
+    "conv_weight_grad",
+    "depthwise_conv1d",
+    "depthwise_conv2d",
+    "max_pool2d",
+]

@@ -107,7 +107,9 @@ def geometry(
 def check_var(name: str, value: Any, layout: str) -> None:
     """Require a float Var with one axis for each comma-separated part of `layout`."""
     if not isinstance(value, jt.Var):
-        raise TypeError(f"{name} must be a jt.Var, not {type(value).__name__}; use jt.array({name})")
+        raise TypeError(
+            f"{name} must be a jt.Var, not {type(value).__name__}; use jt.array({name})"
+        )
     if value.ndim != len(layout.split(",")):
         raise ValueError(f"{name} must have shape ({layout}), not {tuple(value.shape)}")
     if str(value.dtype) not in FLOATS:
@@ -118,7 +120,7 @@ def check_var(name: str, value: Any, layout: str) -> None:
 
 
 def parameter_dtypes(x: jt.Var) -> tuple[str, str]:
-    """The dtypes that a weight or bias may have beside `x`: its own, and the one it is computed in."""
+    """The dtypes that a weight or bias may have: that of `x`, and the one it is computed in."""
     return str(x.dtype), FLOATS[str(x.dtype)][1]
 
 

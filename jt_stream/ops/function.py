@@ -65,6 +65,6 @@ class _DeadEnd(jt.Function):
 
     def grad(self, *upstream: jt.Var | None) -> None:
         raise NotImplementedError(
-            "jt_stream gives first derivatives only, and this loss depends on one of its gradients. "
+            "jt_stream gives first derivatives only, and this loss depends on a gradient. "
             "Call stop_grad() on that gradient, or use stock Jittor layers on a whole image."
         )

@@ -15,7 +15,7 @@ def retrofit(model: jt.Module, replacement: type) -> None:
     stock = replacement.__bases__[0]
     for layer in model.modules():
         if isinstance(layer, stock) and not isinstance(layer, replacement):
-            own = type(layer)
+            own: type = type(layer)
             layer.__class__ = replacement if own is stock else _blend(own, replacement)
 
 

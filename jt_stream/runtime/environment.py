@@ -13,8 +13,8 @@ from typing import Any
 from . import machine
 
 FIRST_START = (
-    "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and each "
-    "new kernel a few seconds more. Later runs start from the cache in {cache}."
+    "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and "
+    "each new kernel a few seconds more. Later runs start from the cache in {cache}."
 )
 
 
@@ -29,6 +29,8 @@ def prepare() -> None:
         os.environ["python_config_path"] = str(config)
     if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
         os.environ.setdefault("use_mkl", "0")
+    # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
+    os.environ.setdefault("cache_name", "default")
     if "nvcc_path" not in os.environ:
         _choose_device()
     sys.meta_path.insert(0, _Doorman())

@@ -95,7 +95,9 @@ def fatal_problems() -> list[Problem]:
         cause = f"Jittor needs NumPy 1.x and silently corrupts arrays under NumPy 2; found {numpy}"
         problems.append(Problem(cause, 'run `pip install "numpy<2"`'))
     if sys.version_info >= (3, 13):
-        problems.append(Problem("Jittor cannot load ops on Python 3.13 or later", "use 3.11 or 3.12"))
+        problems.append(
+            Problem("Jittor cannot load ops on Python 3.13 or later", "use 3.11 or 3.12")
+        )
     if compiler() is None:
         mend = "install g++ (`apt install g++`), or point cc_path at a C++ compiler"
         problems.append(Problem("no C++ compiler was found", mend))

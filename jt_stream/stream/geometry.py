@@ -63,7 +63,7 @@ class Slide:
 
 
 class Stretch(NamedTuple):
-    """Outputs in `target` copy the inputs `first`, `first + step`, ..., with a step of -1, 0 or 1."""
+    """Outputs in `target` copy the inputs `first`, `first + step`, ...; step is -1, 0 or 1."""
 
     target: Span
     first: int

@@ -90,12 +90,14 @@ def _as_nchw(output: Value, image: Value) -> tuple[Value, Callable[[jt.Var], jt.
 
 
 def _ancestry(last: Value, enter: Callable[[Value], bool]) -> list[Value]:
-    """`last` and all that it needs, each after its inputs, not looking behind what `enter` rejects."""
+    """`last` and all that it needs, each after its inputs. Stops at what `enter` rejects."""
     done: dict[Value, None] = {}
     stack = [last]
     while stack:
         value = stack[-1]
-        waiting = [v for v in value.inputs if v not in done] if value is last or enter(value) else []
+        waiting = (
+            [v for v in value.inputs if v not in done] if value is last or enter(value) else []
+        )
         if waiting:
             stack += reversed(waiting)
         else:
@@ -128,7 +130,7 @@ def _program(inputs: Sequence[Value], steps: Sequence[Value]) -> Pointwise:
 
 
 def _merge_convolutions(values: list[Value]) -> list[Value]:
-    """Fold norms, scales, sums and clamps into the convolution before them, where only they read it."""
+    """Fold norms, scales, sums and clamps into the convolution before, if only they read it."""
     readers = Counter(source for value in values for source in value.inputs)
     absorbed = set()
     for value in values:

@@ -69,11 +69,15 @@ class Stream(jt.Module):
 
     def _graph(self, shape: tuple[int, ...], source: Source | None) -> Graph:
         if max(shape[2:]) > MAX_SIDE:
-            raise ValueError(f"the image is {shape[2]} x {shape[3]}; the limit is {MAX_SIDE:,} a side")
+            raise ValueError(
+                f"the image is {shape[2]} x {shape[3]}; the limit is {MAX_SIDE:,} a side"
+            )
         var = source.var if source else None
         floats = {str(p.dtype) for p in self._module.parameters() if p.dtype.is_float()}
         if halves := floats - {"float32", "float64"}:
-            raise TypeError(f"Stream computes in float32 or float64, not {min(halves)}. Call module.float32().")
+            raise TypeError(
+                f"Stream computes in float32 or float64, not {min(halves)}. Call module.float32()."
+            )
         if source and (var is not None or not floats):
             floats.add(source.dtype)  # an array is narrowed to the module's dtype, as by jt.array
         image = Value(None, (), shape, "float64" if "float64" in floats else "float32")

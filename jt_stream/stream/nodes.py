@@ -46,7 +46,9 @@ class State:
 
     def gradients(self) -> list[jt.Var | None]:
         return [
-            narrow(self.sums[i], str(c.dtype)).sync(False, False) if wanted and c is not None else None
+            narrow(self.sums[i], str(c.dtype)).sync(False, False)
+            if wanted and c is not None
+            else None
             for i, (c, wanted) in enumerate(zip(self.constants, self.wanted, strict=True))
         ]
 

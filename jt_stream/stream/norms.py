@@ -14,7 +14,7 @@ Model = TypeVar("Model", bound=jt.Module)
 def freeze_norm_stats(module: Model) -> Model:
     """Put every BatchNorm of the module on its running statistics for good, and return the module.
 
-    Unlike `module.eval()`, this leaves the scale and shift trainable, and `train()` does not undo it.
+    Unlike `module.eval()`, this leaves scale and shift trainable, and `train()` does not undo it.
     """
     retrofit(module, FrozenBatchNorm)
     return module

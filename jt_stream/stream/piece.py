@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def new(cls, batch: int, channels: int, region: Region, dtype: str) -> Piece:
-        """Uninitialised. An empty region gets a little memory too, so that kernels can be given it."""
+        """Uninitialised. An empty region gets a little memory too, so that kernels can take it."""
         height, width = region.shape
         var = allocate((batch, channels, max(height, 1), max(width, 1)), dtype)
         return cls(View(var, 0, 0, 0, channels, height, width), region)

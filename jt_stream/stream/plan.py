@@ -201,7 +201,8 @@ class Plan:
         rows = {
             "image": by((self._batch, image.channels, *image.size)),
             "output": by(self.output_shape),
-            "tiles": f"{by(self.tiles)}, of at most {by(tuple(map(max, self._tile, self.stride)))} pixels",
+            "tiles": f"{by(self.tiles)}, of at most "
+            f"{by(tuple(map(max, self._tile, self.stride)))} pixels",
             "receptive field": by(self.receptive_field),
             "stride": by(self.stride),
             "seams": format_bytes(self.seam_bytes),
@@ -251,8 +252,8 @@ def make_plan(
     stops = [_output_stops(layers, axis, tile[axis]) for axis in (0, 1)]
     if len(stops[0]) * len(stops[1]) > MAX_TILES:
         raise ValueError(
-            f"tile={tile} cuts this image into {len(stops[0]):,} x {len(stops[1]):,} tiles, and the "
-            f"limit is {MAX_TILES:,}. Use a larger tile."
+            f"tile={tile} cuts this image into {len(stops[0]):,} x {len(stops[1]):,} tiles, "
+            f"and the limit is {MAX_TILES:,}. Use a larger tile."
         )
     rows, columns = (_plan_axis(layers, axis, stops[axis]) for axis in (0, 1))
     return Plan(tuple(layers), rows, columns, tile, batch, itemsize, parameters)

@@ -98,7 +98,9 @@ def record_step(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Symb
         refuse(f"combines maps of different sizes, {sizes}. Pad or crop them to one size.")
     shape, dtype = _try_out(replay, maps, constants)
     if any(shape.count(length) != 1 for length in PROBE_SIZE):
-        refuse(f"mixes different pixels, as global pooling or a softmax over space does. {GLOBAL_MEND}")
+        refuse(
+            f"mixes different pixels, as global pooling or a softmax over space does. {GLOBAL_MEND}"
+        )
     axes = shape.index(PROBE_SIZE[0]), shape.index(PROBE_SIZE[1])
     shape[axes[0]], shape[axes[1]] = size
     return Symbol(Value(Step(replay, tuple(constants)), tuple(maps), tuple(shape), dtype, axes))
@@ -115,7 +117,7 @@ def _try_out(
     shapes = ", ".join(str(tuple(x.shape)) for x in (*maps, *constants))
     refuse(
         f"combines shapes {shapes}, which do not fit at every image size. A Var that is not from "
-        "the image must not vary over rows or columns (as noise or a position embedding does): give "
+        "the image must not vary over rows or columns (as noise or a position code does): give "
         "it length 1 on those axes."
     )
 

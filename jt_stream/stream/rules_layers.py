@@ -1,4 +1,4 @@
-"""Streaming rules for layers: convolutions, pools, padding and norms, and those that are refused."""
+"""Streaming rules for layers: convolutions, pools, padding and norms, and those refused."""
 
 from __future__ import annotations
 
@@ -39,7 +39,9 @@ def record_convolution(
         )
     if bias is not None and tuple(bias.shape) != (outs,):
         refuse(f"has {outs} filters but a bias of shape {tuple(bias.shape)}.")
-    node = Convolution(shape.window, snapshot(weight), bias if bias is None else snapshot(bias), groups)
+    node = Convolution(
+        shape.window, snapshot(weight), bias if bias is None else snapshot(bias), groups
+    )
     return record_node(node, [x], outs, shape.size)
 
 
@@ -137,7 +139,9 @@ def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
 
 
 @rule(nn.pad)
-def _pad(_: Any, x: Symbol, padding: Sequence[int], mode: str = "constant", value: float = 0) -> Symbol:
+def _pad(
+    _: Any, x: Symbol, padding: Sequence[int], mode: str = "constant", value: float = 0
+) -> Symbol:
     if mode not in ("constant", "reflect", "replicate"):
         refuse(f"pads in {mode} mode, which is not local. Use constant, reflect or replicate.")
     if len(padding) % 2 or any(padding[4:]):
@@ -149,7 +153,9 @@ def _pad(_: Any, x: Symbol, padding: Sequence[int], mode: str = "constant", valu
     if min(padded) < 1:
         refuse(f"pads a {height} x {width} map by {tuple(padding)}, which leaves nothing of it.")
     if mode == "constant":
-        return record_node(ConstantPad(POINT._replace(pad=(top, left)), float(value)), [x], size=padded)
+        return record_node(
+            ConstantPad(POINT._replace(pad=(top, left)), float(value)), [x], size=padded
+        )
     reflect = mode == "reflect"
     if reflect and (max(top, bottom) >= height or max(left, right) >= width):
         refuse(
@@ -176,7 +182,9 @@ _pad_layer_rule(nn.ReplicationPad2d, "replicate")
 def record_subsample(x: Symbol, rows: range, columns: range) -> Symbol:
     """`x[:, :, rows, columns]`."""
     if not rows or not columns or min(rows.step, columns.step) < 0:
-        refuse(f"takes rows {rows} and columns {columns}. Slices must run forwards and not be empty.")
+        refuse(
+            f"takes rows {rows} and columns {columns}. Slices must run forwards and not be empty."
+        )
     window = Window((1, 1), (rows.step, columns.step), pad=(-rows.start, -columns.start))
     return record_window_sum(x, Geometry(window, (len(rows), len(columns))))
 
@@ -192,7 +200,9 @@ def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Symbol) -> Any:
     if not x.value.is_nchw:
         return execute(layer, x)
     if x.shape[1] != layer.running_mean.shape[0]:
-        refuse(f"normalises {layer.running_mean.shape[0]} channels, but its input has {x.shape[1]}.")
+        refuse(
+            f"normalises {layer.running_mean.shape[0]} channels, but its input has {x.shape[1]}."
+        )
     scale = layer.weight / jt.sqrt(layer.running_var + layer.eps)
     shift = layer.bias - layer.running_mean * scale
     sources = layer.weight, layer.running_var, layer.running_mean
@@ -237,6 +247,8 @@ def _adaptive_pool(*_: Any) -> None:
     refuse(f"pools over the whole image. {GLOBAL_MEND}")
 
 
-@rule(nn.ConvTranspose.execute, nn.conv_transpose, nn.PixelShuffle.execute, nn.resize, nn.interpolate)
+@rule(
+    nn.ConvTranspose.execute, nn.conv_transpose, nn.PixelShuffle.execute, nn.resize, nn.interpolate
+)
 def _resample(*_: Any, **__: Any) -> None:
     refuse(f"resamples the map, which cannot be streamed. {GLOBAL_MEND}")

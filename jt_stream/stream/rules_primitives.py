@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jittor as jt
 
@@ -104,7 +104,7 @@ _clamp_rule("maximum", "low")
 _clamp_rule("minimum", "high")
 
 
-class _IsPositive(NamedTuple):
+class _IsPositive:
     """The step `x > 0`, in a form that `_choose` can recognise."""
 
     def __call__(self, maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> jt.Var:
@@ -142,7 +142,9 @@ def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Symbol:
     return record_step(function, list(arr), dim)
 
 
-def _sized_like(shape: Sequence[int], axes: Sequence[int], x: jt.Var, own: Sequence[int]) -> list[int]:
+def _sized_like(
+    shape: Sequence[int], axes: Sequence[int], x: jt.Var, own: Sequence[int]
+) -> list[int]:
     """`shape` with its `axes` as long as the `own` axes of x."""
     lengths = list(shape)
     lengths[axes[0]], lengths[axes[1]] = x.shape[own[0]], x.shape[own[1]]

@@ -73,6 +73,7 @@ class Source:
 
     def pieces(self, regions: Sequence[Region], dtype: str) -> Generator[Piece, None, None]:
         """The regions, normalised. Each is read on a thread while the caller works on the last."""
+        batch, channels = self.shape[:2]
         affine = jt.array(self._affine, "float64")
         with ThreadPoolExecutor(1, "jt_stream-reader") as reader:
             ahead = reader.submit(self._read, regions[0])
@@ -80,9 +81,9 @@ class Source:
                 pixels = ahead.result()
                 if index + 1 < len(regions):
                     ahead = reader.submit(self._read, regions[index + 1])
-                piece = Piece.new(*self.shape[:2], region, dtype)
+                piece = Piece.new(batch, channels, region, dtype)
                 if region.area:
-                    raw = Piece.new(*self.shape[:2], region, pixels.dtype.name)
+                    raw = Piece.new(batch, channels, region, pixels.dtype.name)
                     raw.array[...] = pixels
                     normalise(View.of(raw.view.var), affine, piece.view)
                 yield piece
@@ -97,7 +98,7 @@ class Source:
         checksum = zlib.crc32(pixels.data) if pixels.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:
             raise RuntimeError(
-                "the image changed between the forward and the backward pass, which reads it again. "
+                "the image changed between the forward and backward pass, which reads it again. "
                 "Leave the array alone until the gradients are taken, or pass a copy."
             )
         return pixels

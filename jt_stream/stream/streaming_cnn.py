@@ -1,4 +1,4 @@
-"""`StreamingCNN`: the calling convention of Pinckaers' StreamingCNN and lightstream, over `Stream`."""
+"""The calling convention of Pinckaers' StreamingCNN and lightstream, over `Stream`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ class StreamingCNN:
                 "network into two Streams and take jt.grad of the map between them."
             )
         if normalize_on_gpu:
-            mean, std = IMAGENET_MEAN if mean is None else mean, IMAGENET_STD if std is None else std
+            mean, std = (
+                IMAGENET_MEAN if mean is None else mean,
+                IMAGENET_STD if std is None else std,
+            )
         elif normalize_on_gpu is not None:
             mean = std = None
         self.stream_module = module
@@ -67,8 +70,8 @@ class StreamingCNN:
         wanted = getattr(dtype, "__name__", str(dtype))
         if dtype is not None and own - {wanted}:
             raise ValueError(
-                f"dtype={wanted}, but the module's parameters are {', '.join(sorted(own))}. Streaming "
-                "follows the parameters: call module.float32() or module.float64()."
+                f"dtype={wanted}, but the module's parameters are {', '.join(sorted(own))}. "
+                "Streaming follows the parameters: call module.float32() or module.float64()."
             )
 
     def _set_tile(self, tile_shape: Sequence[int]) -> None:
@@ -81,7 +84,9 @@ class StreamingCNN:
 
     def _identity(self, image: Any) -> tuple[int, ...]:
         """Changes when the image Var or a parameter is given a new value."""
-        return tuple(v.id for v in (image, *self.stream_module.parameters()) if isinstance(v, jt.Var))
+        return tuple(
+            v.id for v in (image, *self.stream_module.parameters()) if isinstance(v, jt.Var)
+        )
 
     def _run(self, image: Any) -> jt.Var:
         # Nobody asks this class for the image's gradient, so do not spend time on it.
@@ -117,7 +122,8 @@ class StreamingCNN:
             output = pending[2] if pending and fresh else self._run(image)
             if tuple(grad.shape) != tuple(output.shape):
                 raise ValueError(
-                    f"grad must have the output's shape, {tuple(output.shape)}, not {tuple(grad.shape)}"
+                    f"grad must have the output's shape, {tuple(output.shape)}, "
+                    f"not {tuple(grad.shape)}"
                 )
             named = {n: p for n, p in self.stream_module.named_parameters() if trainable(p)}
             upstream = cast(jt.array(grad, output.dtype), output.dtype).detach().stop_grad()
@@ -141,9 +147,9 @@ class StreamingCNN:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise ValueError(
-                f"this is not a state_dict of js.StreamingCNN in version {STATE_VERSION}. A tile cache "
-                "from another streaming package is not needed: leave it out. Load weights into the "
-                "module, and update jt_stream to read a newer state."
+                f"this is not a state_dict of js.StreamingCNN in version {STATE_VERSION}. "
+                "A tile cache from another streaming package is not needed: leave it out. Load "
+                "weights into the module, and update jt_stream to read a newer state."
             )
         self._set_tile(state.get("tile_shape", ()))
 

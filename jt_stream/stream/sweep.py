@@ -30,7 +30,7 @@ PROGRESS_DELAY = 2.0  # seconds before a pass shows its bar
 
 
 class Sweep(FirstOrder):
-    """One streamed call. Its arguments are the image, if that is a Var, and the graph's constants."""
+    """One streamed call. Its arguments are the image, if a Var, and the graph's constants."""
 
     def __init__(self, graph: Graph, plan: Plan, source: Source) -> None:
         self.graph, self.links, self.grid, self.source = graph, graph.links, Grid.of(plan), source
@@ -117,7 +117,7 @@ class Sweep(FirstOrder):
         output_grad: Piece,
         seam_grads: Seams,
     ) -> Piece | None:
-        """Add the tile's share to the sums, hand seam gradients on, and return that of its pixels."""
+        """Add the tile's share to the sums, hand seam gradients on, and return its pixels'."""
         pieces, kept = self._compute(tile, pixels, states, recomputing=True)
         grads: dict[int, Piece] = {}
 

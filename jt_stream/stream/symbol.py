@@ -202,7 +202,17 @@ def _in_place(name: str) -> Callable[..., Any]:
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 
-for _name in (*ARITHMETIC, *COMPARISONS, "neg", "abs", "matmul", "getitem", "setitem", "len", "iter"):
+for _name in (
+    *ARITHMETIC,
+    *COMPARISONS,
+    "neg",
+    "abs",
+    "matmul",
+    "getitem",
+    "setitem",
+    "len",
+    "iter",
+):
     setattr(Symbol, f"__{_name}__", _method(f"__{_name}__"))
 for _name in ARITHMETIC:
     setattr(Symbol, f"__r{_name}__", _method(f"__r{_name}__"))

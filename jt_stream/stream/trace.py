@@ -31,8 +31,7 @@ def trace(module: jt.Module, image: Value) -> Value:
             raise refusals[0]
     except Exception as error:
         message = f"Cannot stream {_culprit(module, error)}: {_reason(error)}"
-        # The frames may hold lazy Vars as large as the image, which a later sync would compute.
-        traceback.clear_frames(error.__traceback__)
+        _forget_locals(error)
         raise UnstreamableError(message) from error
     finally:
         REFUSALS.reset(token)
@@ -40,17 +39,24 @@ def trace(module: jt.Module, image: Value) -> Value:
         found = f"a {result.dtype} map" if is_symbol(result) else f"a {type(result).__name__}"
         raise UnstreamableError(
             f"Cannot stream {type(module).__name__}: it returns {found}, and must return one float "
-            "map computed from the image. Wrap it in a module that picks or concatenates its results."
+            "map computed from the image. Wrap it in a module that picks or joins its results."
         )
     output: Value = result.value
     return output
+
+
+def _forget_locals(error: Exception) -> None:
+    """The frames may hold lazy Vars as large as the image, which a later sync would compute."""
+    traceback.clear_frames(error.__traceback__)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        frame.f_locals  # noqa: B018  (reading it refreshes the copy that the last read left)
 
 
 def _reason(error: Exception) -> str:
     if isinstance(error, Refusal):
         return f"it {error}"
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    if "Wrong inputs arguments" in str(error) and Symbol.__name__ in str(error):
+    if "Wrong inputs arguments" in str(error) and "Failed reason" not in str(error):  # bad types
         return f"`{frame.line}` uses an operation that has no streaming rule. {UNKNOWN_MEND}"
     return f"{type(error).__name__}: {str(error) or frame.line}"
 
@@ -59,8 +65,7 @@ def _culprit(module: jt.Module, error: Exception) -> str:
     """The innermost layer that was running."""
     paths = {id(layer): path for path, layer in reversed(module.named_modules())}
     name = type(module).__name__
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for frame in frames:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
         layer = frame.f_locals.get("self")
         path = paths.get(id(layer))
         if path and not path.rpartition(".")[2].startswith("_"):
@@ -92,7 +97,11 @@ def _rules_installed(module: jt.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for owner in _owners(module):
             members = _members(owner)
-            put = functools.partial(setattr, owner) if isinstance(owner, type) else members.__setitem__
+            put = (
+                functools.partial(setattr, owner)
+                if isinstance(owner, type)
+                else members.__setitem__
+            )
             for name, function in list(members.items()):
                 if id(function) in RULES:
                     undo.callback(put, name, function)

@@ -19,10 +19,17 @@ def whole(image):
 
 def png(width, height, depth, colour, rows=b""):
     def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
 
     header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", header)
+        + chunk(b"IDAT", zlib.compress(rows))
+        + chunk(b"IEND", b"")
+    )
 
 
 def test_real_slide(slide_path):
@@ -49,9 +56,13 @@ def test_png_under_any_name(rgb, tmp_path):
     assert image.read(30, 0, 0, 7).shape == (3, 0, 7)
 
 
-@pytest.mark.parametrize(("mode", "want"), [("RGB", [200, 100, 50]), ("CMYK", [200, 100, 50]), ("L", [124])])
+@pytest.mark.parametrize(
+    ("mode", "want"), [("RGB", [200, 100, 50]), ("CMYK", [200, 100, 50]), ("L", [124])]
+)
 def test_jpeg(mode, want, tmp_path):
-    PIL.Image.new("RGB", (24, 16), (200, 100, 50)).convert(mode).save(tmp_path / "a.jpg", quality=100)
+    PIL.Image.new("RGB", (24, 16), (200, 100, 50)).convert(mode).save(
+        tmp_path / "a.jpg", quality=100
+    )
     pixels = whole(js.open_image(tmp_path / "a.jpg"))
     assert pixels.shape == (len(want), 16, 24)
     np.testing.assert_allclose(pixels[:, 5, 5], want, atol=1)
@@ -68,7 +79,10 @@ def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
     palette.putpalette([10, 20, 30, 0, 0, 0])
     palette.putpixel((1, 0), 1)
     palette.save(tmp_path / "palette.png", transparency=1)
-    assert whole(js.open_image(tmp_path / "palette.png"))[:, 0].T.tolist() == [[10, 20, 30], [255] * 3]
+    assert whole(js.open_image(tmp_path / "palette.png"))[:, 0].T.tolist() == [
+        [10, 20, 30],
+        [255] * 3,
+    ]
     PIL.Image.new("RGBA", (1, 1), (0, 100, 255, 51)).save(tmp_path / "alpha.png")
     assert whole(js.open_image(tmp_path / "alpha.png")).ravel().tolist() == [204, 224, 255]
     PIL.Image.new("LA", (1, 1), (0, 51)).save(tmp_path / "grey.png")

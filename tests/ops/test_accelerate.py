@@ -30,7 +30,9 @@ def test_parameters_keys_and_results_stay_the_same(rng):
     model, image = network(rng), to_var(rng.normal(size=(2, 3, 20, 27)), "float32")
     want, before = results(model, model, image), model.state_dict()
     assert js.accelerate(js.accelerate(model)) is model
-    assert [(k, id(v)) for k, v in model.state_dict().items()] == [(k, id(v)) for k, v in before.items()]
+    assert [(k, id(v)) for k, v in model.state_dict().items()] == [
+        (k, id(v)) for k, v in before.items()
+    ]
     with mock.patch.object(nn.Conv, "execute", side_effect=AssertionError("stock code ran")):
         assert_same(results(model, model, image), want, TOLERANCE["float32"])
         assert_close(copy.deepcopy(model)(image), want["output"], TOLERANCE["float32"])

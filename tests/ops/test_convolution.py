@@ -7,7 +7,15 @@ from hypothesis import example, given
 from jt_stream.ops.arguments import geometry
 from jt_stream.ops.convolution import convolve
 from tests import reference
-from tests.compare import TOLERANCE, assert_close, assert_equal, gradients, small_integers, to_array, to_var
+from tests.compare import (
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    gradients,
+    small_integers,
+    to_array,
+    to_var,
+)
 from tests.shapes import DENSE_CHANNELS, Case, cases
 
 SAME = ((1, 1), (1, 1))
@@ -15,10 +23,18 @@ SAME = ((1, 1), (1, 1))
 
 def both(case, channels, dtype, draw):
     groups, ins, outs = channels
-    shapes = (case.batch, groups * ins, *case.size), (groups * outs, ins, *case.kernel), (groups * outs,)
+    shapes = (
+        (case.batch, groups * ins, *case.size),
+        (groups * outs, ins, *case.kernel),
+        (groups * outs,),
+    )
     inputs = [to_var(draw(*shape), dtype) for shape in shapes]
-    y = convolve(*inputs, groups, geometry(inputs[0], case.kernel, case.stride, case.padding, case.dilation))
-    want, backward = reference.conv(*map(to_array, inputs), case.stride, case.sides, case.dilation, groups)
+    y = convolve(
+        *inputs, groups, geometry(inputs[0], case.kernel, case.stride, case.padding, case.dilation)
+    )
+    want, backward = reference.conv(
+        *map(to_array, inputs), case.stride, case.sides, case.dilation, groups
+    )
     upstream = to_array(to_var(draw(*want.shape), dtype))
     got = y, *gradients(y, upstream, inputs)
     return zip(got, [want, *backward(upstream)], ("y", "dx", "dw", "db"), strict=True)

@@ -40,7 +40,9 @@ def both(case, channels, multiplier, dtype, draw):
 @given(cases(), st.integers(1, 3), st.sampled_from([1, 1, 2, 3, 9]))
 def test_integers_match_exactly(dtype, case, channels, multiplier):
     rng = np.random.default_rng(case.seed)
-    for got, want, name in both(case, channels, multiplier, dtype, lambda *s: small_integers(rng, *s)):
+    for got, want, name in both(
+        case, channels, multiplier, dtype, lambda *s: small_integers(rng, *s)
+    ):
         assert_equal(got, want, name)
 
 
@@ -49,7 +51,9 @@ def test_integers_match_exactly(dtype, case, channels, multiplier):
 def test_both_layouts_on_small_maps(by_channels, case, channels):
     rng = np.random.default_rng(case.seed)
     with mock.patch.object(depthwise, "by_channels", return_value=by_channels):
-        for got, want, name in both(case, channels, 1, "float32", lambda *s: small_integers(rng, *s)):
+        for got, want, name in both(
+            case, channels, 1, "float32", lambda *s: small_integers(rng, *s)
+        ):
             assert_equal(got, want, name)
 
 

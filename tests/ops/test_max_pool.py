@@ -14,7 +14,9 @@ def check(case, x, dtype):
     var = to_var(x, dtype)
     settings = case.kernel, case.stride, case.padding, case.dilation
     y, indices = js.ops.max_pool2d(var, *settings, return_indices=True)
-    want, winners, backward = reference.max_pool(x, case.kernel, case.stride, case.sides, case.dilation)
+    want, winners, backward = reference.max_pool(
+        x, case.kernel, case.stride, case.sides, case.dilation
+    )
     assert_equal(y, want, "y")
     np.testing.assert_array_equal(indices.numpy(), winners)
     upstream = small_integers(np.random.default_rng(1), *want.shape)

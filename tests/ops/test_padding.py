@@ -24,7 +24,9 @@ def test_form(padding, sides, rng):
     x, weight = small_integers(rng, 2, 2, 7, 10), small_integers(rng, 2, 1, 4, 3)
     var, stride = to_var(x, "float32"), (2, 3)
     want, backward = reference.conv(x, weight, None, stride, sides, (1, 1), 2)
-    assert_equal(js.ops.depthwise_conv2d(var, to_var(weight, "float32"), None, stride, padding), want)
+    assert_equal(
+        js.ops.depthwise_conv2d(var, to_var(weight, "float32"), None, stride, padding), want
+    )
     got = js.ops.conv_weight_grad(var, to_var(want, "float32"), (4, 3), stride, padding, groups=2)
     assert_equal(got, backward(want)[1])
     pooled = reference.max_pool(x, (4, 3), stride, sides, (1, 1))[0]

@@ -46,7 +46,9 @@ def test_nan_outside_what_a_region_reads_stays_out(groups):
 
 def test_regions_add_up_in_the_accumulator(rng):
     x, upstream = rng.normal(size=(2, 3, 20, 30)), rng.normal(size=(2, 4, 10, 15))
-    _, backward = reference.conv(x, np.zeros((4, 3, 3, 3)), None, (2, 2), ((1, 1), (1, 1)), (1, 1), 1)
+    _, backward = reference.conv(
+        x, np.zeros((4, 3, 3, 3)), None, (2, 2), ((1, 1), (1, 1)), (1, 1), 1
+    )
     total = jt.ones((4, 3, 3, 3))
     for region in [(0, 0, 4, 15), (4, 0, 6, 7), (4, 7, 6, 8)]:
         inputs = to_var(x, "float64"), to_var(upstream, "float64")
@@ -79,11 +81,18 @@ def test_empty_batch():
         ({"region": (0, -1, 2, 2)}, "region must be at least 0"),
         ({"region": (2, 2)}, r"region must be \(top, left, height, width\)"),
         ({"into": lambda: jt.empty((4, 2, 1, 1))}, "into must have the weight's shape"),
-        ({"grad_output": lambda: jt.empty((1, 4, 4, 4), "float64")}, "grad_output is float64 but x"),
+        (
+            {"grad_output": lambda: jt.empty((1, 4, 4, 4), "float64")},
+            "grad_output is float64 but x",
+        ),
     ],
 )
 def test_bad_arguments_are_named(change, message):
-    arguments = {"x": jt.empty((1, 2, 6, 6)), "grad_output": jt.empty((1, 4, 4, 4)), "kernel_size": 3}
+    arguments = {
+        "x": jt.empty((1, 2, 6, 6)),
+        "grad_output": jt.empty((1, 4, 4, 4)),
+        "kernel_size": 3,
+    }
     arguments |= {name: value() if callable(value) else value for name, value in change.items()}
     with pytest.raises((ValueError, TypeError), match=message):
         js.ops.conv_weight_grad(**arguments)

@@ -115,9 +115,13 @@ def test_layer(name, rng):
 
 def test_our_own_layers(rng):
     def network(depthwise, pool):
-        return randomise(between_convolutions(nn.Sequential(depthwise, pool), 8), np.random.default_rng(1))
+        return randomise(
+            between_convolutions(nn.Sequential(depthwise, pool), 8), np.random.default_rng(1)
+        )
 
-    ours = network(js.nn.DepthwiseConv2d(C, 5, padding="same", multiplier=2), js.nn.MaxPool2d(3, 2, 1))
+    ours = network(
+        js.nn.DepthwiseConv2d(C, 5, padding="same", multiplier=2), js.nn.MaxPool2d(3, 2, 1)
+    )
     stock = network(nn.Conv(C, 8, 5, padding=2, groups=C), nn.MaxPool2d(3, 2, 1))
     image = to_var(rng.normal(size=(2, C, 22, 27)), "float64")
     with numpy_layers():

@@ -93,9 +93,24 @@ class Builder:
 @given(st.data())
 def test_random_networks_match_the_whole_image(data):
     draw = data.draw
-    shape = draw(st.integers(1, 2)), draw(st.integers(1, 3)), *draw(pairs([1, 2, 5, 12, 23, 31, 40]))
+    shape = (
+        draw(st.integers(1, 2)),
+        draw(st.integers(1, 3)),
+        *draw(pairs([1, 2, 5, 12, 23, 31, 40])),
+    )
     builder = Builder(draw, shape[1], shape[2:])
-    kinds = ["conv", "conv", "same_conv", "same_conv", "pool", "pad", "norm", "activation", "join", "join"]
+    kinds = [
+        "conv",
+        "conv",
+        "same_conv",
+        "same_conv",
+        "pool",
+        "pad",
+        "norm",
+        "activation",
+        "join",
+        "join",
+    ]
     for kind in ["conv", *draw(st.lists(st.sampled_from(kinds), min_size=2, max_size=9))]:
         getattr(builder, kind)()
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))

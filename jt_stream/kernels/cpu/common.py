@@ -212,10 +212,15 @@ struct Ahead {
         if (bytes + 128 >= pitch) bytes += (rows - 1) * pitch, rows = 1;
         const uintptr_t start = uintptr_t(data) + at * sizeof(E);
         bytes += 63;
-        streams[count++] = {start, start + bytes, bytes, pitch, rows, rows * ((bytes + 63) >> 6), 0, 0};
+        streams[count++] = {start, start + bytes, bytes, pitch, rows, rows * ((bytes + 63) >> 6), 0,
+                            0};
     }
-    INLINE void add(const Map& map, I at, I rows, I columns) { add(map.data, at, rows, columns, map.row); }
-    INLINE void add_planes(const Map& map, I n, I c) { add(map, map.at(n, c, 0, 0), 1, L * map.plane); }
+    INLINE void add(const Map& map, I at, I rows, I columns) {
+        add(map.data, at, rows, columns, map.row);
+    }
+    INLINE void add_planes(const Map& map, I n, I c) {
+        add(map, map.at(n, c, 0, 0), 1, L * map.plane);
+    }
     INLINE void spread_over(I work) {
         const float share = 256.0f / most(work, 1);
         for (int i = 0; i < count; i++) streams[i].pace = I(streams[i].lines * share) + 1;
@@ -280,7 +285,8 @@ struct Sink {
     // Finishes and stores `rows` rows of `count` values, `pitch` apart and readable up to a whole
     // vector, starting at (y, x).
     void put(I n, I c, I y, I x, I rows, I count, const T* values, I pitch) const {
-        if (count == pitch && count == out.row && (!has_add || count == add.row) && (!has_gate || count == gate.row))
+        if (count == pitch && count == out.row && (!has_add || count == add.row) &&
+            (!has_gate || count == gate.row))
             count *= rows, rows = 1;
         if (has_add || has_gate) put_rows<2>(n, c, y, x, rows, count, values, pitch);
         else if (low > -INF || high < INF)

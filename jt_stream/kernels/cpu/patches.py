@@ -29,7 +29,8 @@ INLINE void look_at(Ahead& ahead, const Map& map, const Segments& segments, I ch
     if (a.n != z.n || channels < 1) return;
     const I first = map.at(a.n, channel, a.y * sy, a.x * sx);
     const I span = map.at(z.n, channel, z.y * sy, (z.x + z.count) * sx) - first;
-    if (span <= 4 * (z.at + z.count) * sx) ahead.add(map.data, first + shift, channels, span, map.plane);
+    if (span <= 4 * (z.at + z.count) * sx)
+        ahead.add(map.data, first + shift, channels, span, map.plane);
 }
 
 // The target is a series of panels of `width` vectors that start `apart` elements from each other.
@@ -44,7 +45,8 @@ struct Patch {
     I step, lowest, highest;
 
     // Pixel (y, x) reads (y * sy + shift_y, x * sx + shift_x); padding and spare lanes are zero.
-    void plan(const Segments& segments, const Map& map, I sy, I sx, I shift_y, I shift_x, Panels panels) {
+    void plan(const Segments& segments, const Map& map, I sy, I sx, I shift_y, I shift_x,
+              Panels panels) {
         wholes.clear(), pieces.clear();
         step = sx, lowest = map.size, highest = 0;
         const I left = ceil_div(-shift_x, sx), right = ceil_div(map.W - shift_x, sx);
@@ -70,16 +72,19 @@ struct Patch {
                 }
                 const int32_t target = claim();
                 Whole* w = wholes.empty() ? nullptr : &wholes.back();
-                if (w && w->source + w->vectors * L * sx == source && w->target + w->vectors * L == target)
+                if (w && w->source + w->vectors * L * sx == source &&
+                    w->target + w->vectors * L == target)
                     w->vectors++;
                 else wholes.push_back({source, target, 1});
             }
         };
         I from = 0, to = 0, origin = 0;  // rows that follow each other in memory are joined
         for (const Segment& s : segments) {
-            const I y = s.y * sy + shift_y, first = most(s.x, left), last = least(s.x + s.count, right);
+            const I y = s.y * sy + shift_y, first = most(s.x, left),
+                    last = least(s.x + s.count, right);
             if (y < 0 || y >= map.H || first >= last) continue;
-            const I start = s.at + first - s.x, base = map.at(s.n, 0, y, first * sx + shift_x) - start * sx;
+            const I start = s.at + first - s.x,
+                    base = map.at(s.n, 0, y, first * sx + shift_x) - start * sx;
             if (start != to || base != origin) {
                 if (from < to) add(from, to, origin);
                 from = start, origin = base;
@@ -94,10 +99,13 @@ struct Patch {
         const I offset = channel * map.plane;
         const S* const data = map.data;
         const bool roomy = lowest + offset >= 0 && highest + offset <= map.size;
-        if (roomy && step == 1) copy_with(target, offset, 1, [=](I at, I, I) { return load(data + at); });
+        if (roomy && step == 1)
+            copy_with(target, offset, 1, [=](I at, I, I) { return load(data + at); });
         else if (roomy && step == 2)
             copy_with(target, offset, 2, [=](I at, I, I) { return load_even(data + at); });
-        else copy_with(target, offset, step, [&](I at, I from, I to) { return fetch(map, at, step, from, to); });
+        else
+            copy_with(target, offset, step,
+                      [&](I at, I from, I to) { return fetch(map, at, step, from, to); });
     }
 
     template <class Get> INLINE void copy_with(T* target, I offset, I stride, Get get) const {

@@ -6,22 +6,6 @@ are two layouts. *By rows*, a vector holds neighbouring pixels of one channel. *
 holds one pixel of neighbouring channels, which wastes no lanes on small maps.
 """
 
-from __future__ import annotations
-
-from .operands import View, Window
-
-
-def by_channels(x: View, y: View, window: Window) -> bool:
-    """Whether a window operation from `x` to `y`, or its gradient, is staged by channels.
-
-    Depthwise forward plus both gradients on 2 Zen 3 cores, by channels against by rows: 7 x 7 maps,
-    6.8 against 14.4 ms; 28 x 28 at stride 2, 5.0 against 10.2; 32 x 32 with a 13 x 13 filter, 7.9
-    against 12.2; 14 x 14 to 28 x 28 at stride 1, within 20%. Larger maps leave the cache.
-    """
-    small = max(view.height * view.var.shape[3] for view in (x, y)) <= 1024
-    return small and x.channels == y.channels >= 8 and max(map(window.extent, (0, 1))) <= 64
-
-
 STAGING = r"""
 // target[r][j] = map[n][c][y + r * sy][x + j * sx] for r < rows and j < columns (whole vectors),
 // or `fill` outside the map.
@@ -46,8 +30,12 @@ void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y,
             const S* source = data + (start + r * down + inner_from * sx);
             T* cell = target + r * pitch + inner_from;
             T* const end = target + r * pitch + inner_to;
-            if (sx == 1) UNROLL_4 for (; cell != end; cell += L, source += L) store(cell, pinned(load(source)));
-            else UNROLL_4 for (; cell != end; cell += L, source += 2 * L) store(cell, load_even(source));
+            if (sx == 1)
+                UNROLL_4 for (; cell != end; cell += L, source += L)
+                    store(cell, pinned(load(source)));
+            else
+                UNROLL_4 for (; cell != end; cell += L, source += 2 * L)
+                    store(cell, load_even(source));
         }
     for (I j = 0; j < columns; j += L) {
         if (j == inner_from) j = inner_to;
@@ -67,7 +55,8 @@ void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y,
     }
     for (I r = 0; r < rows; r++) {
         if (r == top) r = bottom;
-        if (r < rows) for (I j = 0; j < columns; j += L) store(target + r * pitch + j, pinned(filler));
+        if (r < rows)
+            for (I j = 0; j < columns; j += L) store(target + r * pitch + j, pinned(filler));
     }
 }
 
@@ -125,12 +114,16 @@ struct Stencil {
     Residues down, across;
     Blocks blocks;
     I unit, halo, pitch, plane, size;
-    Stencil(const Taps& rows, const Taps& columns, I sy, I sx, I H, I W, bool by_channels, I phases = 1)
-        : down(rows, sy), across(columns, sx),
+    Stencil(const Taps& rows, const Taps& columns, I sy, I sx, I H, I W, bool by_channels,
+            I phases = 1)
+        : down(rows, sy),
+          across(columns, sx),
           blocks(H, W, down.reach, down.planes() * across.planes() * phases, by_channels),
-          unit(by_channels ? L : 1), halo(round_up(across.reach * unit, L)),
+          unit(by_channels ? L : 1),
+          halo(round_up(across.reach * unit, L)),
           pitch((blocks.columns + halo) | L),  // an odd number of vectors spreads over cache sets
-          plane(pitch * (blocks.rows + down.reach)), size(plane * down.planes() * across.planes()) {}
+          plane(pitch * (blocks.rows + down.reach)),
+          size(plane * down.planes() * across.planes()) {}
 
     // Where the source's (y, x) lies for the first block.
     I offset(I y, I x) const {
@@ -158,7 +151,8 @@ struct Stencil {
     // Asks for what the block below this one reads. Past the map's end, that is the next channel.
     INLINE void look_below(Ahead& ahead, const Map& map, I n, I c, const Block& b) const {
         const bool last = b.y + b.rows == blocks.H;
-        const I y = last ? map.plane / map.row : (b.y + b.rows + down.reach) * down.step + down.first;
+        const I y =
+            last ? map.plane / map.row : (b.y + b.rows + down.reach) * down.step + down.first;
         ahead.add(map, map.at(n, c, y, b.x * across.step + across.first),
                   least(map.H, (blocks.rows + (last ? down.reach : 0)) * down.step),
                   (b.columns + across.reach) * across.step);
@@ -184,13 +178,15 @@ struct Places {
     std::vector<int32_t> places;
     I count = 0;
     Places() {}
-    template <class Where> Places(I H, I W, I row, I nowhere, Where where) : count(H ? (H - 1) * row + W : 0) {
+    template <class Where> Places(I H, I W, I row, I nowhere, Where where)
+        : count(H ? (H - 1) * row + W : 0) {
         places.assign(round_up(count, L), nowhere);
         for (I y = 0; y < H; y++) for (I x = 0; x < W; x++) places[y * row + x] = where(y, x);
     }
     // For a staged block, with one spare vector behind it for what it does not hold.
     Places(const Stencil& s, const Map& map)
-        : Places(map.H, map.W, map.row, s.size, [&](I y, I x) { return s.holds(y, x) ? s.offset(y, x) : s.size; }) {}
+        : Places(map.H, map.W, map.row, s.size,
+                 [&](I y, I x) { return s.holds(y, x) ? s.offset(y, x) : s.size; }) {}
 
     // Channels past the last repeat it. The padding is left as it is.
     void take(T* block, const Map& map, I n, I c) const {
@@ -199,8 +195,13 @@ struct Places {
         const int32_t* place = places.data();
         for (I p = 0; p < count; p += L, place += L) {
             Vec v[L];
-            if (roomy) { UNROLL for (int i = 0; i < L; i++) v[i] = load(map.data + start + p + i * plane); }
-            else { UNROLL for (int i = 0; i < L; i++) v[i] = gather(map.data, start + p + least(i, last) * plane, 1, 0, least(L, count - p)); }
+            if (roomy) {
+                UNROLL for (int i = 0; i < L; i++) v[i] = load(map.data + start + p + i * plane);
+            } else {
+                UNROLL for (int i = 0; i < L; i++)
+                    v[i] = gather(map.data, start + p + least(i, last) * plane, 1, 0,
+                                  least(L, count - p));
+            }
             transpose(v);
             UNROLL for (int i = 0; i < L; i++) store(block + place[i], v[i]);
         }

@@ -1,0 +1,1 @@
+"""The C++ source of the kernels. The modules one level up launch it."""

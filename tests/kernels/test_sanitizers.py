@@ -1,0 +1,99 @@
+"""The property tests' shapes under AddressSanitizer and UBSan, and at other vector widths."""
+
+from unittest import mock
+
+import jittor as jt
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jittor import models, nn
+
+import jt_stream as js
+from jt_stream.kernels import launch
+from jt_stream.kernels.operands import View
+from tests.compare import TOLERANCE, assert_close, small_integers, to_var
+from tests.kernels.rig import Rig
+from tests.ops import test_convolution, test_depthwise, test_max_pool
+from tests.shapes import DENSE_CHANNELS, SMALL_CASES, cases
+from tests.whole import assert_same, randomise, results
+
+# 64 bytes is AVX-512's layout and 16 that of SSE and NEON; the compiler emulates either.
+MACHINES = [("float32", None), ("float16", 64), ("float64", 16)]
+
+
+@pytest.fixture(scope="module", params=MACHINES, ids=lambda m: f"{m[0]}-{m[1] or 'native'}")
+def machine(request, tmp_path_factory):
+    dtype, vector_bytes = request.param
+    rig = Rig(tmp_path_factory.mktemp("rig"), vector_bytes)
+    yield dtype, lambda: mock.patch.object(launch, "execute", rig.execute)
+    rig.close()
+
+
+def integers_from(case):
+    rng = np.random.default_rng(case.seed)
+    return lambda *shape: small_integers(rng, *shape)
+
+
+@settings(max_examples=60)
+@given(
+    st.tuples(cases(), st.just(2), st.integers(1, 2))
+    | st.tuples(SMALL_CASES, st.sampled_from([8, 11, 16, 35]), st.just(1))
+)
+def test_depthwise_kernels(machine, layer):
+    case, channels, multiplier = layer
+    dtype, sanitised = machine
+    with sanitised():
+        for got, want, name in test_depthwise.both(
+            case, channels, multiplier, dtype, integers_from(case)
+        ):
+            assert_close(got, want, TOLERANCE[dtype], name)
+
+
+@settings(max_examples=60)
+@given(cases(kernels=(1, 2, 3, 4)), DENSE_CHANNELS)
+def test_dense(machine, case, channels):
+    dtype, sanitised = machine
+    with sanitised():
+        for got, want, name in test_convolution.both(case, channels, dtype, integers_from(case)):
+            assert_close(got, want, TOLERANCE[dtype], name)
+
+
+@settings(max_examples=60)
+@given(cases(kernels=(1, 2, 3, 5)))
+def test_pool(machine, case):
+    dtype, sanitised = machine
+    with sanitised():
+        test_max_pool.check(case, integers_from(case)(case.batch, 2, *case.size), dtype)
+
+
+def test_views_and_sinks_of_a_streamed_step(machine, rng):
+    dtype, sanitised = machine
+    if dtype == "float16":
+        pytest.skip("Stream computes in float32 or float64")
+    module = nn.Sequential(
+        nn.Conv(3, 6, 5, 2, 2),
+        nn.ReLU(),
+        nn.Pool(3, 2, 1),
+        models.resnet.BasicBlock(6, 6),
+        lambda x: jt.concat([x, nn.relu6(x)], 1),
+        nn.Conv(12, 12, 3, 2, 1, groups=12),
+        nn.Conv(12, 5, 1, 2, 2),
+    )
+    randomise(js.freeze_norm_stats(module), rng, dtype)
+    image = to_var(rng.normal(size=(2, 3, 75, 150)), dtype)
+    stream = js.Stream(module, (32, 80))
+    want = results(stream, module, image)
+    with sanitised():
+        assert_same(results(stream, module, image), want, TOLERANCE[dtype])
+
+
+def test_the_rig_reports_a_stray_read(tmp_path):
+    source = "void stray(Map x, T* out) { out[0] = x.data[x.size]; }"
+    call = launch.Call(
+        "stray", "float32", (View.of(jt.ones((1, 1, 2, 2))), launch.Written(jt.empty(1)))
+    )
+    rig = Rig(tmp_path)
+    with pytest.raises(AssertionError, match="heap-buffer-overflow"):
+        rig.execute(source, call)
+    rig.close()

@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+
+import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
+import pytest
+
+from jt_stream.runtime import diagnosis, environment, machine
+
+SETTINGS = ("nvcc_path", "cc_path", "cache_name", "use_mkl", "python_config_path", "cuda_arch")
+
+
+def python(code, **settings):
+    """Runs as a user who has set nothing but `settings`."""
+    env = {name: value for name, value in os.environ.items() if name not in SETTINGS} | settings
+    return subprocess.run(
+        [sys.executable, "-c", code], env=env, capture_output=True, text=True, check=False
+    )
+
+
+def test_jittor_starts_with_onednn_and_no_settings():
+    run = python(
+        "import jt_stream, jittor as jt; "
+        "print('ok', jt.mkl_ops is not None, (jt.ones(3) * 2).sum().item())"
+    )
+    assert "ok True 6.0" in run.stdout, run.stderr
+    assert "compiles its core" not in run.stderr
+
+
+def test_importing_is_light_and_keeps_the_users_settings():
+    code = (
+        "import os, sys, jt_stream; "
+        "print('jittor' in sys.modules, os.environ['nvcc_path'], os.environ['cache_name'])"
+    )
+    assert python(code, nvcc_path="/my/nvcc", cache_name="mine").stdout.split() == [
+        "False",
+        "/my/nvcc",
+        "mine",
+    ]
+
+
+def test_nothing_changes_when_jittor_came_first():
+    code = (
+        "import os, jittor as jt; before = dict(os.environ); import jt_stream as js;"
+        "print('ok', dict(os.environ) == before, "
+        "js.ops.max_pool2d(jt.ones((1, 1, 2, 2)), 2).item())"
+    )
+    known = {
+        name: os.environ[name]
+        for name in ("nvcc_path", "cache_name", "python_config_path")
+        if name in os.environ
+    }
+    run = python(code, **known)
+    assert "ok True 1.0" in run.stdout, run.stderr
+
+
+def test_the_first_compilation_is_announced(tmp_path):
+    run = python(
+        "import jt_stream, importlib.util; importlib.util.find_spec('jittor')", HOME=str(tmp_path)
+    )
+    assert "compiles its core once" in run.stderr and str(tmp_path) in run.stderr
+
+
+def test_numpy_2_is_refused_before_jittor_starts(tmp_path):
+    record = tmp_path / "numpy-2.1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 2.1.0\n")
+    run = python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jt_stream, jittor")
+    assert run.returncode and 'pip install "numpy<2"' in run.stderr
+
+
+@pytest.fixture
+def gpu_machine(monkeypatch, tmp_path):
+    """A GPU, and a function that installs a toolkit of some release."""
+    monkeypatch.setattr(machine, "has_gpu", lambda: True)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("JITTOR_HOME", str(tmp_path))
+    monkeypatch.setenv("nvcc_path", "")  # so that the fixture restores it
+    monkeypatch.delenv("nvcc_path")
+
+    def install(release):
+        for folder in ("bin", "lib64"):
+            (tmp_path / folder).mkdir()
+        (tmp_path / "bin/nvcc").write_text(
+            f"#!/bin/sh\necho 'Cuda compilation tools, release {release}'\n"
+        )
+        (tmp_path / "bin/nvcc").chmod(0o755)
+        (tmp_path / "lib64/libcudnn.so.8").touch()
+
+    return install
+
+
+def test_a_usable_gpu_is_left_to_jittor(gpu_machine):
+    gpu_machine("12.2")
+    environment._choose_device()
+    assert "nvcc_path" not in os.environ
+
+
+def test_an_unusable_gpu_is_explained(gpu_machine):
+    gpu_machine("13.0")
+    with pytest.warns(UserWarning, match="does not support CUDA 13"):
+        environment._choose_device()
+    assert os.environ["nvcc_path"] == ""
+    assert "install CUDA 11 or 12" in diagnosis._cuda(loaded=False).mend

@@ -1,0 +1,108 @@
+"""Plans, checked by counting over sets of positions."""
+
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jt_stream.stream.geometry import Border, Slide
+from jt_stream.stream.plan import Grid, Layer, make_plan
+
+
+def reads(rule, position, size):
+    """The input positions that one output reads."""
+    start = position * rule.stride - rule.pad
+    if not isinstance(rule, Border):
+        return {p for p in range(start, start + rule.extent) if 0 <= p < size}
+    if rule.reflect:
+        return {size - 1 - abs(size - 1 - abs(start))}
+    return {min(max(start, 0), size - 1)}
+
+
+@st.composite
+def graphs(draw):
+    """Chains with skips, over square maps."""
+    size = draw(st.integers(1, 90))
+    layers = [Layer(1, (size, size))]
+    for _ in range(draw(st.integers(1, 7))):
+        inputs, kind = (
+            (len(layers) - 1,),
+            draw(st.sampled_from(["slide", "slide", "border", "join"])),
+        )
+        if kind == "slide":
+            extent, stride = draw(st.integers(1, 9)), draw(st.sampled_from([1, 1, 1, 2, 3]))
+            pad = draw(st.sampled_from([extent // 2, extent // 2, 0, extent + 1, -1]))
+            rule, size = Slide(extent, stride, pad), max(1, (size + 2 * pad - extent) // stride + 1)
+        elif kind == "border":
+            before, after = (draw(st.integers(0, size - 1)) for _ in range(2))
+            rule, size = Border(pad=before, reflect=draw(st.booleans())), size + before + after
+        else:
+            rule = Slide()
+            inputs += (
+                draw(st.sampled_from([i for i, m in enumerate(layers) if m.size[0] == size])),
+            )
+        layers.append(Layer(1, (size, size), inputs, (rule, rule)))
+    return layers
+
+
+@given(graphs(), st.integers(1, 40))
+def test_cells_partition_each_map_and_tiles_hold_what_they_read(layers, tile):
+    axis = Grid.of(make_plan(layers, (tile, tile), 1, 4, 0)).rows
+    assert [p for cell in axis.cells[-1] for p in range(*cell)] == list(range(layers[-1].size[0]))
+    for index, layer in enumerate(layers[1:], 1):
+        owned = [p for cell in axis.cells[index] for p in range(*cell)]
+        assert owned == sorted(set(owned)) and all(0 <= p < layer.size[0] for p in owned)
+        before = set()
+        for i, cell in enumerate(axis.cells[index]):
+            held = set(range(*axis.held[index][i]))
+            assert held - set(range(*cell)) == set(range(*axis.margin(index, i))) <= before
+            before = held
+            for source in layer.inputs:
+                needed = {
+                    p
+                    for o in range(*cell)
+                    for p in reads(layer.rules[0], o, layers[source].size[0])
+                }
+                assert needed <= set(range(*axis.held[source][i]))
+
+
+def chain(size, count, extent):
+    rule = Slide(extent, 1, extent // 2)
+    return [Layer(2, size), *(Layer(2, size, (i,), (rule, rule)) for i in range(count))]
+
+
+def test_no_cell_outgrows_the_tile_under_a_wide_receptive_field():
+    plan = make_plan(chain((500, 300), 30, 9), (16, 24), 1, 4, 0)
+    assert plan.receptive_field == (241, 241)
+    for axis, tile in zip(Grid.of(plan), (16, 24), strict=True):
+        assert max(cell.size for cells in axis.cells for cell in cells) == tile
+
+
+def test_an_image_that_fits_is_one_tile_without_seams():
+    plan = make_plan(chain((64, 50), 5, 7), (64, 64), 1, 4, 0)
+    assert (plan.tiles, plan.seam_bytes) == ((1, 1), 0)
+
+
+def test_seam_bytes_are_the_strips_that_tiles_send():
+    layers = chain((100, 70), 4, 5)
+    plan = make_plan(layers, (32, 20), 3, 8, 0)
+    grid = Grid.of(plan)
+    sent = [
+        r
+        for index in range(len(layers))
+        for tile in grid.tiles()
+        for _, r in grid.seams_from(index, tile)
+    ]
+    assert plan.seam_bytes == sum(region.area for region in sent) * 2 * 3 * 8 > 0
+
+
+def test_too_many_tiles_are_refused():
+    with pytest.raises(ValueError, match="Use a larger tile"):
+        make_plan(chain((100_000, 100_000), 1, 3), (8, 8), 1, 4, 0)
+
+
+def test_planning_needs_no_jittor():
+    code = "import sys, jt_stream.stream.plan; sys.exit('jittor' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
