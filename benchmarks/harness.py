@@ -1,0 +1,155 @@
+"""Checks and times one kernel family against stock Jittor, PyTorch and the machine's limit."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+os.environ.setdefault("FIX_TORCH_ERROR", "0")  # keeps PyTorch out of this process
+
+import jt_stream  # noqa: F401
+
+# isort: split
+import jittor as jt
+import limits
+import numpy as np
+import report
+from chart import draw
+from clock import sample, take_turns
+from torch_peer import LAYOUTS, Torch
+
+TITLES = (
+    "layer",
+    "input",
+    "ours, ms",
+    "Jittor, ms",
+    "PyTorch, ms",
+    "vs Jittor",
+    "vs PyTorch",
+    "GB/s",
+    "GFLOP/s",
+    "of limit",
+)
+
+
+class Job(NamedTuple):
+    """`ours` and `stock` return the Vars to compute; `torch` is the peer's request."""
+
+    ours: Callable
+    stock: Callable
+    torch: tuple
+    bytes: int
+    operations: int
+
+
+class Row(NamedTuple):
+    ours: float
+    spread: float
+    peers: dict
+    bandwidth: float
+    peak: float
+    share_of_limit: float
+
+
+class Seed(jt.Function):
+    """A stand-in loss whose gradient is `upstream`, so that timings hold no product with it."""
+
+    def execute(self, y, upstream):
+        self.upstream = upstream
+        return jt.zeros(1)
+
+    def grad(self, _):
+        return self.upstream, None
+
+
+def differentiate(y, upstream, targets):
+    return jt.grad(Seed.apply(y, upstream), targets, False)
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def check(name, got, want):
+    for ours, theirs in zip(got, want, strict=True):
+        error = np.linalg.norm(ours.numpy() - theirs) / np.linalg.norm(theirs)
+        if not error < 1e-4:
+            raise SystemExit(f"{name}: our answer differs from PyTorch's by {error:.1e}")
+
+
+def measure(layer, job, torch, ceilings):
+    """One row's figures."""
+    check(layer, job.ours(), torch.load(*job.torch))
+    runs = {"ours": lambda: jt.sync(job.ours()), "stock": lambda: jt.sync(job.stock())} | ceilings
+    samplers = {name: partial(sample, run) for name, run in runs.items()}
+    found = take_turns(samplers | {layout: partial(torch.sample, layout) for layout in LAYOUTS})
+    times = {name: seconds for name, (seconds, _) in found.items()}
+    bandwidth = limits.BYTES / min(times["loop"], times["memcpy"])
+    peak = limits.OPERATIONS / times["multiply-add"]
+    return Row(
+        *found["ours"],
+        {"Jittor": times["stock"], "PyTorch": min(times[layout] for layout in LAYOUTS)},
+        bandwidth,
+        peak,
+        max(job.bytes / bandwidth, job.operations / peak) / times["ours"],
+    )
+
+
+def run(name, description, rows, make_job):
+    """Each row is (layer, input shape, *settings); one at batch 1 is a large tile."""
+    parser = report.parser(description)
+    parser.add_argument("--only", default="", help="run the rows whose layer name has this in it")
+    options = parser.parse_args()
+    if options.write and options.only:
+        parser.error("--write needs every row")
+    if not jt.compile_extern.use_mkl:
+        raise SystemExit("oneDNN is off, so jt.nn.Conv is no fair baseline; see `jt-stream doctor`")
+    torch, ceilings = Torch(), limits.runs()
+    print(report.header("torch"), report.table(TITLES, []), sep="\n\n")
+
+    cells, results, tiles = [], [], []
+    for layer, shape, *settings in rows:
+        if options.only not in layer:
+            continue
+        job = make_job(shape, *settings)
+        row = measure(layer, job, torch, ceilings)
+        results.append(row)
+        if shape[0] == 1:
+            tiles.append(row.share_of_limit)
+        cells.append(
+            [
+                layer,
+                "x".join(map(str, shape)),
+                f"{row.ours * 1e3:.2f} ±{row.spread / 2:.0%}",
+                *(f"{seconds * 1e3:.1f}" for seconds in row.peers.values()),
+                *(f"{seconds / row.ours:.2f}x" for seconds in row.peers.values()),
+                f"{job.bytes / row.ours / 1e9:.1f}",
+                f"{job.operations / row.ours / 1e9:.0f}",
+                f"{row.share_of_limit:.0%}",
+            ]
+        )
+        print(report.line(cells[-1]), flush=True)
+        del job
+        jt.gc()
+
+    ratios = {peer: [row.peers[peer] / row.ours for row in results] for peer in results[0].peers}
+    parts = [
+        f"{report.geometric_mean(values):.2f}x {peer} (lowest row {min(values):.2f}x)"
+        for peer, values in ratios.items()
+    ]
+    if tiles:
+        parts.append(f"{report.geometric_mean(tiles):.0%} of the limit on single tiles")
+    summary = (
+        f"Geometric means: **{', '.join(parts)}**. Median ceilings: "
+        f"{median(row.bandwidth for row in results) / 1e9:.1f} GB/s copied, "
+        f"{median(row.peak for row in results) / 1e9:.0f} GFLOP/s."
+    )
+    print(f"\n{summary}")
+    if options.write:
+        rounded = [np.round(values, 2).tolist() for values in ratios.values()]
+        data = f"<!-- ratios {json.dumps({name: rounded})} -->"
+        sections = [report.header("torch"), report.table(TITLES, cells), summary, data]
+        report.publish(name, "\n\n".join(sections))
+        draw()

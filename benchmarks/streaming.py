@@ -1,0 +1,159 @@
+"""Training steps, streamed and on the whole image with stock Jittor. Each has its own process."""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import report
+
+TILE = 768
+TITLES = (
+    "network",
+    "image",
+    "run",
+    "step, s",
+    "peak, GB",
+    "planned, GB",
+    "time vs whole",
+    "memory vs whole",
+    "gradient error",
+)
+
+
+def train(network, size, streamed, steps, gradient_file):
+    os.environ.setdefault("FIX_TORCH_ERROR", "0")  # keeps PyTorch's memory out of the figures
+    import jt_stream as js
+
+    # isort: split
+    import jittor as jt
+    import psutil
+    from jittor import models, nn
+
+    jt.set_global_seed(0)
+    if network == "ResNet-18":
+        m = models.resnet18()
+        backbone = nn.Sequential(
+            m.conv1, m.bn1, m.relu, m.maxpool, m.layer1, m.layer2, m.layer3, m.layer4
+        )
+    else:
+        backbone = models.mobilenet_v2().features
+    rng = np.random.default_rng(0)
+    for layer in backbone.modules():  # so that the signal neither dies nor explodes without norms
+        if isinstance(layer, nn.Conv):
+            shape = tuple(layer.weight.shape)
+            layer.weight.assign(jt.array(rng.normal(0, 1.2 / np.sqrt(np.prod(shape[1:])), shape)))
+    js.freeze_norm_stats(backbone)
+    head = nn.Linear(512 if network == "ResNet-18" else 1280, 2)
+    optimizer = jt.optim.SGD(backbone.parameters() + head.parameters(), 1e-4, momentum=0.9)
+    stream = js.Stream(backbone, TILE, mean=0.5, std=0.25)
+
+    def step(pixels):
+        if streamed:
+            features = stream(pixels)
+        else:
+            features = backbone(((jt.array(pixels).float32() / 255 - 0.5) / 0.25).stop_grad())
+        optimizer.step(nn.cross_entropy_loss(head(features.mean([2, 3])), jt.array([1])))
+        jt.sync_all()
+
+    def image(height, width):
+        return rng.integers(0, 256, (1, 3, height, width), np.uint8)
+
+    def compiled():
+        return {
+            line.split()[-1]
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if "_op.so" in line
+        }
+
+    for _ in range(2):  # the first two steps compile different things
+        step(image(96, 128))
+    known, pixels, times, resident = compiled(), image(size, size), [], []
+    for index in range(steps):
+        start = time.perf_counter()
+        step(pixels)
+        times.append(time.perf_counter() - start)
+        resident.append(psutil.Process().memory_info().rss)
+        if index == 0 and gradient_file:
+            learned = [p for p in backbone.parameters() if not p.is_stop_grad()]
+            np.savez(gradient_file, *(p.opt_grad(optimizer).numpy() for p in learned))
+    return {
+        "seconds": statistics.median(times),
+        "spread": (max(times) - min(times)) / 2 / statistics.median(times),
+        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "planned": stream.plan(pixels.shape).peak_bytes,
+        "resident": resident,
+        "new kernels": len(compiled() - known),
+    }
+
+
+def in_a_process(*arguments):
+    command = [sys.executable, __file__, "--child", json.dumps(arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(
+            f"{arguments} failed with status {done.returncode}:\n{done.stderr[-3000:]}"
+        )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def gradient_error(got, want):
+    with np.load(got) as ours, np.load(want) as theirs:
+        return max(np.linalg.norm(ours[k] - theirs[k]) / np.linalg.norm(theirs[k]) for k in theirs)
+
+
+def main(write):
+    rows, new_kernels = [], 0
+
+    def add(network, size, name, run, *ratios):
+        spread = f" ±{run['spread']:.0%}" if run["spread"] else ""
+        planned = f"{run['planned'] / 1e9:.2f}" if name == "streamed" else ""
+        cells = [
+            network,
+            size,
+            name,
+            f"{run['seconds']:.1f}{spread}",
+            f"{run['peak'] / 1e9:.2f}",
+            planned,
+        ]
+        rows.append([*cells, *ratios, "", "", ""][: len(TITLES)])
+        print(report.line(rows[-1]), flush=True)
+
+    head = f"{report.header()} Tile {TILE}, batch 1."
+    print(head, report.table(TITLES, []), sep="\n\n")
+    for network in ("ResNet-18", "MobileNetV2"):
+        with tempfile.TemporaryDirectory() as folder:
+            files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
+            streamed = in_a_process(network, 3072, True, 3, files[0])
+            whole = in_a_process(network, 3072, False, 3, files[1])
+            error = gradient_error(*files)
+        add(network, 3072, "whole", whole)
+        ratios = (f"**{streamed[key] / whole[key]:.2f}x**" for key in ("seconds", "peak"))
+        add(network, 3072, "streamed", streamed, *ratios, f"{error:.0e}")
+        new_kernels += streamed["new kernels"]
+        if not error < 1e-2:
+            raise SystemExit(f"{network}: the streamed gradients differ from stock Jittor's")
+    large = in_a_process("ResNet-18", 8192, True, 1, None)
+    add("ResNet-18", 8192, "streamed", large)
+    resident = in_a_process("ResNet-18", 1024, True, 50, None)["resident"]
+    sizes = ", ".join(f"{resident[n - 1] / 1e6:.0f} MB after step {n}" for n in (5, 25, 50))
+    notes = (
+        f"Over 50 ResNet-18 steps at 1024 x 1024, resident memory was {sizes}. After a warm-up at "
+        f"96 x 128, the streamed runs loaded {new_kernels + large['new kernels']} new kernels."
+    )
+    print(f"\n{notes}")
+    if write:
+        report.publish("streaming", "\n\n".join([head, report.table(TITLES, rows), notes]))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(train(*json.loads(sys.argv[2]))))
+    else:
+        main(report.parser(__doc__).parse_args().write)

@@ -1,0 +1,73 @@
+"""PyTorch's answers and times. It runs in a process of its own, away from Jittor's libraries."""
+
+import os
+import subprocess
+import sys
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from clock import sample
+
+LAYOUTS = ("contiguous_format", "channels_last")
+
+
+class Torch:
+    def __init__(self):
+        self.connection, theirs = Pipe()
+        # Keep freed memory in the process, as Jittor's allocator does, so no run pays page faults.
+        warm = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        command = [sys.executable, __file__, str(theirs.fileno())]
+        subprocess.Popen(command, pass_fds=[theirs.fileno()], env=os.environ | warm)
+        theirs.close()
+
+    def _ask(self, request):
+        self.connection.send(request)
+        return self.connection.recv()
+
+    def load(self, operation, arrays, settings):
+        """Set up the job that `sample` times, and return its results."""
+        return self._ask((operation, arrays, settings))
+
+    def sample(self, layout):
+        return self._ask(layout)
+
+
+def serve(connection):
+    import torch
+    from torch.nn import functional
+
+    def depthwise(x, weight, upstream, **settings):
+        y = functional.conv2d(x, weight, groups=x.shape[1], **settings)
+        return y, *torch.autograd.grad(y, [x, weight], upstream)
+
+    def weight_grad(x, weight, upstream, stride, padding, groups):
+        settings = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], groups, [False, True, False]
+        with torch.no_grad():
+            return [torch.ops.aten.convolution_backward(upstream, x, weight, None, *settings)[1]]
+
+    def max_pool(x, upstream, **settings):
+        y = functional.max_pool2d(x, **settings)
+        return y, *torch.autograd.grad(y, [x], upstream)
+
+    operations = {"depthwise": depthwise, "weight_grad": weight_grad, "max_pool": max_pool}
+
+    def prepare(layout, operation, arrays, settings):
+        layout = getattr(torch, layout)
+        tensors = [torch.from_numpy(a).to(memory_format=layout).requires_grad_() for a in arrays]
+        return lambda: operations[operation](*tensors, **settings)
+
+    runs = {}
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        if request in LAYOUTS:
+            connection.send(sample(runs[request]))
+        else:
+            runs = {layout: prepare(layout, *request) for layout in LAYOUTS}
+            connection.send([result.detach().numpy() for result in runs[LAYOUTS[0]]()])
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,1 @@
+"""The `jt-stream` command: parse, call, print."""

@@ -1,0 +1,105 @@
+"""`jt-stream demo`."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from jittor import nn
+from numpy.typing import NDArray
+
+from ..images import Image
+from ..stream.module import Stream
+from ..stream.plan import format_bytes
+from ..stream.source import FULL_SCALE
+from ..train.small_network import STRIDE, WIDTHS, MaxHead, small_backbone
+from ..train.stripes import striped_image
+
+MEAN, STD = 0.5, 0.25
+HELD_OUT = 20
+#: The comparison with a whole-image run is on at most this many rows and columns.
+LARGEST_WHOLE = 3072
+
+
+def on_generated_images(size: int, steps: int, tile: int) -> None:
+    print(f"Which way do the one-pixel stripes run? Images of {size} x {size}, two per step.\n")
+    jt.set_global_seed(0)
+    backbone, head = small_backbone(3), MaxHead(2)
+    stream = Stream(backbone, tile, mean=MEAN, std=STD)
+    print(stream.plan((3, size, size)), end="\n\n")
+
+    def loss(step: int) -> jt.Var:
+        images, labels = zip(*(striped_image(size, 2 * step + i) for i in (0, 1)), strict=True)
+        scores = jt.concat([head(stream(image)) for image in images])
+        return nn.cross_entropy_loss(scores, jt.array(list(labels)))
+
+    _train(loss, stream.parameters() + head.parameters(), steps)
+    right = 0
+    with jt.no_grad():
+        for seed in range(2 * steps, 2 * steps + HELD_OUT):
+            image, label = striped_image(size, seed)
+            right += int(head(stream(image)).numpy().argmax() == label)
+    print(f"\n{'held-out accuracy':<19}{right / HELD_OUT:.0%} of {HELD_OUT} images")
+    _compare(backbone, stream, image[:, :, :LARGEST_WHOLE, :LARGEST_WHOLE])
+
+
+def on_file(image: Image, steps: int, tile: int) -> None:
+    channels, height, width = image.shape
+    print(
+        f"{image.path.name} has no label, so the network learns the colour of each of its cells.\n"
+    )
+    jt.set_global_seed(0)
+    backbone = small_backbone(channels)
+    network = nn.Sequential(backbone, nn.Conv(WIDTHS[-1], channels, 1))
+    stream = Stream(network, tile, mean=MEAN, std=STD)
+    print(stream.plan(image.shape), end="\n\n")
+    with jt.no_grad():
+        cells = nn.AvgPool2d(STRIDE + 1, STRIDE, STRIDE // 2)
+        colours = Stream(cells, tile, mean=MEAN, std=STD)(image)
+    _train(lambda _: nn.mse_loss(stream(image), colours), stream.parameters(), steps)
+    rows, columns = min(height, LARGEST_WHOLE), min(width, LARGEST_WHOLE)
+    centre = image.read((height - rows) // 2, (width - columns) // 2, rows, columns)
+    print()
+    _compare(network, stream, centre[None])
+
+
+def _train(loss_at: Callable[[int], jt.Var], parameters: list[jt.Var], steps: int) -> None:
+    optimizer, losses, start = jt.optim.Adam(parameters, 3e-3), [], time.perf_counter()
+    for step in range(steps):
+        loss = loss_at(step)
+        optimizer.step(loss)
+        losses.append(loss.item())
+        if step == 0 or (step + 1) % max(1, steps // 10) == 0 or step + 1 == steps:
+            seconds = time.perf_counter() - start
+            print(f"step {step + 1:>4}   loss {np.mean(losses):.4f}   {seconds:5.0f} s", flush=True)
+            losses.clear()
+
+
+def _compare(network: jt.Module, stream: Stream, pixels: NDArray[Any]) -> None:
+    """Differentiate the same loss streamed and whole, the latter on Jittor's own kernels."""
+
+    def gradients(output: jt.Var) -> list[NDArray[Any]]:
+        return list(jt.fetch_sync(jt.grad(output.sqr().mean(), network.parameters(), False)))
+
+    streamed, streamed_peak = gradients(stream(pixels)), _peak_memory()
+    normalised = (pixels.astype(np.float32) / FULL_SCALE[pixels.dtype.name] - MEAN) / STD
+    whole = gradients(network(jt.array(normalised, "float32").stop_grad()))
+    error = max(
+        np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(streamed, whole, strict=True)
+    )
+    size = "{} x {}".format(*pixels.shape[2:])
+    print(
+        f"{'peak memory':<19}{format_bytes(streamed_peak)} streamed; "
+        f"{format_bytes(_peak_memory())} with one whole-image step at {size} (measured)"
+    )
+    print(f"{'gradient error':<19}{error:.1e} against that step (relative L2, worst parameter)")
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,113 @@
+"""The findings of `jt-stream doctor`."""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import environment, machine
+
+_START = (
+    "import jt_stream, jittor as jt; print('started', jt.mkl_ops is not None, bool(jt.has_cuda))"
+)
+
+
+class Finding(NamedTuple):
+    subject: str
+    state: str
+    mend: str = ""
+    fatal: bool = False
+
+
+def examine() -> Iterator[Finding]:
+    """Starts Jittor only in another process, and only if its core is already compiled."""
+    packages = (f"{name} {machine.version_of(name) or 'missing'}" for name in ("jittor", "numpy"))
+    yield Finding("Python", f"{platform.python_version()}, with {' and '.join(packages)}")
+    if compiler := machine.compiler():
+        version = machine.output_of(compiler, "--version").partition("\n")[0]
+        yield Finding("compiler", f"{compiler}: {version}")
+        yield Finding("vector width", _vector_width(compiler))
+    yield _threads()
+    problems = machine.fatal_problems()
+    started: list[str] = []
+    if problems:
+        yield from (Finding("problem", *problem, fatal=True) for problem in problems)
+    else:
+        finding, started = _start()
+        yield finding
+    yield _onednn(started[0] == "True" if started else None)
+    yield _cuda(bool(started) and started[1] == "True")
+
+
+def _vector_width(compiler: str) -> str:
+    native = ["-march=native"] if platform.machine() in ("x86_64", "AMD64") else []
+    flags = [*native, *os.environ.get("cc_flags", "").split()]
+    macros = machine.output_of(compiler, *flags, "-dM", "-E", "-x", "c++", "-")
+    widths = {
+        "__AVX512F__": "512 bits (AVX-512)",
+        "__AVX2__": "256 bits (AVX2)",
+        "__AVX__": "256 bits (AVX)",
+        "__ARM_NEON": "128 bits (NEON)",
+    }
+    return next((width for macro, width in widths.items() if f" {macro} " in macros), "128 bits")
+
+
+def _threads() -> Finding:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    if chosen is None:
+        return Finding("threads", f"{cores}, one per available core")
+    state = f"{chosen} (OMP_NUM_THREADS), on {cores} cores"
+    fits = chosen.isdigit() and 0 < int(chosen) <= cores
+    return Finding("threads", state, "" if fits else f"set OMP_NUM_THREADS to {cores} or fewer")
+
+
+def _start() -> tuple[Finding, list[str]]:
+    try:
+        cache, compiled = environment.cache_folder(), environment.core_is_compiled()
+    except Exception as error:  # Jittor's utilities raise bare Exceptions
+        mend = "check that Jittor is installed, and that cc_path and JITTOR_HOME are usable"
+        return Finding("Jittor", f"cannot set up its cache: {error}", mend, fatal=True), []
+    if not compiled:
+        return Finding(
+            "Jittor", f"not compiled yet; the first start takes about 4 minutes ({cache})"
+        ), []
+    run = subprocess.run(
+        [sys.executable, "-c", _START], capture_output=True, text=True, check=False
+    )
+    for line in run.stdout.splitlines():
+        if line.startswith("started "):
+            return Finding("Jittor", f"starts, from {cache}"), line.split()[1:]
+    last = run.stderr.strip().rpartition("\n")[2]
+    mend = f"run this again, as Jittor stops once after its flags change; then delete {cache}"
+    return Finding("Jittor", f"does not start: {last}", mend, fatal=True), []
+
+
+def _onednn(loaded: bool | None) -> Finding:
+    if machine.version_of("jittor_offline") is None and not loaded:
+        return Finding(
+            "oneDNN", "off, so stock convolutions are slow", "run `pip install jittor-offline`"
+        )
+    if os.environ.get("use_mkl", "1") != "1":
+        return Finding("oneDNN", "off, so stock convolutions are slow", "unset use_mkl")
+    return Finding("oneDNN", "on" if loaded else "installed; Jittor loads it when it starts")
+
+
+def _cuda(loaded: bool) -> Finding:
+    if loaded:
+        return Finding("CUDA", "available to Jittor; jt_stream's own kernels run on the CPU")
+    if not machine.has_gpu():
+        return Finding("CUDA", "no NVIDIA GPU is visible; using the CPU")
+    if problem := machine.cuda_problem():
+        return Finding(
+            "CUDA", f"a GPU is present, but {problem.cause}; using the CPU", problem.mend
+        )
+    if os.environ.get("nvcc_path") == "":
+        return Finding("CUDA", "a GPU is present, but nvcc_path is empty", "unset nvcc_path")
+    return Finding("CUDA", "a GPU and a toolkit are present; Jittor has not loaded them")

@@ -1,0 +1,1 @@
+"""Training: the pieces of `jt-stream demo`."""
