@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-cuda lint bench wheelhouse test-gpu bench-gpu
 
 demo: .venv/ready
 	$(BIN)/jt-stream demo
 
 test: .venv/ready
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/cuda
 
 test-slow: .venv/ready
 	$(BIN)/pytest -m slow
+
+# Needs no GPU. Without nvcc, the kernels still run on the host and the rest is skipped.
+test-cuda: .venv/ready
+	if command -v nvcc >/dev/null; then $(BIN)/pip install --quiet --editable ".[cuda]"; fi
+	$(BIN)/pytest tests/cuda
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -27,3 +32,35 @@ bench: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+# For a GPU machine with no network. Its own Python brings NVIDIA's wheels and PyTorch; what we
+# carry there goes into a folder in front of them. See docs/gpu.md.
+GPU_PYTHON_VERSION ?= 3.12
+CARRIED := astunparse hypothesis jittor 'numpy<2' openslide-bin openslide-python pillow psutil \
+	pytest pytest-xdist setuptools tqdm
+ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) timeout 530 $(PYTHON)
+ON_CARD := -m pytest tests/cuda/test_kernels.py tests/cuda/test_streaming.py
+# LAUNCHER=1 keeps Jittor on the CPU, and runs the kernels in programs built by nvcc.
+NO_JITTOR := nvcc_path=
+
+wheelhouse: .venv/ready
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir wheelhouse 'jittor>=1.3.11,<1.3.12'
+	$(BIN)/pip download --quiet --dest wheelhouse --find-links wheelhouse --only-binary :all: \
+		--python-version $(GPU_PYTHON_VERSION) $(CARRIED)
+
+.gpu/ready:
+	$(PYTHON) -m pip install --quiet --no-index --find-links wheelhouse --target .gpu $(CARRIED)
+	touch $@
+
+test-gpu: .gpu/ready
+	$(MAKE) --jobs --keep-going --output-sync gpu-$(if $(LAUNCHER),launcher,jittor) \
+		gpu-memcheck gpu-racecheck
+
+gpu-jittor:
+	$(ON_GPU) $(ON_CARD) --cuda jittor
+
+gpu-launcher gpu-memcheck gpu-racecheck: gpu-%:
+	$(NO_JITTOR) $(ON_GPU) $(ON_CARD) --cuda $* --numprocesses 4
+
+bench-gpu: .gpu/ready
+	$(if $(LAUNCHER),$(NO_JITTOR)) $(ON_GPU) benchmarks/gpu.py --write $(if $(LAUNCHER),--launcher)

@@ -50,6 +50,9 @@ def make_job(shape, kernel, stride):
         ("depthwise", arrays, {"stride": stride, "padding": padding}),
         bytes=3 * (x.nbytes + upstream.nbytes),
         operations=3 * 2 * upstream.numel() * kernel[0] * kernel[1],
+        cudnn=lambda: with_gradients(
+            jt.cudnn.ops.cudnn_conv(x, weight, stride, stride, *padding, 1, 1, channels)
+        ),
     )
 
 

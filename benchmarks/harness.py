@@ -16,7 +16,6 @@ import jittor as jt
 import limits
 import numpy as np
 import report
-from chart import draw
 from clock import sample, take_turns
 from torch_peer import LAYOUTS, Torch
 
@@ -42,6 +41,8 @@ class Job(NamedTuple):
     torch: tuple
     bytes: int
     operations: int
+    #: On a GPU, where `stock` is a kernel of Jittor's own.
+    cudnn: Callable | None = None
 
 
 class Row(NamedTuple):
@@ -152,4 +153,6 @@ def run(name, description, rows, make_job):
         data = f"<!-- ratios {json.dumps({name: rounded})} -->"
         sections = [report.header("torch"), report.table(TITLES, cells), summary, data]
         report.publish(name, "\n\n".join(sections))
+        from chart import draw  # only here, as it needs Matplotlib
+
         draw()

@@ -1,6 +1,7 @@
 """PyTorch's answers and times. It runs in a process of its own, away from Jittor's libraries."""
 
 import os
+import statistics
 import subprocess
 import sys
 from multiprocessing import Pipe
@@ -12,11 +13,11 @@ LAYOUTS = ("contiguous_format", "channels_last")
 
 
 class Torch:
-    def __init__(self):
+    def __init__(self, device="cpu"):
         self.connection, theirs = Pipe()
         # Keep freed memory in the process, as Jittor's allocator does, so no run pays page faults.
         warm = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-        command = [sys.executable, __file__, str(theirs.fileno())]
+        command = [sys.executable, __file__, str(theirs.fileno()), device]
         subprocess.Popen(command, pass_fds=[theirs.fileno()], env=os.environ | warm)
         theirs.close()
 
@@ -31,10 +32,25 @@ class Torch:
     def sample(self, layout):
         return self._ask(layout)
 
+    def describe(self):
+        """The card's name, and the bytes read plus written per second in a copy of 1 GB."""
+        return self._ask("describe")
 
-def serve(connection):
+
+def serve(connection, device):
     import torch
     from torch.nn import functional
+
+    torch.backends.cudnn.benchmark = True
+
+    def timed(run):
+        return sample(lambda: (run(), getattr(torch, device).synchronize()))
+
+    def describe():
+        source = torch.rand(2**28, device=device)
+        target = torch.empty_like(source)
+        seconds = statistics.median(timed(lambda: target.copy_(source)))
+        return torch.cuda.get_device_name(), 2 * source.nbytes / seconds
 
     def depthwise(x, weight, upstream, **settings):
         y = functional.conv2d(x, weight, groups=x.shape[1], **settings)
@@ -53,7 +69,9 @@ def serve(connection):
 
     def prepare(layout, operation, arrays, settings):
         layout = getattr(torch, layout)
-        tensors = [torch.from_numpy(a).to(memory_format=layout).requires_grad_() for a in arrays]
+        tensors = [
+            torch.from_numpy(a).to(device, memory_format=layout).requires_grad_() for a in arrays
+        ]
         return lambda: operations[operation](*tensors, **settings)
 
     runs = {}
@@ -62,12 +80,17 @@ def serve(connection):
             request = connection.recv()
         except EOFError:
             return
-        if request in LAYOUTS:
-            connection.send(sample(runs[request]))
+        if request == "describe":
+            connection.send(describe())
+        elif request in LAYOUTS:
+            connection.send(timed(runs[request]))
         else:
             runs = {layout: prepare(layout, *request) for layout in LAYOUTS}
-            connection.send([result.detach().numpy() for result in runs[LAYOUTS[0]]()])
+            # The answer is in true float32. Times are with PyTorch's default, which allows TF32.
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                results = runs[LAYOUTS[0]]()
+            connection.send([result.detach().cpu().numpy() for result in results])
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), sys.argv[2])

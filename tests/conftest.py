@@ -20,6 +20,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cuda",
+        default="host",
+        choices=["host", "jittor", "launcher", "memcheck", "racecheck"],
+        help="where tests/cuda runs the kernels: imitated on the host, or on a card through Jittor "
+        "or the rig's launcher, alone or under a tool of compute-sanitizer",
+    )
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

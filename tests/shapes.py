@@ -28,14 +28,24 @@ def pairs(values):
 
 
 @st.composite
-def cases(draw, kernels=(1, 2, 3, 3, 4, 5, 7, 8, 11, 16), widths=WIDTHS):
-    kernel, dilation = draw(pairs(kernels)), draw(pairs([1, 1, 1, 2, 3]))
+def cases(
+    draw,
+    kernels=(1, 2, 3, 3, 4, 5, 7, 8, 11, 16),
+    widths=WIDTHS,
+    dilations=(1, 1, 1, 2, 3),
+    window=None,
+):
+    """`window` fixes the kernel and the stride, with no dilation."""
+    kernel, dilation = (
+        (window[0], (1, 1)) if window else (draw(pairs(kernels)), draw(pairs(dilations)))
+    )
     sides = draw(pairs([0, 0, 1, 2, 3, 9])), draw(pairs([0, 0, 1, 2, 3, 9]))
     size = tuple(
         max(draw(st.sampled_from(lengths)), (k - 1) * d + 1 - sum(pads))
         for lengths, k, d, pads in zip((HEIGHTS, widths), kernel, dilation, sides, strict=True)
     )
-    stride, seed = draw(pairs([1, 1, 2, 2, 3, 5])), draw(st.integers(0, 2**16))
+    stride = window[1] if window else draw(pairs([1, 1, 2, 2, 3, 5]))
+    seed = draw(st.integers(0, 2**16))
     return Case(draw(st.integers(1, 3)), size, kernel, stride, sides, dilation, seed)
 
 

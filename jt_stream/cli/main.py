@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import __version__
-from ..runtime.diagnosis import examine
+from ..runtime.diagnosis import examine, why_no_gpu
 
 
 def _between(least: int, most: int) -> Callable[[str], int]:
@@ -44,6 +44,12 @@ def _parser() -> argparse.ArgumentParser:
         "--steps", type=_between(1, 10**6), help="training steps (60, or 20 with --image)"
     )
     demo.add_argument("--tile", type=_between(16, 8192), default=512, help="side of a tile (512)")
+    demo.add_argument(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="auto takes the GPU if Jittor can use one",
+    )
     return parser
 
 
@@ -61,8 +67,14 @@ def _demo(options: argparse.Namespace) -> int:
     from ..images import open_image
 
     image = open_image(options.image) if options.image else None  # fails before Jittor compiles
+    if options.device == "cuda" and (reason := why_no_gpu()):
+        raise ValueError(f"--device cuda: {reason}")
+    import jittor as jt
+
     from . import demo
 
+    # Jittor raises if it is given a GPU that it cannot find.
+    jt.flags.use_cuda = int({"auto": jt.has_cuda, "cpu": False, "cuda": True}[options.device])
     if image:
         demo.on_file(image, options.steps or 20, options.tile)
     else:

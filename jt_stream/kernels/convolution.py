@@ -7,12 +7,13 @@ from functools import cached_property
 import jittor as jt
 
 from . import dense, depthwise, weight_grad
+from .launch import on_gpu
 from .operands import Sink, View, Window
 
 
 def _is_depthwise(ins: int, outs: int) -> bool:
     """Whether groups that read `ins` channels and write `outs` go to the depthwise kernels."""
-    return ins == 1 and outs <= 8
+    return ins == 1 and (outs <= 8 or on_gpu())
 
 
 class Filters:
@@ -20,7 +21,7 @@ class Filters:
 
     def __init__(self, weight: jt.Var, groups: int, window: Window) -> None:
         self._weight, self._groups, self._window = weight, groups, window
-        self._depthwise = _is_depthwise(weight.shape[1], weight.shape[0] // groups)
+        self._group_size = weight.shape[1], weight.shape[0] // groups
 
     @cached_property
     def _arranged(self) -> jt.Var:
@@ -32,16 +33,18 @@ class Filters:
 
     def forward(self, x: View, window: Window, sink: Sink) -> None:
         """`window` is the constructor's, but for its padding."""
-        if self._depthwise:
+        if _is_depthwise(*self._group_size):
             depthwise.forward(x, self._weight, window, sink)
         else:
-            dense.forward(x, self._arranged, window, sink)
+            filters = self._weight if on_gpu() else self._arranged
+            dense.convolve(x, filters, self._groups, window, False, sink)
 
     def input_grad(self, dy: View, window: Window, sink: Sink) -> None:
-        if self._depthwise:
+        if _is_depthwise(*self._group_size):
             depthwise.input_grad(dy, self._weight, window, sink)
         else:
-            dense.input_grad(dy, self._transposed, window, sink)
+            filters = self._weight if on_gpu() else self._transposed
+            dense.convolve(dy, filters, self._groups, window, True, sink)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:

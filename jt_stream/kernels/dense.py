@@ -1,7 +1,7 @@
 """Dense and grouped convolution: forward and input gradient, as implicit matrix products.
 
-They work on NCHW views with no change of layout. Filters go through `arrange` first, once for any
-number of calls. The filter gradient is in `weight_grad.py`.
+They work on NCHW views with no change of layout. On a CPU, filters go through `arrange` first, once
+for any number of calls. The filter gradient is in `weight_grad.py`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 import jittor as jt
 
 from .cpu import dense as cpu
-from .launch import Written, launch
+from .cuda import dense as cuda
+from .launch import Written, launch, on_gpu
 from .operands import Sink, View, Window
 
 #: A multiple of MR on every machine.
@@ -17,7 +18,7 @@ ROW_MULTIPLE = 8
 
 
 def arrange(weight: jt.Var, groups: int, window: Window, transposed: bool) -> jt.Var:
-    """The filters in the order that `forward`, or if `transposed` `input_grad`, reads them."""
+    """The filters as the forward pass reads them, or if `transposed`, the way back."""
     outs, ins, height, width = weight.shape
     outs //= groups
     rows, depth = (ins, outs) if transposed else (outs, ins)
@@ -28,9 +29,9 @@ def arrange(weight: jt.Var, groups: int, window: Window, transposed: bool) -> jt
     return arranged
 
 
-def forward(x: View, filters: jt.Var, window: Window, sink: Sink) -> None:
-    launch(cpu.CONVOLVE, "convolve", x.dtype, x, filters, filters.shape[0], window, False, sink)
-
-
-def input_grad(dy: View, filters: jt.Var, window: Window, sink: Sink) -> None:
-    launch(cpu.CONVOLVE, "convolve", dy.dtype, dy, filters, filters.shape[0], window, True, sink)
+def convolve(
+    source: View, filters: jt.Var, groups: int, window: Window, back: bool, sink: Sink
+) -> None:
+    """The forward pass, or going `back`, the input gradient."""
+    text = cuda.CONVOLVE if on_gpu() else cpu.CONVOLVE
+    launch(text, "convolve", source.dtype, source, filters, groups, window, back, sink)

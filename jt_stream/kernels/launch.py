@@ -1,7 +1,7 @@
 """The one place that calls `jt.code`.
 
-A kernel is a C++ function. Its Python arguments become C++ arguments by type, and all numbers
-travel as run-time data, so a kernel compiles once per dtype whatever shapes it meets.
+A kernel is a C++ function, which on a GPU launches CUDA. Its Python arguments become C++ arguments
+by type, and all numbers travel as run-time data, so no new shape starts the compiler.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import jittor as jt
 
-from .cpu.common import COMMON
+from .cpu import common as cpu
+from .cuda import common as cuda
 from .operands import Sink, View, Window
 
 #: How each dtype is stored in C++, and the dtype it is computed in.
@@ -32,6 +33,14 @@ C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
 COMPILER_FLAGS = "-O2 -fno-fast-math -ffp-contract=fast"
 
 
+def on_gpu() -> bool:
+    return _cuda_is_on()
+
+
+def _cuda_is_on() -> bool:  # apart, so that the test rig can replace it for all importers
+    return bool(jt.flags.use_cuda)
+
+
 class Written(NamedTuple):
     """Marks a Var, or a View of one, that the kernel writes."""
 
@@ -42,7 +51,7 @@ class Call:
     """A kernel call taken apart into buffers, numbers and the C++ expression that uses them."""
 
     def __init__(self, function: str, dtype: str, arguments: tuple[Any, ...]) -> None:
-        self.dtype = dtype
+        self.dtype, self.on_gpu = dtype, on_gpu()
         self.reads: list[jt.Var] = []
         self.writes: list[jt.Var] = []
         self.numbers: list[float] = []
@@ -100,13 +109,13 @@ def _stand_in(dtype: str, rank: int) -> jt.Var:
 
 
 @functools.cache
-def translation_unit(source: str, dtype: str, expression: str) -> str:
-    """Self-contained C++ that defines `jts::run(reads, writes, numbers)`."""
+def translation_unit(source: str, dtype: str, expression: str, gpu: bool) -> str:
+    """C++ or CUDA that defines `jts::run(reads, writes, numbers)`."""
     stored, computed = FLOATS[dtype]
     return f"""
 #define JTS_STORED {stored}
 #define JTS_COMPUTED {C_TYPES[computed]}
-{COMMON}
+{cuda.COMMON if gpu else cpu.COMMON}
 namespace jts {{ namespace {{
 {source}
 void run(void* const* reads, void* const* writes, const double* numbers) {{ {expression}; }}
@@ -126,7 +135,7 @@ def _entry(reads: int, writes: int, numbers: int) -> str:
 
 
 def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
-    """Call `function` of `source`, compiled for maps of `dtype`.
+    """Call `function` of `source`, compiled for maps of `dtype` and for the device in use.
 
     Written Vars that have memory (see `allocate`) are changed in place, at once. Written Vars
     fresh from `jt.empty` become the lazy results of the call, like those of any Jittor op.
@@ -135,18 +144,24 @@ def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
 
 
 def execute(source: str, call: Call) -> None:
+    text = translation_unit(source, call.dtype, call.expression, call.on_gpu)
+    device = "cuda" if call.on_gpu else "cpu"
     code = {
-        "cpu_header": translation_unit(source, call.dtype, call.expression),
-        "cpu_src": _entry(len(call.reads), len(call.writes), len(call.numbers)),
+        f"{device}_header": text + cuda.JITTOR_MEMORY if call.on_gpu else text,
+        f"{device}_src": _entry(len(call.reads), len(call.writes), len(call.numbers)),
         "data": {str(i): float(number) for i, number in enumerate(call.numbers)},
     }
     in_place = call.writes[0].location() != "none"
+    if in_place and any((var.location() == "device") != call.on_gpu for var in call.writes):
+        # Jittor would copy it across, and the kernel would write to the copy.
+        raise RuntimeError("a kernel's output moved between the host and the GPU while in use")
     if in_place:
         results = jt.code(call.reads, call.writes, **code)
     else:
         shapes, dtypes = [v.shape for v in call.writes], [v.dtype for v in call.writes]
         results = jt.code(shapes, dtypes, call.reads, **code)
-    results[0].compile_options = {f"FLAGS: {COMPILER_FLAGS} ": 1}
+    if not call.on_gpu:
+        results[0].compile_options = {f"FLAGS: {COMPILER_FLAGS} ": 1}
     if in_place:
         jt.sync(results, False, False)
     else:
@@ -162,9 +177,6 @@ def allocate(shape: tuple[int, ...], dtype: str) -> jt.Var:
 def in_place_scope() -> jt.flag_scope:
     """The flags under which in-place launches are sound.
 
-    Only Jittor's default allocator lets an op write to an existing Var, and with CUDA on, Jittor
-    would move the buffers between devices around each C++ kernel.
+    Only Jittor's default allocator lets an op write to an existing Var.
     """
-    return jt.flag_scope(
-        use_cuda=0, use_sfrl_allocator=1, use_nfef_allocator=0, lazy_execution=1, amp_reg=0
-    )
+    return jt.flag_scope(use_sfrl_allocator=1, use_nfef_allocator=0, lazy_execution=1, amp_reg=0)

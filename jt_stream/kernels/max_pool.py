@@ -8,7 +8,8 @@ from __future__ import annotations
 import jittor as jt
 
 from .cpu import max_pool as cpu
-from .launch import Written, launch
+from .cuda import max_pool as cuda
+from .launch import Written, launch, on_gpu
 from .operands import Sink, View, Window
 
 
@@ -19,8 +20,19 @@ def index_dtype(height: int, width: int) -> str:
 
 def forward(x: View, window: Window, sink: Sink, indices: jt.Var, indexed: bool) -> None:
     """`indices` has the output's shape if `indexed`; otherwise it is any 4-d Var and left alone."""
-    launch(cpu.FORWARD, "forward", x.dtype, x, window, sink, indexed, Written(indices))
+    launch(
+        (cuda if on_gpu() else cpu).FORWARD,
+        "forward",
+        x.dtype,
+        x,
+        window,
+        sink,
+        indexed,
+        Written(indices),
+    )
 
 
 def input_grad(dy: View, indices: jt.Var, window: Window, sink: Sink) -> None:
-    launch(cpu.INPUT_GRAD, "input_grad", dy.dtype, dy, indices, window, sink)
+    launch(
+        (cuda if on_gpu() else cpu).INPUT_GRAD, "input_grad", dy.dtype, dy, indices, window, sink
+    )

@@ -1,6 +1,7 @@
 """What kernels take: rectangles of Vars, window geometry and the place where results go.
 
-Each class has a twin of the same name and field order in the C++ of `cpu/common.py`.
+Each class has a twin of the same name and field order in C++: below, or for `Sink` in each
+device's `common.py`.
 """
 
 from __future__ import annotations
@@ -72,3 +73,34 @@ class Sink(NamedTuple):
     add: View | None = None
     gate: View | None = None
     bounds: tuple[float, float] = UNBOUNDED
+
+
+OPERANDS = r"""
+typedef int64_t I;
+typedef JTS_STORED S;    // a map's element in memory
+typedef JTS_COMPUTED T;  // and in arithmetic
+
+INLINE I least(I a, I b) { return a < b ? a : b; }
+INLINE I most(I a, I b) { return a > b ? a : b; }
+INLINE I floor_mod(I a, I b) { I r = a % b; return r < 0 ? r + b : r; }
+INLINE I floor_div(I a, I b) { return b == 1 ? a : b == 2 ? a >> 1 : (a - floor_mod(a, b)) / b; }
+INLINE I ceil_div(I a, I b) { return floor_div(a + b - 1, b); }
+INLINE I round_up(I a, I b) { return ceil_div(a, b) * b; }
+
+// Positions in a view are offsets from the start of the whole Var, so that a position in the
+// padding can be named without forming a pointer to it.
+template <class E> struct View {
+    E* data;
+    I size, origin, row, plane, sample, N, C, H, W;
+    View(E* data, I n, I c, I h, I w, I channel, I top, I left, I channels, I height, I width)
+        : data(data), size(n * c * h * w), origin((channel * h + top) * w + left), row(w),
+          plane(h * w), sample(c * h * w), N(n), C(channels), H(height), W(width) {}
+    INLINE I at(I n, I c, I y, I x) const { return origin + n * sample + c * plane + y * row + x; }
+    INLINE bool holds(I y, I x) const {
+        return uint64_t(y) < uint64_t(H) && uint64_t(x) < uint64_t(W);
+    }
+};
+typedef View<S> Map;
+
+struct Window { I kh, kw, sy, sx, dy, dx, top, left; };
+"""

@@ -9,7 +9,8 @@ from __future__ import annotations
 import jittor as jt
 
 from .cpu import weight_grad as cpu
-from .launch import Written, launch
+from .cuda import weight_grad as cuda
+from .launch import Written, launch, on_gpu
 from .operands import View, Window
 
 
@@ -17,4 +18,4 @@ def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: 
     """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
     groups = x.channels // dw.shape[1]
     arguments = (x, dy, groups, window, add, Written(dw), Written(db))
-    launch(cpu.FILTER_GRAD, "filter_grad", x.dtype, *arguments)
+    launch((cuda if on_gpu() else cpu).FILTER_GRAD, "filter_grad", x.dtype, *arguments)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jittor as jt
 
-from ..kernels.launch import FLOATS
+from ..kernels.launch import FLOATS, on_gpu
 from .arguments import geometry
 from .convolution import convolve
 from .max_pool import pool, stock_geometry
@@ -20,7 +20,7 @@ def accelerate(model: Model) -> Model:
 
     The change is in place. Parameters, checkpoint keys and, up to rounding, results stay the same.
     A layer runs its stock code for any call that our kernels do not cover, such as one with
-    `use_cuda` on or with mixed dtypes.
+    mixed dtypes. On a GPU, convolutions that are not depthwise stay with cuDNN.
     """
     retrofit(model, AcceleratedConv)
     retrofit(model, AcceleratedPool)
@@ -28,13 +28,14 @@ def accelerate(model: Model) -> Model:
 
 
 def _covered(x: jt.Var) -> bool:
-    plain = not jt.flags.use_cuda and not jt.flags.amp_reg
+    plain = not jt.flags.amp_reg
     return plain and x.ndim == 4 and str(x.dtype) in FLOATS and min(tuple(x.shape)[1:]) > 0
 
 
 class AcceleratedConv(jt.nn.Conv):
     def execute(self, x: jt.Var) -> jt.Var:
-        if not (_covered(x) and self._fits(x)):
+        for_cudnn = on_gpu() and self.groups != self.in_channels
+        if for_cudnn or not (_covered(x) and self._fits(x)):
             return super().execute(x)
         shape = geometry(x, self.kernel_size, self.stride, self.padding, self.dilation)
         return convolve(x, self.weight, self.bias, self.groups, shape)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import environment, machine
+from . import environment, machine, toolkit
 
 _START = (
     "import jt_stream, jittor as jt; print('started', jt.mkl_ops is not None, bool(jt.has_cuda))"
@@ -99,15 +99,26 @@ def _onednn(loaded: bool | None) -> Finding:
     return Finding("oneDNN", "on" if loaded else "installed; Jittor loads it when it starts")
 
 
+def _obstacle() -> machine.Problem | None:
+    """What keeps Jittor from a GPU that is present."""
+    if os.environ.get("nvcc_path") != "":
+        return None
+    return toolkit.problem(toolkit.find()) or machine.Problem("nvcc_path is empty", "unset it")
+
+
+def why_no_gpu() -> str | None:
+    """The cause and its mend, found without starting Jittor."""
+    if not toolkit.has_gpu():
+        return "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+    problem = _obstacle()
+    return f"{problem.cause}; {problem.mend}" if problem else None
+
+
 def _cuda(loaded: bool) -> Finding:
-    if loaded:
-        return Finding("CUDA", "available to Jittor; jt_stream's own kernels run on the CPU")
-    if not machine.has_gpu():
+    if not toolkit.has_gpu():
         return Finding("CUDA", "no NVIDIA GPU is visible; using the CPU")
-    if problem := machine.cuda_problem():
-        return Finding(
-            "CUDA", f"a GPU is present, but {problem.cause}; using the CPU", problem.mend
-        )
-    if os.environ.get("nvcc_path") == "":
-        return Finding("CUDA", "a GPU is present, but nvcc_path is empty", "unset nvcc_path")
+    if loaded:
+        return Finding("CUDA", "ready; `jt.flags.use_cuda = 1` puts the work on the GPU")
+    if problem := _obstacle():
+        return Finding("CUDA", f"a GPU is present, but {problem.cause}", problem.mend)
     return Finding("CUDA", "a GPU and a toolkit are present; Jittor has not loaded them")

@@ -10,7 +10,7 @@ from importlib.abc import MetaPathFinder
 from pathlib import Path
 from typing import Any
 
-from . import machine
+from . import cuda_home, machine, toolkit
 
 FIRST_START = (
     "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and "
@@ -29,24 +29,43 @@ def prepare() -> None:
         os.environ["python_config_path"] = str(config)
     if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
         os.environ.setdefault("use_mkl", "0")
+    _choose_device()
     # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
     os.environ.setdefault("cache_name", "default")
-    if "nvcc_path" not in os.environ:
-        _choose_device()
     sys.meta_path.insert(0, _Doorman())
 
 
 def _choose_device() -> None:
-    if machine.has_gpu():
-        problem = machine.cuda_problem()
-        if problem is None:
-            return
-        warnings.warn(
-            f"jt_stream: this machine has a GPU, but {problem.cause}, so Jittor will use the CPU. "
-            f'To use the GPU, {problem.mend}. To choose the CPU, set nvcc_path="".',
-            stacklevel=2,
-        )
-    os.environ["nvcc_path"] = ""
+    chosen = os.environ.get("nvcc_path")
+    if chosen is not None:
+        found = toolkit.find() if chosen and not cuda_home.is_ours(chosen) else None
+        if found and found.release >= toolkit.FIRST_ADAPTED:
+            if problem := toolkit.library_problem(found):
+                warnings.warn(f"jt_stream: {problem.cause}; {problem.mend}.", stacklevel=2)
+            _adapt(found)
+    elif not toolkit.has_gpu():
+        os.environ["nvcc_path"] = ""
+    elif not toolkit.jittor_has_its_own():
+        found = toolkit.find()
+        if problem := toolkit.problem(found):
+            warnings.warn(
+                f"jt_stream: this machine has a GPU, but {problem.cause}, so Jittor will use the "
+                f'CPU. To use the GPU, {problem.mend}. To choose the CPU, set nvcc_path="".',
+                stacklevel=2,
+            )
+            os.environ["nvcc_path"] = ""
+            os.environ.setdefault("cache_name", "cpu")  # or it would hide a later CUDA build
+        elif found and found.release >= toolkit.FIRST_ADAPTED:
+            _adapt(found)
+
+
+def _adapt(found: toolkit.Toolkit) -> None:
+    home = cuda_home.build(found)
+    os.environ["nvcc_path"] = str(home / "bin/nvcc")
+    for download in ("use_cutt", "use_cutlass", "use_nccl"):
+        os.environ.setdefault(download, "0")
+    # A CPU build under the same name would hide this one. The subfolder gives it its own lock.
+    os.environ.setdefault("cache_name", f"{home.name}/default")
 
 
 def refuse_if_broken() -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -59,32 +57,6 @@ def python_config_of_base() -> Path | None:
     """The `python3.x-config` of the Python that this virtual environment was made from."""
     path = Path(sysconfig.get_config_var("BINDIR"), f"{PYTHON}-config")
     return path if path.is_file() else None
-
-
-def has_gpu() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
-
-
-def cuda_problem() -> Problem | None:
-    """Why stock Jittor cannot use this machine's CUDA, or None if nothing is known against it."""
-    home = Path(os.environ.get("JITTOR_HOME") or Path.home())
-    if (home / ".cache/jittor/jtcuda").is_dir():
-        return None
-    mend = "install CUDA 11 or 12 with cuDNN 8, or run `python -m jittor_utils.install_cuda`"
-    places = ("nvcc", "/usr/local/cuda/bin/nvcc", "/opt/cuda/bin/nvcc")
-    nvcc = next(filter(None, map(shutil.which, places)), None)
-    if nvcc is None:
-        return Problem("nvcc was not found", mend)
-    release = re.search(r"release (\d+)", output_of(nvcc, "--version"))
-    if release and int(release[1]) > 12:
-        return Problem(f"Jittor does not support CUDA {release[1]} ({nvcc})", mend)
-    toolkit = Path(nvcc).resolve().parent.parent
-    folders = (f"{toolkit}/lib*", f"{toolkit}/targets/*/lib", "/usr/lib*", "/usr/lib/*-linux-gnu")
-    has_cudnn = any(glob.glob(f"{folder}/libcudnn.so.[78]*") for folder in folders)
-    if not has_cudnn and os.environ.get("conv_opt", "0") == "0":
-        return Problem("cuDNN 8 was not found", mend)
-    return None
 
 
 def fatal_problems() -> list[Problem]:

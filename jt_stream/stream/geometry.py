@@ -34,6 +34,10 @@ class Region(NamedTuple):
     columns: Span
 
     @property
+    def corner(self) -> tuple[int, int]:
+        return self.rows.start, self.columns.start
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.rows.size, self.columns.size
 
@@ -62,19 +66,6 @@ class Slide:
         return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))
 
 
-class Stretch(NamedTuple):
-    """Outputs in `target` copy the inputs `first`, `first + step`, ...; step is -1, 0 or 1."""
-
-    target: Span
-    first: int
-    step: int
-
-    @property
-    def source(self) -> Span:
-        last = self.first + self.step * (self.target.size - 1)
-        return Span(min(self.first, last), max(self.first, last) + 1)
-
-
 @dataclass(frozen=True)
 class Border(Slide):
     """Output i is input `i - pad`, reflected at the ends of the map or held there."""
@@ -85,16 +76,15 @@ class Border(Slide):
         first = self.pad if self.reflect else 0  # what output 0 reads, if it is in the border
         return max(stop - self.pad, first + 1) if stop > 0 and self.pad > 0 else stop - self.pad
 
-    def stretches(self, span: Span, size: int) -> list[Stretch]:
-        """The span's parts before, over and after the map."""
-        begin, end = span.clamp(self.pad), span.clamp(self.pad + size)
-        step = -1 if self.reflect else 0
-        parts = (
-            Stretch(Span(span.start, begin), step * (span.start - self.pad), step),
-            Stretch(Span(begin, end), begin - self.pad, 1),
-            Stretch(Span(end, span.stop), size - 1 + step * (end - self.pad - size + 1), step),
-        )
-        return [part for part in parts if part.target.size]
-
     def need(self, span: Span, size: int) -> Span:
-        return hull(part.source for part in self.stretches(span, size))
+        if not span.size:
+            return NOTHING
+        first, last, edge = span.start - self.pad, span.stop - 1 - self.pad, size - 1
+
+        def source(p: int) -> int:
+            nearest = min(max(p, 0), edge)
+            return 2 * nearest - p if self.reflect else nearest
+
+        # The extremes are at the span's ends, or where it turns at an end of the map.
+        read = [source(p) for p in (first, last, 0, edge) if first <= p <= last]
+        return Span(min(read), max(read) + 1)

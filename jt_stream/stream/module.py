@@ -9,7 +9,7 @@ from typing import Any
 import jittor as jt
 import psutil
 
-from ..kernels.launch import in_place_scope
+from ..kernels.launch import in_place_scope, on_gpu
 from ..ops.arguments import Size, integers, pair
 from ..ops.function import trainable
 from .graph import Graph, build_graph
@@ -88,13 +88,19 @@ class Stream(jt.Module):
     def _check_before_work(self, graph: Graph, plan: Plan, source: Source) -> None:
         training = graph.links[-1].learns and not jt.flags.no_grad
         need = plan.peak_bytes if training else plan.output_bytes
-        have = psutil.virtual_memory().total + psutil.swap_memory().total
-        if need > have:
-            raise MemoryError(
-                f"this pass needs about {format_bytes(need)} and the machine has "
-                f"{format_bytes(have)}. Seams shrink with a larger tile and a tile's activations "
-                f"with a smaller one; the output shrinks with the module's stride.\n{plan}"
-            )
+        seams = plan.seam_bytes if training else 0
+        host = psutil.virtual_memory().total + psutil.swap_memory().total
+        budgets = {"machine": (need, host)}
+        if on_gpu() and (card := jt.get_mem_info().total_cuda_ram):
+            budgets = {"machine": (seams, host), "GPU": (need - seams, card)}
+        for place, (wanted, have) in budgets.items():
+            if wanted > have:
+                raise MemoryError(
+                    f"this pass needs about {format_bytes(wanted)} and the {place} has "
+                    f"{format_bytes(have)}. Seams shrink with a larger tile and a tile's "
+                    f"activations with a smaller one; the output shrinks with the module's stride."
+                    f"\n{plan}"
+                )
         parameters = self._module.parameters()
         frozen = not any(map(trainable, parameters)) and (parameters or not source.learns)
         if frozen and not jt.flags.no_grad:

@@ -8,20 +8,17 @@ sinks that `backward` writes to apply that gate and add to what is there.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jittor as jt
-import numpy as np
-from numpy.typing import NDArray
 
-from ..kernels import convolution, max_pool
+from ..kernels import border, convolution, max_pool
 from ..kernels.copy import copy, narrow
 from ..kernels.launch import allocate
 from ..kernels.operands import UNBOUNDED, Pair, Sink, Window
-from .geometry import Border, Region, Slide, Span, Stretch
+from .geometry import Border, Slide, Span
 from .piece import Piece
 
 #: Gives the sink for all that the tile holds of one input, or None if no gradient is wanted there.
@@ -34,23 +31,17 @@ class State:
     def __init__(self, constants: Sequence[jt.Var | None], wanted: Sequence[bool]) -> None:
         self.constants, self.wanted = constants, wanted
         self.filters: convolution.Filters | None = None
-
-    @cached_property
-    def sums(self) -> list[jt.Var]:
-        """One float64 accumulator per constant. A missing bias has one too, which nobody reads."""
-        rows = next(constant.shape[0] for constant in self.constants if constant is not None)
-        sums = [allocate((rows,) if c is None else c.shape, "float64") for c in self.constants]
-        for total in sums:
-            total.data[...] = 0
-        return sums
+        #: The float64 sum of each constant's gradient, from the first tile that adds to it.
+        self.sums: list[jt.Var | None] = [None] * len(constants)
 
     def gradients(self) -> list[jt.Var | None]:
-        return [
-            narrow(self.sums[i], str(c.dtype)).sync(False, False)
-            if wanted and c is not None
-            else None
-            for i, (c, wanted) in enumerate(zip(self.constants, self.wanted, strict=True))
-        ]
+        def gradient(constant: jt.Var, total: jt.Var | None) -> jt.Var:
+            if total is None:
+                return jt.zeros_like(constant)
+            return narrow(total, str(constant.dtype)).sync(False, False)
+
+        parts = zip(self.constants, self.sums, self.wanted, strict=True)
+        return [gradient(constant, total) if wanted else None for constant, total, wanted in parts]
 
 
 class Node:
@@ -149,8 +140,12 @@ class Convolution(WindowNode):
         elif sink := sinks(0):
             self._filters(state).input_grad(grad.view, window, sink)
         if any(state.wanted):
+            started = state.sums[0] is not None
+            if not started:  # a missing bias has a sum too, which nobody reads
+                shape = tuple(state.constants[0].shape)  # type: ignore[union-attr]
+                state.sums = [allocate(shape, "float64"), allocate(shape[:1], "float64")]
             dw, db = state.sums
-            convolution.filter_grad(x.view, grad.view, window, dw, db, add=True)
+            convolution.filter_grad(x.view, grad.view, window, dw, db, add=started)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,24 +185,18 @@ class Average(WindowNode):
     def rules(self) -> tuple[Slide, Slide]:
         return Slide(), Slide()
 
-    def _shares(self, region: Region, rounded: bool) -> NDArray[Any]:
-        w, counts = self.window, []
-        for axis, span in enumerate(region):
-            starts = np.arange(*span) * w.stride[axis] - w.pad[axis]
-            inside = np.minimum(starts + w.kernel[axis], self.size[axis]) - np.maximum(starts, 0)
-            counts.append(np.full(span.size, w.kernel[axis]) if self.counted else inside)
-        return (1 / np.outer(*counts)).astype(np.float32 if rounded else np.float64)
+    def _divide(self, sums: Piece, sink: Sink, at: Pair, rounded: bool) -> None:
+        corner = sums.region.corner
+        border.average(sums.view, corner, self.window, self.size, sink, at, self.counted, rounded)
 
     def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
-        shares = self._shares(out.region, rounded=self.ceil)
-        np.multiply(inputs[0].crop(out.region).array, shares, out=out.array)
+        self._divide(inputs[0].crop(out.region), Sink(out.view), (0, 0), rounded=self.ceil)
 
     def backward(
         self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
     ) -> None:
-        scaled = grad.like()
-        np.multiply(grad.array, self._shares(grad.region, rounded=not self.ceil), out=scaled.array)
-        _pass_on(scaled, inputs[0], sinks(0))
+        if sink := sinks(0):
+            self._divide(grad, sink, inputs[0].position(grad.region), rounded=not self.ceil)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,35 +225,19 @@ class BorderPad(Node):
     def rules(self) -> tuple[Slide, Slide]:
         return self.borders
 
-    def footprint(self, channels: int) -> tuple[int, int]:
-        return 0, channels
-
-    def _parts(self, source: Piece, cell: Piece) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
-        """Up to nine pairs of arrays, source and copy, and the axes along which it is repeated."""
-        stretches: list[list[Stretch]] = [
-            self.borders[a].stretches(cell.region[a], self.size[a]) for a in (0, 1)
-        ]
-        for down, across in itertools.product(*stretches):
-            original = source.crop(Region(down.source, across.source)).array
-            yield (
-                original[:, :, :: down.step or 1, :: across.step or 1],
-                cell.crop(Region(down.target, across.target)).array,
-                tuple(axis for axis, part in ((2, down), (3, across)) if part.step == 0),
-            )
+    def _extend(self, x: Piece, sink: Sink, corners: tuple[Pair, Pair], back: bool) -> None:
+        down, across = self.borders
+        border.extend(x.view, sink, (down.pad, across.pad), self.size, corners, down.reflect, back)
 
     def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
-        for original, target, _ in self._parts(inputs[0], out):
-            target[...] = original
+        (x,) = inputs
+        self._extend(x, Sink(out.view), (x.region.corner, out.region.corner), back=False)
 
     def backward(
         self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
     ) -> None:
         if sink := sinks(0):
-            total = inputs[0].like()
-            total.array[...] = 0
-            for original, target, repeated in self._parts(total, grad):
-                original += target.sum(repeated, keepdims=True) if repeated else target
-            copy(total.view, sink)
+            self._extend(grad, sink, (inputs[0].region.corner, grad.region.corner), back=True)
 
 
 class Concatenation(Node):

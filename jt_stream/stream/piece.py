@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ..kernels.launch import allocate
-from ..kernels.operands import Pair, View
+from ..kernels.copy import copy
+from ..kernels.launch import allocate, on_gpu
+from ..kernels.operands import Pair, Sink, View
 from .geometry import Region
 
 
@@ -37,8 +38,13 @@ class Piece(NamedTuple):
     def crop(self, region: Region) -> Piece:
         return Piece(self.view.crop(*self.position(region), *region.shape), region)
 
+    def zeroed(self) -> Piece:
+        copy(self.view.crop(0, 0, 0, 0), Sink(self.view))
+        return self
+
     @property
     def array(self) -> NDArray[Any]:
         """The same memory, for NumPy to read and write."""
+        assert not on_gpu(), "this would move the whole Var to the host"
         var, first, top, left, channels, height, width = self.view
         return var.data[:, first : first + channels, top : top + height, left : left + width]

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jittor as jt
 
+from ..kernels.border import extend
 from ..kernels.copy import copy
 from ..kernels.launch import allocate
 from ..kernels.operands import Sink, View
+from ..ops.function import cast
 from .nodes import Node, Sinks, State
 from .piece import Piece
 
@@ -77,7 +79,8 @@ class Pointwise(Node):
             view = View.of(result).crop(0, 0, *grad.region.shape)
             copy(view, sink, at=inputs[index].position(grad.region))
         for index, result in zip(trained, grads[len(targets) :], strict=True):
-            state.sums[index].data[...] += result.data
+            total, term = state.sums[index], cast(result, "float64")
+            state.sums[index] = (term if total is None else total + term).sync(False, False)
 
 
 def _whole_var(piece: Piece, repeat: bool = True) -> jt.Var:
@@ -92,7 +95,7 @@ def _whole_var(piece: Piece, repeat: bool = True) -> jt.Var:
         return view.var
     var = allocate(full, view.dtype)
     if repeat and min(shape) == 1:
-        var.data[...] = piece.array
+        extend(view, Sink(View.of(var)), (0, 0), shape, ((0, 0), (0, 0)), reflect=False, back=False)
     else:
         copy(view, Sink(View.of(var)))
     return var

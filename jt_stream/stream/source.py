@@ -69,31 +69,31 @@ class Source:
     def bind(self, var: jt.Var) -> None:
         """Read from this handle on the image Var, which the caller cannot reassign."""
         self.var = None
-        self._image = (cast(var, "float32") if self.dtype == "float16" else var).data
+        self._image = cast(var, "float32") if self.dtype == "float16" else var
 
     def pieces(self, regions: Sequence[Region], dtype: str) -> Generator[Piece, None, None]:
         """The regions, normalised. Each is read on a thread while the caller works on the last."""
         batch, channels = self.shape[:2]
         affine = jt.array(self._affine, "float64")
+        # Asked for anew in each pass: an op between the two may have moved the Var to the GPU.
+        image = self._image.data if isinstance(self._image, jt.Var) else self._image
         with ThreadPoolExecutor(1, "jt_stream-reader") as reader:
-            ahead = reader.submit(self._read, regions[0])
+            ahead = reader.submit(self._read, image, regions[0])
             for index, region in enumerate(regions):
                 pixels = ahead.result()
                 if index + 1 < len(regions):
-                    ahead = reader.submit(self._read, regions[index + 1])
+                    ahead = reader.submit(self._read, image, regions[index + 1])
                 piece = Piece.new(batch, channels, region, dtype)
                 if region.area:
-                    raw = Piece.new(batch, channels, region, pixels.dtype.name)
-                    raw.array[...] = pixels
-                    normalise(View.of(raw.view.var), affine, piece.view)
+                    normalise(View.of(jt.array64(pixels)), affine, piece.view)
                 yield piece
 
-    def _read(self, region: Region) -> NDArray[Any]:
+    def _read(self, image: Any, region: Region) -> NDArray[Any]:
         (top, bottom), (left, right) = region
-        if isinstance(self._image, Image):
-            pixels = self._image.read(top, left, *region.shape)[None]
+        if isinstance(image, Image):
+            pixels = image.read(top, left, *region.shape)[None]
         else:
-            pixels = self._image[:, :, top:bottom, left:right]
+            pixels = image[:, :, top:bottom, left:right]
         pixels = np.ascontiguousarray(pixels, "float32" if self.dtype == "float16" else self.dtype)
         checksum = zlib.crc32(pixels.data) if pixels.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:

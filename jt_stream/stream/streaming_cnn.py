@@ -95,7 +95,7 @@ class StreamingCNN:
             stream = self._stream
         else:
             whole = tuple(image.shape)[-2:]
-            stream = Stream(jt.nn.Identity(), whole, **self._normalisation)
+            stream = Stream(_InDtypeOf(self.stream_module), whole, **self._normalisation)
             with jt.no_grad():
                 normalised = stream(pixels)
             return self.stream_module(normalised.detach())
@@ -104,8 +104,13 @@ class StreamingCNN:
         return stream(pixels)
 
     def forward(self, image: Any, result_on_cpu: bool = False) -> jt.Var:
-        """The module's output, as a leaf to take `jt.grad` of. It is always made on the host."""
+        """The module's output, as a leaf to take `jt.grad` of.
+
+        With `result_on_cpu` it is moved to the host. Jittor moves it back when an op needs it.
+        """
         output = self._run(image)
+        if result_on_cpu:
+            output.data  # noqa: B018  (reading it is how Jittor is asked for the move)
         self._pending = None if jt.flags.no_grad else (image, self._identity(image), output)
         return output.detach()
 
@@ -154,6 +159,16 @@ class StreamingCNN:
         self._set_tile(state.get("tile_shape", ()))
 
 
+class _InDtypeOf(jt.Module):
+    """Streamed, this only normalises, in the dtype of another module's parameters."""
+
+    def __init__(self, module: jt.Module) -> None:
+        self.module = module
+
+    def execute(self, x: jt.Var) -> jt.Var:
+        return x
+
+
 def _accumulate(optimizer: Any, grads: Mapping[int, jt.Var]) -> None:
     """Add gradients, keyed by the id of their parameter, through the optimiser's own `backward`."""
     held = [p for group in optimizer.param_groups for p in group["params"] if trainable(p)]
@@ -161,6 +176,6 @@ def _accumulate(optimizer: Any, grads: Mapping[int, jt.Var]) -> None:
         raise ValueError("the optimizer holds none of the streamed module's trainable parameters")
     # Every `backward` counts as a step for Adam's bias correction; this one continues the last.
     continues, steps = not optimizer._Optimizer__zero_grad, optimizer.n_step
-    optimizer.backward(sum((p * grads.get(id(p), 0)).sum() for p in held))
+    optimizer.backward(sum((p * grads.get(id(p), jt.zeros_like(p))).sum() for p in held))
     if continues:
         optimizer.n_step = steps

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jittor as jt
-from numpy.typing import NDArray
+import numpy as np
 from tqdm.auto import tqdm
 
 from ..kernels.copy import copy
-from ..kernels.launch import in_place_scope
+from ..kernels.launch import allocate, in_place_scope
 from ..kernels.operands import UNBOUNDED, Sink, View
 from ..ops.function import FirstOrder, Grads, cast
 from .geometry import Region, Span
@@ -21,10 +20,8 @@ from .graph import Graph
 from .nodes import State
 from .piece import Piece
 from .plan import Grid, Plan, Tile
+from .seams import Seams
 from .source import Source
-
-#: Strips of maps or of their gradients, by the tile and map that they are for.
-Seams = defaultdict[tuple[Tile, int], list[tuple[Region, NDArray[Any]]]]
 
 PROGRESS_DELAY = 2.0  # seconds before a pass shows its bar
 
@@ -34,7 +31,7 @@ class Sweep(FirstOrder):
 
     def __init__(self, graph: Graph, plan: Plan, source: Source) -> None:
         self.graph, self.links, self.grid, self.source = graph, graph.links, Grid.of(plan), source
-        self.seams: Seams = defaultdict(list)
+        self.seams = Seams()
         self.last_reader = {
             source: index for index, link in enumerate(self.links) for source in link.layer.inputs
         }
@@ -73,26 +70,28 @@ class Sweep(FirstOrder):
 
     def _sweep_back(self, upstream: jt.Var, states: Sequence[State]) -> jt.Var | None:
         output_grad = Piece(View.of(cast(upstream, self.graph.dtype)), self._whole(-1))
-        image_grad = self._new(0, self._whole(0)) if self.links[0].learns else None
-        if image_grad:
-            image_grad.array[...] = 0
-        seam_grads: Seams = defaultdict(list)
+        image_grad = None
+        if self.links[0].learns:
+            image_grad = allocate(self.source.shape, self.graph.dtype)
+            image_grad.data[...] = 0  # on the host from here on
+        scale = np.array(self.source.scale[:, None, None], self.graph.dtype)
+        seam_grads = Seams()
         for tile, pixels in self._tiles("backward", self.grid.tiles()[::-1]):
             pixel_grad = self._differentiate(tile, pixels, states, output_grad, seam_grads)
-            if image_grad and pixel_grad:
-                total = image_grad.crop(pixel_grad.region).array
-                total += pixel_grad.array * self.source.scale.astype(total.dtype)[:, None, None]
-        return image_grad.view.var if image_grad else None
+            if image_grad is not None and pixel_grad:
+                rows, columns = (slice(*span) for span in pixel_grad.region)
+                image_grad.data[:, :, rows, columns] += pixel_grad.view.var.data * scale
+        return image_grad
 
     def _compute(
         self, tile: Tile, pixels: Piece, states: Sequence[State], recomputing: bool
     ) -> tuple[dict[int, Piece], dict[int, Any]]:
         """What the tile holds of each map, and what each node keeps for its backward pass."""
         pieces, kept = {0: pixels}, {}
+        exchange = self.seams.visit(tile, self.keeps_seams)
         for index, (node, layer, _, learns) in enumerate(self.links[1:], 1):
             piece = pieces[index] = self._new(index, self.grid.held(index, tile))
-            for region, values in self.seams.get((tile, index), ()):
-                piece.crop(region).array[...] = values
+            exchange.receive(index, piece, add=False)
             cell = self.grid.cell(index, tile)
             if cell.area:
                 inputs = [pieces[source] for source in layer.inputs]
@@ -101,12 +100,11 @@ class Sweep(FirstOrder):
             if recomputing:
                 continue
             for receiver, region in self.grid.seams_from(index, tile):
-                self.seams[receiver, index].append((region, piece.crop(region).array.copy()))
-            if not self.keeps_seams:
-                self.seams.pop((tile, index), None)
+                exchange.send(receiver, index, piece.crop(region))
             for source in layer.inputs:
                 if self.last_reader[source] == index:
                     pieces.pop(source, None)
+        exchange.finish()
         return pieces, kept
 
     def _differentiate(
@@ -119,6 +117,7 @@ class Sweep(FirstOrder):
     ) -> Piece | None:
         """Add the tile's share to the sums, hand seam gradients on, and return its pixels'."""
         pieces, kept = self._compute(tile, pixels, states, recomputing=True)
+        exchange = seam_grads.visit(tile, keep=False)
         grads: dict[int, Piece] = {}
 
         def sink(index: int) -> Sink | None:
@@ -137,16 +136,15 @@ class Sweep(FirstOrder):
         for index in range(last, 0, -1):
             node, layer, _, _ = self.links[index]
             # Seam gradients were gated by the tile that made them.
-            for region, values in seam_grads.pop((tile, index), ()):
+            if index in exchange.incoming:
                 if index not in grads:
-                    grads[index] = pieces[index].like()
-                    grads[index].array[...] = 0
-                grads[index].crop(region).array[...] += values
+                    grads[index] = pieces[index].like().zeroed()
+                exchange.receive(index, grads[index], add=True)
             del pieces[index]  # its readers have all run
             if (grad := grads.pop(index, None)) is None:
                 continue
             for sender, region in self.grid.seams_into(index, tile):
-                seam_grads[sender, index].append((region, grad.crop(region).array.copy()))
+                exchange.send(sender, index, grad.crop(region))
             cell = self.grid.cell(index, tile)
             if cell.area:
                 node.backward(
@@ -156,6 +154,7 @@ class Sweep(FirstOrder):
                     lambda i, sources=layer.inputs: sink(sources[i]),  # type: ignore[misc]
                     kept.pop(index),
                 )
+        exchange.finish()
         return grads.get(0)
 
     def _states(self) -> list[State]:

@@ -56,7 +56,8 @@ def _reason(error: Exception) -> str:
     if isinstance(error, Refusal):
         return f"it {error}"
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    if "Wrong inputs arguments" in str(error) and "Failed reason" not in str(error):  # bad types
+    reason = str(error).partition("Failed reason")[2]
+    if "Wrong inputs arguments" in str(error) and (not reason or "is_type<" in reason):
         return f"`{frame.line}` uses an operation that has no streaming rule. {UNKNOWN_MEND}"
     return f"{type(error).__name__}: {str(error) or frame.line}"
 

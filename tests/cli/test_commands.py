@@ -52,6 +52,12 @@ def test_a_missing_image_is_one_line(tmp_path):
     assert "gone.svs" in run.stderr and run.stderr.count("\n") == 1
 
 
+def test_a_gpu_that_is_not_there_is_one_line():
+    run = command("demo", "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert run.returncode == 1
+    assert "no NVIDIA GPU is visible" in run.stderr and run.stderr.count("\n") == 1
+
+
 def test_bad_numbers_are_usage_errors(capsys):
     with pytest.raises(SystemExit):
         main(["demo", "--steps", "0"])

@@ -1,7 +1,5 @@
 """The property tests' shapes under AddressSanitizer and UBSan, and at other vector widths."""
 
-from unittest import mock
-
 import jittor as jt
 import numpy as np
 import pytest
@@ -13,8 +11,8 @@ import jt_stream as js
 from jt_stream.kernels import launch
 from jt_stream.kernels.operands import View
 from tests.compare import TOLERANCE, assert_close, small_integers, to_var
-from tests.kernels.rig import Rig
 from tests.ops import test_convolution, test_depthwise, test_max_pool
+from tests.rig.programs import Cpu
 from tests.shapes import DENSE_CHANNELS, SMALL_CASES, cases
 from tests.whole import assert_same, randomise, results
 
@@ -25,8 +23,8 @@ MACHINES = [("float32", None), ("float16", 64), ("float64", 16)]
 @pytest.fixture(scope="module", params=MACHINES, ids=lambda m: f"{m[0]}-{m[1] or 'native'}")
 def machine(request, tmp_path_factory):
     dtype, vector_bytes = request.param
-    rig = Rig(tmp_path_factory.mktemp("rig"), vector_bytes)
-    yield dtype, lambda: mock.patch.object(launch, "execute", rig.execute)
+    rig = Cpu(tmp_path_factory.mktemp("rig"), vector_bytes)
+    yield dtype, rig.installed
     rig.close()
 
 
@@ -93,7 +91,7 @@ def test_the_rig_reports_a_stray_read(tmp_path):
     call = launch.Call(
         "stray", "float32", (View.of(jt.ones((1, 1, 2, 2))), launch.Written(jt.empty(1)))
     )
-    rig = Rig(tmp_path)
+    rig = Cpu(tmp_path)
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
         rig.execute(source, call)
     rig.close()

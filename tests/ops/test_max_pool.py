@@ -25,14 +25,19 @@ def check(case, x, dtype):
         assert_equal(js.ops.max_pool2d(var, *settings), want, "y without indices")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@given(cases(kernels=(1, 2, 2, 3, 3, 5)), st.sampled_from([0, 0, 0.05, 0.7]))
-def test_ties_negative_borders_nan_and_infinity(dtype, case, share):
+def awkward_values(case, share):
+    """Negative and often tied, with a share that is not finite."""
     rng = np.random.default_rng(case.seed)
     x = small_integers(rng, case.batch, 2, *case.size) - 4
     odd = rng.random(x.shape) < share
     x[odd] = rng.choice([np.nan, np.inf, -np.inf], odd.sum(), p=[0.1, 0.05, 0.85])
-    check(case, x, dtype)
+    return x
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@given(cases(kernels=(1, 2, 2, 3, 3, 5)), st.sampled_from([0, 0, 0.05, 0.7]))
+def test_ties_negative_borders_nan_and_infinity(dtype, case, share):
+    check(case, awkward_values(case, share), dtype)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

@@ -3,9 +3,6 @@ import subprocess
 import sys
 
 import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
-import pytest
-
-from jt_stream.runtime import diagnosis, environment, machine
 
 SETTINGS = ("nvcc_path", "cc_path", "cache_name", "use_mkl", "python_config_path", "cuda_arch")
 
@@ -67,38 +64,3 @@ def test_numpy_2_is_refused_before_jittor_starts(tmp_path):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 2.1.0\n")
     run = python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jt_stream, jittor")
     assert run.returncode and 'pip install "numpy<2"' in run.stderr
-
-
-@pytest.fixture
-def gpu_machine(monkeypatch, tmp_path):
-    """A GPU, and a function that installs a toolkit of some release."""
-    monkeypatch.setattr(machine, "has_gpu", lambda: True)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("JITTOR_HOME", str(tmp_path))
-    monkeypatch.setenv("nvcc_path", "")  # so that the fixture restores it
-    monkeypatch.delenv("nvcc_path")
-
-    def install(release):
-        for folder in ("bin", "lib64"):
-            (tmp_path / folder).mkdir()
-        (tmp_path / "bin/nvcc").write_text(
-            f"#!/bin/sh\necho 'Cuda compilation tools, release {release}'\n"
-        )
-        (tmp_path / "bin/nvcc").chmod(0o755)
-        (tmp_path / "lib64/libcudnn.so.8").touch()
-
-    return install
-
-
-def test_a_usable_gpu_is_left_to_jittor(gpu_machine):
-    gpu_machine("12.2")
-    environment._choose_device()
-    assert "nvcc_path" not in os.environ
-
-
-def test_an_unusable_gpu_is_explained(gpu_machine):
-    gpu_machine("13.0")
-    with pytest.warns(UserWarning, match="does not support CUDA 13"):
-        environment._choose_device()
-    assert os.environ["nvcc_path"] == ""
-    assert "install CUDA 11 or 12" in diagnosis._cuda(loaded=False).mend

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import jittor as jt
@@ -40,7 +41,7 @@ def test_forward_and_backward(enabled, module, image):
     net.disable()
     if enabled:
         net.enable()
-    with numpy_layers():
+    with contextlib.nullcontext() if enabled else numpy_layers():
         assert_close(net.forward(image, result_on_cpu=True), output, EXACT)
         assert_same(net.backward(image, upstream), want, EXACT)
 
@@ -64,18 +65,18 @@ def test_backward_uses_the_image_and_weights_it_is_called_with(module, image, rn
 
 
 def test_gradients_join_the_heads_in_one_optimiser_step(module, image):
-    _, upstream, want = whole(module, image)
-    net, gain = js.StreamingCNN(module, TILE), to_var([1.0], "float64")
+    output, upstream, want = whole(module, image)
+    net, gain = js.StreamingCNN(module, TILE), to_var(np.ones((2, 1, 1)), "float64")
     optimizer = jt.optim.SGD([*module.parameters(), gain], 0.5)
     before = {name: to_array(p) for name, p in module.named_parameters()}
     features = net.forward(image)
     loss = (gain * features * upstream).sum()
-    grad, total = jt.grad(loss, features), loss.item()
+    grad = jt.grad(loss, features)
     optimizer.backward(loss)
     net.backward(image, grad, optimizer)
     optimizer.step()
     assert optimizer.n_step == 1
-    assert_close(gain, np.array([1 - 0.5 * total]), EXACT)
+    assert_close(gain, 1 - 0.5 * (output * to_array(upstream)).sum((0, 2, 3))[:, None, None], EXACT)
     for name, p in module.named_parameters():
         assert_close(p, before[name] - 0.5 * want[name], EXACT, name)
 

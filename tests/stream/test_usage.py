@@ -125,8 +125,8 @@ def test_optimiser_steps_with_accumulation(module, image):
     twin, start = copy.deepcopy(module), to_array(module[0].weight)
     with numpy_layers():
         want = train(twin, twin)
-        stream = js.Stream(module, 16)
-        got = train(stream, stream)
+    stream = js.Stream(module, 16)
+    got = train(stream, stream)
     assert_same(got, want, EXACT)
     assert np.abs(got["0.weight"] - start).max() > 1e-3
 
@@ -148,7 +148,7 @@ def test_gradients_are_for_the_values_of_the_forward_pass(module, image):
 def test_an_array_changed_before_the_backward_pass_is_an_error(module, pixels):
     loss = js.Stream(module, 16)(pixels).sum()
     pixels[1, 2, 20, 30] ^= 1
-    with pytest.raises(Exception, match="image changed between the forward and the backward"):
+    with pytest.raises(Exception, match="image changed between the forward and backward"):
         jt.grad(loss, module[0].weight)
 
 

@@ -1,6 +1,8 @@
 """C++ that every CPU kernel starts with: vectors, half types, views and the result's way out."""
 
-COMMON = r"""
+from ..operands import OPERANDS
+
+_TYPES = r"""
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -33,9 +35,9 @@ constexpr int REGISTERS = VECTOR_BYTES == 64 ? 32 : 16;
 
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };
-typedef int64_t I;
-typedef JTS_STORED S;    // a map's element in memory
-typedef JTS_COMPUTED T;  // and in arithmetic
+"""
+
+_COMMON = r"""
 constexpr I L = VECTOR_BYTES / sizeof(T);
 constexpr T INF = std::numeric_limits<T>::infinity();
 typedef std::conditional<sizeof(T) == 4, int32_t, int64_t>::type Lane;
@@ -44,13 +46,6 @@ typedef Lane Lanes __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(L * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(L * 2)));
 typedef float Floats __attribute__((vector_size(L * 4)));
-
-INLINE I least(I a, I b) { return a < b ? a : b; }
-INLINE I most(I a, I b) { return a > b ? a : b; }
-INLINE I floor_mod(I a, I b) { I r = a % b; return r < 0 ? r + b : r; }
-INLINE I floor_div(I a, I b) { return b == 1 ? a : b == 2 ? a >> 1 : (a - floor_mod(a, b)) / b; }
-INLINE I ceil_div(I a, I b) { return floor_div(a + b - 1, b); }
-INLINE I round_up(I a, I b) { return ceil_div(a, b) * b; }
 
 template <class V> INLINE V read(const void* p) { V v; memcpy(&v, p, sizeof v); return v; }
 INLINE Vec splat(T value) { return value - Vec{}; }
@@ -174,18 +169,6 @@ template <class E> struct Scratch {
     operator E*() const { return data; }
 };
 
-// Positions in a view are offsets from the start of the whole Var, so that a position in the
-// padding can be named without forming a pointer to it.
-template <class E> struct View {
-    E* data;
-    I size, origin, row, plane, sample, N, C, H, W;
-    View(E* data, I n, I c, I h, I w, I channel, I top, I left, I channels, I height, I width)
-        : data(data), size(n * c * h * w), origin((channel * h + top) * w + left), row(w),
-          plane(h * w), sample(c * h * w), N(n), C(channels), H(height), W(width) {}
-    INLINE I at(I n, I c, I y, I x) const { return origin + n * sample + c * plane + y * row + x; }
-};
-typedef View<S> Map;
-
 NOINLINE Vec gather(const S* data, I at, I step, I from, I to) {
     S lanes[L] = {};
     for (I i = from; i < to; i++) lanes[i] = data[at + i * step];
@@ -240,8 +223,6 @@ struct Ahead {
         }
     }
 };
-
-struct Window { I kh, kw, sy, sx, dy, dx, top, left; };
 
 // Along one axis, filter element `index` meets source position `output position * step + shift`.
 struct Tap { I index, shift; };
@@ -358,5 +339,22 @@ struct Sink {
     }
 };
 
+// Puts value(n, c, y, x) at every position of the sink. A thread owns one row at a time.
+template <class Value> void each_element(const Sink& sink, const Value value) {
+    const Map& out = sink.out;
+    #pragma omp parallel
+    {
+        const FlushSubnormals flush;
+        Scratch<T> row(round_up(out.W, L));
+        #pragma omp for collapse(3) schedule(static)
+        for (I n = 0; n < out.N; n++) for (I c = 0; c < out.C; c++) for (I y = 0; y < out.H; y++) {
+            for (I x = 0; x < out.W; x++) row[x] = value(n, c, y, x);
+            sink.put(n, c, y, 0, 1, out.W, row, 0);
+        }
+    }
+}
+
 } }
 """
+
+COMMON = _TYPES + OPERANDS + _COMMON

@@ -1,0 +1,223 @@
+"""CUDA that every GPU kernel starts with: the launch, tiles of threads and the result's way out.
+
+A kernel is a struct of its arguments with a `run(block)` method. The text is C++14, for CUDA 11.
+"""
+
+from ..operands import OPERANDS
+
+_TYPES = r"""
+#include <cstdint>
+#include <stdexcept>
+#include <type_traits>
+#include <cuda_runtime.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <mma.h>
+
+#define INLINE __host__ __device__ __forceinline__
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#ifndef JTS_LARGEST_GRID
+#define JTS_LARGEST_GRID 2147483647
+#endif
+
+extern __shared__ __align__(128) unsigned char jts_shared[];
+
+namespace jts { namespace {
+
+typedef __half Half;
+typedef __nv_bfloat16 Brain;
+"""
+
+_COMMON = r"""
+constexpr T INF = __builtin_huge_val();
+constexpr int WARP = 32;
+constexpr I SHARED_BYTES = 48 << 10;  // what every card gives a block without being asked
+// Reductions are cut into about this many blocks: 8 for each of an H100's multiprocessors. The
+// number is the same on every card, so that the sums are too.
+constexpr I BLOCKS_WANTED = 1056;
+
+template <class E> DEVICE E* shared() { return (E*)jts_shared; }
+
+// N neighbouring elements that move in one instruction.
+template <class E, int N> struct alignas(N * sizeof(E)) Pack { E at[N]; };
+
+// Every lane gets the sum over its group of WIDTH lanes. The whole warp must call it.
+template <int WIDTH = WARP> DEVICE T warp_sum(T value) {
+    UNROLL for (int bit = WIDTH / 2; bit; bit /= 2) value += __shfl_xor_sync(~0u, value, bit);
+    return value;
+}
+
+// Division by a number that the host knows, as a multiplication. Exact below 2^31.
+struct Divider {
+    I by;
+    uint32_t factor = 0;
+    int shift = 31;
+    Divider(I divisor) : by(most(divisor, 1)) {
+        if (by >> 31) return;
+        while ((I(1) << (shift - 31)) < by) shift++;
+        factor = ((uint64_t(1) << shift) + by - 1) / by;
+    }
+    DEVICE int quotient(int n) const { return uint64_t(uint32_t(n)) * factor >> shift; }
+    // Leaves the quotient in n, which may be any size, and returns the remainder.
+    DEVICE I take(I& n) const {
+        const I whole = n >> 31 ? n / by : quotient(n), rest = n - whole * by;
+        n = whole;
+        return rest;
+    }
+};
+
+// RESIDENT blocks of THREADS threads are to fit on a multiprocessor, which limits their registers.
+template <class Kernel> __global__ void __launch_bounds__(Kernel::THREADS, Kernel::RESIDENT)
+run_blocks(const Kernel kernel, I first) { kernel.run(first + blockIdx.x); }
+
+template <class Kernel>
+void launch(Kernel kernel, I blocks, I shared_bytes = 0, int threads = Kernel::THREADS) {
+    for (I first = 0; first < blocks; first += JTS_LARGEST_GRID) {
+        void* arguments[] = {&kernel, &first};
+        const dim3 grid(least(blocks - first, JTS_LARGEST_GRID));
+        const cudaError_t error =
+            cudaLaunchKernel(run_blocks<Kernel>, grid, dim3(threads), arguments, shared_bytes, 0);
+        if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+    }
+}
+
+// Whoever embeds this source supplies device memory, which is reused in the order of the stream.
+void* borrow(size_t bytes, size_t& ticket);
+void give_back(void* memory, size_t bytes, size_t ticket);
+
+struct Scratch {
+    size_t bytes, ticket = 0;
+    T* data;
+    explicit Scratch(I count) : bytes(count * sizeof(T)), data((T*)borrow(bytes, ticket)) {}
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { give_back(data, bytes, ticket); }
+};
+
+// The threads of a block: `across` x `down` on each of `planes` planes, all powers of two.
+struct Shape {
+    int across, down, planes;
+    INLINE int group() const { return across * down; }
+    INLINE int threads() const { return group() * planes; }
+};
+
+// Planes of H x W, cut into tiles of which each thread owns RY x RX elements.
+template <int RY, int RX> struct Tiling {
+    Shape shape;
+    Divider across, group, strips, bands;
+    I planes, count;
+    Tiling(Shape s, I planes, I H, I W)
+        : shape(s), across(s.across), group(s.group()), strips(ceil_div(W, s.across * RX)),
+          bands(ceil_div(H, s.down * RY)), planes(planes),
+          count(H && W ? strips.by * bands.by * ceil_div(planes, s.planes) : 0) {}
+
+    // The calling thread's place in its block: its group, its number there, and that as (ty, tx).
+    struct Thread { int slot, rank, ty, tx; };
+    DEVICE Thread thread() const {
+        const int slot = group.quotient(threadIdx.x), rank = threadIdx.x - slot * shape.group();
+        const int ty = across.quotient(rank);
+        return {slot, rank, ty, rank - ty * shape.across};
+    }
+    // The corner of a group's tile. Its plane may lie past the last.
+    struct Corner { I plane, y, x; };
+    DEVICE Corner corner(I tile, int slot) const {
+        const I x = strips.take(tile) * (shape.across * RX);
+        const I y = bands.take(tile) * (shape.down * RY);
+        return {tile * shape.planes + slot, y, x};
+    }
+};
+
+// The tiling of at most 256 threads that handles the fewest elements, overhang included.
+// `work(shape)` is what one group handles, and `bytes(shape)` the shared memory that it takes.
+template <int RY, int RX, class Work, class Bytes>
+Tiling<RY, RX> best_tiling(I planes, I H, I W, Work work, Bytes bytes) {
+    Shape best = {};
+    double lowest = INF;
+    for (int across = 256; across; across /= 2)
+        for (int down = 256 / across; down; down /= 2)
+            for (int threads = 256; threads >= most(WARP, across * down); threads /= 2) {
+                const Shape s = {across, down, threads / (across * down)};
+                if (bytes(s) * s.planes > SHARED_BYTES) continue;
+                const double tiles = double(ceil_div(H, down * RY)) * ceil_div(W, across * RX);
+                // Blocks of one or two warps cannot fill a multiprocessor.
+                const double cost =
+                    tiles * round_up(planes, s.planes) * work(s) * (1 + 16. / threads);
+                if (cost < lowest) best = s, lowest = cost;
+            }
+    if (!best.across) throw std::runtime_error("no tile fits in shared memory");
+    return {best, planes, H, W};
+}
+
+struct Sink {
+    Map out;
+    const T* bias;
+    Map add, gate;
+    T low, high;
+    I has_bias, has_add, has_gate;
+
+    DEVICE T bias_of(I c) const { return has_bias ? bias[c] : 0; }
+    // For a value that has its bias. NaN passes a clamp.
+    DEVICE T finish(T v, S addend, S gating) const {
+        v += T(addend);
+        if (has_gate) return T(gating) <= low || T(gating) >= high ? 0 : v;
+        v = low > v ? low : v;
+        return high < v ? high : v;
+    }
+    DEVICE void put_at(I at, I add_at, I gate_at, T v) const {
+        out.data[at] =
+            S(finish(v, has_add ? add.data[add_at] : S(), has_gate ? gate.data[gate_at] : S()));
+    }
+    DEVICE void put(I n, I c, I y, I x, T v) const {
+        put_at(out.at(n, c, y, x), add.at(n, c, y, x), gate.at(n, c, y, x), v + bias_of(c));
+    }
+};
+
+// A thread owns up to four elements of one column, so a warp writes whole rows.
+template <class Value> struct EachElement {
+    static constexpr int THREADS = 256, RESIDENT = 2;
+    Value value;
+    Sink sink;
+    Tiling<4, 1> tiling;
+    Divider channels;
+    DEVICE void run(I block) const {
+        const auto t = tiling.thread();
+        const auto corner = tiling.corner(block, t.slot);
+        const I top = corner.y + t.ty * 4, x = corner.x + t.tx;
+        if (corner.plane >= tiling.planes || x >= sink.out.W) return;
+        I n = corner.plane;
+        const I c = channels.take(n);
+        T values[4];  // all are read before any is stored, so that the loads overlap
+        UNROLL for (int r = 0; r < 4; r++)
+            if (top + r < sink.out.H) values[r] = value(n, c, top + r, x);
+        UNROLL for (int r = 0; r < 4; r++)
+            if (top + r < sink.out.H) sink.put(n, c, top + r, x, values[r]);
+    }
+};
+
+// Puts value(n, c, y, x) at every position of the sink.
+template <class Value> void each_element(const Sink& sink, Value value) {
+    const Map& out = sink.out;
+    // A row costs 8 elements more than it holds, for the partly used sectors at its ends.
+    const auto tiling = best_tiling<4, 1>(
+        out.N * out.C, out.H, out.W, [](Shape s) { return s.down * (s.across + 8); },
+        [](Shape) { return 0; });
+    launch(EachElement<Value>{value, sink, tiling, out.C}, tiling.count, 0, tiling.shape.threads());
+}
+
+} }
+"""
+
+COMMON = _TYPES + OPERANDS + _COMMON
+
+JITTOR_MEMORY = r"""
+#include "executor.h"
+namespace jts { namespace {
+void* borrow(size_t bytes, size_t& ticket) {
+    return jittor::exe.temp_allocator->alloc(bytes, ticket);
+}
+void give_back(void* memory, size_t bytes, size_t ticket) {
+    jittor::exe.temp_allocator->free(memory, bytes, ticket);
+}
+} }
+"""

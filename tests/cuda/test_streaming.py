@@ -1,0 +1,64 @@
+"""`Stream` and `accelerate` on their CUDA path, against whole-image runs on the CPU."""
+
+import jittor as jt
+import numpy as np
+import pytest
+from jittor import models, nn
+
+import jt_stream as js
+from tests.compare import TOLERANCE, to_var
+from tests.whole import assert_same, numpy_layers, randomise, results
+
+
+def every_kind_of_node():
+    return nn.Sequential(
+        nn.ReflectionPad2d(2),
+        nn.Conv(3, 4, 5, 2),
+        nn.ReLU(),
+        nn.Pool(3, 2, 1),
+        models.resnet.BasicBlock(4, 4),
+        lambda x: jt.concat([x, nn.relu6(x)], 1),
+        nn.ZeroPad2d((1, 0, 0, 2)),
+        nn.Conv(8, 8, 3, 2, 1, groups=8),
+        nn.PReLU(8),
+        nn.ReplicationPad2d(1),
+        nn.AvgPool2d(3, 2, ceil_mode=True),
+    )
+
+
+@pytest.mark.parametrize("tile", [(16, 48), 100])
+def test_every_kind_of_node(on_cuda, tile, rng):
+    module = randomise(js.freeze_norm_stats(every_kind_of_node()), rng)
+    image = to_var(rng.normal(size=(2, 3, 45, 70)), "float64")
+    with numpy_layers():
+        want = results(module, module, image)
+    with on_cuda(), jt.flag_scope(no_fuse=1):
+        got = results(js.Stream(module, tile), module, image)
+    assert_same(got, want, TOLERANCE["float64"])
+
+
+def small_network(rng):
+    layers = nn.Conv(3, 4, 3, 2, 1), nn.Conv(4, 4, 3, 1, 1, groups=4), nn.Pool(3, 2, 1)
+    return randomise(nn.Sequential(*layers), rng, "float32")
+
+
+def test_uint8_is_normalised_on_the_device(on_cuda, rng):
+    module, pixels = small_network(rng), rng.integers(0, 256, (1, 3, 40, 61), np.uint8)
+    mean, std = np.array([0.4, 0.5, 0.6]), 0.25
+    normalised = (pixels / 255 - mean[:, None, None]) / std
+    with numpy_layers():
+        want = results(module, module, to_var(normalised, "float64").stop_grad())
+    with on_cuda():
+        stream = js.Stream(module, 24, mean=mean, std=std)
+        got, again = (results(stream, module, pixels) for _ in range(2))
+    assert_same(got, want, TOLERANCE["float32"])
+    np.testing.assert_equal(again, got)
+
+
+def test_accelerate(on_cuda, rng):
+    module = nn.Sequential(small_network(rng)[1:])
+    image = to_var(rng.normal(size=(2, 4, 20, 31)), "float32")
+    with numpy_layers():
+        want = results(module, module, image)
+    with on_cuda():
+        assert_same(results(js.accelerate(module), module, image), want, TOLERANCE["float32"])

@@ -1,0 +1,87 @@
+"""The compiled forms of the CUDA kernels."""
+
+from collections import defaultdict
+from unittest import mock
+
+import jittor as jt
+
+from jt_stream.kernels import border, convolution, copy, launch, max_pool
+from jt_stream.kernels.operands import Sink, View, Window
+
+#: The depthwise filters that the benchmarks time, as (kernel, stride).
+TUNED = [
+    ((3, 3), (1, 1)),
+    ((3, 3), (2, 2)),
+    ((5, 5), (1, 1)),
+    ((5, 5), (2, 2)),
+    ((7, 7), (1, 1)),
+    ((13, 13), (1, 1)),
+    ((31, 31), (1, 1)),
+    ((1, 11), (1, 1)),
+]
+#: Even sizes, a single tap, unequal strides, and the most shared memory that any form takes.
+AWKWARD = [((4, 2), (2, 1)), ((1, 1), (2, 2)), ((15, 15), (2, 2))]
+
+
+def _launch_all(dtype):
+    def view(kind=dtype):
+        return View.of(jt.empty((1, 2, 4, 4), kind))
+
+    x, sink, computed = view(), Sink(view()), launch.FLOATS[dtype][1]
+    windows = [(Window(*form), 1) for form in TUNED + AWKWARD]
+    for window, ins in (*windows, (Window((3, 3), (3, 3)), 1), (Window((3, 3)), 2)):
+        shape = (2, ins, *window.kernel)
+        filters = convolution.Filters(jt.empty(shape, computed), 2 // ins, window)
+        filters.forward(x, window, sink)
+        filters.input_grad(x, window, sink)
+        sums = jt.empty(shape, "float64"), jt.empty(2, "float64")
+        convolution.filter_grad(x, x, window, *sums, add=False)
+    for index in ("int32", "int64"):
+        max_pool.forward(x, window, sink, view(index).var, True)
+        max_pool.input_grad(x, view(index).var, window, sink)
+    copy.narrow(sums[0], dtype)
+    if dtype == computed:  # the rest serve Stream alone
+        copy.copy(x, sink)
+        copy.unpack(x.var, 0, sink)
+        for pixel in ("uint8", "uint16", "float32", "float64"):
+            copy.normalise(view(pixel), sums[0], x)
+        border.extend(x, sink, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
+        border.average(x, (0, 0), window, (4, 4), sink, (0, 0), False, False)
+
+
+def all_in_one(dtype):
+    """A source with every kernel in it, since nvcc spends seconds on Jittor's headers per op."""
+    calls = defaultdict(list)
+    with (
+        mock.patch.object(launch, "_cuda_is_on", return_value=True),
+        mock.patch.object(
+            launch, "execute", lambda text, call: calls[text].append(call.expression)
+        ),
+    ):
+        _launch_all(dtype)
+    parts = [
+        f"namespace part{i} {{ {source}\n"
+        "void all(void* const* reads, void* const* writes, const double* numbers) {\n"
+        f"{';'.join(expressions)}; }} }}\n"
+        for i, (source, expressions) in enumerate(calls.items())
+    ]
+    uses = "".join(f"part{i}::all(buffers, buffers, numbers); " for i in range(len(parts)))
+    return "".join(parts) + (
+        "void none(void* const* buffers, const double* numbers) { " + uses + "}\n"
+        "void keep(const T*, I never, double* numbers) {\n"
+        "if (never) none((void**)numbers, numbers); }"
+    )
+
+
+def compile_in_parallel():
+    """Put every kernel in one lazy graph, which Jittor compiles on all cores and then runs."""
+    results, execute = [], launch.execute
+
+    def keep(source, call):
+        execute(source, call)
+        results.append(call.writes[0].clone())
+
+    with mock.patch.object(launch, "execute", keep):
+        for dtype in launch.FLOATS:
+            _launch_all(dtype)
+    jt.sync(results, True)

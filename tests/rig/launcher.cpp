@@ -1,0 +1,100 @@
+// Follows a kernel's translation unit, and runs it on buffers that arrive on standard input.
+// Every buffer is a block of its own that ends where the data ends.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+int rig_backwards;  // the order of threads and blocks on the host
+
+#ifdef RIG_CUDA
+static void check(cudaError_t error) {
+    if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+}
+static char* take(size_t bytes) {
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes));
+    return (char*)memory;
+}
+static void drop(void* memory) { check(cudaFree(memory)); }
+static void move(void* to, const void* from, size_t bytes) {
+    check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
+}
+
+// A request's scratch is made once, so that timed repeats do not allocate.
+static char* scratch;
+namespace jts { namespace {
+void* borrow(size_t bytes, size_t&) {
+    if (!scratch) check(cudaMemset(scratch = take(bytes), 0xff, bytes));
+    return scratch;
+}
+void give_back(void*, size_t, size_t) {}
+} }
+#else
+static char* take(size_t bytes) { return (char*)malloc(bytes); }
+static void drop(void* memory) { free(memory); }
+static void move(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
+#endif
+
+static size_t number() {
+    size_t value;
+    if (fread(&value, sizeof value, 1, stdin) != 1) exit(0);
+    return value;
+}
+static std::vector<char> bytes() {
+    std::vector<char> data(number());
+    if (data.size() && fread(data.data(), data.size(), 1, stdin) != 1) exit(1);
+    return data;
+}
+
+struct Buffers {
+    std::vector<void*> blocks, starts;
+    std::vector<size_t> sizes;
+    Buffers() {
+        for (size_t count = number(); count--;) {
+            const size_t skew = number();
+            const std::vector<char> data = bytes();
+            char* block = take(skew + data.size());
+            if (data.size()) move(block + skew, data.data(), data.size());
+            blocks.push_back(block), starts.push_back(block + skew), sizes.push_back(data.size());
+        }
+    }
+    ~Buffers() {
+        for (void* block : blocks) drop(block);
+    }
+};
+
+int main() try {
+    for (;;) {
+        rig_backwards = number();
+        const size_t repeats = number();
+        const std::vector<char> numbers = bytes();
+        const Buffers reads, writes;
+        const auto run = [&] {
+            jts::run(reads.starts.data(), writes.starts.data(), (const double*)numbers.data());
+        };
+        run();
+        for (size_t i = 0; i < writes.sizes.size(); i++) {
+            std::vector<char> result(writes.sizes[i]);
+            move(result.data(), writes.starts[i], result.size());
+            fwrite(result.data(), 1, result.size(), stdout);
+        }
+        float milliseconds = 0;  // of the repeats together; only a card gives a time
+#ifdef __CUDACC__
+        cudaEvent_t start, stop;
+        check(cudaEventCreate(&start)), check(cudaEventCreate(&stop));
+        check(cudaEventRecord(start));
+        for (size_t i = 0; i < repeats; i++) run();
+        check(cudaEventRecord(stop)), check(cudaEventSynchronize(stop));
+        check(cudaEventElapsedTime(&milliseconds, start, stop));
+        check(cudaEventDestroy(start)), check(cudaEventDestroy(stop));
+#endif
+#ifdef RIG_CUDA
+        drop(scratch), scratch = nullptr;
+#endif
+        fwrite(&milliseconds, sizeof milliseconds, 1, stdout);
+        fflush(stdout);
+    }
+} catch (const std::exception& error) {  // Jittor ends a process whose child dies of a signal
+    fprintf(stderr, "%s\n", error.what());
+    return 1;
+}
