@@ -123,6 +123,7 @@ def test_optimiser_steps_with_accumulation(module, image):
         return {name: to_array(p) for name, p in model.named_parameters()}
 
     twin, start = copy.deepcopy(module), to_array(module[0].weight)
+    twin[1].running_mean.stop_grad(), twin[1].running_var.stop_grad()  # a copy forgets this
     with numpy_layers():
         want = train(twin, twin)
     stream = js.Stream(module, 16)
@@ -184,7 +185,8 @@ def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, imag
 
     def run(self):
         output = stock(self)
-        kept.append(sum(values.nbytes for strips in self.seams.values() for _, values in strips))
+        waiting = [strips for maps in self.seams.waiting.values() for strips in maps.values()]
+        kept.append(sum(strip.values.nbytes for strips in waiting for strip in strips))
         return output
 
     with mock.patch.object(sweep.Sweep, "run", run):
