@@ -1,5 +1,7 @@
 """The one place that calls `jt.code`.
 
+Jittor defines `code` as a macro, so kernel text cannot use that name.
+
 A kernel is a C++ function, which on a GPU launches CUDA. Its Python arguments become C++ arguments
 by type, and all numbers travel as run-time data, so no new shape starts the compiler.
 """

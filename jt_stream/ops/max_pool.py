@@ -40,11 +40,6 @@ def stock_geometry(layer: jt.nn.Pool, x: jt.Var) -> Geometry:
 
 def pool(x: jt.Var, geometry: Geometry, return_indices: bool) -> jt.Var | tuple[jt.Var, jt.Var]:
     """Max-pooling of checked arguments."""
-    if geometry.window.extent(0) * x.shape[3] + geometry.window.extent(1) >= 2**31:
-        raise ValueError(
-            f"kernel_size {geometry.window.kernel} at dilation {geometry.window.dilation} spans "
-            f"2**31 elements or more of a map {x.shape[3]} wide; pool it in two steps"
-        )
     y, indices = _MaxPool(geometry, return_indices)(x)
     return (y, indices.stop_grad()) if return_indices else y
 
@@ -56,16 +51,17 @@ class _MaxPool(FirstOrder):
     def execute(self, x: jt.Var) -> tuple[jt.Var, jt.Var | None]:
         self.shape, self.dtype = tuple(x.shape), x.dtype
         y = jt.empty([*self.shape[:2], *self.size], x.dtype)
-        indexed = self.return_indices or self.wanted[0]
-        dtype = max_pool.index_dtype(*self.shape[2:])
-        self.indices = jt.empty(y.shape if indexed else [1, 1, 1, 1], dtype)
+        coded = self.return_indices or self.wanted[0]
+        self.codes = jt.empty(y.shape if coded else [1, 1, 1, 1], max_pool.code_dtype(self.window))
         if y.numel():
-            max_pool.forward(View.of(x), self.window, Sink(View.of(y)), self.indices, indexed)
-        return y, self.indices if self.return_indices else None
+            max_pool.forward(View.of(x), self.window, Sink(View.of(y)), self.codes, coded)
+        if not self.return_indices:
+            return y, None
+        return y, max_pool.locate(self.codes, self.window, (x.shape[2], x.shape[3]))
 
     def backward(self, upstream: jt.Var) -> Grads:
         dx = jt.empty(self.shape, self.dtype)
         if dx.numel():
             dy = View.of(cast(upstream, self.dtype))
-            max_pool.input_grad(dy, self.indices, self.window, Sink(View.of(dx)))
+            max_pool.input_grad(dy, self.codes, self.window, Sink(View.of(dx)))
         return [dx]

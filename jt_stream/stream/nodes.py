@@ -151,14 +151,14 @@ class Convolution(WindowNode):
 @dataclass(frozen=True, eq=False)
 class MaxPool(WindowNode):
     def footprint(self, channels: int) -> tuple[int, int]:
-        return channels, 0
+        return -(-channels // 4), 0  # a byte for each winner
 
     def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> jt.Var:
         (x,) = inputs
         shape = (x.view.var.shape[0], x.view.channels, *out.region.shape) if keep else (1, 1, 1, 1)
-        indices = allocate(shape, max_pool.index_dtype(*x.region.shape))
-        max_pool.forward(x.view, self.between(x, out), Sink(out.view), indices, keep)
-        return indices
+        codes = allocate(shape, max_pool.code_dtype(self.window))
+        max_pool.forward(x.view, self.between(x, out), Sink(out.view), codes, keep)
+        return codes
 
     def backward(
         self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any

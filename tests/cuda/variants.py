@@ -36,9 +36,10 @@ def _launch_all(dtype):
         filters.input_grad(x, window, sink)
         sums = jt.empty(shape, "float64"), jt.empty(2, "float64")
         convolution.filter_grad(x, x, window, *sums, add=False)
-    for index in ("int32", "int64"):
-        max_pool.forward(x, window, sink, view(index).var, True)
-        max_pool.input_grad(x, view(index).var, window, sink)
+    for code in ("uint8", "int32"):
+        max_pool.forward(x, window, sink, view(code).var, True)
+        max_pool.input_grad(x, view(code).var, window, sink)
+        max_pool.locate(view(code).var, window, (4, 4))
     copy.narrow(sums[0], dtype)
     if dtype == computed:  # the rest serve Stream alone
         copy.copy(x, sink)

@@ -58,7 +58,7 @@ def test_dense(machine, case, channels):
 
 
 @settings(max_examples=60)
-@given(cases(kernels=(1, 2, 3, 5)))
+@given(cases(kernels=(1, 2, 3, 5)) | test_max_pool.COMMON_CASES)
 def test_pool(machine, case):
     dtype, sanitised = machine
     with sanitised():

@@ -40,6 +40,23 @@ def test_ties_negative_borders_nan_and_infinity(dtype, case, share):
     check(case, awkward_values(case, share), dtype)
 
 
+#: The windows that have code of their own, as (kernel, stride).
+COMMON = st.sampled_from([((2, 2), (2, 2)), ((3, 3), (2, 2)), ((3, 3), (1, 1)), ((4, 3), (3, 2))])
+COMMON_CASES = COMMON.flatmap(lambda window: cases(window=window))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@given(COMMON_CASES, st.sampled_from([0, 0, 0, 0.01]))
+def test_common_windows(dtype, case, share):
+    check(case, awkward_values(case._replace(batch=3), share), dtype)
+
+
+@pytest.mark.parametrize("kernel", [(16, 16), (17, 16)])
+def test_either_side_of_the_most_taps_that_a_byte_can_name(kernel):
+    case = Case(1, (40, 41), kernel, (2, 3), ((1, 0), (0, 1)), (1, 1), 0)
+    check(case, np.arange(40 * 41, dtype=float).reshape(1, 1, 40, 41), "float32")
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_a_map_of_many_blocks_in_every_dtype(dtype, rng):
     case = Case(2, (150, 1300), (3, 3), (2, 2), ((1, 1), (1, 1)), (1, 1), 0)

@@ -127,7 +127,8 @@ def test_optimiser_steps_with_accumulation(module, image):
     with numpy_layers():
         want = train(twin, twin)
     stream = js.Stream(module, 16)
-    got = train(stream, stream)
+    with jt.flag_scope(no_fuse=1):  # as above: the optimiser's float32 constants round alike
+        got = train(stream, stream)
     assert_same(got, want, EXACT)
     assert np.abs(got["0.weight"] - start).max() > 1e-3
 

@@ -72,6 +72,9 @@ INLINE Vec shuffle(Vec a, Vec b, Lanes pick) {
 #endif
 }
 
+// Lane i of the result is lane i + by, round the end.
+INLINE Vec rotate(Vec v, I by) { return shuffle(v, v, lane_numbers() + Lane(by)); }
+
 // Keeps a value in a register; otherwise the compiler reloads it for every multiply-add.
 INLINE Vec pinned(Vec v) {
 #if defined(__x86_64__) && !defined(JTS_VECTOR_BYTES)
@@ -124,39 +127,57 @@ INLINE void store(Half* p, Vec v) {
     Shorts packed = __builtin_convertvector(half | (bits >> 16 & 0x8000), Shorts);
     memcpy(p, &packed, sizeof packed);
 }
-// Stores the first count < L lanes.
-INLINE void store_some(S* p, Vec v, I count) {
+// To an aligned address, without first reading the cache line or keeping it.
+#if defined(__AVX__) && !defined(JTS_VECTOR_BYTES)
+constexpr bool CAN_STREAM = std::is_same<S, T>::value;
+INLINE void stream(S* p, Vec v) { asm("vmovntps %1, %0" : "=m"(*(Vec*)p) : "v"(v)); }
+#else
+constexpr bool CAN_STREAM = false;
+INLINE void stream(S* p, Vec v) { store(p, v); }
+#endif
+// Stores `count` < L lanes, from lane `first` on, where a whole vector would put them.
+INLINE void store_some(S* p, Vec v, I count, I first = 0) {
+#if defined(__AVX512F__) && !defined(JTS_VECTOR_BYTES) && !defined(__SANITIZE_ADDRESS__)
+    typedef float Sixteen __attribute__((vector_size(64)));
+    if (std::is_same<S, float>::value)
+        return __builtin_ia32_storeups512_mask((float*)p, (Sixteen)v, ((1 << count) - 1) << first);
+#endif
     S all[L];
     store(all, v);
-    const S* from = all;
     UNROLL for (I part = L / 2; part; part /= 2)
-        if (count & part) { memcpy(p, from, part * sizeof(S)); p += part; from += part; }
+        if (count & part) memcpy(p + first, all + first, part * sizeof(S)), first += part;
 }
-// p[0], p[2], ...; reads 2 L elements.
-INLINE Vec load_even(const S* p) {
+// p[odd], p[odd + 2], ...; reads the 2 L elements from p.
+INLINE Vec load_alternate(const S* p, int odd = 0) {
     const Lanes n = lane_numbers();
-    if (L != 8 || sizeof(T) != 4) return shuffle(load(p), load(p + L), n * 2);
+    if (L != 8 || sizeof(T) != 4) return shuffle(load(p), load(p + L), n * 2 + odd);
     // In two steps, of which only one crosses the halves of an AVX register.
-    const Vec mixed = pinned(shuffle(load(p), load(p + L), (n & 4) + (n & 1) * 2 + (n & 2) * 4));
+    const Lanes within_halves = (n & 4) + (n & 1) * 2 + (n & 2) * 4 + odd;
+    const Vec mixed = pinned(shuffle(load(p), load(p + L), within_halves));
     return shuffle(mixed, mixed, (n & 1) + (n & 2) * 2 + (n & 4) / 2);
 }
 
-// Loading Jittor's ops leaves some threads flushing subnormals to zero and others not. Every thread
-// of ours flushes them while it holds one of these, so results do not depend on who computes them.
-struct FlushSubnormals {
+// Every thread of ours holds one of these while it works. Loading Jittor's ops leaves some threads
+// flushing subnormals to zero and others not; ours all do, so results do not depend on who computes
+// them. At the end, what the thread streamed becomes visible to the others.
+struct AtWork {
 #if defined(__x86_64__)
     const unsigned before = __builtin_ia32_stmxcsr();
-    FlushSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
-    ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before); }
+    AtWork() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~AtWork() { __builtin_ia32_sfence(), __builtin_ia32_ldmxcsr(before); }
 #elif defined(__aarch64__)
     uint64_t before;
-    FlushSubnormals() {
+    AtWork() {
         asm volatile("mrs %0, fpcr" : "=r"(before));
         asm volatile("msr fpcr, %0" : : "r"(before | 1 << 24));
     }
-    ~FlushSubnormals() { asm volatile("msr fpcr, %0" : : "r"(before)); }
+    ~AtWork() { asm volatile("msr fpcr, %0" : : "r"(before)); }
 #endif
 };
+
+// Tasks are handed out in this many at a time: runs long enough to prefetch along, and short enough
+// that a core which is slowed by a neighbour does not hold the others up.
+inline I batch_of(I tasks) { return ceil_div(tasks, 16 * omp_get_max_threads()); }
 
 // Memory that lives as long as one kernel call, aligned to a cache line.
 template <class E> struct Scratch {
@@ -178,8 +199,12 @@ NOINLINE Vec gather(const S* data, I at, I step, I from, I to) {
 // are read wherever that stays inside the Var.
 INLINE Vec fetch(const Map& map, I at, I step, I from, I to) {
     if (step <= 2 && at >= 0 && at + L * step <= map.size)
-        return step == 1 ? load(map.data + at) : load_even(map.data + at);
+        return step == 1 ? load(map.data + at) : load_alternate(map.data + at);
     return gather(map.data, at, step, from, to);
+}
+
+template <class E> INLINE void ask_for(const E* data, I at, I bytes_ahead = 0) {
+    __builtin_prefetch((const void*)(uintptr_t(data) + at * sizeof(E) + bytes_ahead), 0, 2);
 }
 
 // Asks for memory that will be needed next, a few cache lines per step of the arithmetic, so that
@@ -251,6 +276,11 @@ struct Sink {
     T low, high;
     I has_bias, has_add, has_gate;
 
+    // An output this large leaves the cache before it is read. On 2 Zen 4 cores, a copy of 64 MB
+    // runs at 50 GB/s streamed and 32 GB/s otherwise.
+    INLINE bool streams() const {
+        return CAN_STREAM && !has_add && out.size * sizeof(S) >= 16 << 20 && out.W >= 128;
+    }
     INLINE void look_at(Ahead& ahead, I n, I c, I y, I x, I rows, I columns) const {
         each_map([&](const Map& map) { ahead.add(map, map.at(n, c, y, x), rows, columns); });
     }
@@ -258,7 +288,7 @@ struct Sink {
         each_map([&](const Map& map) { ahead.add_planes(map, n, c); });
     }
     template <class Visit> INLINE void each_map(Visit visit) const {
-        visit(out);
+        if (!streams()) visit(out);
         if (has_add && add.data != out.data) visit(add);
         if (has_gate) visit(gate);
     }
@@ -315,14 +345,26 @@ struct Sink {
         const Finish<WORK> finish(*this, c);
         const S *adds = add.data, *gates = gate.data;
         S* const outs = out.data;
-        const I down = out.row;
+        const I down = out.row, line = 64 / sizeof(S);
+        const bool streaming = streams() && count >= 4 * line;
         I at = out.at(n, c, y, x), add_at = add.at(n, c, y, x), gate_at = gate.at(n, c, y, x);
         for (I r = 0; r < rows; r++) {
             auto whole = [&](I i) {
                 return finish(load(values + i), [&] { return load(adds + add_at + i); },
                               [&] { return load(gates + gate_at + i); });
             };
-            if (count >= L) {
+            if (streaming) {  // whole cache lines; no other store may even span one of them
+                const I from = -(uintptr_t(outs + at) / sizeof(S)) % line;
+                const I to = from + (count - from) / line * line;
+                if (from) ask_for(outs, at + 8 * down);
+                if (to < count) ask_for(outs, at + 8 * down + count - 1);
+                I i = 0;
+                for (; i + L <= from; i += L) store(outs + at + i, whole(i));
+                if (const I n = from - i) store_some(outs + at + from - L, rotate(whole(i), n), n, L - n);
+                for (i = from; i < to; i += L) stream(outs + at + i, whole(i));
+                for (; i + L <= count; i += L) store(outs + at + i, whole(i));
+                if (const I n = count - i) store_some(outs + at + i, rotate(whole(count - L), L - n), n);
+            } else if (count >= L) {
                 // The last vector overlaps the one before. It is read first, as add may be out.
                 const Vec last = whole(count - L);
                 UNROLL_4 for (I i = 0; i < count - L; i += L) store(outs + at + i, whole(i));
@@ -339,12 +381,17 @@ struct Sink {
     }
 };
 
+template <class Visit> void each_index(I count, const Visit visit) {
+    #pragma omp parallel for schedule(static)
+    for (I i = 0; i < count; i++) visit(i);
+}
+
 // Puts value(n, c, y, x) at every position of the sink. A thread owns one row at a time.
 template <class Value> void each_element(const Sink& sink, const Value value) {
     const Map& out = sink.out;
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> row(round_up(out.W, L));
         #pragma omp for collapse(3) schedule(static)
         for (I n = 0; n < out.N; n++) for (I c = 0; c < out.C; c++) for (I y = 0; y < out.H; y++) {

@@ -8,7 +8,7 @@ void copy(Map x, I top, I left, T fill, Sink sink) {
     const Blocks b(sink.out.H, sink.out.W, 0, 1);
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> staged(b.rows * b.columns);
         #pragma omp for collapse(4) schedule(static)
         for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
@@ -41,7 +41,7 @@ NARROW = r"""
 void narrow(const double* sums, I count, S* out) {
     #pragma omp parallel if (count > 16384)
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         typedef double Wide __attribute__((vector_size(L * sizeof(double))));
         #pragma omp for schedule(static)
         for (I i = 0; i < count; i += L) {

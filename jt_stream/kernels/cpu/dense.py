@@ -89,7 +89,7 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
     const I chunk = ceil_div(depth, passes), apart = chunk * taps * PANEL + L;
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> packed(pixels / PANEL * apart);
         Scratch<T> sums((passes > 1 ? ceil_div(blocks, shares) : 1) * MR * pitch);
         std::vector<Patch> patches(taps);

@@ -4,8 +4,9 @@ from .runs import RUNS
 
 _CORRELATE = r"""
 // Twelve sums, three weights and one input fill AVX2's sixteen registers. Eight sums with longer
-// runs load less, but leave the multiply-add units waiting for their own results.
-typedef Runs<3> Filter;
+// runs load less, but leave the multiply-add units waiting for their own results. With 32
+// registers, runs are longer.
+typedef Runs<REGISTERS == 32 ? 7 : 3> Filter;
 
 template <int K, int ROWS, class Weight>
 INLINE void correlate_tile(T* out, I out_step, bool add, const T* corner, I step, const Weight* w,
@@ -53,11 +54,10 @@ template <int K, class Weight> NOINLINE void correlate_runs(T* out, bool add, co
 template <class Weight>
 void correlate(T* out, bool add, const T* staged, const Weight* w, const Filter& filter,
                const Stencil& stencil, const Block& block, Ahead& ahead) {
-#define WITH_LENGTH(K) \
-    if (!filter.of_length[K].empty()) \
-    correlate_runs<K>(out, add, staged, w, filter, stencil, block, ahead), add = true
-    WITH_LENGTH(3); WITH_LENGTH(2); WITH_LENGTH(1);
-#undef WITH_LENGTH
+    filter.each_length([&](auto k) {
+        correlate_runs<decltype(k)::value>(out, add, staged, w, filter, stencil, block, ahead);
+        add = true;
+    });
     if (!add) memset(out, 0, block.full_rows * stencil.blocks.columns * sizeof(T));
 }
 
@@ -82,7 +82,7 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
     if (by_channels) weights_by_channels(weights, w, x.C, taps);
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> staged(stencil.size + L), result(b.rows * b.columns);
         if (by_channels) {
             const Places from(stencil, x),
@@ -90,7 +90,7 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
             const Block block(b, 0, 0);
             Scratch<T> planes(L * to.places.size() + L);
             memset(staged, 0, stencil.size * sizeof(T));
-            #pragma omp for collapse(2) schedule(static)
+            #pragma omp for collapse(2) schedule(dynamic, batch_of(x.N * x.C / L + 1))
             for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c += L) {
                 from.take(staged, x, n, c);
                 Ahead ahead;
@@ -101,7 +101,7 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
                 to.put(sink, n, c, planes, result);
             }
         } else {
-            #pragma omp for collapse(4) schedule(static)
+            #pragma omp for collapse(4) schedule(dynamic, batch_of(x.N * x.C * b.count()))
             for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
             for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
                 const Block block(b, band, strip);
@@ -167,7 +167,7 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
     if (by_channels) weights_by_channels(weights, w, dx.C, taps);
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> staged(stencil.size * multiplier + L), results(area * phases);
         if (by_channels) {
             const Places from(stencil, dy), to(dx.H, dx.W, dx.W, 0, [&](I y, I x) {
@@ -177,7 +177,7 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
             const Block block(b, 0, 0);
             Scratch<T> planes(L * to.places.size() + L);
             memset(staged, 0, stencil.size * sizeof(T));
-            #pragma omp for collapse(2) schedule(static)
+            #pragma omp for collapse(2) schedule(dynamic, batch_of(dx.N * dx.C / L + 1))
             for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c += L) {
                 from.take(staged, dy, n, c);
                 Ahead ahead;
@@ -190,7 +190,7 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
             }
         } else {
             Scratch<T> woven(b.columns * phases_x);
-            #pragma omp for collapse(4) schedule(static)
+            #pragma omp for collapse(4) schedule(dynamic, batch_of(dx.N * dx.C * b.count()))
             for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c++)
             for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
                 const Block block(b, band, strip);

@@ -4,7 +4,7 @@ from .runs import RUNS
 
 _FILTER_GRAD = r"""
 // Each pair of loads feeds K multiply-adds, into K x CHAINS independent sums.
-typedef Runs<5> Filter;
+typedef Runs<REGISTERS == 32 ? 7 : 5> Filter;
 
 template <int K, int ROWS, int CHAINS>
 INLINE void gather_tile(Vec (&chains)[K][CHAINS], const T* x, I step, const T* dy, I dy_step) {
@@ -51,11 +51,9 @@ void gather_block(Vec* sums, I taps, const T* staged, const T* dy, const Filter&
     I runs = 0;
     for (const auto& some : filter.of_length) runs += some.size();
     ahead.spread_over(block.vectors() * runs);
-#define WITH_LENGTH(K) \
-    if (!filter.of_length[K].empty()) \
-    gather_runs<K>(sums, staged, dy, filter, stencil, block, ahead)
-    WITH_LENGTH(5); WITH_LENGTH(4); WITH_LENGTH(3); WITH_LENGTH(2); WITH_LENGTH(1);
-#undef WITH_LENGTH
+    filter.each_length([&](auto k) {
+        gather_runs<decltype(k)::value>(sums, staged, dy, filter, stencil, block, ahead);
+    });
     const Blocks& b = stencil.blocks;
     const I step = stencil.result_step();
     Vec bias[QUAD] = {};
@@ -80,7 +78,7 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
     auto totals_of = [&](I share, I o) { return partial + (share * (dy.C + L) + o) * (taps + 1); };
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> staged(stencil.size + L), upstream(area + L);
         Scratch<Vec> sums(taps + 1);
         const Places from = by_channels ? Places(stencil, x) : Places();
@@ -88,7 +86,7 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
                            [&](I y, I j) { return y * b.columns + j * L; });
         if (by_channels)
             memset(staged, 0, stencil.size * sizeof(T)), memset(upstream, 0, area * sizeof(T));
-#pragma omp for collapse(2) schedule(static)
+#pragma omp for collapse(2) schedule(dynamic, batch_of(ceil_div(dy.C, together) * shares))
         for (I o = 0; o < dy.C; o += together) for (I share = 0; share < shares; share++) {
             double* totals = totals_of(share, o);
             std::fill(totals, totals + together * (taps + 1), 0.0);

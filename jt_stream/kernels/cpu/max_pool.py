@@ -1,165 +1,293 @@
-"""Max-pool in C++."""
+"""Max-pool in C++. The common windows are compiled in, and read memory with no staging."""
 
-from .staging import STAGING
+_SHAPES = r"""
+template <int KW_, int SX_> struct Shape { static constexpr int KW = KW_, SX = SX_; };
 
-_FORWARD = r"""
-// For each of `count` windows along an axis, the position of its first tap inside the map, or -1.
-std::vector<I> first_inside(I count, I kernel, I stride, I dilation, I pad, I size) {
-    std::vector<I> firsts(count);
-    for (I i = 0; i < count; i++) {
-        const I start = i * stride - pad, tap = most(0, ceil_div(-start, dilation));
-        firsts[i] = tap < kernel && start + tap * dilation < size ? start + tap * dilation : -1;
-    }
-    return firsts;
+// Calls `visit` with the window's width and stride as constants, if it is one that we compile in.
+template <class Visit> INLINE bool with_shape(const Window& k, Visit visit) {
+    if (k.dx != 1) return false;
+    if (k.kw == 2 && k.sx == 2) return visit(Shape<2, 2>());
+    if (k.kw == 3 && k.sx == 2) return visit(Shape<3, 2>());
+    if (k.kw == 3 && k.sx == 1) return visit(Shape<3, 1>());
+    return false;
 }
 
-struct Candidate { I at; Lane distance; };  // in the staged block, and from the window's corner
-constexpr Lane NOBODY = -1;
+// Rows [top, bottom) of one channel.
+struct Band { I n, c, top, bottom; };
 
-// A thread owns one block of one channel at a time. Padding is staged as minus infinity and a
-// candidate must be greater to win, so padding never does and the first of equals stays. Windows
-// in which nothing won are given their first real element afterwards.
-template <class Index> void forward(Map x, Window k, Sink sink, I indexed, Index* indices) {
-    typedef Index Indices __attribute__((vector_size(L * sizeof(Index))));
-    const Map& out = sink.out;
-    const Taps rows = forward_taps(k.kh, k.dy, k.top), columns = forward_taps(k.kw, k.dx, k.left);
-    const Stencil stencil(rows, columns, k.sy, k.sx, out.H, out.W, false);
-    const Blocks& b = stencil.blocks;
-    std::vector<Candidate> candidates;
-    for (const Tap& row : rows) for (const Tap& column : columns)
-            candidates.push_back({stencil.offset(row.shift, column.shift),
-                                  Lane(row.index * k.dy * x.W + column.index * k.dx)});
-    const std::vector<I> first_row = first_inside(out.H, k.kh, k.sy, k.dy, k.top, x.H);
-    const std::vector<I> first_column = first_inside(out.W, k.kw, k.sx, k.dx, k.left, x.W);
-    const I down = stencil.step(), out_down = stencil.result_step();
-    const Indices spacing = __builtin_convertvector(lane_numbers(), Indices) * Index(k.sx);
-    #pragma omp parallel
-    {
-        const FlushSubnormals flush;
-        Scratch<T> staged(stencil.size), maxima(b.rows * b.columns);
-        Scratch<Lane> winners(b.rows * b.columns);
-        #pragma omp for collapse(4) schedule(static)
-        for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
-        for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
-            const Block block(b, band, strip);
-            stencil.load_block(staged, x, n, c, block, -INF);
-            const I place = ((n * x.C + c) * out.H + block.y) * out.W + block.x;
-            Ahead ahead;
-            stencil.look_below(ahead, x, n, c, block);
-            sink.look_at(ahead, n, c, block.y, block.x, block.rows, block.columns);
-            if (indexed) ahead.add(indices, place, block.rows, block.columns, out.W);
-            ahead.spread_over(block.vectors());
-            Lanes unclaimed = {};
-            for (I y = 0; y < block.rows; y += b.quad_rows)
-                for (I j = 0; j < block.columns; j += b.quad_columns) {
-                    ahead.step(QUAD);
-                    const T* corner = staged + y * stencil.pitch + j;
-                    Vec best[QUAD];
-                    Lanes winner[QUAD], nan = {};
-                    UNROLL for (int r = 0; r < QUAD; r++)
-                        best[r] = splat(-INF), winner[r] = Lanes{} + NOBODY;
-                    for (const Candidate& candidate : candidates)
-                        UNROLL for (int r = 0; r < QUAD; r++) {
-                            const Vec v = pinned(load(corner + candidate.at + r * down));
-                            nan |= v != v;
-                            const Lanes wins = v > best[r];
-                            best[r] = wins ? v : best[r];
-                            winner[r] = wins ? Lanes{} + candidate.distance : winner[r];
-                        }
-                    if (any(nan))  // rare: backwards, so that the first NaN is the last to be taken
-                        for (I i = candidates.size(); i--;)
-                            UNROLL for (int r = 0; r < QUAD; r++) {
-                                const Vec v = load(corner + candidates[i].at + r * down);
-                                best[r] = v != v ? v : best[r];
-                                winner[r] = v != v ? Lanes{} + candidates[i].distance : winner[r];
-                            }
-                    UNROLL for (int r = 0; r < QUAD; r++) {
-                        const I at = y * b.columns + j + r * out_down;
-                        store(maxima + at, best[r]);
-                        memcpy(winners + at, &winner[r], sizeof(Lanes));
-                    }
-                }
-            sink.put(n, c, block.y, block.x, block.rows, block.columns, maxima, b.columns);
-            if (!indexed) continue;
-            Index* const first = indices + place;
-            for (I r = 0; r < block.rows; r++) {
-                const I corner = ((block.y + r) * k.sy - k.top) * x.W + block.x * k.sx - k.left;
-                const Lane* row = winners + r * b.columns;
-                Index* target = first + r * out.W;
-                if (block.columns < L)
-                    for (I j = 0; j < block.columns; j++)
-                        target[j] = corner + j * k.sx + row[j], unclaimed[0] |= -(row[j] == NOBODY);
-                else
-                    for (I next = 0; next < block.columns; next += L) {
-                        const I j = least(next, block.columns - L);
-                        const Lanes winner = read<Lanes>(row + j);
-                        unclaimed |= winner == NOBODY;
-                        const Indices index = __builtin_convertvector(winner, Indices) + spacing +
-                                              Index(corner + j * k.sx);
-                        memcpy(target + j, &index, sizeof index);
-                    }
-            }
-            if (any(unclaimed))
-                for (I r = 0; r < block.rows; r++) for (I j = 0; j < block.columns; j++) {
-                    const I y = first_row[block.y + r], column = first_column[block.x + j];
-                    if (winners[r * b.columns + j] == NOBODY)
-                        first[r * out.W + j] = y < 0 || column < 0 ? -1 : y * x.W + column;
-                }
+// Gives each thread one band at a time, of about 16 kB.
+template <class Worker> INLINE void each_band(const Map& map, I rows, Worker& worker) {
+    const I bands = ceil_div(map.H, rows), planes = map.N * map.C, batch = batch_of(planes * bands);
+    #pragma omp for schedule(dynamic)
+    for (I first = 0; first < planes * bands; first += batch) {
+        I band = first % bands, c = first / bands % map.C, n = first / bands / map.C;
+        for (I left = least(batch, planes * bands - first); left; left--) {
+            worker.run({n, c, band * rows, least(map.H, (band + 1) * rows)});
+            if (++band < bands) continue;
+            band = 0;
+            if (++c == map.C) c = 0, n++;
         }
     }
 }
+inline I band_rows(const Map& map, I at_least) {
+    return least(map.H, most(at_least, 16384 / sizeof(T) / map.W));
+}
 """
 
-INPUT_GRAD = r"""
-// A thread owns a band of rows of one channel of the input gradient at a time. It visits every
-// window that touches the band in raster order, so overlapping windows add up in a fixed order.
-template <class Index> void input_grad(Map dy, const Index* indices, Window k, Sink sink) {
-    const Map& dx = sink.out;
-    const I extent = (k.kh - 1) * k.dy + 1;
-    const I rows = least(dx.H, round_up(most(16384 / sizeof(T) / dx.W, 4 * extent), k.sy));
-    const I bands = ceil_div(dx.H, rows), size = round_up(rows * dx.W, L) + L;
+_FORWARD = r"""
+// The taps [first, last) of a window that lie inside the map, along one axis.
+struct Inside {
+    I first, last;
+    Inside(I start, I kernel, I dilation, I size)
+        : first(most(0, ceil_div(-start, dilation))), last(least(kernel, ceil_div(size - start, dilation))) {}
+};
+
+// A vector holds neighbouring windows. Padding is minus infinity and a candidate must be greater to
+// win, so padding never does and the first of equals stays. The first real tap starts as the winner.
+template <class Code> struct Pooler {
+    typedef Code Codes __attribute__((vector_size(L * sizeof(Code))));
+    const Map x;
+    const Window k;
+    const Sink& sink;
+    Code* const codes;  // or null
+    const I W;
+    Scratch<T> maxima;
+    Scratch<Code> winners;
+    std::vector<Lane> first_taps;
+    std::vector<I> from, to;  // for each column of taps, the windows in which it is real
+
+    Pooler(Map x, Window k, const Sink& sink, Code* codes, I rows)
+        : x(x), k(k), sink(sink), codes(codes), W(sink.out.W), maxima(rows * W + L),
+          winners(rows * W + L), first_taps(W + L) {
+        for (I j = 0; j < W; j++) first_taps[j] = least(Inside(j * k.sx - k.left, k.kw, k.dx, x.W).first, k.kw - 1);
+        for (I kx = 0; kx < k.kw; kx++) {
+            const Inside windows(kx * k.dx - k.left, W, k.sx, x.W);
+            from.push_back(windows.first), to.push_back(windows.last);
+        }
+    }
+
+    // `scan(at, j, taps, best, winner)` sees the real rows of the windows at j, which start at `at`.
+    // Rows are kept one after the other, so each overwrites the spare lanes of the one before.
+    template <class Scan> INLINE void each_vector(const Band& b, Scan scan) {
+        T* maximum = maxima;
+        Code* won = winners;
+        const Lane* const firsts = first_taps.data();
+        const I width = W;
+        const bool streams = sink.streams();
+        I place = ((b.n * x.C + b.c) * sink.out.H + b.top) * W;
+        for (I y = b.top; y < b.bottom; y++, maximum += width, won += width, place += width) {
+            const Inside taps(y * k.sy - k.top, k.kh, k.dy, x.H);
+            const I at = x.at(b.n, b.c, y * k.sy - k.top + taps.first * k.dy, -k.left), step = k.sx;
+            const Lane start = least(taps.first, k.kh - 1) * k.kw;
+            const I target = sink.out.at(b.n, b.c, y, 0);
+            for (I j = 0; j < width; j += L) {
+                if (!streams) ask_for(sink.out.data, target + j);
+                if (codes) ask_for(codes, place + j);
+                Vec best = splat(-INF);
+                Lanes winner = read<Lanes>(firsts + j) + start;
+                scan(at + j * step, j, taps, best, winner);
+                store(maximum + j, best);
+                const Codes narrow = __builtin_convertvector(winner, Codes);
+                memcpy(won + j, &narrow, sizeof narrow);
+            }
+        }
+    }
+
+    NOINLINE void any_window(const Band& b) {
+        each_vector(b, [&](I at, I j, const Inside& taps, Vec& best, Lanes& winner) {
+            for (I ky = taps.first; ky < taps.last; ky++, at += k.dy * x.row)
+                for (I kx = 0; kx < k.kw; kx++) {
+                    const I first = most(from[kx] - j, 0), last = least(to[kx] - j, L);
+                    if (first >= last) continue;
+                    const Vec v = fetch(x, at + kx * k.dx, k.sx, first, last);
+                    const Lanes wins = lanes_between(first, last) & ~(v <= best) & (best == best);
+                    best = wins ? v : best;
+                    winner = wins ? Lanes{} + Lane(ky * k.kw + kx) : winner;
+                }
+        });
+    }
+
+    // Gives up where whole vectors would leave the Var, or if the band may hold a NaN.
+    template <int KW, int SX> NOINLINE bool common_window(const Band& b) {
+        const I top = most(b.top * k.sy - k.top, 0);
+        const I bottom = least((b.bottom - 1) * k.sy - k.top + (k.kh - 1) * k.dy, x.H - 1);
+        const I reach = round_up(W, L) * SX + KW - k.left;
+        if (x.at(b.n, b.c, top, -k.left) < 0 || x.at(b.n, b.c, bottom, reach) > x.size) return false;
+        const S* const data = x.data;
+        const I down = k.dy * x.row, inner_from = from[0], inner_to = to[KW - 1] - L;
+        const I *const starts = from.data(), *const ends = to.data();
+        const I ahead = most(8192, down * k.sy * sizeof(S) * 2);
+        Vec total = {};
+        each_vector(b, [&](I at, I j, const Inside& taps, Vec& best, Lanes& winner) {
+            Vec sum = {};
+            const auto rows = [&](auto real) {
+                Lanes number = Lanes{} + Lane(taps.first * KW);
+                for (I ky = taps.first; ky < taps.last; ky++, at += down) {
+                    UNROLL for (int line = 0; line < SX * VECTOR_BYTES; line += 64)
+                        ask_for(data, at, ahead + line);
+                    UNROLL for (int kx = 0; kx < KW; kx++, number += 1) {
+                        Vec v = SX == 1 ? load(data + at + kx) : load_alternate(data + at + kx / 2 * 2, kx % 2);
+                        sum += v;
+                        v = real(kx, v);
+                        winner = v > best ? number : winner;
+                        best = v > best ? v : best;
+                    }
+                }
+            };
+            if (j >= inner_from && j <= inner_to) {
+                rows([](int, Vec v) { return v; });
+            } else {
+                Vec ceilings[KW];
+                UNROLL for (int kx = 0; kx < KW; kx++) {
+                    const Lanes inside = lanes_between(most(starts[kx] - j, 0), least(ends[kx] - j, L));
+                    ceilings[kx] = inside ? splat(INF) : splat(-INF);
+                }
+                rows([&](int kx, Vec v) { return v < ceilings[kx] ? v : ceilings[kx]; });
+            }
+            total += sum;
+        });
+        return !any(total != total);
+    }
+
+    void run(const Band& b) {
+        const auto common = [&](auto shape) {
+            return this->template common_window<decltype(shape)::KW, decltype(shape)::SX>(b);
+        };
+        if (!with_shape(k, common)) any_window(b);
+        const I rows = b.bottom - b.top, place = ((b.n * x.C + b.c) * sink.out.H + b.top) * W;
+        sink.put(b.n, b.c, b.top, 0, rows, W, maxima, W);
+        if (codes) memcpy(codes + place, winners, rows * W * sizeof(Code));
+    }
+};
+
+template <class Code> void forward(Map x, Window k, Sink sink, I coded, Code* codes) {
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
-        Scratch<T> sums(size), upstream(round_up(dy.W, L));
-        #pragma omp for collapse(3) schedule(static)
-        for (I n = 0; n < dx.N; n++)
-            for (I c = 0; c < dx.C; c++)
-                for (I band = 0; band < bands; band++) {
-                    const I top = band * rows, height = least(rows, dx.H - top), start = top * dx.W;
-                    const uint64_t count = height * dx.W;
-                    T* const target = sums;
-                    memset(target, 0, size * sizeof(T));
-                    const I last = least(dy.H, ceil_div(top + height + k.top, k.sy));
-                    const I first = most(0, ceil_div(top + k.top - extent + 1, k.sy));
-                    Ahead ahead;
-                    sink.look_at(ahead, n, c, top, 0, height, dx.W);
-                    ahead.add(dy, dy.at(n, c, last, 0), last - first, dy.W);
-                    ahead.add(indices, ((n * dy.C + c) * dy.H + last) * dy.W, last - first, dy.W,
-                              dy.W);
-                    ahead.spread_over((last - first) * dy.W);
-                    for (I y = first; y < last; y++) {
-                        const Index* index = indices + ((n * dy.C + c) * dy.H + y) * dy.W;
-                        const I at = dy.at(n, c, y, 0);
-                        const T* values = (const T*)(dy.data + at);
-                        if (!std::is_same<S, T>::value) {
-                            for (I j = 0; j < dy.W; j += L)
-                                store(upstream + j, fetch(dy, at + j, 1, 0, least(L, dy.W - j)));
-                            values = upstream;
-                        }
-                        // Winners in other bands go to a spare element, which is cheaper than a
-                        // branch.
-                        for (I from = 0; from < dy.W; from += 32) {
-                            const I to = least(from + 32, dy.W);
-                            ahead.step(to - from);
-                            UNROLL_4 for (I j = from; j < to; j++)
-                                target[std::min(uint64_t(index[j] - start), count)] += values[j];
-                        }
-                    }
-                    sink.put(n, c, top, 0, height, dx.W, sums, dx.W);
-                }
+        const AtWork at_work;
+        const I rows = band_rows(sink.out, 1);
+        Pooler<Code> pooler(x, k, sink, coded ? codes : nullptr, rows);
+        each_band(sink.out, rows, pooler);
     }
 }
 """
 
-FORWARD = STAGING + _FORWARD
+_INPUT_GRAD = r"""
+// A band of the input gradient takes from every window that touches it, in a fixed order.
+template <class Code> struct Unpooler {
+    typedef Code Codes __attribute__((vector_size(L * sizeof(Code))));
+    const Map dy;
+    const Code* const codes;
+    const Window k;
+    const Sink& sink;
+    // The gather starts `lead` columns before the map, with a window. Rows of sums are kept one
+    // after the other, so each overwrites the spare lanes of the one before.
+    const I lead, skipped, pitch;
+    Scratch<T> sums;
+
+    Unpooler(Map dy, const Code* codes, Window k, const Sink& sink, I rows)
+        : dy(dy), codes(codes), k(k), sink(sink), lead(k.sx == 2 ? k.left & 1 : 0),
+          skipped(floor_div(k.left, k.sx)), pitch(sink.out.W),
+          sums(rows * pitch + 3 * L) {}
+
+    INLINE I first_window(I y) const { return most(0, ceil_div(y + k.top - (k.kh - 1) * k.dy, k.sy)); }
+    INLINE I end_window(I y) const { return least(dy.H, ceil_div(y + k.top, k.sy)); }
+    INLINE I code_row(const Band& b, I y) const { return ((b.n * dy.C + b.c) * dy.H + y) * dy.W; }
+
+    // A scatter, one window at a time.
+    NOINLINE void any_window(const Band& b) {
+        memset(sums + lead, 0, (b.bottom - b.top) * pitch * sizeof(T));
+        for (I i = first_window(b.top); i < end_window(b.bottom); i++)
+            for (I start = 0; start < dy.W; start += L) {
+                const I some = least(L, dy.W - start);
+                const Vec values = fetch(dy, dy.at(b.n, b.c, i, start), 1, 0, some);
+                const Code* won = codes + code_row(b, i) + start;
+                for (I j = 0; j < some; j++) {
+                    const uint32_t ky = uint32_t(won[j]) / uint32_t(k.kw), kx = won[j] - ky * k.kw;
+                    const I y = i * k.sy - k.top + ky * k.dy, x = (start + j) * k.sx - k.left + kx * k.dx;
+                    if (y >= b.top && y < b.bottom && x >= 0 && x < sink.out.W)
+                        sums[(y - b.top) * pitch + lead + x] += values[j];
+                }
+            }
+    }
+
+    // A gather: a vector of windows gives SX vectors of sums. Gives up where it would leave a Var.
+    template <int KW, int SX> NOINLINE bool common_window(const Band& b) {
+        constexpr int HALO = (KW - 1) / SX;
+        const I top = first_window(b.top), bottom = end_window(b.bottom) - 1;
+        const I count = ceil_div(sink.out.W + lead, SX), left = skipped - HALO;
+        const I right = skipped + round_up(count, L);
+        if (k.dy != 1 || least(dy.at(b.n, b.c, top, left), code_row(b, top) + left) < 0 ||
+            dy.at(b.n, b.c, bottom, right) > dy.size || code_row(b, bottom) + right > dy.N * dy.C * dy.H * dy.W)
+            return false;
+        const Lanes zip = lane_numbers() / 2 + (lane_numbers() & 1) * Lane(L);
+        const I W = dy.W, down = dy.row, offset = skipped, code_step = k.sy * KW;
+        Ahead ahead;
+        sink.look_at(ahead, b.n, b.c, b.top, 0, b.bottom - b.top, sink.out.W);
+        ahead.spread_over(b.bottom - b.top);
+        T* target = sums;
+        for (I y = b.top; y < b.bottom; y++, target += pitch) {
+            ahead.step(1);
+            const T last_before = y > b.top ? target[0] : 0;
+            const I first = first_window(y), windows = end_window(y + 1) - first;
+            const S* const values = dy.data + (windows > 0 ? dy.at(b.n, b.c, first, offset) : 0);
+            const Code* const winners = codes + (windows > 0 ? code_row(b, first) + offset : 0);
+            const Lane first_code = (y + k.top - first * k.sy) * KW;
+            for (I j = 0; j < count; j += L) {
+                ask_for(values, j, 8192), ask_for(winners, j, 2048);
+                Vec phases[SX] = {};
+                const auto rows = [&](auto real) {
+                    for (I i = 0; i < windows; i++)
+                        UNROLL for (int back = 0; back <= HALO; back++) {
+                            const Vec v = real(back, load(values + i * down + j - back));
+                            const Lanes tap = widen(read<Codes>(winners + i * W + j - back)) -
+                                              Lane(first_code - i * code_step);
+                            UNROLL for (int p = 0; p < SX; p++)
+                                if (back * SX + p < KW)
+                                    phases[p] = tap == back * SX + p ? phases[p] + v : phases[p];
+                        }
+                };
+                const I at = offset + j;
+                if (at >= HALO && at + L <= W) rows([](int, Vec v) { return v; });
+                else rows([&](int back, Vec v) {
+                    return lanes_between(most(back - at, 0), most(least(W + back - at, L), 0)) ? v : Vec{};
+                });
+                if (SX == 1) {
+                    store(target + j, phases[0]);
+                } else {
+                    store(target + 2 * j, shuffle(phases[0], phases[SX - 1], zip));
+                    store(target + 2 * j + L, shuffle(phases[0], phases[SX - 1], zip + Lane(L / 2)));
+                }
+            }
+            if (lead) target[0] = last_before;
+        }
+        return true;
+    }
+
+    static INLINE Lanes widen(Codes narrow) {
+        Lanes wide;  // lane by lane, which GCC turns into one instruction and its conversion not
+        UNROLL for (int i = 0; i < L; i++) wide[i] = narrow[i];
+        return wide;
+    }
+
+    void run(const Band& b) {
+        const auto common = [&](auto shape) {
+            return this->template common_window<decltype(shape)::KW, decltype(shape)::SX>(b);
+        };
+        if (!with_shape(k, common)) any_window(b);
+        sink.put(b.n, b.c, b.top, 0, b.bottom - b.top, sink.out.W, sums + lead, pitch);
+    }
+};
+
+template <class Code> void input_grad(Map dy, const Code* codes, Window k, Sink sink) {
+    #pragma omp parallel
+    {
+        const AtWork at_work;
+        const I rows = band_rows(sink.out, 2 * ((k.kh - 1) * k.dy + 1));
+        Unpooler<Code> unpooler(dy, codes, k, sink, rows);
+        each_band(sink.out, rows, unpooler);
+    }
+}
+"""
+
+FORWARD = _SHAPES + _FORWARD
+INPUT_GRAD = _SHAPES + _INPUT_GRAD

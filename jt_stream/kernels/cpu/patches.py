@@ -102,7 +102,7 @@ struct Patch {
         if (roomy && step == 1)
             copy_with(target, offset, 1, [=](I at, I, I) { return load(data + at); });
         else if (roomy && step == 2)
-            copy_with(target, offset, 2, [=](I at, I, I) { return load_even(data + at); });
+            copy_with(target, offset, 2, [=](I at, I, I) { return load_alternate(data + at); });
         else
             copy_with(target, offset, step,
                       [&](I at, I from, I to) { return fetch(map, at, step, from, to); });

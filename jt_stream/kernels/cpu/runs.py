@@ -33,6 +33,16 @@ template <int LONGEST> struct Runs {
         }
         for (const auto& runs : of_length) lengths += !runs.empty();
     }
+    // Calls `visit` with each length that occurs, as a compile-time constant, longest first.
+    template <class Visit> INLINE void each_length(Visit visit) const {
+        from_length(std::integral_constant<int, LONGEST>(), visit);
+    }
+    template <int K, class Visit>
+    INLINE void from_length(std::integral_constant<int, K> length, Visit& visit) const {
+        if (!of_length[K].empty()) visit(length);
+        from_length(std::integral_constant<int, K - 1>(), visit);
+    }
+    template <class Visit> void from_length(std::integral_constant<int, 0>, Visit&) const {}
 };
 """
 

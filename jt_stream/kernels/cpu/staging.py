@@ -1,4 +1,4 @@
-"""C++ that stages a block of a map in the cache, for depthwise convolution and pooling.
+"""C++ that stages a block of a map in the cache, for depthwise convolution and copies.
 
 Staging applies the padding, widens half types and splits a strided window's input into one plane
 per residue, so the arithmetic that follows sees unit strides, whole vectors and no borders. There
@@ -35,7 +35,7 @@ void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y,
                     store(cell, pinned(load(source)));
             else
                 UNROLL_4 for (; cell != end; cell += L, source += 2 * L)
-                    store(cell, load_even(source));
+                    store(cell, load_alternate(source));
         }
     for (I j = 0; j < columns; j += L) {
         if (j == inner_from) j = inner_to;
@@ -96,6 +96,7 @@ struct Blocks {
         rows = least(by_channels ? H + QUAD : rows, round_up(H, quad_rows));
         bands = ceil_div(H, rows), strips = ceil_div(this->W, columns);
     }
+    I count() const { return bands * strips; }
 };
 
 // One block: its corner and size, and the size rounded up to whole quads.

@@ -4,8 +4,10 @@ from .patches import PATCHES
 
 _FILTER_GRAD = r"""
 constexpr I MR = REGISTERS == 32 ? 6 : 3, KR = 4;  // a register tile is MR rows x KR columns of dw
+// Machines with 32 registers have caches to match, and need longer sums to pay for adding up lanes.
+constexpr I ROOM = REGISTERS == 32 ? 2 : 1;
 constexpr I PIXELS = 3072 / sizeof(T);  // per range: KR patch rows stay in L1
-constexpr I ROWS = 96;                  // of dw per task: that much of dy stays in L2
+constexpr I ROWS = 96;  // of dw per task: that much of dy stays in L2
 constexpr I COLUMNS = 1152;             // of dw per task
 typedef T Quad __attribute__((vector_size(4 * sizeof(T))));
 typedef double Doubles __attribute__((vector_size(32)));
@@ -24,9 +26,9 @@ INLINE Quad lane_sums(const Vec (&v)[4]) {
     return sums;
 }
 
-// dw[m][k] += dot(a[m], b[k]) for m < R and k < columns; rows of a and b are `pitch` apart.
+// dw[m][k] (+)= dot(a[m], b[k]) for m < R and k < columns; rows of a and b are `pitch` apart.
 template <int R>
-INLINE void dot_tile(double* dw, I dw_pitch, I columns, const T* a, const T* b, I pitch, I count) {
+INLINE void dot_tile(double* dw, I dw_pitch, I columns, bool add, const T* a, const T* b, I pitch, I count) {
     Vec sums[R][KR] = {};
     UNROLL for (int m = 0; m < R; m++) __builtin_prefetch(dw + m * dw_pitch + columns - 1, 1);
     for (const T* end = a + count; a != end; a += L, b += L) {
@@ -40,10 +42,10 @@ INLINE void dot_tile(double* dw, I dw_pitch, I columns, const T* a, const T* b, 
     UNROLL for (int m = 0; m < R; m++, dw += dw_pitch) {
         Doubles totals = __builtin_convertvector(lane_sums(sums[m]), Doubles);
         if (columns == KR) {
-            totals += read<Doubles>(dw);
+            if (add) totals += read<Doubles>(dw);
             memcpy(dw, &totals, sizeof totals);
         } else {
-            UNROLL for (int k = 0; k < KR - 1; k++) if (k < columns) dw[k] += totals[k];
+            UNROLL for (int k = 0; k < KR - 1; k++) if (k < columns) dw[k] = add ? dw[k] + totals[k] : totals[k];
         }
     }
 }
@@ -63,12 +65,15 @@ double row_sum(const T* row, I count) {
 // a bit. Large filters have rectangles enough for all threads, and so a single share.
 void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* db) {
     const I M = dy.C / groups, depth = x.C / groups, taps = k.kh * k.kw, K = depth * taps;
-    const I total = dy.N * dy.H * dy.W,
-            pixels = round_up(ceil_div(total, ceil_div(total, PIXELS)), L);
-    const I ranges = ceil_div(total, pixels), pitch = PIXELS + 64 / sizeof(T);
+    // The room goes to longer ranges where arithmetic rules, and otherwise to more rows. On 2 Zen 4
+    // cores, long against short: 3 x 3 on 256 channels, 92% against 84% of peak; 1 x 1 to 64, 47%
+    // against 65%.
+    const I longer = taps > 1 && M >= 32 ? ROOM : 1, total = dy.N * dy.H * dy.W;
+    const I pixels = round_up(ceil_div(total, ceil_div(total, PIXELS * longer)), L);
+    const I ranges = ceil_div(total, pixels), pitch = PIXELS * ROOM + 64 / sizeof(T);
     // Few columns go through dy so fast that the next range of it must fit in L2 as well.
-    const I rows = round_up(ceil_div(M, ceil_div(M, K < 192 ? ROWS / 2 : ROWS)), MR),
-            bands = ceil_div(M, rows);
+    const I tallest = ROWS * ROOM / longer / (K < 192 && longer == 1 ? 2 : 1);
+    const I rows = round_up(ceil_div(M, ceil_div(M, tallest)), MR), bands = ceil_div(M, rows);
     const I columns = round_up(ceil_div(K, ceil_div(K, COLUMNS)), KR),
             strips = ceil_div(K, columns);
     const I rectangles = groups * bands * strips, size = dy.C * (K + 1);
@@ -77,7 +82,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
     Scratch<double> partial((shares - 1) * size);  // the first share goes straight into dw and db
     #pragma omp parallel
     {
-        const FlushSubnormals flush;
+        const AtWork at_work;
         Scratch<T> upstream(rows * pitch), seen(KR * pitch);
         memset(seen, 0, KR * pitch * sizeof(T));
         std::vector<Patch> patches(taps);
@@ -90,11 +95,8 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
             const I left = strip * columns, right = least(K, left + columns);
             double* weights = (share ? partial + (share - 1) * size : dw) + top * K;
             double* biases = (share ? partial + (share - 1) * size + dy.C * K : db) + top;
-            if (share || !add)
-                for (I m = 0; m < height; m++) {
-                    std::fill(weights + m * K + left, weights + m * K + right, 0.0);
-                    if (strip == 0) biases[m] = 0;
-                }
+            bool started = add && !share;
+            if (!started && strip == 0) std::fill(biases, biases + height, 0.0);
             for (I range = ranges * share / shares; range < ranges * (share + 1) / shares;
                  range++) {
                 const I some = least(pixels, total - range * pixels), count = round_up(some, L);
@@ -128,7 +130,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
                                                      g * depth + (j + i) / taps);
                     for (I m = 0; m < height;) {
 #define TILE_OF(R) \
-    (dot_tile<R>(weights + m * K + j, K, width, upstream + m * pitch, seen, pitch, count), m += R)
+    (dot_tile<R>(weights + m * K + j, K, width, started, upstream + m * pitch, seen, pitch, count), m += R)
                         near.step(1), far.step(1);
                         const I rest =
                             height - m;  // 4 goes as 2 + 2: a single row has too few chains
@@ -138,6 +140,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
 #undef TILE_OF
                     }
                 }
+                started = true;
             }
         }
         if (shares > 1) {

@@ -173,6 +173,19 @@ struct Sink {
     }
 };
 
+template <class Visit> struct EachIndex {
+    static constexpr int THREADS = 256, RESIDENT = 4;
+    I count;
+    Visit visit;
+    DEVICE void run(I block) const {
+        const I i = block * THREADS + threadIdx.x;
+        if (i < count) visit(i);
+    }
+};
+template <class Visit> void each_index(I count, Visit visit) {
+    launch(EachIndex<Visit>{count, visit}, ceil_div(count, EachIndex<Visit>::THREADS));
+}
+
 // A thread owns up to four elements of one column, so a warp writes whole rows.
 template <class Value> struct EachElement {
     static constexpr int THREADS = 256, RESIDENT = 2;

@@ -37,21 +37,13 @@ template <class Pixel> void normalise(View<Pixel> x, const double* affine, Map o
 """
 
 NARROW = r"""
-// A thread owns one element.
 struct Narrow {
-    static constexpr int THREADS = 256, RESIDENT = 4;
     const double* sums;
-    I count;
     S* narrowed;
-    DEVICE void run(I block) const {
-        const I i = block * THREADS + threadIdx.x;
-        if (i < count) narrowed[i] = S(T(sums[i]));
-    }
+    DEVICE void operator()(I i) const { narrowed[i] = S(T(sums[i])); }
 };
 
-void narrow(const double* sums, I count, S* narrowed) {
-    launch(Narrow{sums, count, narrowed}, ceil_div(count, Narrow::THREADS));
-}
+void narrow(const double* sums, I count, S* narrowed) { each_index(count, Narrow{sums, narrowed}); }
 """
 
 UNPACK = COPY + _UNPACK
