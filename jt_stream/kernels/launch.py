@@ -126,12 +126,13 @@ void run(void* const* reads, void* const* writes, const double* numbers) {{ {exp
 
 
 @functools.cache
-def _entry(reads: int, writes: int, numbers: int) -> str:
+def _entry(reads: int, writes: int, numbers: int, gpu: bool) -> str:
     return f"""
     void* reads[] = {{{", ".join(f"in{i}_p" for i in range(reads))}}};
     void* writes[] = {{{", ".join(f"out{i}_p" for i in range(writes))}}};
     double numbers[{numbers}];
     for (auto& item : data) numbers[atoi(item.first.c_str())] = item.second;
+    {"" if gpu else "jts::prefer_huge_pages(out0_p, out0->size);"}
     jts::run(reads, writes, numbers);
     """
 
@@ -150,7 +151,7 @@ def execute(source: str, call: Call) -> None:
     device = "cuda" if call.on_gpu else "cpu"
     code = {
         f"{device}_header": text + cuda.JITTOR_MEMORY if call.on_gpu else text,
-        f"{device}_src": _entry(len(call.reads), len(call.writes), len(call.numbers)),
+        f"{device}_src": _entry(len(call.reads), len(call.writes), len(call.numbers), call.on_gpu),
         "data": {str(i): float(number) for i, number in enumerate(call.numbers)},
     }
     in_place = call.writes[0].location() != "none"

@@ -1,7 +1,7 @@
 """Max-pool: forward and input gradient.
 
-The forward pass leaves a *code* for each window: `row * KW + column` of its winning tap. In a window
-that holds only padding, that tap is padding too, and so its gradient goes nowhere.
+The forward pass leaves a *code* for each window: `row * KW + column` of its winning tap. In a
+window that holds only padding, that tap is padding too, and so its gradient goes nowhere.
 """
 
 from __future__ import annotations

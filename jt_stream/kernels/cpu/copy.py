@@ -9,13 +9,14 @@ void copy(Map x, I top, I left, T fill, Sink sink) {
     #pragma omp parallel
     {
         const AtWork at_work;
+        Ahead nothing;
         Scratch<T> staged(b.rows * b.columns);
         #pragma omp for collapse(4) schedule(static)
         for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
         for (I band = 0; band < b.bands; band++) for (I strip = 0; strip < b.strips; strip++) {
             const Block block(b, band, strip);
             stage(staged, b.columns, block.rows, block.full_columns, x, n, c, block.y - top,
-                  block.x - left, 1, 1, fill);
+                  block.x - left, 1, 1, fill, nothing);
             sink.put(n, c, block.y, block.x, block.rows, block.columns, staged, b.columns);
         }
     }

@@ -34,13 +34,14 @@ template <int K, class Weight> NOINLINE void correlate_runs(T* out, bool add, co
                                                             const Stencil& stencil,
                                                             const Block& block, Ahead& ahead) {
     const I step = stencil.step(), out_step = stencil.result_step();
+    const I work = K * filter.of_length[K].size();
     const bool one_row = stencil.blocks.one_row;
     const I length = one_row ? block.full_columns / L : block.full_rows,
             width = one_row ? L : block.columns;
     for (I at = 0, rows; at < length; at += rows) {
         rows = length - at == 16 ? 8 : least(length - at, 12);
         for (I x = 0; x < width; x += L) {
-            ahead.step(rows);
+            ahead.step(rows * work);
 #define TILE_OF(ROWS) \
     correlate_tile<K, ROWS>(out + at * out_step + x, out_step, add, staged + at * step + x, step, \
                             w, filter.tap_step, filter.of_length[K])
@@ -95,7 +96,7 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
                 from.take(staged, x, n, c);
                 Ahead ahead;
                 ahead.add_planes(x, n, c + L), sink.look_at_planes(ahead, n, c);
-                ahead.spread_over(block.vectors() * filter.lengths);
+                ahead.spread_over(block.vectors() * filter.work);
                 correlate(result, false, staged, weights + c / L * taps, filter, stencil, block,
                           ahead);
                 to.put(sink, n, c, planes, result);
@@ -105,12 +106,12 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
             for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
             for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
                 const Block block(b, band, strip);
-                stencil.load_block(staged, x, n, c, block, 0);
                 for (I o = c * multiplier; o < (c + 1) * multiplier; o++) {
                     Ahead ahead;
                     stencil.look_below(ahead, x, n, c, block);
                     sink.look_at(ahead, n, o, block.y, block.x, block.rows, block.columns);
-                    ahead.spread_over(block.vectors() * filter.lengths);
+                    ahead.spread_over(block.vectors() * filter.work + stencil.staging_work(block));
+                    if (o == c * multiplier) stencil.load_block(staged, x, n, c, block, ahead);
                     correlate(result, false, staged, w + o * taps, filter, stencil, block, ahead);
                     sink.put(n, o, block.y, block.x, block.rows, block.columns, result, b.columns);
                 }
@@ -156,11 +157,8 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
     const Stencil stencil(all_rows, all_columns, 1, 1, ceil_div(dx.H, k.sy), ceil_div(dx.W, k.sx),
                           by_channels, phases);
     std::vector<Filter> filters;
-    I lengths = 0;
-    for (const Taps& r : rows) for (const Taps& c : columns) {
-        filters.emplace_back(stencil, r, c, k.kw);
-        lengths += filters.back().lengths;
-    }
+    for (const Taps& r : rows)
+        for (const Taps& c : columns) filters.emplace_back(stencil, r, c, k.kw);
     const Blocks& b = stencil.blocks;
     const I multiplier = dy.C / dx.C, taps = k.kh * k.kw, area = b.rows * b.columns;
     Scratch<Vec> weights(by_channels ? ceil_div(dx.C, L) * taps : 0);
@@ -182,7 +180,7 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
                 from.take(staged, dy, n, c);
                 Ahead ahead;
                 ahead.add_planes(dy, n, c + L), sink.look_at_planes(ahead, n, c);
-                ahead.spread_over(block.vectors() * lengths);
+                ahead.spread_over(block.vectors() * taps);
                 for (I p = 0; p < phases; p++)
                     correlate(results + p * area, false, staged, weights + c / L * taps, filters[p],
                               stencil, block, ahead);
@@ -199,9 +197,10 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
                 Ahead ahead;
                 stencil.look_below(ahead, dy, n, c * multiplier, block);
                 sink.look_at(ahead, n, c, y, x, height, width);
-                ahead.spread_over(block.vectors() * lengths * multiplier);
+                ahead.spread_over((block.vectors() * taps + stencil.staging_work(block)) *
+                                  multiplier);
                 for (I m = 0, o = c * multiplier; m < multiplier; m++, o++) {
-                    stencil.load_block(staged, dy, n, o, block, 0);
+                    stencil.load_block(staged, dy, n, o, block, ahead);
                     for (I p = 0; p < phases; p++)
                         correlate(results + p * area, m > 0, staged, w + o * taps, filters[p],
                                   stencil, block, ahead);

@@ -34,7 +34,7 @@ NOINLINE void gather_runs(Vec* sums, const T* staged, const T* dy, const Filter&
             rows = length - at == 16 ? 8 : least(length - at, 12);
             const T *x = staged + run.at + at * step, *upstream = dy + at * dy_step;
 #define TILES_OF(ROWS) for (I j = 0; j < width; j += L) \
-            ahead.step(ROWS), gather_tile<K, ROWS>(chains, x + j, step, upstream + j, dy_step)
+            ahead.step(ROWS * K), gather_tile<K, ROWS>(chains, x + j, step, upstream + j, dy_step)
             if (rows == 12) TILES_OF(12); else if (rows == 8) TILES_OF(8); else TILES_OF(4);
 #undef TILES_OF
         }
@@ -48,9 +48,6 @@ NOINLINE void gather_runs(Vec* sums, const T* staged, const T* dy, const Filter&
 // The same for every tap, and for the bias in sums[taps].
 void gather_block(Vec* sums, I taps, const T* staged, const T* dy, const Filter& filter,
                   const Stencil& stencil, const Block& block, Ahead& ahead) {
-    I runs = 0;
-    for (const auto& some : filter.of_length) runs += some.size();
-    ahead.spread_over(block.vectors() * runs);
     filter.each_length([&](auto k) {
         gather_runs<decltype(k)::value>(sums, staged, dy, filter, stencil, block, ahead);
     });
@@ -101,16 +98,19 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
                     from.take(staged, x, n, o), above.take(upstream, dy, n, o);
                     const I next_n = i + 1 < last ? n + 1 : 0, next_o = i + 1 < last ? o : o + L;
                     ahead.add_planes(x, next_n, next_o), ahead.add_planes(dy, next_n, next_o);
+                    ahead.spread_over(block.vectors() * taps);
                 } else {
-                    stencil.load_block(staged, x, n, o / multiplier, block, 0);
-                    stage(upstream, b.columns, block.full_rows, block.full_columns, dy, n, o,
-                          block.y, block.x, 1, 1, 0);
                     // After a channel's last block comes its next sample, or else the next channel.
                     const bool turns = band + 1 == b.bands && n + 1 < dy.N;
                     stencil.look_below(ahead, x, n + turns, o / multiplier - turns, block);
                     const I below = band + 1 == b.bands ? dy.plane / dy.row : block.y + block.rows;
                     ahead.add(dy, dy.at(n + turns, o - turns, below, block.x), least(b.rows, dy.H),
                               block.columns);
+                    ahead.spread_over(block.vectors() * (taps + STAGING_WORK) +
+                                      stencil.staging_work(block));
+                    stencil.load_block(staged, x, n, o / multiplier, block, ahead);
+                    stage(upstream, b.columns, block.full_rows, block.full_columns, dy, n, o,
+                          block.y, block.x, 1, 1, 0, ahead);
                 }
                 gather_block(sums, taps, staged, upstream, filter, stencil, block, ahead);
                 if ((i - first) % 64 == 63 || i + 1 == last)

@@ -39,11 +39,13 @@ _FORWARD = r"""
 struct Inside {
     I first, last;
     Inside(I start, I kernel, I dilation, I size)
-        : first(most(0, ceil_div(-start, dilation))), last(least(kernel, ceil_div(size - start, dilation))) {}
+        : first(most(0, ceil_div(-start, dilation))),
+          last(least(kernel, ceil_div(size - start, dilation))) {}
 };
 
 // A vector holds neighbouring windows. Padding is minus infinity and a candidate must be greater to
-// win, so padding never does and the first of equals stays. The first real tap starts as the winner.
+// win, so padding never does and the first of equals stays. The first real tap starts as the
+// winner.
 template <class Code> struct Pooler {
     typedef Code Codes __attribute__((vector_size(L * sizeof(Code))));
     const Map x;
@@ -59,15 +61,17 @@ template <class Code> struct Pooler {
     Pooler(Map x, Window k, const Sink& sink, Code* codes, I rows)
         : x(x), k(k), sink(sink), codes(codes), W(sink.out.W), maxima(rows * W + L),
           winners(rows * W + L), first_taps(W + L) {
-        for (I j = 0; j < W; j++) first_taps[j] = least(Inside(j * k.sx - k.left, k.kw, k.dx, x.W).first, k.kw - 1);
+        for (I j = 0; j < W; j++)
+            first_taps[j] = least(Inside(j * k.sx - k.left, k.kw, k.dx, x.W).first, k.kw - 1);
         for (I kx = 0; kx < k.kw; kx++) {
             const Inside windows(kx * k.dx - k.left, W, k.sx, x.W);
             from.push_back(windows.first), to.push_back(windows.last);
         }
     }
 
-    // `scan(at, j, taps, best, winner)` sees the real rows of the windows at j, which start at `at`.
-    // Rows are kept one after the other, so each overwrites the spare lanes of the one before.
+    // `scan(at, j, taps, best, winner)` sees the real rows of the windows at j, which start at
+    // `at`. Rows are kept one after the other, so each overwrites the spare lanes of the one
+    // before.
     template <class Scan> INLINE void each_vector(const Band& b, Scan scan) {
         T* maximum = maxima;
         Code* won = winners;
@@ -112,7 +116,8 @@ template <class Code> struct Pooler {
         const I top = most(b.top * k.sy - k.top, 0);
         const I bottom = least((b.bottom - 1) * k.sy - k.top + (k.kh - 1) * k.dy, x.H - 1);
         const I reach = round_up(W, L) * SX + KW - k.left;
-        if (x.at(b.n, b.c, top, -k.left) < 0 || x.at(b.n, b.c, bottom, reach) > x.size) return false;
+        if (x.at(b.n, b.c, top, -k.left) < 0 || x.at(b.n, b.c, bottom, reach) > x.size)
+            return false;
         const S* const data = x.data;
         const I down = k.dy * x.row, inner_from = from[0], inner_to = to[KW - 1] - L;
         const I *const starts = from.data(), *const ends = to.data();
@@ -126,7 +131,8 @@ template <class Code> struct Pooler {
                     UNROLL for (int line = 0; line < SX * VECTOR_BYTES; line += 64)
                         ask_for(data, at, ahead + line);
                     UNROLL for (int kx = 0; kx < KW; kx++, number += 1) {
-                        Vec v = SX == 1 ? load(data + at + kx) : load_alternate(data + at + kx / 2 * 2, kx % 2);
+                        Vec v = SX == 1 ? load(data + at + kx)
+                                        : load_alternate(data + at + kx / 2 * 2, kx % 2);
                         sum += v;
                         v = real(kx, v);
                         winner = v > best ? number : winner;
@@ -139,7 +145,8 @@ template <class Code> struct Pooler {
             } else {
                 Vec ceilings[KW];
                 UNROLL for (int kx = 0; kx < KW; kx++) {
-                    const Lanes inside = lanes_between(most(starts[kx] - j, 0), least(ends[kx] - j, L));
+                    const Lanes inside =
+                        lanes_between(most(starts[kx] - j, 0), least(ends[kx] - j, L));
                     ceilings[kx] = inside ? splat(INF) : splat(-INF);
                 }
                 rows([&](int kx, Vec v) { return v < ceilings[kx] ? v : ceilings[kx]; });
@@ -189,7 +196,9 @@ template <class Code> struct Unpooler {
           skipped(floor_div(k.left, k.sx)), pitch(sink.out.W),
           sums(rows * pitch + 3 * L) {}
 
-    INLINE I first_window(I y) const { return most(0, ceil_div(y + k.top - (k.kh - 1) * k.dy, k.sy)); }
+    INLINE I first_window(I y) const {
+        return most(0, ceil_div(y + k.top - (k.kh - 1) * k.dy, k.sy));
+    }
     INLINE I end_window(I y) const { return least(dy.H, ceil_div(y + k.top, k.sy)); }
     INLINE I code_row(const Band& b, I y) const { return ((b.n * dy.C + b.c) * dy.H + y) * dy.W; }
 
@@ -203,7 +212,8 @@ template <class Code> struct Unpooler {
                 const Code* won = codes + code_row(b, i) + start;
                 for (I j = 0; j < some; j++) {
                     const uint32_t ky = uint32_t(won[j]) / uint32_t(k.kw), kx = won[j] - ky * k.kw;
-                    const I y = i * k.sy - k.top + ky * k.dy, x = (start + j) * k.sx - k.left + kx * k.dx;
+                    const I y = i * k.sy - k.top + ky * k.dy,
+                            x = (start + j) * k.sx - k.left + kx * k.dx;
                     if (y >= b.top && y < b.bottom && x >= 0 && x < sink.out.W)
                         sums[(y - b.top) * pitch + lead + x] += values[j];
                 }
@@ -217,7 +227,8 @@ template <class Code> struct Unpooler {
         const I count = ceil_div(sink.out.W + lead, SX), left = skipped - HALO;
         const I right = skipped + round_up(count, L);
         if (k.dy != 1 || least(dy.at(b.n, b.c, top, left), code_row(b, top) + left) < 0 ||
-            dy.at(b.n, b.c, bottom, right) > dy.size || code_row(b, bottom) + right > dy.N * dy.C * dy.H * dy.W)
+            dy.at(b.n, b.c, bottom, right) > dy.size ||
+            code_row(b, bottom) + right > dy.N * dy.C * dy.H * dy.W)
             return false;
         const Lanes zip = lane_numbers() / 2 + (lane_numbers() & 1) * Lane(L);
         const I W = dy.W, down = dy.row, offset = skipped, code_step = k.sy * KW;
@@ -248,14 +259,18 @@ template <class Code> struct Unpooler {
                 };
                 const I at = offset + j;
                 if (at >= HALO && at + L <= W) rows([](int, Vec v) { return v; });
-                else rows([&](int back, Vec v) {
-                    return lanes_between(most(back - at, 0), most(least(W + back - at, L), 0)) ? v : Vec{};
-                });
+                else
+                    rows([&](int back, Vec v) {
+                        return lanes_between(most(back - at, 0), most(least(W + back - at, L), 0))
+                                   ? v
+                                   : Vec{};
+                    });
                 if (SX == 1) {
                     store(target + j, phases[0]);
                 } else {
                     store(target + 2 * j, shuffle(phases[0], phases[SX - 1], zip));
-                    store(target + 2 * j + L, shuffle(phases[0], phases[SX - 1], zip + Lane(L / 2)));
+                    store(target + 2 * j + L,
+                          shuffle(phases[0], phases[SX - 1], zip + Lane(L / 2)));
                 }
             }
             if (lead) target[0] = last_before;

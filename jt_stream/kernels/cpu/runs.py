@@ -11,7 +11,7 @@ _RUNS = r"""
 struct Run { int32_t at, tap; };
 template <int LONGEST> struct Runs {
     std::vector<Run> of_length[LONGEST + 1];
-    I tap_step = 0, lengths = 0;
+    I tap_step = 0, work = 0;  // multiply-adds per vector
     Runs(const Stencil& stencil, Taps rows, const Taps& columns, I kw) {
         const Residues& down = stencil.down;
         if (!rows.empty() && rows[0].shift > rows.back().shift)
@@ -31,7 +31,7 @@ template <int LONGEST> struct Runs {
                          int32_t(taps[first].index * kw + column.index)});
             }
         }
-        for (const auto& runs : of_length) lengths += !runs.empty();
+        work = rows.size() * columns.size();
     }
     // Calls `visit` with each length that occurs, as a compile-time constant, longest first.
     template <class Visit> INLINE void each_length(Visit visit) const {

@@ -7,10 +7,13 @@ holds one pixel of neighbouring channels, which wastes no lanes on small maps.
 """
 
 STAGING = r"""
+// Staging a vector takes about as long as this many multiply-adds, which are what `Ahead` counts.
+constexpr I STAGING_WORK = 4;
+
 // target[r][j] = map[n][c][y + r * sy][x + j * sx] for r < rows and j < columns (whole vectors),
 // or `fill` outside the map.
 void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y, I x, I sy, I sx,
-           T fill) {
+           T fill, Ahead& ahead) {
     const Vec filler = splat(fill);
     const I top = least(rows, most(0, ceil_div(-y, sy)));
     const I bottom = most(top, least(rows, ceil_div(map.H - y, sy)));
@@ -27,6 +30,7 @@ void stage(T* target, I pitch, I rows, I columns, const Map& map, I n, I c, I y,
 
     if (inner_from < inner_to)
         for (I r = top; r < bottom; r++) {
+            ahead.step(columns / L * STAGING_WORK);
             const S* source = data + (start + r * down + inner_from * sx);
             T* cell = target + r * pitch + inner_from;
             T* const end = target + r * pitch + inner_to;
@@ -140,14 +144,19 @@ struct Stencil {
     I step() const { return blocks.one_row ? L : pitch; }
     I result_step() const { return blocks.one_row ? L : blocks.columns; }
 
-    INLINE void load_block(T* target, const Map& map, I n, I c, const Block& b, T fill) const {
+    INLINE void load_block(T* target, const Map& map, I n, I c, const Block& b,
+                           Ahead& ahead) const {
         for (I y : down.offsets)
             for (I x : across.offsets) {
                 stage(target, pitch, b.full_rows + down.reach, b.full_columns + halo, map, n, c,
                       b.y * down.step + down.first + y, b.x * across.step + across.first + x,
-                      down.step, across.step, fill);
+                      down.step, across.step, 0, ahead);
                 target += plane;
             }
+    }
+    INLINE I staging_work(const Block& b) const {
+        return (b.full_rows + down.reach) * (b.full_columns + halo) / L * down.planes() *
+               across.planes() * STAGING_WORK;
     }
     // Asks for what the block below this one reads. Past the map's end, that is the next channel.
     INLINE void look_below(Ahead& ahead, const Map& map, I n, I c, const Block& b) const {

@@ -27,8 +27,8 @@ INLINE Quad lane_sums(const Vec (&v)[4]) {
 }
 
 // dw[m][k] (+)= dot(a[m], b[k]) for m < R and k < columns; rows of a and b are `pitch` apart.
-template <int R>
-INLINE void dot_tile(double* dw, I dw_pitch, I columns, bool add, const T* a, const T* b, I pitch, I count) {
+template <int R> INLINE void dot_tile(double* dw, I dw_pitch, I columns, bool add, const T* a,
+                                      const T* b, I pitch, I count) {
     Vec sums[R][KR] = {};
     UNROLL for (int m = 0; m < R; m++) __builtin_prefetch(dw + m * dw_pitch + columns - 1, 1);
     for (const T* end = a + count; a != end; a += L, b += L) {
@@ -45,7 +45,8 @@ INLINE void dot_tile(double* dw, I dw_pitch, I columns, bool add, const T* a, co
             if (add) totals += read<Doubles>(dw);
             memcpy(dw, &totals, sizeof totals);
         } else {
-            UNROLL for (int k = 0; k < KR - 1; k++) if (k < columns) dw[k] = add ? dw[k] + totals[k] : totals[k];
+            UNROLL for (int k = 0; k < KR - 1; k++)
+                if (k < columns) dw[k] = add ? dw[k] + totals[k] : totals[k];
         }
     }
 }
@@ -130,7 +131,9 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
                                                      g * depth + (j + i) / taps);
                     for (I m = 0; m < height;) {
 #define TILE_OF(R) \
-    (dot_tile<R>(weights + m * K + j, K, width, started, upstream + m * pitch, seen, pitch, count), m += R)
+    (dot_tile<R>(weights + m * K + j, K, width, started, upstream + m * pitch, seen, pitch, \
+                 count), \
+     m += R)
                         near.step(1), far.step(1);
                         const I rest =
                             height - m;  // 4 goes as 2 + 2: a single row has too few chains
