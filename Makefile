@@ -13,8 +13,7 @@ test-slow: .venv/ready
 	$(BIN)/pytest -m slow
 
 # Needs no GPU. Without nvcc, the kernels still run on the host and the rest is skipped.
-test-cuda: .venv/ready
-	if command -v nvcc >/dev/null; then $(BIN)/pip install --quiet --editable ".[cuda]"; fi
+test-cuda: .venv/cuda
 	$(BIN)/pytest tests/cuda
 
 lint: .venv/ready
@@ -31,6 +30,10 @@ bench: .venv/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/cuda: .venv/ready
+	if command -v nvcc >/dev/null; then $(BIN)/pip install --quiet --editable ".[cuda]"; fi
 	touch $@
 
 # For a GPU machine with no network. Its own Python brings NVIDIA's wheels and PyTorch; what we

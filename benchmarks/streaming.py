@@ -51,7 +51,9 @@ def train(network, size, streamed, steps, gradient_file):
             layer.weight.assign(jt.array(rng.normal(0, 1.2 / np.sqrt(np.prod(shape[1:])), shape)))
     js.freeze_norm_stats(backbone)
     head = nn.Linear(512 if network == "ResNet-18" else 1280, 2)
-    optimizer = jt.optim.SGD(backbone.parameters() + head.parameters(), 1e-4, momentum=0.9)
+    parameters = backbone.parameters() + head.parameters()
+    optimizer = jt.optim.SGD(parameters, 1e-4, momentum=0.9)
+    initial = [parameter.numpy() for parameter in parameters]
     stream = js.Stream(backbone, TILE, mean=0.5, std=0.25)
 
     def step(pixels):
@@ -74,6 +76,8 @@ def train(network, size, streamed, steps, gradient_file):
 
     for _ in range(2):  # the first two steps compile different things
         step(image(96, 128))
+    for parameter in parameters:  # so that the gradients compared are of the very same weights
+        parameter.assign(jt.array(initial.pop(0)))
     known, pixels, times, resident = compiled(), image(size, size), [], []
     for index in range(steps):
         start = time.perf_counter()

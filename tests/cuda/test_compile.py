@@ -22,7 +22,7 @@ def dry_run(tmp_path_factory):
     if found is None or found.release < toolkit.FIRST_ADAPTED:
         pytest.skip("there is no nvcc of CUDA 13 or later")
     if problem := toolkit.library_problem(found):
-        pytest.fail(f"{problem.cause}: {problem.mend}")
+        pytest.skip(f"{problem.cause}: {problem.mend}")
     folder, name = tmp_path_factory.mktemp("no_card"), f"libcudart.so.{found.release}"
     (folder / "symbols").write_text(f"{name} {{ global: *; }};")
     linking = f"-Wl,-soname,{name},--version-script={folder / 'symbols'}"

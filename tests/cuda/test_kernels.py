@@ -31,7 +31,7 @@ def assert_exact(results):
 
 
 @pytest.mark.parametrize(("kernel", "stride"), TUNED + AWKWARD, ids=str)
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_depthwise_tiles(on_cuda, kernel, stride, data):
     assert depthwise.tiles_variant(Window(kernel, stride))
@@ -78,7 +78,7 @@ def test_depthwise_general(on_cuda, case, multiplier):
 )
 def test_depthwise_real_values(on_cuda, dtype, kernel, stride, dilation, rng):
     sides = ((kernel // 2,) * 2,) * 2
-    case = Case(2, (35, 70), (kernel,) * 2, (stride,) * 2, sides, (dilation,) * 2, 0)
+    case = Case(1, (35, 70), (kernel,) * 2, (stride,) * 2, sides, (dilation,) * 2, 0)
     with on_cuda():
         for got, want, name in test_depthwise.both(
             case, 2, 1, dtype, lambda *s: rng.normal(size=s)

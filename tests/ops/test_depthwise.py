@@ -75,6 +75,13 @@ def test_real_values_match_in_every_dtype(case, dtype, rng):
         assert_close(got, want, TOLERANCE[dtype], name)
 
 
+@pytest.mark.parametrize(("width", "stride"), [(256, 1), (261, 1), (135, 1), (523, 2)])
+def test_outputs_large_enough_to_bypass_the_cache(width, stride, rng):
+    case = Case(1, (2**22 // width + 1, width), (1, 2), (1, stride), ((0, 0), (1, 0)), (1, 1), 0)
+    for got, want, name in both(case, 1, 1, "float32", lambda *s: small_integers(rng, *s)):
+        assert_equal(got, want, name)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_types_accumulate_in_float32(dtype):
     # Summed in a half type, ones stop counting at 2048 (float16) or 256 (bfloat16).

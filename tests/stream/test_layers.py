@@ -1,7 +1,5 @@
 """Each supported kind of layer, and the stock networks, against the whole image."""
 
-import contextlib
-
 import jittor as jt
 import numpy as np
 import pytest
@@ -137,19 +135,22 @@ def test_outputs_that_are_not_nchw(ending, rng):
     assert_streams(module, to_var(rng.normal(size=(2, C, 12, 17)), "float64"), [5])
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_a_smooth_network_matches_stock_jittor_throughout(dtype, rng):
+def test_a_smooth_network_matches_stock_jittor_throughout(rng):
     module = nn.Sequential(
-        nn.Conv(3, C, (4, 3), stride=2, padding=(1, 2)),
+        nn.Conv(3, C, (4, 3), stride=2, padding=(1, 2), dilation=(1, 2)),
         nn.BatchNorm(C),
         nn.GELU(),
-        LAYERS["convnext block"](),
+        conv(groups=C),
         nn.AvgPool2d(3, 2, 1),
-        nn.Conv(C, 6, 3, dilation=2, groups=2),
     )
-    randomise(js.freeze_norm_stats(module), rng, dtype)
-    image = to_var(rng.normal(size=(2, 3, 61, 83)), dtype)
-    assert_streams(module, image, [16, (40, 24)], whole=contextlib.nullcontext)
+    js.freeze_norm_stats(module)
+    pixels, want = rng.normal(size=(2, 3, 61, 83)), None
+    for dtype in ("float64", "float32"):
+        randomise(module, np.random.default_rng(1), dtype)
+        image = to_var(pixels, dtype)
+        want = want or results(module, module, image)
+        for tile in (16, (40, 24)):
+            assert_same(results(js.Stream(module, tile), module, image), want, TOLERANCE[dtype])
 
 
 def trunk(model, *names):

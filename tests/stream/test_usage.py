@@ -133,6 +133,12 @@ def test_optimiser_steps_with_accumulation(module, image):
     assert np.abs(got["0.weight"] - start).max() > 1e-3
 
 
+def test_tiles_large_enough_to_bypass_the_cache(rng):
+    layers = nn.Conv(1, 8, 1), nn.ReLU(), nn.Conv(8, 8, (1, 2), groups=8), nn.Pool(2)
+    module = randomise(nn.Sequential(*layers), rng)
+    assert_streams(module, to_var(rng.normal(size=(1, 1, 530, 1051)), "float64"), [530])
+
+
 def test_a_retained_graph_can_be_differentiated_again(module, image):
     loss = js.Stream(module, 16)(image).sqr().sum()
     assert_equal(jt.grad(loss, module[0].weight), jt.grad(loss, module[0].weight))
