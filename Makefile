@@ -41,8 +41,9 @@ bench: .venv/ready
 GPU_PYTHON_VERSION ?= 3.12
 CARRIED := astunparse hypothesis jittor 'numpy<2' openslide-bin openslide-python pillow psutil \
 	pytest pytest-xdist setuptools tqdm
-ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) timeout 530 $(PYTHON)
-ON_CARD := -m pytest tests/cuda/test_kernels.py tests/cuda/test_streaming.py
+ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) use_mpi=0 \
+	timeout --signal=INT --kill-after=10 500 $(PYTHON)
+KERNEL_TESTS := -m pytest tests/cuda/test_kernels.py
 # LAUNCHER=1 keeps Jittor on the CPU, and runs the kernels in programs built by nvcc.
 NO_JITTOR := nvcc_path=
 
@@ -60,10 +61,13 @@ test-gpu: .gpu/ready
 		gpu-memcheck gpu-racecheck
 
 gpu-jittor:
-	$(ON_GPU) $(ON_CARD) --cuda jittor
+	$(ON_GPU) $(KERNEL_TESTS) tests/cuda/test_streaming.py --cuda jittor
 
-gpu-launcher gpu-memcheck gpu-racecheck: gpu-%:
-	$(NO_JITTOR) $(ON_GPU) $(ON_CARD) --cuda $* --numprocesses 4
+gpu-launcher:
+	$(NO_JITTOR) $(ON_GPU) $(KERNEL_TESTS) tests/cuda/test_streaming.py --cuda launcher -n 4
+
+gpu-memcheck gpu-racecheck: gpu-%:
+	$(NO_JITTOR) $(ON_GPU) $(KERNEL_TESTS) --cuda $* -n 4
 
 bench-gpu: .gpu/ready
 	$(if $(LAUNCHER),$(NO_JITTOR)) $(ON_GPU) benchmarks/gpu.py --write $(if $(LAUNCHER),--launcher)

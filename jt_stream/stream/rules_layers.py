@@ -10,6 +10,7 @@ import numpy as np
 from jittor import nn
 from jittor.depthwise_conv import DepthwiseConv
 
+from ..kernels.launch import on_gpu
 from ..kernels.operands import Window
 from ..ops.arguments import Geometry, Size, check_var, geometry
 from ..ops.convolution import convolve
@@ -203,7 +204,11 @@ def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Symbol) -> Any:
         refuse(
             f"normalises {layer.running_mean.shape[0]} channels, but its input has {x.shape[1]}."
         )
-    scale = layer.weight / jt.sqrt(layer.running_var + layer.eps)
+    variance = layer.running_var + layer.eps
+    deviation = jt.sqrt(variance)
+    if on_gpu() and variance.dtype == "float64":  # Jittor's root is float32 there; refine it
+        deviation = (deviation + variance / deviation) * 0.5
+    scale = layer.weight / deviation
     shift = layer.bias - layer.running_mean * scale
     sources = layer.weight, layer.running_var, layer.running_mean
     return record_affine(x, derived(scale, *sources), derived(shift, layer.bias, *sources))

@@ -11,7 +11,7 @@ from jt_stream.kernels import depthwise
 from jt_stream.kernels.operands import Window
 from tests import reference
 from tests.compare import TOLERANCE, assert_close, assert_equal, small_integers, to_var
-from tests.cuda.variants import AWKWARD, TUNED
+from tests.cuda.variants import AWKWARD, REAL_VALUED, TUNED
 from tests.ops import test_convolution, test_depthwise, test_max_pool
 from tests.shapes import DENSE_CHANNELS, Case, cases
 
@@ -65,17 +65,7 @@ def test_depthwise_general(on_cuda, case, multiplier):
         assert_exact(test_depthwise.both(case, 2, multiplier, "float32", integers_from(case)))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "kernel", "stride", "dilation"),
-    [
-        ("float32", 3, 1, 1),
-        ("float16", 3, 2, 1),
-        ("bfloat16", 7, 1, 1),
-        ("float16", 3, 1, 2),
-        ("float64", 31, 1, 1),
-        ("float64", 15, 2, 1),
-    ],
-)
+@pytest.mark.parametrize(("dtype", "kernel", "stride", "dilation"), REAL_VALUED)
 def test_depthwise_real_values(on_cuda, dtype, kernel, stride, dilation, rng):
     sides = ((kernel // 2,) * 2,) * 2
     case = Case(1, (35, 70), (kernel,) * 2, (stride,) * 2, sides, (dilation,) * 2, 0)

@@ -21,14 +21,23 @@ TUNED = [
 ]
 #: Even sizes, a single tap, unequal strides, and the most shared memory that any form takes.
 AWKWARD = [((4, 2), (2, 1)), ((1, 1), (2, 2)), ((15, 15), (2, 2))]
+#: What is tested on real values, as (dtype, kernel, stride, dilation).
+REAL_VALUED = [
+    ("float32", 3, 1, 1),
+    ("float16", 3, 2, 1),
+    ("bfloat16", 7, 1, 1),
+    ("float16", 3, 1, 2),
+    ("float64", 31, 1, 1),
+    ("float64", 15, 2, 1),
+]
 
 
-def _launch_all(dtype):
+def _launch_all(dtype, forms):
     def view(kind=dtype):
         return View.of(jt.empty((1, 2, 4, 4), kind))
 
     x, sink, computed = view(), Sink(view()), launch.FLOATS[dtype][1]
-    windows = [(Window(*form), 1) for form in TUNED + AWKWARD]
+    windows = [(Window(*form), 1) for form in forms]
     for window, ins in (*windows, (Window((3, 3), (3, 3)), 1), (Window((3, 3)), 2)):
         shape = (2, ins, *window.kernel)
         filters = convolution.Filters(jt.empty(shape, computed), 2 // ins, window)
@@ -40,12 +49,13 @@ def _launch_all(dtype):
         max_pool.forward(x, window, sink, view(code).var, True)
         max_pool.input_grad(x, view(code).var, window, sink)
         max_pool.locate(view(code).var, window, (4, 4))
-    copy.narrow(sums[0], dtype)
+    for total in sums:
+        copy.narrow(total, dtype)
     if dtype == computed:  # the rest serve Stream alone
         copy.copy(x, sink)
-        copy.unpack(x.var, 0, sink)
+        copy.unpack(jt.empty((1, 32), dtype), 0, sink)
         for pixel in ("uint8", "uint16", "float32", "float64"):
-            copy.normalise(view(pixel), sums[0], x)
+            copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
         border.extend(x, sink, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
         border.average(x, (0, 0), window, (4, 4), sink, (0, 0), False, False)
 
@@ -59,7 +69,7 @@ def all_in_one(dtype):
             launch, "execute", lambda text, call: calls[text].append(call.expression)
         ),
     ):
-        _launch_all(dtype)
+        _launch_all(dtype, TUNED + AWKWARD)
     parts = [
         f"namespace part{i} {{ {source}\n"
         "void all(void* const* reads, void* const* writes, const double* numbers) {\n"
@@ -75,7 +85,7 @@ def all_in_one(dtype):
 
 
 def compile_in_parallel():
-    """Put every kernel in one lazy graph, which Jittor compiles on all cores and then runs."""
+    """Put the tested kernels in one lazy graph, which Jittor compiles on all cores."""
     results, execute = [], launch.execute
 
     def keep(source, call):
@@ -84,5 +94,6 @@ def compile_in_parallel():
 
     with mock.patch.object(launch, "execute", keep):
         for dtype in launch.FLOATS:
-            _launch_all(dtype)
+            forms = [((k, k), (s, s)) for kind, k, s, _ in REAL_VALUED if kind == dtype]
+            _launch_all(dtype, TUNED + AWKWARD if dtype == "float32" else forms)
     jt.sync(results, True)

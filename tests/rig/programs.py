@@ -16,6 +16,7 @@ import numpy as np
 
 from jt_stream.kernels import launch
 from jt_stream.runtime import toolkit
+from jt_stream.stream import piece
 
 HERE = Path(__file__).parent
 SANITISE = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
@@ -29,6 +30,12 @@ SETTINGS = {
 def memory_of(var):
     """A Var's bytes, writable. NumPy has no bfloat16, so they are reached by address."""
     return np.ctypeslib.as_array((ctypes.c_uint8 * var.nbytes).from_address(var.raw_ptr))
+
+
+def allocate_poisoned(shape, dtype):
+    var = launch.allocate(shape, dtype)
+    memory_of(var)[:] = 0xFF
+    return var
 
 
 class Rig:
@@ -53,6 +60,7 @@ class Rig:
         with (
             mock.patch.object(launch, "execute", self.execute),
             mock.patch.object(launch, "_cuda_is_on", return_value=self.gpu),
+            mock.patch.object(piece, "allocate", allocate_poisoned),
         ):
             yield
 
@@ -106,9 +114,13 @@ class Rig:
             output[:] = np.frombuffer(result, np.uint8)
 
     def close(self):
-        for _, process in self.programs.values():
+        """End the programs, which start again when needed. Returns whether all ended well."""
+        running = [process for _, process in self.programs.values() if process]
+        for process in running:
             if process.poll() is None:
                 process.communicate()
+        self.programs = {text: (path, None) for text, (path, _) in self.programs.items()}
+        return not any(process.returncode for process in running)
 
 
 class Cpu(Rig):
@@ -159,7 +171,6 @@ class CudaOnCard(Rig):
         return self.toolkit.nvcc, *flags
 
     def close(self):
-        super().close()
-        if any(process.returncode for _, process in self.programs.values()):
+        if not super().close():
             reports = (path.read_text() for path in self.folder.glob("*.report"))
             raise AssertionError("".join(reports) or "a launcher failed")
