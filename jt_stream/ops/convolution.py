@@ -49,6 +49,10 @@ class _Convolution(FirstOrder):
         dx = jt.empty(self.x.shape, self.x.dtype)
         if self.wanted[0] and dx.numel():
             self.filters.input_grad(dy, self.window, Sink(View.of(dx)))
-        dw, db = filter_grad(View.of(self.x), dy, self.window, self.groups)
-        grads = dx, narrow(dw, self.dtypes[0]), narrow(db, self.dtypes[1])
-        return [grad if wanted else None for grad, wanted in zip(grads, self.wanted, strict=True)]
+        grads = [dx if self.wanted[0] else None, None, None]
+        if any(self.wanted[1:]):
+            sums = filter_grad(View.of(self.x), dy, self.window, self.groups)
+            for index in (1, 2):
+                if self.wanted[index]:
+                    grads[index] = narrow(sums[index - 1], self.dtypes[index - 1])
+        return grads
