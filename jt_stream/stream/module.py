@@ -88,7 +88,7 @@ class Stream(jt.Module):
     def _check_before_work(self, graph: Graph, plan: Plan, source: Source) -> None:
         training = graph.links[-1].learns and not jt.flags.no_grad
         need = plan.peak_bytes if training else plan.output_bytes
-        seams = plan.seam_bytes if training else 0
+        seams = plan.resident_seam_bytes if training else 0
         host = psutil.virtual_memory().total + psutil.swap_memory().total
         budgets = {"machine": (need, host)}
         if on_gpu() and (card := jt.get_mem_info().total_cuda_ram):

@@ -18,6 +18,8 @@ from .geometry import NOTHING, Region, Slide, Span, hull
 
 Tile = tuple[int, int]
 MAX_TILES = 4_000_000
+#: Seams of more bytes than this wait for the backward pass in a scratch file.
+SEAMS_IN_MEMORY = 250_000_000
 
 
 class Layer(NamedTuple):
@@ -159,6 +161,15 @@ class Plan:
             total += layer.channels * (above * width + beside * height)
         return self._bytes(total)
 
+    @property
+    def seams_on_disk(self) -> bool:
+        return self.seam_bytes > SEAMS_IN_MEMORY
+
+    @property
+    def resident_seam_bytes(self) -> int:
+        """Those on disk pass through memory a row of tiles at a time."""
+        return self.seam_bytes // self.tiles[0] if self.seams_on_disk else self.seam_bytes
+
     @cached_property
     def peak_bytes(self) -> int:
         """The predicted memory of a training step, beyond the process, the model and the image."""
@@ -168,7 +179,7 @@ class Plan:
         ]
         # Folded weights, two arrangements of them, float64 sums and the gradients handed back.
         weights = self._parameters * (4 * self._itemsize + 8)
-        return self._step_bytes(held) + self.seam_bytes + 2 * self.output_bytes + weights
+        return self._step_bytes(held) + self.resident_seam_bytes + 2 * self.output_bytes + weights
 
     @property
     def whole_image_bytes(self) -> int:
@@ -205,7 +216,7 @@ class Plan:
             f"{by(tuple(map(max, self._tile, self.stride)))} pixels",
             "receptive field": by(self.receptive_field),
             "stride": by(self.stride),
-            "seams": format_bytes(self.seam_bytes),
+            "seams": format_bytes(self.seam_bytes) + (", on disk" if self.seams_on_disk else ""),
             "peak memory": f"{format_bytes(self.peak_bytes)} predicted for a training step",
             "whole image": f"{format_bytes(self.whole_image_bytes)} or more",
         }

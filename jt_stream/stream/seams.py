@@ -15,6 +15,7 @@ from ..kernels.operands import Sink
 from .geometry import Region
 from .piece import Piece
 from .plan import Tile
+from .scratch import Receipt, ScratchFile
 
 
 class Strip(NamedTuple):
@@ -25,13 +26,32 @@ class Strip(NamedTuple):
 class Seams:
     """All strips that wait, by the tile and the map that they are for."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: ScratchFile | None = None) -> None:
+        """With a `scratch` file, strips that are kept after a visit move there."""
         self.waiting: dict[Tile, dict[int, list[Strip]]] = defaultdict(lambda: defaultdict(list))
+        self._scratch = scratch
+        self._filed: dict[Tile, dict[int, list[tuple[Region, Receipt]]]] = {}
 
     def visit(self, tile: Tile, keep: bool) -> Exchange:
         """Unless told to `keep` them, the tile's strips are gone with the result."""
-        incoming = self.waiting[tile] if keep else self.waiting.pop(tile, {})
+        if keep and self._scratch:
+            incoming = self._through(self._scratch, tile)
+        else:
+            incoming = self.waiting[tile] if keep else self.waiting.pop(tile, {})
         return (_AcrossTheBus if on_gpu() else Exchange)(self, incoming)
+
+    def _through(self, file: ScratchFile, tile: Tile) -> dict[int, list[Strip]]:
+        if tile in self._filed:
+            return {
+                index: [Strip(region, file.get(receipt)) for region, receipt in receipts]
+                for index, receipts in self._filed[tile].items()
+            }
+        incoming = self.waiting.pop(tile, {})
+        self._filed[tile] = {
+            index: [(region, file.put(values)) for region, values in strips]
+            for index, strips in incoming.items()
+        }
+        return incoming
 
 
 class Exchange:

@@ -20,6 +20,7 @@ from .graph import Graph
 from .nodes import State
 from .piece import Piece
 from .plan import Grid, Plan, Tile
+from .scratch import ScratchFile
 from .seams import Seams
 from .source import Source
 
@@ -31,13 +32,14 @@ class Sweep(FirstOrder):
 
     def __init__(self, graph: Graph, plan: Plan, source: Source) -> None:
         self.graph, self.links, self.grid, self.source = graph, graph.links, Grid.of(plan), source
-        self.seams = Seams()
+        self.keeps_seams = self.links[-1].learns and not jt.flags.no_grad
+        filed = self.keeps_seams and plan.seams_on_disk
+        self.seams = Seams(ScratchFile(plan.seam_bytes) if filed else None)
         self.last_reader = {
             source: index for index, link in enumerate(self.links) for source in link.layer.inputs
         }
 
     def run(self) -> jt.Var:
-        self.keeps_seams = self.links[-1].learns and not jt.flags.no_grad
         constants = [constant for link in self.links for constant in link.node.constants]
         return self.graph.restore(self(self.source.var, *constants))
 

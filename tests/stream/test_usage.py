@@ -17,7 +17,8 @@ from jittor import models, nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream import geometry, sweep
+from jt_stream.stream import geometry, plan, sweep
+from jt_stream.stream.scratch import ScratchFile
 from tests.compare import TOLERANCE, assert_close, assert_equal, to_array, to_var
 from tests.whole import (
     Net,
@@ -201,6 +202,31 @@ def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, imag
         with jt.no_grad():
             assert_equal(stream(image), want)
     assert kept == [stream.plan(image.shape).seam_bytes, 0]
+
+
+def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
+    stream = js.Stream(module, 16)
+    want = results(stream, module, image)
+    monkeypatch.setattr(plan, "SEAMS_IN_MEMORY", 0)
+    assert "on disk" in str(stream.plan(image.shape))
+    with mock.patch.object(ScratchFile, "get", autospec=True, side_effect=ScratchFile.get) as get:
+        np.testing.assert_equal(results(stream, module, image), want)
+    read = sum(np.prod(call.args[1].shape) * 8 for call in get.call_args_list)
+    assert read == stream.plan(image.shape).seam_bytes
+
+
+def test_a_full_disk_is_explained(module, image, monkeypatch):
+    monkeypatch.setattr(plan, "SEAMS_IN_MEMORY", 0)
+    stream = js.Stream(module, 16)
+    with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10)):
+        with pytest.raises(OSError, match=r"has 10 B free.*TMPDIR"):
+            stream(image)
+        with jt.no_grad():
+            stream(image)
+    full = mock.Mock(**{"write.side_effect": OSError(28, "No space left on device")})
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: full)
+    with pytest.raises(OSError, match=r"No space left.*TMPDIR"):
+        stream(image)
 
 
 def test_every_activation_is_computed_once_per_pass(module, pixels):
