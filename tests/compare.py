@@ -50,3 +50,8 @@ def gradients(output, upstream, targets):
 
 def small_integers(rng, *shape):
     return rng.integers(-3, 4, shape).astype(np.float64)
+
+
+def integers_from(case):
+    rng = np.random.default_rng(case.seed)
+    return lambda *shape: small_integers(rng, *shape)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 # Around one and two vectors of 4, 8 and 16 lanes, tiles of 4, 8 and 12 rows, and the widest block.
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 23, 24, 25, 31, 32, 33, 64, 65, 130, 801]
 HEIGHTS = [1, 2, 3, 4, 5, 8, 11, 12, 13, 16, 25, 40]
+SAME = ((1, 1), (1, 1))
 
 
 class Case(NamedTuple):

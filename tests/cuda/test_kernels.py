@@ -10,19 +10,20 @@ import jt_stream as js
 from jt_stream.kernels import depthwise
 from jt_stream.kernels.operands import Window
 from tests import reference
-from tests.compare import TOLERANCE, assert_close, assert_equal, small_integers, to_var
+from tests.compare import (
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    integers_from,
+    small_integers,
+    to_var,
+)
 from tests.cuda.variants import AWKWARD, REAL_VALUED, TUNED
 from tests.ops import test_convolution, test_depthwise, test_max_pool
-from tests.shapes import DENSE_CHANNELS, Case, cases
+from tests.shapes import DENSE_CHANNELS, SAME, Case, cases
 
-SAME = ((1, 1), (1, 1))
 # Around a pack, a thread's 4 or 8 results, and the tiles of 32, 64 and 128.
 WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 31, 32, 33, 63, 64, 65, 129]
-
-
-def integers_from(case):
-    rng = np.random.default_rng(case.seed)
-    return lambda *shape: small_integers(rng, *shape)
 
 
 def assert_exact(results):

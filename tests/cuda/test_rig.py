@@ -6,10 +6,11 @@ import re
 import pytest
 
 from jt_stream.kernels.cuda import depthwise, depthwise_filter, weight_grad
-from tests.cuda.test_kernels import SAME, assert_exact, integers_from
+from tests.compare import integers_from
+from tests.cuda.test_kernels import assert_exact
 from tests.ops import test_convolution, test_depthwise
 from tests.rig.programs import CudaOnHost
-from tests.shapes import Case
+from tests.shapes import SAME, Case
 
 CASE = Case(2, (19, 70), (3, 3), (1, 1), SAME, (1, 1), 0)
 

@@ -1,7 +1,6 @@
 """The property tests' shapes under AddressSanitizer and UBSan, and at other vector widths."""
 
 import jittor as jt
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +9,7 @@ from jittor import models, nn
 import jt_stream as js
 from jt_stream.kernels import launch
 from jt_stream.kernels.operands import View
-from tests.compare import TOLERANCE, assert_close, small_integers, to_var
+from tests.compare import TOLERANCE, assert_close, integers_from, to_var
 from tests.ops import test_convolution, test_depthwise, test_max_pool
 from tests.rig.programs import Cpu
 from tests.shapes import DENSE_CHANNELS, SMALL_CASES, cases
@@ -26,11 +25,6 @@ def machine(request, tmp_path_factory):
     rig = Cpu(tmp_path_factory.mktemp("rig"), vector_bytes)
     yield dtype, rig.installed
     rig.close()
-
-
-def integers_from(case):
-    rng = np.random.default_rng(case.seed)
-    return lambda *shape: small_integers(rng, *shape)
 
 
 @settings(max_examples=60)

@@ -1,6 +1,5 @@
 """The dense and grouped kernels, which users reach through `accelerate` and `Stream`."""
 
-import numpy as np
 import pytest
 from hypothesis import example, given
 
@@ -12,13 +11,11 @@ from tests.compare import (
     assert_close,
     assert_equal,
     gradients,
-    small_integers,
+    integers_from,
     to_array,
     to_var,
 )
-from tests.shapes import DENSE_CHANNELS, Case, cases
-
-SAME = ((1, 1), (1, 1))
+from tests.shapes import DENSE_CHANNELS, SAME, Case, cases
 
 
 def both(case, channels, dtype, draw):
@@ -48,8 +45,7 @@ def both(case, channels, dtype, draw):
 @example(Case(3, (40, 37), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1), 0), (1, 200, 13))
 @example(Case(1, (20, 20), (15, 15), (1, 2), SAME, (1, 1), 0), (1, 3, 5))
 def test_integers_match_exactly(dtype, case, channels):
-    rng = np.random.default_rng(case.seed)
-    for got, want, name in both(case, channels, dtype, lambda *s: small_integers(rng, *s)):
+    for got, want, name in both(case, channels, dtype, integers_from(case)):
         assert_equal(got, want, name)
 
 

@@ -14,6 +14,7 @@ from tests.compare import (
     assert_close,
     assert_equal,
     gradients,
+    integers_from,
     small_integers,
     to_array,
     to_var,
@@ -39,21 +40,15 @@ def both(case, channels, multiplier, dtype, draw):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @given(cases(), st.integers(1, 3), st.sampled_from([1, 1, 2, 3, 9]))
 def test_integers_match_exactly(dtype, case, channels, multiplier):
-    rng = np.random.default_rng(case.seed)
-    for got, want, name in both(
-        case, channels, multiplier, dtype, lambda *s: small_integers(rng, *s)
-    ):
+    for got, want, name in both(case, channels, multiplier, dtype, integers_from(case)):
         assert_equal(got, want, name)
 
 
 @pytest.mark.parametrize("by_channels", [True, False])
 @given(SMALL_CASES, st.sampled_from([1, 7, 8, 9, 16, 19]))
 def test_both_layouts_on_small_maps(by_channels, case, channels):
-    rng = np.random.default_rng(case.seed)
     with mock.patch.object(depthwise, "by_channels", return_value=by_channels):
-        for got, want, name in both(
-            case, channels, 1, "float32", lambda *s: small_integers(rng, *s)
-        ):
+        for got, want, name in both(case, channels, 1, "float32", integers_from(case)):
             assert_equal(got, want, name)
 
 
