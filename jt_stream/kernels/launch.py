@@ -33,7 +33,6 @@ C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
 
 # Jittor builds with -Ofast, which may drop NaN tests and reorder sums differently per loop.
 COMPILER_FLAGS = "-O2 -fno-fast-math -ffp-contract=fast"
-_KEYS = [str(i) for i in range(256)]  # more than any call has numbers
 
 
 def on_gpu() -> bool:
@@ -61,8 +60,6 @@ class Call:
         self.expression = f"{function}({', '.join(map(self._argument, arguments))})"
 
     def _argument(self, value: Any) -> str:
-        if type(value) in (int, bool):
-            return self._integers(value)
         if isinstance(value, Sink):
             return self._sink(value)
         if isinstance(value, Window):
@@ -155,7 +152,7 @@ def execute(source: str, call: Call) -> None:
     code = {
         f"{device}_header": text + cuda.JITTOR_MEMORY if call.on_gpu else text,
         f"{device}_src": _entry(len(call.reads), len(call.writes), len(call.numbers), call.on_gpu),
-        "data": dict(zip(_KEYS, map(float, call.numbers), strict=False)),
+        "data": {str(i): float(number) for i, number in enumerate(call.numbers)},
     }
     in_place = call.writes[0].location() != "none"
     if in_place and any((var.location() == "device") != call.on_gpu for var in call.writes):

@@ -64,7 +64,10 @@ class Exchange:
         """Write, or `add`, the strips of one map into the piece."""
         for region, values in self.incoming.get(index, ()):
             target = piece.crop(region).array
-            target[...] = target + values if add else values
+            if add:
+                target += values
+            else:
+                target[...] = values
 
     def send(self, receiver: Tile, index: int, piece: Piece) -> None:
         self.seams.waiting[receiver][index].append(Strip(piece.region, piece.array.copy()))
