@@ -14,6 +14,9 @@ import numpy as np
 import report
 
 TILE = 768
+LIVE = "ResNet-18, live BatchNorm"
+#: The side for the comparison of gradients, and the side streamed if that is larger.
+SIDES = {"ResNet-18": (3072,), "MobileNetV2": (3072,), LIVE: (4096,), "ConvNeXt-T": (1536, 4096)}
 TITLES = (
     "network",
     "image",
@@ -21,7 +24,8 @@ TITLES = (
     "step, s",
     "peak, GB",
     "planned, GB",
-    "time vs whole",
+    "scratch, GB",
+    "time per pixel vs whole",
     "memory vs whole",
     "gradient error",
 )
@@ -37,20 +41,25 @@ def train(network, size, streamed, steps, gradient_file):
     from jittor import models, nn
 
     jt.set_global_seed(0)
-    if network == "ResNet-18":
+    if network.startswith("ResNet-18"):
         m = models.resnet18()
-        backbone = nn.Sequential(
-            m.conv1, m.bn1, m.relu, m.maxpool, m.layer1, m.layer2, m.layer3, m.layer4
-        )
+        stages = m.layer1, m.layer2, m.layer3, m.layer4
+        backbone, width = nn.Sequential(m.conv1, m.bn1, m.relu, m.maxpool, *stages), 512
+    elif network == "ConvNeXt-T":
+        m = js.models.convnext_tiny()
+        backbone, width = nn.Sequential(m.stem, m.stages), m.num_features
     else:
-        backbone = models.mobilenet_v2().features
+        backbone, width = models.mobilenet_v2().features, 1280
     rng = np.random.default_rng(0)
     for layer in backbone.modules():  # so that the signal neither dies nor explodes without norms
         if isinstance(layer, nn.Conv):
             shape = tuple(layer.weight.shape)
             layer.weight.assign(jt.array(rng.normal(0, 1.2 / np.sqrt(np.prod(shape[1:])), shape)))
-    js.freeze_norm_stats(backbone)
-    head = nn.Linear(512 if network == "ResNet-18" else 1280, 2)
+        elif getattr(layer, "gamma", None) is not None:
+            layer.gamma.assign(jt.full_like(layer.gamma, 0.5))
+    if network != LIVE:
+        js.freeze_norm_stats(backbone)
+    head = nn.Linear(width, 2)
     parameters = backbone.parameters() + head.parameters()
     optimizer = jt.optim.SGD(parameters, 1e-4, momentum=0.9)
     initial = [parameter.numpy() for parameter in parameters]
@@ -79,6 +88,7 @@ def train(network, size, streamed, steps, gradient_file):
     for parameter in parameters:  # so that the gradients compared are of the very same weights
         parameter.assign(jt.array(initial.pop(0)))
     known, pixels, times, resident = compiled(), image(size, size), [], []
+    written = psutil.Process().io_counters().write_chars
     for index in range(steps):
         start = time.perf_counter()
         step(pixels)
@@ -87,11 +97,15 @@ def train(network, size, streamed, steps, gradient_file):
         if index == 0 and gradient_file:
             learned = [p for p in backbone.parameters() if not p.is_stop_grad()]
             np.savez(gradient_file, *(p.opt_grad(optimizer).numpy() for p in learned))
+            written += os.path.getsize(gradient_file)
     return {
         "seconds": statistics.median(times),
         "spread": (max(times) - min(times)) / 2 / statistics.median(times),
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "planned": stream.plan(pixels.shape).peak_bytes,
+        "scratch": stream.plan(pixels.shape).scratch_bytes,
+        "written": (psutil.Process().io_counters().write_chars - written) / steps,
+        "pixels": size**2,
         "resident": resident,
         "new kernels": len(compiled() - known),
     }
@@ -113,47 +127,55 @@ def gradient_error(got, want):
 
 
 def main(write):
-    rows, new_kernels = [], 0
+    rows, new_kernels, notes = [], 0, []
 
-    def add(network, size, name, run, *ratios):
+    def add(network, size, run, whole=None, error=None):
         spread = f" ±{run['spread']:.0%}" if run["spread"] else ""
-        planned = f"{run['planned'] / 1e9:.2f}" if name == "streamed" else ""
-        cells = [
-            network,
-            size,
-            name,
-            f"{run['seconds']:.1f}{spread}",
-            f"{run['peak'] / 1e9:.2f}",
-            planned,
-        ]
-        rows.append([*cells, *ratios, "", "", ""][: len(TITLES)])
+        cells = [network, size, "whole" if run is whole else "streamed"]
+        cells += f"{run['seconds']:.1f}{spread}", f"{run['peak'] / 1e9:.2f}"
+        if run is not whole:
+            cells += f"{run['planned'] / 1e9:.2f}", f"{run['scratch'] / 1e9:.2f}"
+        if whole and run is not whole:
+            time = run["seconds"] / run["pixels"] / (whole["seconds"] / whole["pixels"])
+            cells += f"**{time:.2f}x**", f"**{run['peak'] / whole['peak']:.2f}x**"
+            cells.append("" if error is None else f"{error:.0e}")
+        rows.append([*cells, *[""] * len(TITLES)][: len(TITLES)])
         print(report.line(rows[-1]), flush=True)
 
-    head = f"{report.header()} Tile {TILE}, batch 1."
+    folder = tempfile.gettempdir()
+    system = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", folder], text=True).strip()
+    if system in ("tmpfs", "ramfs"):
+        raise SystemExit(f"{folder} is in memory. Point TMPDIR at a disk.")
+    head = f"{report.header()} Tile {TILE}, batch 1, scratch on {system}."
     print(head, report.table(TITLES, []), sep="\n\n")
-    for network in ("ResNet-18", "MobileNetV2"):
+    for network, (size, *larger) in SIDES.items():
         with tempfile.TemporaryDirectory() as folder:
             files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
-            streamed = in_a_process(network, 3072, True, 3, files[0])
-            whole = in_a_process(network, 3072, False, 3, files[1])
+            streamed = in_a_process(network, size, True, 3, files[0])
+            whole = in_a_process(network, size, False, 3, files[1])
             error = gradient_error(*files)
-        add(network, 3072, "whole", whole)
-        ratios = (f"**{streamed[key] / whole[key]:.2f}x**" for key in ("seconds", "peak"))
-        add(network, 3072, "streamed", streamed, *ratios, f"{error:.0e}")
+        add(network, size, whole, whole)
+        add(network, size, streamed, whole, error)
+        for side in larger:
+            add(network, side, in_a_process(network, side, True, 1, None), whole)
         new_kernels += streamed["new kernels"]
+        if network == LIVE:
+            notes.append(f"A step with live BatchNorm wrote {streamed['written'] / 1e9:.1f} GB.")
         if not error < 1e-2:
             raise SystemExit(f"{network}: the streamed gradients differ from stock Jittor's")
     large = in_a_process("ResNet-18", 8192, True, 1, None)
-    add("ResNet-18", 8192, "streamed", large)
+    add("ResNet-18", 8192, large)
     resident = in_a_process("ResNet-18", 1024, True, 50, None)["resident"]
     sizes = ", ".join(f"{resident[n - 1] / 1e6:.0f} MB after step {n}" for n in (5, 25, 50))
-    notes = (
+    notes.append(
         f"Over 50 ResNet-18 steps at 1024 x 1024, resident memory was {sizes}. After a warm-up at "
         f"96 x 128, the streamed runs loaded {new_kernels + large['new kernels']} new kernels."
     )
-    print(f"\n{notes}")
+    print("", *notes, sep="\n")
     if write:
-        report.publish("streaming", "\n\n".join([head, report.table(TITLES, rows), notes]))
+        report.publish(
+            "streaming", "\n\n".join([head, report.table(TITLES, rows), " ".join(notes)])
+        )
 
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 from .runtime import environment as _environment
 
 if TYPE_CHECKING:
-    from . import nn, ops
+    from . import models, nn, ops
+    from .analysis.check import check
     from .images import open_image
     from .ops.accelerate import accelerate
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
     from .stream.norms import freeze_norm_stats
+    from .stream.rules.custom import register_layer
     from .stream.streaming_cnn import StreamingCNN
 
 __version__ = "0.1.0"
@@ -26,10 +28,13 @@ __all__ = [
     "StreamingCNN",
     "UnstreamableError",
     "accelerate",
+    "check",
     "freeze_norm_stats",
+    "models",
     "nn",
     "open_image",
     "ops",
+    "register_layer",
 ]
 
 _HOMES = {
@@ -37,8 +42,10 @@ _HOMES = {
     "StreamingCNN": ".stream.streaming_cnn",
     "UnstreamableError": ".stream.errors",
     "accelerate": ".ops.accelerate",
+    "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
     "open_image": ".images",
+    "register_layer": ".stream.rules.custom",
 }
 
 _environment.prepare()

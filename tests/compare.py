@@ -12,6 +12,11 @@ import numpy as np
 
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 KINKED_FLOAT32 = 1e-3
+#: Where Jittor's own ops take part in a float64 comparison with PyTorch. They hold constants such
+#: as a mean's factor, GELU's root of two and a norm's eps in float32, each off by up to 6e-8.
+JITTOR_CONSTANTS = 1e-6
+#: Of a few smooth layers whose maps and their gradients are all rounded to a half type.
+HALF_NETWORK = {name: 16 * TOLERANCE[name] for name in ("float16", "bfloat16")}
 
 
 def to_var(array, dtype):

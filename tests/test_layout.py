@@ -15,8 +15,10 @@ MAY_IMPORT = {
     "kernels": {"jittor", "runtime"},
     "ops": {"jittor", "kernels"},
     "stream": {"jittor", "images", "kernels", "ops"},
-    "train": {"jittor", "images", "ops", "stream"},
-    "cli": {"jittor", "images", "ops", "runtime", "stream", "train"},
+    "models": {"jittor", "ops", "stream"},
+    "analysis": {"jittor", "images", "kernels", "ops", "stream"},
+    "train": {"jittor", "analysis", "images", "models", "ops", "stream"},
+    "cli": {"jittor", "analysis", "images", "models", "ops", "runtime", "stream", "train"},
 }
 
 
@@ -43,11 +45,13 @@ def test_public_names():
         "StreamingCNN",
         "UnstreamableError",
         "accelerate",
+        "check",
         "freeze_norm_stats",
         "open_image",
+        "register_layer",
     }
     assert {name for name in js.__all__ if callable(getattr(js, name))} == names
-    assert set(js.nn.__all__) == {"DepthwiseConv2d", "MaxPool2d"}
+    assert set(js.nn.__all__) == {"AttentionPool", "DepthwiseConv2d", "MaxPool2d"}
     assert set(js.ops.__all__) == {
         "DepthwiseConv",
         "conv_weight_grad",

@@ -8,6 +8,7 @@ import numpy as np
 from jittor import nn
 
 import jt_stream as js
+from jt_stream.stream.symbol import leaves
 from tests import reference
 from tests.compare import TOLERANCE, assert_close, gradients, to_array, to_var
 
@@ -38,6 +39,25 @@ def _conv(layer, x):
         )
 
     return InNumpy(function)(x, layer.weight, *([] if layer.bias is None else [layer.bias]))
+
+
+def _transposed(layer, x):
+    """As the input gradient of the convolution that it reverses."""
+    settings = layer.stride, _sides(layer), layer.dilation, layer.groups
+
+    def function(x, weight, bias):
+        axes = zip(x.shape[2:], layer.stride, layer.kernel_size, layer.padding, strict=True)
+        blank = np.zeros((len(x), len(bias), *((n - 1) * s + k - 2 * p for n, s, k, p in axes)))
+
+        def backward(dy):
+            dx, back = reference.conv(dy, weight, None, *settings)
+            return dx, back(x)[1], dy.sum((0, 2, 3))
+
+        return reference.conv(blank, weight, None, *settings)[1](x)[0] + bias[
+            :, None, None
+        ], backward
+
+    return InNumpy(function)(x, layer.weight, layer.bias)
 
 
 def _pool(layer, x, stock=nn.Pool.execute):
@@ -75,6 +95,7 @@ def numpy_layers():
     """
     with (
         mock.patch.object(nn.Conv, "execute", _conv),
+        mock.patch.object(nn.ConvTranspose, "execute", _transposed),
         mock.patch.object(nn.Pool, "execute", _pool),
         mock.patch.object(nn, "pad", _pad),
         jt.flag_scope(no_fuse=1),
@@ -122,6 +143,38 @@ def assert_streams(module, image, tiles, whole=numpy_layers):
     for tile in tiles:
         got = results(js.Stream(module, tile), module, image)
         assert_same(got, want, TOLERANCE[str(image.dtype)])
+
+
+def upstreams(outputs, used):
+    rng = np.random.default_rng(0)
+    # Values of float32, to which Jittor narrows the gradient of a single number.
+    draws = [rng.normal(size=tuple(y.shape)).astype(np.float32).astype(float) for y in outputs]
+    return [pair for i, pair in enumerate(zip(outputs, draws, strict=True)) if i in used]
+
+
+def in_jittor(run, module, pixels, dtype="float64", used=range(9)):
+    image = to_var(pixels, dtype)
+    targets = trainables(module) | {"image": image}
+    with jt.flag_scope(no_fuse=1):  # so that all tests share Jittor's few kernels
+        outputs = leaves(run(image))
+        loss = sum((y * to_var(dy, dtype)).reshape(-1).sum() for y, dy in upstreams(outputs, used))
+        grads = jt.grad(loss, list(targets.values()))
+        jt.sync(outputs + grads)
+    named = {f"output {i}": y for i, y in enumerate(outputs)} | dict(
+        zip(targets, grads, strict=True)
+    )
+    return {name: to_array(value) for name, value in named.items()}
+
+
+def assert_agree(got, want, tolerance=TOLERANCE["float64"]):
+    """A gradient that is zero in theory, as of a bias before a norm, must be mere rounding."""
+    assert got.keys() == want.keys()
+    largest = max(np.linalg.norm(want[name]) for name in want if not name.startswith("output"))
+    for name in want:
+        if np.linalg.norm(want[name]) < 1e-13 * largest:
+            assert np.linalg.norm(got[name]) <= tolerance * largest, name
+        else:
+            assert_close(got[name], want[name], tolerance, name)
 
 
 class Net(jt.Module):

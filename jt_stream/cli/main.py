@@ -50,7 +50,32 @@ def _parser() -> argparse.ArgumentParser:
         default="auto",
         help="auto takes the GPU if Jittor can use one",
     )
+
+    about = "compare a model's streamed outputs and gradients with those of a whole image"
+    check = commands.add_parser("check", help=about, description=about)
+    check.set_defaults(run=_check)
+    check.add_argument(
+        "model", metavar="MODEL", help="a name from js.models, or FILE.py:NAME for your own"
+    )
+    check.add_argument(
+        "--shape",
+        type=_between(1, 8192),
+        nargs=4,
+        default=(2, 3, 131, 163),
+        metavar=("N", "C", "H", "W"),
+        help="of the random image (2 3 131 163)",
+    )
+    check.add_argument(
+        "--tile", type=_between(1, 8192), help="side of a tile (a third of the image)"
+    )
+    check.add_argument("--dtype", choices=("float64", "float32"), default="float64")
     return parser
+
+
+def _check(options: argparse.Namespace) -> int:
+    from . import check
+
+    return check.run(options.model, options.shape, options.tile, options.dtype)
 
 
 def _doctor(_: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ where a view lies in its whole map.
 
 from __future__ import annotations
 
-from .launch import launch
+from .launch import launch_anywhere
 from .operands import Pair, Sink, View, Window
 
 EXTEND = r"""
@@ -37,8 +37,8 @@ struct Extended {
     Map x;
     Border down, across;
     bool back;
-    INLINE T operator()(I n, I c, I i, I j) const {
-        if (!back) return x.data[x.at(n, c, down.source(i), across.source(j))];
+    DEVICE T operator()(I n, I c, I i, I j) const {
+        if (!back) return element(x, x.at(n, c, down.source(i), across.source(j)));
         T sum = 0;
         I top, bottom, left, right;
         for (int rows = 0; rows < 3; rows++) {
@@ -46,7 +46,7 @@ struct Extended {
             for (int columns = 0; columns < 3 && top < bottom; columns++) {
                 across.readers(j, columns, x.W, left, right);
                 for (I y = top; y < bottom; y++)
-                    for (I at = left; at < right; at++) sum += x.data[x.at(n, c, y, at)];
+                    for (I at = left; at < right; at++) sum += element(x, x.at(n, c, y, at));
             }
         }
         return sum;
@@ -70,14 +70,14 @@ struct Averaged {
     static INLINE I inside(I start, I kernel, I size) {
         return least(start + kernel, size) - most(start, 0);
     }
-    INLINE T operator()(I n, I c, I i, I j) const {
+    DEVICE T operator()(I n, I c, I i, I j) const {
         i -= shift_y, j -= shift_x;
         if (!sums.holds(i, j)) return 0;
         const I count = counted ? k.kh * k.kw
                                 : inside((top + i) * k.sy - k.top, k.kh, H) *
                                       inside((left + j) * k.sx - k.left, k.kw, W);
         const double share = 1.0 / count;
-        return sums.data[sums.at(n, c, i, j)] * (rounded ? float(share) : share);
+        return element(sums, sums.at(n, c, i, j)) * (rounded ? float(share) : share);
     }
 };
 
@@ -101,7 +101,8 @@ def extend(
 
     `corners` are those of the view of the plain map and of the padded one.
     """
-    launch(EXTEND, "extend", x.dtype, x, back, reflect, *pad, *size, *corners[0], *corners[1], sink)
+    geometry = *pad, *size, *corners[0], *corners[1]
+    launch_anywhere(EXTEND, "extend", x.dtype, x, back, reflect, *geometry, sink)
 
 
 def average(
@@ -118,6 +119,6 @@ def average(
 
     Padding is `counted` or not, and the reciprocal is `rounded` to float32 or not.
     """
-    launch(
+    launch_anywhere(
         AVERAGE, "average", sums.dtype, sums, window, *size, *corner, *at, counted, rounded, sink
     )

@@ -6,8 +6,34 @@ import jittor as jt
 
 from .cpu import copy as cpu
 from .cuda import copy as cuda
-from .launch import Written, launch, on_gpu
+from .launch import Written, launch, launch_anywhere, on_gpu
 from .operands import Pair, Sink, View
+
+NORMALISE = r"""
+template <class Pixel> struct Normalised {
+    View<Pixel> x;
+    const double* affine;  // a scale and a shift per channel
+    DEVICE T operator()(I n, I c, I i, I j) const {
+        return x.data[x.at(n, c, i, j)] * affine[2 * c] + affine[2 * c + 1];
+    }
+};
+
+template <class Pixel> void normalise(View<Pixel> x, const double* affine, Sink sink) {
+    each_element(sink, Normalised<Pixel>{x, affine});
+}
+"""
+
+CONVERT = r"""
+template <class E> struct Converted {
+    View<E> x;
+    T gain;
+    DEVICE Vec operator()(At p) const { return grab(x, p) * gain; }
+};
+
+template <class E> void convert(View<E> x, T gain, Sink sink) {
+    each_vector(sink, Converted<E>{x, gain});
+}
+"""
 
 
 def copy(x: View, sink: Sink, at: Pair = (0, 0), fill: float = 0.0) -> None:
@@ -22,15 +48,22 @@ def unpack(flat: jt.Var, offset: int, sink: Sink) -> None:
 
 def normalise(pixels: View, affine: jt.Var, out: View) -> None:
     """`out = pixels * affine[channel, 0] + affine[channel, 1]`, computed in float64."""
-    launch(
-        (cuda if on_gpu() else cpu).NORMALISE, "normalise", out.dtype, pixels, affine, Written(out)
-    )
+    launch_anywhere(NORMALISE, "normalise", out.dtype, pixels, affine, Sink(out))
 
 
-def narrow(sums: jt.Var, dtype: str) -> jt.Var:
-    """Float64 sums, rounded to the nearest `dtype`. Jittor's own cast to bfloat16 truncates."""
-    if dtype == "float64":
+def convert(x: View, sink: Sink, gain: float = 1.0) -> None:
+    """`x * gain`, for a sink of x's shape. Where the dtypes differ, neither is float64."""
+    if x.dtype == sink.out.dtype and gain == 1:
+        copy(x, sink)
+    else:
+        launch_anywhere(CONVERT, "convert", sink.out.dtype, x, float(gain), sink)
+
+
+def narrow(sums: jt.Var, dtype: str, gain: float = 1.0) -> jt.Var:
+    """Float64 sums times `gain`, rounded to the nearest `dtype`. Jittor's bfloat16 truncates."""
+    if dtype == "float64" and gain == 1:
         return sums
     out = jt.empty(sums.shape, dtype)
-    launch((cuda if on_gpu() else cpu).NARROW, "narrow", dtype, sums, sums.numel(), Written(out))
+    source = (cuda if on_gpu() else cpu).NARROW
+    launch(source, "narrow", dtype, sums, sums.numel(), float(gain), Written(out))
     return out

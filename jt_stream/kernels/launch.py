@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import jittor as jt
 
 from .cpu import common as cpu
+from .cpu import vectors as cpu_vectors
 from .cuda import common as cuda
-from .operands import Sink, View, Window
+from .cuda import vectors as cuda_vectors
+from .operands import BFLOAT16_BITS, Sink, View, Window
 
 #: How each dtype is stored in C++, and the dtype it is computed in.
 FLOATS = {
@@ -25,6 +27,7 @@ FLOATS = {
     "bfloat16": ("Brain", "float32"),
 }
 C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
+    BFLOAT16_BITS: "Brain",
     "uint8": "uint8_t",
     "uint16": "uint16_t",
     "int32": "int32_t",
@@ -88,10 +91,10 @@ class Call:
 
     def _sink(self, sink: Sink) -> str:
         # Absent operands are passed as stand-ins, because the operand list is in the compile key.
-        nowhere = View.of(_stand_in(self.dtype, 4))
+        nowhere = View.of(stand_in(str(sink.out.var.dtype), 4))
         parts = (
             Written(sink.out),
-            _stand_in(FLOATS[self.dtype][1], 1) if sink.bias is None else sink.bias,
+            stand_in(FLOATS[self.dtype][1], 1) if sink.bias is None else sink.bias,
             sink.add or nowhere,
             sink.gate or nowhere,
             *map(float, sink.bounds),
@@ -106,7 +109,7 @@ def _integer_list(first: int, count: int) -> str:
 
 
 @functools.cache
-def _stand_in(dtype: str, rank: int) -> jt.Var:
+def stand_in(dtype: str, rank: int) -> jt.Var:
     return jt.empty([1] * rank, dtype).stop_grad().sync(False, False)
 
 
@@ -144,6 +147,16 @@ def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
     fresh from `jt.empty` become the lazy results of the call, like those of any Jittor op.
     """
     execute(source, Call(function, dtype, arguments))
+
+
+def launch_anywhere(source: str, function: str, dtype: str, *arguments: Any) -> None:
+    """`launch` for a source that serves both devices, through their `vectors.py`."""
+    launch(_with_vectors(source, on_gpu()), function, dtype, *arguments)
+
+
+@functools.cache
+def _with_vectors(source: str, gpu: bool) -> str:
+    return (cuda_vectors if gpu else cpu_vectors).VECTORS + source
 
 
 def execute(source: str, call: Call) -> None:

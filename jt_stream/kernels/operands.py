@@ -13,6 +13,8 @@ import jittor as jt
 
 Pair = tuple[int, int]
 UNBOUNDED = (-math.inf, math.inf)
+#: NumPy has no bfloat16, so such maps lie in Vars of this dtype when they must travel through it.
+BFLOAT16_BITS = "int16"
 
 
 class View(NamedTuple):
@@ -33,7 +35,8 @@ class View(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return str(self.var.dtype)
+        name = str(self.var.dtype)
+        return "bfloat16" if name == BFLOAT16_BITS else name
 
     def crop(self, top: int, left: int, height: int, width: int) -> View:
         assert 0 <= top <= top + height <= self.height and 0 <= left <= left + width <= self.width

@@ -38,8 +38,8 @@ def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tup
     return tuple(map(int, values))
 
 
-def pair(name: str, value: Size, most: int = LIMIT) -> Pair:
-    values = integers(name, value, (1, 2), least=1)
+def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:
+    values = integers(name, value, (1, 2), least)
     if max(values) > most:
         raise ValueError(f"{name} must be at most {most}, not {value!r}")
     return values[0], values[-1]

@@ -44,8 +44,8 @@ class _Convolution(FirstOrder):
             self.filters.forward(View.of(x), self.window, Sink(View.of(y), bias))
         return y
 
-    def backward(self, upstream: jt.Var) -> Grads:
-        dy = View.of(cast(upstream, self.x.dtype))
+    def backward(self, upstream: Grads) -> Grads:
+        dy = View.of(cast(upstream[0], self.x.dtype))
         dx = jt.empty(self.x.shape, self.x.dtype)
         if self.wanted[0] and dx.numel():
             self.filters.input_grad(dy, self.window, Sink(View.of(dx)))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
 
 Grads = Sequence[jt.Var | None]
 
@@ -32,6 +35,24 @@ def cast(var: jt.Var, dtype: Any) -> jt.Var:
         return derived(var.float32().cast(dtype), var)
 
 
+def from_numpy(array: NDArray[Any], dtype: str) -> jt.Var:
+    """A Var with memory, rounded by NumPy: Jittor would compile a cast, or narrow on its own."""
+    return jt.array64(np.ascontiguousarray(array, dtype)).sync(False, False)
+
+
+@contextlib.contextmanager
+def substituted(variables: Sequence[jt.Var], values: Iterable[jt.Var]) -> Iterator[None]:
+    """Whoever holds one of `variables` sees its new value inside. What they assign is dropped."""
+    pairs = list(zip(variables, map(snapshot, values), strict=True))
+    for variable, other in pairs:
+        variable.swap(other)
+    try:
+        yield
+    finally:
+        for variable, other in reversed(pairs):
+            variable.swap(other)
+
+
 class FirstOrder(jt.Function):
     """A Function whose gradient cannot be differentiated again, and says so.
 
@@ -45,13 +66,13 @@ class FirstOrder(jt.Function):
         return super().__call__(*held)
 
     def grad(self, *upstream: jt.Var | None) -> Grads:
-        if upstream[0] is None:
+        given = [grad for grad in upstream if grad is not None]
+        if not given:
             return [None] * len(self.wanted)
-        grads = self.backward(upstream[0])
-        return _DeadEnd(grads)(upstream[0], *self._sources)
+        return _DeadEnd(self.backward(upstream))(*given, *self._sources)
 
-    def backward(self, upstream: jt.Var) -> Grads:
-        """One gradient per argument, given that of the first result; None where not `wanted`."""
+    def backward(self, upstream: Grads) -> Grads:
+        """One gradient per argument, given one per result; None where unused or not `wanted`."""
         raise NotImplementedError
 
 

@@ -59,9 +59,9 @@ class _MaxPool(FirstOrder):
             return y, None
         return y, max_pool.locate(self.codes, self.window, (x.shape[2], x.shape[3]))
 
-    def backward(self, upstream: jt.Var) -> Grads:
+    def backward(self, upstream: Grads) -> Grads:
         dx = jt.empty(self.shape, self.dtype)
         if dx.numel():
-            dy = View.of(cast(upstream, self.dtype))
+            dy = View.of(cast(upstream[0], self.dtype))
             max_pool.input_grad(dy, self.codes, self.window, Sink(View.of(dx)))
         return [dx]

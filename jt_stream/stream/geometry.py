@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 
@@ -54,9 +55,23 @@ class Slide:
     stride: int = 1
     pad: int = 0
 
+    @property
+    def pitch(self) -> Fraction:
+        """Inputs from one output to the next."""
+        return Fraction(self.stride)
+
+    @property
+    def width(self) -> int:
+        """The most inputs that one output spans."""
+        return self.extent
+
     def reach(self, stop: int) -> int:
         """Where the input that outputs before `stop` read ends, were the map endless."""
         return (stop - 1) * self.stride - self.pad + self.extent
+
+    def frontier(self, known: int) -> int:
+        """The furthest stop whose `reach` is within the `known` inputs."""
+        return (known + self.pad - self.extent) // self.stride + 1
 
     def need(self, span: Span, size: int) -> Span:
         if not span.size:
@@ -76,6 +91,10 @@ class Border(Slide):
         first = self.pad if self.reflect else 0  # what output 0 reads, if it is in the border
         return max(stop - self.pad, first + 1) if stop > 0 and self.pad > 0 else stop - self.pad
 
+    def frontier(self, known: int) -> int:
+        stop = known + self.pad
+        return stop if self.reach(stop) <= known else 0
+
     def need(self, span: Span, size: int) -> Span:
         if not span.size:
             return NOTHING
@@ -88,3 +107,29 @@ class Border(Slide):
         # The extremes are at the span's ends, or where it turns at an end of the map.
         read = [source(p) for p in (first, last, 0, edge) if first <= p <= last]
         return Span(min(read), max(read) + 1)
+
+
+@dataclass(frozen=True)
+class Spread(Slide):
+    """The reverse of a slide: input i adds to `extent` outputs from `i * stride - pad`."""
+
+    @property
+    def pitch(self) -> Fraction:
+        return Fraction(1, self.stride)
+
+    @property
+    def width(self) -> int:
+        return -(-self.extent // self.stride)
+
+    def reach(self, stop: int) -> int:
+        return (stop - 1 + self.pad) // self.stride + 1
+
+    def frontier(self, known: int) -> int:
+        return known * self.stride - self.pad
+
+    def need(self, span: Span, size: int) -> Span:
+        if not span.size:
+            return NOTHING
+        inside = Span(0, size)
+        start = (span.start + self.pad - self.extent) // self.stride + 1
+        return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import tempfile
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jittor as jt
-import psutil
 
-from ..kernels.launch import in_place_scope, on_gpu
+from ..images import Image
+from ..kernels.launch import FLOATS, in_place_scope
 from ..ops.arguments import Size, integers, pair
 from ..ops.function import trainable
+from .driver import Driver
 from .graph import Graph, build_graph
-from .plan import Plan, format_bytes
-from .source import Source, per_channel
-from .sweep import Sweep
-from .symbol import Value, is_symbol
+from .job import Job
+from .outputs import Outputs
+from .plan import Plan
+from .record import record_step, with_rule
+from .resources import require_resources
+from .source import Source, image_source, per_channel, target_source
+from .symbol import Symbol, Value, is_symbol
 from .trace import trace
 
 DEFAULT_TILE = 768
@@ -29,6 +36,8 @@ class Stream(jt.Module):
     Call it on a `jt.Var`, a NumPy array or memory map (NCHW), or the result of `open_image`. uint8
     and uint16 pixels are divided by 255 and 65535, and then all become `(x - mean) / std`. `tile`
     is an int or (rows, columns), in pixels of the image; it sets the memory used, not the result.
+    `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
+    for what does not stay in memory, by default the system's temporary one.
 
     A module that cannot be streamed exactly raises `UnstreamableError` before any pixel is read.
     The parameters are the module's own, under the same names.
@@ -41,6 +50,8 @@ class Stream(jt.Module):
         *,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
+        dtype: Any = None,
+        scratch: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(module, jt.Module) or isinstance(module, jt.Function):
             raise TypeError(
@@ -50,57 +61,96 @@ class Stream(jt.Module):
         self._module = module
         self._tile = pair("tile", DEFAULT_TILE if tile is None else tile, most=MAX_SIDE)
         self._mean, self._std = per_channel("mean", mean, 0), per_channel("std", std, 1)
+        self._dtype = None if dtype is None else getattr(dtype, "__name__", str(dtype))
+        if self._dtype not in (None, *FLOATS):
+            raise ValueError(f"dtype must be one of {', '.join(FLOATS)}, not {dtype!r}")
+        self._scratch = None if scratch is None else os.fspath(scratch)
+        if self._scratch is not None and not os.path.isdir(self._scratch):
+            raise NotADirectoryError(f"scratch={self._scratch!r} is not a folder. Create it first.")
 
-    def execute(self, image: Any) -> jt.Var:
+    def execute(
+        self,
+        image: Any,
+        *,
+        target: Any = None,
+        loss: Callable[[Any, jt.Var], Any] | None = None,
+        out: Any = None,
+    ) -> Any:
+        """`module(image)`, or with a `target` that is read like the image, `loss(that, target)`.
+
+        With `out`, an array or memory map, the result is written there and has no gradient.
+        """
         if is_symbol(image):
             raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
-        source = Source(image, self._mean, self._std)
-        with in_place_scope():
-            graph = self._graph(source.shape, source)
+        if (target is None) != (loss is None) or not (loss is None or callable(loss)):
+            raise TypeError(
+                "pass both target= and loss=, a function of (output, target), or neither"
+            )
+        with in_place_scope(), contextlib.nullcontext() if out is None else jt.no_grad():
+            sources = [image_source(image, self._mean, self._std)]
+            dense = None
+            if loss is not None:
+                sources.append(target_source(target))
+                dense = _Dense(sources[1], isinstance(target, Image) or target.ndim == 4, loss)
+            graph = self._graph(sources[0].shape, sources[0], dense, out)
             plan = graph.plan(self._tile)
-            self._check_before_work(graph, plan, source)
-            return Sweep(graph, plan, source).run()
+            training = graph.learns and not jt.flags.no_grad
+            folder = self._scratch or tempfile.gettempdir()
+            require_resources(plan, training, folder)
+            self._warn_if_frozen(sources[0])
+            waiting = plan._training if training else plan._inference
+            return Driver(graph, Job(graph, plan, sources, waiting, folder)).run()
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary."""
         sizes = integers("shape", shape, (3, 4), least=1)
         with in_place_scope():
-            return self._graph((1, *sizes)[-4:], None).plan(self._tile)
+            return self._graph((1, *sizes)[-4:]).plan(self._tile)
 
-    def _graph(self, shape: tuple[int, ...], source: Source | None) -> Graph:
+    def _graph(
+        self,
+        shape: tuple[int, ...],
+        source: Source | None = None,
+        dense: _Dense | None = None,
+        out: Any = None,
+    ) -> Graph:
         if max(shape[2:]) > MAX_SIDE:
             raise ValueError(
                 f"the image is {shape[2]} x {shape[3]}; the limit is {MAX_SIDE:,} a side"
             )
-        var = source.var if source else None
+        wide = self._compute_dtype(source)
+        image = _traced(shape, wide, source)
+        sources = {image: bool(source and source.learns)}
+        if dense:
+            target = _traced(dense.source.shape, wide, dense.source)
+            sources[target] = dense.source.learns
+
+        def run() -> Any:
+            result = self._module(Symbol(image))
+            return dense.apply(result, target) if dense else result
+
+        result, effects = trace(self._module, run, dense and dense.loss)
+        return build_graph(sources, Outputs(result, out, wide), effects, self._dtype or wide)
+
+    def _compute_dtype(self, source: Source | None) -> str:
         floats = {str(p.dtype) for p in self._module.parameters() if p.dtype.is_float()}
         if halves := floats - {"float32", "float64"}:
             raise TypeError(
-                f"Stream computes in float32 or float64, not {min(halves)}. Call module.float32()."
+                f"parameters must be float32 or float64, not {min(halves)}. Call module.float32(), "
+                f"and pass dtype={min(halves)!r} to Stream for activations of that type."
             )
-        if source and (var is not None or not floats):
+        if source and (source.var is not None or not floats):
             floats.add(source.dtype)  # an array is narrowed to the module's dtype, as by jt.array
-        image = Value(None, (), shape, "float64" if "float64" in floats else "float32")
-        image.stopped = var is not None and var.dtype.is_float() and var.is_stop_grad()
-        output = trace(self._module, image)
-        return build_graph(image, output, bool(source and source.learns) and not image.stopped)
+        wide = "float64" if "float64" in floats else "float32"
+        if self._dtype and FLOATS[self._dtype][1] != wide:
+            needed = FLOATS[self._dtype][1]
+            raise TypeError(
+                f"dtype={self._dtype!r} goes with {needed} parameters and images, not {wide}. "
+                f"Call module.{needed}(), or leave dtype out."
+            )
+        return wide
 
-    def _check_before_work(self, graph: Graph, plan: Plan, source: Source) -> None:
-        training = graph.links[-1].learns and not jt.flags.no_grad
-        need = plan.peak_bytes if training else plan.output_bytes
-        seams = plan.resident_seam_bytes if training else 0
-        host = psutil.virtual_memory().total + psutil.swap_memory().total
-        budgets = {"machine": (need, host)}
-        if on_gpu() and (card := jt.get_mem_info().total_cuda_ram):
-            budgets = {"machine": (seams, host), "GPU": (need - seams, card)}
-        for place, (wanted, have) in budgets.items():
-            if wanted > have:
-                raise MemoryError(
-                    f"this pass needs about {format_bytes(wanted)} and the {place} has "
-                    f"{format_bytes(have)}. Seams shrink with a larger tile and a tile's "
-                    f"activations with a smaller one; the output shrinks with the module's stride."
-                    f"\n{plan}"
-                )
+    def _warn_if_frozen(self, source: Source) -> None:
         parameters = self._module.parameters()
         frozen = not any(map(trainable, parameters)) and (parameters or not source.learns)
         if frozen and not jt.flags.no_grad:
@@ -130,3 +180,25 @@ class Stream(jt.Module):
     def eval(self) -> Stream:
         self._module.eval()
         return self
+
+
+def _traced(shape: tuple[int, ...], dtype: str, source: Source | None) -> Value:
+    var = source.var if source else None
+    stopped = var is not None and var.dtype.is_float() and var.is_stop_grad()
+    return Value(None, (), shape, dtype, stopped=stopped)
+
+
+class _Dense(NamedTuple):
+    """A loss against a target that is read tile by tile."""
+
+    source: Source
+    has_channels: bool
+    loss: Callable[[Any, jt.Var], Any]
+
+    def apply(self, result: Any, target: Value) -> Any:
+        """The loss sees integers as int32. This step also keeps the target in full precision."""
+        dtype = target.dtype if "float" in self.source.dtype else "int32"
+        seen = record_step(
+            lambda v: (v if self.has_channels else v[:, 0]).cast(dtype), Symbol(target)
+        )
+        return with_rule(self.loss)(result, seen)

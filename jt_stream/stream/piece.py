@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ..kernels.copy import copy
+from ..kernels.copy import convert, copy
 from ..kernels.launch import allocate, on_gpu
-from ..kernels.operands import Pair, Sink, View
+from ..kernels.operands import BFLOAT16_BITS, Pair, Sink, View
 from .geometry import Region
 
 
@@ -22,13 +22,24 @@ class Piece(NamedTuple):
     def new(cls, batch: int, channels: int, region: Region, dtype: str) -> Piece:
         """Uninitialised. An empty region gets a little memory too, so that kernels can take it."""
         height, width = region.shape
-        var = allocate((batch, channels, max(height, 1), max(width, 1)), dtype)
+        shape = batch, channels, max(height, 1), max(width, 1)
+        var = allocate(shape, BFLOAT16_BITS if dtype == "bfloat16" else dtype)
         return cls(View(var, 0, 0, 0, channels, height, width), region)
 
-    def like(self, region: Region | None = None) -> Piece:
+    def like(self, region: Region | None = None, dtype: str | None = None) -> Piece:
         """A new piece of the same map."""
         view = self.view
-        return Piece.new(view.var.shape[0], view.channels, region or self.region, view.dtype)
+        return Piece.new(
+            view.var.shape[0], view.channels, region or self.region, dtype or view.dtype
+        )
+
+    def cast(self, dtype: str, gain: float = 1.0) -> Piece:
+        """Times `gain`, in `dtype`. It is this piece itself if that changes nothing."""
+        if dtype == self.view.dtype and gain == 1:
+            return self
+        result = self.like(dtype=dtype)
+        convert(self.view, Sink(result.view), gain)
+        return result
 
     def position(self, region: Region) -> Pair:
         """Where a region's corner lies, counted from ours."""

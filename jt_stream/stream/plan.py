@@ -1,120 +1,59 @@
-"""The cut of every map into cells, one per tile. Integer arithmetic only, and no Jittor.
-
-Maps are numbered in the order they are made: 0 is the image and the last is the output. A tile
-computes its *cell* of each map and *holds* that cell plus the margins above and to the left which
-it or a later tile needs. The margins arrive as *seams* from the neighbouring tiles.
-"""
+"""What streaming an image of one shape will take. Integer arithmetic only, and no Jittor."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .geometry import NOTHING, Region, Slide, Span, hull
+from .cuts import Grid, Layer
+from .phases import Phase, split_into_phases
 
-Tile = tuple[int, int]
-MAX_TILES = 4_000_000
-#: Seams of more bytes than this wait for the backward pass in a scratch file.
-SEAMS_IN_MEMORY = 250_000_000
-
-
-class Layer(NamedTuple):
-    """What the plan needs to know of a map and the node that makes it."""
-
-    channels: int
-    size: tuple[int, int]
-    inputs: tuple[int, ...] = ()
-    rules: tuple[Slide, Slide] = (Slide(), Slide())
-    #: Values per pixel that live from the node's forward to its backward pass, and only within one.
-    kept: int = 0
-    temporary: int = 0
+#: Seams, or maps between phases, of more bytes than this wait in scratch files.
+KEPT_IN_MEMORY = 250_000_000
 
 
-@dataclass(frozen=True)
-class Axis:
-    """The plan along one axis. `cells[m][i]` and `held[m][i]` are for map m and tile i."""
+class Sizes(NamedTuple):
+    """What a plan needs besides its layers."""
 
-    cells: tuple[tuple[Span, ...], ...]
-    held: tuple[tuple[Span, ...], ...]
-    stride: int
-    receptive_field: int
+    batch: int
+    #: Of a map's element, and of a weight's or an output's.
+    itemsize: int
+    wide_itemsize: int
+    parameters: int
+    output_shapes: tuple[tuple[int, ...], ...]
+    #: In all outputs that are maps.
+    output_values: int
+
+
+class Waiting(NamedTuple):
+    """The bytes that wait for a later tile or phase."""
+
+    seams: int
+    maps: int
+    rows_of_tiles: int
 
     @property
-    def count(self) -> int:
-        return len(self.cells[0])
+    def seams_on_disk(self) -> bool:
+        return self.seams > KEPT_IN_MEMORY
 
-    def margin(self, index: int, tile: int) -> Span:
-        """What the tile holds before its cell. The image is read again instead, so it has none."""
-        if index == 0 or tile >= self.count:
-            return NOTHING
-        return Span(self.held[index][tile].start, self.cells[index][tile].start)
+    @property
+    def maps_on_disk(self) -> bool:
+        return self.maps > KEPT_IN_MEMORY
 
+    @property
+    def on_disk(self) -> int:
+        return self.seams * self.seams_on_disk + self.maps * self.maps_on_disk
 
-def _field(layers: Sequence[Layer], axis: int) -> tuple[int, int]:
-    """The stride and receptive field of the output, in pixels of the image."""
-    fields = [(1, 1)]
-    for layer in layers[1:]:
-        rule = layer.rules[axis]
-        stride, field = (max(fields[i][k] for i in layer.inputs) for k in (0, 1))
-        fields.append((stride * rule.stride, field + (rule.extent - 1) * stride))
-    return fields[-1]
+    @property
+    def resident_seams(self) -> int:
+        """Those on disk pass through memory a row of tiles at a time."""
+        return self.seams // self.rows_of_tiles if self.seams_on_disk else self.seams
 
-
-def _reaches(layers: Sequence[Layer], axis: int, stop: int) -> list[int]:
-    """How far each map must be known for the output before `stop`, were all maps endless."""
-    reaches = {len(layers) - 1: stop}
-    for index in range(len(layers) - 1, 0, -1):
-        reach = layers[index].rules[axis].reach(reaches[index])
-        for source in layers[index].inputs:
-            reaches[source] = max(reach, reaches.get(source, reach))
-    return [reaches[index] for index in range(len(layers))]
-
-
-def _output_stops(layers: Sequence[Layer], axis: int, tile: int) -> range:
-    """Where each tile's output cell ends.
-
-    Cuts drift down and right towards the image, so the first stop is pulled back until the first
-    tile reads no more than the others. It may be negative: with a wide receptive field the first
-    tiles then compute early layers only, and no cell is ever larger than a tile.
-    """
-    size = layers[-1].size[axis]
-    if layers[0].size[axis] <= tile:
-        return range(size, size + 1)
-    step = max(1, tile // _field(layers, axis)[0])
-    low = -1
-    while _reaches(layers, axis, low)[0] > tile:
-        low *= 2
-    stops = range(low, size + 1)
-    first = stops[bisect.bisect_right(stops, tile, key=lambda s: _reaches(layers, axis, s)[0]) - 1]
-    return range(first, size + step, step)
-
-
-def _plan_axis(layers: Sequence[Layer], axis: int, stops: range) -> Axis:
-    reaches = [_reaches(layers, axis, stop) for stop in stops]
-    needs: list[list[Span]] = [[NOTHING] * len(stops) for _ in layers]
-    cells, held = [], []
-    for index in reversed(range(len(layers))):
-        layer = layers[index]
-        used = Span(0, layer.size[axis]) if index == len(layers) - 1 else hull(needs[index])
-        cuts = [used.start, *(used.clamp(reach[index]) for reach in reaches)]
-        own = [Span(*ends) for ends in itertools.pairwise(cuts)]
-        for source in layer.inputs:
-            needs[source] = [
-                hull((earlier, layer.rules[axis].need(cell, layers[source].size[axis])))
-                for earlier, cell in zip(needs[source], own, strict=True)
-            ]
-        # A tile holds whatever it or a later tile needs from before its cell, and relays the rest.
-        start, holds = used.stop, []
-        for cell, need in zip(reversed(own), reversed(needs[index]), strict=True):
-            start = min(start, cell.start, need.start if need.size else start)
-            holds.append(Span(start, cell.stop))
-        cells.append(tuple(own))
-        held.append(tuple(needs[0] if index == 0 else reversed(holds)))
-    return Axis(tuple(reversed(cells)), tuple(reversed(held)), *_field(layers, axis))
+    @property
+    def resident(self) -> int:
+        return self.resident_seams + (0 if self.maps_on_disk else self.maps)
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,156 +61,164 @@ class Plan:
     """How an image of one shape is streamed. Print it for a summary."""
 
     _layers: tuple[Layer, ...]
-    _rows: Axis
-    _columns: Axis
-    _tile: tuple[int, int]
-    _batch: int
-    _itemsize: int
-    _parameters: int
+    _grid: Grid
+    _sizes: Sizes
 
     @property
     def tiles(self) -> tuple[int, int]:
         """The number of tiles down and across."""
-        return self._rows.count, self._columns.count
+        return self._grid.rows.count, self._grid.columns.count
 
     @property
-    def stride(self) -> tuple[int, int]:
-        return self._rows.stride, self._columns.stride
+    def stride(self) -> tuple[float, ...]:
+        """Of the coarsest map that is returned or pooled. Below 1 if it is finer than the image."""
+        strides = (axis.stride for axis in self._grid)
+        return tuple(int(s) if s.denominator == 1 else float(s) for s in strides)
 
     @property
     def receptive_field(self) -> tuple[int, int]:
-        return self._rows.receptive_field, self._columns.receptive_field
+        """Leaving out what statistics of the whole image see."""
+        return self._grid.rows.receptive_field, self._grid.columns.receptive_field
 
     @property
-    def output_shape(self) -> tuple[int, int, int, int]:
-        """Of the last map, as NCHW."""
-        return self._batch, self._layers[-1].channels, *self._layers[-1].size
+    def output_shape(self) -> tuple[int, ...]:
+        """Of the first output; as NCHW if it is a map."""
+        return self._sizes.output_shapes[0]
+
+    @property
+    def phases(self) -> int:
+        """The number of sweeps over the image in each direction."""
+        return len(self._phases)
 
     @cached_property
     def seam_bytes(self) -> int:
-        """What a forward pass keeps for the backward pass."""
+        """What a forward pass keeps of seams for the backward pass."""
+        rows, columns = self._grid
         total = 0
         for index, layer in enumerate(self._layers):
             above, beside = (
                 sum(axis.margin(index, tile).size for tile in range(axis.count))
-                for axis in (self._rows, self._columns)
+                for axis in self._grid
             )
-            width = sum(span.size for span in self._columns.held[index])
-            height = sum(span.size for span in self._rows.cells[index])
+            width = sum(span.size for span in columns.held[index])
+            height = sum(span.size for span in rows.cells[index])
             total += layer.channels * (above * width + beside * height)
         return self._bytes(total)
 
     @property
+    def scratch_bytes(self) -> int:
+        """The most that a training step keeps on disk."""
+        return self._training.on_disk
+
+    @property
     def seams_on_disk(self) -> bool:
-        return self.seam_bytes > SEAMS_IN_MEMORY
+        return self._training.seams_on_disk
 
     @property
     def resident_seam_bytes(self) -> int:
-        """Those on disk pass through memory a row of tiles at a time."""
-        return self.seam_bytes // self.tiles[0] if self.seams_on_disk else self.seam_bytes
+        return self._training.resident_seams
 
     @cached_property
     def peak_bytes(self) -> int:
         """The predicted memory of a training step, beyond the process, the model and the image."""
         held = [
             max(span.size for span in rows) * max(span.size for span in columns)
-            for rows, columns in zip(self._rows.held, self._columns.held, strict=True)
+            for rows, columns in zip(self._grid.rows.held, self._grid.columns.held, strict=True)
         ]
+        tile = max(self._step_bytes(phase.maps, held) for phase in self._phases)
         # Folded weights, two arrangements of them, float64 sums and the gradients handed back.
-        weights = self._parameters * (4 * self._itemsize + 8)
-        return self._step_bytes(held) + self.resident_seam_bytes + 2 * self.output_bytes + weights
+        weights = self._sizes.parameters * (4 * self._sizes.wide_itemsize + 8)
+        return tile + self._training.resident + 2 * self.output_bytes + weights
 
     @property
     def whole_image_bytes(self) -> int:
         """What the activations of the same step would take in one piece, at the very least."""
-        return self._step_bytes([layer.size[0] * layer.size[1] for layer in self._layers])
+        areas = [layer.size[0] * layer.size[1] for layer in self._layers]
+        return self._step_bytes(set(range(len(areas))), areas)
 
     @property
     def output_bytes(self) -> int:
-        _, channels, height, width = self.output_shape
-        return self._bytes(channels * height * width)
+        return self._sizes.output_values * self._sizes.wide_itemsize
+
+    @cached_property
+    def _phases(self) -> list[Phase]:
+        return split_into_phases(self._layers)
+
+    @cached_property
+    def _training(self) -> Waiting:
+        """Every stored map waits to the end. A gradient waits from its phase to its map's."""
+        handed = [
+            (maker, reader, self._stored_bytes(maps))
+            for reader, phase in enumerate(self._phases)
+            for maker, maps in phase.loads.items()
+        ]
+        maps = sum(self._stored_bytes(phase.stores) for phase in self._phases)
+        return Waiting(self.seam_bytes, maps + self._most_at_once(handed), self.tiles[0])
+
+    @cached_property
+    def _inference(self) -> Waiting:
+        stored = [
+            (maker, max(phase.readers), self._stored_bytes(phase.stores))
+            for maker, phase in enumerate(self._phases)
+            if phase.readers
+        ]
+        return Waiting(0, self._most_at_once(stored), self.tiles[0])
+
+    def _most_at_once(self, stays: Sequence[tuple[int, int, int]]) -> int:
+        """Each stay is a first phase, a last phase and a size."""
+        return max(
+            sum(size for first, last, size in stays if first <= now <= last)
+            for now in range(self.phases)
+        )
+
+    def _stored_bytes(self, maps: Iterable[int]) -> int:
+        total = 0
+        for index in maps:
+            height, width = (sum(span.size for span in axis.held[index]) for axis in self._grid)
+            total += self._layers[index].channels * height * width
+        return self._bytes(total)
 
     def _bytes(self, values_per_sample: int) -> int:
-        return values_per_sample * self._batch * self._itemsize
+        return values_per_sample * self._sizes.batch * self._sizes.itemsize
 
-    def _step_bytes(self, areas: Sequence[int]) -> int:
-        """All maps, plus the most that one node's gradients and temporaries add."""
-        maps = [layer.channels * area for layer, area in zip(self._layers, areas, strict=True)]
-        kept = sum(layer.kept * area for layer, area in zip(self._layers, areas, strict=True))
+    def _step_bytes(self, indices: set[int], areas: Sequence[int]) -> int:
+        """These maps, plus the most that one node's gradients and temporaries add."""
+        layers = self._layers
+        maps = {i: layers[i].channels * areas[i] for i in indices}
+        kept = sum(layers[i].kept * areas[i] for i in indices)
         busiest = max(
-            maps[index] + sum(maps[i] for i in layer.inputs) + layer.temporary * areas[index]
-            for index, layer in enumerate(self._layers)
+            maps[i] + sum(maps.get(k, 0) for k in layers[i].inputs) + layers[i].temporary * areas[i]
+            for i in indices
         )
-        return self._bytes(sum(maps) + kept + busiest)
+        return self._bytes(sum(maps.values()) + kept + busiest)
 
     def __repr__(self) -> str:
-        def by(sizes: Sequence[int]) -> str:
+        def by(sizes: Iterable[float]) -> str:
             return " x ".join(map(str, sizes))
 
-        image = self._layers[0]
+        def waits(count: int, on_disk: bool) -> str:
+            return format_bytes(count) + (", on disk" if on_disk else "")
+
+        image, waiting = self._layers[0], self._training
         rows = {
-            "image": by((self._batch, image.channels, *image.size)),
-            "output": by(self.output_shape),
-            "tiles": f"{by(self.tiles)}, of at most "
-            f"{by(tuple(map(max, self._tile, self.stride)))} pixels",
+            "image": by((self._sizes.batch, image.channels, *image.size)),
+            "output": ", ".join(map(by, self._sizes.output_shapes)),
+            "tiles": f"{by(self.tiles)}, {by(axis.step for axis in self._grid)} pixels apart",
             "receptive field": by(self.receptive_field),
             "stride": by(self.stride),
-            "seams": format_bytes(self.seam_bytes) + (", on disk" if self.seams_on_disk else ""),
-            "peak memory": f"{format_bytes(self.peak_bytes)} predicted for a training step",
-            "whole image": f"{format_bytes(self.whole_image_bytes)} or more",
+            "seams": waits(waiting.seams, waiting.seams_on_disk),
         }
+        if self.phases > 1:
+            rows["phases"] = (
+                f"{self.phases}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
+            )
+        rows["peak memory"] = f"{format_bytes(self.peak_bytes)} predicted for a training step"
+        rows["whole image"] = f"{format_bytes(self.whole_image_bytes)} or more"
         return "\n".join(f"{name:<17}{value}" for name, value in rows.items())
 
 
-class Grid(NamedTuple):
-    """A plan's regions, for the driver."""
-
-    rows: Axis
-    columns: Axis
-
-    @classmethod
-    def of(cls, plan: Plan) -> Grid:
-        return cls(plan._rows, plan._columns)
-
-    def tiles(self) -> list[Tile]:
-        return list(itertools.product(range(self.rows.count), range(self.columns.count)))
-
-    def cell(self, index: int, tile: Tile) -> Region:
-        return Region(self.rows.cells[index][tile[0]], self.columns.cells[index][tile[1]])
-
-    def held(self, index: int, tile: Tile) -> Region:
-        return Region(self.rows.held[index][tile[0]], self.columns.held[index][tile[1]])
-
-    def seams_into(self, index: int, tile: Tile) -> list[tuple[Tile, Region]]:
-        """The tile's margins and who sends them. The one from above includes the corner."""
-        i, j = tile
-        above = Region(self.rows.margin(index, i), self.columns.held[index][j])
-        beside = Region(self.rows.cells[index][i], self.columns.margin(index, j))
-        return [seam for seam in (((i - 1, j), above), ((i, j - 1), beside)) if seam[1].area]
-
-    def seams_from(self, index: int, tile: Tile) -> list[tuple[Tile, Region]]:
-        """The margins that the tile sends, and to whom."""
-        i, j = tile
-        below = Region(self.rows.margin(index, i + 1), self.columns.held[index][j])
-        beside = Region(self.rows.cells[index][i], self.columns.margin(index, j + 1))
-        return [seam for seam in (((i + 1, j), below), ((i, j + 1), beside)) if seam[1].area]
-
-
-def make_plan(
-    layers: Sequence[Layer], tile: tuple[int, int], batch: int, itemsize: int, parameters: int
-) -> Plan:
-    stops = [_output_stops(layers, axis, tile[axis]) for axis in (0, 1)]
-    if len(stops[0]) * len(stops[1]) > MAX_TILES:
-        raise ValueError(
-            f"tile={tile} cuts this image into {len(stops[0]):,} x {len(stops[1]):,} tiles, "
-            f"and the limit is {MAX_TILES:,}. Use a larger tile."
-        )
-    rows, columns = (_plan_axis(layers, axis, stops[axis]) for axis in (0, 1))
-    return Plan(tuple(layers), rows, columns, tile, batch, itemsize, parameters)
-
-
 def format_bytes(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:,.1f} {unit}"
     return f"{count:.0f} B"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import jittor as jt
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from ..kernels.copy import copy, unpack
 from ..kernels.launch import on_gpu
 from ..kernels.operands import Sink
+from .cuts import Tile
 from .geometry import Region
 from .piece import Piece
-from .plan import Tile
 from .scratch import Receipt, ScratchFile
 
 
@@ -63,11 +63,15 @@ class Exchange:
     def receive(self, index: int, piece: Piece, add: bool) -> None:
         """Write, or `add`, the strips of one map into the piece."""
         for region, values in self.incoming.get(index, ()):
-            target = piece.crop(region).array
-            if add:
-                target += values
-            else:
-                target[...] = values
+            target = piece.crop(region)
+            if not add:
+                target.array[...] = values
+            elif values.itemsize > 2:
+                np.add(target.array, values, out=target.array)
+            else:  # NumPy cannot add bfloat16
+                strip = target.like()
+                strip.array[...] = values
+                copy(strip.view, Sink(target.view, add=target.view))
 
     def send(self, receiver: Tile, index: int, piece: Piece) -> None:
         self.seams.waiting[receiver][index].append(Strip(piece.region, piece.array.copy()))
@@ -83,20 +87,23 @@ class _AcrossTheBus(Exchange):
         super().__init__(seams, incoming)
         self.offsets: dict[int, int] = {}
         self.outgoing: list[tuple[Tile, int, Piece]] = []
-        parts: list[NDArray[Any]] = []
-        size = 0
+        parts: dict[Any, list[NDArray[Any]]] = defaultdict(list)
+        sizes: Counter[Any] = Counter()
         for index, strips in incoming.items():
-            self.offsets[index] = size
-            parts += (strip.values.reshape(1, -1) for strip in strips)
-            size += sum(strip.values.size for strip in strips)
-        if parts:  # with two axes, as Jittor compiles a single value on one axis into its readers
-            self.flat = jt.array64(np.hstack(parts)).sync(False, False)
+            dtype = strips[0].values.dtype
+            self.offsets[index] = sizes[dtype]
+            # Two axes, as Jittor compiles a single value on one axis into its readers.
+            parts[dtype] += (strip.values.reshape(1, -1) for strip in strips)
+            sizes[dtype] += sum(strip.values.size for strip in strips)
+        self.flat = {
+            dtype: jt.array64(np.hstack(rows)).sync(False, False) for dtype, rows in parts.items()
+        }
 
     def receive(self, index: int, piece: Piece, add: bool) -> None:
         offset = self.offsets.get(index, 0)
         for region, values in self.incoming.get(index, ()):
             view = piece.crop(region).view
-            unpack(self.flat, offset, Sink(view, add=view if add else None))
+            unpack(self.flat[values.dtype], offset, Sink(view, add=view if add else None))
             offset += values.size
 
     def send(self, receiver: Tile, index: int, piece: Piece) -> None:

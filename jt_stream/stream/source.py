@@ -1,4 +1,4 @@
-"""Where a sweep gets its pixels: a Var, a NumPy array or memory map, or an opened image."""
+"""Where a sweep reads an image or a target: a Var, an array or memory map, or an opened image."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from ..images.base import Image
 from ..kernels.copy import normalise
 from ..kernels.operands import View
-from ..ops.function import cast, trainable
+from ..ops.function import cast, derived, snapshot, trainable
 from .geometry import Region
 from .piece import Piece
 
 #: The dtypes that an image may have, and the value that becomes 1.
 FULL_SCALE = {"uint8": 255, "uint16": 65535, "float16": 1, "float32": 1, "float64": 1}
+#: Kernels read these. Other dtypes are first made float32.
+LOADED = ("uint8", "uint16", "float32", "float64")
 
 
 def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
@@ -35,70 +37,100 @@ def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
 
 
 class Source:
-    """An NCHW image, with the normalisation that each tile of it gets."""
+    """An NCHW map that is read from outside, as `pixels * scale + shift` per channel."""
 
-    def __init__(self, image: Any, mean: NDArray[Any], std: NDArray[Any]) -> None:
-        if not isinstance(image, Image | jt.Var | np.ndarray):
-            raise TypeError(
-                "the image must be a jt.Var, a NumPy array or the result of js.open_image(path), "
-                f"not {type(image).__name__}"
-            )
-        self.shape = (1, *image.shape) if isinstance(image, Image) else tuple(image.shape)
-        if len(self.shape) != 4 or min(self.shape) < 1:
-            raise ValueError(
-                f"the image must have shape (N, C, H, W) with no empty axis, not {self.shape}. "
-                "For an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
-            )
-        self.dtype = str(image.dtype) if isinstance(image, jt.Var) else image.dtype.name
-        if self.dtype not in FULL_SCALE:
-            raise TypeError(f"the image must be one of {', '.join(FULL_SCALE)}, not {self.dtype}")
-        channels = self.shape[1]
-        for name, vector in (("mean", mean), ("std", std)):
-            if vector.size not in (1, channels):
-                raise ValueError(
-                    f"{name} has {vector.size} values, but the image, of NCHW shape {self.shape}, "
-                    f"has {channels} channels"
-                )
-        self.scale = np.broadcast_to(1 / (std * FULL_SCALE[self.dtype]), channels)
-        self._affine = np.stack([self.scale, np.broadcast_to(-mean / std, channels)], 1)
-        self.var = image if isinstance(image, jt.Var) else None
+    def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
+        self.name, self.shape, self.dtype = name, _shape(pixels), _dtype(pixels)
+        self.scale = np.broadcast_to(scale, self.shape[1])
+        self._affine = np.stack([self.scale, np.broadcast_to(shift, self.shape[1])], 1)
+        self.var = snapshot(pixels) if isinstance(pixels, jt.Var) else None
         self.learns = trainable(self.var) and not jt.flags.no_grad
-        self._image = image
+        self._pixels = pixels if self.var is None else self.var
         self._checksums: dict[Region, int] = {}
-
-    def bind(self, var: jt.Var) -> None:
-        """Read from this handle on the image Var, which the caller cannot reassign."""
-        self.var = None
-        self._image = cast(var, "float32") if self.dtype == "float16" else var
+        if self.var is not None and self.dtype == "float16":
+            self._pixels = cast(self._pixels, "float32")
 
     def pieces(self, regions: Sequence[Region], dtype: str) -> Generator[Piece, None, None]:
-        """The regions, normalised. Each is read on a thread while the caller works on the last."""
+        """Each region is read on a thread while the caller works on the last."""
         batch, channels = self.shape[:2]
         affine = jt.array(self._affine, "float64")
         # Asked for anew in each pass: an op between the two may have moved the Var to the GPU.
-        image = self._image.data if isinstance(self._image, jt.Var) else self._image
+        pixels = self._pixels.data if isinstance(self._pixels, jt.Var) else self._pixels
         with ThreadPoolExecutor(1, "jt_stream-reader") as reader:
-            ahead = reader.submit(self._read, image, regions[0])
+            ahead = reader.submit(self._read, pixels, regions[0])
             for index, region in enumerate(regions):
-                pixels = ahead.result()
+                values = ahead.result()
                 if index + 1 < len(regions):
-                    ahead = reader.submit(self._read, image, regions[index + 1])
+                    ahead = reader.submit(self._read, pixels, regions[index + 1])
                 piece = Piece.new(batch, channels, region, dtype)
                 if region.area:
-                    normalise(View.of(jt.array64(pixels)), affine, piece.view)
+                    normalise(View.of(jt.array64(values)), affine, piece.view)
                 yield piece
 
-    def _read(self, image: Any, region: Region) -> NDArray[Any]:
+    def _read(self, pixels: Any, region: Region) -> NDArray[Any]:
         (top, bottom), (left, right) = region
-        if isinstance(image, Image):
-            pixels = image.read(top, left, *region.shape)[None]
+        if isinstance(pixels, Image):
+            values = pixels.read(top, left, *region.shape)[None]
         else:
-            pixels = image[:, :, top:bottom, left:right]
-        pixels = np.ascontiguousarray(pixels, "float32" if self.dtype == "float16" else self.dtype)
-        checksum = zlib.crc32(pixels.data) if pixels.size else 0
+            values = pixels[:, :, top:bottom, left:right]
+        values = np.ascontiguousarray(values, self.dtype if self.dtype in LOADED else "float32")
+        checksum = zlib.crc32(values.data) if values.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:
             raise RuntimeError(
-                "the image changed between the forward and backward pass, which reads it again. "
-                "Leave the array alone until the gradients are taken, or pass a copy."
+                f"the {self.name} changed between the forward and backward pass, which reads it "
+                "again. Leave the array alone until the gradients are taken, or pass a copy."
             )
-        return pixels
+        return values
+
+
+def _shape(pixels: Any) -> tuple[int, ...]:
+    return (1, *pixels.shape) if isinstance(pixels, Image) else tuple(pixels.shape)
+
+
+def _dtype(pixels: Any) -> str:
+    return str(pixels.dtype) if isinstance(pixels, jt.Var) else str(pixels.dtype.name)
+
+
+def _require_pixels(name: str, pixels: Any) -> None:
+    if not isinstance(pixels, Image | jt.Var | np.ndarray):
+        raise TypeError(
+            f"the {name} must be a jt.Var, a NumPy array or the result of js.open_image(path), "
+            f"not {type(pixels).__name__}"
+        )
+
+
+def image_source(image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
+    _require_pixels("image", image)
+    shape, dtype = _shape(image), _dtype(image)
+    if len(shape) != 4 or min(shape) < 1:
+        raise ValueError(
+            f"the image must have shape (N, C, H, W) with no empty axis, not {shape}. "
+            "For an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
+        )
+    if dtype not in FULL_SCALE:
+        raise TypeError(f"the image must be one of {', '.join(FULL_SCALE)}, not {dtype}")
+    for name, vector in (("mean", mean), ("std", std)):
+        if vector.size not in (1, shape[1]):
+            raise ValueError(
+                f"{name} has {vector.size} values, but the image, of NCHW shape {shape}, "
+                f"has {shape[1]} channels"
+            )
+    return Source("image", image, 1 / (std * FULL_SCALE[dtype]), -mean / std)
+
+
+def target_source(target: Any) -> Source:
+    """Its values are taken as they are."""
+    _require_pixels("target", target)
+    shape, dtype = _shape(target), _dtype(target)
+    if len(shape) not in (3, 4) or min(shape) < 1:
+        raise ValueError(
+            "the target must have shape (N, H, W) or (N, C, H, W) with no empty axis, not "
+            f"{shape}. For one mask of shape (H, W), pass mask[None]."
+        )
+    if not dtype.startswith(("bool", "int", "uint", "float")):
+        raise TypeError(f"the target must hold integers, floats or booleans, not {dtype}")
+    if len(shape) == 3 and isinstance(target, jt.Var):
+        target = derived(target.unsqueeze(1), target)
+    elif len(shape) == 3:
+        target = target[:, None]
+    return Source("target", target)

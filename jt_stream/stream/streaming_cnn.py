@@ -8,8 +8,10 @@ from typing import Any
 import jittor as jt
 
 from ..ops.arguments import integers
-from ..ops.function import cast, trainable
+from ..ops.function import cast, substituted, trainable
+from .errors import UnstreamableError
 from .module import Stream
+from .rules.pixels import chance_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -101,7 +103,24 @@ class StreamingCNN:
             return self.stream_module(normalised.detach())
         if self._verbose:
             print(stream.plan(image.shape))
-        return stream(pixels)
+        output = stream(pixels)
+        if not isinstance(output, jt.Var):
+            raise UnstreamableError(
+                f"StreamingCNN takes a module with one output, not a {type(output).__name__} of "
+                "them. Use js.Stream."
+            )
+        return output
+
+    def _run_again(self, image: Any) -> jt.Var:
+        """As `forward` did, and without moving running statistics a second time."""
+        if chance_layers(self.stream_module):
+            raise ValueError(
+                "the module drops values at random, so backward needs the very image object of "
+                "the last forward, made with gradients on and the present parameters"
+            )
+        fixed = [p for p in self.stream_module.parameters() if not trainable(p)]
+        with substituted(fixed, fixed):
+            return self._run(image)
 
     def forward(self, image: Any, result_on_cpu: bool = False) -> jt.Var:
         """The module's output, as a leaf to take `jt.grad` of.
@@ -124,7 +143,7 @@ class StreamingCNN:
         pending, self._pending = self._pending, None
         with jt.enable_grad():
             fresh = pending and pending[0] is image and pending[1] == self._identity(image)
-            output = pending[2] if pending and fresh else self._run(image)
+            output = pending[2] if pending and fresh else self._run_again(image)
             if tuple(grad.shape) != tuple(output.shape):
                 raise ValueError(
                     f"grad must have the output's shape, {tuple(output.shape)}, "

@@ -1,15 +1,17 @@
-"""The stand-in for a map while a module is traced.
+"""The stand-in for whatever comes from the image while a module is traced.
 
-A Symbol has the true shape of a map and no values. It passes for a `jt.Var` in Python, so
-functions written in Python run on it as they are, down to Jittor's primitives. Those are in C++
-and reject it, so an operation without a rule can only fail; it cannot be missed or computed.
+That is a *map*, which has rows and columns, or a *summary* of the whole image, such as a mean and
+all that is computed from it. A Symbol has its true shape and no values. It passes for a `jt.Var` in
+Python, so functions written in Python run on it as they are, down to Jittor's primitives. Those are
+in C++ and reject it, so an operation without a rule can only fail; it cannot be missed or computed.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FunctionType, SimpleNamespace
@@ -18,20 +20,22 @@ from typing import Any, NoReturn
 import jittor as jt
 
 from ..kernels.operands import Pair
-from .nodes import Node
-from .pointwise import Step
+from .nodes.base import Node
+from .nodes.replay import Step
 
 NCHW = (2, 3)
 
-#: The rule for each Jittor function, by its id. It is called with the function and its arguments.
+#: What stands in for each Jittor function during a trace, by the id of the function.
 RULES: dict[int, Callable[..., Any]] = {}
 #: Refusals made during the running trace, kept in case the module catches them.
 REFUSALS: ContextVar[list[Refusal]] = ContextVar("refusals")
+#: Summaries to compute even if no output needs them, since they move running statistics.
+EFFECTS: ContextVar[list[Value]] = ContextVar("effects")
 VAR_ATTRIBUTES = dict(vars(jt.Var))
 
 UNKNOWN_MEND = (
-    "Write it with supported operations (docs/layers.md), or end the streamed module before it and "
-    "apply it to the streamed output."
+    "Write it with supported operations, declare its layer with js.register_layer (see "
+    "docs/layers.md for both), or apply it to the streamed output."
 )
 
 
@@ -45,49 +49,88 @@ def refuse(reason: str) -> NoReturn:
     raise refusal
 
 
-def rule(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a rule for calls of these functions that involve the image."""
-
-    def register(body: Callable[..., Any]) -> Callable[..., Any]:
-        for function in functions:
-            RULES[id(function)] = functools.partial(body, function)
-        return body
-
-    return register
-
-
 @dataclass(eq=False)
 class Value:
-    """A map that descends from the image. `axes` are where its rows and columns are."""
+    """`axes` are where a map's rows and columns are. A summary has none."""
 
     maker: Node | Step | None
     inputs: tuple[Value, ...]
     shape: tuple[int, ...]
     dtype: str
-    axes: Pair = NCHW
+    axes: Pair | None = NCHW
     stopped: bool = field(default_factory=lambda: bool(jt.flags.no_grad))
+    #: For a map with its channels last, the same map as NCHW, which our kernels can take.
+    twin: Value | None = None
+    #: The axis into which a reshape merged the rows and columns. The one input has them apart.
+    merged: int | None = None
+
+    @property
+    def spatial(self) -> Pair:
+        if self.axes is None:
+            refuse(
+                "merges the rows and columns, and then does more than a sum, mean or extreme over "
+                "them. Leave those two axes whole."
+            )
+        return self.axes
 
     @property
     def size(self) -> Pair:
-        return self.shape[self.axes[0]], self.shape[self.axes[1]]
+        return self.shape[self.spatial[0]], self.shape[self.spatial[1]]
 
     @property
     def is_nchw(self) -> bool:
         return len(self.shape) == 4 and self.axes == NCHW
+
+    @property
+    def is_summary(self) -> bool:
+        return self.axes is None and self.merged is None
+
+    @property
+    def needs(self) -> tuple[Value, ...]:
+        constants = self.maker.constants if self.maker else ()
+        return *self.inputs, *(c for c in constants if isinstance(c, Value))
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self.twin:
+            self.twin.stop()
+
+
+def ancestry(lasts: Sequence[Value], behind: Callable[[Value], Sequence[Value]]) -> list[Value]:
+    """These values and all that lie `behind` them, each after those behind it."""
+    done: dict[Value, None] = {}
+    stack = list(reversed(lasts))
+    while stack:
+        if waiting := [value for value in behind(stack[-1]) if value not in done]:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
 
 
 def is_symbol(value: Any) -> bool:
     return type(value) is Symbol
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple):
-        for item in value:
-            yield from leaves(item)
-    elif type(value) is dict:
-        yield from leaves(list(value.values()))
-    else:
-        yield value
+def is_map(value: Any) -> bool:
+    return is_symbol(value) and not value.value.is_summary
+
+
+def substitute(nest: Any, change: Callable[[Any], Any]) -> Any:
+    """A nest of lists, tuples and dicts, with each leaf changed."""
+    if type(nest) in (list, tuple):
+        return type(nest)(substitute(item, change) for item in nest)
+    if isinstance(nest, tuple) and hasattr(nest, "_make"):
+        return nest._make(substitute(item, change) for item in nest)
+    if type(nest) in (dict, OrderedDict):
+        return type(nest)((key, substitute(item, change)) for key, item in nest.items())
+    return change(nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+    substitute(nest, found.append)
+    return found
 
 
 class Symbol:
@@ -136,7 +179,7 @@ class Symbol:
         return self.value.stopped
 
     def stop_grad(self) -> Symbol:
-        self.value.stopped = True
+        self.value.stop()
         return self
 
     def detach(self) -> Symbol:
@@ -151,7 +194,8 @@ class Symbol:
     def assign(self, other: Any) -> Symbol:
         if not is_symbol(other):
             refuse(f"overwrites a map with something that is not from the image. {UNKNOWN_MEND}")
-        other.value.stopped |= self.value.stopped  # as Jittor does
+        if self.value.stopped:  # as Jittor does
+            other.value.stop()
         self.value = other.value
         return self
 
@@ -167,15 +211,16 @@ class Symbol:
         return functools.partial(_method(name), self)
 
     def __repr__(self) -> str:
-        return f"<traced map {self.value.dtype}{list(self.value.shape)}, without values>"
+        return f"<traced Var {self.value.dtype}{list(self.value.shape)}, without values>"
 
     __hash__ = object.__hash__
 
 
 def _reads_values(*_: Any, **__: Any) -> NoReturn:
     refuse(
-        "reads the values of a map, which never exists as a whole. Keep the computation in Jittor "
-        "operations, with no branch on values, and look at the streamed output instead."
+        "reads the values of a Var that comes from the image, before they exist. Keep the "
+        "computation in Jittor operations, with no branch on values, and return what you want to "
+        "see."
     )
 
 

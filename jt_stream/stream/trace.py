@@ -8,41 +8,59 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jittor as jt
 
-from . import rules_layers, rules_primitives  # noqa: F401  (importing them registers the rules)
+from . import rules  # noqa: F401  (importing them registers them)
 from .errors import UnstreamableError
-from .record import involves_image
-from .symbol import REFUSALS, RULES, UNKNOWN_MEND, Refusal, Symbol, Value, is_symbol
+from .symbol import EFFECTS, REFUSALS, RULES, UNKNOWN_MEND, Refusal, Value, is_symbol, leaves
 
 _PATCHING = threading.RLock()
+_PLAIN = (jt.Var, str, int, float, type(None))
 
 
-def trace(module: jt.Module, image: Value) -> Value:
-    """The module's output, from which every map that it needs can be reached."""
+class Trace(NamedTuple):
+    """From these, every value that matters can be reached."""
+
+    #: What was returned: a nest of Symbols and of things that do not come from the image.
+    result: Any
+    effects: list[Value]
+
+
+def trace(module: jt.Module, run: Callable[[], Any], loss: Any = None) -> Trace:
+    """`run` calls the module on a Symbol, and perhaps `loss` after it."""
     refusals: list[Refusal] = []
-    token = REFUSALS.set(refusals)
+    effects: list[Value] = []
+    tokens = REFUSALS.set(refusals), EFFECTS.set(effects)
     try:
-        with _PATCHING, _rules_installed(module):
-            result = module(Symbol(image))
+        with _PATCHING, _rules_installed(module, loss):
+            result = run()
         if refusals:  # the module caught it, and may have gone another way than on a real image
             raise refusals[0]
+        _check_result(result)
     except Exception as error:
         message = f"Cannot stream {_culprit(module, error)}: {_reason(error)}"
         _forget_locals(error)
         raise UnstreamableError(message) from error
     finally:
-        REFUSALS.reset(token)
-    if not is_symbol(result) or not result.value.dtype.startswith("float"):
-        found = f"a {result.dtype} map" if is_symbol(result) else f"a {type(result).__name__}"
-        raise UnstreamableError(
-            f"Cannot stream {type(module).__name__}: it returns {found}, and must return one float "
-            "map computed from the image. Wrap it in a module that picks or joins its results."
-        )
-    output: Value = result.value
-    return output
+        REFUSALS.reset(tokens[0])
+        EFFECTS.reset(tokens[1])
+    return Trace(result, effects)
+
+
+def _check_result(result: Any) -> None:
+    parts = leaves(result)
+    for part in parts:
+        if is_symbol(part) and not part.value.is_summary:
+            part.value.spatial  # noqa: B018  (this refuses merged rows and columns)
+        elif not isinstance(part, _PLAIN):
+            raise Refusal(
+                f"returns a {type(part).__name__}. Return Vars, alone or in tuples, lists and "
+                "dicts."
+            )
+    if not any(map(is_symbol, parts)):
+        raise Refusal("returns nothing that is computed from the image.")
 
 
 def _forget_locals(error: Exception) -> None:
@@ -74,12 +92,12 @@ def _culprit(module: jt.Module, error: Exception) -> str:
     return name
 
 
-def _owners(module: jt.Module) -> Iterator[Any]:
+def _owners(module: jt.Module, loss: Any) -> Iterator[Any]:
     """Every class, Python module and layer through which the module might reach a function."""
-    layers = module.modules()
+    layers = module.modules() + (loss.modules() if isinstance(loss, jt.Module) else [])
     classes = {cls for layer in layers for cls in type(layer).__mro__} | {jt.Var, jt.Function}
     classes |= {value for value in vars(jt.nn).values() if isinstance(value, type)}
-    homes = {cls.__module__ for cls in classes}
+    homes = {cls.__module__ for cls in classes} | {getattr(loss, "__module__", "")}
     for layer in layers:
         homes |= {getattr(v, "__module__", "") for v in _members(layer).values() if callable(v)}
     for name, python_module in list(sys.modules.items()):
@@ -93,10 +111,10 @@ def _members(owner: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _rules_installed(module: jt.Module) -> Iterator[None]:
-    """Put a detour in place of each function that has a rule, under whatever name it is held."""
+def _rules_installed(module: jt.Module, loss: Any) -> Iterator[None]:
+    """Put each rule in the place of its function, under whatever name it is held."""
     with contextlib.ExitStack() as undo:
-        for owner in _owners(module):
+        for owner in _owners(module, loss):
             members = _members(owner)
             put = (
                 functools.partial(setattr, owner)
@@ -106,13 +124,5 @@ def _rules_installed(module: jt.Module) -> Iterator[None]:
             for name, function in list(members.items()):
                 if id(function) in RULES:
                     undo.callback(put, name, function)
-                    put(name, _detour(function))
+                    put(name, RULES[id(function)])
         yield
-
-
-def _detour(function: Callable[..., Any]) -> Callable[..., Any]:
-    def detour(*args: Any, **kwargs: Any) -> Any:
-        target = RULES[id(function)] if involves_image(args, kwargs) else function
-        return target(*args, **kwargs)
-
-    return detour

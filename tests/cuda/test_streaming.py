@@ -1,5 +1,7 @@
 """`Stream` and `accelerate` on their CUDA path, against whole-image runs on the CPU."""
 
+from unittest import mock
+
 import jittor as jt
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from jittor import models, nn
 
 import jt_stream as js
 from tests.compare import TOLERANCE, to_var
-from tests.whole import assert_same, numpy_layers, randomise, results
+from tests.whole import Net, assert_agree, assert_same, in_jittor, numpy_layers, randomise, results
 
 
 def every_kind_of_node():
@@ -35,6 +37,39 @@ def test_every_kind_of_node(on_cuda, tile, rng):
     with on_cuda(), jt.flag_scope(no_fuse=1):
         got = results(js.Stream(module, tile), module, image)
     assert_same(got, want, TOLERANCE["float64"])
+
+
+def with_statistics(self, x):
+    x = nn.silu(self.norm(self.conv(x)))
+    x = nn.layer_norm(self.up(x).permute(0, 2, 3, 1), (4,)).permute(0, 3, 1, 2)
+    x = nn.gelu(x) * x.max([2, 3], keepdims=True)
+    return self.attend(x), self.drop(x).mean([2, 3]), x
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_phases_and_their_kernels(on_cuda, dtype, rng):
+    """Against the CPU, which other tests hold to PyTorch. Both round at the same places."""
+    layers = {
+        "conv": nn.Conv(3, 4, 3, bias=False),
+        "norm": nn.BatchNorm(4),
+        "up": nn.Upsample(2),
+        "attend": js.nn.AttentionPool(4, 3),
+        "drop": nn.Dropout(0.25, is_train=True),
+    }
+    wide = "float32" if dtype else "float64"
+    if dtype:
+        module = Net(lambda self, x: nn.silu(self.norm(self.conv(x))), **layers)
+    else:
+        module = Net(with_statistics, **layers)
+    stream, pixels = (
+        js.Stream(randomise(module, rng, wide), (8, 36), dtype=dtype),
+        rng.normal(size=(2, 3, 13, 41)),
+    )
+    with mock.patch.object(jt, "random", lambda _: jt.array([0.25, 0.5])):
+        want = in_jittor(stream, module, pixels, wide)
+        with on_cuda():
+            got = in_jittor(stream, module, pixels, wide)
+    assert_agree(got, want, TOLERANCE[dtype or wide])
 
 
 def small_network(rng):

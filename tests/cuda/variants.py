@@ -5,7 +5,7 @@ from unittest import mock
 
 import jittor as jt
 
-from jt_stream.kernels import border, convolution, copy, launch, max_pool
+from jt_stream.kernels import border, convolution, copy, launch, max_pool, pixels, planes
 from jt_stream.kernels.operands import Sink, View, Window
 
 #: The depthwise filters that the benchmarks time, as (kernel, stride).
@@ -51,13 +51,24 @@ def _launch_all(dtype, forms):
         max_pool.locate(view(code).var, window, (4, 4))
     for total in sums:
         copy.narrow(total, dtype)
-    if dtype == computed:  # the rest serve Stream alone
-        copy.copy(x, sink)
-        copy.unpack(jt.empty((1, 32), dtype), 0, sink)
-        for pixel in ("uint8", "uint16", "float32", "float64"):
-            copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
-        border.extend(x, sink, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
-        border.average(x, (0, 0), window, (4, 4), sink, (0, 0), False, False)
+    copy.copy(x, sink)
+    copy.unpack(jt.empty((1, 32), dtype), 0, sink)
+    for pixel in ("uint8", "uint16", "float32", "float64"):
+        copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
+    for other in {"float32": ("float16", "bfloat16")}.get(dtype, (dtype, computed)):
+        copy.convert(view(other), sink, 2.0)
+    border.extend(x, sink, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
+    border.average(x, (0, 0), window, (4, 4), sink, (0, 0), False, False)
+    pixels.activate(x, "gelu", sink)
+    pixels.drop(x, (0, 0), (0, 0), 0.5, sink)
+    planes.apply(x, None, None, None, sink)
+    planes.attention_grad(x, x, jt.empty((1, 4), computed), False, sink)
+    with (
+        mock.patch.object(pixels, "allocate", jt.empty),
+        mock.patch.object(planes, "allocate", jt.empty),
+    ):
+        pixels.standardise(x, 1e-5, sink)
+        planes.sums(x)
 
 
 def all_in_one(dtype):

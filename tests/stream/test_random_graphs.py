@@ -65,6 +65,19 @@ class Builder:
     def norm(self):
         self.apply(nn.BatchNorm(self.maps[-1][1]))
 
+    def statistic(self):
+        self.apply(lambda x: x * (x.sum([2, 3], keepdims=True) / 256).tanh())
+
+    def transposed(self):
+        _, channels, size = self.maps[-1]
+        kernel, stride = self.draw(pairs([1, 2, 3, 5])), self.draw(pairs([1, 2, 3]))
+        grown = [(n - 1) * s + k for n, s, k in zip(size, stride, kernel, strict=True)]
+        padding = tuple(self.choose(*range(min(3, (n + 1) // 2))) for n in grown)
+        groups = self.choose(1, channels)
+        if max(grown) < 100:
+            layer = nn.ConvTranspose(channels, channels, kernel, stride, padding, groups=groups)
+            self.apply(layer, size=tuple(n - 2 * p for n, p in zip(grown, padding, strict=True)))
+
     def activation(self):
         self.apply(self.choose(nn.ReLU(), nn.ReLU6(), nn.Tanh(), lambda x: x.clamp(-0.5, 0.25)))
 
@@ -107,6 +120,8 @@ def test_random_networks_match_the_whole_image(data):
         "pool",
         "pad",
         "norm",
+        "statistic",
+        "transposed",
         "activation",
         "join",
         "join",

@@ -1,5 +1,7 @@
 """What cannot be streamed is refused by name, before any pixel is read."""
 
+import types
+
 import jittor as jt
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ class Custom(jt.Function):
 
 def swallowing(_, x):
     try:
-        return x - x.mean()
+        return x - x.mean(2, keepdims=True)
     except Exception:
         return x
 
@@ -29,14 +31,13 @@ def assigning(_, x):
 
 
 REFUSED = {
-    "batch statistics": (lambda: nn.BatchNorm(4), r"\(BatchNorm\).*freeze_norm_stats"),
-    "group norm": (lambda: nn.GroupNorm(2, 4), "statistics of the whole image"),
-    "instance norm": (lambda: nn.InstanceNorm(4), "statistics of the whole image"),
-    "global pool": (lambda: nn.AdaptiveAvgPool2d(1), "pools over the whole image"),
-    "dropout": (lambda: nn.Dropout(0.5, is_train=True), "at random"),
-    "channel dropout": (lambda: nn.Dropout2d(0.5, is_train=True), "at random"),
-    "upsampling": (lambda: nn.Upsample(2), "resamples"),
-    "transposed": (lambda: nn.ConvTranspose(4, 4, 2, 2), "resamples"),
+    "adaptive pool": (lambda: nn.AdaptiveAvgPool2d(7), "only 1 streams"),
+    "aligned corners": (lambda: nn.Upsample(2, "bilinear", True), "align_corners=True"),
+    "bicubic": (lambda: nn.Upsample(2, "bicubic"), "Use nearest or bilinear"),
+    "fractional factor": (lambda: nn.Upsample(1.5), "by a whole factor"),
+    "wrong transposed channels": (lambda: nn.ConvTranspose(5, 4, 2, 2), "has 4 channels"),
+    "wrong groups": (lambda: nn.GroupNorm(3, 6), "4 channels into 3 groups"),
+    "wrong shuffle": (lambda: nn.PixelShuffle(3), "shuffles 9 channels"),
     "flatten": (nn.Flatten, "merges or splits the rows or columns"),
     "linear over columns": (lambda: nn.Linear(80_001, 2), "across pixels"),
     "layer norm over columns": (lambda: nn.LayerNorm(80_001), "mixes different pixels"),
@@ -52,11 +53,13 @@ REFUSED = {
     ),
 }
 FUNCTIONS = {
-    "mean": (lambda _, x: x * x.mean([2, 3], keepdims=True), "mixes different pixels"),
+    "merged axes": (lambda _, x: x.flatten(2).exp(), "merges the rows and columns"),
+    "branch on a mean": (lambda _, x: x if x.mean() > 0 else -x, "reads the values"),
+    "stored mean": (lambda _, x: jt.zeros(1).assign(x.mean()), "stores something"),
     "row maximum": (lambda _, x: x.max(3, keepdims=True), "mixes different pixels"),
     "spatial softmax": (lambda _, x: nn.softmax(x, 2), "mixes different pixels"),
     "spatial concat": (lambda _, x: jt.concat([x, x], 3), "mixes different pixels"),
-    "flip": (lambda _, x: x.flip(3), "Var.reindex, which has no streaming rule"),
+    "flip": (lambda _, x: x.flip(3), "reindex, which has no streaming rule"),
     "backward slice": (lambda _, x: x[..., ::-1], "must run forwards"),
     "one row": (lambda _, x: x[:, :, 3], "by index"),
     "circular": (lambda _, x: nn.pad(x, (1, 1, 1, 1), "circular"), "not local"),
@@ -71,7 +74,7 @@ FUNCTIONS = {
     "assignment": (assigning, "no streaming rule"),
     "inline code": (
         lambda _, x: jt.code(x.shape, x.dtype, [x], cpu_src=";"),
-        "jt.code.*no streaming rule",
+        "code.*no streaming rule",
     ),
     "custom function": (lambda _, x: Custom.apply(x), "Custom, a jt.Function"),
 }
@@ -99,20 +102,27 @@ def test_a_square_map_cannot_be_added_to_its_transpose():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda _, x: (x, x), lambda _, x: x > 0, lambda *_: jt.ones(1)]
+    ("function", "message"),
+    [
+        (lambda *_: jt.ones(1), "nothing that is computed from the image"),
+        (lambda _, x: types.SimpleNamespace(x=x), "returns a SimpleNamespace"),
+        (lambda _, x: x.flatten(2), "merges the rows and columns"),
+    ],
 )
-def test_the_output_must_be_one_float_map(function):
-    with pytest.raises(js.UnstreamableError, match="must return one float map"):
+def test_bad_results(function, message):
+    with pytest.raises(js.UnstreamableError, match=message):
         js.Stream(Net(function)).plan(HUGE)
 
 
-def test_a_whole_classifier_is_refused_at_its_pool_and_left_as_it_was():
-    model = js.freeze_norm_stats(models.resnet18())
+def test_a_refused_classifier_is_left_as_it_was():
+    model = models.vgg11_bn()
     before = dict(vars(nn.Conv)), dict(vars(jt.Var)), dict(vars(jt))
+    statistics = model.features[1].running_mean.id
     with pytest.raises(
         js.UnstreamableError, match=r"layer 'avgpool'.*End the streamed module before"
     ):
         js.Stream(model).plan(HUGE)
+    assert model.features[1].running_mean.id == statistics
     for owner, members in zip((nn.Conv, jt.Var, jt), before, strict=True):
         assert all(vars(owner)[name] is member for name, member in members.items())
 

@@ -47,11 +47,11 @@ def test_forward_and_backward(enabled, module, image):
 
 
 def test_disable_runs_what_cannot_be_streamed(image):
-    net = js.StreamingCNN(nn.AdaptiveAvgPool2d(1), TILE)
+    net = js.StreamingCNN(nn.Sequential(lambda x: x.mean(2)), TILE)
     with pytest.raises(js.UnstreamableError):
         net.forward(image)
     net.disable()
-    assert_close(net.forward(image), to_array(image).mean((2, 3), keepdims=True), EXACT)
+    assert_close(net.forward(image), to_array(image).mean(2), EXACT)
 
 
 def test_backward_uses_the_image_and_weights_it_is_called_with(module, image, rng):
@@ -106,7 +106,7 @@ def test_state_version_1_loads(module, image, capsys):
     assert js.StreamingCNN(module, TILE).state_dict() == json.loads(stored)
     net = js.StreamingCNN(module, (1, 3, 99, 99), verbose=True, state_dict=json.loads(stored))
     net.forward(image)
-    assert "of at most 12 x 16 pixels" in capsys.readouterr().out
+    assert "12 x 16 pixels apart" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -127,3 +127,20 @@ def test_refused_options(options, message, module):
 def test_a_gradient_of_the_wrong_shape(module, image):
     with pytest.raises(ValueError, match="grad must have the output's shape"):
         js.StreamingCNN(module, TILE).backward(image, jt.ones((1, 2, 1, 1)))
+
+
+def test_a_backward_pass_that_must_run_the_module_again(rng):
+    norm, pixels = randomise(nn.BatchNorm(3), rng), rng.normal(size=(2, 3, 9, 11))
+    streamed = js.StreamingCNN(nn.Sequential(norm), (1, 3, 4, 4))
+    output = streamed.forward(pixels)
+    moved = norm.running_mean.numpy()
+    streamed.backward(pixels.copy(), output)
+    np.testing.assert_array_equal(norm.running_mean.numpy(), moved)
+    streamed.stream_module.append(nn.Dropout(0.5, is_train=True))
+    with pytest.raises(ValueError, match="the very image object"):
+        streamed.backward(pixels.copy(), streamed.forward(pixels))
+
+
+def test_several_outputs_are_refused():
+    with jt.no_grad(), pytest.raises(js.UnstreamableError, match=r"Use js\.Stream"):
+        js.StreamingCNN(nn.Sequential(lambda x: (x, x)), (1, 3, 4, 4))(np.zeros((1, 3, 5, 5)))

@@ -17,7 +17,7 @@ from jittor import models, nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream import geometry, plan, sweep
+from jt_stream.stream import geometry, job, plan, sweep, walk
 from jt_stream.stream.scratch import ScratchFile
 from tests.compare import TOLERANCE, assert_close, assert_equal, to_array, to_var
 from tests.whole import (
@@ -189,15 +189,14 @@ def test_no_grad_inside_the_module(module, image):
 
 
 def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, image):
-    stream, kept, stock = js.Stream(module, 16), [], sweep.Sweep.run
+    stream, kept, stock = js.Stream(module, 16), [], walk.Walk.forward
 
-    def run(self):
-        output = stock(self)
+    def run(self, states):
+        stock(self, states)
         waiting = [strips for maps in self.seams.waiting.values() for strips in maps.values()]
         kept.append(sum(strip.values.nbytes for strips in waiting for strip in strips))
-        return output
 
-    with mock.patch.object(sweep.Sweep, "run", run):
+    with mock.patch.object(walk.Walk, "forward", run):
         want = stream(image)
         with jt.no_grad():
             assert_equal(stream(image), want)
@@ -207,7 +206,7 @@ def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, imag
 def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
     stream = js.Stream(module, 16)
     want = results(stream, module, image)
-    monkeypatch.setattr(plan, "SEAMS_IN_MEMORY", 0)
+    monkeypatch.setattr(plan, "KEPT_IN_MEMORY", 0)
     assert "on disk" in str(stream.plan(image.shape))
     with mock.patch.object(ScratchFile, "get", autospec=True, side_effect=ScratchFile.get) as get:
         np.testing.assert_equal(results(stream, module, image), want)
@@ -216,7 +215,7 @@ def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
 
 
 def test_a_full_disk_is_explained(module, image, monkeypatch):
-    monkeypatch.setattr(plan, "SEAMS_IN_MEMORY", 0)
+    monkeypatch.setattr(plan, "KEPT_IN_MEMORY", 0)
     stream = js.Stream(module, 16)
     with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10)):
         with pytest.raises(OSError, match=r"has 10 B free.*TMPDIR"):
@@ -224,7 +223,7 @@ def test_a_full_disk_is_explained(module, image, monkeypatch):
         with jt.no_grad():
             stream(image)
     full = mock.Mock(**{"write.side_effect": OSError(28, "No space left on device")})
-    monkeypatch.setattr("tempfile.TemporaryFile", lambda: full)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: full)
     with pytest.raises(OSError, match=r"No space left.*TMPDIR"):
         stream(image)
 
@@ -309,12 +308,15 @@ def test_progress_shows_on_a_terminal_only(terminal, module, image, monkeypatch)
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(sweep, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr(job, "PROGRESS_DELAY", 0)
     results(js.Stream(module, 16), module, image)
     assert ["forward" in screen.getvalue(), "backward" in screen.getvalue()] == [terminal] * 2
 
 
-def test_steps_leave_nothing_behind(module, pixels):
+@pytest.mark.parametrize("phased", [False, True])
+def test_steps_leave_nothing_behind(phased, module, pixels, rng):
+    if phased:
+        module.append(randomise(nn.BatchNorm(2), rng))
     stream = js.Stream(module, 16)
     optimizer, counts = jt.optim.SGD(stream.parameters(), 1e-3), []
     gc.collect()

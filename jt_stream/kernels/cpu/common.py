@@ -4,6 +4,7 @@ from ..operands import OPERANDS
 
 _TYPES = r"""
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -407,7 +408,9 @@ template <class Value> void each_element(const Sink& sink, const Value value) {
         Scratch<T> row(round_up(out.W, L));
         #pragma omp for collapse(3) schedule(static)
         for (I n = 0; n < out.N; n++) for (I c = 0; c < out.C; c++) for (I y = 0; y < out.H; y++) {
-            for (I x = 0; x < out.W; x++) row[x] = value(n, c, y, x);
+            T* const values = row;
+            #pragma omp simd
+            for (I x = 0; x < out.W; x++) values[x] = value(n, c, y, x);
             sink.put(n, c, y, 0, 1, out.W, row, 0);
         }
     }

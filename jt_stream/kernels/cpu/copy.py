@@ -23,23 +23,9 @@ void copy(Map x, I top, I left, T fill, Sink sink) {
 }
 """
 
-NORMALISE = r"""
-// A thread owns one row at a time. `affine` holds a scale and a shift per channel.
-template <class Pixel> void normalise(View<Pixel> x, const double* affine, Map out) {
-    #pragma omp parallel for collapse(3) schedule(static)
-    for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++) for (I y = 0; y < x.H; y++) {
-        const Pixel* source = x.data + x.at(n, c, y, 0);
-        S* target = out.data + out.at(n, c, y, 0);
-        const double scale = affine[2 * c], shift = affine[2 * c + 1];
-        #pragma omp simd
-        for (I j = 0; j < x.W; j++) target[j] = source[j] * scale + shift;
-    }
-}
-"""
-
 NARROW = r"""
 // A thread owns a range of elements.
-void narrow(const double* sums, I count, S* out) {
+void narrow(const double* sums, I count, T gain, S* out) {
     #pragma omp parallel if (count > 16384)
     {
         const AtWork at_work;
@@ -49,10 +35,10 @@ void narrow(const double* sums, I count, S* out) {
             Wide wide = {};
             if (count - i >= L) {
                 memcpy(&wide, sums + i, sizeof wide);
-                store(out + i, __builtin_convertvector(wide, Vec));
+                store(out + i, __builtin_convertvector(wide, Vec) * gain);
             } else {
                 memcpy(&wide, sums + i, (count - i) * sizeof(double));
-                store_some(out + i, __builtin_convertvector(wide, Vec), count - i);
+                store_some(out + i, __builtin_convertvector(wide, Vec) * gain, count - i);
             }
         }
     }

@@ -6,6 +6,7 @@ A kernel is a struct of its arguments with a `run(block)` method. The text is C+
 from ..operands import OPERANDS
 
 _TYPES = r"""
+#include <cmath>
 #include <cstdint>
 #include <stdexcept>
 #include <type_traits>

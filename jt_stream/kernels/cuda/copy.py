@@ -22,28 +22,17 @@ void unpack(S* flat, I offset, Sink sink) {
 }
 """
 
-NORMALISE = r"""
-template <class Pixel> struct Normalised {
-    View<Pixel> x;
-    const double* affine;  // a scale and a shift per channel
-    DEVICE T operator()(I n, I c, I i, I j) const {
-        return x.data[x.at(n, c, i, j)] * affine[2 * c] + affine[2 * c + 1];
-    }
-};
-
-template <class Pixel> void normalise(View<Pixel> x, const double* affine, Map out) {
-    each_element(Sink{out, nullptr, out, out, -INF, INF, 0, 0, 0}, Normalised<Pixel>{x, affine});
-}
-"""
-
 NARROW = r"""
 struct Narrow {
     const double* sums;
+    T gain;
     S* narrowed;
-    DEVICE void operator()(I i) const { narrowed[i] = S(T(sums[i])); }
+    DEVICE void operator()(I i) const { narrowed[i] = S(T(sums[i]) * gain); }
 };
 
-void narrow(const double* sums, I count, S* narrowed) { each_index(count, Narrow{sums, narrowed}); }
+void narrow(const double* sums, I count, T gain, S* narrowed) {
+    each_index(count, Narrow{sums, gain, narrowed});
+}
 """
 
 UNPACK = COPY + _UNPACK

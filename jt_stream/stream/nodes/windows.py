@@ -1,79 +1,21 @@
-"""The nodes of a streamed graph. Each computes one cell of its map, and the gradients from it.
-
-A node sees all that its tile holds of each input, and whatever lies outside that is the padding at
-the true border of the image. Gradients are taken with respect to a map *before* its clamp: the
-sinks that `backward` writes to apply that gate and add to what is there.
-"""
+"""Nodes that move values between pixels: convolutions, pools and padding. And concatenation."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jittor as jt
 
-from ..kernels import border, convolution, max_pool
-from ..kernels.copy import copy, narrow
-from ..kernels.launch import allocate
-from ..kernels.operands import UNBOUNDED, Pair, Sink, Window
-from .geometry import Border, Slide, Span
-from .piece import Piece
-
-#: Gives the sink for all that the tile holds of one input, or None if no gradient is wanted there.
-Sinks = Callable[[int], Sink | None]
-
-
-class State:
-    """What a node keeps during one pass over the image: its constants and their gradients."""
-
-    def __init__(self, constants: Sequence[jt.Var | None], wanted: Sequence[bool]) -> None:
-        self.constants, self.wanted = constants, wanted
-        self.filters: convolution.Filters | None = None
-        #: The float64 sum of each constant's gradient, from the first tile that adds to it.
-        self.sums: list[jt.Var | None] = [None] * len(constants)
-
-    def gradients(self) -> list[jt.Var | None]:
-        def gradient(constant: jt.Var, total: jt.Var | None) -> jt.Var:
-            if total is None:
-                return jt.zeros_like(constant)
-            return narrow(total, str(constant.dtype)).sync(False, False)
-
-        parts = zip(self.constants, self.sums, self.wanted, strict=True)
-        return [gradient(constant, total) if wanted else None for constant, total, wanted in parts]
-
-
-class Node:
-    bounds = UNBOUNDED
-
-    @property
-    def constants(self) -> tuple[jt.Var | None, ...]:
-        """The Vars that the node reads and that do not come from the image."""
-        return ()
-
-    @property
-    def rules(self) -> tuple[Slide, Slide]:
-        return Slide(), Slide()
-
-    def footprint(self, channels: int) -> tuple[int, int]:
-        """Values per pixel that `forward` keeps for `backward`, and that either needs briefly."""
-        return 0, 0
-
-    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> Any:
-        """Write the cell `out`. With `keep`, the result is handed to `backward` as `kept`."""
-        raise NotImplementedError
-
-    def backward(
-        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
-    ) -> None:
-        """Pass the cell's gradient on to the inputs' sinks and the state's sums."""
-        raise NotImplementedError
-
-
-def _pass_on(grad: Piece, source: Piece, sink: Sink | None) -> None:
-    if sink:
-        copy(grad.view, sink, at=source.position(grad.region))
+from ...kernels import border, convolution, max_pool
+from ...kernels.copy import copy
+from ...kernels.launch import allocate
+from ...kernels.operands import UNBOUNDED, Pair, Sink, Window
+from ..geometry import Border, Slide, Span, Spread
+from ..piece import Piece
+from .base import Node, Sinks, State, pass_on
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +39,21 @@ class WindowNode(Node):
 POINT = Window((1, 1))
 
 
+def _filters(state: State, groups: int, window: Window) -> convolution.Filters:
+    state.memo = state.memo or convolution.Filters(state.constants[0], groups, window)
+    filters: convolution.Filters = state.memo
+    return filters
+
+
+def _add_filter_grad(state: State, x: Piece, grad: Piece, window: Window) -> None:
+    started = state.sums[0] is not None
+    if not started:  # a missing bias has a sum too, which nobody reads
+        shape = tuple(state.constants[0].shape)  # type: ignore[union-attr]
+        state.sums = [allocate(shape, "float64"), allocate(shape[:1], "float64")]
+    dw, db = state.sums
+    convolution.filter_grad(x.view, grad.view, window, dw, db, add=started)
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution(WindowNode):
     """`clamp(conv(first input) + bias + second input)`, each part optional.
@@ -114,11 +71,6 @@ class Convolution(WindowNode):
     def constants(self) -> tuple[jt.Var | None, ...]:
         return self.weight, self.bias
 
-    def _filters(self, state: State) -> convolution.Filters:
-        if state.filters is None:
-            state.filters = convolution.Filters(state.constants[0], self.groups, self.window)
-        return state.filters
-
     def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
         x = inputs[0]
         residual = inputs[1].crop(out.region).view if len(inputs) > 1 else None
@@ -126,7 +78,7 @@ class Convolution(WindowNode):
         if self.weight is None:
             copy(x.view, sink, at=out.position(x.region))
         else:
-            self._filters(state).forward(x.view, self.between(x, out), sink)
+            _filters(state, self.groups, self.window).forward(x.view, self.between(x, out), sink)
 
     def backward(
         self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
@@ -134,18 +86,48 @@ class Convolution(WindowNode):
         x = inputs[0]
         window = self.between(x, grad)
         if len(inputs) > 1:
-            _pass_on(grad, inputs[1], sinks(1))
+            pass_on(grad, inputs[1], sinks(1))
         if self.weight is None:
-            _pass_on(grad, x, sinks(0))
+            pass_on(grad, x, sinks(0))
         elif sink := sinks(0):
-            self._filters(state).input_grad(grad.view, window, sink)
+            _filters(state, self.groups, self.window).input_grad(grad.view, window, sink)
         if any(state.wanted):
-            started = state.sums[0] is not None
-            if not started:  # a missing bias has a sum too, which nobody reads
-                shape = tuple(state.constants[0].shape)  # type: ignore[union-attr]
-                state.sums = [allocate(shape, "float64"), allocate(shape[:1], "float64")]
-            dw, db = state.sums
-            convolution.filter_grad(x.view, grad.view, window, dw, db, add=started)
+            _add_filter_grad(state, x, grad, window)
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(WindowNode):
+    """A convolution's input gradient, as a forward pass. Upsampling is one with fixed filters."""
+
+    weight: jt.Var
+    groups: int
+
+    @property
+    def constants(self) -> tuple[jt.Var | None, ...]:
+        return self.weight, None
+
+    @property
+    def rules(self) -> tuple[Slide, Slide]:
+        down, across = (Spread(s.extent, s.stride, s.pad) for s in super().rules)
+        return down, across
+
+    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
+        (x,) = inputs
+        if x.region.area:
+            filters = _filters(state, self.groups, self.window)
+            filters.input_grad(x.view, self.between(out, x), Sink(out.view))
+        else:
+            out.zeroed()
+
+    def backward(
+        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
+    ) -> None:
+        (x,) = inputs
+        window = self.between(grad, x)
+        if sink := sinks(0):
+            _filters(state, self.groups, self.window).forward(grad.view, window, sink)
+        if state.wanted[0] and x.region.area:
+            _add_filter_grad(state, grad, x, window)
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,4 +239,4 @@ class Concatenation(Node):
         self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
     ) -> None:
         for index, slot in enumerate(self._slots(inputs, grad)):
-            _pass_on(slot, inputs[index], sinks(index))
+            pass_on(slot, inputs[index], sinks(index))

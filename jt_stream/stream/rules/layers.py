@@ -1,4 +1,4 @@
-"""Streaming rules for layers: convolutions, pools, padding and norms, and those refused."""
+"""Streaming rules for layers: convolutions, pools and padding."""
 
 from __future__ import annotations
 
@@ -10,16 +10,15 @@ import numpy as np
 from jittor import nn
 from jittor.depthwise_conv import DepthwiseConv
 
-from ..kernels.launch import on_gpu
-from ..kernels.operands import Window
-from ..ops.arguments import Geometry, Size, check_var, geometry
-from ..ops.convolution import convolve
-from ..ops.function import derived, snapshot
-from ..ops.max_pool import pool, stock_geometry
-from .geometry import Border
-from .nodes import POINT, Average, BorderPad, ConstantPad, Convolution, MaxPool
-from .record import GLOBAL_MEND, record_node, record_step, require_nchw
-from .symbol import UNKNOWN_MEND, Symbol, is_symbol, refuse, rule
+from ...kernels.operands import Window
+from ...ops.arguments import Geometry, Size, check_var, geometry
+from ...ops.convolution import convolve
+from ...ops.function import derived, snapshot
+from ...ops.max_pool import pool, stock_geometry
+from ..geometry import Border
+from ..nodes.windows import POINT, Average, BorderPad, ConstantPad, Convolution, MaxPool
+from ..record import record_node, require_nchw, rule
+from ..symbol import UNKNOWN_MEND, Symbol, is_map, is_symbol, refuse
 
 
 def float32_value(number: float) -> float:
@@ -30,7 +29,7 @@ def float32_value(number: float) -> float:
 def record_convolution(
     x: Symbol, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
 ) -> Symbol:
-    if not is_symbol(x) or is_symbol(weight) or is_symbol(bias):
+    if not is_map(x) or is_symbol(weight) or is_symbol(bias):
         refuse(f"convolves with filters that come from the image. {UNKNOWN_MEND}")
     channels, outs = x.shape[1], weight.shape[0]
     if weight.shape[1] * groups != channels or outs % groups:
@@ -188,72 +187,3 @@ def record_subsample(x: Symbol, rows: range, columns: range) -> Symbol:
         )
     window = Window((1, 1), (rows.step, columns.step), pad=(-rows.start, -columns.start))
     return record_window_sum(x, Geometry(window, (len(rows), len(columns))))
-
-
-@rule(nn.BatchNorm.execute)
-def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Symbol) -> Any:
-    if layer.is_train:
-        refuse(
-            "normalises with the statistics of the batch, which span the whole image. Call "
-            "js.freeze_norm_stats(module) to use running statistics and keep training the scale "
-            "and shift; module.eval() would stop all gradients."
-        )
-    if not x.value.is_nchw:
-        return execute(layer, x)
-    if x.shape[1] != layer.running_mean.shape[0]:
-        refuse(
-            f"normalises {layer.running_mean.shape[0]} channels, but its input has {x.shape[1]}."
-        )
-    variance = layer.running_var + layer.eps
-    deviation = jt.sqrt(variance)
-    if on_gpu() and variance.dtype == "float64":  # Jittor's root is float32 there; refine it
-        deviation = (deviation + variance / deviation) * 0.5
-    scale = layer.weight / deviation
-    shift = layer.bias - layer.running_mean * scale
-    sources = layer.weight, layer.running_var, layer.running_mean
-    return record_affine(x, derived(scale, *sources), derived(shift, layer.bias, *sources))
-
-
-@rule(nn.matmul_transpose, nn.matmul)
-def _matmul(function: Any, a: Any, b: Any) -> Symbol:
-    if is_symbol(b) or b.ndim != 2 or a.ndim - 1 in a.value.axes:
-        refuse(
-            "multiplies matrices across pixels. A Linear layer streams when it acts on the "
-            f"channels, after permute(0, 2, 3, 1). Otherwise: {GLOBAL_MEND}"
-        )
-    return record_step(function, a, b)
-
-
-@rule(nn.Dropout.execute, nn.Dropout2d.execute, nn.DropPath.execute)
-def _dropout(execute: Any, layer: Any, x: Symbol) -> Any:
-    if layer.is_train and layer.p > 0:
-        refuse(
-            "drops values at random, and the backward pass would need the same mask. Set its p to "
-            "0 or its is_train to False, or move it after the streamed part."
-        )
-    return execute(layer, x)
-
-
-@rule(
-    nn.InstanceNorm.execute,
-    nn.GroupNorm.execute,
-    nn.instance_norm,
-    nn.group_norm,
-)
-def _image_norm(*_: Any, **__: Any) -> None:
-    refuse(
-        "normalises with statistics of the whole image. Use BatchNorm with js.freeze_norm_stats, "
-        "or LayerNorm over the channels."
-    )
-
-
-@rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
-def _adaptive_pool(*_: Any) -> None:
-    refuse(f"pools over the whole image. {GLOBAL_MEND}")
-
-
-@rule(
-    nn.ConvTranspose.execute, nn.conv_transpose, nn.PixelShuffle.execute, nn.resize, nn.interpolate
-)
-def _resample(*_: Any, **__: Any) -> None:
-    refuse(f"resamples the map, which cannot be streamed. {GLOBAL_MEND}")

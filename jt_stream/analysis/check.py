@@ -1,0 +1,114 @@
+"""Compares a module's streamed results with those of stock Jittor on a whole, small image."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ..ops.arguments import Size, integers
+from ..ops.function import derived, from_numpy, substituted, trainable
+from ..stream.module import Stream
+from ..stream.plan import format_bytes
+from ..stream.rules.pixels import chance_layers
+from ..stream.symbol import leaves
+
+#: In float64 the floor is Jittor's, which keeps some constants in float32, such as a mean's factor.
+#: In float32 a ReLU or a pooling winner may flip, and with it a whole term of a gradient.
+TOLERANCES = {"float64": 1e-5, "float32": 2e-2}
+#: An array this much smaller than the largest of its kind is judged against that share of it. Such
+#: a gradient, as of a bias before a norm, is zero but for rounding.
+NEGLIGIBLE = {"float64": 1e-2, "float32": 1e-3}
+MAX_WHOLE_BYTES = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Report:
+    """`errors` are relative L2 errors, by name. It is true if all are within `tolerance`."""
+
+    errors: dict[str, float]
+    tolerance: float
+
+    def __bool__(self) -> bool:
+        return all(error <= self.tolerance for error in self.errors.values())
+
+    def __str__(self) -> str:
+        width = max(map(len, self.errors)) + 2
+        verdicts = {name: error <= self.tolerance for name, error in self.errors.items()}
+        lines = [f"{'':<{width}}relative error"]
+        for name, error in self.errors.items():
+            lines.append(f"{name:<{width}}{error:<9.1e}{'ok' if verdicts[name] else 'DIFFERS'}")
+        count = sum(verdicts.values())
+        return "\n".join([*lines, f"{count} of {len(verdicts)} agree within {self.tolerance:.0e}"])
+
+
+def check(
+    module: jt.Module,
+    shape: Sequence[int] = (2, 3, 131, 163),
+    *,
+    tile: Size | None = None,
+    dtype: str = "float64",
+) -> Report:
+    """Run the module on a random image of `shape`, streamed and whole, and print how they compare.
+
+    Outputs, all gradients and running statistics are compared, in `dtype`, with dropout and
+    stochastic depth off. `tile` defaults to a third of each side. The module is left as it was.
+    """
+    if dtype not in TOLERANCES:
+        raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
+    shape = (1, *integers("shape", shape, (3, 4), least=1))[-4:]
+    stream = Stream(module, tile or (-(-shape[2] // 3), -(-shape[3] // 3)))
+    if (need := stream.plan(shape).whole_image_bytes) > MAX_WHOLE_BYTES:
+        raise ValueError(
+            f"the whole-image run at {shape} would take {format_bytes(need)} or more, and the "
+            f"limit is {format_bytes(MAX_WHOLE_BYTES)}. A few hundred pixels a side are enough."
+        )
+    pixels = np.random.default_rng(0).normal(size=shape)
+    with _without_chance(module), jt.enable_grad():
+        got, want = (_results(run, module, pixels, dtype) for run in (stream, module))
+    errors = {}
+    for kind, expected in zip(got, want, strict=True):
+        sizes = {name: float(np.linalg.norm(array)) for name, array in expected.items()}
+        floor = max([*sizes.values(), 1e-300]) * NEGLIGIBLE[dtype]
+        for name, array in expected.items():
+            errors[name] = float(np.linalg.norm(kind[name] - array) / max(sizes[name], floor))
+    report = Report(errors, TOLERANCES[dtype])
+    print(report)
+    return report
+
+
+@contextlib.contextmanager
+def _without_chance(module: jt.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for layer in chance_layers(module):
+            undo.callback(setattr, layer, "p", layer.p)
+            layer.p = 0
+        yield
+
+
+def _results(
+    run: Callable[[jt.Var], Any], module: jt.Module, pixels: NDArray[Any], dtype: str
+) -> list[dict[str, NDArray[Any]]]:
+    """The outputs, the gradients and the running statistics, each by name."""
+    named = {name: p for name, p in module.named_parameters() if p.dtype.is_float()}
+    copies = [derived(from_numpy(p.numpy(), dtype), p) for p in named.values()]
+    with substituted(list(named.values()), copies):
+        image = from_numpy(pixels, dtype)
+        targets = {"image": image} | {name: p for name, p in named.items() if trainable(p)}
+        outputs = [part for part in leaves(run(image)) if isinstance(part, jt.Var)]
+        jt.sync(outputs)
+        rng = np.random.default_rng(1)
+        terms = [y * from_numpy(rng.normal(size=tuple(y.shape)), dtype) for y in outputs]
+        grads = jt.grad(sum(term.sum() for term in terms), list(targets.values()))
+        kinds = (
+            {f"output {i}" if len(outputs) > 1 else "output": y for i, y in enumerate(outputs)},
+            {f"gradient of {name}": grad for name, grad in zip(targets, grads, strict=True)},
+            {name: p for name, p in named.items() if ".running_" in f".{name}"},
+        )
+        jt.sync([var for kind in kinds for var in kind.values()])
+        return [{name: var.numpy().astype(float) for name, var in kind.items()} for kind in kinds]

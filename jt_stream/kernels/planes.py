@@ -1,0 +1,168 @@
+"""Kernels between a map and one number per plane, that is, per sample and channel.
+
+Numbers that are measured are float64, and numbers that are applied have the compute dtype.
+"""
+
+from __future__ import annotations
+
+import jittor as jt
+
+from .launch import FLOATS, Written, allocate, launch_anywhere, stand_in
+from .operands import Sink, View
+
+MEASURE = r"""
+enum { SUM, SUM_FROM_CORNER, SQUARES, PRODUCT, LARGEST, WEIGHTS, WEIGHTED };
+
+template <int KIND, class Given> struct Term {
+    Map x, y;
+    const Given* given;
+    double factor;
+    DEVICE Vec operator()(At p) const {
+        const Vec v = grab(x, p);
+        if (KIND == SUM) return v;
+        if (KIND == SUM_FROM_CORNER) return v - element(x, x.at(p.n, p.c, 0, 0));
+        if (KIND == LARGEST) return v * T(factor);
+        if (KIND == WEIGHTS) return exponential(v - T(given[p.n]));
+        if (KIND == WEIGHTED) return p.c = 0, v * exponential(grab(y, p) - T(given[p.n]));
+        const Vec centred = given ? v - T(given[p.n * x.C + p.c] * factor) : v;
+        return centred * (KIND == SQUARES ? centred : grab(y, p));
+    }
+};
+template <int KIND, class Given>
+void measure(Map x, Map y, const Given* given, double factor, bool add, double* results) {
+    each_plane<KIND == LARGEST>(x, Term<KIND, Given>{x, y, given, factor}, add, results);
+}
+
+struct Corners {
+    Map x;
+    double* sums;
+    DEVICE void operator()(I i) const {
+        sums[i] = double(element(x, x.at(i / x.C, i % x.C, 0, 0))) * (x.H * x.W);
+    }
+};
+
+void summarise(Map x, Map y, const T* centre, I job, I option, double* a, double* b, double* c) {
+    const double* none = nullptr;
+    if (job == 0 && !option) measure<SUM>(x, x, none, 1, false, a);
+    if (job == 0 && option) {  // differences keep a small spread around a large mean accurate
+        each_index(x.N * x.C, Corners{x, a});
+        measure<SUM_FROM_CORNER>(x, x, none, 1, true, a);
+        measure<SQUARES>(x, x, a, 1. / (x.H * x.W), false, b);
+    }
+    if (job == 1) measure<LARGEST>(x, x, none, option, false, a);
+    if (job == 2) {
+        measure<PRODUCT>(x, y, option & 2 ? centre : nullptr, 1, option & 1, a);
+        measure<SUM>(y, y, none, 1, option & 1, b);
+    }
+    if (job == 3) {
+        measure<LARGEST>(y, y, none, 1, false, a);
+        measure<WEIGHTS>(y, y, a, 1, false, b);
+        measure<WEIGHTED>(x, y, a, 1, false, c);
+    }
+}
+"""
+
+APPLY = r"""
+struct Applied {
+    Map x;
+    const T *scale, *shift, *centre;
+    bool matches;
+    DEVICE Vec operator()(At p) const {
+        const I i = p.n * x.C + p.c;
+        const T a = scale ? scale[i] : 1, b = shift ? shift[i] : 0, c = centre ? centre[i] : 0;
+        const Vec v = grab(x, p);
+        return matches ? (v == c ? splat(a) : splat(0)) : (v - c) * a + b;
+    }
+};
+
+void apply(Map x, const T* scale, const T* shift, const T* centre, I has_scale, I has_shift,
+           I has_centre, bool matches, Sink sink) {
+    each_vector(sink, Applied{x, has_scale ? scale : nullptr, has_shift ? shift : nullptr,
+                              has_centre ? centre : nullptr, matches});
+}
+"""
+
+ATTENTION_GRAD = r"""
+// A sample's row of the table holds the largest score, the result's product with its gradient, and
+// that gradient. The last two are divided by the sum of the weights.
+struct AttentionGrad {
+    Map x, scores;
+    const T* table;
+    bool of_scores;
+    DEVICE Vec operator()(At p) const {
+        const T* row = table + p.n * (x.C + 2);
+        const I channel = p.c;
+        p.c = 0;
+        const Vec weight = exponential(grab(scores, p) - row[0]);
+        if (!of_scores) return weight * row[2 + channel];
+        Vec sum = splat(0);
+        for (; p.c < x.C; p.c++) sum += grab(x, p) * row[2 + p.c];
+        return weight * (sum - row[1]);
+    }
+};
+
+void attention_grad(Map x, Map scores, const T* table, bool of_scores, Sink sink) {
+    each_vector(sink, AttentionGrad{x, scores, table, of_scores});
+}
+"""
+
+
+def _summarise(
+    x: View, y: View, centre: jt.Var | None, job: int, option: int, *results: jt.Var
+) -> None:
+    spare = [allocate((1, 1), "float64") for _ in range(3 - len(results))]
+    given = stand_in(FLOATS[x.dtype][1], 2) if centre is None else centre
+    written = map(Written, (*results, *spare))
+    launch_anywhere(MEASURE, "summarise", x.dtype, x, y, given, job, option, *written)
+
+
+def per_plane(x: View) -> jt.Var:
+    return allocate((x.var.shape[0], x.channels), "float64")
+
+
+def sums(x: View, squares: bool = False) -> list[jt.Var]:
+    """The sums, and if asked for, the sums of squared differences from the planes' means."""
+    results = [per_plane(x) for _ in range(1 + squares)]
+    _summarise(x, x, None, 0, squares, *results)
+    return results
+
+
+def largest(x: View, sign: int) -> jt.Var:
+    """Of `sign * x`."""
+    result = per_plane(x)
+    _summarise(x, x, None, 1, sign, result)
+    return result
+
+
+def softmax_sums(x: View, scores: View) -> list[jt.Var]:
+    """The largest score, and the sums of `w` and `w * x`, for `w = exp(scores - largest)`."""
+    results = [per_plane(scores), per_plane(scores), per_plane(x)]
+    _summarise(x, scores, None, 3, 0, *results)
+    return results
+
+
+def apply(
+    x: View,
+    scale: jt.Var | None,
+    shift: jt.Var | None,
+    centre: jt.Var | None,
+    sink: Sink,
+    matches: bool = False,
+) -> None:
+    """`(x - centre) * scale + shift`, or with `matches`, `(x == centre) * scale`."""
+    parts = scale, shift, centre
+    given = [stand_in(FLOATS[x.dtype][1], 2) if part is None else part for part in parts]
+    present = [part is not None for part in parts]
+    launch_anywhere(APPLY, "apply", x.dtype, x, *given, *present, matches, sink)
+
+
+def apply_grad(
+    x: View, dy: View, centre: jt.Var | None, dscale: jt.Var, dshift: jt.Var, add: bool
+) -> None:
+    """Write, or with `add` add, the gradients of `apply`'s scale and shift."""
+    _summarise(x, dy, centre, 2, add + 2 * (centre is not None), dscale, dshift)
+
+
+def attention_grad(x: View, scores: View, table: jt.Var, of_scores: bool, sink: Sink) -> None:
+    """The gradient of x, or `of_scores`, under a softmax-weighted mean of x."""
+    launch_anywhere(ATTENTION_GRAD, "attention_grad", x.dtype, x, scores, table, of_scores, sink)

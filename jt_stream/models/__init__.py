@@ -1,0 +1,35 @@
+"""Networks that stream whole, with the parameters of timm's.
+
+Each function takes `(weights=None, *, num_classes, in_channels=3, new_head=False)`; see `create`.
+A classifier also has `forward_features(x)`, which gives a map of `num_features` channels.
+"""
+
+from .catalogue import builder as _builder
+from .catalogue import create
+
+convnext_tiny = _builder("convnext_tiny")
+convnextv2_tiny = _builder("convnextv2_tiny")
+efficientnet_b0 = _builder("efficientnet_b0")
+inception_next_tiny = _builder("inception_next_tiny")
+mobilenet_v2 = _builder("mobilenet_v2")
+mobilenet_v3_large = _builder("mobilenet_v3_large")
+mobilenet_v3_small = _builder("mobilenet_v3_small")
+resnet18 = _builder("resnet18")
+resnet34 = _builder("resnet34")
+resnet50 = _builder("resnet50")
+unet = _builder("unet")
+
+__all__ = [
+    "convnext_tiny",
+    "convnextv2_tiny",
+    "create",
+    "efficientnet_b0",
+    "inception_next_tiny",
+    "mobilenet_v2",
+    "mobilenet_v3_large",
+    "mobilenet_v3_small",
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "unet",
+]

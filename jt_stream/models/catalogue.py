@@ -1,0 +1,91 @@
+"""The models by name, and where their published weights are."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jittor as jt
+
+from ..ops.arguments import integers
+from . import convnext, mobile, stock, unet_layers
+from .weights import load_weights, read_weights
+
+
+class Entry(NamedTuple):
+    #: From the number of classes and of input channels.
+    build: Callable[[int, int], jt.Module]
+    repository: str | None
+    #: The names, in the model, of the first convolution and of the last layer.
+    stem: str
+    head: str
+
+
+def _resnet(depth: int) -> Entry:
+    return Entry(
+        functools.partial(stock.ResNet, depth), f"timm/resnet{depth}.a1_in1k", "conv1", "fc"
+    )
+
+
+CATALOGUE = {
+    "resnet18": _resnet(18),
+    "resnet34": _resnet(34),
+    "resnet50": _resnet(50),
+    "mobilenet_v2": Entry(
+        stock.MobileNetV2, "timm/mobilenetv2_100.ra_in1k", "features.0.0", "classifier.1"
+    ),
+    "mobilenet_v3_small": Entry(
+        mobile.v3_small, "timm/mobilenetv3_small_100.lamb_in1k", "conv_stem", "classifier"
+    ),
+    "mobilenet_v3_large": Entry(
+        mobile.v3_large, "timm/mobilenetv3_large_100.ra_in1k", "conv_stem", "classifier"
+    ),
+    "efficientnet_b0": Entry(
+        mobile.EfficientNet, "timm/efficientnet_b0.ra_in1k", "conv_stem", "classifier"
+    ),
+    "convnext_tiny": Entry(convnext.v1, "timm/convnext_tiny.in12k_ft_in1k", "stem.0", "head.fc"),
+    "convnextv2_tiny": Entry(
+        convnext.v2, "timm/convnextv2_tiny.fcmae_ft_in22k_in1k", "stem.0", "head.fc"
+    ),
+    "inception_next_tiny": Entry(
+        convnext.inception, "timm/inception_next_tiny.sail_in1k", "stem.0", "head.fc2"
+    ),
+    "unet": Entry(unet_layers.UNet, None, "down.0.0", "head"),
+}
+
+
+def create(
+    name: str,
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    num_classes: int = 1000,
+    in_channels: int = 3,
+    new_head: bool = False,
+) -> jt.Module:
+    """The model of this name, in training mode.
+
+    `weights` is None for random ones, "imagenet" for timm's, a repository on the Hugging Face Hub,
+    a safetensors file, or a folder with a `model.safetensors`. Every key must be there and fit,
+    except that `new_head` leaves the last layer random, and RGB filters are spread over any other
+    number of `in_channels`.
+    """
+    if name not in CATALOGUE:
+        raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
+    entry = CATALOGUE[name]
+    (classes,) = integers("num_classes", num_classes, (1,), least=1)
+    (channels,) = integers("in_channels", in_channels, (1,), least=1)
+    if weights == "imagenet" and not (weights := entry.repository):
+        raise ValueError(f"{name} has no published weights. Pass a file of your own, or none.")
+    arrays = None if weights is None else read_weights(weights)
+    model = entry.build(classes, channels)
+    if arrays is not None:
+        load_weights(model, arrays, str(weights), entry.stem, entry.head, new_head)
+    return model
+
+
+def builder(name: str) -> Callable[..., jt.Module]:
+    build = functools.partial(create, name)
+    build.__doc__ = create.__doc__
+    return build

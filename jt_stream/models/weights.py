@@ -1,0 +1,98 @@
+"""Reads safetensors from the Hugging Face Hub or the disk, and loads all of them or none."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jittor as jt
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from ..ops.function import from_numpy
+
+FILE = "model.safetensors"
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def read_weights(source: str | os.PathLike[str]) -> Arrays:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"weights must be 'imagenet', a repository or a path, not {source!r}")
+    path = Path(source)
+    named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+    if named and not path.exists() and path.suffix != ".safetensors":
+        path = _download(str(source))
+    path = path / FILE if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"there is no {path}. Weights are 'imagenet', a repository such as "
+            f"'timm/resnet18.a1_in1k', a safetensors file, or a folder with a {FILE}."
+        )
+    try:
+        return safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file in float16, float32 or float64 ({error}). "
+            "Pickled checkpoints are never opened: save the state with safetensors."
+        ) from error
+
+
+def _download(repository: str) -> Path:
+    import huggingface_hub  # slow to import
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, FILE))
+    except Exception as error:
+        raise OSError(
+            f"cannot get {FILE} of {repository} from the Hugging Face Hub: "
+            f"{str(error).strip().splitlines()[0]}\nDownload it elsewhere and pass its path."
+        ) from error
+
+
+def load_weights(
+    model: jt.Module, arrays: Arrays, source: str, stem: str, head: str, new_head: bool
+) -> None:
+    """The keys are the model's own or, where those differ, timm's."""
+    parameters = dict(model.named_parameters())
+    keys = {name: name for name in parameters}
+    if f"{stem}.weight" not in arrays and hasattr(model, "timm_name"):
+        keys = {name: model.timm_name(name) for name in parameters}
+    fresh = {f"{head}.weight", f"{head}.bias"}
+    problems = _listed(
+        "The model has no place for",
+        [k for k in arrays if k not in keys.values() and not k.endswith(".num_batches_tracked")],
+    )
+    wanted = {name: key for name, key in keys.items() if not (new_head and name in fresh)}
+    problems += _listed("The file lacks", [key for key in wanted.values() if key not in arrays])
+    values = {name: arrays[key] for name, key in wanted.items() if key in arrays}
+    if (first := f"{stem}.weight") in values:
+        values[first] = _for_channels(values[first], parameters[first].shape[1])
+    misshapen = {n: v for n, v in values.items() if v.shape != tuple(parameters[n].shape)}
+    shapes = [
+        f"{keys[n]} {v.shape}, not {tuple(parameters[n].shape)}" for n, v in misshapen.items()
+    ]
+    problems += _listed("The file has", shapes)
+    if misshapen and misshapen.keys() <= fresh:
+        problems.append("Pass new_head=True to start that layer at random, or set num_classes.")
+    if problems:
+        raise ValueError(f"{source} does not fit this model. {' '.join(problems)}")
+    for name, value in values.items():
+        parameters[name].assign(from_numpy(value, "float32"))
+
+
+def _listed(opening: str, items: Sequence[str]) -> list[str]:
+    more = f" and {len(items) - 4} more" if len(items) > 4 else ""
+    return [f"{opening} {'; '.join(items[:4])}{more}."] if items else []
+
+
+def _for_channels(filters: NDArray[Any], channels: int) -> NDArray[Any]:
+    """RGB filters that respond to a grey image of any number of channels much as they did."""
+    if filters.ndim != 4 or filters.shape[1] != 3 or channels == 3:
+        return filters
+    if channels == 1:
+        return filters.sum(1, np.float32, keepdims=True)
+    return filters[:, np.arange(channels) % 3] * np.float32(3 / channels)

@@ -1,0 +1,138 @@
+"""`js.models` against timm itself, on weights that timm saves."""
+
+import jittor as jt
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+
+import jt_stream as js
+from jt_stream.models.catalogue import CATALOGUE
+from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close, to_var
+from tests.pytorch import EPS, in_pytorch, tensors
+from tests.whole import assert_agree, in_jittor, randomise
+
+CLASSIFIERS = [name for name, entry in CATALOGUE.items() if entry.repository]
+
+
+@pytest.fixture(scope="module")
+def timm():
+    try:
+        import torchvision  # noqa: F401
+    except (
+        RuntimeError
+    ):  # its CUDA build lacks these beside a CPU build of PyTorch; timm needs neither
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import timm
+
+    return timm
+
+
+def saved_by_timm(timm, name, folder):
+    torch.manual_seed(0)
+    model = timm.create_model(CATALOGUE[name].repository.removeprefix("timm/"), num_classes=5)
+    for key, value in model.state_dict().items():  # no zero or unit value may hide a fault
+        if value.ndim == 1:
+            value.uniform_(0.5, 1.0) if key.endswith(("weight", "var")) else value.normal_(0, 0.2)
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    return model.double()
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_streamed_training_step_matches_timm(name, timm, tmp_path, rng):
+    theirs, pixels = saved_by_timm(timm, name, tmp_path), rng.normal(size=(2, 3, 69, 101))
+    ours = getattr(js.models, name)(tmp_path, num_classes=5)
+    for p in ours.parameters():
+        p.assign(to_var(p.numpy(), "float64"))
+    want = in_pytorch(lambda _, x: theirs(x), dict(theirs.named_parameters()), pixels)
+    got = in_jittor(js.Stream(ours, 64), ours, pixels)
+    if name == "mobilenet_v2":
+        got = {ours.timm_name(key) if "." in key else key: value for key, value in got.items()}
+    assert_agree(got, want, JITTOR_CONSTANTS)
+    assert js.Stream(ours).plan(pixels.shape).output_shape == (2, 5)
+
+
+def test_published_weights_from_the_hub(timm, rng):
+    try:
+        ours = js.models.resnet18("imagenet")
+    except OSError as error:
+        pytest.skip(str(error))
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).double().eval()
+    pixels = rng.normal(size=(2, 3, 97, 131))
+    ours.eval()
+    with jt.no_grad(), torch.no_grad():
+        got = js.Stream(ours, 64)(pixels)
+        assert_close(got, theirs(torch.tensor(pixels)).numpy(), TOLERANCE["float32"])
+
+
+def unet(p, x):
+    def twice(name, x):
+        for i in (0, 3):
+            x = F.conv2d(x, p[f"{name}.{i}.weight"], padding=1)
+            scale, shift = p[f"{name}.{i + 1}.weight"], p[f"{name}.{i + 1}.bias"]
+            x = F.batch_norm(x, None, None, scale, shift, training=True, eps=EPS).relu()
+        return x
+
+    def level(depth, x):
+        skip = twice(f"down.{depth}", x)
+        if depth == 4:
+            return skip
+        name = 3 - depth
+        x = level(depth + 1, F.max_pool2d(skip, 2))
+        x = F.conv_transpose2d(x, p[f"up.{name}.weight"], p[f"up.{name}.bias"], 2)
+        x = F.pad(x, (0, skip.shape[3] % 2, 0, skip.shape[2] % 2))
+        return twice(f"join.{name}", torch.cat([skip, x], 1))
+
+    return F.conv2d(level(0, x), p["head.weight"], p["head.bias"])
+
+
+def test_unet(rng):
+    model, pixels = randomise(js.models.unet(num_classes=2), rng), rng.normal(size=(2, 3, 53, 75))
+    want = in_pytorch(unet, tensors(model), pixels)
+    assert_agree(in_jittor(js.Stream(model, 32), model, pixels), want)
+
+
+@pytest.fixture(scope="module")
+def arrays(timm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    saved_by_timm(timm, "mobilenet_v3_small", folder)
+    return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"bn1.running_var": None}, "lacks bn1.running_var"),
+        ({"extra.weight": np.zeros(1)}, "no place for extra.weight"),
+        ({"bn1.bias": np.zeros(3)}, r"has bn1.bias \(3,\), not \(16,\)"),
+        ({"classifier.bias": np.zeros(3)}, "new_head=True"),
+    ],
+)
+def test_weights_that_do_not_fit(change, message, arrays, tmp_path):
+    changed = {key: value for key, value in (arrays | change).items() if value is not None}
+    safetensors.numpy.save_file(changed, tmp_path / "w.safetensors")
+    with pytest.raises(ValueError, match=message):
+        js.models.mobilenet_v3_small(tmp_path / "w.safetensors", num_classes=5)
+
+
+def test_a_new_head_and_a_grey_stem(arrays, tmp_path):
+    safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
+    model = js.models.mobilenet_v3_small(tmp_path, num_classes=2, in_channels=1, new_head=True)
+    assert_close(model.conv_stem.weight, arrays["conv_stem.weight"].sum(1, keepdims=True), 0)
+    assert model.classifier.weight.shape[0] == 2
+    assert model.bn1.running_var.is_stop_grad() and not model.bn1.weight.is_stop_grad()
+
+
+def test_sources_that_are_not_weights(tmp_path):
+    torch.save({}, tmp_path / "pickled.pt")
+    with pytest.raises(ValueError, match="never opened"):
+        js.models.resnet18(tmp_path / "pickled.pt")
+    with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
+        js.models.resnet18(tmp_path)
+    with pytest.raises(ValueError, match="no published weights"):
+        js.models.unet("imagenet")
+    with pytest.raises(ValueError, match="Choose from resnet18"):
+        js.models.create("resnet19")

@@ -1,0 +1,29 @@
+"""Whole-image references in float64 PyTorch."""
+
+import numpy as np
+import torch
+
+from jt_stream.stream.symbol import leaves
+from tests.compare import to_array
+from tests.whole import upstreams
+
+EPS = float(np.float32(1e-5))  # a norm's, as Jittor adds it
+
+
+def in_pytorch(function, parameters, pixels, used=range(9)):
+    """The outputs of `function(parameters, image)` and all gradients, by name."""
+    image = torch.tensor(pixels, requires_grad=True)
+    outputs = [torch.atleast_1d(y) for y in leaves(function(parameters, image))]
+    sum((y * torch.tensor(dy)).sum() for y, dy in upstreams(outputs, used)).backward()
+    named = {f"output {i}": y for i, y in enumerate(outputs)}
+    for name, p in (parameters | {"image": image}).items():
+        if p.requires_grad:
+            named[name] = torch.zeros_like(p) if p.grad is None else p.grad
+    return {name: value.detach().numpy() for name, value in named.items()}
+
+
+def tensors(module):
+    return {
+        name: torch.tensor(to_array(p), requires_grad=not p.is_stop_grad())
+        for name, p in module.named_parameters()
+    }
