@@ -15,6 +15,7 @@ import report
 
 TILE = 768
 LIVE = "ResNet-18, live BatchNorm"
+LIVE_CHECKED = 2048  # a side at which float64 fits in memory
 #: The side for the comparison of gradients, and the side streamed if that is larger.
 SIDES = {"ResNet-18": (3072,), "MobileNetV2": (3072,), LIVE: (4096,), "ConvNeXt-T": (1536, 4096)}
 TITLES = (
@@ -88,6 +89,9 @@ def train(network, size, streamed, steps, gradient_file):
     for parameter in parameters:  # so that the gradients compared are of the very same weights
         parameter.assign(jt.array(initial.pop(0)))
     known, pixels, times, resident = compiled(), image(size, size), [], []
+    if network == LIVE and size == LIVE_CHECKED:
+        learned = (p.numpy() for p in parameters if not p.is_stop_grad())
+        np.savez(Path(gradient_file).with_name("inputs.npz"), pixels, *learned)
     written = psutil.Process().io_counters().write_chars
     for index in range(steps):
         start = time.perf_counter()
@@ -111,8 +115,39 @@ def train(network, size, streamed, steps, gradient_file):
     }
 
 
-def in_a_process(*arguments):
-    command = [sys.executable, __file__, "--child", json.dumps(arguments)]
+def live_resnet_in_float64(folder):
+    """The same step in PyTorch. Jittor's float32 statistics are too rough to judge by."""
+    import torch
+    import torch.nn.functional as F
+
+    with np.load(f"{folder}/inputs.npz") as saved:
+        pixels, *parameters = (torch.tensor(a.astype(float)) for a in saved.values())
+    remaining = iter([p.requires_grad_() for p in parameters])
+
+    def layer(x, stride=1):
+        weight, scale, shift = (next(remaining) for _ in range(3))
+        x = F.conv2d(x, weight, None, stride, weight.shape[2] // 2)
+        return F.batch_norm(x, None, None, scale, shift, training=True)
+
+    x = F.max_pool2d(layer((pixels / 255 - 0.5) / 0.25, 2).relu(), 3, 2, 1)
+    for stride in (1, 1, 2, 1, 2, 1, 2, 1):
+        x = (layer(layer(x, stride).relu()) + (x if stride == 1 else layer(x, 2))).relu()
+    F.cross_entropy(F.linear(x.mean((2, 3)), *remaining), torch.tensor([1])).backward()
+    np.savez(f"{folder}/exact.npz", *(p.grad.numpy() for p in parameters[:-2]))
+
+
+def live_errors():
+    """Of the streamed gradients and of stock Jittor's, against float64."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
+        for streamed, file in zip((True, False), files, strict=True):
+            in_a_process(LIVE, LIVE_CHECKED, streamed, 1, file)
+        in_a_process(folder, job="--exact")
+        return [gradient_error(file, f"{folder}/exact.npz") for file in files]
+
+
+def in_a_process(*arguments, job="--child"):
+    command = [sys.executable, __file__, job, json.dumps(arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(
@@ -160,9 +195,14 @@ def main(write):
             add(network, side, in_a_process(network, side, True, 1, None), whole)
         new_kernels += streamed["new kernels"]
         if network == LIVE:
-            notes.append(f"A step with live BatchNorm wrote {streamed['written'] / 1e9:.1f} GB.")
+            error, stock_error = live_errors()
+            notes.append(
+                f"A step with live BatchNorm wrote {streamed['written'] / 1e9:.1f} GB. Against "
+                f"PyTorch in float64 at {LIVE_CHECKED} x {LIVE_CHECKED}, its gradients erred by "
+                f"{error:.0e} streamed and by {stock_error:.0e} in stock Jittor."
+            )
         if not error < 1e-2:
-            raise SystemExit(f"{network}: the streamed gradients differ from stock Jittor's")
+            raise SystemExit(f"{network}: the streamed gradients are off by {error:.0e}")
     large = in_a_process("ResNet-18", 8192, True, 1, None)
     add("ResNet-18", 8192, large)
     resident = in_a_process("ResNet-18", 1024, True, 50, None)["resident"]
@@ -179,7 +219,8 @@ def main(write):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(train(*json.loads(sys.argv[2]))))
+    jobs = {"--child": train, "--exact": live_resnet_in_float64}
+    if job := jobs.get("".join(sys.argv[1:2])):
+        print(json.dumps(job(*json.loads(sys.argv[2]))))
     else:
         main(report.parser(__doc__).parse_args().write)

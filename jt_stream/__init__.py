@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from .runtime import environment as _environment
 
 if TYPE_CHECKING:
-    from . import models, nn, ops
+    from . import models, nn, ops, train
     from .analysis.check import check
+    from .analysis.saliency import saliency
     from .images import open_image
     from .ops.accelerate import accelerate
     from .stream.errors import UnstreamableError
@@ -35,6 +36,8 @@ __all__ = [
     "open_image",
     "ops",
     "register_layer",
+    "saliency",
+    "train",
 ]
 
 _HOMES = {
@@ -45,6 +48,7 @@ _HOMES = {
     "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
     "open_image": ".images",
+    "saliency": ".analysis.saliency",
     "register_layer": ".stream.rules.custom",
 }
 

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "kernels": {"jittor", "runtime"},
     "ops": {"jittor", "kernels"},
     "stream": {"jittor", "images", "kernels", "ops"},
-    "models": {"jittor", "ops", "stream"},
+    "models": {"jittor", "ops"},
     "analysis": {"jittor", "images", "kernels", "ops", "stream"},
     "train": {"jittor", "analysis", "images", "models", "ops", "stream"},
     "cli": {"jittor", "analysis", "images", "models", "ops", "runtime", "stream", "train"},
@@ -49,9 +49,11 @@ def test_public_names():
         "freeze_norm_stats",
         "open_image",
         "register_layer",
+        "saliency",
     }
     assert {name for name in js.__all__ if callable(getattr(js, name))} == names
     assert set(js.nn.__all__) == {"AttentionPool", "DepthwiseConv2d", "MaxPool2d"}
+    assert set(js.train.__all__) == {"Predictor", "augment", "fit", "read_labels"}
     assert set(js.ops.__all__) == {
         "DepthwiseConv",
         "conv_weight_grad",

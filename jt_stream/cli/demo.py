@@ -13,10 +13,9 @@ import numpy as np
 from jittor import nn
 from numpy.typing import NDArray
 
-from ..images import Image
+from ..images.base import Image, full_scale
 from ..stream.module import Stream
 from ..stream.plan import format_bytes
-from ..stream.source import FULL_SCALE
 from ..train.small_network import STRIDE, WIDTHS, MaxHead, small_backbone
 from ..train.stripes import striped_image
 
@@ -87,7 +86,7 @@ def _compare(network: jt.Module, stream: Stream, pixels: NDArray[Any]) -> None:
         return list(jt.fetch_sync(jt.grad(output.sqr().mean(), network.parameters(), False)))
 
     streamed, streamed_peak = gradients(stream(pixels)), _peak_memory()
-    normalised = (pixels.astype(np.float32) / FULL_SCALE[pixels.dtype.name] - MEAN) / STD
+    normalised = (pixels.astype(np.float32) / full_scale(pixels.dtype) - MEAN) / STD
     whole = gradients(network(jt.array(normalised, "float32").stop_grad()))
     error = max(
         np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(streamed, whole, strict=True)

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
-from ..runtime.diagnosis import examine, why_no_gpu
-
-
-def _between(least: int, most: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, not {text}")
-        return int(text)
-
-    return whole_number
+from ..runtime.diagnosis import examine
+from . import options as flags
+from .device import start
+from .options import between
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,6 +22,16 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"jt-stream {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    for name, about, add_flags in (
+        ("train", "train a model on a table of slides and labels", flags.add_train),
+        ("predict", "apply a trained run to slides, and write a CSV", flags.add_predict),
+        ("explain", "draw where in a slide a trained run looks", flags.add_explain),
+        ("plan", "show the tiles, memory and time that a slide would take", flags.add_plan),
+    ):
+        command = commands.add_parser(name, help=about, description=about)
+        command.set_defaults(run=_plan if name == "plan" else _on_slides, command=name)
+        add_flags(command)
+
     doctor = commands.add_parser("doctor", help="check the compiler, threads, oneDNN and CUDA")
     doctor.set_defaults(run=_doctor)
 
@@ -35,21 +40,16 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
     images = demo.add_mutually_exclusive_group()
     images.add_argument(
-        "--image", type=Path, metavar="PATH", help="a slide, PNG or JPEG to train on"
+        "--image", type=Path, metavar="PATH", help="a slide or other image to train on"
     )
     images.add_argument(
-        "--size", type=_between(64, 8192), default=2048, help="side of the generated images (2048)"
+        "--size", type=between(64, 8192), default=2048, help="side of the generated images (2048)"
     )
     demo.add_argument(
-        "--steps", type=_between(1, 10**6), help="training steps (60, or 20 with --image)"
+        "--steps", type=between(1, 10**6), help="training steps (60, or 20 with --image)"
     )
-    demo.add_argument("--tile", type=_between(16, 8192), default=512, help="side of a tile (512)")
-    demo.add_argument(
-        "--device",
-        choices=("auto", "cpu", "cuda"),
-        default="auto",
-        help="auto takes the GPU if Jittor can use one",
-    )
+    demo.add_argument("--tile", type=between(16, 8192), default=512, help="side of a tile (512)")
+    flags.add_device(demo)
 
     about = "compare a model's streamed outputs and gradients with those of a whole image"
     check = commands.add_parser("check", help=about, description=about)
@@ -59,17 +59,40 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument(
         "--shape",
-        type=_between(1, 8192),
+        type=between(1, 8192),
         nargs=4,
         default=(2, 3, 131, 163),
         metavar=("N", "C", "H", "W"),
         help="of the random image (2 3 131 163)",
     )
     check.add_argument(
-        "--tile", type=_between(1, 8192), help="side of a tile (a third of the image)"
+        "--tile", type=between(1, 8192), help="side of a tile (a third of the image)"
     )
     check.add_argument("--dtype", choices=("float64", "float32"), default="float64")
     return parser
+
+
+def _on_slides(options: argparse.Namespace) -> int:
+    from . import slides
+
+    return int(getattr(slides, options.command)(options))
+
+
+def _plan(options: argparse.Namespace) -> int:
+    from ..images import open_image
+    from ..train.intake import usable
+    from ..train.settings import Settings
+    from .slides import given_settings, require_picture
+
+    settings = Settings(**given_settings(options))
+    image = usable(open_image(options.file, settings.level, settings.mpp))
+    out = options.out or Path(f"{options.file.stem}_tiles.png")
+    require_picture(out, options.file)
+    start(options.device)
+    from . import plan
+
+    plan.run(image, settings, out)
+    return 0
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -92,14 +115,9 @@ def _demo(options: argparse.Namespace) -> int:
     from ..images import open_image
 
     image = open_image(options.image) if options.image else None  # fails before Jittor compiles
-    if options.device == "cuda" and (reason := why_no_gpu()):
-        raise ValueError(f"--device cuda: {reason}")
-    import jittor as jt
-
+    start(options.device)
     from . import demo
 
-    # Jittor raises if it is given a GPU that it cannot find.
-    jt.flags.use_cuda = int({"auto": jt.has_cuda, "cpu": False, "cuda": True}[options.device])
     if image:
         demo.on_file(image, options.steps or 20, options.tile)
     else:
@@ -110,8 +128,10 @@ def _demo(options: argparse.Namespace) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return int(options.run(options))
-    except (OSError, ValueError, MemoryError, ImportError) as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"jt-stream: {text}", file=sys.stderr)
+            return int(options.run(options))
+    except (OSError, ValueError, MemoryError, ImportError, FloatingPointError) as error:
         print(f"jt-stream: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

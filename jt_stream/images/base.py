@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,44 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+MAX_CHANNELS, MAX_SIDE = 1024, 2**24
+STREAMED_DTYPES = ("uint8", "uint16", "int16", "float16", "float32", "float64")
+#: Pixels of more micrometres than this are a program's default for print, such as 72 or 600 dpi.
+COARSEST_STATED = 40
+
 
 class Image(ABC):
     """An image file from which rectangles can be read."""
 
-    def __init__(self, path: Path, shape: tuple[int, int, int], dtype: np.dtype[Any]) -> None:
-        self.path, self.shape, self.dtype = path, shape, dtype
+    #: Micrometres from row to row and from column to column.
+    _spacing: tuple[float, float] | None = None
+    #: The levels of its pyramid above it.
+    _coarser: Sequence[Image] = ()
+    #: What it may come to hold of decoded pixels.
+    _cache_bytes = 0
+
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        channels, height, width = map(int, shape)
+        if not (
+            0 < channels <= MAX_CHANNELS
+            and 0 < min(height, width) <= max(height, width) <= MAX_SIDE
+        ):
+            raise ValueError(
+                f"{path} has {channels} channels of {height} x {width} pixels. The limits are "
+                f"{MAX_CHANNELS} channels and {MAX_SIDE:,} pixels a side."
+            )
+        self.path, self.shape, self.dtype = path, (channels, height, width), dtype
+
+    @property
+    def mpp(self) -> float | None:
+        """Micrometres per pixel, or None if the file does not say."""
+        return None if self._spacing is None else sum(self._spacing) / 2
+
+    def _place_in(self, finest: Image, spacing: tuple[float, float] | None) -> None:
+        """As a level of a pyramid whose `finest` has this spacing."""
+        if spacing:
+            down, across = (spacing[a] * finest.shape[a + 1] / self.shape[a + 1] for a in (0, 1))
+            self._spacing = down, across
 
     def read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         """The rectangle as a new CHW array in the file's own dtype."""
@@ -48,3 +81,41 @@ def flatten(picture: PIL.Image.Image, background: str) -> PIL.Image.Image:
 def channels_first(picture: PIL.Image.Image) -> NDArray[Any]:
     bands = picture.split() if len(picture.getbands()) > 1 else [picture]
     return np.stack([np.asarray(band) for band in bands])
+
+
+def rectangles(height: int, width: int, side: int) -> Iterator[tuple[int, int, int, int]]:
+    """Arguments for `read` that cover an area, in raster order."""
+    for top in range(0, height, side):
+        for left in range(0, width, side):
+            yield top, left, min(side, height - top), min(side, width - left)
+
+
+def full_scale(dtype: np.dtype[Any]) -> float:
+    """The value of white."""
+    return np.iinfo(dtype).max if dtype.kind in "iu" else 1
+
+
+def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype.kind == "f":
+        return values.astype(dtype)
+    least = np.iinfo(dtype).min if dtype.kind == "i" else 0
+    return np.rint(values).clip(least, full_scale(dtype)).astype(dtype)
+
+
+def on_white(pixels: NDArray[Any], premultiplied: bool = False) -> NDArray[Any]:
+    """CHW pixels whose last channel is alpha, without it."""
+    white = full_scale(pixels.dtype)
+    alpha = pixels[-1] / np.float32(white)
+    colour = pixels[:-1] if premultiplied else pixels[:-1] * alpha
+    return rounded(colour + white * (1 - alpha), pixels.dtype)
+
+
+def spacing_from_density(density: Sequence[float], unit: float) -> tuple[float, float] | None:
+    """From pixels per `unit` micrometres, across and down."""
+    if not unit or not all(float(count) > unit / COARSEST_STATED for count in density):
+        return None
+    return unit / float(density[1]), unit / float(density[0])
+
+
+def damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"{path} is damaged or incomplete ({error}). Copy it again from its source.")

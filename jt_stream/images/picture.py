@@ -5,57 +5,46 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import PIL.Image
+import imagecodecs
+import numpy as np
 from numpy.typing import NDArray
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from .base import Image, channels_first, flatten
+from .array import ArrayImage
+from .base import Image, channels_first, damaged, flatten, on_white, spacing_from_density
 
 MAX_PIXELS = 2**30
 
 
-class Picture(Image):
-    def __init__(self, path: Path, pixels: NDArray[Any]) -> None:
-        channels, height, width = pixels.shape
-        super().__init__(path, (channels, height, width), pixels.dtype)
-        self._pixels = pixels
-
-    def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        return self._pixels[:, top : top + height, left : left + width].copy()
-
-
-def open_picture(path: Path) -> Picture | None:
+def open_picture(path: Path) -> list[Image]:
     # Not PIL.Image.open, whose limit on size is a global setting and too low for our users.
     for reader in (PngImageFile, JpegImageFile):
         try:
             with reader(path) as file:
-                return Picture(path, channels_first(_decode(path, file)))
+                pixels, density = _decode(path, file), file.info.get("dpi", (0, 0))
         except SyntaxError:  # Pillow's word for "not my format"
             continue
-        except OSError as error:
-            raise ValueError(
-                f"{path} is damaged or incomplete ({error}). Save it again."
-            ) from error
-    return None
+        except (OSError, imagecodecs.PngError) as error:
+            raise damaged(path, error) from error
+        image = ArrayImage(path, pixels.view)
+        image._place_in(image, spacing_from_density(density, 25_400))
+        return [image]
+    return []
 
 
-def _decode(path: Path, file: ImageFile) -> PIL.Image.Image:
+def _decode(path: Path, file: ImageFile) -> NDArray[Any]:
     if file.width * file.height > MAX_PIXELS:
         raise ValueError(
             f"{path} is {file.width} x {file.height}. A {file.format} must be decoded whole, "
             f"and the limit is {MAX_PIXELS:,} pixels. Convert it to a tiled TIFF, for example with "
             "`vips tiffsave IN OUT.tif --tile`."
         )
-    if file.mode == "I;16":
-        return file
-    if any(str(tile.args).endswith(";16B") for tile in file.tile):
-        raise ValueError(
-            f"{path} has several 16-bit channels, which Pillow would cut to 8 bits. Save it with "
-            "8 bits, or pass its pixels as a uint16 NumPy array."
-        )
+    if any(str(tile.args).endswith(";16B") for tile in file.tile):  # Pillow would keep 8 bits
+        pixels = np.atleast_3d(imagecodecs.png_decode(path.read_bytes())).transpose(2, 0, 1)
+        return on_white(pixels) if len(pixels) in (2, 4) else pixels
     mode = "L" if file.mode in ("1", "L", "LA") else "RGB"
     if file.has_transparency_data:
-        return flatten(file.convert(f"{mode}A"), "white")
-    return file if file.mode == mode else file.convert(mode)
+        return channels_first(flatten(file.convert(f"{mode}A"), "white"))
+    return channels_first(file if file.mode == mode else file.convert(mode))

@@ -10,8 +10,11 @@ import jittor as jt
 from .launch import FLOATS, Written, allocate, launch_anywhere, stand_in
 from .operands import Sink, View
 
+JOBS = ("SUMS", "EXTREME", "SCALE_GRAD", "SOFTMAX", "PEAK")
+
 MEASURE = r"""
-enum { SUM, SUM_FROM_CORNER, SQUARES, PRODUCT, LARGEST, WEIGHTS, WEIGHTED };
+enum Job { SUMS, EXTREME, SCALE_GRAD, SOFTMAX, PEAK };  // one compiled op does them all
+enum Kind { SUM, SUM_FROM_CORNER, SQUARES, PRODUCT, LARGEST, TIES, WEIGHTS, WEIGHTED };
 
 template <int KIND, class Given> struct Term {
     Map x, y;
@@ -22,6 +25,7 @@ template <int KIND, class Given> struct Term {
         if (KIND == SUM) return v;
         if (KIND == SUM_FROM_CORNER) return v - element(x, x.at(p.n, p.c, 0, 0));
         if (KIND == LARGEST) return v * T(factor);
+        if (KIND == TIES) return v == T(given[p.n * x.C + p.c]) ? splat(1) : splat(0);
         if (KIND == WEIGHTS) return exponential(v - T(given[p.n]));
         if (KIND == WEIGHTED) return p.c = 0, v * exponential(grab(y, p) - T(given[p.n]));
         const Vec centred = given ? v - T(given[p.n * x.C + p.c] * factor) : v;
@@ -43,18 +47,19 @@ struct Corners {
 
 void summarise(Map x, Map y, const T* centre, I job, I option, double* a, double* b, double* c) {
     const double* none = nullptr;
-    if (job == 0 && !option) measure<SUM>(x, x, none, 1, false, a);
-    if (job == 0 && option) {  // differences keep a small spread around a large mean accurate
+    if (job == SUMS && !option) measure<SUM>(x, x, none, 1, false, a);
+    if (job == SUMS && option) {  // differences keep a small spread around a large mean accurate
         each_index(x.N * x.C, Corners{x, a});
         measure<SUM_FROM_CORNER>(x, x, none, 1, true, a);
         measure<SQUARES>(x, x, a, 1. / (x.H * x.W), false, b);
     }
-    if (job == 1) measure<LARGEST>(x, x, none, option, false, a);
-    if (job == 2) {
+    if (job == EXTREME || job == PEAK) measure<LARGEST>(x, x, none, option, false, a);
+    if (job == PEAK) measure<TIES>(x, x, a, 1, false, b);
+    if (job == SCALE_GRAD) {
         measure<PRODUCT>(x, y, option & 2 ? centre : nullptr, 1, option & 1, a);
         measure<SUM>(y, y, none, 1, option & 1, b);
     }
-    if (job == 3) {
+    if (job == SOFTMAX) {
         measure<LARGEST>(y, y, none, 1, false, a);
         measure<WEIGHTS>(y, y, a, 1, false, b);
         measure<WEIGHTED>(x, y, a, 1, false, c);
@@ -108,12 +113,12 @@ void attention_grad(Map x, Map scores, const T* table, bool of_scores, Sink sink
 
 
 def _summarise(
-    x: View, y: View, centre: jt.Var | None, job: int, option: int, *results: jt.Var
+    x: View, y: View, centre: jt.Var | None, job: str, option: int, *results: jt.Var
 ) -> None:
     spare = [allocate((1, 1), "float64") for _ in range(3 - len(results))]
     given = stand_in(FLOATS[x.dtype][1], 2) if centre is None else centre
     written = map(Written, (*results, *spare))
-    launch_anywhere(MEASURE, "summarise", x.dtype, x, y, given, job, option, *written)
+    launch_anywhere(MEASURE, "summarise", x.dtype, x, y, given, JOBS.index(job), option, *written)
 
 
 def per_plane(x: View) -> jt.Var:
@@ -123,21 +128,27 @@ def per_plane(x: View) -> jt.Var:
 def sums(x: View, squares: bool = False) -> list[jt.Var]:
     """The sums, and if asked for, the sums of squared differences from the planes' means."""
     results = [per_plane(x) for _ in range(1 + squares)]
-    _summarise(x, x, None, 0, squares, *results)
+    _summarise(x, x, None, "SUMS", squares, *results)
     return results
 
 
 def largest(x: View, sign: int) -> jt.Var:
     """Of `sign * x`."""
     result = per_plane(x)
-    _summarise(x, x, None, 1, sign, result)
+    _summarise(x, x, None, "EXTREME", sign, result)
     return result
+
+
+def largest_and_ties(x: View) -> list[jt.Var]:
+    results = [per_plane(x), per_plane(x)]
+    _summarise(x, x, None, "PEAK", 1, *results)
+    return results
 
 
 def softmax_sums(x: View, scores: View) -> list[jt.Var]:
     """The largest score, and the sums of `w` and `w * x`, for `w = exp(scores - largest)`."""
     results = [per_plane(scores), per_plane(scores), per_plane(x)]
-    _summarise(x, scores, None, 3, 0, *results)
+    _summarise(x, scores, None, "SOFTMAX", 0, *results)
     return results
 
 
@@ -160,7 +171,7 @@ def apply_grad(
     x: View, dy: View, centre: jt.Var | None, dscale: jt.Var, dshift: jt.Var, add: bool
 ) -> None:
     """Write, or with `add` add, the gradients of `apply`'s scale and shift."""
-    _summarise(x, dy, centre, 2, add + 2 * (centre is not None), dscale, dshift)
+    _summarise(x, dy, centre, "SCALE_GRAD", add + 2 * (centre is not None), dscale, dshift)
 
 
 def attention_grad(x: View, scores: View, table: jt.Var, of_scores: bool, sink: Sink) -> None:

@@ -85,6 +85,17 @@ def create(
     return model
 
 
+def backbone(name: str, weights: str | None, channels: int) -> jt.Module:
+    """A classifier without the layers that follow its `forward_features`."""
+    if name not in (names := [key for key, entry in CATALOGUE.items() if entry.repository]):
+        raise ValueError(f"there is no backbone {name!r}. Choose from {', '.join(names)}.")
+    model = create(name, weights, num_classes=1, in_channels=channels, new_head=True)
+    delattr(model, CATALOGUE[name].head.partition(".")[0])
+    if isinstance(model, mobile.MobileNetV3):
+        del model.conv_head
+    return model
+
+
 def builder(name: str) -> Callable[..., jt.Module]:
     build = functools.partial(create, name)
     build.__doc__ = create.__doc__

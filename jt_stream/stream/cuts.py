@@ -21,6 +21,10 @@ Tile = tuple[int, int]
 MAX_TILES = 4_000_000
 
 
+class TooManyTiles(ValueError):
+    """The tile is too small for the image."""
+
+
 class Layer(NamedTuple):
     """What the plan needs to know of a map and the node that makes it.
 
@@ -189,7 +193,7 @@ class Grid(NamedTuple):
 def cut(layers: Sequence[Layer], tile: tuple[int, int]) -> Grid:
     stops = [_image_stops(layers, axis, tile[axis]) for axis in (0, 1)]
     if len(stops[0]) * len(stops[1]) > MAX_TILES:
-        raise ValueError(
+        raise TooManyTiles(
             f"tile={tile} cuts this image into {len(stops[0]):,} x {len(stops[1]):,} tiles, "
             f"and the limit is {MAX_TILES:,}. Use a larger tile."
         )

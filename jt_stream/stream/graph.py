@@ -47,7 +47,7 @@ class Graph:
     def learns(self) -> bool:
         return any(link.learns for link in self.links if isinstance(link.node, End))
 
-    def plan(self, tile: tuple[int, int]) -> Plan:
+    def plan(self, tile: tuple[int, int], kept_in_memory: int) -> Plan:
         constants = [c for link in self.links for c in link.node.constants if c is not None]
         sizes = Sizes(
             batch=self.links[0].value.shape[0],
@@ -58,7 +58,7 @@ class Graph:
             output_values=self.outputs.assembled_values,
         )
         layers = tuple(link.layer for link in self.links)
-        return Plan(layers, cut(layers, tile), sizes)
+        return Plan(layers, cut(layers, tile), sizes, tile, kept_in_memory)
 
 
 def _itemsize(dtype: str) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import tempfile
 import warnings
@@ -10,11 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
 
-from ..images import Image
+from ..images.base import MAX_SIDE, Image
 from ..kernels.launch import FLOATS, in_place_scope
 from ..ops.arguments import Size, integers, pair
 from ..ops.function import trainable
+from .budget import Budget, parse_bytes, without_budget
 from .driver import Driver
 from .graph import Graph, build_graph
 from .job import Job
@@ -23,11 +27,8 @@ from .plan import Plan
 from .record import record_step, with_rule
 from .resources import require_resources
 from .source import Source, image_source, per_channel, target_source
-from .symbol import Symbol, Value, is_symbol
+from .symbol import Symbol, Value, is_symbol, leaves
 from .trace import trace
-
-DEFAULT_TILE = 768
-MAX_SIDE = 2**24
 
 
 class Stream(jt.Module):
@@ -36,6 +37,7 @@ class Stream(jt.Module):
     Call it on a `jt.Var`, a NumPy array or memory map (NCHW), or the result of `open_image`. uint8
     and uint16 pixels are divided by 255 and 65535, and then all become `(x - mean) / std`. `tile`
     is an int or (rows, columns), in pixels of the image; it sets the memory used, not the result.
+    Without one it follows from `memory`, such as "2GB" for the whole process, or from what is free.
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
     for what does not stay in memory, by default the system's temporary one.
 
@@ -48,6 +50,7 @@ class Stream(jt.Module):
         module: jt.Module,
         tile: Size | None = None,
         *,
+        memory: str | int | None = None,
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         dtype: Any = None,
@@ -59,7 +62,8 @@ class Stream(jt.Module):
                 "function in a jt.nn.Sequential."
             )
         self._module = module
-        self._tile = pair("tile", DEFAULT_TILE if tile is None else tile, most=MAX_SIDE)
+        self._tile = None if tile is None else pair("tile", tile, most=MAX_SIDE)
+        self._budget = None if memory is None else Budget(parse_bytes(memory))
         self._mean, self._std = per_channel("mean", mean, 0), per_channel("std", std, 1)
         self._dtype = None if dtype is None else getattr(dtype, "__name__", str(dtype))
         if self._dtype not in (None, *FLOATS):
@@ -80,32 +84,64 @@ class Stream(jt.Module):
 
         With `out`, an array or memory map, the result is written there and has no gradient.
         """
+        return self._call(image, target, loss, out)[0]
+
+    def _call(
+        self,
+        image: Any,
+        target: Any = None,
+        loss: Any = None,
+        out: Any = None,
+        gradient: NDArray[Any] | None = None,
+    ) -> tuple[Any, jt.Var | None]:
+        """The result, and a Var whose gradient, when taken, adds the image's to `gradient`."""
         if is_symbol(image):
             raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
         if (target is None) != (loss is None) or not (loss is None or callable(loss)):
             raise TypeError(
                 "pass both target= and loss=, a function of (output, target), or neither"
             )
+        arrays = [
+            [x for x in leaves(side) if isinstance(x, np.ndarray)]
+            for side in (out, (image, target))
+        ]
+        if any(itertools.starmap(np.may_share_memory, itertools.product(*arrays))):
+            raise ValueError(
+                "out shares memory with an input, which later tiles still read. Use another array."
+            )
         with in_place_scope(), contextlib.nullcontext() if out is None else jt.no_grad():
-            sources = [image_source(image, self._mean, self._std)]
-            dense = None
+            sources, dense = [image_source(image, self._mean, self._std)], None
+            handle = None if gradient is None else sources[0].send_gradient_to(gradient)
             if loss is not None:
                 sources.append(target_source(target))
                 dense = _Dense(sources[1], isinstance(target, Image) or target.ndim == 4, loss)
             graph = self._graph(sources[0].shape, sources[0], dense, out)
-            plan = graph.plan(self._tile)
+            plan = self._plan(graph, sum(source.cache_bytes for source in sources))
             training = graph.learns and not jt.flags.no_grad
             folder = self._scratch or tempfile.gettempdir()
             require_resources(plan, training, folder)
-            self._warn_if_frozen(sources[0])
+            if gradient is None:
+                self._warn_if_frozen(sources[0])
             waiting = plan._training if training else plan._inference
-            return Driver(graph, Job(graph, plan, sources, waiting, folder)).run()
+            return Driver(graph, Job(graph, plan, sources, waiting, folder)).run(), handle
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary."""
         sizes = integers("shape", shape, (3, 4), least=1)
         with in_place_scope():
-            return self._graph((1, *sizes)[-4:]).plan(self._tile)
+            return self._plan(self._graph((1, *sizes)[-4:]), 0)
+
+    def _checked_plan(self, shape: tuple[int, ...], cache: int) -> Plan:
+        """Raises what a training step on this shape would raise before it starts."""
+        with in_place_scope():
+            plan = self._plan(self._graph(shape), cache)
+        require_resources(plan, True, self._scratch or tempfile.gettempdir())
+        return plan
+
+    def _plan(self, graph: Graph, cache: int) -> Plan:
+        if self._budget:
+            return self._budget.choose(graph.plan, self._tile, cache)
+        return without_budget(graph.plan, self._tile)
 
     def _graph(
         self,
@@ -139,7 +175,7 @@ class Stream(jt.Module):
                 f"parameters must be float32 or float64, not {min(halves)}. Call module.float32(), "
                 f"and pass dtype={min(halves)!r} to Stream for activations of that type."
             )
-        if source and (source.var is not None or not floats):
+        if source and (source.is_var or not floats):
             floats.add(source.dtype)  # an array is narrowed to the module's dtype, as by jt.array
         wide = "float64" if "float64" in floats else "float32"
         if self._dtype and FLOATS[self._dtype][1] != wide:
@@ -158,7 +194,7 @@ class Stream(jt.Module):
                 "the streamed module has nothing to train, though gradients are on. module.eval() "
                 "stops all gradients in Jittor: to train with fixed norm statistics use "
                 "module.train() and js.freeze_norm_stats(module); for inference use jt.no_grad().",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     # To Jittor's walks over parameters, a Stream is the module inside it.

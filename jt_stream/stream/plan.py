@@ -10,9 +10,6 @@ from typing import NamedTuple
 from .cuts import Grid, Layer
 from .phases import Phase, split_into_phases
 
-#: Seams, or maps between phases, of more bytes than this wait in scratch files.
-KEPT_IN_MEMORY = 250_000_000
-
 
 class Sizes(NamedTuple):
     """What a plan needs besides its layers."""
@@ -33,14 +30,16 @@ class Waiting(NamedTuple):
     seams: int
     maps: int
     rows_of_tiles: int
+    #: Either kind goes to disk if it has more bytes than this.
+    limit: int
 
     @property
     def seams_on_disk(self) -> bool:
-        return self.seams > KEPT_IN_MEMORY
+        return self.seams > self.limit
 
     @property
     def maps_on_disk(self) -> bool:
-        return self.maps > KEPT_IN_MEMORY
+        return self.maps > self.limit
 
     @property
     def on_disk(self) -> int:
@@ -63,6 +62,8 @@ class Plan:
     _layers: tuple[Layer, ...]
     _grid: Grid
     _sizes: Sizes
+    tile: tuple[int, int]
+    _kept_in_memory: int
 
     @property
     def tiles(self) -> tuple[int, int]:
@@ -153,7 +154,9 @@ class Plan:
             for maker, maps in phase.loads.items()
         ]
         maps = sum(self._stored_bytes(phase.stores) for phase in self._phases)
-        return Waiting(self.seam_bytes, maps + self._most_at_once(handed), self.tiles[0])
+        return Waiting(
+            self.seam_bytes, maps + self._most_at_once(handed), self.tiles[0], self._kept_in_memory
+        )
 
     @cached_property
     def _inference(self) -> Waiting:
@@ -162,7 +165,7 @@ class Plan:
             for maker, phase in enumerate(self._phases)
             if phase.readers
         ]
-        return Waiting(0, self._most_at_once(stored), self.tiles[0])
+        return Waiting(0, self._most_at_once(stored), self.tiles[0], self._kept_in_memory)
 
     def _most_at_once(self, stays: Sequence[tuple[int, int, int]]) -> int:
         """Each stay is a first phase, a last phase and a size."""

@@ -17,9 +17,9 @@ from .nodes.base import Node
 from .nodes.replay import Step
 from .symbol import RULES, Symbol, Value, is_map, is_symbol, leaves, refuse, substitute
 
-#: Steps are tried on lazy Vars with this many rows and columns, which are never computed. Where the
-#: two primes turn up in the result shows where its rows and columns are.
-PROBE_SIZE = (100_003, 100_019)
+#: Steps are tried on lazy Vars, which are never computed, with two of these as their size: the
+#: first that are no length of any operand. They mark the rows and columns of the result.
+PRIMES = (4001, 4003, 4007, 4013, 4019, 4021, 4027, 4049, 4051, 4057)
 
 GLOBAL_MEND = (
     "End the streamed module before it and apply it to the streamed output, as in "
@@ -110,6 +110,8 @@ def _take_apart(function: Rule, args: Any, kwargs: Any) -> tuple[Step, tuple[Val
             return _Slot(False, len(constants) - 1)
         return value
 
+    # Jittor wraps an operand round at 2^31, which a count of pixels may well pass.
+    args = tuple(float(arg) if type(arg) is int and abs(arg) >= 2**31 else arg for arg in args)
     template = substitute((args, kwargs), to_slot)
 
     def replay(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
@@ -124,18 +126,18 @@ def _take_apart(function: Rule, args: Any, kwargs: Any) -> tuple[Step, tuple[Val
     return Step(replay, tuple(constants)), tuple(maps)
 
 
-def _probe(operand: Any) -> jt.Var:
+def _probe(operand: Any, size: Sequence[int]) -> jt.Var:
     if not isinstance(operand, Value):
         return operand
     shape = list(operand.shape)
     if operand.axes:
-        shape[operand.axes[0]], shape[operand.axes[1]] = PROBE_SIZE
+        shape[operand.axes[0]], shape[operand.axes[1]] = size
     return jt.empty(shape, operand.dtype)
 
 
-def _try_out(step: Step, maps: Sequence[Value]) -> Any:
+def _try_out(step: Step, maps: Sequence[Value], size: Sequence[int] = ()) -> Any:
     """The step's results, with a `_Form` for each Var."""
-    result = step.function(list(map(_probe, maps)), list(map(_probe, step.constants)))
+    result = step.function(*([_probe(x, size) for x in part] for part in (maps, step.constants)))
     return substitute(result, lambda part: _Form(part) if isinstance(part, jt.Var) else part)
 
 
@@ -150,9 +152,10 @@ def record_step(function: Rule, *args: Any, **kwargs: Any) -> Any:
     if any(value.size != maps[0].size for value in maps):
         sizes = " and ".join(sorted({"{} x {}".format(*value.size) for value in maps}))
         refuse(f"combines maps of different sizes, {sizes}. Pad or crop them to one size.")
-    forms = None
+    lengths = {length for operand in (*maps, *step.constants) for length in operand.shape}
+    size, forms = [prime for prime in PRIMES if prime not in lengths][:2], None
     with contextlib.suppress(RuntimeError, AssertionError):  # a traceback would keep probes alive
-        forms = _try_out(step, maps)
+        forms = _try_out(step, maps, size)
     if forms is None:
         shapes = ", ".join(str(tuple(x.shape)) for x in (*maps, *step.constants))
         refuse(
@@ -161,9 +164,11 @@ def record_step(function: Rule, *args: Any, **kwargs: Any) -> Any:
             "give it length 1 on those axes."
         )
     if isinstance(forms, _Form):
-        return _map_of(step, maps, forms)
+        return _map_of(step, maps, forms, size)
     return type(forms)(
-        _map_of(step._replace(function=functools.partial(_item, step.function, i)), maps, form)
+        _map_of(
+            step._replace(function=functools.partial(_item, step.function, i)), maps, form, size
+        )
         for i, form in enumerate(forms)
     )
 
@@ -172,14 +177,14 @@ def _item(function: Rule, index: int, *args: Any) -> Any:
     return function(*args)[index]
 
 
-def _map_of(step: Step, maps: tuple[Value, ...], form: _Form) -> Symbol:
+def _map_of(step: Step, maps: tuple[Value, ...], form: _Form, size: Sequence[int]) -> Symbol:
     shape = form.shape
-    if any(shape.count(length) != 1 for length in PROBE_SIZE):
+    if any(shape.count(length) != 1 for length in size):
         refuse(
             "mixes different pixels, and not as a sum, mean or extreme over all rows and columns "
             f"together. {GLOBAL_MEND}"
         )
-    axes = shape.index(PROBE_SIZE[0]), shape.index(PROBE_SIZE[1])
+    axes = shape.index(size[0]), shape.index(size[1])
     shape[axes[0]], shape[axes[1]] = maps[0].size
     return Symbol(Value(step, maps, tuple(shape), form.dtype, axes))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,8 @@ def gains(sizes: Sequence[float]) -> list[float]:
     return [2.0 ** (first - RETREAT_BITS * k) for k in range(TRIES)]
 
 
-def largest_half(values: NDArray[np.float16]) -> float:
+def largest(values: NDArray[Any]) -> float:
     """The greatest magnitude, or infinity if there is a NaN. As integers, they compare quickly."""
-    bits = min(int((values.view(np.uint16) & 0x7FFF).max()), 0x7C00)
-    return float(np.uint16(bits).view(np.float16))
+    bits = values.view(f"i{values.itemsize}")
+    greatest = float((bits & np.iinfo(bits.dtype).max).max().view(values.dtype))
+    return math.inf if math.isnan(greatest) else greatest

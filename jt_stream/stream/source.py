@@ -11,15 +11,13 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.base import Image
+from ..images.base import STREAMED_DTYPES, Image, full_scale
 from ..kernels.copy import normalise
 from ..kernels.operands import View
 from ..ops.function import cast, derived, snapshot, trainable
 from .geometry import Region
 from .piece import Piece
 
-#: The dtypes that an image may have, and the value that becomes 1.
-FULL_SCALE = {"uint8": 255, "uint16": 65535, "float16": 1, "float32": 1, "float64": 1}
 #: Kernels read these. Other dtypes are first made float32.
 LOADED = ("uint8", "uint16", "float32", "float64")
 
@@ -46,9 +44,18 @@ class Source:
         self.var = snapshot(pixels) if isinstance(pixels, jt.Var) else None
         self.learns = trainable(self.var) and not jt.flags.no_grad
         self._pixels = pixels if self.var is None else self.var
+        self.is_var = self.var is not None
+        self.cache_bytes = pixels._cache_bytes if isinstance(pixels, Image) else 0
+        #: An array to which the gradient is added, in place of a Var's.
+        self.gradient: NDArray[Any] | None = None
         self._checksums: dict[Region, int] = {}
         if self.var is not None and self.dtype == "float16":
             self._pixels = cast(self._pixels, "float32")
+
+    def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
+        """Returns a Var that stands for the pixels in `jt.grad`."""
+        self.var, self.learns, self.gradient = jt.zeros((1, 1)), True, array
+        return self.var
 
     def pieces(self, regions: Sequence[Region], dtype: str) -> Generator[Piece, None, None]:
         """Each region is read on a thread while the caller works on the last."""
@@ -107,15 +114,15 @@ def image_source(image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
             f"the image must have shape (N, C, H, W) with no empty axis, not {shape}. "
             "For an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
         )
-    if dtype not in FULL_SCALE:
-        raise TypeError(f"the image must be one of {', '.join(FULL_SCALE)}, not {dtype}")
+    if dtype not in STREAMED_DTYPES:
+        raise TypeError(f"the image must be one of {', '.join(STREAMED_DTYPES)}, not {dtype}")
     for name, vector in (("mean", mean), ("std", std)):
         if vector.size not in (1, shape[1]):
             raise ValueError(
                 f"{name} has {vector.size} values, but the image, of NCHW shape {shape}, "
                 f"has {shape[1]} channels"
             )
-    return Source("image", image, 1 / (std * FULL_SCALE[dtype]), -mean / std)
+    return Source("image", image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
 
 
 def target_source(target: Any) -> Source:

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
 
 from ..ops.arguments import integers
 from ..ops.function import cast, substituted, trainable
@@ -22,7 +24,8 @@ class StreamingCNN:
     """Streams `module` in tiles of `tile_shape` (NCHW), with an explicit `backward`.
 
     `deterministic`, `replace_non_linearity`, `eps`, `copy_to_gpu` and `statistics_on_cpu` have
-    nothing to do here and are accepted. `saliency` and `gather_gradients` are refused. `mean` and
+    nothing to do here and are accepted. `gather_gradients` is refused. With `saliency`, `backward`
+    leaves the image's gradient in `saliency_map`. `mean` and
     `std` apply, after uint8 is divided by 255, unless `normalize_on_gpu` is False; when it is True
     they default to ImageNet's. See docs/streaming-cnn.md.
     """
@@ -45,11 +48,6 @@ class StreamingCNN:
         std: Sequence[float] | None = None,
         state_dict: Mapping[str, Any] | None = None,
     ) -> None:
-        if saliency:
-            raise NotImplementedError(
-                "saliency=True is not supported. Pass the image as a jt.Var to js.Stream and take "
-                "jt.grad(score, image)."
-            )
         if gather_gradients:
             raise NotImplementedError(
                 "gather_gradients=True is not supported: inner maps never exist whole. Split the "
@@ -64,7 +62,9 @@ class StreamingCNN:
             mean = std = None
         self.stream_module = module
         self._normalisation: dict[str, Any] = {"mean": mean, "std": std}
-        self._verbose, self._enabled = verbose, True
+        self._verbose, self._enabled, self._saliency = verbose, True, saliency
+        self.saliency_map: NDArray[np.float32] | None = None
+        self._image_grad: tuple[NDArray[np.float32], jt.Var] | None = None
         self._set_tile(tile_shape)
         if state_dict is not None:
             self.load_state_dict(state_dict)
@@ -91,19 +91,26 @@ class StreamingCNN:
         )
 
     def _run(self, image: Any) -> jt.Var:
-        # Nobody asks this class for the image's gradient, so do not spend time on it.
+        # The image's gradient is only ever wanted as `saliency_map`.
         pixels = image.detach().stop_grad() if isinstance(image, jt.Var) else image
+        whole = tuple(image.shape)[-2:]
         if self._enabled:
             stream = self._stream
+        elif self._saliency and not jt.flags.no_grad:
+            raise ValueError("saliency=True needs streaming. Call enable(), or use jt.no_grad().")
         else:
-            whole = tuple(image.shape)[-2:]
             stream = Stream(_InDtypeOf(self.stream_module), whole, **self._normalisation)
             with jt.no_grad():
                 normalised = stream(pixels)
             return self.stream_module(normalised.detach())
         if self._verbose:
             print(stream.plan(image.shape))
-        output = stream(pixels)
+        if self._saliency and not jt.flags.no_grad:
+            total = np.zeros((1, *image.shape)[-4:], np.float32)
+            output, handle = stream._call(pixels, gradient=total)
+            self._image_grad = total, handle
+        else:
+            output = stream(pixels)
         if not isinstance(output, jt.Var):
             raise UnstreamableError(
                 f"StreamingCNN takes a module with one output, not a {type(output).__name__} of "
@@ -151,8 +158,9 @@ class StreamingCNN:
                 )
             named = {n: p for n, p in self.stream_module.named_parameters() if trainable(p)}
             upstream = cast(jt.array(grad, output.dtype), output.dtype).detach().stop_grad()
-            grads = jt.grad((output * upstream).sum(), list(named.values()), False)
-            grads = [g.stop_grad() for g in grads]
+            self.saliency_map, *handles = self._image_grad or (None,)
+            grads = jt.grad((output * upstream).sum(), [*named.values(), *handles], False)
+            grads = [g.stop_grad() for g in grads[: len(named)]]
             if optimizer is not None:
                 _accumulate(optimizer, dict(zip(map(id, named.values()), grads, strict=True)))
         return dict(zip(named, grads, strict=True))

@@ -87,8 +87,8 @@ class Sweep(FirstOrder):
     def _gradients(self, back: WalkBack) -> Grads:
         walk, grads = self.walk, []
         for index in sorted(walk.phase.sources):
-            total = back.source_grads.get(index)
-            grads.append(None if total is None else cast(total, walk.job.sources[index].dtype))
+            total, var = back.source_grads.get(index), walk.job.sources[index].var
+            grads.append(None if total is None or var is None else cast(total, var.dtype))
         for index in walk.phase.nodes:  # each node's sums and arranged filters are freed in turn
             grads += back.states.pop(index).gradients(back.gain)
         for handover, left in zip(walk.taken, back.left, strict=True):

@@ -7,6 +7,7 @@ import functools
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,7 +47,20 @@ def trace(module: jt.Module, run: Callable[[], Any], loss: Any = None) -> Trace:
     finally:
         REFUSALS.reset(tokens[0])
         EFFECTS.reset(tokens[1])
+        _forget_symbols(module)
     return Trace(result, effects)
+
+
+def _forget_symbols(module: jt.Module) -> None:
+    """Jittor would take one that a layer kept for a parameter."""
+    for layer in module.modules():
+        for name in [name for name, value in vars(layer).items() if is_symbol(value)]:
+            setattr(layer, name, None)
+            warnings.warn(
+                f"{type(layer).__name__}.{name} is set to None: what a streamed layer keeps of the "
+                "image has no values. Return it from the module to get them.",
+                stacklevel=2,
+            )
 
 
 def _check_result(result: Any) -> None:
@@ -94,6 +108,7 @@ def _culprit(module: jt.Module, error: Exception) -> str:
 
 def _owners(module: jt.Module, loss: Any) -> Iterator[Any]:
     """Every class, Python module and layer through which the module might reach a function."""
+    loss = loss.func if isinstance(loss, functools.partial) else loss
     layers = module.modules() + (loss.modules() if isinstance(loss, jt.Module) else [])
     classes = {cls for layer in layers for cls in type(layer).__mro__} | {jt.Var, jt.Function}
     classes |= {value for value in vars(jt.nn).values() if isinstance(value, type)}

@@ -16,8 +16,9 @@ from .job import Job
 from .nodes.base import State
 from .nodes.ends import End
 from .piece import Piece
-from .scaling import largest_half
+from .scaling import largest
 from .seams import Exchange, Seams
+from .source import Source
 from .store import Gradients, Handover, Store
 
 Pieces = dict[int, Piece]
@@ -105,7 +106,7 @@ class WalkBack:
         #: For each handover taken, and for each source that learns.
         self.left = [Gradients(Store(job.map_file()), gain) for _ in walk.taken]
         self.source_grads = {
-            index: _zeros_on_host(job.sources[index].shape, job.dtype)
+            index: _zeros_on_host(job.sources[index], job.dtype)
             for index in walk.phase.sources
             if self.links[index].learns
         }
@@ -190,13 +191,15 @@ class WalkBack:
             grad = grads[index].cast(job.dtype)
             scale = (job.sources[index].scale / self.gain).astype(job.dtype)[:, None, None]
             rows, columns = (slice(*span) for span in grad.region)
-            self.source_grads[index].data[:, :, rows, columns] += grad.view.var.data * scale
+            own = job.sources[index].gradient
+            total = self.source_grads[index].data if own is None else own
+            total[:, :, rows, columns] += grad.view.var.data * scale
         for handover, left in zip(self.walk.taken, self.left, strict=True):
             for index in handover.indices & grads.keys():
                 values = left.store.put(index, tile, grads[index])
                 left.indices.add(index)
-                if values.dtype == np.float16:
-                    left.largest = max(left.largest, largest_half(values))
+                if self.links[0].dtype == "float16" and grads[index].region.area:
+                    left.largest = max(left.largest, largest(values))
 
     def is_finite(self) -> bool:
         sums = [
@@ -206,7 +209,7 @@ class WalkBack:
         return all(np.isfinite(part).all() for part in (*arrays, *(g.largest for g in self.left)))
 
 
-def _zeros_on_host(shape: tuple[int, ...], dtype: str) -> jt.Var:
-    var = allocate(shape, dtype)
+def _zeros_on_host(source: Source, dtype: str) -> jt.Var:
+    var = allocate(tuple(source.var.shape), dtype)  # type: ignore[union-attr]
     var.data[...] = 0
     return var

@@ -74,6 +74,11 @@ def test_sixteen_bit_grey_keeps_its_bits(rng, tmp_path):
     np.testing.assert_array_equal(whole(js.open_image(tmp_path / "a.png")), grey[None], strict=True)
 
 
+def test_sixteen_bit_colour_keeps_its_bits(tmp_path):
+    (tmp_path / "a.png").write_bytes(png(1, 1, 16, 2, bytes([0, 1, 2, 3, 4, 5, 6])))
+    assert whole(js.open_image(tmp_path / "a.png")).ravel().tolist() == [0x102, 0x304, 0x506]
+
+
 def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
     palette = PIL.Image.new("P", (2, 1))
     palette.putpalette([10, 20, 30, 0, 0, 0])
@@ -95,10 +100,10 @@ def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
         (b"", "is not a PNG, a JPEG or a slide"),
         (b"file,label\n", "is not a PNG, a JPEG or a slide"),
         (png(64, 64, 8, 2, bytes(range(256)) * 8)[:-30], "damaged or incomplete"),
-        (png(1, 1, 16, 2, bytes(7)), "16-bit channels"),
+        (png(9, 9, 16, 2, bytes(7)), "damaged or incomplete"),
         (png(10**6, 10**6, 8, 2), "must be decoded whole"),
     ],
-    ids=["empty", "text", "truncated", "16-bit colour", "vast"],
+    ids=["empty", "text", "truncated", "short 16-bit colour", "vast"],
 )
 def test_bad_files_are_named(content, message, tmp_path):
     (tmp_path / "bad.png").write_bytes(content)

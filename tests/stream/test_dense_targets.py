@@ -49,6 +49,11 @@ LOSSES = {
         lambda y, t: F.cross_entropy(y, t[:, 0], torch.tensor(WEIGHT), ignore_index=1),
     ),
     "squared error": (lambda rng: rng.normal(size=SHAPE), nn.mse_loss, F.mse_loss),
+    "one-hot dice": (
+        lambda rng: rng.integers(0, 3, (2, 23, 31)),
+        lambda y, t: dice(y, nn.one_hot(t, 3).permute(0, 3, 1, 2).float64()),
+        lambda y, t: dice(y, F.one_hot(t, 3).permute(0, 3, 1, 2)),
+    ),
     "dice": (lambda rng: rng.random(SHAPE), dice, dice),
 }
 
@@ -115,3 +120,8 @@ def test_outputs_written_to_arrays(module, rng, tmp_path):
 def test_bad_arguments(arguments, message, module):
     with pytest.raises((TypeError, ValueError), match=message):
         js.Stream(module)(np.zeros(SHAPE), **arguments)
+
+
+def test_writing_over_the_image_is_refused(module):
+    with pytest.raises(ValueError, match="shares memory"):
+        js.Stream(module)(pixels := np.zeros(SHAPE), out=pixels)

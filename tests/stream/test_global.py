@@ -11,6 +11,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.ops.activations import hard_swish
+from jt_stream.ops.pooling import shared_max
 from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close, to_array, to_var
 from tests.pytorch import EPS, in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
@@ -81,6 +82,18 @@ def image_pooling(x):
     return x + nn.interpolate(x.mean(SPACE, keepdims=True), x.shape[2:])
 
 
+def union(x):
+    total = x.clone().stop_grad().mean()
+    total += x.mean()
+    return x * total
+
+
+def idle_dropout(x):
+    y = nn.Dropout()(x)
+    y += x
+    return x * y
+
+
 MIDDLES = {
     "batch norm": (lambda: nn.BatchNorm(C), batch_norm),
     "group norm": (lambda: nn.GroupNorm(2, C), lambda p, x: F.group_norm(x, 2, *affine(p), EPS)),
@@ -110,6 +123,13 @@ MIDDLES = {
     ),
     "image pooling": (lambda: image_pooling, lambda p, x: x + x.mean(SPACE, keepdim=True)),
     "stopped statistic": both(lambda x: x * x.mean(SPACE, keepdims=True).detach()),
+    "repeated statistic": both(
+        lambda x: x + x.mean(SPACE, keepdims=True).repeat(1, 1, *x.shape[2:])
+    ),
+    "sum of a stopped map, added to": (lambda: union, lambda p, x: x * (x.detach() + x).mean()),
+    "idle dropout, added to": (lambda: idle_dropout, lambda p, x: x * (x + x)),
+    "where": (lambda: lambda x: jt.where(x > 1, x, -x), lambda p, x: torch.where(x > 1, x, -x)),
+    "count past int32": both(lambda x: x * (x.sum() / 2**33) * 2**30),
     "hard swish": (lambda: lambda x: hard_swish(x * 4), lambda p, x: F.hardswish(x * 4)),
     "nearest": upsampling((2, 3), "nearest"),
     "bilinear": upsampling((2, 2), "bilinear"),
@@ -272,3 +292,25 @@ def test_a_small_spread_around_a_large_mean_in_float32(rng):
     assert_agree(
         in_jittor(js.Stream(module, 9), module, pixels, "float32"), want, TOLERANCE["float32"]
     )
+
+
+def test_ties_can_share_the_gradient_of_a_maximum():
+    image = to_var(np.arange(2 * 9 * 11).reshape(1, 2, 9, 11) // 5 % 23, "float64")
+    ties = image.numpy() == image.numpy().max((2, 3), keepdims=True)
+    grad = jt.grad(js.Stream(Net(lambda _, x: shared_max(x)), 4)(image).sum(), image)
+    assert_close(grad, ties / ties.sum((2, 3), keepdims=True), TOLERANCE["float64"])
+
+
+def test_a_count_over_a_large_image_is_not_int32():
+    seen = []
+    js.Stream(Net(lambda _, x: seen.append(count := (x > 1).sum()) or count)).plan(
+        (1, 50_000, 50_000)
+    )
+    assert seen[0].dtype == "int64"
+
+
+def test_a_map_kept_on_a_layer_is_dropped_with_a_warning():
+    module = Net(lambda self, x: setattr(self, "kept", x) or x)
+    with pytest.warns(UserWarning, match="Net.kept is set to None"):
+        js.Stream(module).plan(SHAPE)
+    assert module.parameters() == []

@@ -75,3 +75,16 @@ def test_bad_dtypes():
         js.Stream(nn.Conv(3, 4, 3), dtype="int8")
     with pytest.raises(TypeError, match="goes with float32 parameters"):
         js.Stream(nn.Conv(3, 4, 3), dtype="float16")(jt.ones(SHAPE, "float64"))
+
+
+def test_a_gradient_that_waits_in_float32_is_scaled_too(rng):
+    def scaled(y):
+        return (y / y.max().detach()).mean() * 2.0**-30
+
+    module = randomise(nn.Sequential(nn.Conv(3, 4, 3), lambda x: scaled(x.sin())), rng, "float32")
+    pixels = rng.normal(size=SHAPE)
+    want = in_pytorch(
+        lambda p, x: scaled(F.conv2d(x, p["0.weight"], p["0.bias"]).sin()), tensors(module), pixels
+    )
+    got = in_jittor(js.Stream(module, 16, dtype="float16"), module, pixels, "float32")
+    assert_agree(got, want, HALF_NETWORK["float16"])

@@ -13,7 +13,9 @@ from jt_stream.stream.plan import Plan, Sizes
 
 
 def make_plan(layers, tile, batch=1, itemsize=4):
-    return Plan(tuple(layers), cut(layers, tile), Sizes(batch, itemsize, itemsize, 0, ((),), 0))
+    return Plan(
+        tuple(layers), cut(layers, tile), Sizes(batch, itemsize, itemsize, 0, ((),), 0), tile, 0
+    )
 
 
 def reads(rule, position, size):

@@ -1,5 +1,6 @@
 """What cannot be streamed is refused by name, before any pixel is read."""
 
+import operator
 import types
 
 import jittor as jt
@@ -55,6 +56,8 @@ REFUSED = {
 FUNCTIONS = {
     "merged axes": (lambda _, x: x.flatten(2).exp(), "merges the rows and columns"),
     "branch on a mean": (lambda _, x: x if x.mean() > 0 else -x, "reads the values"),
+    "added to in place": (lambda _, x: operator.iadd(jt.zeros(1), x.mean()), "stores something"),
+    "selection": (lambda _, x: (m := x.mean([2, 3]))[m > 0], "Multiply by the condition"),
     "stored mean": (lambda _, x: jt.zeros(1).assign(x.mean()), "stores something"),
     "row maximum": (lambda _, x: x.max(3, keepdims=True), "mixes different pixels"),
     "spatial softmax": (lambda _, x: nn.softmax(x, 2), "mixes different pixels"),

@@ -12,7 +12,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream import plan
+from jt_stream.stream import budget
 from jt_stream.stream.scratch import ScratchFile
 from tests.compare import to_var
 from tests.whole import randomise, results
@@ -39,7 +39,7 @@ def image(rng):
 
 @pytest.fixture
 def on_disk(module, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
     return js.Stream(module, 16, scratch=tmp_path)
 
 

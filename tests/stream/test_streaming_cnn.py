@@ -112,7 +112,6 @@ def test_state_version_1_loads(module, image, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"saliency": True}, "saliency=True is not supported"),
         ({"gather_gradients": True}, "gather_gradients=True is not supported"),
         ({"dtype": "float16"}, "dtype=float16, but"),
         ({"tile_shape": (64, 64)}, r"tile_shape must be \(N, C, H, W\)"),
@@ -144,3 +143,12 @@ def test_a_backward_pass_that_must_run_the_module_again(rng):
 def test_several_outputs_are_refused():
     with jt.no_grad(), pytest.raises(js.UnstreamableError, match=r"Use js\.Stream"):
         js.StreamingCNN(nn.Sequential(lambda x: (x, x)), (1, 3, 4, 4))(np.zeros((1, 3, 5, 5)))
+
+
+def test_saliency_map(module, image):
+    _, upstream, want = whole(module, image.detach())
+    net = js.StreamingCNN(module, TILE, saliency=True)
+    for _ in range(2):
+        net.forward(image)
+        assert_close(net.backward(image, upstream)["0.weight"], want["0.weight"], EXACT)
+        assert_close(net.saliency_map, want["image"], TOLERANCE["float32"])

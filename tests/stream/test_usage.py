@@ -17,7 +17,7 @@ from jittor import models, nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream import geometry, job, plan, sweep, walk
+from jt_stream.stream import budget, geometry, job, sweep, walk
 from jt_stream.stream.scratch import ScratchFile
 from tests.compare import TOLERANCE, assert_close, assert_equal, to_array, to_var
 from tests.whole import (
@@ -206,7 +206,7 @@ def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, imag
 def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
     stream = js.Stream(module, 16)
     want = results(stream, module, image)
-    monkeypatch.setattr(plan, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
     assert "on disk" in str(stream.plan(image.shape))
     with mock.patch.object(ScratchFile, "get", autospec=True, side_effect=ScratchFile.get) as get:
         np.testing.assert_equal(results(stream, module, image), want)
@@ -215,7 +215,7 @@ def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
 
 
 def test_a_full_disk_is_explained(module, image, monkeypatch):
-    monkeypatch.setattr(plan, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
     stream = js.Stream(module, 16)
     with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10)):
         with pytest.raises(OSError, match=r"has 10 B free.*TMPDIR"):

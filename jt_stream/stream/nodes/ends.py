@@ -151,6 +151,8 @@ class Sum(Statistic):
 
     def result(self, state: State) -> tuple[Any, Any]:
         total = self.form.reduce(np.sum, state.memo) * self.factor
+        if self.form.dtype == "int32" and np.abs(total).max() >= 2**31:
+            raise OverflowError("a sum over the image passes int32. Cast the map to float first.")
         return from_numpy(total.reshape(self.form.shape), self.form.dtype), None
 
     def magnitude(self, found: Any, upstream: jt.Var) -> float:
@@ -182,6 +184,23 @@ class Extreme(Statistic):
     def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
         slope, extreme = self.form.spread(_numbers(upstream)) * gain, self.form.spread(found)
         return _Line(from_numpy(slope, dtype), None, from_numpy(extreme, dtype), matches=True)
+
+
+class SharedMax(Extreme):
+    """The maximum of each plane, whose ties share its gradient."""
+
+    def gather(self, state: State, cells: Sequence[Piece]) -> None:
+        largest, ties = jt.fetch_sync(planes.largest_and_ties(cells[0].view))
+        before, earlier = state.memo or (largest, 0)
+        top = np.maximum(before, largest)
+        state.memo = top, earlier * (before == top) + ties * (largest == top)
+
+    def result(self, state: State) -> tuple[Any, Any]:
+        return from_numpy(state.memo[0], self.form.dtype), state.memo
+
+    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
+        slope = _numbers(upstream) * gain / np.maximum(found[1], 1)
+        return _Line(from_numpy(slope, dtype), None, from_numpy(found[0], dtype), matches=True)
 
 
 @dataclass

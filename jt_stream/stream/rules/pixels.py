@@ -7,6 +7,7 @@ from typing import Any
 import jittor as jt
 import numpy as np
 from jittor import nn
+from jittor.other import code_softmax
 
 from ...ops.activations import hard_swish
 from ...ops.arguments import Geometry
@@ -51,10 +52,16 @@ def _matmul(function: Any, a: Any, b: Any) -> Any:
     return on_planes(a, lambda y: record_convolution(y, weight, None, 1, shape))
 
 
+@rule(code_softmax.can_softmax_v1, summaries=True)
+def _no_inline_softmax(*_: Any) -> bool:
+    """On a GPU, Jittor would take a `jt.Function` for the last axis."""
+    return False
+
+
 @rule(nn.Dropout.execute)
 def _dropout(_: Any, layer: nn.Dropout, x: Symbol) -> Any:
     if not _drops(layer):
-        return x
+        return Symbol(x.value)  # as in Jittor, `+=` on it leaves x alone
     node = Dropout(float(layer.p), jt.random([2]).stop_grad())
     if planar(x) is not None:
         return on_planes(x, lambda y: record_node(node, [y]))

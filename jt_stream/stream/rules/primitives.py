@@ -55,7 +55,7 @@ def _for_summaries_only(function: Any, *_: Any, **__: Any) -> None:
     refuse(f"calls {function.__name__}, which has no streaming rule. {UNKNOWN_MEND}")
 
 
-@rule(*primitives("assign", "update"), summaries=True)
+@rule(*primitives("assign", "update", *(f"__i{name}__" for name in ARITHMETIC)), summaries=True)
 def _assign(*_: Any) -> None:
     refuse(
         "stores something from the image in a Var that is not, as `total += x` does. Write "
@@ -164,6 +164,25 @@ def _choose(function: Any, cond: Any, x: Any, y: Any) -> Symbol:
     return record_step(function, cond, x, y)
 
 
+@rule(*primitives("where", "candidate"), summaries=True)
+def _where(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ == "where" and len(args) == 3:
+        return jt.ternary(*args)
+    refuse("selects by values from the image, so its shape is unknown. Multiply by the condition.")
+
+
+@rule(jt.repeat, summaries=True)
+def _repeat(function: Any, x: Symbol, *times: Any) -> Any:
+    counts = list(times[0]) if len(times) == 1 and hasattr(times[0], "__len__") else list(times)
+    if (
+        is_map(x)
+        or x.ndim != len(counts)
+        or any(n > 1 < k for n, k in zip(x.shape, counts, strict=True))
+    ):
+        return function(x, *times)
+    return x.broadcast([n * k for n, k in zip(x.shape, counts, strict=True)])
+
+
 @rule(*primitives("clone", "copy"))
 def _clone(function: Any, x: Symbol) -> Symbol:
     return record_step(function, x) if planar(x) is None else _clamp(x)
@@ -227,7 +246,8 @@ def _reshape(function: Any, x: Symbol, shape: Sequence[int]) -> Symbol:
         if not fits:
             refuse(
                 f"reshapes {old} to {tuple(new)}, which merges or splits the rows or columns. "
-                f"Leave those two axes whole. Otherwise: {GLOBAL_MEND}"
+                "Leave those two axes whole: `(p * t).sum([1, 2, 3])` needs no flattening. "
+                f"Otherwise: {GLOBAL_MEND}"
             )
         axes.append(min(fits)[1])
     return record_step(lambda v: function(v, _sized_like(new, axes, v, own)), x)

@@ -9,8 +9,8 @@ from typing import Any
 import jittor as jt
 from jittor import nn
 
-from ...ops.attention import softmax_pool
-from ..nodes.ends import Attention, Extreme, Form, Sum
+from ...ops.pooling import shared_max, softmax_pool
+from ..nodes.ends import Attention, Extreme, Form, SharedMax, Sum
 from ..record import GLOBAL_MEND, record_step, require_nchw, rule
 from ..symbol import Symbol, Value, is_map, refuse
 from .layout import Packing
@@ -44,16 +44,19 @@ def _reduce(operation: str, x: Symbol, dims: Sequence[int], keepdims: bool) -> S
     others = [axis for axis in range(rank) if axis not in spatial]
     kept = [1 if axis in reduced else n for axis, n in enumerate(value.shape)]
     shape = kept if keepdims else [kept[axis] for axis in others if axis not in reduced]
-    dtype = value.dtype
-    if not dtype.startswith("float"):
-        dtype = "float32" if operation == "mean" else "int32" if dtype == "bool" else dtype
+    dtype, count = value.dtype, math.prod(value.shape[axis] for axis in reduced)
+    if "float" not in dtype and operation == "mean":
+        dtype = "float32"
+    elif "float" not in dtype and operation == "add":  # Jittor's int32 would overflow on a slide
+        dtype = "int64" if dtype == "int64" or count * 255 >= 2**31 else "int32"
+    elif dtype == "bool":
+        dtype = "int32"
     form = Form(
         tuple(value.shape[axis] for axis in others),
         tuple(i for i, axis in enumerate(others) if axis in reduced),
         tuple(shape) or (1,),
         dtype,
     )
-    count = math.prod(value.shape[axis] for axis in reduced)
     node = {
         "add": Sum(form, 1),
         "mean": Sum(form, 1 / count),
@@ -62,8 +65,9 @@ def _reduce(operation: str, x: Symbol, dims: Sequence[int], keepdims: bool) -> S
     }[operation]
     source = value if value.merged is None else value.inputs[0]
     planes = Packing.of(source).pack(Symbol(source), "float32")
-    stopped = value.stopped or bool(jt.flags.no_grad)
-    return Symbol(Value(node, (planes.value,), form.shape, dtype, None, stopped))
+    if value.merged is not None and value.stopped:
+        planes = planes.clone().stop_grad()
+    return Symbol(Value(node, (planes.value,), form.shape, dtype, None))
 
 
 def _reduction_rule(operation: str, *names: str) -> None:
@@ -100,6 +104,21 @@ def _softmax_pool(_: Any, x: Symbol, scores: Symbol) -> Symbol:
     require_nchw(scores.value)
     dtype = x.value.dtype
     return Symbol(Value(Attention(dtype), (x.value, scores.value), x.value.shape[:2], dtype, None))
+
+
+@rule(nn.one_hot)
+def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
+    if num_classes < 1:
+        refuse("counts the classes in a mask that is never whole. Pass num_classes.")
+    return (x.unsqueeze(-1) == jt.arange(num_classes)).cast(x.dtype)
+
+
+@rule(shared_max)
+def _shared_max(_: Any, x: Symbol) -> Symbol:
+    require_nchw(x.value)
+    planes, dtype = x.value.shape[:2], x.value.dtype
+    node = SharedMax(Form(planes, (), planes, dtype), 1)
+    return Symbol(Value(node, (x.value,), planes, dtype, None))
 
 
 @rule(nn.cross_entropy_loss)

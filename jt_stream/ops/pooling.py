@@ -1,4 +1,4 @@
-"""Gated attention pooling (Ilse, Tomczak and Welling, 2018)."""
+"""Pooling over a whole map: by its maximum, and by gated attention (Ilse et al., 2018)."""
 
 from __future__ import annotations
 
@@ -6,6 +6,12 @@ import jittor as jt
 from jittor import nn
 
 from .arguments import check_var, integers
+
+
+def shared_max(x: jt.Var) -> jt.Var:
+    """Each plane's maximum. Jittor's counts its gradient once for every pixel of blank glass."""
+    ties = (x == x.max([2, 3], keepdims=True)).cast(x.dtype).stop_grad()
+    return (x * ties).sum([2, 3]) / ties.sum([2, 3])
 
 
 def softmax_pool(x: jt.Var, scores: jt.Var) -> jt.Var:

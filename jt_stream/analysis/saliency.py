@@ -1,0 +1,56 @@
+"""The gradient of a score with respect to every pixel."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ..ops.function import substituted
+from ..stream.module import Stream
+
+
+def saliency(
+    stream: Stream,
+    image: Any,
+    score: Callable[[Any], jt.Var] | None = None,
+    *,
+    out: NDArray[Any] | None = None,
+    target: Any = None,
+    loss: Callable[[Any, jt.Var], Any] | None = None,
+) -> NDArray[Any]:
+    """The gradient of `score(stream(image))` by the image's own values, as an (N, C, H, W) array.
+
+    `score` defaults to each sample's largest output. The gradient is added up tile by tile in
+    `out`, a float32 or float64 array or memory map, if one is given. `target` and `loss` go to the
+    stream. The module is not changed.
+    """
+    if not isinstance(stream, Stream):
+        raise TypeError(f"saliency takes a js.Stream, not {type(stream).__name__}")
+    shape = (1, *getattr(image, "shape", ()))[-4:]
+    if out is None:
+        out = np.zeros(shape, np.float32)
+    elif not isinstance(out, np.ndarray) or out.shape != shape or out.dtype.char not in "fd":
+        raise ValueError(f"out must be a float32 or float64 array of the image's shape, {shape}")
+    elif isinstance(image, np.ndarray) and np.may_share_memory(out, image):
+        raise ValueError("out shares memory with the image. Use another array.")
+    else:
+        out[...] = 0
+    if stream._dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
+        stream = copy.copy(stream)
+        stream._dtype = "bfloat16"
+    parameters = stream.parameters()
+    with jt.enable_grad(), substituted(parameters, [p.clone().stop_grad() for p in parameters]):
+        result, handle = stream._call(image, target, loss, gradient=out)
+        jt.grad((score or _largest)(result).sum(), [handle], False)
+    return out
+
+
+def _largest(result: Any) -> jt.Var:
+    if not isinstance(result, jt.Var):
+        raise TypeError("the module has several outputs. Pass score=, a function that picks one.")
+    return result.reshape([result.shape[0], -1]).max(1)

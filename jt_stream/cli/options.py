@@ -1,0 +1,137 @@
+"""The flags of the commands for slides."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def between(least: int, most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def _fold(text: str) -> tuple[int, int]:
+    number, _, count = text.partition("/")
+    if not (number.isdecimal() and count.isdecimal()):
+        raise argparse.ArgumentTypeError(f"must be K/N, such as 2/5, not {text}")
+    return int(number), int(count)
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    kinds = text.lower().replace("color", "colour").replace(",", " ").split()
+    return () if kinds == ["none"] else tuple(kinds)
+
+
+def add_device(parser: Any) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="auto takes the GPU if Jittor can use one",
+    )
+
+
+def _add_resources(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("machine")
+    group.add_argument("--memory", metavar="SIZE", help="a budget, such as 4GB, that sets the tile")
+    group.add_argument("--tile", type=between(16, 16384), help="side of a tile (from what is free)")
+    group.add_argument(
+        "--scratch", metavar="FOLDER", help="for what does not fit in memory (TMPDIR)"
+    )
+    add_device(group)
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        metavar="NAME",
+        help="resnet18, resnet50, mobilenet_v2, convnext_tiny, ... (resnet18)",
+    )
+    add("--head", choices=("mean", "max", "attention"), help="how the slide is pooled (mean)")
+    add(
+        "--norms",
+        choices=("frozen", "live"),
+        help="BatchNorm's statistics (frozen, if there are weights)",
+    )
+    add("--dtype", choices=("float32", "float16", "bfloat16"), help="of activations (float32)")
+    resolution = parser.add_argument_group("resolution").add_mutually_exclusive_group()
+    resolution.add_argument("--mpp", type=float, help="resample to these micrometres per pixel")
+    resolution.add_argument("--level", type=int, help="read this level of the pyramid (0)")
+
+
+def add_train(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("labels", type=Path, metavar="LABELS", help="a CSV or TSV with the columns file and label")
+    add("--out", type=Path, required=True, metavar="RUN", help="the folder for this run")
+    add("--resume", action="store_true", help="continue the run in that folder, if there is one")
+    add = parser.add_argument_group("labels").add_argument
+    add("--task", choices=("classes", "multilabel", "regression"), help="what a label is (classes)")
+    add("--label-column", metavar="NAME", help="the heading of the labels (label)")
+    add(
+        "--fold",
+        type=_fold,
+        metavar="K/N",
+        help="validate on fold K of N (the split column, or 1/5)",
+    )
+    _add_model(parser)
+    add = parser.add_argument_group("training").add_argument
+    add("--weights", help="imagenet, none, a Hugging Face repository, or safetensors (imagenet)")
+    add("--epochs", type=int, help="(10)")
+    add("--warmup", type=int, metavar="EPOCHS", help="in which only the head learns (1)")
+    add("--batch", type=int, metavar="SLIDES", help="whose gradients add up to one step (4)")
+    add("--lr", type=float, help="the backbone's learning rate (1e-4)")
+    add("--head-lr", type=float, metavar="LR", help="the head's (3e-3)")
+    add("--weight-decay", type=float, metavar="DECAY", help="(0.01)")
+    add("--class-weights", choices=("balanced", "none"), help="(balanced)")
+    add(
+        "--augment",
+        type=_kinds,
+        metavar="KINDS",
+        help="of flips,turns,colour,stain; or none (not stain)",
+    )
+    add("--seed", type=int, help="(0)")
+    add("--checkpoint-every", type=float, metavar="SECONDS", help="within an epoch (60)")
+    _add_resources(parser)
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="RUN", help="the folder of a trained run")
+    parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(best)")
+    _add_resources(parser)
+
+
+def add_predict(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser)
+    add = parser.add_argument
+    add("files", type=Path, nargs="+", metavar="FILE")
+    add("--out", type=Path, metavar="CSV", help="(RUN/predictions.csv)")
+    add("--embeddings", type=Path, metavar="NPZ", help="also save each slide's pooled features")
+    add("--masks", type=Path, nargs="+", metavar="MASK", help="one for each file")
+    add("--overwrite", action="store_true", help="replace results that exist")
+
+
+def add_explain(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser)
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE")
+    add("--class", dest="label", metavar="NAME", help="the class to explain (the likeliest)")
+    add("--mask", type=Path, help="the part of the slide to pool")
+    add("--out", type=Path, metavar="PNG", help="(RUN/FILE_explained.png)")
+    add("--tiff", action="store_true", help="also save both maps at full resolution, beside it")
+
+
+def add_plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument(
+        "--out", type=Path, metavar="PNG", help="for the drawing (FILE_tiles.png, here)"
+    )
+    _add_model(parser)
+    _add_resources(parser)

@@ -1,0 +1,73 @@
+"""`jt-stream plan`."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import jittor as jt
+import numpy as np
+import psutil
+from matplotlib.figure import Figure
+from tqdm.auto import tqdm
+
+from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
+from ..images import Image
+from ..ops.function import trainable
+from ..stream.budget import step_bytes
+from ..stream.plan import Plan, format_bytes
+from ..train.classifier import Classifier, Streamed
+from ..train.settings import Settings
+
+#: A step is timed on about this many pixels from the middle of the image.
+TRIAL_SIDE = 1024
+
+
+def run(image: Image, settings: Settings, out: Path) -> None:
+    model = Classifier(settings.model, None, image.shape[0], settings.head, 2)
+    model.set_live_norms(settings.norms == "live")
+    jt.sync(model.parameters())
+    resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
+    streamed, process = Streamed(model, **resources), psutil.Process().memory_info().rss
+    plan = streamed.whole.plan(image.shape)
+    resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
+    print(f"{'resolution':<17}{resolution}\n{plan}")
+    total = process + step_bytes(plan) + image._cache_bytes
+    print(f"{'whole process':<17}at most {format_bytes(total)}, with an optimiser", flush=True)
+    _draw(image, plan, out)
+    forward, step = (tqdm.format_interval(math.ceil(s)) for s in _estimate(image, streamed, plan))
+    print(f"{'time':<17}about {step} for a training step and {forward} for a prediction")
+    print(f"Wrote {out}")
+
+
+def _estimate(image: Image, streamed: Streamed, plan: Plan) -> tuple[float, float]:
+    """Seconds for the forward pass and for both, in proportion to a trial on this machine."""
+    _, height, width = image.shape
+    stream, times = streamed.whole, []
+    stream._tile = plan.tile
+    learned = list(filter(trainable, stream.parameters()))
+    for side in (128, TRIAL_SIDE):  # the first only compiles
+        rows, columns = min(height, side), min(width, side)
+        start = time.perf_counter()
+        pixels = image.read((height - rows) // 2, (width - columns) // 2, rows, columns)
+        scores = stream(pixels[None])["scores"].sync()
+        times.append(time.perf_counter() - start)
+        jt.sync(jt.grad(scores.sum(), learned, False))
+        times.append(time.perf_counter() - start)
+    share = rows * columns / (height * width)
+    return times[-2] / share, times[-1] / share
+
+
+def _draw(image: Image, plan: Plan, out: Path) -> None:
+    _, height, width = image.shape
+    figure = Figure((8, min(max(8 * height / width, 2), 12)), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(displayable(image, THUMBNAIL_SIDE), extent=(0, width, height, 0))
+    down, across = (np.array([cell.stop for cell in axis.cells[0][:-1]]) for axis in plan._grid)
+    style: dict[str, Any] = {"color": "tab:green", "linewidth": min(20 / max(plan.tiles), 1.5)}
+    axes.hlines(down[down < height], 0, width, **style)
+    axes.vlines(across[across < width], 0, height, **style)
+    axes.set_title("{}: {} x {} tiles".format(image.path.name, *plan.tiles), parse_math=False)
+    figure.savefig(out, dpi=110)

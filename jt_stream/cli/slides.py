@@ -1,0 +1,115 @@
+"""`jt-stream train`, `predict` and `explain`. Each checks what it can before Jittor starts."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..train.folder import Folder, replacing
+from ..train.settings import Settings
+from ..train.start import prepare
+from ..train.table import csv_line
+from .device import start
+
+if TYPE_CHECKING:
+    from ..train.predictor import Predictor
+
+
+def given_settings(options: argparse.Namespace) -> dict[str, Any]:
+    values = {
+        field.name: getattr(options, field.name, None) for field in dataclasses.fields(Settings)
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def train(options: argparse.Namespace) -> int:
+    prepared = prepare(options.labels, Folder(options.out), options.resume, given_settings(options))
+    start(options.device)
+    from ..train.loop import Training
+
+    Training(prepared).run()
+    return 0
+
+
+def require_place(path: Path, *inputs: Path) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise ValueError(f"{path} is also an input. Choose another name for the result.")
+
+
+def _predictor(options: argparse.Namespace, masked: bool) -> Predictor:
+    start(options.device)
+    from ..train.predictor import Predictor
+
+    resources = {name: getattr(options, name) for name in ("memory", "tile", "scratch")}
+    predictor = Predictor(options.folder, options.checkpoint, **resources)
+    if predictor.trained_with_masks and not masked:
+        print(
+            "jt-stream: this run was trained with masks, and now pools whole slides",
+            file=sys.stderr,
+        )
+    return predictor
+
+
+def predict(options: argparse.Namespace) -> int:
+    Folder(options.folder).description()
+    out, files = options.out or options.folder / "predictions.csv", options.files
+    masks = options.masks or [None] * len(files)
+    if len(masks) != len(files):
+        raise ValueError(f"there are {len(files)} files and {len(masks)} masks. Give one for each.")
+    for path in filter(None, (out, options.embeddings)):
+        require_place(path, *files, *filter(None, masks))
+        if path.exists() and not options.overwrite:
+            raise FileExistsError(f"{path} exists. Pass --overwrite, or choose another name.")
+    predictor, embeddings, failures = _predictor(options, bool(options.masks)), {}, 0
+    with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
+        classes = predictor.classes
+        table.write(csv_line(["file", "prediction", *(f"p_{name}" for name in classes), "error"]))
+        for file, mask in zip(
+            tqdm(files, unit="slide", leave=False, disable=None), masks, strict=True
+        ):
+            try:
+                prediction = predictor.predict(file, mask)
+                cells = [prediction.label, *prediction.probabilities.values(), ""]
+                embeddings[str(file)] = prediction.embedding
+            except (OSError, ValueError, MemoryError) as error:
+                tqdm.write(f"jt-stream: skipped {file}: {error}", sys.stderr)
+                cells, failures = (
+                    [*[""] * (1 + len(classes)), str(error).partition("\n")[0]],
+                    failures + 1,
+                )
+            table.write(csv_line([str(file), *cells]))
+            table.flush()  # so that a run that is stopped keeps what it has
+    if options.embeddings:
+        with replacing(options.embeddings) as draft, draft.open("wb") as archive:
+            np.savez(
+                archive, files=np.array(list(embeddings), str), embeddings=list(embeddings.values())
+            )
+    print(f"Predicted {len(files) - failures} of {len(files)} slides, in {out}")
+    return int(failures > 0)
+
+
+def explain(options: argparse.Namespace) -> int:
+    Folder(options.folder).description().intake.open(options.file)
+    out = options.out or options.folder / f"{options.file.stem}_explained.png"
+    require_picture(out, options.file)
+    explanation = _predictor(options, bool(options.mask)).explain(
+        options.file, options.label, options.mask
+    )
+    explanation.draw(out)
+    written = explanation.write_tiffs(out.with_suffix("")) if options.tiff else []
+    print(explanation.title, *(f"Wrote {path}" for path in (out, *written)), sep="\n")
+    return 0
+
+
+def require_picture(path: Path, *inputs: Path) -> None:
+    require_place(path, *inputs)
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        raise ValueError(f"{path} must end in .png, .jpg, .pdf or .svg")

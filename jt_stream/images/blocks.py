@@ -1,0 +1,59 @@
+"""Images that are decoded in blocks of one size, of which the latest are kept."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .base import Image
+
+CACHE_BYTES = 32_000_000
+#: Blocks as wide as the image are decoded again for each tile across, unless this many rows stay.
+ROWS_KEPT, STRIP_CACHE_BYTES = 1024, 512_000_000
+
+
+class BlockImage(Image):
+    """`decode(plane, row, column)` gives a CHW block, which at the border may be cut short."""
+
+    def __init__(
+        self,
+        path: Path,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        block: tuple[int, int, int],
+        decode: Callable[[int, int, int], NDArray[Any]],
+    ) -> None:
+        super().__init__(path, shape, dtype)
+        size, planes = math.prod(block) * dtype.itemsize, shape[0] // block[0]
+        count = max(CACHE_BYTES // size, 1)
+        if block[2] >= shape[2]:
+            strips = min(ROWS_KEPT // block[1] + 2, -(-shape[1] // block[1]))
+            count = planes * max(min(strips, STRIP_CACHE_BYTES // (size * planes)), 1)
+        self._block, self._decode = block, functools.lru_cache(count)(decode)
+        self._cache_bytes = count * size
+
+    def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
+        result = np.empty((self.shape[0], height, width), self.dtype)
+        wanted = (0, self.shape[0]), (top, top + height), (left, left + width)
+        for parts in itertools.product(*map(_overlaps, wanted, self._block)):
+            place, inside, target = zip(*parts, strict=True)
+            result[target] = self._decode(*place)[inside]
+        return result
+
+
+def _overlaps(span: tuple[int, int], size: int) -> list[tuple[int, slice, slice]]:
+    """Each block that meets the span, with what they share as the block and the span count it."""
+    start, stop = span
+    parts = []
+    for index in range(start // size, -(-stop // size)):
+        first, last = max(start, index * size), min(stop, (index + 1) * size)
+        inside = slice(first - index * size, last - index * size)
+        parts.append((index, inside, slice(first - start, last - start)))
+    return parts

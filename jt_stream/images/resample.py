@@ -1,0 +1,99 @@
+"""An image at another size or resolution, by a triangle filter as wide as the larger pixel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .base import Image, rectangles, rounded
+from .views import View
+
+#: A level this close to the resolution wanted is taken as it is.
+CLOSE_ENOUGH = 0.01
+MOST_ENLARGEMENT = 16
+#: Values of the source that are in memory at once.
+SOURCE_VALUES = 2**22
+
+
+def _taps(start: int, count: int, scale: float, length: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The source positions of each output, and their weights. Both have shape (taps, count)."""
+    radius, centres = max(scale, 1), (np.arange(start, start + count) + 0.5) * scale - 0.5
+    places = (
+        np.floor(centres - radius).astype(np.int64) + 1 + np.arange(math.ceil(2 * radius))[:, None]
+    )
+    weights = (
+        np.maximum(1 - np.abs(places - centres) / radius, 0) * (places >= 0) * (places < length)
+    )
+    return places.clip(0, length - 1), (weights / sum(weights)).astype(np.float32)
+
+
+def _filter(pixels: NDArray[Any], places: NDArray[Any], weights: NDArray[Any], axis: int) -> Any:
+    """Tap by tap, so that no sum depends on the rectangle, as a matrix product's would."""
+    shaped = weights[:, :, None] if axis == 1 else weights
+    total = pixels.take(places[0], axis) * shaped[0]
+    for place, weight in zip(places[1:], shaped[1:], strict=True):
+        total += pixels.take(place, axis) * weight
+    return total
+
+
+class Resampled(View):
+    def __init__(self, source: Image, size: tuple[int, int]) -> None:
+        super().__init__(source, (source.shape[0], *size), source.dtype)
+        self._scales = source.shape[1] / size[0], source.shape[2] / size[1]
+        if source._spacing:
+            down, across = source._spacing
+            self._spacing = down * self._scales[0], across * self._scales[1]
+
+    def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
+        result = np.empty((self.shape[0], height, width), self.dtype)
+        side = max(int(math.sqrt(SOURCE_VALUES / self.shape[0]) / max(*self._scales, 1)), 1)
+        for y, x, rows, columns in rectangles(height, width, side):
+            result[:, y : y + rows, x : x + columns] = self._part(top + y, left + x, rows, columns)
+        return result
+
+    def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
+        rows, down = _taps(top, height, self._scales[0], self._source.shape[1])
+        columns, across = _taps(left, width, self._scales[1], self._source.shape[2])
+        top, left = rows.min(), columns.min()
+        pixels = self._source.read(top, left, rows.max() + 1 - top, columns.max() + 1 - left)
+        pixels = _filter(_filter(pixels, rows - top, down, 1), columns - left, across, 2)
+        return rounded(pixels, self.dtype)
+
+
+def resized(image: Image, size: tuple[int, int], slack: float = 0.0) -> Image:
+    """From the coarsest level of the image's pyramid that is fine enough."""
+    levels = [image, *image._coarser]
+
+    def excess(level: Image) -> list[float]:
+        return [have / wanted - 1 for have, wanted in zip(level.shape[1:], size, strict=True)]
+
+    source = next((level for level in levels[::-1] if min(excess(level)) >= -slack), image)
+    result = source if max(map(abs, excess(source))) <= slack else Resampled(source, size)
+    result._coarser = levels[levels.index(source) + 1 :]
+    return result
+
+
+def at_resolution(image: Image, mpp: float) -> Image:
+    if image._spacing is None:
+        raise ValueError(
+            f"{image.path} does not say how large its pixels are, so it cannot be brought to {mpp} "
+            "micrometres per pixel. Save it with its resolution, or choose a level in place of mpp."
+        )
+    if max(image._spacing) / mpp > MOST_ENLARGEMENT:
+        raise ValueError(
+            f"{image.path} has {image.mpp:.3g} micrometres per pixel, and {mpp} would enlarge it "
+            f"more than {MOST_ENLARGEMENT} times. Check both figures."
+        )
+    sides = zip(image.shape[1:], image._spacing, strict=True)
+    height, width = (max(round(length * spacing / mpp), 1) for length, spacing in sides)
+    return resized(image, (height, width), CLOSE_ENOUGH)
+
+
+def thumbnail(image: Image, side: int) -> NDArray[Any]:
+    """The whole image, CHW, with no side longer than `side`."""
+    scale = min(side / max(image.shape[1:]), 1)
+    height, width = (max(round(length * scale), 1) for length in image.shape[1:])
+    return resized(image, (height, width)).read(0, 0, height, width)

@@ -1,0 +1,143 @@
+"""What a run expects of its images, and how it opens them. No Jittor."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..images import Image, open_image
+from ..images.augment import check_kinds
+from ..images.base import STREAMED_DTYPES, full_scale
+from ..images.resample import thumbnail
+from ..images.views import Mapped
+from .labels import Problems, Slide
+from .settings import Settings
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+#: Resolutions this close count as one, and so do the proportions of a mask and its slide.
+ALIKE = 0.05
+#: Images that are not 8-bit RGB are normalised by the central pixels of this many slides.
+SAMPLED, SAMPLE_SIDE = 32, 1024
+#: The backbones have stride 32.
+SMALLEST_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Intake:
+    channels: int
+    dtype: str
+    mean: Sequence[float]
+    std: Sequence[float]
+    mpp: float | None
+    level: int | None
+    #: The resolution that the training slides had at that level, if they stated and shared one.
+    seen_mpp: float | None
+
+    def open(self, path: Path) -> Image:
+        image = open_image(path, self.level, self.mpp)
+        if self.seen_mpp and image.mpp and abs(image.mpp / self.seen_mpp - 1) > ALIKE:
+            image = open_image(path, mpp=self.seen_mpp)
+        if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
+            raise ValueError(
+                f"{path} has {image.shape[0]} channel(s) of {image.dtype}, and this run takes "
+                f"{self.channels} of {self.dtype}"
+            )
+        return usable(image)
+
+
+def usable(image: Image) -> Image:
+    if image.dtype.name not in STREAMED_DTYPES:
+        raise ValueError(
+            f"{image.path} is {image.dtype}. Save it as one of {', '.join(STREAMED_DTYPES)}."
+        )
+    if min(image.shape[1:]) < SMALLEST_SIDE:
+        raise ValueError(
+            f"{image.path} is {image.shape[1]} x {image.shape[2]} at this resolution, and the "
+            f"models need {SMALLEST_SIDE} pixels a side"
+        )
+    return image
+
+
+def open_mask(path: Path, image: Image) -> Image:
+    """1 where any channel of the file is not zero. It covers the image, at any resolution."""
+    mask = Mapped(open_image(path), lambda pixels: pixels.any(0, keepdims=True).astype(np.float32))
+    (_, height, width), (_, rows, columns) = image.shape, mask.shape
+    if abs(rows * width - columns * height) > ALIKE * rows * width + max(height, width):
+        raise ValueError(
+            f"the mask {path} is {rows} x {columns}, which is not in proportion to {height} x "
+            f"{width}"
+        )
+    if not thumbnail(mask, 256).any():
+        raise ValueError(f"the mask {path} is zero everywhere, so it leaves nothing of its slide")
+    return mask
+
+
+class Header(NamedTuple):
+    shape: tuple[int, int, int]
+    dtype: str
+    mpp: float | None
+    cache_bytes: int
+
+
+def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> dict[int, Header]:
+    """Opens every slide and mask. The headers are by row."""
+    headers = {}
+    for slide in tqdm(slides, "opening slides", leave=False, delay=2, disable=None):
+        try:
+            image = usable(open_image(slide.path, settings.level, settings.mpp))
+            check_kinds(settings.augment, image)
+            if slide.mask:
+                open_mask(slide.mask, image)
+            headers[slide.row] = Header(
+                image.shape, image.dtype.name, image.mpp, image._cache_bytes
+            )
+        except (OSError, ValueError) as error:
+            problems.add(slide.row, str(error))
+    kinds = [f"{header.shape[0]} channel(s) of {header.dtype}" for header in headers.values()]
+    for usual, _ in Counter(kinds).most_common(1):
+        for row, kind in zip(headers, kinds, strict=True):
+            if kind != usual:
+                problems.add(row, f"has {kind}, and most slides have {usual}")
+    return headers
+
+
+def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: Settings) -> Intake:
+    channels, dtype = headers[0].shape[0], headers[0].dtype
+    stated, seen = [header.mpp for header in headers if header.mpp], None
+    if stated and settings.mpp is None:
+        middle = float(np.median(stated))
+        if max(abs(mpp / middle - 1) for mpp in stated) <= ALIKE:
+            seen = middle
+        else:
+            warnings.warn(
+                f"the slides have from {min(stated):.3g} to {max(stated):.3g} micrometres per "
+                "pixel. Pass --mpp to bring them to one resolution.",
+                stacklevel=2,
+            )
+    mean, std = IMAGENET if (channels, dtype) == (3, "uint8") else _statistics(training, settings)
+    return Intake(channels, dtype, list(mean), list(std), settings.mpp, settings.level, seen)
+
+
+def _statistics(slides: Sequence[Slide], settings: Settings) -> tuple[list[float], list[float]]:
+    means, variances = [], []
+    for slide in slides[:: -(-len(slides) // SAMPLED)]:
+        image = open_image(slide.path, settings.level, settings.mpp)
+        _, height, width = image.shape
+        side = int(SAMPLE_SIDE / np.sqrt(max(image.shape[0] / 4, 1)))
+        rows, columns = min(height, side), min(width, side)
+        pixels = image.read((height - rows) // 2, (width - columns) // 2, rows, columns)
+        if not np.isfinite(pixels).all():
+            raise ValueError(
+                f"{slide.path} holds NaN or infinity. Fill those pixels with a number."
+            )
+        means.append(pixels.mean((1, 2), np.float64) / full_scale(image.dtype))
+        variances.append(pixels.var((1, 2), np.float64) / full_scale(image.dtype) ** 2)
+    std = np.sqrt(np.mean(variances, 0) + np.var(means, 0))
+    return np.mean(means, 0).tolist(), np.where(std > 0, std, 1).tolist()

@@ -1,0 +1,82 @@
+"""What a run is trained with. No Jittor."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..images.augment import DEFAULT, check_kinds
+
+HEADS = ("mean", "max", "attention")
+#: These may differ when a run is resumed.
+CHANGEABLE = ("epochs", "memory", "tile", "scratch", "checkpoint_every")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each is a flag of `jt-stream train` too, and is described in docs/training.md."""
+
+    model: str = "resnet18"
+    weights: str = "imagenet"
+    head: str = "mean"
+    norms: str | None = None
+    task: str | None = None
+    label_column: str | None = None
+    fold: tuple[int, int] | None = None
+    mpp: float | None = None
+    level: int | None = None
+    epochs: int = 10
+    warmup: int = 1
+    batch: int = 4
+    lr: float = 1e-4
+    head_lr: float = 3e-3
+    weight_decay: float = 0.01
+    class_weights: str = "balanced"
+    augment: tuple[str, ...] = DEFAULT
+    seed: int = 0
+    dtype: str = "float32"
+    tile: int | None = None
+    memory: str | int | None = None
+    scratch: str | None = None
+    checkpoint_every: float = 60.0
+
+    def __post_init__(self) -> None:
+        check_kinds(self.augment)
+        for name in ("weights", "scratch"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+        object.__setattr__(self, "weights", self.weights or "none")
+        object.__setattr__(self, "augment", tuple(sorted(self.augment)))
+        object.__setattr__(self, "fold", self.fold and tuple(self.fold))
+        for name, choices in (
+            ("head", HEADS),
+            ("norms", (None, "frozen", "live")),
+            ("class_weights", ("balanced", "none")),
+            ("dtype", ("float32", "float16", "bfloat16")),
+        ):
+            self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
+        for name, least in (("epochs", 1), ("warmup", 0), ("batch", 1), ("seed", 0)):
+            value = getattr(self, name)
+            self._require(
+                name, type(value) is int and least <= value < 2**31, f"a whole number from {least}"
+            )
+        for name in ("lr", "head_lr", "weight_decay", "checkpoint_every"):
+            value = getattr(self, name)
+            self._require(
+                name, isinstance(value, int | float) and 0 <= value < math.inf, "a number from 0"
+            )
+        fold: Any = self.fold
+        sound = not fold or (list(map(type, fold)) == [int, int] and 1 <= fold[0] <= fold[1] > 1)
+        self._require("fold", sound, "K of N, with K from 1 to N and N at least 2")
+        self._require("level", self.level is None or self.mpp is None, "left out when mpp is given")
+
+    def _require(self, name: str, sound: bool, wanted: str) -> None:
+        if not sound:
+            raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+    @property
+    def live_norms(self) -> bool:
+        """Random weights have no statistics to freeze."""
+        return self.norms == "live" if self.norms else self.weights == "none"

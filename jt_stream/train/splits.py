@@ -1,0 +1,95 @@
+"""Which slides train and which validate. A patient's slides stay on one side."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .labels import Labels, Problems, Slide
+
+#: With no split given, one fold of this many validates.
+FOLDS = 5
+#: A regression is stratified by this many quantiles.
+BINS = 4
+
+
+def report_divided_patients(labels: Labels, problems: Problems, folded: bool) -> None:
+    """When folds are made, only the side of the test slides is given."""
+    first: dict[str, Slide] = {}
+    for slide in labels.slides:
+        if slide.patient and slide.split:
+            other = first.setdefault(slide.patient, slide)
+            if slide.split != other.split and (not folded or "test" in (slide.split, other.split)):
+                problems.add(
+                    slide.row,
+                    f"puts patient {slide.patient} in {slide.split}, but row {other.row} puts "
+                    f"them in {other.split}; move one, or remove the patient column if that is "
+                    "meant",
+                )
+
+
+def assign(labels: Labels, fold: tuple[int, int] | None) -> list[str]:
+    """ "train", "validation" or "test" for each slide. `fold` is (K, N), with K from 1."""
+    sides = [slide.split or "train" for slide in labels.slides]
+    if fold or "validation" not in sides:
+        free = [index for index, side in enumerate(sides) if side != "test"]
+        folds = _folds([labels.slides[index] for index in free], labels.task, fold and fold[1])
+        for index, number in zip(free, folds, strict=True):
+            sides[index] = "validation" if number + 1 == (fold[0] if fold else 1) else "train"
+    trained = [
+        slide.target for slide, side in zip(labels.slides, sides, strict=True) if side == "train"
+    ]
+    if not trained:
+        raise ValueError(f"{labels.path} has no slide to train on")
+    if unseen := [name for i, name in enumerate(labels.classes) if not any(t[i] for t in trained)]:
+        raise ValueError(
+            f"no training slide has the label {' or '.join(map(repr, unseen))}. Check its "
+            "spelling, add slides of other patients, or choose another split."
+        )
+    return sides
+
+
+def _strata(slides: Sequence[Slide], task: str) -> NDArray[np.float64]:
+    targets = np.array([slide.target for slide in slides])
+    if task == "regression":
+        edges = np.quantile(targets, np.arange(1, BINS) / BINS)
+        return np.eye(BINS)[np.searchsorted(edges, targets[:, 0])]
+    return np.hstack([targets, 1 - targets]) if task == "multilabel" else targets
+
+
+def _folds(slides: Sequence[Slide], task: str, count: int | None) -> list[int]:
+    """Each patient, the heaviest first, joins the fold that has least of their kind.
+
+    This is the same in every run, so that the folds of one table never overlap.
+    """
+    groups = defaultdict(list)
+    for index, slide in enumerate(slides):
+        groups[slide.patient or index].append(index)
+    if len(groups) < (count or 2):
+        raise ValueError(
+            f"{count or 2} folds need as many patients or slides outside the test split, and there "
+            f"are {len(groups)}. Add slides, or ask for fewer folds."
+        )
+    count = count or min(FOLDS, len(groups))
+    strata = _strata(slides, task)
+    strata = strata / np.maximum(strata.sum(0), 1)
+    members = list(groups.values())
+    shares = np.array([strata[group].sum(0) for group in members])
+    shuffled = np.random.RandomState(0).permutation(len(members))  # a stream that NumPy keeps fixed
+    held, sizes, folds = np.zeros((count, strata.shape[1])), np.zeros(count), [0] * len(slides)
+    for index in sorted(shuffled, key=lambda index: -shares[index].max().round(9)):
+        # A class of one patient must not start in the fold that validates by default.
+        alone = shares[index].max() > 1 - 1e-9 and sizes[1:].min() <= sizes[0]
+        costs = [
+            ((held[f] @ shares[index]).round(9), sizes[f], -f if alone else f) for f in range(count)
+        ]
+        empty = np.flatnonzero(sizes == 0)
+        fold = min(empty if len(empty) else range(count), key=costs.__getitem__)
+        held[fold] += shares[index]
+        sizes[fold] += len(members[index])
+        for member in members[index]:
+            folds[member] = int(fold)
+    return folds

@@ -1,0 +1,96 @@
+"""Checks all that can be checked before a run starts or resumes, and hands over to the loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .folder import RUN, Description, Folder
+from .intake import intake_for, survey
+from .labels import Problems, parse_labels
+from .objective import Objective
+from .settings import CHANGEABLE, Settings
+from .splits import assign, report_divided_patients
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    folder: Folder
+    description: Description
+    slides: dict[str, list[Any]]
+    #: Of each slide that is used, by row.
+    headers: dict[int, Any]
+
+
+def fit(
+    labels: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    resume: bool = False,
+    **settings: Any,
+) -> list[dict[str, float]]:
+    """Train on the slides of a table, in the folder `out`. Returns each epoch's measures.
+
+    The settings are the flags of `jt-stream train`. With `resume`, a run in that folder goes on
+    with its own settings, and an empty folder starts one.
+    """
+    prepared = prepare(Path(labels), Folder(out), resume, settings)
+    from .loop import Training  # starts Jittor
+
+    return Training(prepared).run()
+
+
+def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) -> Prepared:
+    earlier = folder.description() if resume and folder.has(RUN) else None
+    if not earlier and not folder.is_empty():
+        mend = "Pass --resume to continue that run, or choose" if folder.has(RUN) else "Choose"
+        raise FileExistsError(f"{folder.path} is not empty. {mend} another --out.")
+    settings = _continued(earlier.settings, given) if earlier else Settings(**given)
+    problems = Problems(table)
+    labels = parse_labels(table, settings.task, settings.label_column, problems)
+    report_divided_patients(labels, problems, bool(settings.fold))
+    headers = survey(
+        [slide for slide in labels.slides if slide.split != "test"], settings, problems
+    )
+    problems.report()
+    sides = assign(labels, settings.fold)
+    pairs = list(zip(labels.slides, sides, strict=True))
+    slides = {
+        name: [slide for slide, side in pairs if side == name] for name in ("train", "validation")
+    }
+    listed = [
+        [slide.name, list(slide.target), side, slide.mask and slide.mask.name]
+        for slide, side in pairs
+    ]
+    if not earlier:
+        targets = np.array([slide.target for slide in slides["train"]])
+        objective = Objective.of(labels, targets, settings.class_weights == "balanced")
+        intake = intake_for(slides["train"], list(headers.values()), settings)
+        return Prepared(folder, Description(settings, intake, objective, listed), slides, headers)
+    if listed != earlier.slides or list(labels.classes) != earlier.objective.classes:
+        raise ValueError(
+            f"{table} has other slides, labels or splits than when {folder.path} was started. "
+            "Restore it, or start a new run."
+        )
+    chosen = all(
+        getattr(settings, name) == getattr(earlier.settings, name) for name in ("tile", "memory")
+    )
+    description = dataclasses.replace(
+        earlier, settings=settings, tile=earlier.tile if chosen else None
+    )
+    return Prepared(folder, description, slides, headers)
+
+
+def _continued(stored: Settings, given: dict[str, Any]) -> Settings:
+    settings = dataclasses.replace(stored, **given)
+    for name in given.keys() - set(CHANGEABLE):
+        if getattr(settings, name) != getattr(stored, name):
+            raise ValueError(
+                f"this run was started with {name}={getattr(stored, name)!r}, which cannot change "
+                f"to {given[name]!r}. Leave it out, or start a new run."
+            )
+    return settings

@@ -1,0 +1,152 @@
+"""Tables of labels, and the splits made from them."""
+
+import collections
+import csv
+import io
+
+import pytest
+
+import jt_stream as js
+from jt_stream.train.folder import Folder
+from jt_stream.train.splits import assign
+from jt_stream.train.start import prepare
+from jt_stream.train.table import csv_line
+
+CLEAN = "file,label,patient\na.png,tumour,p1\nbé 2.png,normal,p2\nsub/c.png,tumour,p1\n"
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name in ("a.png", "bé 2.png", "sub/c.png", *map(str, range(60))):
+        (tmp_path / name).touch()
+
+    def write(text, encoding="utf-8"):
+        (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+        return tmp_path / "labels.csv"
+
+    return write
+
+
+def content(labels):
+    return labels.classes, [(s.path.name, s.target, s.patient) for s in labels.slides]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN, "utf-8"),
+        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
+        (CLEAN.replace(",", ";"), "cp1252"),
+        (CLEAN.replace(",", "\t"), "utf-16"),
+        (CLEAN.replace("\n", "\r").replace(",", " , "), "utf-8"),
+        ("sep=;\n" + CLEAN.replace(",", ";"), "utf-8"),
+        ("Study 7, final,\n,,\n" + CLEAN.replace("\n", ",,\n,,\n"), "utf-8"),
+        (CLEAN.replace("file,label,patient", '"File Name","Class","Patient ID"'), "utf-8"),
+        (CLEAN.replace("c.png,tumour,p1", "c.png,Tumour,P1").replace("/", "\\"), "utf-8"),
+        (CLEAN.replace("é", "e\u0301"), "utf-8"),
+    ],
+)
+def test_as_spreadsheets_save_it(text, encoding, table):
+    assert content(js.train.read_labels(table(text, encoding))) == (
+        ("normal", "tumour"),
+        [("a.png", (0, 1), "p1"), ("bé 2.png", (1, 0), "p2"), ("c.png", (0, 1), "p1")],
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "cells", "classes", "targets"),
+    [
+        (None, ["10", "2", "2.0"], ("2", "10"), [(0, 1), (1, 0), (1, 0)]),
+        ("multilabel", ["b|A", "none", '"a, b"'], ("A", "b"), [(1, 1), (0, 0), (1, 1)]),
+        ("regression", ['"1,5"', "-2", "1e3"], (), [(1.5,), (-2,), (1000,)]),
+    ],
+)
+def test_tasks(task, cells, classes, targets, table):
+    rows = "".join(f"{i},{cell}\n" for i, cell in enumerate(cells))
+    labels = js.train.read_labels(table("file,grade\n" + rows), task, label_column="Grade")
+    assert (labels.classes, [slide.target for slide in labels.slides]) == (classes, targets)
+
+
+@pytest.mark.parametrize(
+    ("text", "task", "message"),
+    [
+        ("file,label\n0,0.5\n1,1\n", None, "row 2.*--task regression"),
+        ("file,label\n0,a\n1,a;b\n", None, "row 3.*--task multilabel"),
+        ("file;label\n0;1,234\n1;2\n", "regression", "row 2.*may mark thousands"),
+        ("file,label\n0,high\n1,2\n", "regression", "row 2.*not a plain number"),
+        ("file,label\n0,a\n1,A\n", None, "nothing to learn"),
+        ("a.png,x\n", None, "needs a row of headings"),
+        ("slide,image,label\n0,0,a\n", None, "'slide' and 'image' could both"),
+        ("file,label\n", None, "lists no slides"),
+    ],
+)
+def test_what_is_unclear_is_named(text, task, message, table):
+    with pytest.raises(ValueError, match=message):
+        js.train.read_labels(table(text), task)
+
+
+def test_all_problems_come_at_once_with_their_rows(table, tmp_path):
+    rows = "gone.png,a,p,train", "", "0,,p,train", "./0,b,q,val", "1,N/A,q,tset", "2,a,q,train,x"
+    with pytest.raises(ValueError) as caught:
+        prepare(
+            table("\n".join(["file,label,patient,split", *rows])),
+            Folder(tmp_path / "run"),
+            False,
+            {},
+        )
+    for words in (
+        "row 2: there is no file",
+        "row 4: has no label",
+        "row 5: repeats ./0 from row 4",
+        "row 6: has no label",
+        "row 6: has the split 'tset'",
+        "row 7: has more cells",
+        "row 7: puts patient q in train, but row 5 puts them in validation",
+        "2 is not a PNG",
+    ):
+        assert words in str(caught.value)
+    assert not (tmp_path / "run").exists()
+
+
+def test_folds_are_stratified_keep_patients_whole_and_never_overlap(table):
+    rows = "".join(f"{i},{'ab'[i < 20]},p{i // 2}\n" for i in range(60))
+    labels, times = (
+        js.train.read_labels(table("file,label,patient\n" + rows)),
+        collections.Counter(),
+    )
+    for fold in range(1, 6):
+        sides = assign(labels, (fold, 5))
+        held = [i for i, side in enumerate(sides) if side == "validation"]
+        assert (sum(i < 20 for i in held), len(held)) == (4, 12) and sides[::2] == sides[1::2]
+        times.update(held)
+    assert times == collections.Counter(range(60))
+    assert assign(labels, None) == assign(labels, (1, 5))
+
+
+def test_a_regression_is_stratified_by_its_quantiles(table):
+    labels = js.train.read_labels(
+        table("file,label\n" + "".join(f"{i},{i}\n" for i in range(20))), "regression"
+    )
+    assert [i // 5 for i, side in enumerate(assign(labels, None)) if side == "validation"] == [
+        0,
+        1,
+        2,
+        3,
+    ]
+
+
+def test_a_given_split_is_kept_and_test_slides_stay_out_of_folds(table):
+    text = "file,label,split\n0,a,Train\n1,b,train\n2,a,VAL\n3,b,val\n4,a,test\n"
+    labels = js.train.read_labels(table(text))
+    assert assign(labels, None) == ["train", "train", "validation", "validation", "test"]
+    assert assign(labels, (2, 2))[4] == "test"
+    with pytest.raises(ValueError, match="5 folds need"):
+        assign(labels, (1, 5))
+    with pytest.raises(ValueError, match="no training slide has the label 'c'"):
+        assign(js.train.read_labels(table(text + "5,c,val\n")), None)
+
+
+def test_names_stay_text_in_a_spreadsheet():
+    line = csv_line(["=1+1", "@a", "-1", -0.5, 'a,"b"'])
+    assert next(csv.reader(io.StringIO(line))) == ["'=1+1", "'@a", "-1", "-0.5", 'a,"b"']
