@@ -23,7 +23,7 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in depthwise weight_grad max_pool streaming; do \
+	for name in depthwise weight_grad max_pool streaming slides; do \
 		$(BIN)/python benchmarks/$$name.py --write || exit; \
 	done
 

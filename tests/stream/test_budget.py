@@ -15,11 +15,12 @@ STEPS = """
 import sys
 import jt_stream as js, jittor as jt, numpy as np
 from jittor import nn
-layers = nn.Conv(3, 64, 1), nn.ReLU(), nn.Conv(64, 64, 3, groups=64), nn.BatchNorm(64), nn.Conv(64,
-2, 1) model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)) stream = js.Stream(model,
-memory=sys.argv[1]) for size in (1100, 1200), (1301, 900): jt.sync(jt.grad(stream(np.zeros((1, 3,
-*size), np.uint8)).sum(), model[0].weight)) print(stream.plan((3, *size)).tile[0],
-open("/proc/self/status").read())
+layers = nn.Conv(3, 64, 1), nn.ReLU(), nn.Conv(64, 64, 3, groups=64), nn.BatchNorm(64)
+model = nn.Sequential(*layers, nn.Conv(64, 2, 1), nn.AdaptiveAvgPool2d(1))
+stream = js.Stream(model, memory=sys.argv[1])
+for size in (1100, 1200), (1301, 900):
+    jt.sync(jt.grad(stream(np.zeros((1, 3, *size), np.uint8)).sum(), [model[0].weight]))
+print(stream.plan((3, *size)).tile[0], open("/proc/self/status").read())
 """
 
 
