@@ -39,7 +39,8 @@ def saliency(
     elif isinstance(image, np.ndarray) and np.may_share_memory(out, image):
         raise ValueError("out shares memory with the image. Use another array.")
     else:
-        out[...] = 0
+        for top in range(0, shape[2], 64):  # in bands, for a memory map that gives pages back
+            out[:, :, top : top + 64] = 0
     if stream._dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
         stream = copy.copy(stream)
         stream._dtype = "bfloat16"

@@ -105,6 +105,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
 def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="the folder of a trained run")
     parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(best)")
+    parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
     _add_resources(parser)
 
 
@@ -115,7 +116,6 @@ def add_predict(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="CSV", help="(RUN/predictions.csv)")
     add("--embeddings", type=Path, metavar="NPZ", help="also save each slide's pooled features")
     add("--masks", type=Path, nargs="+", metavar="MASK", help="one for each file")
-    add("--overwrite", action="store_true", help="replace results that exist")
 
 
 def add_explain(parser: argparse.ArgumentParser) -> None:

@@ -31,7 +31,7 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     jt.sync(model.parameters())
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
     streamed, process = Streamed(model, **resources), psutil.Process().memory_info().rss
-    plan = streamed.whole.plan(image.shape)
+    plan = streamed.whole._plan_for((1, *image.shape), image._cache_bytes)
     resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
     print(f"{'resolution':<17}{resolution}\n{plan}")
     total = process + step_bytes(plan) + image._cache_bytes

@@ -44,6 +44,11 @@ def require_place(path: Path, *inputs: Path) -> None:
         raise ValueError(f"{path} is also an input. Choose another name for the result.")
 
 
+def _require_new(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists. Pass --overwrite, or choose another name.")
+
+
 def _predictor(options: argparse.Namespace, masked: bool) -> Predictor:
     start(options.device)
     from ..train.predictor import Predictor
@@ -66,8 +71,7 @@ def predict(options: argparse.Namespace) -> int:
         raise ValueError(f"there are {len(files)} files and {len(masks)} masks. Give one for each.")
     for path in filter(None, (out, options.embeddings)):
         require_place(path, *files, *filter(None, masks))
-        if path.exists() and not options.overwrite:
-            raise FileExistsError(f"{path} exists. Pass --overwrite, or choose another name.")
+        _require_new(path, options.overwrite)
     predictor, embeddings, failures = _predictor(options, bool(options.masks)), {}, 0
     with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
         classes = predictor.classes
@@ -99,7 +103,8 @@ def predict(options: argparse.Namespace) -> int:
 def explain(options: argparse.Namespace) -> int:
     Folder(options.folder).description().intake.open(options.file)
     out = options.out or options.folder / f"{options.file.stem}_explained.png"
-    require_picture(out, options.file)
+    require_picture(out, *filter(None, (options.file, options.mask)))
+    _require_new(out, options.overwrite)
     explanation = _predictor(options, bool(options.mask)).explain(
         options.file, options.label, options.mask
     )

@@ -31,10 +31,23 @@ def open_image(
     if mpp is not None and not (isinstance(mpp, numbers.Real) and 0 < mpp < math.inf):
         raise ValueError(f"mpp must be a positive number of micrometres per pixel, not {mpp!r}")
     file = Path(path)
+    levels = open_levels(file)
+    if mpp is not None:
+        return at_resolution(levels[0], mpp)
+    if level is not None and not (isinstance(level, numbers.Integral) and 0 <= level < len(levels)):
+        raise ValueError(f"{file} has levels 0 to {len(levels) - 1}, and no level {level!r}")
+    return levels[level or 0]
+
+
+def open_levels(file: Path, raw: bool = False) -> list[Image]:
+    """From the finest. `raw` is for masks: stored numbers, not colours, and 0 where transparent."""
     with file.open("rb") as stream:  # a missing or unreadable file raises the system's own error
         start = stream.read(8)
     levels = (
-        open_npy(file, start) or open_picture(file) or open_slide(file) or open_tiff(file, start)
+        open_npy(file, start)
+        or open_picture(file, raw)
+        or open_slide(file)
+        or open_tiff(file, start, raw)
     )
     if not levels:
         raise ValueError(
@@ -43,8 +56,4 @@ def open_image(
         )
     for index, image in enumerate(levels):
         image._coarser = levels[index + 1 :]
-    if mpp is not None:
-        return at_resolution(levels[0], mpp)
-    if level is not None and not (isinstance(level, numbers.Integral) and 0 <= level < len(levels)):
-        raise ValueError(f"{file} has levels 0 to {len(levels) - 1}, and no level {level!r}")
-    return levels[level or 0]
+    return levels

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from .base import Image
 
 CACHE_BYTES = 32_000_000
-#: Blocks as wide as the image are decoded again for each tile across, unless this many rows stay.
-ROWS_KEPT, STRIP_CACHE_BYTES = 1024, 512_000_000
+#: Blocks as wide as the image would be decoded again for each tile across, so more of them stay.
+STRIP_CACHE_BYTES = 512_000_000
+WIDEST_TILE = 2048
 
 
 class BlockImage(Image):
@@ -34,8 +36,15 @@ class BlockImage(Image):
         size, planes = math.prod(block) * dtype.itemsize, shape[0] // block[0]
         count = max(CACHE_BYTES // size, 1)
         if block[2] >= shape[2]:
-            strips = min(ROWS_KEPT // block[1] + 2, -(-shape[1] // block[1]))
-            count = planes * max(min(strips, STRIP_CACHE_BYTES // (size * planes)), 1)
+            strips = -(-shape[1] // block[1])
+            count = planes * min(strips, max(STRIP_CACHE_BYTES // (size * planes), 1))
+            if count < planes * strips and shape[2] > WIDEST_TILE:
+                warnings.warn(
+                    f"{path} is in compressed strips, too many to keep, and will be slow to read. "
+                    "Convert it to a tiled TIFF, for example with `vips tiffsave IN OUT.tif "
+                    "--tile`.",
+                    stacklevel=2,
+                )
         self._block, self._decode = block, functools.lru_cache(count)(decode)
         self._cache_bytes = count * size
 

@@ -41,13 +41,15 @@ class Unsupported(ValueError):
     """A sound file that is not one flat image."""
 
 
-def open_tiff(path: Path, start: bytes) -> list[Image]:
+def open_tiff(path: Path, start: bytes, raw: bool) -> list[Image]:
     if start[:4] not in SIGNATURES:
         return []
     try:
         with tifffile.TiffFile(path) as file:
-            levels = [_level(path, file, series) for series in file.series[0].levels]
-            spacing = _spacing(file)
+            # A label or an overview may come before the scan.
+            number = int(np.argmax([series.size for series in file.series]))
+            levels = [_level(path, file, series, raw) for series in file.series[number].levels]
+            spacing = _spacing(file, number)
     except Unsupported as error:
         raise ValueError(f"{path} {error}") from None
     except Exception as error:  # a damaged header fails in any number of ways
@@ -57,7 +59,7 @@ def open_tiff(path: Path, start: bytes) -> list[Image]:
     return levels
 
 
-def _level(path: Path, file: tifffile.TiffFile, series: Any) -> Image:
+def _level(path: Path, file: tifffile.TiffFile, series: Any, raw: bool) -> Image:
     key, pages = series.keyframe, list(series.pages)
     lengths = zip(series.axes, series.shape, strict=True)
     if stacked := [axis for axis, n in lengths if n > 1 and axis not in "YXSCQI"]:
@@ -86,8 +88,13 @@ def _level(path: Path, file: tifffile.TiffFile, series: Any) -> Image:
             f"must be decoded {size:,} bytes at a time, and the limit is {MAX_BLOCK_BYTES:,}. "
             "Convert it to a tiled TIFF, for example with `vips tiffsave IN OUT.tif --tile`."
         )
-    return _in_plain_colours(
-        BlockImage(path, shape, key.dtype, block, decode), key, file.is_geotiff
+    image = BlockImage(path, shape, key.dtype, block, decode)
+    if not raw:
+        return _in_plain_colours(image, key, file.is_geotiff)
+    return (
+        Mapped(image, lambda pixels: pixels[:-1] * (pixels[-1] > 0))
+        if _alpha(image, key)
+        else image
     )
 
 
@@ -113,6 +120,8 @@ class _Decoder:
         self._grid = -(-key.imagelength // block[1]), -(-key.imagewidth // block[2])
         if len(key.dataoffsets) < key.shaped[0] * math.prod(self._grid):
             raise EOFError("it lists fewer tiles or strips than its size needs")
+        is_slide = key.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and not key.is_geotiff
+        self._blank = full_scale(key.dtype) if is_slide else key.nodata
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -120,7 +129,7 @@ class _Decoder:
         number, plane = divmod(plane, self._key.shaped[0])
         page, index = self._pages[number], (plane * self._grid[0] + row) * self._grid[1] + column
         if not page.databytecounts[index]:  # a sparse file leaves it out
-            return np.full(self._block, self._key.nodata, self._key.dtype)
+            return np.full(self._block, self._blank, self._key.dtype)
         data = os.pread(self._descriptor, page.databytecounts[index], page.dataoffsets[index])
         try:
             block = self._decode(data, index, jpegtables=page.jpegtables)[0]
@@ -144,19 +153,23 @@ def _in_plain_colours(image: Image, key: Any, keeps_all_bands: bool) -> Image:
     if kind == PHOTOMETRIC.MINISWHITE:
         white = image.dtype.type(full_scale(image.dtype))
         image = Mapped(image, lambda pixels: white - pixels)
-    extra = tuple(key.extrasamples)
-    is_picture = image.shape[0] == key.samplesperpixel in (2, 4) and not keeps_all_bands
-    if is_picture and extra in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)):
-        premultiplied = extra[0] == EXTRASAMPLE.ASSOCALPHA
+    if (alpha := _alpha(image, key)) and not keeps_all_bands:
+        premultiplied = alpha == EXTRASAMPLE.ASSOCALPHA
         image = Mapped(image, functools.partial(on_white, premultiplied=premultiplied))
     return image
 
 
-def _spacing(file: tifffile.TiffFile) -> tuple[float, float] | None:
+def _alpha(image: Image, key: Any) -> int:
+    """The kind of a picture's alpha channel, or 0."""
+    is_picture = image.shape[0] == key.samplesperpixel in (2, 4) and len(key.extrasamples) == 1
+    return int(key.extrasamples[0]) if is_picture else 0
+
+
+def _spacing(file: tifffile.TiffFile, number: int) -> tuple[float, float] | None:
     """Micrometres from row to row and from column to column, if the file says."""
     if file.ome_metadata:
-        pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
-        stated = {} if pixels is None else pixels.attrib
+        described = ElementTree.fromstring(file.ome_metadata).findall(".//{*}Pixels")
+        stated = described[number].attrib if number < len(described) else {}
         down, across = (
             float(stated.get(f"PhysicalSize{axis}", 0))
             * MICROMETRES.get(stated.get(f"PhysicalSize{axis}Unit", "µm"), 0)
@@ -164,7 +177,7 @@ def _spacing(file: tifffile.TiffFile) -> tuple[float, float] | None:
         )
         if down > 0 and across > 0:
             return down, across
-    key = file.series[0].keyframe
+    key = file.series[number].keyframe
     unit: dict[int, float] = {
         RESUNIT.INCH: 25_400,
         RESUNIT.CENTIMETER: 1e4,

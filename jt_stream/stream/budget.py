@@ -6,6 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 import jittor as jt
 import psutil
@@ -91,7 +92,8 @@ def without_budget(plan: Callable[[Pair, int], Plan], tile: Pair | None) -> Plan
     if on_gpu():
         free = jt.get_mem_info().total_cuda_ram or math.inf
     else:  # Jittor's own blocks are free for the next step too
-        free = psutil.virtual_memory().available + jt.get_mem_info().total_cpu_used
+        free = min(psutil.virtual_memory().available, _left_in_container())
+        free += jt.get_mem_info().total_cpu_used
     usual = plan((UNBUDGETED_SIDE, UNBUDGETED_SIDE), KEPT_IN_MEMORY)
     if 2 * usual.output_bytes < free:  # or no tile would help
         with contextlib.suppress(TooManyTiles):
@@ -100,3 +102,11 @@ def without_budget(plan: Callable[[Pair, int], Plan], tile: Pair | None) -> Plan
                 if step_bytes(candidate) <= free:
                     return candidate
     return usual
+
+
+def _left_in_container() -> float:
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # no such limit
+        return math.inf
+    return limit - int(psutil.Process().memory_info().rss)

@@ -128,15 +128,11 @@ class Stream(jt.Module):
     def plan(self, shape: Sequence[int]) -> Plan:
         """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary."""
         sizes = integers("shape", shape, (3, 4), least=1)
-        with in_place_scope():
-            return self._plan(self._graph((1, *sizes)[-4:]), 0)
+        return self._plan_for((1, *sizes)[-4:], 0)
 
-    def _checked_plan(self, shape: tuple[int, ...], cache: int) -> Plan:
-        """Raises what a training step on this shape would raise before it starts."""
+    def _plan_for(self, shape: tuple[int, ...], cache: int) -> Plan:
         with in_place_scope():
-            plan = self._plan(self._graph(shape), cache)
-        require_resources(plan, True, self._scratch or tempfile.gettempdir())
-        return plan
+            return self._plan(self._graph(shape), cache)
 
     def _plan(self, graph: Graph, cache: int) -> Plan:
         if self._budget:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..models.catalogue import backbone
 from ..ops.function import from_numpy
 from ..ops.pooling import AttentionPool, shared_max, softmax_pool
 from ..stream.module import Stream
+from ..stream.resources import require_resources
 
 #: What a masked position's feature or score becomes. It fits in float16.
 LEFT_OUT = -60_000.0
@@ -108,7 +110,8 @@ class Streamed:
 
     def settle(self, shape: tuple[int, ...], cache: int) -> int:
         """Keep to the tile for training on this shape from now on, if such a step can be taken."""
-        plan = self.whole._checked_plan((1, *shape), cache)
+        plan = self.whole._plan_for((1, *shape), cache)
+        require_resources(plan, True, self.whole._scratch or tempfile.gettempdir())
         self.whole._tile = self._features._tile = plan.tile
         return plan.tile[0]
 

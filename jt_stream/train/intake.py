@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..images import Image, open_image
+from ..images import Image, open_image, open_levels
+from ..images.array import ArrayImage
 from ..images.augment import check_kinds
 from ..images.base import STREAMED_DTYPES, full_scale
-from ..images.resample import thumbnail
+from ..images.resample import at_resolution, thumbnail
 from ..images.views import Mapped
 from .labels import Problems, Slide
 from .settings import Settings
@@ -25,8 +26,8 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 ALIKE = 0.05
 #: Images that are not 8-bit RGB are normalised by the central pixels of this many slides.
 SAMPLED, SAMPLE_SIDE = 32, 1024
-#: The backbones have stride 32.
-SMALLEST_SIDE = 32
+#: Of every backbone.
+STRIDE = 32
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class Intake:
     seen_mpp: float | None
 
     def open(self, path: Path) -> Image:
-        image = open_image(path, self.level, self.mpp)
-        if self.seen_mpp and image.mpp and abs(image.mpp / self.seen_mpp - 1) > ALIKE:
-            image = open_image(path, mpp=self.seen_mpp)
+        image = self._at_resolution(path)
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
             raise ValueError(
                 f"{path} has {image.shape[0]} channel(s) of {image.dtype}, and this run takes "
@@ -51,32 +50,46 @@ class Intake:
             )
         return usable(image)
 
+    def _at_resolution(self, path: Path) -> Image:
+        if self.seen_mpp is None:
+            return open_image(path, self.level, self.mpp)
+        levels = open_levels(path)
+        if levels[0].mpp is None:
+            return open_image(path, self.level) if self.level else levels[0]
+        alike = (x for x in levels if x.mpp and abs(x.mpp / self.seen_mpp - 1) <= ALIKE)
+        return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
+
 
 def usable(image: Image) -> Image:
     if image.dtype.name not in STREAMED_DTYPES:
         raise ValueError(
             f"{image.path} is {image.dtype}. Save it as one of {', '.join(STREAMED_DTYPES)}."
         )
-    if min(image.shape[1:]) < SMALLEST_SIDE:
+    if min(image.shape[1:]) < STRIDE:
         raise ValueError(
             f"{image.path} is {image.shape[1]} x {image.shape[2]} at this resolution, and the "
-            f"models need {SMALLEST_SIDE} pixels a side"
+            f"models need {STRIDE} pixels a side"
         )
     return image
 
 
 def open_mask(path: Path, image: Image) -> Image:
-    """1 where any channel of the file is not zero. It covers the image, at any resolution."""
-    mask = Mapped(open_image(path), lambda pixels: pixels.any(0, keepdims=True).astype(np.float32))
-    (_, height, width), (_, rows, columns) = image.shape, mask.shape
+    """How much of each feature position has a number other than zero in the file."""
+    finest, *coarser = (
+        Mapped(level, lambda pixels: pixels.any(0, keepdims=True).astype(np.float32))
+        for level in open_levels(path, raw=True)
+    )
+    finest._coarser = coarser
+    (_, height, width), (_, rows, columns) = image.shape, finest.shape
     if abs(rows * width - columns * height) > ALIKE * rows * width + max(height, width):
         raise ValueError(
             f"the mask {path} is {rows} x {columns}, which is not in proportion to {height} x "
             f"{width}"
         )
-    if not thumbnail(mask, 256).any():
+    covered = thumbnail(finest, -(-max(height, width) // STRIDE))
+    if not covered.any():
         raise ValueError(f"the mask {path} is zero everywhere, so it leaves nothing of its slide")
-    return mask
+    return ArrayImage(path, covered.view)
 
 
 class Header(NamedTuple):

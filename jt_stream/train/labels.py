@@ -16,7 +16,14 @@ from .table import Row, plain, read_table
 COLUMNS = {
     "file": ("file", "filename", "path", "slide", "image", "filepath", "slide_id", "image_id"),
     "label": ("label", "labels", "class", "target", "diagnosis"),
-    "patient": ("patient", "patient_id", "case", "case_id", "subject", "subject_id"),
+    "patient": (
+        *(
+            who + what
+            for who in ("patient", "case", "subject")
+            for what in ("", "s", "id", "no", "nr", "number")
+        ),
+        "mrn",
+    ),
     "split": ("split", "set", "subset"),
     "mask": ("mask", "mask_file", "mask_path"),
 }
@@ -90,7 +97,11 @@ def parse_labels(path: Path, task: str | None, column: str | None, problems: Pro
     rows = read_table(path, COLUMNS | ({"label": (column,)} if column else {}), ("file", "label"))
     if not rows:
         raise ValueError(f"{path} lists no slides under its headings")
-    labelled = [row for row in rows if not NO_VALUE.fullmatch(row.cells["label"])]
+    signs = {"-"} if any(row.cells["label"] == "+" for row in rows) else set()
+    labelled = [
+        r for r in rows if r.cells["label"] in signs or not NO_VALUE.fullmatch(r.cells["label"])
+    ]
+    numbers = {row.number for row in labelled}
     task = task or _only_task(path, labelled)
     classes, targets = (_numbers if task == "regression" else _classes)(labelled, task, problems)
     used = {name for row in rows for name, cell in row.cells.items() if cell}
@@ -102,7 +113,7 @@ def parse_labels(path: Path, task: str | None, column: str | None, problems: Pro
             problems.add(
                 number, "has more cells than there are headings; quote a cell with a comma"
             )
-        if NO_VALUE.fullmatch(cells["label"]):
+        if number not in numbers:
             problems.add(
                 number, "has no label" + "; write none for no class" * (task == "multilabel")
             )

@@ -38,6 +38,8 @@ class Reporter:
             f"{len(training)} slides train and {len(validation)} validate, to predict {classes}",
             flush=True,
         )
+        if not training[0].patient:
+            print("The table names no patients, so each slide counts as one")
         if epochs_done >= self._epochs:
             print(f"All {epochs_done} epochs are done. Pass more --epochs to go on.")
         elif epochs_done or slides_done:

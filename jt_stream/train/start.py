@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .folder import RUN, Description, Folder
+from .folder import BEST, LAST, RUN, Description, Folder
 from .intake import intake_for, survey
 from .labels import Problems, parse_labels
 from .objective import Objective
@@ -49,6 +49,10 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
     if not earlier and not folder.is_empty():
         mend = "Pass --resume to continue that run, or choose" if folder.has(RUN) else "Choose"
         raise FileExistsError(f"{folder.path} is not empty. {mend} another --out.")
+    if earlier and folder.has(BEST) and not folder.has(LAST):
+        raise FileNotFoundError(
+            f"{folder.path} cannot resume without its {LAST}. Restore it, or start a new run."
+        )
     settings = _continued(earlier.settings, given) if earlier else Settings(**given)
     problems = Problems(table)
     labels = parse_labels(table, settings.task, settings.label_column, problems)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +35,9 @@ def plain(name: str) -> str:
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True
+    )
     try:
         for record in reader:
             yield [
@@ -58,15 +62,26 @@ def read_table(
     text = str(decoded or "")
     for separator in SEPARATORS:
         records = enumerate(_records(path, text, separator), 1)
-        for _, header in itertools.islice(records, HEADER_ROWS):
-            found = {name: _places(header, headings) for name, headings in columns.items()}
-            if all(found[name] for name in required):
-                return _rows(path, header, found, records)
+        if heading := _heading(records, columns, required):
+            return _rows(path, *heading, records)
     wanted = " and ".join(f"one named {' or '.join(columns[name][:4])}" for name in required)
     raise ValueError(
         f"{path} needs a row of headings with {wanted}. Save the sheet as CSV, and rename its "
         f"columns. It starts: {text.strip()[:60]!r}"
     )
+
+
+def _heading(
+    records: Iterator[tuple[int, list[str]]],
+    columns: Mapping[str, Sequence[str]],
+    required: Sequence[str],
+) -> tuple[list[str], dict[str, list[int]]] | None:
+    with contextlib.suppress(ValueError):  # quotes make no sense under the wrong separator
+        for _, header in itertools.islice(records, HEADER_ROWS):
+            found = {name: _places(header, headings) for name, headings in columns.items()}
+            if all(found[name] for name in required):
+                return header, found
+    return None
 
 
 def _places(header: Sequence[str], headings: Sequence[str]) -> list[int]:
@@ -87,12 +102,19 @@ def _rows(
             raise ValueError(
                 f"{path}: {rivals} could both be the {name} column. Name just one {name!r}."
             )
-    rows = []
+        for heading in () if places else header:
+            if name in plain(heading):
+                warnings.warn(
+                    f"{path}: the column {heading!r} is not used. If it is the {name}, name it "
+                    f"{name!r}.",
+                    stacklevel=2,
+                )
+    rows, width = [], max(place for place, heading in enumerate(header) if heading) + 1
     for number, record in records:
         if any(record) and record != header:
             padded = record + [""] * len(header)
             cells = {name: padded[places[0]] for name, places in found.items() if places}
-            rows.append(Row(number, cells, list(filter(None, record[len(header) :]))))
+            rows.append(Row(number, cells, list(filter(None, record[width:]))))
     return rows
 
 

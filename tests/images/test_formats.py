@@ -192,3 +192,17 @@ def test_files_that_are_not_one_flat_image(rng, tmp_path, monkeypatch):
     np.save(path, np.array([[{}]]))
     with pytest.raises(ValueError, match="Python objects"):
         js.open_image(path)
+
+
+def test_the_scan_is_found_behind_its_overview(rng, tmp_path):
+    want = values(rng, 1, "uint8")
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as writer:
+        writer.write(want[0, :9, :9], metadata={"PhysicalSizeX": 9, "PhysicalSizeY": 9})
+        writer.write(want[0], metadata={"PhysicalSizeX": 2, "PhysicalSizeY": 2})
+    assert_reads(tmp_path / "a.ome.tif", want, mpp=2)
+
+
+def test_a_tile_that_was_never_scanned_is_white(tmp_path):
+    tiles = iter([np.zeros((16, 16, 3), np.uint8), None])
+    tifffile.imwrite(tmp_path / "a.tif", tiles, shape=(16, 32, 3), dtype="uint8", tile=(16, 16))
+    assert js.open_image(tmp_path / "a.tif").read(0, 15, 1, 2)[0, 0].tolist() == [0, 255]

@@ -42,7 +42,7 @@ def content(labels):
         (CLEAN.replace("\n", "\r").replace(",", " , "), "utf-8"),
         ("sep=;\n" + CLEAN.replace(",", ";"), "utf-8"),
         ("Study 7, final,\n,,\n" + CLEAN.replace("\n", ",,\n,,\n"), "utf-8"),
-        (CLEAN.replace("file,label,patient", '"File Name","Class","Patient ID"'), "utf-8"),
+        (CLEAN.replace("file,label,patient", '"File Name","Class","Patient No."'), "utf-8"),
         (CLEAN.replace("c.png,tumour,p1", "c.png,Tumour,P1").replace("/", "\\"), "utf-8"),
         (CLEAN.replace("é", "e\u0301"), "utf-8"),
     ],
@@ -58,6 +58,7 @@ def test_as_spreadsheets_save_it(text, encoding, table):
     ("task", "cells", "classes", "targets"),
     [
         (None, ["10", "2", "2.0"], ("2", "10"), [(0, 1), (1, 0), (1, 0)]),
+        (None, ["+", "-", "+"], ("+", "-"), [(1, 0), (0, 1), (1, 0)]),
         ("multilabel", ["b|A", "none", '"a, b"'], ("A", "b"), [(1, 1), (0, 0), (1, 1)]),
         ("regression", ['"1,5"', "-2", "1e3"], (), [(1.5,), (-2,), (1000,)]),
     ],
@@ -78,6 +79,8 @@ def test_tasks(task, cells, classes, targets, table):
         ("file,label\n0,a\n1,A\n", None, "nothing to learn"),
         ("a.png,x\n", None, "needs a row of headings"),
         ("slide,image,label\n0,0,a\n", None, "'slide' and 'image' could both"),
+        ('file,label,note\n0,a,"see\n1,b,\n', None, "Is a quote left open"),
+        ("file,label,\n0,a, ductal\n1,b,\n", None, "row 2: has more cells"),
         ("file,label\n", None, "lists no slides"),
     ],
 )
@@ -150,3 +153,8 @@ def test_a_given_split_is_kept_and_test_slides_stay_out_of_folds(table):
 def test_names_stay_text_in_a_spreadsheet():
     line = csv_line(["=1+1", "@a", "-1", -0.5, 'a,"b"'])
     assert next(csv.reader(io.StringIO(line))) == ["'=1+1", "'@a", "-1", "-0.5", 'a,"b"']
+
+
+def test_a_column_that_may_be_the_patient_is_not_passed_over_in_silence(table):
+    with pytest.warns(UserWarning, match="'Patient code' is not used"):
+        js.train.read_labels(table(CLEAN.replace("patient", "Patient code")))

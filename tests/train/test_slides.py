@@ -215,6 +215,13 @@ def test_resuming_needs_the_same_table_and_a_known_format(study, trained, tmp_pa
     assert re.search("other slides, labels or splits.*\n.*in format 2", capsys.readouterr().err)
 
 
+def test_a_run_that_lost_its_last_checkpoint_keeps_its_best(study, trained, tmp_path, capsys):
+    for name in ("run.json", "best.safetensors"):
+        (tmp_path / name).symlink_to(trained / name)
+    assert run("train", study / "labels.csv", "--out", tmp_path, "--resume") == 1
+    assert "cannot resume without its last.safetensors" in capsys.readouterr().err
+
+
 def test_a_loss_that_is_not_finite_spoils_no_checkpoint(study, tmp_path, capsys):
     flags = "--mpp", 1, "--head", "max", "--warmup", 0, "--lr", 1e30, "--checkpoint-every", 1000
     assert run("train", study / "labels.csv", "--out", tmp_path, *flags) == 1
