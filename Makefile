@@ -23,7 +23,7 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in depthwise weight_grad max_pool streaming slides; do \
+	for name in depthwise weight_grad max_pool streaming slides per_sample; do \
 		$(BIN)/python benchmarks/$$name.py --write || exit; \
 	done
 

@@ -6,10 +6,9 @@ cheap as an ordinary image leaves each item a few pixels. Fashion-MNIST is by Za
 """
 
 import argparse
-import gzip
 import time
-from pathlib import Path
 
+import fashion
 import numpy as np
 
 import jt_stream as js
@@ -21,17 +20,7 @@ from jittor import nn
 SIDE, ITEM, ITEMS, CLASSES = 1024, 28, 16, 10
 
 
-def load(folder, part):
-    """The items of each class."""
-
-    def read(name, header):
-        return np.frombuffer(
-            gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes()),
-            np.uint8,
-            offset=header,
-        )
-
-    images, labels = read("images-idx3", 16).reshape(-1, ITEM, ITEM), read("labels-idx1", 8)
+def by_class(images, labels):
     return [images[labels == label] for label in range(CLASSES)]
 
 
@@ -76,19 +65,10 @@ def accuracy_after_training(train, test, shrink, steps, held_out):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data",
-        type=Path,
-        default=Path("/usr/share/datasets/fashion-mnist"),
-        help="the folder of the four .gz files; by default that of Debian's dataset-fashion-mnist",
-    )
     parser.add_argument("--steps", type=int, default=600, help="of 5 canvases each (600)")
     parser.add_argument("--held-out", type=int, default=500, help="canvases of test items (500)")
-    options = parser.parse_args()
-    try:
-        train, test = load(options.data, "train"), load(options.data, "t10k")
-    except OSError as error:
-        parser.error(f"{error}. Install dataset-fashion-mnist, or pass --data.")
+    options, *parts = fashion.parse_and_load(parser)
+    train, test = (by_class(*part) for part in parts)
     for shrink in (8, 4, 1):
         start = time.perf_counter()
         accuracy = accuracy_after_training(train, test, shrink, options.steps, options.held_out)

@@ -14,6 +14,7 @@ from .runtime import environment as _environment
 if TYPE_CHECKING:
     from . import models, nn, ops, train
     from .analysis.check import check
+    from .analysis.per_sample import clipped_grads, per_sample_grads, per_sample_norms
     from .analysis.saliency import saliency
     from .images import open_image
     from .ops.accelerate import accelerate
@@ -30,11 +31,14 @@ __all__ = [
     "UnstreamableError",
     "accelerate",
     "check",
+    "clipped_grads",
     "freeze_norm_stats",
     "models",
     "nn",
     "open_image",
     "ops",
+    "per_sample_grads",
+    "per_sample_norms",
     "register_layer",
     "saliency",
     "train",
@@ -48,6 +52,9 @@ _HOMES = {
     "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
     "open_image": ".images",
+    **dict.fromkeys(
+        ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".analysis.per_sample"
+    ),
     "saliency": ".analysis.saliency",
     "register_layer": ".stream.rules.custom",
 }

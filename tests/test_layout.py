@@ -50,6 +50,9 @@ def test_public_names():
         "open_image",
         "register_layer",
         "saliency",
+        "clipped_grads",
+        "per_sample_grads",
+        "per_sample_norms",
     }
     assert {name for name in js.__all__ if callable(getattr(js, name))} == names
     assert set(js.nn.__all__) == {"AttentionPool", "DepthwiseConv2d", "MaxPool2d"}

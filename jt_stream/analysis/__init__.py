@@ -1,1 +1,1 @@
-"""Looking into a model: whether it streams exactly, and where in an image it looks."""
+"""Looking into a model: whether it streams exactly, saliency, and per-sample gradients."""

@@ -47,8 +47,18 @@ class Filters:
             dense.convolve(dy, filters, self._groups, window, True, sink)
 
 
+def sum_dtype(x: View, dy: View, groups: int) -> str:
+    """The narrowest dtype in which `filter_grad` can give a sum that nothing is added to.
+
+    Per-sample gradients are many short sums, and writing them is most of the work.
+    """
+    dense = not on_gpu() and not _is_depthwise(x.channels // groups, dy.channels // groups)
+    short = x.var.shape[0] * dy.height * dy.width <= 2**14
+    return "float32" if dense and short and x.dtype == "float32" else "float64"
+
+
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
-    """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
+    """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
     outs, ins = dw.shape[0], dw.shape[1]
     family = depthwise if _is_depthwise(ins, outs * ins // x.channels) else weight_grad
     family.filter_grad(x, dy, window, dw, db, add)

@@ -61,7 +61,7 @@ def convert(x: View, sink: Sink, gain: float = 1.0) -> None:
 
 def narrow(sums: jt.Var, dtype: str, gain: float = 1.0) -> jt.Var:
     """Float64 sums times `gain`, rounded to the nearest `dtype`. Jittor's bfloat16 truncates."""
-    if dtype == "float64" and gain == 1:
+    if dtype == str(sums.dtype) and gain == 1:
         return sums
     out = jt.empty(sums.shape, dtype)
     source = (cuda if on_gpu() else cpu).NARROW

@@ -30,6 +30,25 @@ def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var,
     return dw, db
 
 
+def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
+    """As `filter_grad`, with the batch axis kept: to the kernels, each sample is more groups.
+
+    Short sums may come in float32.
+    """
+    batch, outs = dy.var.shape[:2]
+    shape = [outs, x.channels // groups, *window.kernel]
+    if batch * dy.height * dy.width == 0:
+        return jt.zeros([batch, *shape], "float64"), jt.zeros([batch, outs], "float64")
+    x, dy = (
+        v._replace(var=v.var.reshape([1, -1, *list(v.var.shape)[2:]]), channels=batch * v.channels)
+        for v in (x, dy)
+    )
+    dtype = convolution.sum_dtype(x, dy, batch * groups)
+    dw, db = jt.empty([batch * outs, *shape[1:]], dtype), jt.empty([batch * outs], dtype)
+    convolution.filter_grad(x, dy, window, dw, db, add=False)
+    return dw.reshape([batch, *shape]), db.reshape([batch, outs])
+
+
 class _Convolution(FirstOrder):
     def __init__(self, groups: int, geometry: Geometry) -> None:
         self.groups, (self.window, self.size) = groups, geometry

@@ -1,4 +1,4 @@
-"""The weight gradient of a convolution, for a rectangle of its output."""
+"""The weight gradient of a convolution: of the batch or of each sample, and of a part of it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import jittor as jt
 
 from ..kernels.copy import narrow
-from ..kernels.operands import View
+from ..kernels.operands import View, Window
 from .arguments import Padding, Size, check_var, geometry, integers
-from .convolution import filter_grad
+from .convolution import filter_grad, per_sample_filter_grad
 from .function import cast
+
+AXES = {3: "L", 4: "H, W", 5: "D, H, W"}
 
 
 def conv_weight_grad(
@@ -23,18 +25,21 @@ def conv_weight_grad(
     groups: int = 1,
     region: Sequence[int] | None = None,
     into: jt.Var | None = None,
+    per_sample: bool = False,
 ) -> jt.Var:
-    """The gradient (O, C / groups, KH, KW) of a convolution's weight.
+    """The gradient (O, C / groups, *kernel) of a convolution's weight, or N of them `per_sample`.
 
-    `x` (N, C, H, W) is the convolution's input and `grad_output` (N, O, OH, OW) the gradient of
-    its whole output. `region`, as (top, left, height, width), limits the sum to that rectangle of
-    the output. The result has the dtype of `x` and is not differentiable.
+    `x` (N, C, ...) is the input of a convolution over one, two or three axes, and `grad_output`
+    (N, O, ...) the gradient of its whole output. With two axes, `region`, as (top, left, height,
+    width), limits the sum to that rectangle of the output. The result has the dtype of `x` and is
+    not differentiable.
 
-    With `into`, a Var of the weight's shape, the gradient is added to it at once and `into` is
+    With `into`, a Var of the result's shape, the gradient is added to it at once and `into` is
     returned. It is float64 from then on, which keeps a sum over any number of tiles accurate.
     """
-    check_var("x", x, "N, C, H, W")
-    check_var("grad_output", grad_output, "N, O, OH, OW")
+    axes = AXES.get(getattr(x, "ndim", 4), AXES[4])
+    check_var("x", x, f"N, C, {axes}")
+    check_var("grad_output", grad_output, "N, O, O" + axes.replace(" ", " O"))
     if str(grad_output.dtype) != str(x.dtype):
         raise TypeError(f"grad_output is {grad_output.dtype} but x is {x.dtype}; cast one of them")
     (groups,) = integers("groups", groups, (1,), least=1)
@@ -43,37 +48,127 @@ def conv_weight_grad(
         raise ValueError(
             f"groups={groups} must divide the channels of x ({channels}) and grad_output ({outs})"
         )
-    window, size = geometry(x, kernel_size, stride, padding, dilation)
-    expected = (x.shape[0], outs, *size)
+    if region is not None and x.ndim != 4:
+        raise ValueError("region is for convolutions over two axes. Zero the rest of grad_output.")
+    settings = kernel_size, stride, padding, dilation
+    with jt.no_grad():
+        if x.ndim == 5:
+            dw = _of_volumes(x, grad_output, *settings, groups, per_sample)
+        elif x.ndim == 3:
+            dw = _of_lines(x, grad_output, *settings, groups, per_sample)
+        else:
+            window, size = geometry(x, *settings)
+            _require_shape(grad_output, x, size)
+            dw = _of_planes(x, grad_output, window, _rectangle(region, size), groups, per_sample)
+        if into is None:
+            return narrow(dw, str(x.dtype))
+        check_var("into", into, "N, " * per_sample + "O, C / groups, K" + axes.replace(" ", " K"))
+        if tuple(into.shape) != tuple(dw.shape):
+            raise ValueError(
+                f"into must have the weight's shape{', per sample' * per_sample}, "
+                f"{tuple(dw.shape)}, not {tuple(into.shape)}"
+            )
+        # Run now, or a loop over tiles would keep every tile alive until the sum is read.
+        return into.assign(cast(into, "float64") + cast(dw, "float64")).sync(False, False)
+
+
+def _require_shape(grad_output: jt.Var, x: jt.Var, size: Sequence[int]) -> None:
+    expected = (x.shape[0], grad_output.shape[1], *size)
     if tuple(grad_output.shape) != expected:
         raise ValueError(
             f"grad_output must have the shape of this convolution's whole output, {expected}, not "
-            f"{tuple(grad_output.shape)}; choose a part of it with region="
+            f"{tuple(grad_output.shape)}" + "; choose a part of it with region=" * (x.ndim == 4)
         )
-    top, left, height, width = _rectangle(region, size)
-    if into is not None:
-        check_var("into", into, "O, C / groups, KH, KW")
-        shape = (outs, channels // groups, *window.kernel)
-        if tuple(into.shape) != shape:
-            raise ValueError(f"into must have the weight's shape, {shape}, not {tuple(into.shape)}")
 
+
+def _of_planes(
+    x: jt.Var, dy: jt.Var, window: Window, region: Sequence[int], groups: int, per_sample: bool
+) -> jt.Var:
+    top, left, height, width = region
     pad = window.pad[0] - top * window.stride[0], window.pad[1] - left * window.stride[1]
     # Cut x where the last window ends, so that nothing beyond the region is read at all.
     rows, columns = (
         min(x.shape[2 + a], max(0, (count - 1) * window.stride[a] + window.extent(a) - pad[a]))
         for a, count in enumerate((height, width))
     )
-    with jt.no_grad():
-        dw, _ = filter_grad(
-            View.of(x).crop(0, 0, rows, columns),
-            View.of(grad_output).crop(top, left, height, width),
-            window._replace(pad=pad),
-            groups,
-        )
-        if into is None:
-            return narrow(dw, str(x.dtype))
-        # Run now, or a loop over tiles would keep every tile alive until the sum is read.
-        return into.assign(cast(into, "float64") + dw).sync(False, False)
+    return (per_sample_filter_grad if per_sample else filter_grad)(
+        View.of(x).crop(0, 0, rows, columns),
+        View.of(dy).crop(top, left, height, width),
+        window._replace(pad=pad),
+        groups,
+    )[0]
+
+
+def _per_axis(name: str, value: Size, count: int) -> tuple[int, ...]:
+    values = integers(name, value, tuple({1, count}), least=1)
+    return tuple(values) * (count // len(values))
+
+
+def _of_lines(
+    x: jt.Var,
+    dy: jt.Var,
+    kernel: Size,
+    stride: Size,
+    padding: Padding,
+    dilation: Size,
+    groups: int,
+    per_sample: bool,
+) -> jt.Var:
+    if not isinstance(padding, str):
+        ends = integers("padding", padding, (1, 2), least=0)
+        padding = (ends[0], ends[-1], 0, 0)
+    named = {"kernel_size": kernel, "stride": stride, "dilation": dilation}
+    kernel, stride, dilation = ((1, *_per_axis(name, value, 1)) for name, value in named.items())
+    window, size = geometry(x.unsqueeze(2), kernel, stride, padding, dilation)
+    _require_shape(dy, x, size[1:])
+    return _of_planes(
+        x.unsqueeze(2), dy.unsqueeze(2), window, (0, 0, *size), groups, per_sample
+    ).squeeze(-2)
+
+
+def _of_volumes(
+    x: jt.Var,
+    dy: jt.Var,
+    kernel: Size,
+    stride: Size,
+    padding: Padding,
+    dilation: Size,
+    groups: int,
+    per_sample: bool,
+) -> jt.Var:
+    """Each tap in depth is a gradient over planes, summed over the slices that it pairs up."""
+    named = {"kernel_size": kernel, "stride": stride, "dilation": dilation}
+    (taps, *flat), (step, *strides), (gap, *gaps) = (_per_axis(k, v, 3) for k, v in named.items())
+    in_depth = padding
+    if not isinstance(padding, str):
+        ends = integers("padding", padding, (1, 3, 6), least=0)
+        if len(ends) < 6:  # from depth, rows, columns to left, right, top, bottom, front, back
+            ends = tuple(end for end in ends[::-1] for _ in range(6 // len(ends)))
+        padding, in_depth = tuple(ends[:4]), (0, 0, *ends[4:])
+    batch, channels, depth, height, width = x.shape
+    along, (count, _) = geometry(
+        jt.empty([1, 1, depth, 1]), (taps, 1), (step, 1), in_depth, (gap, 1)
+    )
+    window, size = geometry(jt.empty([1, 1, height, width]), flat, strides, padding, gaps)
+    _require_shape(dy, x, (count, *size))
+    slices, upstream, parts = x.transpose(2, 0, 1, 3, 4), dy.transpose(2, 0, 1, 3, 4), []
+    together = batch if per_sample else 1
+    for tap in range(taps):
+        shift = tap * gap - along.pad[0]
+        first, stop = max(-(shift // step), 0), min((depth - 1 - shift) // step + 1, count)
+        shape = [dy.shape[1] * together, channels // groups, *flat]
+        if first < stop and batch:
+            seen = slices[first * step + shift : (stop - 1) * step + shift + 1 : step]
+            source, target = (
+                View.of(v.reshape([-1, v.shape[2] * together, v.shape[3], v.shape[4]]))
+                for v in (seen, upstream[first:stop])
+            )
+            part = filter_grad(source, target, window, groups * together)[0]
+        else:
+            part = jt.zeros(shape, "float64")
+        parts.append(part.unsqueeze(2))
+    dw = jt.concat(parts, 2)
+    return dw.reshape([batch, dy.shape[1], *list(dw.shape)[1:]]) if per_sample else dw
 
 
 def _rectangle(region: Sequence[int] | None, size: tuple[int, int]) -> tuple[int, ...]:

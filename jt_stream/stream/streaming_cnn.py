@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..ops.arguments import integers
 from ..ops.function import cast, substituted, trainable
+from ..ops.optimiser import accumulate
 from .errors import UnstreamableError
 from .module import Stream
 from .rules.pixels import chance_layers
@@ -162,7 +163,7 @@ class StreamingCNN:
             grads = jt.grad((output * upstream).sum(), [*named.values(), *handles], False)
             grads = [g.stop_grad() for g in grads[: len(named)]]
             if optimizer is not None:
-                _accumulate(optimizer, dict(zip(map(id, named.values()), grads, strict=True)))
+                accumulate(optimizer, dict(zip(map(id, named.values()), grads, strict=True)))
         return dict(zip(named, grads, strict=True))
 
     def enable(self) -> None:
@@ -194,15 +195,3 @@ class _InDtypeOf(jt.Module):
 
     def execute(self, x: jt.Var) -> jt.Var:
         return x
-
-
-def _accumulate(optimizer: Any, grads: Mapping[int, jt.Var]) -> None:
-    """Add gradients, keyed by the id of their parameter, through the optimiser's own `backward`."""
-    held = [p for group in optimizer.param_groups for p in group["params"] if trainable(p)]
-    if not any(id(p) in grads for p in held):
-        raise ValueError("the optimizer holds none of the streamed module's trainable parameters")
-    # Every `backward` counts as a step for Adam's bias correction; this one continues the last.
-    continues, steps = not optimizer._Optimizer__zero_grad, optimizer.n_step
-    optimizer.backward(sum((p * grads.get(id(p), jt.zeros_like(p))).sum() for p in held))
-    if continues:
-        optimizer.n_step = steps

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
-import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jittor as jt
 
 from . import rules  # noqa: F401  (importing them registers them)
 from .errors import UnstreamableError
+from .patching import PATCHING, patched, sites
 from .symbol import EFFECTS, REFUSALS, RULES, UNKNOWN_MEND, Refusal, Value, is_symbol, leaves
 
-_PATCHING = threading.RLock()
 _PLAIN = (jt.Var, str, int, float, type(None))
 
 
@@ -35,7 +31,7 @@ def trace(module: jt.Module, run: Callable[[], Any], loss: Any = None) -> Trace:
     effects: list[Value] = []
     tokens = REFUSALS.set(refusals), EFFECTS.set(effects)
     try:
-        with _PATCHING, _rules_installed(module, loss):
+        with PATCHING, patched(sites(module, RULES.keys(), loss), RULES):
             result = run()
         if refusals:  # the module caught it, and may have gone another way than on a real image
             raise refusals[0]
@@ -104,40 +100,3 @@ def _culprit(module: jt.Module, error: Exception) -> str:
         if path and not path.rpartition(".")[2].startswith("_"):
             name = f"layer '{path}' ({type(layer).__name__})"
     return name
-
-
-def _owners(module: jt.Module, loss: Any) -> Iterator[Any]:
-    """Every class, Python module and layer through which the module might reach a function."""
-    loss = loss.func if isinstance(loss, functools.partial) else loss
-    layers = module.modules() + (loss.modules() if isinstance(loss, jt.Module) else [])
-    classes = {cls for layer in layers for cls in type(layer).__mro__} | {jt.Var, jt.Function}
-    classes |= {value for value in vars(jt.nn).values() if isinstance(value, type)}
-    homes = {cls.__module__ for cls in classes} | {getattr(loss, "__module__", "")}
-    for layer in layers:
-        homes |= {getattr(v, "__module__", "") for v in _members(layer).values() if callable(v)}
-    for name, python_module in list(sys.modules.items()):
-        if name in homes or name.partition(".")[0] in ("jittor", "jt_stream"):
-            yield python_module
-    yield from (jt.ops, jt.core, *classes, *layers)
-
-
-def _members(owner: Any) -> dict[str, Any]:
-    return owner.layers if isinstance(owner, jt.nn.Sequential) else getattr(owner, "__dict__", {})
-
-
-@contextlib.contextmanager
-def _rules_installed(module: jt.Module, loss: Any) -> Iterator[None]:
-    """Put each rule in the place of its function, under whatever name it is held."""
-    with contextlib.ExitStack() as undo:
-        for owner in _owners(module, loss):
-            members = _members(owner)
-            put = (
-                functools.partial(setattr, owner)
-                if isinstance(owner, type)
-                else members.__setitem__
-            )
-            for name, function in list(members.items()):
-                if id(function) in RULES:
-                    undo.callback(put, name, function)
-                    put(name, RULES[id(function)])
-        yield

@@ -1,12 +1,22 @@
 import jittor as jt
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jt_stream as js
 from tests import reference
-from tests.compare import TOLERANCE, assert_close, assert_equal, small_integers, to_array, to_var
+from tests.compare import (
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    integers_from,
+    small_integers,
+    to_array,
+    to_var,
+)
 from tests.shapes import DENSE_CHANNELS, cases
 
 
@@ -96,3 +106,57 @@ def test_bad_arguments_are_named(change, message):
     arguments |= {name: value() if callable(value) else value for name, value in change.items()}
     with pytest.raises((ValueError, TypeError), match=message):
         js.ops.conv_weight_grad(**arguments)
+
+
+@given(cases(kernels=(1, 2, 3, 5)), DENSE_CHANNELS)
+def test_per_sample(case, channels):
+    groups, ins, outs = channels
+    draw, weight = integers_from(case), np.zeros((groups * outs, ins, *case.kernel))
+    x, settings = (
+        draw(case.batch, groups * ins, *case.size),
+        (case.stride, case.sides, case.dilation, groups),
+    )
+    upstream = draw(*reference.conv(x, weight, None, *settings)[0].shape)
+    want = [
+        reference.conv(x[[n]], weight, None, *settings)[1](upstream[[n]])[1] for n in range(len(x))
+    ]
+    inputs = to_var(x, "float32"), to_var(upstream, "float32")
+    got = js.ops.conv_weight_grad(
+        *inputs, case.kernel, case.stride, case.padding, case.dilation, groups, per_sample=True
+    )
+    assert_equal(got, np.array(want).reshape(len(x), *weight.shape))
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride", "padding", "pads", "dilation", "groups"),
+    [
+        ((11,), 4, 1, "same", (1, 2), 1, 2),
+        ((11,), 3, 2, (0, 3), (0, 3), 2, 4),
+        ((5, 6, 7), (2, 3, 2), 1, "same", (0, 1, 1, 1, 0, 1), 1, 2),
+        ((7, 4, 5), 3, (2, 1, 2), (3, 1, 0), (0, 0, 1, 1, 3, 3), (2, 1, 1), 1),
+        ((2, 4, 5), (5, 1, 2), 2, (0, 1, 0, 0, 4, 0), (0, 1, 0, 0, 4, 0), 1, 4),
+    ],
+)
+def test_lines_and_volumes_against_pytorch(
+    size, kernel, stride, padding, pads, dilation, groups, rng
+):
+    x = torch.tensor(small_integers(rng, 3, 4, *size))
+    weight = torch.zeros(
+        (8, 4 // groups, *np.broadcast_to(kernel, len(size))), dtype=x.dtype, requires_grad=True
+    )
+    y = getattr(F, f"conv{len(size)}d")(F.pad(x, pads), weight, None, stride, 0, dilation, groups)
+    upstream = small_integers(rng, *y.shape)
+    want = np.array(
+        [torch.autograd.grad(y[n], weight, torch.tensor(upstream[n]), True)[0] for n in range(3)]
+    )
+    arguments = (
+        to_var(x.numpy(), "float64"),
+        to_var(upstream, "float64"),
+        kernel,
+        stride,
+        padding,
+        dilation,
+        groups,
+    )
+    assert_equal(js.ops.conv_weight_grad(*arguments, per_sample=True), want)
+    assert_equal(js.ops.conv_weight_grad(*arguments), want.sum(0))

@@ -10,7 +10,6 @@ constexpr I PIXELS = 3072 / sizeof(T);  // per range: KR patch rows stay in L1
 constexpr I ROWS = 96;  // of dw per task: that much of dy stays in L2
 constexpr I COLUMNS = 1152;             // of dw per task
 typedef T Quad __attribute__((vector_size(4 * sizeof(T))));
-typedef double Doubles __attribute__((vector_size(32)));
 
 // The sums of the lanes of four vectors.
 INLINE Quad lane_sums(const Vec (&v)[4]) {
@@ -27,8 +26,10 @@ INLINE Quad lane_sums(const Vec (&v)[4]) {
 }
 
 // dw[m][k] (+)= dot(a[m], b[k]) for m < R and k < columns; rows of a and b are `pitch` apart.
-template <int R> INLINE void dot_tile(double* dw, I dw_pitch, I columns, bool add, const T* a,
-                                      const T* b, I pitch, I count) {
+template <int R, class Sum>
+INLINE void dot_tile(Sum* dw, I dw_pitch, I columns, bool add, const T* a, const T* b, I pitch,
+                     I count) {
+    typedef Sum Sums __attribute__((vector_size(4 * sizeof(Sum))));
     Vec sums[R][KR] = {};
     UNROLL for (int m = 0; m < R; m++) __builtin_prefetch(dw + m * dw_pitch + columns - 1, 1);
     for (const T* end = a + count; a != end; a += L, b += L) {
@@ -40,9 +41,11 @@ template <int R> INLINE void dot_tile(double* dw, I dw_pitch, I columns, bool ad
         }
     }
     UNROLL for (int m = 0; m < R; m++, dw += dw_pitch) {
-        Doubles totals = __builtin_convertvector(lane_sums(sums[m]), Doubles);
+        const Quad quad = lane_sums(sums[m]);
+        Sums totals = {quad[0], quad[1], quad[2], quad[3]};
         if (columns == KR) {
-            if (add) totals += read<Doubles>(dw);
+            Sums before = {};
+            if (add) memcpy(&before, dw, sizeof before), totals += before;
             memcpy(dw, &totals, sizeof totals);
         } else {
             UNROLL for (int k = 0; k < KR - 1; k++)
@@ -62,9 +65,9 @@ double row_sum(const T* row, I count) {
 }
 
 // A thread owns a rectangle of dw and a share of the pixels at a time. Ranges and shares depend on
-// the shape alone and are added in order, in double precision, so the thread count cannot change
+// the shape alone and are added in order, in the type of dw, so the thread count cannot change
 // a bit. Large filters have rectangles enough for all threads, and so a single share.
-void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* db) {
+template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, Sum* dw, Sum* db) {
     const I M = dy.C / groups, depth = x.C / groups, taps = k.kh * k.kw, K = depth * taps;
     // The room goes to longer ranges where arithmetic rules, and otherwise to more rows. On 2 Zen 4
     // cores, long against short: 3 x 3 on 256 channels, 92% against 84% of peak; 1 x 1 to 64, 47%
@@ -80,7 +83,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
     const I rectangles = groups * bands * strips, size = dy.C * (K + 1);
     const I shares =
         least(ceil_div(ranges, 2), most(1, least(ceil_div(64, rectangles), (1 << 20) / size)));
-    Scratch<double> partial((shares - 1) * size);  // the first share goes straight into dw and db
+    Scratch<Sum> partial((shares - 1) * size);  // the first share goes straight into dw and db
     #pragma omp parallel
     {
         const AtWork at_work;
@@ -94,8 +97,8 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
         for (I strip = 0; strip < strips; strip++) for (I share = 0; share < shares; share++) {
             const I top = g * M + band * rows, height = least(rows, M - band * rows);
             const I left = strip * columns, right = least(K, left + columns);
-            double* weights = (share ? partial + (share - 1) * size : dw) + top * K;
-            double* biases = (share ? partial + (share - 1) * size + dy.C * K : db) + top;
+            Sum* weights = (share ? partial + (share - 1) * size : dw) + top * K;
+            Sum* biases = (share ? partial + (share - 1) * size + dy.C * K : db) + top;
             bool started = add && !share;
             if (!started && strip == 0) std::fill(biases, biases + height, 0.0);
             for (I range = ranges * share / shares; range < ranges * (share + 1) / shares;
@@ -150,7 +153,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
             #pragma omp for schedule(static)
             for (I o = 0; o < dy.C; o++)
                 for (I share = 1; share < shares; share++) {
-                    const double* part = partial + (share - 1) * size;
+                    const Sum* part = partial + (share - 1) * size;
                     #pragma omp simd
                     for (I j = 0; j < K; j++) dw[o * K + j] += part[o * K + j];
                     db[o] += part[dy.C * K + o];

@@ -1,0 +1,1 @@
+"""How one pass gives a gradient for each sample."""

@@ -1,0 +1,179 @@
+"""Runs an unmodified model once, so that any number of backward passes can fill a ledger."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+
+from ...images import Image
+from ...ops.function import Grads, derived, from_numpy, substituted, trainable
+from ...stream.module import Stream
+from ...stream.patching import PATCHING, patched, sites
+from ...stream.symbol import leaves, substitute
+from . import elementwise, layers  # noqa: F401  (importing them registers the rules)
+from .ledger import Ledger
+from .tracked import RULES, NoRule, Tracked, is_tracked
+
+MEND = "Freeze it with stop_grad(), or use it in a way that docs/per-sample.md lists."
+
+
+class _Outlet(jt.Function):
+    """Gives these values, and hands the index and gradient of each to `receive`."""
+
+    def __init__(self, values: Sequence[jt.Var], receive: Callable[[int, jt.Var], None]) -> None:
+        self._values, self._receive = values, receive
+
+    def __call__(self, root: jt.Var) -> Any:
+        return super().__call__(root.clone())  # Jittor lets our None wipe the root's gradient
+
+    def execute(self, _: jt.Var) -> list[jt.Var]:
+        values, self._values = self._values, ()
+        return list(values)
+
+    def grad(self, *upstream: jt.Var | None) -> None:
+        for index, grad in enumerate(upstream):
+            if grad is not None:
+                self._receive(index, grad)
+
+
+class _Seed(jt.Function):
+    """A stand-in loss, whose gradient by each of its arguments is given."""
+
+    def __init__(self, grads: Grads) -> None:
+        self._grads = grads
+
+    def execute(self, *_: jt.Var) -> jt.Var:
+        return jt.zeros(1)
+
+    def grad(self, _: jt.Var) -> Grads:
+        return self._grads
+
+
+class Book:
+    """What the graph's Functions share. It holds no Var made by them, so they can be freed."""
+
+    def __init__(self) -> None:
+        #: Every use of a parameter takes this in, so its gradient draws Jittor through them all.
+        self.root = from_numpy(np.zeros((1, 1)), "float32")
+        self.uses: Counter[str] = Counter()
+        self.strays: set[str] = set()
+        self.ledger: Any = None
+
+    def use(self, name: str) -> jt.Var:
+        self.uses[name] += 1
+        return self.root
+
+    def copies(self, name: str, value: jt.Var, count: int) -> jt.Var:
+        outlet = _Outlet(
+            [value.broadcast([count, *value.shape])], lambda _, g: self.ledger.add(name, g)
+        )
+        return outlet(self.use(name))[0]
+
+
+class Forward:
+    def __init__(self, model: jt.Module, inputs: Sequence[Any], count: int) -> None:
+        self.count, self._book = count, Book()
+        by_id = {id(p): (name, p) for name, p in reversed(model.named_parameters()) if trainable(p)}
+        self.parameters = dict(reversed(by_id.values()))
+        self._values = {name: p.detach().stop_grad() for name, p in self.parameters.items()}
+        stand_ins = RULES | {id(p): self._tracked(name) for name, p in self.parameters.items()}
+        stand_ins[id(Stream.execute)] = lambda stream, *args, **kw: self._stream(
+            stream, *args, **kw
+        )
+        # A parameter that the model reaches in another way, as through a list, tells on itself.
+        names, strays = list(self._values), self._book.strays
+        alarms = _Outlet(list(self._values.values()), lambda i, _: strays.add(names[i]))(
+            self._book.root
+        )
+        with PATCHING, substituted(list(self.parameters.values()), alarms):
+            self._sites = sites(model, stand_ins.keys())
+            self._sites.append((functools.partial(setattr, Stream), "execute", Stream.execute))
+            self._stand_ins = stand_ins
+            try:
+                with patched(self._sites, stand_ins):
+                    self.output = model(*inputs)
+            except NoRule as error:
+                raise ValueError(f"No per-sample gradient: {error}. {MEND}") from error
+            finally:
+                del self._sites, self._stand_ins
+        self.outputs = [part for part in leaves(self.output) if isinstance(part, jt.Var)]
+        if not self.outputs or any(is_tracked(y) or y.shape[0] != count for y in self.outputs):
+            shapes = ", ".join(str(tuple(y.shape)) for y in self.outputs)
+            raise ValueError(
+                f"the model must return Vars whose first axis is the batch of {count}, not {shapes}"
+            )
+
+    def _tracked(self, name: str) -> Tracked:
+        value = self._values[name]
+        tracked = Tracked(
+            value, functools.partial(self._book.copies, name, value, self.count), [name], self.count
+        )
+        tracked.owner = self._book
+        return tracked
+
+    def _stream(self, stream: Stream, image: Any, **arguments: Any) -> Any:
+        """Each sample is streamed alone, with parameters of its own."""
+        originals = {id(original): original for *_, original in self._sites}
+        swapped = [(put, name, self._stand_ins[id(held)]) for put, name, held in self._sites]
+        with patched(
+            swapped, {id(self._stand_ins[key]): value for key, value in originals.items()}
+        ):
+            own = {id(p) for p in stream.parameters()}
+            names = [name for name, p in self.parameters.items() if id(p) in own]
+            self._book.uses.update(names)
+            results = [
+                self._stream_one(stream, names, row, image, arguments) for row in range(self.count)
+            ]
+        joined = (jt.concat(parts) for parts in zip(*map(leaves, results), strict=True))
+        return substitute(results[0], lambda _: next(joined))
+
+    def _stream_one(
+        self, stream: Stream, names: Sequence[str], row: int, image: Any, arguments: Any
+    ) -> Any:
+        book = self._book
+
+        def sample(part: Any) -> Any:
+            if isinstance(part, Image) or not hasattr(part, "shape"):
+                return part
+            if part.shape[0] != self.count:
+                raise ValueError(
+                    f"a Stream gets {part.shape[0]} samples, and the batch has {self.count}"
+                )
+            return (
+                derived(part[row : row + 1], part)
+                if isinstance(part, jt.Var)
+                else part[row : row + 1]
+            )
+
+        outlet = _Outlet(
+            [self._values[n] for n in names],
+            lambda i, g: book.ledger.add(names[i], g.unsqueeze(0), row),
+        )
+        with substituted([self.parameters[name] for name in names], outlet(book.root)):
+            return stream(sample(image), **substitute(arguments, sample))
+
+    def backward(
+        self,
+        kind: type[Ledger],
+        upstream: Grads,
+        targets: Sequence[jt.Var] = (),
+        keep: bool = False,
+    ) -> tuple[Any, list[jt.Var]]:
+        """A ledger, filled from the outputs' gradients, and the gradients of `targets`."""
+        book = self._book
+        book.ledger = ledger = kind(self._values, book.uses, self.count)
+        # Zeros for the targets, or Jittor would warn of any that the outputs do not reach.
+        seed = _Seed([*upstream, *(jt.zeros_like(var) for var in (book.root, *targets))])
+        grads = jt.grad(seed(*self.outputs, book.root, *targets), [book.root, *targets], keep)
+        book.ledger = None
+        if book.strays:
+            names = ", ".join(map(repr, sorted(book.strays)))
+            raise ValueError(
+                f"No per-sample gradient: the model also holds {names} in a list or closure. {MEND}"
+            )
+        return ledger, grads[1:]
