@@ -13,6 +13,7 @@ TITLES = (
     "network",
     "batch",
     "ours, ms",
+    "with a user's loss, ms",
     "batch gradient, ms",
     "accelerated, ms",
     *(f"{name}, ms" for name in PEERS),
@@ -91,9 +92,7 @@ def row(name, batch, ask):
     model, accelerated = build(jt.nn, name), js.accelerate(build(jt.nn, name))
     x, y = jt.array(pixels).stop_grad(), jt.array(labels)
     want = ask((name, {key: p.numpy() for key, p in model.named_parameters()}, pixels, labels))
-    for _ in range(2):  # the second call takes the loss on the whole batch
-        got = js.per_sample_grads(model, loss, x, y)
-    for key, grad in got.items():
+    for key, grad in js.per_sample_grads(model, loss, x, y).items():
         # The median sample, since rounding may flip a ReLU in one of them.
         errors = np.linalg.norm((grad.numpy() - want[key]).reshape(batch, -1), axis=1)
         if not np.median(errors) < 1e-4 * np.linalg.norm(want[key]) / batch**0.5:
@@ -102,8 +101,12 @@ def row(name, batch, ask):
     def ordinary(network):
         jt.sync(jt.grad(loss(network(x), y), network.parameters(), False))
 
+    def each(loss_fn):
+        jt.sync(list(js.per_sample_grads(model, loss_fn, x, y).values()))
+
     runs = {
-        "ours": lambda: jt.sync(list(js.per_sample_grads(model, loss, x, y).values())),
+        "ours": partial(each, loss),
+        "own loss": partial(each, lambda output, labels: loss(output, labels)),
         "stock": partial(ordinary, model),
         "accelerated": partial(ordinary, accelerated),
     }

@@ -53,12 +53,12 @@ def clipped_grads(
     noise_multiplier: float = 0.0,
     *,
     optimizer: Any = None,
-    seed: int | np.random.Generator | None = None,
+    rng: np.random.Generator | None = None,
 ) -> dict[str, jt.Var]:
     """The sum of the samples' gradients, each scaled down to at most `max_norm`, by name.
 
     Each element gets Gaussian noise of deviation `noise_multiplier * max_norm`, from the system's
-    entropy or from `seed`. The result is also added to the gradients that `optimizer` holds, for
+    entropy or from `rng`. The result is also added to the gradients that `optimizer` holds, for
     its next `step()`. It takes a second backward pass, and holds one layer's gradients at a time.
     """
     if not (0 < max_norm < math.inf and 0 <= noise_multiplier < math.inf):
@@ -66,6 +66,8 @@ def clipped_grads(
             f"max_norm must be positive and noise_multiplier at least 0, not {max_norm} and "
             f"{noise_multiplier}"
         )
+    if not isinstance(rng, np.random.Generator | None):
+        raise TypeError("rng must be one NumPy Generator for all steps; a seed repeats its noise")
     with jt.enable_grad():
         forward, upstream = _start(model, loss_fn, x, y)
         norms = forward.backward(Norms, upstream, keep=True)[0].norms()
@@ -76,7 +78,7 @@ def clipped_grads(
         grads: dict[str, jt.Var] = forward.backward(
             Sums, weighted(upstream, max_norm / np.maximum(norms, max_norm))
         )[0].gradients()
-        rng = np.random.default_rng(seed)
+        rng = rng or np.random.default_rng()
         for name, grad in grads.items() if noise_multiplier else ():
             noise = rng.normal(0, noise_multiplier * max_norm, tuple(grad.shape))
             grads[name] = (grad + from_numpy(noise, str(grad.dtype))).stop_grad()
@@ -94,6 +96,8 @@ def _start(
     if not any(map(trainable, model.parameters())):
         raise ValueError("the model has no trainable parameter. In Jittor, eval() stops them all.")
     inputs = x if type(x) is tuple else (x,)
+    if isinstance(y, list) and not any(hasattr(part, "shape") for part in leaves(y)):
+        y = np.array(y)
     counts = {
         1 if isinstance(p, Image) else p.shape[0]
         for p in leaves((inputs, y))

@@ -25,7 +25,8 @@ def _owners(module: jt.Module, loss: Any) -> Iterator[Any]:
     classes |= {value for value in vars(jt.nn).values() if isinstance(value, type)}
     homes = {cls.__module__ for cls in classes} | {getattr(loss, "__module__", "")}
     for layer in layers:
-        homes |= {getattr(v, "__module__", "") for v in _members(layer).values() if callable(v)}
+        for members in _members(layer):
+            homes |= {getattr(v, "__module__", "") for v in members.values() if callable(v)}
     yield from filter(None, map(sys.modules.get, homes | _library_modules(len(sys.modules))))
     yield from (jt.ops, jt.core, *classes, *layers)
 
@@ -36,21 +37,22 @@ def _library_modules(count: int) -> set[str]:
     return {name for name in list(sys.modules) if name.startswith(("jittor", "jt_stream"))}
 
 
-def _members(owner: Any) -> dict[str, Any]:
+def _members(owner: Any) -> list[dict[str, Any]]:
     if isinstance(owner, jt.nn.Sequential | jt.nn.ParameterList):
-        return owner.layers if isinstance(owner, jt.nn.Sequential) else owner.params
-    return getattr(owner, "__dict__", {})
+        return [vars(owner), owner.layers if isinstance(owner, jt.nn.Sequential) else owner.params]
+    return [getattr(owner, "__dict__", {})]
 
 
 def sites(module: jt.Module, ids: Set[int], loss: Any = None) -> list[Site]:
     """Where the objects with these ids are held."""
     found: list[Site] = []
     for owner in {id(owner): owner for owner in _owners(module, loss)}.values():
-        members = _members(owner)
-        if ids.isdisjoint(map(id, members.values())):
-            continue
-        put = functools.partial(setattr, owner) if isinstance(owner, type) else members.__setitem__
-        found += [(put, name, held) for name, held in list(members.items()) if id(held) in ids]
+        for members in _members(owner):
+            if ids.isdisjoint(map(id, members.values())):
+                continue
+            is_class = isinstance(owner, type)
+            put = functools.partial(setattr, owner) if is_class else members.__setitem__
+            found += [(put, name, held) for name, held in list(members.items()) if id(held) in ids]
     return found
 
 

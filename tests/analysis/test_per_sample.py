@@ -152,10 +152,10 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_sample_has_its_own_loss(name, rng):
     module, x = randomise(nn.Linear(C, 3), rng), rng.normal(size=(N, C))
-    for y in np.array([[1, 1, 1, 1], [1, 1, 0, 2], [2, 0, 1, 2]]):  # the first hides the weights
+    for y in np.array([[1, 1, 1, 1], [0, 1, 0, 1], [2, 0, 1, 2]]):  # the first hides the weights
         want = loop(lambda p, x: F.linear(x, p["weight"], p["bias"]), module, x, y, LOSSES[name][1])
         del want["x"]
-        got = js.per_sample_grads(module, LOSSES[name][0], to_var(x, "float64"), y)
+        got = js.per_sample_grads(module, LOSSES[name][0], to_var(x, "float64"), y.tolist())
         assert_all_close(got, want, JITTOR_CONSTANTS)
 
 
@@ -203,8 +203,8 @@ def test_noise_and_an_optimiser(rng):
     quiet, before = js.clipped_grads(module, summed, x, y, 0.5), module.weight.numpy()
     optimizer = jt.optim.SGD(module.parameters(), 0.25)
     noisy, other = (
-        js.clipped_grads(module, summed, x, y, 0.5, 4, optimizer=o, seed=s)
-        for o, s in ((optimizer, 0), (None, None))
+        js.clipped_grads(module, summed, x, y, 0.5, 4, optimizer=o, rng=s)
+        for o, s in ((optimizer, rng), (None, None))
     )
     optimizer.step()
     noise = noisy["weight"].numpy() - quiet["weight"].numpy()
@@ -224,6 +224,11 @@ REFUSED = {
         lambda: Net(lambda _, x: x - x.sum(0, keepdims=True)),
         r"layer '1' \(Net\) mixes",
     ),
+    "mixing with no gradient": (
+        lambda: Net(lambda _, x: x - x.sum(0, keepdims=True).stop_grad()),
+        r"layer '1' \(Net\) mixes",
+    ),
+    "comparison": (lambda: Net(lambda s, x: x * nn.relu(s.w), w=jt.ones(C)), "'1.w' goes into"),
     "lookup": (
         lambda: Net(lambda s, x: x + s.e(jt.array([0] * N)), e=nn.Embedding(3, C)),
         "'1.e.weight' goes into a lookup",
@@ -247,6 +252,25 @@ def test_refusals(name, rng):
     with pytest.raises(ValueError, match=message):
         js.per_sample_grads(module, summed, x, x)
     assert all(type(p) is jt.Var for p in module.parameters())
+
+
+def test_a_parameter_in_the_loss_is_refused(rng):
+    module, x = randomise(nn.Linear(C, C), rng), to_var(rng.normal(size=(N, C)), "float64")
+    with pytest.raises(ValueError, match="the loss function uses 'bias'"):
+        js.per_sample_grads(module, lambda o, y: summed(o * module.bias, y), x, x)
+
+
+def test_a_scale_that_a_sequential_holds_and_keeps(rng):
+    class Block(nn.Sequential):
+        def execute(self, x):
+            self.kept = self.gamma.exp()
+            return super().execute(x) * self.kept
+
+    module, (x, y) = Block(nn.Identity()), rng.normal(size=(2, N, C))
+    module.gamma = to_var(np.zeros(C), "float64")
+    got = js.per_sample_grads(module, summed, to_var(x, "float64"), to_var(y, "float64"))
+    assert_all_close(got, {"gamma": x * y})
+    assert type(module.kept) is jt.Var
 
 
 def test_norms_on_jittors_own_code_as_on_a_gpu(rng):

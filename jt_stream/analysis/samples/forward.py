@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jittor as jt
@@ -75,6 +76,12 @@ class Book:
         return outlet(self.use(name))[0]
 
 
+def _forget_tracked(model: jt.Module) -> None:
+    """What a layer computed from a parameter and kept becomes a plain value."""
+    for layer in model.modules():
+        vars(layer).update({k: v.value for k, v in vars(layer).items() if is_tracked(v)})
+
+
 class Forward:
     def __init__(self, model: jt.Module, inputs: Sequence[Any], count: int) -> None:
         self.count, self._book = count, Book()
@@ -86,26 +93,43 @@ class Forward:
             stream, *args, **kw
         )
         # A parameter that the model reaches in another way, as through a list, tells on itself.
-        names, strays = list(self._values), self._book.strays
-        alarms = _Outlet(list(self._values.values()), lambda i, _: strays.add(names[i]))(
-            self._book.root
-        )
-        with PATCHING, substituted(list(self.parameters.values()), alarms):
+        with PATCHING, self._alarmed(self._book.root, self._book.strays):
             self._sites = sites(model, stand_ins.keys())
             self._sites.append((functools.partial(setattr, Stream), "execute", Stream.execute))
             self._stand_ins = stand_ins
             try:
                 with patched(self._sites, stand_ins):
                     self.output = model(*inputs)
+                if any(map(is_tracked, leaves(self.output))):
+                    raise NoRule("meets no Var whose first axis is the batch", self.output)
             except NoRule as error:
                 raise ValueError(f"No per-sample gradient: {error}. {MEND}") from error
             finally:
                 del self._sites, self._stand_ins
+                _forget_tracked(model)
         self.outputs = [part for part in leaves(self.output) if isinstance(part, jt.Var)]
-        if not self.outputs or any(is_tracked(y) or y.shape[0] != count for y in self.outputs):
+        if not self.outputs or any(y.shape[0] != count for y in self.outputs):
             shapes = ", ".join(str(tuple(y.shape)) for y in self.outputs)
             raise ValueError(
                 f"the model must return Vars whose first axis is the batch of {count}, not {shapes}"
+            )
+
+    def _alarmed(self, root: jt.Var, strays: set[str]) -> contextlib.AbstractContextManager[None]:
+        """A parameter used inside adds its name to `strays`, when the root's gradient is taken."""
+        names = list(self._values)
+        alarms = _Outlet(list(self._values.values()), lambda i, _: strays.add(names[i]))(root)
+        return substituted(list(self.parameters.values()), alarms)
+
+    @contextlib.contextmanager
+    def watched(self, culprit: str) -> Iterator[jt.Var]:
+        """Refuses any use of a parameter inside. Gradients taken there must include the root's."""
+        root, strays = from_numpy(np.zeros((1, 1)), "float32"), set[str]()
+        with self._alarmed(root, strays):
+            yield root
+        if strays:
+            raise ValueError(
+                f"No per-sample gradient: {culprit} {', '.join(map(repr, sorted(strays)))}. Apply "
+                "it inside the model, and leave weight decay to the optimiser."
             )
 
     def _tracked(self, name: str) -> Tracked:

@@ -2,62 +2,53 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jittor as jt
-import numpy as np
-from numpy.typing import NDArray
+from jittor import nn
 
-from ...ops.function import Grads, from_numpy
+from ...ops.function import Grads
 from ...stream.symbol import leaves, substitute
 from .forward import Forward
 
 Loss = Callable[[Any, Any], jt.Var]
-Arrays = Sequence[NDArray[Any]]
-
-#: For each loss function seen: 0 if it has been a plain sum, 1 a plain mean, and None if neither.
-_POWERS: weakref.WeakKeyDictionary[Loss, int | None] = weakref.WeakKeyDictionary()
 
 
 def loss_gradients(loss_fn: Loss, forward: Forward, y: Any) -> Grads:
-    """A function is taken sample by sample until that has shown it to be a plain sum or mean.
-
-    From then on the whole batch serves, while a part of it agrees. A weighted mean does not.
-    """
-    count = forward.count
-
-    def of(start: int, stop: int) -> list[jt.Var]:
-        def part(value: Any) -> Any:
-            if not isinstance(value, jt.Var):
-                return value
-            return (value if stop - start == count else value[start:stop]).detach()
-
-        output = substitute(forward.output, part)
-        targets = [v for v in leaves(output) if isinstance(v, jt.Var) and v.dtype.is_float()]
-        return list(jt.grad(loss_fn(output, substitute(y, part)).sum(), targets, False))
-
-    def scaled(size: int, power: int) -> Arrays:
-        return [grad * size**power for grad in jt.fetch_sync(of(0, size))]
-
-    power, half, grads = _POWERS.get(loss_fn), (count + 1) // 2, None
-    if power is not None:
-        grads = scaled(count, power)
-        if not _agree(scaled(half, power), [grad[:half] for grad in grads]):
-            grads = _POWERS[loss_fn] = None
-    if grads is None:
-        rows = [jt.fetch_sync(of(n, n + 1)) for n in range(count)]
-        grads = [np.concatenate(column) for column in zip(*rows, strict=True)]
-        if loss_fn not in _POWERS and count > 1 and any(grad.any() for grad in grads):
-            _POWERS[loss_fn] = next((p for p in (0, 1) if _agree(scaled(count, p), grads)), None)
+    """Sample by sample, since no test tells a plain mean from one whose weights depend on y."""
+    output = substitute(forward.output, lambda v: v.detach() if isinstance(v, jt.Var) else v)
+    parts = [part for part in leaves(output) if isinstance(part, jt.Var)]
+    targets = [part for part in parts if part.dtype.is_float()]
+    total = _known_sum(loss_fn, output, y, forward.count)
+    if total is not None:
+        grads = jt.grad(total, targets, False)
+    else:
+        with forward.watched("the loss function uses") as root:
+            rows = [_of_row(loss_fn, output, y, n, root) for n in range(forward.count)]
+        grads = [jt.concat(column) for column in zip(*rows, strict=True)]
     found = iter(grads)
-    return [
-        from_numpy(next(found), str(v.dtype)) if v.dtype.is_float() else None
-        for v in forward.outputs
-    ]
+    return [next(found).stop_grad() if part.dtype.is_float() else None for part in parts]
 
 
-def _agree(first: Arrays, second: Arrays) -> bool:
-    pairs = zip(first, second, strict=True)
-    return all(np.linalg.norm(a - b) <= 1e-5 * np.linalg.norm(b) for a, b in pairs)
+def _of_row(loss_fn: Loss, output: Any, y: Any, n: int, root: jt.Var) -> list[jt.Var]:
+    output, y = substitute(
+        (output, y), lambda v: v[n : n + 1].detach() if isinstance(v, jt.Var) else v
+    )
+    targets = [v for v in leaves(output) if isinstance(v, jt.Var) and v.dtype.is_float()]
+    loss = loss_fn(output, y).sum() + root.sum()  # or Jittor would warn that the root is unused
+    return list(jt.grad(loss, [*targets, root], False))[:-1]
+
+
+def _known_sum(loss_fn: Any, output: Any, y: Any, count: int) -> jt.Var | None:
+    """The sum of the samples' losses, for those of Jittor's that are plain means."""
+    if not (isinstance(output, jt.Var) and isinstance(y, jt.Var)):
+        return None
+    layer = type(loss_fn) is nn.CrossEntropyLoss
+    if loss_fn is nn.cross_entropy_loss or layer:
+        settings = (loss_fn.weight, loss_fn.ignore_index) if layer else (None, None)
+        suits = output.ndim == 2 and y.numel() == count and all(s is None for s in settings)
+        return nn.cross_entropy_loss(output, y, reduction="sum") if suits else None
+    if loss_fn in (nn.mse_loss, nn.l1_loss) and tuple(output.shape) == tuple(y.shape):
+        return loss_fn(output, y) * count
+    return None

@@ -36,7 +36,8 @@ def require_separate_samples(model: jt.Module, inputs: Sequence[Any], count: int
     for name, layer in layers:
         if isinstance(layer, jt.nn.BatchNorm) and layer.is_train:
             raise _mixes(name, layer, "Call js.freeze_norm_stats(model), or use GroupNorm.")
-    form = tuple((id(layer), getattr(layer, "is_train", None)) for _, layer in layers)
+    # With the count, since a constant whose first axis is as long would be taken for the batch.
+    form = count, *((id(layer), getattr(layer, "is_train", None)) for _, layer in layers)
     if count == 1 or isinstance(model, Stream) or form in _SOUND.setdefault(model, set()):
         return  # a Stream takes each sample alone
     if _leaks(model, inputs, count):
@@ -66,7 +67,31 @@ def _leaks(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
     ]
     ledger, grads = forward.backward(Norms, weighted(upstream, np.arange(count) == 0), targets)
     others = ledger.norms()[1:], *(grad.numpy()[1:] for grad in grads)
-    return any((np.abs(part) > 0).any() for part in others)
+    return any((np.abs(part) > 0).any() for part in others) or _sways(model, inputs, count)
+
+
+def _sways(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
+    """Whether the first or last sample's output changes when the others become copies of it.
+
+    This sees mixing that has no gradient. It cannot judge a model that draws random numbers.
+    """
+
+    def outputs(rows: NDArray[Any]) -> list[NDArray[Any]]:
+        def chosen(v: Any) -> Any:
+            batched = isinstance(v, jt.Var) and v.shape[0] == count
+            return from_numpy(v.numpy()[rows], str(v.dtype)) if batched else v
+
+        results = Forward(model, substitute(inputs, chosen), count).outputs
+        return [y.numpy().astype(float) for y in results]
+
+    def differ(first: Sequence[NDArray[Any]], second: Sequence[NDArray[Any]], row: Any) -> bool:
+        pairs = [(a[row], b[row]) for a, b in zip(first, second, strict=True)]
+        return not all(np.linalg.norm(a - b) <= 1e-4 * np.linalg.norm(a) for a, b in pairs)
+
+    usual = outputs(np.arange(count))
+    return not differ(usual, outputs(np.arange(count)), ...) and any(
+        differ(usual, outputs(np.full(count, row)), row) for row in (0, count - 1)
+    )
 
 
 def _calls(model: jt.Module, inputs: Sequence[Any]) -> list[tuple[str, jt.Module, Any]]:

@@ -62,6 +62,8 @@ class Tracked:
     def __getattr__(self, name: str) -> Any:
         if name not in VAR_ATTRIBUTES or name.startswith("__"):
             raise AttributeError(f"a Var has no attribute {name!r}")
+        if not callable(VAR_ATTRIBUTES[name]):
+            raise NoRule(f"is asked for its {name}", self)
         return functools.partial(_method(name), self)
 
 
@@ -92,6 +94,8 @@ OPERATORS = [
 ]
 for _name in (*OPERATORS, "__neg__", "__abs__", "__matmul__", "__getitem__", "__len__"):
     setattr(Tracked, _name, _method(_name))
+for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(Tracked, _name, lambda a, b, name=_name: getattr(a.value, name)(plain(b)))
 
 
 def rule(

@@ -87,18 +87,26 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
     ranges = ceil_div(total, pixels);
     const I passes = taps ? least(depth, ceil_div(depth * taps, DEPTH)) : 1;
     const I chunk = ceil_div(depth, passes), apart = chunk * taps * PANEL + L;
+    // Whether the sink's rows follow each other in memory, so that one sample's go out as one run.
+    const bool flat = p.down * p.across == 1 && sink.out.row == p.W &&
+                      (!sink.has_add || sink.add.row == p.W) &&
+                      (!sink.has_gate || sink.gate.row == p.W);
     #pragma omp parallel
     {
         const AtWork at_work;
         Scratch<T> packed(pixels / PANEL * apart);
         Scratch<T> sums((passes > 1 ? ceil_div(blocks, shares) : 1) * MR * pitch);
         std::vector<Patch> patches(taps);
-        Segments segments, following;
+        Segments segments, following, runs;
         #pragma omp for collapse(3) schedule(guided)
         for (I g = 0; g < groups; g++) for (I range = 0; range < ranges; range++)
         for (I share = 0; share < shares; share++) {
             const I count = least(pixels, total - range * pixels), panels = ceil_div(count, PANEL);
             find_segments(segments, range * pixels, count, p.H, p.W);
+            runs.clear();
+            for (const Segment& s : segments)
+                if (flat && !runs.empty() && runs.back().n == s.n) runs.back().count += s.count;
+                else runs.push_back(s);
             Patch* patch = patches.data();
             for (const Tap& row : p.rows) for (const Tap& column : p.columns)
                     patch++->plan(segments, source, p.sy, p.sx, row.shift, column.shift,
@@ -137,7 +145,7 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
                     }
                     if (!finishing) continue;
                     for (I m = block * MR; m < least(M, (block + 1) * MR); m++, c += pitch)
-                        for (const Segment& s : segments) {
+                        for (const Segment& s : runs) {
                             const I y = p.top + s.y * p.down, x = p.left + s.x * p.across;
                             if (p.across == 1)
                                 sink.put(s.n, g * M + m, y, x, 1, s.count, c + s.at, 0);

@@ -2,7 +2,7 @@
 
 from .vectors import VECTORS
 
-_COMMON = r"""
+ROWS = r"""
 // Maps come with each plane as one row.
 template <class Term> INLINE double row_sum(I n, I c, I length, Term term) {
     double total = 0;
@@ -94,5 +94,5 @@ void backward(Map x, Map dy, const T* weight, const double* figures, I groups, M
 }
 """
 
-FORWARD = VECTORS + _COMMON + _FORWARD
-BACKWARD = VECTORS + _COMMON + _BACKWARD
+FORWARD = VECTORS + ROWS + _FORWARD
+BACKWARD = VECTORS + ROWS + _BACKWARD

@@ -38,8 +38,9 @@ struct Panels { I vectors, width, apart; };
 
 struct Patch {
     struct Whole { I source; int32_t target, vectors; };
-    // Lanes [from, to) of one vector; `blend` keeps the lanes that an earlier piece wrote.
-    struct Piece { I source; int32_t target; int8_t from, to, blend; };
+    // The `lanes` of one vector, as bits, all in [from, to); `blend` keeps what an earlier piece
+    // wrote. Rows of a narrow map are one piece, with gaps for their padding.
+    struct Piece { I source; int32_t target; int8_t from, to, blend; int32_t lanes; };
     std::vector<Whole> wholes;
     std::vector<Piece> pieces;
     I step, lowest, highest;
@@ -58,7 +59,7 @@ struct Patch {
             return target;
         };
         auto add = [&](I from, I to, I origin) {  // pixel p reads origin + p * sx
-            while (next < from / L) pieces.push_back({0, claim(), 0, 0, 0});
+            while (next < from / L) pieces.push_back({0, claim(), 0, 0, 0, 0});
             lowest = least(lowest, origin + from / L * L * sx);
             highest = most(highest, origin + round_up(to, L) * sx);
             for (I v = from / L; v * L < to; v++) {
@@ -66,8 +67,13 @@ struct Patch {
                 const I source = origin + v * L * sx;
                 if (last - first < L) {
                     const bool blend = v < next;
+                    const int32_t lanes = (1 << last) - (1 << first);
+                    if (blend && pieces.back().source == source) {
+                        pieces.back().to = last, pieces.back().lanes |= lanes;
+                        continue;
+                    }
                     const int32_t target = blend ? pieces.back().target : claim();
-                    pieces.push_back({source, target, int8_t(first), int8_t(last), blend});
+                    pieces.push_back({source, target, int8_t(first), int8_t(last), blend, lanes});
                     continue;
                 }
                 const int32_t target = claim();
@@ -92,7 +98,7 @@ struct Patch {
             to = start + last - first;
         }
         if (from < to) add(from, to, origin);
-        while (next < panels.vectors) pieces.push_back({0, claim(), 0, 0, 0});
+        while (next < panels.vectors) pieces.push_back({0, claim(), 0, 0, 0, 0});
     }
 
     void copy(T* target, const Map& map, I channel) const {
@@ -114,9 +120,10 @@ struct Patch {
             I at = w.source + offset;
             for (I v = w.vectors; v; v--, to += L, at += L * stride) store(to, get(at, 0, L));
         }
+        const Lanes bits = (Lanes{} + 1) << lane_numbers();
         for (const Piece& p : pieces) {
             Vec v = p.blend ? load(target + p.target) : Vec{};
-            if (p.to) v = lanes_between(p.from, p.to) ? get(p.source + offset, p.from, p.to) : v;
+            if (p.to) v = (bits & p.lanes) != 0 ? get(p.source + offset, p.from, p.to) : v;
             store(target + p.target, v);
         }
     }
