@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "stream": {"jittor", "images", "kernels", "ops"},
     "models": {"jittor", "ops"},
     "analysis": {"jittor", "images", "kernels", "ops", "stream"},
-    "train": {"jittor", "analysis", "images", "models", "ops", "stream"},
+    "train": {"jittor", "analysis", "images", "kernels", "models", "ops", "runtime", "stream"},
     "cli": {"jittor", "analysis", "images", "models", "ops", "runtime", "stream", "train"},
 }
 
@@ -56,7 +56,14 @@ def test_public_names():
     }
     assert {name for name in js.__all__ if callable(getattr(js, name))} == names
     assert set(js.nn.__all__) == {"AttentionPool", "DepthwiseConv2d", "MaxPool2d"}
-    assert set(js.train.__all__) == {"Predictor", "augment", "fit", "read_labels"}
+    assert set(js.train.__all__) == {
+        *("Predictor", "augment", "fit", "read_labels"),
+        *("Network", "Add", "Concat", "Flatten", "Identity", "Scale", "WeightedAdd"),
+        *("BatchNorm", "GhostBatchNorm", "recompute_norm_stats", "cross_entropy"),
+        *("SGD", "LARS", "PiecewiseLinear", "parameter_groups"),
+        *("load_dataset", "Batches", "whitening_conv"),
+        *("Loop", "Step", "Table", "Forward", "Log", "Backward", "Optimise", "MovingAverage"),
+    }
     assert set(js.ops.__all__) == {
         "DepthwiseConv",
         "conv_weight_grad",

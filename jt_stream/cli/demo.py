@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import resource
 import sys
 import time
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from ..images.base import Image, full_scale
 from ..stream.module import Stream
 from ..stream.plan import format_bytes
+from ..train.kit.loop import Loop
+from ..train.kit.steps import Backward, Forward, Log, Optimise
 from ..train.small_network import STRIDE, WIDTHS, MaxHead, small_backbone
 from ..train.stripes import striped_image
 
@@ -32,12 +35,12 @@ def on_generated_images(size: int, steps: int, tile: int) -> None:
     stream = Stream(backbone, tile, mean=MEAN, std=STD)
     print(stream.plan((3, size, size)), end="\n\n")
 
-    def loss(step: int) -> jt.Var:
+    def pair(step: int) -> tuple[Any, jt.Var]:
         images, labels = zip(*(striped_image(size, 2 * step + i) for i in (0, 1)), strict=True)
-        scores = jt.concat([head(stream(image)) for image in images])
-        return nn.cross_entropy_loss(scores, jt.array(list(labels)))
+        return images, jt.array(list(labels))
 
-    _train(loss, stream.parameters() + head.parameters(), steps)
+    model = nn.Sequential(_Singly(stream), head)
+    _train(model, nn.cross_entropy_loss, pair, steps)
     right = 0
     with jt.no_grad():
         for seed in range(2 * steps, 2 * steps + HELD_OUT):
@@ -60,23 +63,32 @@ def on_file(image: Image, steps: int, tile: int) -> None:
     with jt.no_grad():
         cells = nn.AvgPool2d(STRIDE + 1, STRIDE, STRIDE // 2)
         colours = Stream(cells, tile, mean=MEAN, std=STD)(image)
-    _train(lambda _: nn.mse_loss(stream(image), colours), stream.parameters(), steps)
+    _train(stream, nn.mse_loss, lambda _: (image, colours), steps)
     rows, columns = min(height, LARGEST_WHOLE), min(width, LARGEST_WHOLE)
     centre = image.read((height - rows) // 2, (width - columns) // 2, rows, columns)
     print()
     _compare(network, stream, centre[None])
 
 
-def _train(loss_at: Callable[[int], jt.Var], parameters: list[jt.Var], steps: int) -> None:
-    optimizer, losses, start = jt.optim.Adam(parameters, 3e-3), [], time.perf_counter()
-    for step in range(steps):
-        loss = loss_at(step)
-        optimizer.step(loss)
-        losses.append(loss.item())
-        if step == 0 or (step + 1) % max(1, steps // 10) == 0 or step + 1 == steps:
-            seconds = time.perf_counter() - start
-            print(f"step {step + 1:>4}   loss {np.mean(losses):.4f}   {seconds:5.0f} s", flush=True)
-            losses.clear()
+class _Singly(jt.Module):
+    """Streams images one after another, so that memory is that of one."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def execute(self, images: Any) -> jt.Var:
+        return jt.concat([self.stream(image) for image in images])
+
+
+def _train(model: jt.Module, loss: Any, batch_at: Callable[[int], Any], steps: int) -> None:
+    optimizer, start = jt.optim.Adam(model.parameters(), 3e-3), time.perf_counter()
+    loop = Loop(Forward(model, loss), Backward(optimizer), Log(), Optimise(optimizer))
+    stops = sorted({0, 1, *range(0, steps, max(1, steps // 10)), steps})
+    for first, stop in itertools.pairwise(stops):
+        mean = loop.run(map(batch_at, range(first, stop)))["loss"]
+        print(
+            f"step {stop:>4}   loss {mean:.4f}   {time.perf_counter() - start:5.0f} s", flush=True
+        )
 
 
 def _compare(network: jt.Module, stream: Stream, pixels: NDArray[Any]) -> None:

@@ -31,7 +31,7 @@ def given_settings(options: argparse.Namespace) -> dict[str, Any]:
 def train(options: argparse.Namespace) -> int:
     prepared = prepare(options.labels, Folder(options.out), options.resume, given_settings(options))
     start(options.device)
-    from ..train.loop import Training
+    from ..train.training import Training
 
     Training(prepared).run()
     return 0

@@ -9,7 +9,8 @@ from .launch import Written, launch
 from .operands import View
 
 
-def _rows(x: jt.Var) -> View:
+def as_rows(x: jt.Var) -> View:
+    """With each plane as one row."""
     return View.of(x.reshape([x.shape[0], x.shape[1], 1, -1]))
 
 
@@ -17,7 +18,7 @@ def forward(
     x: jt.Var, weight: jt.Var, bias: jt.Var, groups: int, eps: float
 ) -> tuple[jt.Var, jt.Var]:
     """The result, and the figures that `backward` takes."""
-    rows = _rows(x)
+    rows = as_rows(x)
     y, figures = jt.empty(rows.var.shape, x.dtype), jt.empty([x.shape[0], groups, 3], "float64")
     results = Written(View.of(y)), Written(figures)
     launch(cpu.FORWARD, "forward", rows.dtype, rows, weight, bias, groups, float(eps), *results)
@@ -26,7 +27,7 @@ def forward(
 
 def backward(x: jt.Var, dy: jt.Var, weight: jt.Var, figures: jt.Var) -> tuple[jt.Var, ...]:
     """The gradient of x, and those of the weight and the bias as (N, C)."""
-    rows = _rows(x)
+    rows = as_rows(x)
     dx = jt.empty(rows.var.shape, x.dtype)
     grads = [jt.empty([x.shape[0], x.shape[1]], x.dtype) for _ in range(2)]
     results = map(Written, (View.of(dx), *grads))
@@ -35,7 +36,7 @@ def backward(x: jt.Var, dy: jt.Var, weight: jt.Var, figures: jt.Var) -> tuple[jt
         "backward",
         rows.dtype,
         rows,
-        _rows(dy),
+        as_rows(dy),
         weight,
         figures,
         figures.shape[1],

@@ -39,7 +39,7 @@ def fit(
     with its own settings, and an empty folder starts one.
     """
     prepared = prepare(Path(labels), Folder(out), resume, settings)
-    from .loop import Training  # starts Jittor
+    from .training import Training  # starts Jittor
 
     return Training(prepared).run()
 
