@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .analysis.per_sample import clipped_grads, per_sample_grads, per_sample_norms
     from .analysis.saliency import saliency
     from .images import open_image
+    from .images.masks import find_tissue
     from .ops.accelerate import accelerate
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
@@ -32,6 +33,7 @@ __all__ = [
     "accelerate",
     "check",
     "clipped_grads",
+    "find_tissue",
     "freeze_norm_stats",
     "models",
     "nn",
@@ -51,6 +53,7 @@ _HOMES = {
     "accelerate": ".ops.accelerate",
     "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
+    "find_tissue": ".images.masks",
     "open_image": ".images",
     **dict.fromkeys(
         ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".analysis.per_sample"

@@ -27,3 +27,10 @@ def tensors(module):
         name: torch.tensor(to_array(p), requires_grad=not p.is_stop_grad())
         for name, p in module.named_parameters()
     }
+
+
+def stretched(mask, size):
+    """Ones at the positions of a map of this size that the mask keeps, as (1, 1, H, W)."""
+    return torch.nn.functional.adaptive_max_pool2d(
+        torch.tensor(mask[None, None]).double(), tuple(size)
+    )

@@ -46,6 +46,7 @@ def test_public_names():
         "UnstreamableError",
         "accelerate",
         "check",
+        "find_tissue",
         "freeze_norm_stats",
         "open_image",
         "register_layer",

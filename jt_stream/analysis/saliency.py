@@ -22,12 +22,13 @@ def saliency(
     out: NDArray[Any] | None = None,
     target: Any = None,
     loss: Callable[[Any, jt.Var], Any] | None = None,
+    mask: Any = None,
 ) -> NDArray[Any]:
     """The gradient of `score(stream(image))` by the image's own values, as an (N, C, H, W) array.
 
     `score` defaults to each sample's largest output. The gradient is added up tile by tile in
-    `out`, a float32 or float64 array or memory map, if one is given. `target` and `loss` go to the
-    stream. The module is not changed.
+    `out`, a float32 or float64 array or memory map, if one is given. `target`, `loss` and `mask` go
+    to the stream. The module is not changed.
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"saliency takes a js.Stream, not {type(stream).__name__}")
@@ -46,7 +47,7 @@ def saliency(
         stream._dtype = "bfloat16"
     parameters = stream.parameters()
     with jt.enable_grad(), substituted(parameters, [p.clone().stop_grad() for p in parameters]):
-        result, handle = stream._call(image, target, loss, gradient=out)
+        result, handle = stream._call(image, target, loss, gradient=out, mask=mask)
         jt.grad((score or _largest)(result).sum(), [handle], False)
     return out
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
+from ..runtime import launcher
 from ..runtime.diagnosis import examine
 from . import options as flags
 from .device import start
@@ -126,7 +127,17 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if launcher.size() > 1 and getattr(options, "command", None) != "train":
+        parser.error("only train shares its work under mpirun. Run this in one process.")
+    status = _run(options)
+    if status and launcher.size() > 1:
+        launcher.abort(status)
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: print(f"jt-stream: {text}", file=sys.stderr)

@@ -83,6 +83,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     )
     _add_model(parser)
     add = parser.add_argument_group("training").add_argument
+    add("--mask", choices=("tissue",), help="leave glass out, where the table names no mask")
     add("--weights", help="imagenet, none, a Hugging Face repository, or safetensors (imagenet)")
     add("--epochs", type=int, help="(10)")
     add("--warmup", type=int, metavar="EPOCHS", help="in which only the head learns (1)")
@@ -115,6 +116,8 @@ def add_predict(parser: argparse.ArgumentParser) -> None:
     add("files", type=Path, nargs="+", metavar="FILE")
     add("--out", type=Path, metavar="CSV", help="(RUN/predictions.csv)")
     add("--embeddings", type=Path, metavar="NPZ", help="also save each slide's pooled features")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--mask", type=Path, help="tissue, or one file for all (as in training)")
     add("--masks", type=Path, nargs="+", metavar="MASK", help="one for each file")
 
 
@@ -123,7 +126,7 @@ def add_explain(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE")
     add("--class", dest="label", metavar="NAME", help="the class to explain (the likeliest)")
-    add("--mask", type=Path, help="the part of the slide to pool")
+    add("--mask", type=Path, help="tissue, or a file (as in training)")
     add("--out", type=Path, metavar="PNG", help="(RUN/FILE_explained.png)")
     add("--tiff", action="store_true", help="also save both maps at full resolution, beside it")
 

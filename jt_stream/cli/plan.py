@@ -17,8 +17,9 @@ from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
 from ..images import Image
 from ..ops.function import trainable
 from ..stream.budget import step_bytes
+from ..stream.module import Stream
 from ..stream.plan import Plan, format_bytes
-from ..train.classifier import Classifier, Streamed
+from ..train.classifier import Classifier
 from ..train.settings import Settings
 
 #: A step is timed on about this many pixels from the middle of the image.
@@ -30,22 +31,22 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     model.set_live_norms(settings.norms == "live")
     jt.sync(model.parameters())
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
-    streamed, process = Streamed(model, **resources), psutil.Process().memory_info().rss
-    plan = streamed.whole._plan_for((1, *image.shape), image._cache_bytes)
+    stream, process = Stream(model, **resources), psutil.Process().memory_info().rss
+    plan = stream._plan_for((1, *image.shape), image._cache_bytes)
     resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
     print(f"{'resolution':<17}{resolution}\n{plan}")
     total = process + step_bytes(plan) + image._cache_bytes
     print(f"{'whole process':<17}at most {format_bytes(total)}, with an optimiser", flush=True)
     _draw(image, plan, out)
-    forward, step = (tqdm.format_interval(math.ceil(s)) for s in _estimate(image, streamed, plan))
+    forward, step = (tqdm.format_interval(math.ceil(s)) for s in _estimate(image, stream, plan))
     print(f"{'time':<17}about {step} for a training step and {forward} for a prediction")
     print(f"Wrote {out}")
 
 
-def _estimate(image: Image, streamed: Streamed, plan: Plan) -> tuple[float, float]:
+def _estimate(image: Image, stream: Stream, plan: Plan) -> tuple[float, float]:
     """Seconds for the forward pass and for both, in proportion to a trial on this machine."""
     _, height, width = image.shape
-    stream, times = streamed.whole, []
+    times = []
     stream._tile = plan.tile
     learned = list(filter(trainable, stream.parameters()))
     for side in (128, TRIAL_SIDE):  # the first only compiles

@@ -66,13 +66,13 @@ def _predictor(options: argparse.Namespace, masked: bool) -> Predictor:
 def predict(options: argparse.Namespace) -> int:
     Folder(options.folder).description()
     out, files = options.out or options.folder / "predictions.csv", options.files
-    masks = options.masks or [None] * len(files)
+    masks = options.masks or [options.mask] * len(files)
     if len(masks) != len(files):
         raise ValueError(f"there are {len(files)} files and {len(masks)} masks. Give one for each.")
     for path in filter(None, (out, options.embeddings)):
         require_place(path, *files, *filter(None, masks))
         _require_new(path, options.overwrite)
-    predictor, embeddings, failures = _predictor(options, bool(options.masks)), {}, 0
+    predictor, embeddings, failures = _predictor(options, any(masks)), {}, 0
     with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
         classes = predictor.classes
         table.write(csv_line(["file", "prediction", *(f"p_{name}" for name in classes), "error"]))

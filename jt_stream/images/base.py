@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-MAX_CHANNELS, MAX_SIDE = 1024, 2**24
+MAX_CHANNELS, MAX_SIDE, MAX_PIXELS = 1024, 2**24, 2**40
 STREAMED_DTYPES = ("uint8", "uint16", "int16", "float16", "float32", "float64")
 #: Pixels of more micrometres than this are a program's default for print, such as 72 or 600 dpi.
 COARSEST_STATED = 40
@@ -33,10 +33,11 @@ class Image(ABC):
         if not (
             0 < channels <= MAX_CHANNELS
             and 0 < min(height, width) <= max(height, width) <= MAX_SIDE
+            and height * width <= MAX_PIXELS
         ):
             raise ValueError(
                 f"{path} has {channels} channels of {height} x {width} pixels. The limits are "
-                f"{MAX_CHANNELS} channels and {MAX_SIDE:,} pixels a side."
+                f"{MAX_CHANNELS} channels, {MAX_SIDE:,} pixels a side and {MAX_PIXELS:,} in all."
             )
         self.path, self.shape, self.dtype = path, (channels, height, width), dtype
 

@@ -35,6 +35,27 @@ template <class E> void convert(View<E> x, T gain, Sink sink) {
 }
 """
 
+PICK = r"""
+struct Picked {
+    Map x;
+    const int32_t* places;
+    I width;
+    DEVICE T operator()(I n, I c, I i, I j) const {
+        const int32_t place = places[i * width + j], row = place / int32_t(x.W);
+        return place < 0 ? 0 : element(x, x.at(n, c, row, place - row * x.W));
+    }
+};
+
+void pick(Map x, const int32_t* places, Sink sink) {
+    each_element(sink, Picked{x, places, sink.out.W});
+}
+"""
+
+
+def pick(x: View, places: jt.Var, sink: Sink) -> None:
+    """Each position takes the pixel of x at its place in raster order, or 0 if that is -1."""
+    launch_anywhere(PICK, "pick", x.dtype, x, places, sink)
+
 
 def copy(x: View, sink: Sink, at: Pair = (0, 0), fill: float = 0.0) -> None:
     """Put `x` with its corner `at` a position of the sink, and `fill` where it does not reach."""

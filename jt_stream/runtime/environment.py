@@ -10,7 +10,7 @@ from importlib.abc import MetaPathFinder
 from pathlib import Path
 from typing import Any
 
-from . import cuda_home, machine, toolkit
+from . import cuda_home, launcher, machine, toolkit
 
 FIRST_START = (
     "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and "
@@ -20,6 +20,8 @@ FIRST_START = (
 
 def prepare() -> None:
     """Fill in the settings that the user left open. Changes nothing once Jittor is running."""
+    if launcher.size() > 1:
+        launcher.abort_on_errors()
     if "jittor" in sys.modules:
         refuse_if_broken()
         return

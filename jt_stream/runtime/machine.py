@@ -11,6 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from .launcher import under_mpirun
+
 PYTHON = f"python3.{sys.version_info.minor}"
 
 
@@ -76,4 +78,10 @@ def fatal_problems() -> list[Problem]:
     if python_config_known_to_jittor() is None:
         mend = f"install Python's headers (`apt install {PYTHON}-dev`), or set python_config_path"
         problems.append(Problem(f"{PYTHON}-config was not found", mend))
+    has_mpi = os.environ.get("use_mpi", "1") == "1" and shutil.which(
+        os.environ.get("mpicc_path", "mpicc")
+    )
+    if under_mpirun() and not has_mpi:
+        mend = "install its headers (`apt install libopenmpi-dev`), and leave use_mpi unset"
+        problems.append(Problem("this runs under mpirun, and Jittor is without Open MPI", mend))
     return problems

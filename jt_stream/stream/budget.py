@@ -16,7 +16,7 @@ from ..kernels.operands import Pair
 from .cuts import TooManyTiles
 from .plan import Plan, format_bytes
 
-#: Seams, or maps between phases, of more bytes than this wait in scratch files.
+#: Maps between phases of more bytes than this wait in scratch files, and seams of an eighth of it.
 KEPT_IN_MEMORY = 250_000_000
 #: Tried in turn. Beyond the one for no budget they are no faster, but they have fewer seams.
 SIDES = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96, 64)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -160,11 +160,15 @@ def _cut_axis(layers: Sequence[Layer], axis: int, stops: range) -> Axis:
     return Axis(tuple(reversed(cells)), tuple(reversed(held)), stops.step, stride, math.ceil(field))
 
 
-class Grid(NamedTuple):
+@dataclass(frozen=True)
+class Grid:
     """The regions of every map and tile."""
 
     rows: Axis
     columns: Axis
+
+    def __iter__(self) -> Iterator[Axis]:
+        return iter((self.rows, self.columns))
 
     def tiles(self) -> list[Tile]:
         return list(itertools.product(range(self.rows.count), range(self.columns.count)))
@@ -188,6 +192,10 @@ class Grid(NamedTuple):
         below = Region(self.rows.margin(index, i + 1), self.columns.held[index][j])
         beside = Region(self.rows.cells[index][i], self.columns.margin(index, j + 1))
         return [seam for seam in (((i + 1, j), below), ((i, j + 1), beside)) if seam[1].area]
+
+    def has_gaps(self, index: int, tile: Tile) -> bool:
+        """Whether the tile holds more than its cell and its seams fill."""
+        return False
 
 
 def cut(layers: Sequence[Layer], tile: tuple[int, int]) -> Grid:

@@ -46,6 +46,12 @@ class Region(NamedTuple):
     def area(self) -> int:
         return self.rows.size * self.columns.size
 
+    def overlap(self, other: Region) -> Region:
+        return Region(*(Span(*map(a.clamp, b)) for a, b in zip(self, other, strict=True)))
+
+
+NOWHERE = Region(NOTHING, NOTHING)
+
 
 @dataclass(frozen=True)
 class Slide:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jittor as jt
 import numpy as np
 
 from ..ops.function import trainable
 from .cuts import Layer, cut
 from .merging import phase_of, simplify
 from .nodes.base import Node
-from .nodes.ends import Attention, End
+from .nodes.ends import End
 from .nodes.replay import Replay
+from .nodes.statistics import Attention, Extreme
 from .outputs import Outputs
 from .plan import Plan, Sizes
 from .symbol import Value
@@ -44,8 +47,10 @@ class Graph:
     dtype: str
 
     @property
-    def learns(self) -> bool:
-        return any(link.learns for link in self.links if isinstance(link.node, End))
+    def trains(self) -> bool:
+        """Whether a backward pass may follow."""
+        learns = any(link.learns for link in self.links if isinstance(link.node, End))
+        return learns and not jt.flags.no_grad
 
     def plan(self, tile: tuple[int, int], kept_in_memory: int) -> Plan:
         constants = [c for link in self.links for c in link.node.constants if c is not None]
@@ -93,6 +98,8 @@ def build_graph(
         node = maker if isinstance(maker, Node) else Node()
         dtype = stored if value in narrow else image.dtype
         inputs = tuple(places[source] for source in value.inputs)
+        if isinstance(node, Extreme):
+            node = dataclasses.replace(node, gate=links[inputs[0]].node.bounds)
         if isinstance(node, End):
             layer = Layer(0, value.inputs[0].size, inputs, phase=phases[value] - 1)
         else:

@@ -3,39 +3,100 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from .cuts import Tile
+from .cuts import Grid, Tile
+from .geometry import Region
 from .graph import Graph
+from .mask import Mask
+from .nodes.ends import End
 from .piece import Piece
-from .plan import Plan, Waiting
+from .plan import Plan
+from .resources import fitted
 from .scratch import ScratchFile
+from .seams import Seams
+from .selection import Selection, boxes_of, only, share_out
 from .source import Source
+from .team import Team
 
 PROGRESS_DELAY = 2.0  # seconds before a call shows its bars
 
 
 class Job:
     def __init__(
-        self, graph: Graph, plan: Plan, sources: Sequence[Source], waiting: Waiting, folder: str
+        self,
+        graph: Graph,
+        plan: Plan,
+        sources: Sequence[Source],
+        folder: str,
+        mask: Mask | None,
+        team: Team,
     ) -> None:
         self.links, self.dtype, self.sources = graph.links, graph.dtype, sources
-        self.grid, self.phases = plan._grid, plan._phases
-        self._folder, self._maps_on_disk = folder, waiting.maps_on_disk
+        self.phases, self.mask, self.team = plan._phases, mask, team
+        #: Whether this process leaves positions of the ends out.
+        self.partial = bool(mask) or team.size > 1
+        self._whole, self._owners = plan._grid, np.zeros(plan.tiles, int)
+        self.grid = self._select(plan) if self.partial else plan._grid
+        share = len(self.grid.tiles()) / self._owners.size
+        self.waiting = fitted(plan, graph.trains, folder, share)
+        self._folder, self._worked = folder, 0.0
         self._files: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
-        self.seam_file = self._file() if waiting.seams_on_disk else None
-        self._worked = 0.0
+        self._seam_file = self._file() if self.waiting.seams_on_disk else None
+
+    def _select(self, plan: Plan) -> Grid:
+        def box(index: int, cell: Region) -> Region:
+            return self.mask.box(layers[index].size, cell) if self.mask else cell
+
+        layers = plan._layers
+        ends = {
+            index: boxes_of(plan._grid, layers, index, functools.partial(box, index))
+            for index, link in enumerate(self.links)
+            if isinstance(link.node, End)
+        }
+        self._owners = share_out(layers, ends, self.team.size)
+        own = self._owners == self.team.rank
+        return Selection(plan._grid, layers, {i: only(boxes, own) for i, boxes in ends.items()})
+
+    def kept(self, end: int, cell: Region) -> NDArray[np.bool_] | None:
+        """The positions that count in a cell that has some, or None for all."""
+        kept = self.mask.kept(self.links[end].layer.size, cell) if self.mask else True
+        return None if isinstance(kept, bool) else kept
+
+    def owners(self, end: int) -> Iterator[tuple[Region, int]]:
+        """Each cell of an end, and the rank that computes it."""
+        return ((self._whole.cell(end, t), int(self._owners[t])) for t in self._whole.tiles())
 
     def _file(self) -> ScratchFile:
         self._files.add(file := ScratchFile(self._folder))
         return file
 
     def map_file(self) -> ScratchFile | None:
-        return self._file() if self._maps_on_disk else None
+        return self._file() if self.waiting.maps_on_disk else None
+
+    def lasting_seams(self, apart: bool = False) -> Seams:
+        """For the backward pass. Those `apart` give their disk back when they are dropped."""
+        file = self._file() if apart and self._seam_file else self._seam_file
+        return Seams(lambda *_: file, lasting=True)
+
+    def passing_seams(self, sparse: bool = False) -> Seams:
+        """For the next tiles. A file holds those for one row, and goes with the last of them."""
+        files: weakref.WeakValueDictionary[int, ScratchFile] = weakref.WeakValueDictionary()
+
+        def file_for(sender: Tile, receiver: Tile) -> ScratchFile | None:
+            if sender[0] == receiver[0] or not self.waiting.rows_on_disk:
+                return None
+            file = files[receiver[0]] = files.get(receiver[0]) or self._file()
+            return file
+
+        return Seams(file_for, sparse=sparse)
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[None]:
@@ -47,20 +108,32 @@ class Job:
                 file.close()
             raise
 
-    def tiles(
-        self, direction: str, phase: int, sources: Collection[int]
+    def visit(
+        self,
+        tiles: Sequence[Tile],
+        direction: str,
+        phase: int,
+        sources: Collection[int],
+        wanted: Callable[[Tile], bool] = lambda _: True,
     ) -> Iterator[tuple[Tile, dict[int, Piece]]]:
-        """Each tile, with what it holds of these sources."""
-        tiles = self.grid.tiles()[:: 1 if direction == "forward" else -1]
+        """Each tile that is `wanted` when its turn comes, with what it holds of these sources."""
         name = direction if len(self.phases) == 1 else f"{direction} {phase + 1}/{len(self.phases)}"
         delay, start = max(PROGRESS_DELAY - self._worked, 0), time.monotonic()
+        hidden = True if self.team.rank else None  # None shows the bar on a terminal only
         with contextlib.ExitStack() as stack:
-            readers = {}
-            for index in sources:
-                regions = [self.grid.held(index, tile) for tile in tiles]
-                pieces = self.sources[index].pieces(regions, self.links[index].dtype)
-                readers[index] = stack.enter_context(contextlib.closing(pieces))
-            # disable=None shows the bar on a terminal only.
-            for tile in tqdm(tiles, name, unit="tile", leave=False, delay=delay, disable=None):
-                yield tile, {index: next(reader) for index, reader in readers.items()}
+            readers = {
+                index: stack.enter_context(self.sources[index].reader(self.links[index].dtype))
+                for index in sources
+            }
+            bar = tqdm(tiles, name, unit="tile", leave=False, delay=delay, disable=hidden)
+            for number, tile in enumerate(bar):
+                if wanted(tile):
+                    near = tiles[number : number + 2]
+                    yield (
+                        tile,
+                        {
+                            i: read(*(self.grid.held(i, t) for t in near))
+                            for i, read in readers.items()
+                        },
+                    )
         self._worked += time.monotonic() - start

@@ -7,6 +7,7 @@ import itertools
 import os
 import tempfile
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,12 +23,13 @@ from .budget import Budget, parse_bytes, without_budget
 from .driver import Driver
 from .graph import Graph, build_graph
 from .job import Job
+from .mask import Mask
 from .outputs import Outputs
 from .plan import Plan
 from .record import record_step, with_rule
-from .resources import require_resources
 from .source import Source, image_source, per_channel, target_source
 from .symbol import Symbol, Value, is_symbol, leaves
+from .team import Team
 from .trace import trace
 
 
@@ -39,7 +41,8 @@ class Stream(jt.Module):
     is an int or (rows, columns), in pixels of the image; it sets the memory used, not the result.
     Without one it follows from `memory`, such as "2GB" for the whole process, or from what is free.
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
-    for what does not stay in memory, by default the system's temporary one.
+    for what does not stay in memory, by default the system's temporary one. `mask` is the default
+    of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
 
     A module that cannot be streamed exactly raises `UnstreamableError` before any pixel is read.
     The parameters are the module's own, under the same names.
@@ -55,6 +58,8 @@ class Stream(jt.Module):
         std: float | Sequence[float] | None = None,
         dtype: Any = None,
         scratch: str | os.PathLike[str] | None = None,
+        mask: Any = None,
+        distribute: str | None = None,
     ) -> None:
         if not isinstance(module, jt.Module) or isinstance(module, jt.Function):
             raise TypeError(
@@ -71,6 +76,9 @@ class Stream(jt.Module):
         self._scratch = None if scratch is None else os.fspath(scratch)
         if self._scratch is not None and not os.path.isdir(self._scratch):
             raise NotADirectoryError(f"scratch={self._scratch!r} is not a folder. Create it first.")
+        if distribute not in (None, "blocks"):
+            raise ValueError(f'distribute must be "blocks" or None, not {distribute!r}')
+        self._mask, self._shared = mask, distribute is not None
 
     def execute(
         self,
@@ -79,12 +87,15 @@ class Stream(jt.Module):
         target: Any = None,
         loss: Callable[[Any, jt.Var], Any] | None = None,
         out: Any = None,
+        mask: Any = None,
     ) -> Any:
         """`module(image)`, or with a `target` that is read like the image, `loss(that, target)`.
 
-        With `out`, an array or memory map, the result is written there and has no gradient.
+        With `out`, an array or memory map, the result is written there and has no gradient. `mask`
+        is "tissue", or an array or opened image of any resolution. Positions that it leaves out are
+        zero in returned maps, count in no pooling, statistic or loss, and are not computed.
         """
-        return self._call(image, target, loss, out)[0]
+        return self._call(image, target, loss, out, mask=mask)[0]
 
     def _call(
         self,
@@ -93,6 +104,7 @@ class Stream(jt.Module):
         loss: Any = None,
         out: Any = None,
         gradient: NDArray[Any] | None = None,
+        mask: Any = None,
     ) -> tuple[Any, jt.Var | None]:
         """The result, and a Var whose gradient, when taken, adds the image's to `gradient`."""
         if is_symbol(image):
@@ -115,15 +127,18 @@ class Stream(jt.Module):
             if loss is not None:
                 sources.append(target_source(target))
                 dense = _Dense(sources[1], isinstance(target, Image) or target.ndim == 4, loss)
-            graph = self._graph(sources[0].shape, sources[0], dense, out)
+            mask, team = self._mask if mask is None else mask, Team(self._shared)
+            if gradient is not None and team.size > 1:
+                raise ValueError("saliency does not share an image. Leave distribute= out for it.")
+            graph = self._graph(sources[0].shape, sources[0], dense, out, mask is not None)
+            kept = None if mask is None else Mask.of(mask, image)
             plan = self._plan(graph, sum(source.cache_bytes for source in sources))
-            training = graph.learns and not jt.flags.no_grad
-            folder = self._scratch or tempfile.gettempdir()
-            require_resources(plan, training, folder)
+            if team.size > 1:
+                plan = _agreed(team, graph, plan, sources, kept)
+            job = Job(graph, plan, sources, self._scratch or tempfile.gettempdir(), kept, team)
             if gradient is None:
                 self._warn_if_frozen(sources[0])
-            waiting = plan._training if training else plan._inference
-            return Driver(graph, Job(graph, plan, sources, waiting, folder)).run(), handle
+            return Driver(graph, job).run(), handle
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary."""
@@ -145,6 +160,7 @@ class Stream(jt.Module):
         source: Source | None = None,
         dense: _Dense | None = None,
         out: Any = None,
+        masked: bool = False,
     ) -> Graph:
         if max(shape[2:]) > MAX_SIDE:
             raise ValueError(
@@ -161,7 +177,7 @@ class Stream(jt.Module):
             result = self._module(Symbol(image))
             return dense.apply(result, target) if dense else result
 
-        result, effects = trace(self._module, run, dense and dense.loss)
+        result, effects = trace(self._module, run, dense and dense.loss, masked)
         return build_graph(sources, Outputs(result, out, wide), effects, self._dtype or wide)
 
     def _compute_dtype(self, source: Source | None) -> str:
@@ -212,6 +228,19 @@ class Stream(jt.Module):
     def eval(self) -> Stream:
         self._module.eval()
         return self
+
+
+def _agreed(
+    team: Team, graph: Graph, plan: Plan, sources: Sequence[Source], mask: Mask | None
+) -> Plan:
+    """The plan with the smallest tile that a rank chose, once all are seen to have one task."""
+    team.require_equal("image and target", [source.fingerprint() for source in sources])
+    team.require_equal(
+        "mask", mask and (mask.pixels.shape, zlib.crc32(np.packbits(mask.pixels).data))
+    )
+    team.require_equal("module, in the same mode", [(x.layer, x.learns) for x in graph.links])
+    tile = min(team.gather(plan.tile))
+    return plan if tile == plan.tile else graph.plan(tile, plan._kept_in_memory)
 
 
 def _traced(shape: tuple[int, ...], dtype: str, source: Source | None) -> Value:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.copy import convert, copy
+from ..kernels.copy import convert, copy, pick
 from ..kernels.launch import allocate, on_gpu
 from ..kernels.operands import BFLOAT16_BITS, Pair, Sink, View
-from .geometry import Region
+from ..ops.function import from_numpy
+from .geometry import Region, Span
 
 
 class Piece(NamedTuple):
@@ -50,8 +52,27 @@ class Piece(NamedTuple):
         return Piece(self.view.crop(*self.position(region), *region.shape), region)
 
     def zeroed(self) -> Piece:
-        copy(self.view.crop(0, 0, 0, 0), Sink(self.view))
+        return self.filled(0)
+
+    def filled(self, value: float) -> Piece:
+        copy(self.view.crop(0, 0, 0, 0), Sink(self.view), fill=value)
         return self
+
+    def compacted(self, kept: NDArray[np.bool_]) -> Piece:
+        """The positions that are kept, in one row."""
+        places = np.flatnonzero(kept)[None]
+        return self._picked(places, Region(Span(0, 1), Span(0, places.size)))
+
+    def masked(self, kept: NDArray[np.bool_]) -> Piece:
+        """A copy that is zero where it is not kept."""
+        return self._picked(
+            np.where(kept, np.arange(kept.size).reshape(kept.shape), -1), self.region
+        )
+
+    def _picked(self, places: NDArray[Any], region: Region) -> Piece:
+        result = self.like(region)
+        pick(self.view, from_numpy(places, "int32"), Sink(result.view))
+        return result
 
     @property
     def array(self) -> NDArray[Any]:

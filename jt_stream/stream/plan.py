@@ -27,15 +27,35 @@ class Sizes(NamedTuple):
 class Waiting(NamedTuple):
     """The bytes that wait for a later tile or phase."""
 
+    #: All that a pass sends. Training keeps them for the backward pass.
     seams: int
+    training: bool
     maps: int
-    rows_of_tiles: int
-    #: Either kind goes to disk if it has more bytes than this.
+    tiles: tuple[int, int]
+    #: Maps go to disk beyond this many bytes. Seams cost less to move, and go beyond an eighth.
     limit: int
+    #: If not 0, only the seams into each block of this many rows of tiles are kept. The backward
+    #: pass first sweeps a block forwards again.
+    block: int = 0
+    spills_rows: bool = True
+
+    @property
+    def _row(self) -> int:
+        return self.seams // self.tiles[0]
+
+    @property
+    def _kept(self) -> int:
+        rows = -(-self.tiles[0] // self.block) + self.block if self.block else 0
+        return (self._row * rows or self.seams) * self.training
 
     @property
     def seams_on_disk(self) -> bool:
-        return self.seams > self.limit
+        return self.training and self.seams > self.limit // 8
+
+    @property
+    def rows_on_disk(self) -> bool:
+        """Of seams, or their gradients, that wait only for the next row of tiles."""
+        return self.spills_rows and self._row > self.limit // 8
 
     @property
     def maps_on_disk(self) -> bool:
@@ -43,12 +63,14 @@ class Waiting(NamedTuple):
 
     @property
     def on_disk(self) -> int:
-        return self.seams * self.seams_on_disk + self.maps * self.maps_on_disk
+        seams = self._kept * self.seams_on_disk + 2 * self._row * self.rows_on_disk
+        return seams + self.maps * self.maps_on_disk
 
     @property
     def resident_seams(self) -> int:
-        """Those on disk pass through memory a row of tiles at a time."""
-        return self.seams // self.rows_of_tiles if self.seams_on_disk else self.seams
+        if self.training and not self.seams_on_disk:
+            return self.seams
+        return min(3 * self._row // self.tiles[1], self._row) if self.rows_on_disk else self._row
 
     @property
     def resident(self) -> int:
@@ -154,9 +176,8 @@ class Plan:
             for maker, maps in phase.loads.items()
         ]
         maps = sum(self._stored_bytes(phase.stores) for phase in self._phases)
-        return Waiting(
-            self.seam_bytes, maps + self._most_at_once(handed), self.tiles[0], self._kept_in_memory
-        )
+        maps += self._most_at_once(handed)
+        return Waiting(self.seam_bytes, True, maps, self.tiles, self._kept_in_memory)
 
     @cached_property
     def _inference(self) -> Waiting:
@@ -165,7 +186,8 @@ class Plan:
             for maker, phase in enumerate(self._phases)
             if phase.readers
         ]
-        return Waiting(0, self._most_at_once(stored), self.tiles[0], self._kept_in_memory)
+        maps = self._most_at_once(stored)
+        return Waiting(self.seam_bytes, False, maps, self.tiles, self._kept_in_memory)
 
     def _most_at_once(self, stays: Sequence[tuple[int, int, int]]) -> int:
         """Each stay is a first phase, a last phase and a size."""

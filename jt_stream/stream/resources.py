@@ -1,16 +1,20 @@
-"""Refuses a pass that cannot fit in memory or on the scratch disk, before it starts."""
+"""Fits a pass to the scratch disk, and refuses one that cannot fit there or in memory."""
 
 from __future__ import annotations
+
+import math
+import shutil
 
 import jittor as jt
 import psutil
 
 from ..kernels.launch import on_gpu
-from .plan import Plan, format_bytes
+from .plan import Plan, Waiting, format_bytes
 from .scratch import require_room
 
 
-def require_resources(plan: Plan, training: bool, folder: str) -> None:
+def fitted(plan: Plan, training: bool, folder: str, share: float = 1.0) -> Waiting:
+    """What waits where, in a pass over this share of the tiles."""
     waiting = plan._training if training else plan._inference
     need = plan.peak_bytes if training else plan.output_bytes + waiting.resident
     host = psutil.virtual_memory().total + psutil.swap_memory().total
@@ -25,5 +29,10 @@ def require_resources(plan: Plan, training: bool, folder: str) -> None:
                 "with a smaller one. An output need not be in memory: pool it inside the module, "
                 f"or pass out= or target=.\n{plan}"
             )
-    if waiting.on_disk:
-        require_room(folder, waiting.on_disk)
+    if waiting.on_disk and waiting.on_disk * share > shutil.disk_usage(folder).free:
+        # Only now: writing seams costs far less than the forward pass that blocks add.
+        leaner = waiting._replace(block=math.isqrt(plan.tiles[0]), spills_rows=training)
+        waiting = min(waiting, leaner, key=lambda choice: choice.on_disk)
+        advice = " A larger tile has fewer seams, and frozen norms store no maps."
+        require_room(folder, waiting.on_disk * share, advice)
+    return waiting

@@ -18,13 +18,12 @@ from .plan import format_bytes
 MEND = "Free some space, or point scratch= or TMPDIR at a larger disk."
 
 
-def require_room(folder: str, size: int) -> None:
+def require_room(folder: str, size: float, advice: str = "") -> None:
     free = shutil.disk_usage(folder).free
     if free < size:
         raise OSError(
             f"this pass keeps {format_bytes(size)} of scratch files in {folder}, which has "
-            f"{format_bytes(free)} free. {MEND} A larger tile has fewer seams, and frozen norms "
-            "store no maps."
+            f"{format_bytes(free)} free. {MEND}{advice}"
         )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jittor as jt
@@ -23,42 +25,58 @@ class Strip(NamedTuple):
     values: NDArray[Any]
 
 
+Parcel = dict[int, Strip]
+
+
 class Seams:
-    """All strips that wait, by the tile and the map that they are for."""
+    """All strips that wait, in a parcel for each receiver and sender."""
 
-    def __init__(self, scratch: ScratchFile | None = None) -> None:
-        """With a `scratch` file, strips that are kept after a visit move there."""
-        self.waiting: dict[Tile, dict[int, list[Strip]]] = defaultdict(lambda: defaultdict(list))
-        self._scratch = scratch
-        self._filed: dict[Tile, dict[int, list[tuple[Region, Receipt]]]] = {}
+    def __init__(
+        self,
+        file_for: Callable[[Tile, Tile], ScratchFile | None],
+        lasting: bool = False,
+        sparse: bool = False,
+    ) -> None:
+        """Unless `lasting`, a parcel goes when it is received. `sparse` drops strips of zeros."""
+        self._file_for, self._lasting, self._sparse = file_for, lasting, sparse
+        self.waiting: dict[Tile, dict[Tile, Parcel | tuple[ScratchFile, Receipt]]] = {}
 
-    def visit(self, tile: Tile, keep: bool) -> Exchange:
-        """Unless told to `keep` them, the tile's strips are gone with the result."""
-        if keep and self._scratch:
-            incoming = self._through(self._scratch, tile)
-        else:
-            incoming = self.waiting[tile] if keep else self.waiting.pop(tile, {})
-        return (_AcrossTheBus if on_gpu() else Exchange)(self, incoming)
+    def post(self, sender: Tile, receiver: Tile, parcel: Parcel) -> None:
+        if self._sparse:
+            parcel = {index: strip for index, strip in parcel.items() if _any(strip.values)}
+        if not parcel:
+            return
+        item: Any = parcel
+        if file := self._file_for(sender, receiver):  # in one piece, so that one receipt stays
+            item = file, file.put(np.frombuffer(pickle.dumps(parcel, 5), np.uint8))
+        self.waiting.setdefault(receiver, {})[sender] = item
 
-    def _through(self, file: ScratchFile, tile: Tile) -> dict[int, list[Strip]]:
-        if tile in self._filed:
-            return {
-                index: [Strip(region, file.get(receipt)) for region, receipt in receipts]
-                for index, receipts in self._filed[tile].items()
-            }
-        incoming = self.waiting.pop(tile, {})
-        self._filed[tile] = {
-            index: [(region, file.put(values)) for region, values in strips]
-            for index, strips in incoming.items()
+    def parcels(self, tile: Tile) -> dict[Tile, Parcel]:
+        return {
+            sender: item if isinstance(item, dict) else pickle.loads(item[0].get(item[1]).data)
+            for sender, item in self.waiting.get(tile, {}).items()
         }
-        return incoming
+
+    def visit(self, tile: Tile) -> Exchange:
+        incoming: dict[int, list[Strip]] = {}
+        for parcel in self.parcels(tile).values():
+            for index, strip in parcel.items():
+                incoming.setdefault(index, []).append(strip)
+        if not self._lasting:
+            self.waiting.pop(tile, None)
+        return (_AcrossTheBus if on_gpu() else Exchange)(self, tile, incoming)
+
+
+def _any(values: NDArray[Any]) -> bool:
+    return bool(values.ravel()[:256].any() or values.any())
 
 
 class Exchange:
     """One tile's receiving and sending."""
 
-    def __init__(self, seams: Seams, incoming: dict[int, list[Strip]]) -> None:
-        self.seams, self.incoming = seams, incoming
+    def __init__(self, seams: Seams, tile: Tile, incoming: dict[int, list[Strip]]) -> None:
+        self.seams, self.tile, self.incoming = seams, tile, incoming
+        self.parcels: dict[Tile, Parcel] = defaultdict(dict)
 
     def receive(self, index: int, piece: Piece, add: bool) -> None:
         """Write, or `add`, the strips of one map into the piece."""
@@ -74,17 +92,19 @@ class Exchange:
                 copy(strip.view, Sink(target.view, add=target.view))
 
     def send(self, receiver: Tile, index: int, piece: Piece) -> None:
-        self.seams.waiting[receiver][index].append(Strip(piece.region, piece.array.copy()))
+        self.parcels[receiver][index] = Strip(piece.region, piece.array.copy())
 
     def finish(self) -> None:
         """After this, the strips sent are with their receivers."""
+        for receiver, parcel in self.parcels.items():
+            self.seams.post(self.tile, receiver, parcel)
 
 
 class _AcrossTheBus(Exchange):
     """A transfer waits for all kernels before it, so a tile makes them at its start and its end."""
 
-    def __init__(self, seams: Seams, incoming: dict[int, list[Strip]]) -> None:
-        super().__init__(seams, incoming)
+    def __init__(self, seams: Seams, tile: Tile, incoming: dict[int, list[Strip]]) -> None:
+        super().__init__(seams, tile, incoming)
         self.offsets: dict[int, int] = {}
         self.outgoing: list[tuple[Tile, int, Piece]] = []
         parts: dict[Any, list[NDArray[Any]]] = defaultdict(list)
@@ -116,5 +136,6 @@ class _AcrossTheBus(Exchange):
             return
         arrays = jt.fetch_sync([strip.view.var for *_, strip in self.outgoing])
         for (receiver, index, strip), values in zip(self.outgoing, arrays, strict=True):
-            self.seams.waiting[receiver][index].append(Strip(strip.region, values))
+            self.parcels[receiver][index] = Strip(strip.region, values)
         self.outgoing.clear()
+        super().finish()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jittor as jt
@@ -15,7 +16,7 @@ from ..images.base import STREAMED_DTYPES, Image, full_scale
 from ..kernels.copy import normalise
 from ..kernels.operands import View
 from ..ops.function import cast, derived, snapshot, trainable
-from .geometry import Region
+from .geometry import Region, Span
 from .piece import Piece
 
 #: Kernels read these. Other dtypes are first made float32.
@@ -57,22 +58,36 @@ class Source:
         self.var, self.learns, self.gradient = jt.zeros((1, 1)), True, array
         return self.var
 
-    def pieces(self, regions: Sequence[Region], dtype: str) -> Generator[Piece, None, None]:
-        """Each region is read on a thread while the caller works on the last."""
+    @contextlib.contextmanager
+    def reader(self, dtype: str) -> Iterator[Callable[..., Piece]]:
+        """`read(region, next region)` starts on the latter in a thread, while the caller works."""
         batch, channels = self.shape[:2]
-        affine = jt.array(self._affine, "float64")
-        # Asked for anew in each pass: an op between the two may have moved the Var to the GPU.
-        pixels = self._pixels.data if isinstance(self._pixels, jt.Var) else self._pixels
-        with ThreadPoolExecutor(1, "jt_stream-reader") as reader:
-            ahead = reader.submit(self._read, pixels, regions[0])
-            for index, region in enumerate(regions):
-                values = ahead.result()
-                if index + 1 < len(regions):
-                    ahead = reader.submit(self._read, pixels, regions[index + 1])
-                piece = Piece.new(batch, channels, region, dtype)
-                if region.area:
-                    normalise(View.of(jt.array64(values)), affine, piece.view)
-                yield piece
+        affine, pixels = jt.array(self._affine, "float64"), self._on_host()
+        ahead: dict[Region, Future[NDArray[Any]]] = {}
+
+        def read(region: Region, *following: Region) -> Piece:
+            values = (ahead.get(region) or thread.submit(self._read, pixels, region)).result()
+            ahead.clear()
+            ahead.update({part: thread.submit(self._read, pixels, part) for part in following})
+            piece = Piece.new(batch, channels, region, dtype)
+            if region.area:
+                normalise(View.of(jt.array64(values)), affine, piece.view)
+            return piece
+
+        with ThreadPoolExecutor(1, "jt_stream-reader") as thread:
+            yield read
+
+    def _on_host(self) -> Any:
+        """Asked for anew in each pass: an op between the two may have moved a Var to the GPU."""
+        return self._pixels.data if isinstance(self._pixels, jt.Var) else self._pixels
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """The shape, and checksums of a few patches along the diagonal."""
+        patches = (
+            Region(*(Span(n * k // 8, min(n * k // 8 + 32, n)) for n in self.shape[2:]))
+            for k in (1, 3, 4, 5, 7)
+        )
+        return self.shape, *(zlib.crc32(self._read(self._on_host(), p).data) for p in patches)
 
     def _read(self, pixels: Any, region: Region) -> NDArray[Any]:
         (top, bottom), (left, right) = region

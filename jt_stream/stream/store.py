@@ -25,7 +25,7 @@ class Store:
         self._items: dict[Tile, dict[int, tuple[Region, Any]]] = defaultdict(dict)
 
     def maps_of(self, tile: Tile) -> list[int]:
-        return list(self._items[tile])
+        return list(self._items.get(tile, ()))
 
     def put(self, index: int, tile: Tile, piece: Piece) -> NDArray[Any]:
         """Returns the values, as they are on the host."""

@@ -13,7 +13,8 @@ from ..ops.function import FirstOrder, Grads, cast
 from .nodes.base import State
 from .scaling import gains
 from .store import Gradients
-from .walk import Walk, WalkBack
+from .walk import Walk
+from .walk_back import Seed, WalkBack
 
 
 class Sweep(FirstOrder):
@@ -31,7 +32,13 @@ class Sweep(FirstOrder):
         self.arguments, walk = arguments, self.walk
         with jt.no_grad():
             states = self._states()
+            constants = [constant for state in states.values() for constant in state.constants]
+            walk.job.team.require_alike("weights and random numbers", constants)
+            for index, end in walk.ends.items() if walk.job.partial else ():
+                end.clear(states[index], walk.job.dtype, walk.job.team)
             walk.forward(states)
+            for index, end in walk.ends.items() if walk.job.team.size > 1 else ():
+                end.share(states[index], walk.job.team, walk.job.owners(index))
             results = [end.result(states[index]) for index, end in walk.ends.items()]
         self.found = [found for _, found in results]
         return [*(var for var, _ in results), *(_token() for _ in walk.given)]
@@ -60,6 +67,7 @@ class Sweep(FirstOrder):
             handover.gradients = None
         if not walk.keeps_seams or not (given or later):
             return [None] * len(self.wanted)
+        walk.job.team.require_alike("loss", [grad for _, grad in given.values()])
         with in_place_scope(), walk.job.cleaning_up():
             with jt.no_grad():
                 back = self._walk_back(given, later)
@@ -74,7 +82,10 @@ class Sweep(FirstOrder):
             tries = gains([*sizes, *(left.largest / left.gain for left in later)])
         for gain in tries:
             seeds = {
-                index: walk.ends[index].prepare(found, grad, gain, walk.job.dtype)
+                index: Seed(
+                    walk.ends[index].prepare(found, grad, gain, walk.job.dtype),
+                    walk.ends[index].reach(found, grad),
+                )
                 for index, (found, grad) in given.items()
             }
             back = WalkBack(walk, self._states(), seeds, later, gain)
@@ -88,8 +99,11 @@ class Sweep(FirstOrder):
         walk, grads = self.walk, []
         for index in sorted(walk.phase.sources):
             total, var = back.source_grads.get(index), walk.job.sources[index].var
+            if total is not None:
+                walk.job.team.add_up_map(total)
             grads.append(None if total is None or var is None else cast(total, var.dtype))
         for index in walk.phase.nodes:  # each node's sums and arranged filters are freed in turn
+            walk.job.team.add_up(back.states[index])
             grads += back.states.pop(index).gradients(back.gain)
         for handover, left in zip(walk.taken, back.left, strict=True):
             handover.gradients = left if left.indices else None

@@ -31,6 +31,8 @@ RULES: dict[int, Callable[..., Any]] = {}
 REFUSALS: ContextVar[list[Refusal]] = ContextVar("refusals")
 #: Summaries to compute even if no output needs them, since they move running statistics.
 EFFECTS: ContextVar[list[Value]] = ContextVar("effects")
+#: Whether a mask will leave positions out of the statistics.
+MASKED = ContextVar("masked", default=False)
 VAR_ATTRIBUTES = dict(vars(jt.Var))
 
 UNKNOWN_MEND = (

@@ -12,7 +12,17 @@ import jittor as jt
 from . import rules  # noqa: F401  (importing them registers them)
 from .errors import UnstreamableError
 from .patching import PATCHING, patched, sites
-from .symbol import EFFECTS, REFUSALS, RULES, UNKNOWN_MEND, Refusal, Value, is_symbol, leaves
+from .symbol import (
+    EFFECTS,
+    MASKED,
+    REFUSALS,
+    RULES,
+    UNKNOWN_MEND,
+    Refusal,
+    Value,
+    is_symbol,
+    leaves,
+)
 
 _PLAIN = (jt.Var, str, int, float, type(None))
 
@@ -25,11 +35,13 @@ class Trace(NamedTuple):
     effects: list[Value]
 
 
-def trace(module: jt.Module, run: Callable[[], Any], loss: Any = None) -> Trace:
+def trace(
+    module: jt.Module, run: Callable[[], Any], loss: Any = None, masked: bool = False
+) -> Trace:
     """`run` calls the module on a Symbol, and perhaps `loss` after it."""
     refusals: list[Refusal] = []
     effects: list[Value] = []
-    tokens = REFUSALS.set(refusals), EFFECTS.set(effects)
+    tokens = REFUSALS.set(refusals), EFFECTS.set(effects), MASKED.set(masked)
     try:
         with PATCHING, patched(sites(module, RULES.keys(), loss), RULES):
             result = run()
@@ -43,6 +55,7 @@ def trace(module: jt.Module, run: Callable[[], Any], loss: Any = None) -> Trace:
     finally:
         REFUSALS.reset(tokens[0])
         EFFECTS.reset(tokens[1])
+        MASKED.reset(tokens[2])
         _forget_symbols(module)
     return Trace(result, effects)
 

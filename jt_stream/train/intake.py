@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -16,13 +17,13 @@ from ..images import Image, open_image, open_levels
 from ..images.array import ArrayImage
 from ..images.augment import check_kinds
 from ..images.base import STREAMED_DTYPES, full_scale
-from ..images.resample import at_resolution, thumbnail
-from ..images.views import Mapped
+from ..images.masks import NothingKept, find_tissue, read_mask, require_fit
+from ..images.resample import at_resolution
 from .labels import Problems, Slide
 from .settings import Settings
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-#: Resolutions this close count as one, and so do the proportions of a mask and its slide.
+#: Resolutions this close count as one.
 ALIKE = 0.05
 #: Images that are not 8-bit RGB are normalised by the central pixels of this many slides.
 SAMPLED, SAMPLE_SIDE = 32, 1024
@@ -73,23 +74,16 @@ def usable(image: Image) -> Image:
     return image
 
 
-def open_mask(path: Path, image: Image) -> Image:
-    """How much of each feature position has a number other than zero in the file."""
-    finest, *coarser = (
-        Mapped(level, lambda pixels: pixels.any(0, keepdims=True).astype(np.float32))
-        for level in open_levels(path, raw=True)
-    )
-    finest._coarser = coarser
-    (_, height, width), (_, rows, columns) = image.shape, finest.shape
-    if abs(rows * width - columns * height) > ALIKE * rows * width + max(height, width):
-        raise ValueError(
-            f"the mask {path} is {rows} x {columns}, which is not in proportion to {height} x "
-            f"{width}"
-        )
-    covered = thumbnail(finest, -(-max(height, width) // STRIDE))
-    if not covered.any():
-        raise ValueError(f"the mask {path} is zero everywhere, so it leaves nothing of its slide")
-    return ArrayImage(path, covered.view)
+def open_mask(source: str | Path | None, image: Image) -> Image | None:
+    """The slide's tissue or a file, as an image of one channel that augmentation can turn."""
+    if source is None:
+        return None
+    if source == "tissue":
+        pixels, name = find_tissue(image), "its tissue mask"
+    else:
+        pixels, name = read_mask(open_levels(Path(source), raw=True)[0]), f"the mask {source}"
+    require_fit(pixels, image.shape[1:], name, image.path)
+    return ArrayImage(image.path, pixels[None].astype(np.uint8).view)
 
 
 class Header(NamedTuple):
@@ -97,6 +91,12 @@ class Header(NamedTuple):
     dtype: str
     mpp: float | None
     cache_bytes: int
+    #: The share of it that its mask keeps. At 0 it is all background, and is left out.
+    kept: float
+
+    @property
+    def work(self) -> int:
+        return math.ceil(self.shape[1] * self.shape[2] * self.kept)
 
 
 def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> dict[int, Header]:
@@ -106,10 +106,9 @@ def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> d
         try:
             image = usable(open_image(slide.path, settings.level, settings.mpp))
             check_kinds(settings.augment, image)
-            if slide.mask:
-                open_mask(slide.mask, image)
+            kept = _kept(slide.mask or settings.mask, image)
             headers[slide.row] = Header(
-                image.shape, image.dtype.name, image.mpp, image._cache_bytes
+                image.shape, image.dtype.name, image.mpp, image._cache_bytes, kept
             )
         except (OSError, ValueError) as error:
             problems.add(slide.row, str(error))
@@ -119,6 +118,14 @@ def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> d
             if kind != usual:
                 problems.add(row, f"has {kind}, and most slides have {usual}")
     return headers
+
+
+def _kept(source: str | Path | None, image: Image) -> float:
+    try:
+        mask = open_mask(source, image)
+    except NothingKept:
+        return 0.0
+    return float(mask.read(0, 0, *mask.shape[1:]).mean()) if mask else 1.0
 
 
 def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: Settings) -> Intake:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import tempfile
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ from numpy.typing import NDArray
 from ..analysis.heatmap import Explanation, ScratchImages
 from ..analysis.saliency import saliency
 from ..images import Image
-from .classifier import Classifier, Streamed
+from ..stream.geometry import Region, Span
+from ..stream.mask import Mask
+from ..stream.module import Stream
+from .classifier import Classifier
 from .folder import BEST, LAST, Folder
 from .intake import open_mask
 
@@ -55,7 +59,9 @@ class Predictor:
         settings, self._intake = description.settings, description.intake
         self._objective, self._attends = description.objective, settings.head == "attention"
         self.classes = tuple(self._objective.classes)
-        self.trained_with_masks = any(mask for *_, mask in description.slides)
+        self._mask = settings.mask
+        #: Whether masks from files were used that a new slide does not get by itself.
+        self.trained_with_masks = not self._mask and any(mask for *_, mask in description.slides)
         model = Classifier(
             settings.model, None, self._intake.channels, settings.head, self._objective.outputs
         )
@@ -69,15 +75,19 @@ class Predictor:
             "dtype": settings.dtype,
         }
         common |= {"mean": self._intake.mean, "std": self._intake.std}
-        self._plain, self._mapped = (Streamed(model, mapped, **common) for mapped in (False, True))
+        mapped = copy.copy(model)
+        mapped.mapped = True
+        self._plain, self._mapped = Stream(model, **common), Stream(mapped, **common)
 
     def _open(self, path: Pathlike, mask: Pathlike | None) -> tuple[Image, Image | None]:
         image = self._intake.open(Path(path))
-        return image, None if mask is None else open_mask(Path(mask), image)
+        return image, open_mask(self._mask if mask is None else os.fspath(mask), image)
 
     def predict(self, path: Pathlike, mask: Pathlike | None = None) -> Prediction:
+        """`mask` is a file or "tissue", and by default as in training."""
+        image, region = self._open(path, mask)
         with jt.no_grad():
-            return self._prediction(path, self._plain(*self._open(path, mask)))
+            return self._prediction(path, self._plain(image, mask=region))
 
     def _prediction(self, path: Pathlike, result: dict[str, Any]) -> Prediction:
         scores = result["scores"].numpy()[0].astype(float)
@@ -99,7 +109,6 @@ class Predictor:
                 f"this run has no class {label!r}. It has: {', '.join(self.classes) or 'none'}"
             )
         image, region = self._open(path, mask)
-        stream, arguments = self._mapped.call(image, region)
         files = ScratchImages(image, self._scratch)
         found: dict[str, Any] = {}
 
@@ -110,14 +119,12 @@ class Predictor:
             weights = np.eye(len(scores))[chosen] - (self._objective.task == "classes") / len(
                 scores
             )
-            found.update(
-                prediction=prediction, chosen=chosen, evidence=self._evidence(result, weights)
-            )
+            evidence = self._evidence(result, weights, Mask.of(region, image) if region else None)
+            found.update(prediction=prediction, chosen=chosen, evidence=evidence)
             return result["scores"] * jt.array(weights[None], "float32")
 
-        saliency(stream, image, score, out=files.gradient, **arguments)
-        evidence = found["evidence"] * arguments.get("target", np.ones((1, 1, 1, 1), np.float32))[0]
-        prediction = found["prediction"]
+        saliency(self._mapped, image, score, out=files.gradient, mask=region)
+        prediction, evidence = found["prediction"], found["evidence"]
         if self.classes:
             name = self.classes[found["chosen"]]
             title = f"{name}, probability {prediction.probabilities[name]:.3f}"
@@ -125,8 +132,13 @@ class Predictor:
             title = f"{prediction.label:.4g}"
         return Explanation(title, image, files, evidence, self._attends)
 
-    def _evidence(self, result: dict[str, Any], weights: NDArray[Any]) -> NDArray[np.float32]:
+    def _evidence(
+        self, result: dict[str, Any], weights: NDArray[Any], mask: Mask | None
+    ) -> NDArray[np.float32]:
         maps = result["map"].numpy()[0]
         if self._attends:
-            return np.exp(maps - maps.max())
+            _, height, width = maps.shape
+            whole = Region(Span(0, height), Span(0, width))
+            maps = np.where(mask.kept((height, width), whole) if mask else True, maps, -np.inf)
+            return np.exp(maps - maps.max()).astype(np.float32)
         return np.tensordot(weights, maps, 1)[None].astype(np.float32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tqdm.auto import tqdm
 
+from ..runtime import launcher
 from .labels import Slide
 from .start import Prepared
 from .table import csv_line
@@ -40,6 +40,10 @@ class Reporter:
         )
         if not training[0].patient:
             print("The table names no patients, so each slide counts as one")
+        if launcher.size() > settings.batch:
+            print(
+                f"Only {settings.batch} of {launcher.size()} ranks train. Raise --batch to use all."
+            )
         if epochs_done >= self._epochs:
             print(f"All {epochs_done} epochs are done. Pass more --epochs to go on.")
         elif epochs_done or slides_done:
@@ -59,10 +63,10 @@ class Reporter:
         self._bar.close()
 
     def _pixels(self, slides: Sequence[Slide]) -> int:
-        return sum(math.prod(self._prepared.headers[slide.row].shape[1:]) for slide in slides)
+        return sum(self._prepared.headers[slide.row].work for slide in slides)
 
-    def advance(self, slide: Slide, training: bool) -> None:
-        work = self._pixels([slide]) * (STEP_COST if training else 1)
+    def advance(self, slides: Sequence[Slide], training: bool) -> None:
+        work = self._pixels(slides) * (STEP_COST if training else 1)
         self._done += work
         self._bar.update(work)
 

@@ -27,6 +27,7 @@ class Settings:
     fold: tuple[int, int] | None = None
     mpp: float | None = None
     level: int | None = None
+    mask: str | None = None
     epochs: int = 10
     warmup: int = 1
     batch: int = 4
@@ -53,6 +54,7 @@ class Settings:
         for name, choices in (
             ("head", HEADS),
             ("norms", (None, "frozen", "live")),
+            ("mask", (None, "tissue")),
             ("class_weights", ("balanced", "none")),
             ("dtype", ("float32", "float16", "bfloat16")),
         ):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..runtime import launcher
 from .folder import BEST, LAST, RUN, Description, Folder
 from .intake import intake_for, survey
-from .labels import Problems, parse_labels
+from .labels import Labels, Problems, parse_labels
 from .objective import Objective
 from .settings import CHANGEABLE, Settings
 from .splits import assign, report_divided_patients
@@ -61,7 +63,8 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
         [slide for slide in labels.slides if slide.split != "test"], settings, problems
     )
     problems.report()
-    sides = assign(labels, settings.fold)
+    blank = {row for row, header in headers.items() if not header.kept}
+    sides = _sides(labels, settings.fold, blank)
     pairs = list(zip(labels.slides, sides, strict=True))
     slides = {
         name: [slide for slide, side in pairs if side == name] for name in ("train", "validation")
@@ -87,6 +90,19 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
         earlier, settings=settings, tile=earlier.tile if chosen else None
     )
     return Prepared(folder, description, slides, headers)
+
+
+def _sides(labels: Labels, fold: tuple[int, int] | None, blank: set[int]) -> list[str]:
+    """Slides whose rows are `blank` are left out, as if the table did not have them."""
+    used = [slide for slide in labels.slides if slide.row not in blank]
+    if blank:
+        names = ", ".join(f"{s.name} (row {s.row})" for s in labels.slides if s.row in blank)
+        if not any(slide.split != "test" for slide in used):
+            raise ValueError(f"every slide is all background under its mask: {names}")
+        if not launcher.rank():
+            warnings.warn(f"left out, as all background: {names}", stacklevel=4)
+    sides = iter(assign(dataclasses.replace(labels, slides=tuple(used)), fold))
+    return ["background" if slide.row in blank else next(sides) for slide in labels.slides]
 
 
 def _continued(stored: Settings, given: dict[str, Any]) -> Settings:

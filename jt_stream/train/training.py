@@ -1,7 +1,11 @@
-"""The training loop. One checkpoint holds its state after a step, and it repeats exactly."""
+"""Training on slides. One checkpoint holds its state after a step, and it repeats exactly.
+
+Under MPI the ranks share out the slides of each step, and only rank 0 reports and writes.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -13,10 +17,14 @@ import numpy as np
 import sklearn.metrics  # noqa: F401  (now, so that a budget of memory counts it)
 
 from ..images.augment import augment
+from ..ops import ranks
 from ..ops.function import from_numpy, trainable
-from .classifier import Classifier, Streamed
+from ..stream.module import Stream
+from .classifier import Classifier, settle
 from .folder import BEST, LAST, Arrays
 from .intake import open_mask
+from .kit.loop import Batch, Loop
+from .kit.steps import Optimise
 from .labels import Slide
 from .report import Reporter
 from .start import Prepared
@@ -44,34 +52,42 @@ class Training:
         self.progress = Progress()
 
     def run(self) -> list[dict[str, float]]:
-        with self.folder.held():
-            self._set_up()
-            with Reporter(self.prepared, self.progress.epoch, self._done()) as self.reporter:
-                self.reporter.write(self.progress.history)
-                while self.progress.epoch < self.settings.epochs:
-                    self._train_epoch()
-                    self._validate()
+        # No rank writes before all have seen the folder as it was.
+        resumed = all(ranks.gather(self.folder.has(LAST)))
+        with contextlib.ExitStack() as stack:
+            if not jt.rank:
+                stack.enter_context(self.folder.held())
+            self._set_up(resumed)
+            self.reporter = None
+            if not jt.rank:
+                self.folder.describe(dataclasses.replace(self.prepared.description, tile=self.tile))
+                self.reporter = Reporter(self.prepared, self.progress.epoch, self._done())
+                stack.enter_context(self.reporter).write(self.progress.history)
+            if not resumed:
+                self._save(LAST)
+            while self.progress.epoch < self.settings.epochs:
+                self._train_epoch()
+                self._validate()
+            ranks.gather(None)  # so that every rank returns to a finished folder
         return self.progress.history
 
-    def _set_up(self) -> None:
-        settings, resumed = self.settings, self.folder.has(LAST)
-        jt.set_global_seed(settings.seed)
+    def _set_up(self, resumed: bool) -> None:
+        settings = self.settings
+        jt.set_global_seed(settings.seed, different_seed_for_mpi=False)
         weights = None if resumed or settings.weights == "none" else settings.weights
         self.model = Classifier(
             settings.model, weights, self.intake.channels, settings.head, self.objective.outputs
         )
         self.learned = {name: p for name, p in self.model.named_parameters() if trainable(p)}
         jt.sync(self.model.parameters())
-        tile = self._choose_tile()
+        self.tile = self._choose_tile()
         arrays: Arrays = {}
         if resumed:
             arrays, progress = self.folder.load(LAST)
             self.model.restore(arrays)
             self.progress = Progress(**progress)
         self._start_stage(arrays)
-        self.folder.describe(dataclasses.replace(self.prepared.description, tile=tile))
-        if not resumed:
-            self._save(LAST)
+        ranks.gather(None)  # all have read the checkpoint
         self.saved_at = time.monotonic()
 
     def _choose_tile(self) -> int:
@@ -79,12 +95,13 @@ class Training:
         settings, headers = self.settings, self.prepared.headers.values()
         common = {name: getattr(settings, name) for name in ("dtype", "scratch", "memory")}
         common |= {"mean": self.intake.mean, "std": self.intake.std}
-        self.streamed = Streamed(
+        self.stream = Stream(
             self.model, tile=self.prepared.description.tile or settings.tile, **common
         )
         self.model.set_live_norms(settings.live_norms)
         largest = max((header.shape for header in headers), key=math.prod)
-        return self.streamed.settle(largest, max(header.cache_bytes for header in headers))
+        share = max(header.work for header in headers) / math.prod(largest[1:])
+        return settle(self.stream, largest, max(header.cache_bytes for header in headers), share)
 
     @property
     def _warm_epochs(self) -> int:
@@ -121,46 +138,91 @@ class Training:
     def _done(self) -> list[Slide]:
         return [self.slides[i] for i in self._order()[: self.progress.step * self.settings.batch]]
 
+    def _own(self, slides: Sequence[Slide]) -> list[int]:
+        """This rank's positions. Each slide, from the largest, goes where there is least."""
+        work = [self.prepared.headers[slide.row].work for slide in slides]
+        loads, own = [0] * jt.world_size, []
+        for position in sorted(range(len(slides)), key=lambda position: -work[position]):
+            rank = loads.index(min(loads))
+            loads[rank] += work[position]
+            own += [position] * (rank == jt.rank)
+        return sorted(own)
+
     def _train_epoch(self) -> None:
         progress, size, order = self.progress, self.settings.batch, self._order()
         self.model.set_live_norms(self.settings.live_norms and progress.epoch >= self._warm_epochs)
-        while progress.step < self.steps:
-            progress.loss += self._step(order[progress.step * size :][:size])
-            progress.step += 1
-            if time.monotonic() - self.saved_at >= self.settings.checkpoint_every:
-                self._save(LAST)
+        groups = (order[step * size :][:size] for step in range(progress.step, self.steps))
+        loop = Loop(
+            self._differentiate,
+            self._reduce,
+            self._schedule,
+            Optimise(self.optimizer),
+            self._record,
+        )
+        loop.run(([self.slides[index] for index in group], group) for group in groups)
 
-    def _step(self, batch: Sequence[int]) -> float:
-        settings, progress, total = self.settings, self.progress, 0.0
-        for index in batch:
-            scores = self._scores(self.slides[index], (settings.seed, progress.epoch, index))
-            loss, grad = self._loss(self.slides[index], scores.numpy()[0])
-            self.optimizer.backward((scores * from_numpy(grad[None] / len(batch), "float32")).sum())
-            del scores  # with it go the slide's seams
-            jt.sync_all()
-            total += loss
-            self.reporter.advance(self.slides[index], training=True)
-        done = progress.epoch * self.steps + progress.step
+    def _differentiate(self, batch: Batch) -> None:
+        """Sum the gradients of this rank's slides. `optimizer.backward` would reduce each."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        batch.loss, batch.output = 0.0, [np.zeros(tuple(p.shape), np.float32) for p in parameters]
+        for position in self._own(batch.x):
+            slide, seed = (
+                batch.x[position],
+                (self.settings.seed, self.progress.epoch, batch.y[position]),
+            )
+            scores = self._scores(slide, seed)
+            loss, grad = self._loss(slide, scores.numpy()[0])
+            seeded = (scores * from_numpy(grad[None] / len(batch.x), "float32")).sum()
+            for total, part in zip(batch.output, jt.grad(seeded, parameters, False), strict=True):
+                total += part.numpy()
+            del scores, seeded, part  # with them go the slide's seams
+            batch.loss += loss
+            self._advance([slide], training=True)
+
+    def _reduce(self, batch: Batch) -> None:
+        totals = iter(batch.output)
+        for total in batch.output:
+            ranks.add_up(total)
+        for group in self.optimizer.param_groups:
+            group["grads"] = [
+                from_numpy(next(totals), "float32").stop_grad() for _ in group["params"]
+            ]
+        batch.loss, batch.output = sum(ranks.gather(batch.loss)), None
+        self._advance_others(batch.x, training=True)
+
+    def _schedule(self, _: Batch) -> None:
+        settings, done = self.settings, self.progress.epoch * self.steps + self.progress.step
         decay = (1 + math.cos(math.pi * done / (settings.epochs * self.steps))) / 2
         for group, rate in zip(
             self.optimizer.param_groups, (settings.head_lr, settings.lr), strict=False
         ):
             group["lr"] = rate * decay
-        # Jittor would count every slide as a step, in Adam's correction for its start.
+        # For Adam's correction of its start. Jittor counts only its own `backward`.
         warm_steps = self._warm_epochs * self.steps
         self.optimizer.n_step = 1 + (done if done < warm_steps else done - warm_steps)
-        self.optimizer.step()
-        jt.sync_all()
-        return total
+
+    def _record(self, batch: Batch) -> None:
+        self.progress.loss += batch.loss
+        self.progress.step += 1
+        if time.monotonic() - self.saved_at >= self.settings.checkpoint_every:
+            self._save(LAST)
+
+    def _advance(self, slides: Sequence[Slide], training: bool) -> None:
+        if self.reporter:
+            self.reporter.advance(slides, training)
+
+    def _advance_others(self, slides: Sequence[Slide], training: bool) -> None:
+        own = set(self._own(slides))
+        self._advance([slide for i, slide in enumerate(slides) if i not in own], training)
 
     def _scores(self, slide: Slide, seed: Sequence[int] | None = None) -> jt.Var:
         image = self.intake.open(slide.path)
-        mask = open_mask(slide.mask, image) if slide.mask else None
+        mask = open_mask(slide.mask or self.settings.mask, image)
         if seed:
             kinds = set(self.settings.augment)
             image = augment(image, seed, kinds)
             mask = mask and augment(mask, seed, kinds & {"flips", "turns"})
-        return self.streamed(image, mask)["scores"]
+        return self.stream(image, mask=mask)["scores"]
 
     def _loss(self, slide: Slide, scores: Any) -> tuple[float, Any]:
         if not np.isfinite(scores).all():
@@ -174,13 +236,20 @@ class Training:
         )
 
     def _validate(self) -> None:
-        progress, slides, scores, losses = self.progress, self.prepared.slides["validation"], [], []
+        progress, slides, found = self.progress, self.prepared.slides["validation"], {}
         self.model.set_live_norms(False)
-        for slide in slides:
+        if self.settings.live_norms and jt.world_size > 1:  # those of the checkpoint are measured
+            for name, p in self.model.named_parameters():
+                if name not in self.learned:
+                    p.assign(from_numpy(ranks.broadcast(p.numpy()), "float32"))
+        for position in self._own(slides):
             with jt.no_grad():
-                scores.append(self._scores(slide).numpy()[0])
-            losses.append(self._loss(slide, scores[-1])[0])
-            self.reporter.advance(slide, training=False)
+                values = self._scores(slides[position]).numpy()[0]
+            found[position] = values, self._loss(slides[position], values)[0]
+            self._advance([slides[position]], training=False)
+        found = {position: pair for part in ranks.gather(found) for position, pair in part.items()}
+        scores, losses = zip(*(found[position] for position in range(len(slides))), strict=True)
+        self._advance_others(slides, training=False)
         row = {
             "epoch": progress.epoch + 1,
             "train_loss": progress.loss / len(self.slides),
@@ -196,10 +265,13 @@ class Training:
         if best:  # before the last, so that a run killed in between comes here again
             self._save(BEST)
         self._save(LAST)
-        self.reporter.write(self.progress.history)
-        self.reporter.announce(row, best)
+        if self.reporter:
+            self.reporter.write(self.progress.history)
+            self.reporter.announce(row, best)
 
     def _save(self, name: str) -> None:
+        if jt.rank:
+            return
         jt.gc()  # a tile's blocks make room for the copies
         arrays = self.model.arrays()
         if name == LAST:

@@ -5,7 +5,7 @@ from unittest import mock
 
 import jittor as jt
 
-from jt_stream.kernels import border, convolution, copy, launch, max_pool, pixels, planes
+from jt_stream.kernels import batches, border, convolution, copy, launch, max_pool, pixels, planes
 from jt_stream.kernels.operands import Sink, View, Window
 
 #: The depthwise filters that the benchmarks time, as (kernel, stride).
@@ -52,9 +52,13 @@ def _launch_all(dtype, forms):
     for total in sums:
         copy.narrow(total, dtype)
     copy.copy(x, sink)
+    copy.pick(x, jt.empty((4, 4), "int32"), sink)
     copy.unpack(jt.empty((1, 32), dtype), 0, sink)
     for pixel in ("uint8", "uint16", "float32", "float64"):
         copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
+    for pixel in ("uint8", "float32") if dtype == "float32" else ():
+        draws, affine = jt.empty((1, 6), "int32"), jt.empty((2, 2), "float64")
+        batches.batch(view(pixel).var, draws, 0, 1, affine, 0)
     for other in {"float32": ("float16", "bfloat16")}.get(dtype, (dtype, computed)):
         copy.convert(view(other), sink, 2.0)
     border.extend(x, sink, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)

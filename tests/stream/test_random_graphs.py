@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from jittor import nn
 
 import jt_stream as js
-from tests.compare import to_var
+from tests.compare import TOLERANCE, to_var
+from tests.pytorch import stretched
 from tests.shapes import pairs
-from tests.whole import Net, assert_streams, randomise
+from tests.whole import Net, assert_same, assert_streams, numpy_layers, randomise, results
 
 
 class Builder:
@@ -103,9 +104,8 @@ class Builder:
         return js.freeze_norm_stats(Net(execute, layers=self.layers))
 
 
-@given(st.data())
-def test_random_networks_match_the_whole_image(data):
-    draw = data.draw
+def random_network(draw, without=()):
+    """The module, an image for it, and the size of its output."""
     shape = (
         draw(st.integers(1, 2)),
         draw(st.integers(1, 3)),
@@ -126,10 +126,38 @@ def test_random_networks_match_the_whole_image(data):
         "join",
         "join",
     ]
+    kinds = [kind for kind in kinds if kind not in without]
     for kind in ["conv", *draw(st.lists(st.sampled_from(kinds), min_size=2, max_size=9))]:
         getattr(builder, kind)()
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     module = randomise(builder.network(), rng)
+    return module, to_var(rng.normal(size=shape), "float64"), builder.maps[-1][2]
+
+
+TILES = pairs([3, 5, 8, 13, 32])
+
+
+@given(st.data())
+def test_random_networks_match_the_whole_image(data):
     with jt.flag_scope(no_fuse=1):
-        image = to_var(rng.normal(size=shape), "float64")
-        assert_streams(module, image, [draw(pairs([3, 5, 8, 13, 32]))])
+        module, image, _ = random_network(data.draw)
+        assert_streams(module, image, [data.draw(TILES)])
+
+
+@given(st.data())
+def test_kept_positions_are_those_of_the_whole_image(data):
+    with jt.flag_scope(no_fuse=1):
+        module, image, size = random_network(data.draw, without=["statistic"])
+        rng, step = (
+            np.random.default_rng(data.draw(st.integers(0, 99))),
+            data.draw(st.integers(1, 6)),
+        )
+        mask = rng.random([-(-n // step) for n in list(image.shape)[2:]]) < data.draw(
+            st.sampled_from([0, 0.03, 0.3])
+        )
+        mask.flat[rng.integers(mask.size)] = True
+        kept = to_var(stretched(mask, size).numpy(), "float64").stop_grad()
+        with numpy_layers():
+            want = results(lambda x: module(x) * kept, module, image)
+        got = results(js.Stream(module, data.draw(TILES), mask=mask), module, image)
+        assert_same(got, want, TOLERANCE["float64"])

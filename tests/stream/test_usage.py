@@ -193,8 +193,8 @@ def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, imag
 
     def run(self, states):
         stock(self, states)
-        waiting = [strips for maps in self.seams.waiting.values() for strips in maps.values()]
-        kept.append(sum(strip.values.nbytes for strips in waiting for strip in strips))
+        parcels = [parcel for sent in self.seams.waiting.values() for parcel in sent.values()]
+        kept.append(sum(strip.values.nbytes for parcel in parcels for strip in parcel.values()))
 
     with mock.patch.object(walk.Walk, "forward", run):
         want = stream(image)
@@ -208,10 +208,12 @@ def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
     want = results(stream, module, image)
     monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
     assert "on disk" in str(stream.plan(image.shape))
-    with mock.patch.object(ScratchFile, "get", autospec=True, side_effect=ScratchFile.get) as get:
+    with mock.patch.object(ScratchFile, "put", autospec=True, side_effect=ScratchFile.put) as put:
         np.testing.assert_equal(results(stream, module, image), want)
-    read = sum(np.prod(call.args[1].shape) * 8 for call in get.call_args_list)
-    assert read == stream.plan(image.shape).seam_bytes
+    assert (
+        sum(call.args[1].nbytes for call in put.call_args_list)
+        > stream.plan(image.shape).seam_bytes
+    )
 
 
 def test_a_full_disk_is_explained(module, image, monkeypatch):

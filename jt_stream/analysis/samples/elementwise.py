@@ -17,6 +17,7 @@ BINARY = "add subtract sub multiply mul divide div pow maximum minimum"
 @rule(
     *primitives(*(name for name in vars(jt.ops) if not name.startswith("_"))),
     jt.concat,
+    jt.ternary_out_hint,
     jt.Function.__call__,
 )
 def _no_rule(function: Any, *args: Any, **kwargs: Any) -> None:

@@ -179,7 +179,8 @@ class Forward:
             lambda i, g: book.ledger.add(names[i], g.unsqueeze(0), row),
         )
         with substituted([self.parameters[name] for name in names], outlet(book.root)):
-            return stream(sample(image), **substitute(arguments, sample))
+            own = {k: v if k == "mask" else substitute(v, sample) for k, v in arguments.items()}
+            return stream(sample(image), **own)
 
     def backward(
         self,

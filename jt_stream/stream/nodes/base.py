@@ -28,6 +28,8 @@ class State:
         self.constants, self.wanted = constants, wanted
         #: Whatever the node prepares once for all tiles, or gathers over them.
         self.memo: Any = None
+        #: What it notes of single cells.
+        self.marks: dict[Region, Any] = {}
         #: The float64 sum of each constant's gradient, from the first tile that adds to it.
         self.sums: list[jt.Var | None] = [None] * len(constants)
 

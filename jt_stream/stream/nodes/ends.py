@@ -1,36 +1,46 @@
-"""Nodes that make no map for other nodes: outputs, and statistics of the whole image.
+"""Nodes that make no map for other nodes, and those of them that are outputs.
 
-An end takes in its cells one by one and has a result when its phase is over. Statistics are merged
-across tiles in float64, on the host.
+An end takes in its cells one by one and has a result when its phase is over.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import planes
 from ...kernels.copy import convert
 from ...kernels.launch import FLOATS
 from ...kernels.operands import Sink, View
-from ...ops.function import cast, from_numpy
+from ...ops.function import cast, on_host
+from ...ops.ranks import broadcast
 from ..geometry import Region, Span
 from ..piece import Piece
-from .base import Node, Sinks, State, pass_on, write_grad
+from ..team import Team
+from .base import Node, Sinks, State, pass_on
 
-Array = NDArray[np.float64]
+Kept = NDArray[np.bool_] | None
+
+
+def _part(array: NDArray[Any], cell: Region) -> NDArray[Any]:
+    return array[..., slice(*cell.rows), slice(*cell.columns)]
 
 
 class End(Node):
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        """Take in one cell of each input, in `state.memo`."""
+    def clear(self, state: State, dtype: str, team: Team) -> None:
+        """Called first, if some cells will never be gathered."""
+
+    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+        """Take in the `kept` positions, or all, of one cell of each input, in `state.memo`."""
+        raise NotImplementedError
+
+    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
+        """Take in what the other ranks gathered. `owners` has each cell and its rank."""
         raise NotImplementedError
 
     def result(self, state: State) -> tuple[Any, Any]:
@@ -40,6 +50,11 @@ class End(Node):
     def magnitude(self, found: Any, upstream: jt.Var) -> float:
         """About the largest gradient that `scatter` will write, before any gain."""
         raise NotImplementedError
+
+    def reach(self, found: Any, upstream: jt.Var) -> Callable[[Region], bool]:
+        """Tells whether a cell may get any gradient."""
+        some = bool(on_host(upstream).any())
+        return lambda _: some
 
     def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
         """What `scatter` needs, in the compute dtype, for the gradient `upstream * gain`."""
@@ -60,10 +75,20 @@ class Output(End):
     def _whole(self) -> Region:
         return Region(Span(0, self.shape[2]), Span(0, self.shape[3]))
 
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        (x,) = cells
+    def clear(self, state: State, dtype: str, team: Team) -> None:
+        state.memo = Piece.new(self.shape[0], self.shape[1], self._whole, dtype).zeroed()
+
+    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+        x = cells[0] if kept is None else cells[0].masked(kept)
         state.memo = state.memo or x.like(self._whole, FLOATS[x.view.dtype][1])
         convert(x.view, Sink(state.memo.crop(x.region).view))
+
+    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
+        team.add_up_map(state.memo.view.var)
+
+    def reach(self, found: Any, upstream: jt.Var) -> Callable[[Region], bool]:
+        values = on_host(upstream)
+        return functools.cache(lambda cell: bool(_part(values, cell).any()))
 
     def result(self, state: State) -> tuple[Any, Any]:
         return state.memo.view.var, None
@@ -85,202 +110,21 @@ class Written(End):
 
     array: NDArray[Any]
 
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        (x,) = cells
+    def clear(self, state: State, dtype: str, team: Team) -> None:
+        self.array[...] = 0
+        team.gather(None)  # ranks may share the file
+
+    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
+        for cell, owner in owners:
+            part = _part(self.array, cell)
+            part[...] = broadcast(np.asarray(part), owner)
+
+    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+        x = cells[0] if kept is None else cells[0].masked(kept)
         wide = x.like(dtype=FLOATS[x.view.dtype][1])
         convert(x.view, Sink(wide.view))
-        part = self.array[..., slice(*x.region.rows), slice(*x.region.columns)]
+        part = _part(self.array, x.region)
         part[...] = wide.view.var.numpy().reshape(part.shape)
 
     def result(self, state: State) -> tuple[Any, Any]:
         return None, None
-
-
-class Form(NamedTuple):
-    """How one number per plane becomes a result: planes have the shape `lead`, of which `axes` are
-    reduced as well, and what is left takes `shape` and `dtype`."""
-
-    lead: tuple[int, ...]
-    axes: tuple[int, ...]
-    shape: tuple[int, ...]
-    dtype: str
-
-    def reduce(self, function: Any, per_plane: Array) -> Array:
-        reduced: Array = function(per_plane.reshape(self.lead), self.axes, keepdims=True)
-        return reduced
-
-    def spread(self, reduced: Array) -> Array:
-        """One number per plane again."""
-        kept = [1 if axis in self.axes else n for axis, n in enumerate(self.lead)]
-        return np.broadcast_to(reduced.reshape(kept), self.lead).reshape(1, -1)
-
-
-class _Line(NamedTuple):
-    """A gradient of the form `(x - centre) * slope + level`, per plane."""
-
-    slope: jt.Var
-    level: jt.Var | None
-    centre: jt.Var | None = None
-    matches: bool = False
-
-
-class Statistic(End):
-    def scatter(self, prepared: Any, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
-        slope, level, centre, matches = prepared
-        x = inputs[0].crop(cell).view
-        write_grad(
-            inputs[0], cell, sinks(0), lambda to: planes.apply(x, slope, level, centre, to, matches)
-        )
-
-
-def _numbers(var: jt.Var) -> Array:
-    numbers: Array = var.numpy().astype(np.float64)
-    return numbers
-
-
-@dataclass(frozen=True, eq=False)
-class Sum(Statistic):
-    """Times `factor`, which makes it a mean."""
-
-    form: Form
-    factor: float
-
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        sums = planes.sums(cells[0].view)[0].numpy()
-        state.memo = sums if state.memo is None else state.memo + sums
-
-    def result(self, state: State) -> tuple[Any, Any]:
-        total = self.form.reduce(np.sum, state.memo) * self.factor
-        if self.form.dtype == "int32" and np.abs(total).max() >= 2**31:
-            raise OverflowError("a sum over the image passes int32. Cast the map to float first.")
-        return from_numpy(total.reshape(self.form.shape), self.form.dtype), None
-
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        return float(np.abs(_numbers(upstream)).max() * self.factor)
-
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        level = self.form.spread(_numbers(upstream)) * (self.factor * gain)
-        return _Line(from_numpy(np.zeros_like(level), dtype), from_numpy(level, dtype))
-
-
-@dataclass(frozen=True, eq=False)
-class Extreme(Statistic):
-    """The maximum, or with `sign` -1 the minimum. As in Jittor, all ties get the gradient."""
-
-    form: Form
-    sign: int
-
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        largest = planes.largest(cells[0].view, self.sign).numpy()
-        state.memo = largest if state.memo is None else np.maximum(state.memo, largest)
-
-    def result(self, state: State) -> tuple[Any, Any]:
-        extreme = self.form.reduce(np.max, state.memo) * self.sign
-        return from_numpy(extreme.reshape(self.form.shape), self.form.dtype), extreme
-
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        return float(np.abs(_numbers(upstream)).max())
-
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        slope, extreme = self.form.spread(_numbers(upstream)) * gain, self.form.spread(found)
-        return _Line(from_numpy(slope, dtype), None, from_numpy(extreme, dtype), matches=True)
-
-
-class SharedMax(Extreme):
-    """The maximum of each plane, whose ties share its gradient."""
-
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        largest, ties = jt.fetch_sync(planes.largest_and_ties(cells[0].view))
-        before, earlier = state.memo or (largest, 0)
-        top = np.maximum(before, largest)
-        state.memo = top, earlier * (before == top) + ties * (largest == top)
-
-    def result(self, state: State) -> tuple[Any, Any]:
-        return from_numpy(state.memo[0], self.form.dtype), state.memo
-
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        slope = _numbers(upstream) * gain / np.maximum(found[1], 1)
-        return _Line(from_numpy(slope, dtype), None, from_numpy(found[0], dtype), matches=True)
-
-
-@dataclass
-class _Spread:
-    """Count, mean and sum of squared differences, merged as Chan, Golub and LeVeque do."""
-
-    count: int = 0
-    mean: Any = 0.0
-    squares: Any = 0.0
-
-    def add(self, count: int, mean: Array, squares: Array) -> None:
-        gap, share = mean - self.mean, count / (self.count + count)
-        self.squares = self.squares + squares + gap**2 * (self.count * share)
-        self.mean, self.count = self.mean + gap * share, self.count + count
-
-
-class Moments(Statistic):
-    """The mean and the variance of each plane, as float64 of shape (2, N, C)."""
-
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        sums, squares = jt.fetch_sync(planes.sums(cells[0].view, squares=True))
-        state.memo, count = state.memo or _Spread(), cells[0].region.area
-        state.memo.add(count, sums / count, squares)
-
-    def result(self, state: State) -> tuple[Any, Any]:
-        spread = state.memo
-        return from_numpy(np.stack([spread.mean, spread.squares / spread.count]), "float64"), spread
-
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        of_mean, of_variance = np.abs(_numbers(upstream))
-        deviation = np.sqrt(found.squares / found.count)
-        return float((of_mean + 8 * of_variance * deviation).max() / found.count)
-
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        of_mean, of_variance = _numbers(upstream) * (gain / found.count)
-        centre, slope = found.mean.astype(dtype), 2 * of_variance
-        level = of_mean + slope * (centre - found.mean)
-        return _Line(*(from_numpy(part, dtype) for part in (slope, level, centre)))
-
-
-@dataclass
-class _Softmax:
-    """Sums of weights and of weighted values, relative to the largest score so far."""
-
-    largest: Any = -math.inf
-    weights: Any = 0.0
-    weighted: Any = 0.0
-
-    def add(self, largest: Array, weights: Array, weighted: Array) -> None:
-        top = np.maximum(self.largest, largest)
-        floor = np.where(top == -math.inf, 0, top)  # a tile whose scores are all -inf adds nothing
-        old, new = np.exp(self.largest - floor), np.exp(largest - floor)
-        self.weights = self.weights * old + np.where(new == 0, 0, weights) * new
-        self.weighted = self.weighted * old + np.where(new == 0, 0, weighted) * new
-        self.largest = top
-
-
-@dataclass(frozen=True, eq=False)
-class Attention(End):
-    """The mean of the first input, (N, C), under the softmax of the second over all pixels."""
-
-    dtype: str
-
-    def gather(self, state: State, cells: Sequence[Piece]) -> None:
-        state.memo = state.memo or _Softmax()
-        state.memo.add(*jt.fetch_sync(planes.softmax_sums(cells[0].view, cells[1].view)))
-
-    def result(self, state: State) -> tuple[Any, Any]:
-        return from_numpy(state.memo.weighted / state.memo.weights, self.dtype), state.memo
-
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        return float(np.linalg.norm(_numbers(upstream) / found.weights, axis=1).max())
-
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        grad = _numbers(upstream) * gain / found.weights
-        overlap = (grad * found.weighted / found.weights).sum(1, keepdims=True)
-        return from_numpy(np.hstack([found.largest, overlap, grad]), dtype)
-
-    def scatter(self, prepared: Any, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
-        x, scores = (piece.crop(cell).view for piece in inputs)
-        for index, source in enumerate(inputs):
-            write = functools.partial(planes.attention_grad, x, scores, prepared, bool(index))
-            write_grad(source, cell, sinks(index), write)

@@ -10,9 +10,9 @@ from jittor import nn
 from ...kernels.launch import on_gpu
 from ...ops.function import derived, from_numpy
 from ...ops.normalise import Coefficients, Grouping
-from ..nodes.ends import Moments
 from ..nodes.pixels import ChannelNorm, Scale
 from ..nodes.replay import Step
+from ..nodes.statistics import Moments
 from ..record import constant, parts_of, record_node, record_summary, require_nchw, rule, summary
 from ..symbol import EFFECTS, UNKNOWN_MEND, Symbol, Value, is_map, refuse
 from .layers import float32_value, record_affine

@@ -10,9 +10,9 @@ import jittor as jt
 from jittor import nn
 
 from ...ops.pooling import shared_max, softmax_pool
-from ..nodes.ends import Attention, Extreme, Form, SharedMax, Sum
+from ..nodes.statistics import Attention, Extreme, Form, SharedMax, Sum
 from ..record import GLOBAL_MEND, record_step, require_nchw, rule
-from ..symbol import Symbol, Value, is_map, refuse
+from ..symbol import MASKED, Symbol, Value, is_map, refuse
 from .layout import Packing
 from .primitives import primitives
 
@@ -58,8 +58,8 @@ def _reduce(operation: str, x: Symbol, dims: Sequence[int], keepdims: bool) -> S
         dtype,
     )
     node = {
-        "add": Sum(form, 1),
-        "mean": Sum(form, 1 / count),
+        "add": Sum(form, mean=False),
+        "mean": Sum(form, mean=True),
         "maximum": Extreme(form, 1),
         "minimum": Extreme(form, -1),
     }[operation]
@@ -96,6 +96,14 @@ def _adaptive_pool(execute: Any, layer: Any, x: Symbol) -> Any:
     if layer.output_size not in (1, (1, 1), [1, 1]):
         refuse(f"pools to {layer.output_size} cells, where only 1 streams. {GLOBAL_MEND}")
     return execute(layer, x)
+
+
+@rule(jt.var, jt.std)
+def _spread(function: Any, x: Symbol, *args: Any, **kwargs: Any) -> Any:
+    result = function(x, *args, **kwargs)
+    if MASKED.get() and not is_map(result):
+        refuse(f"calls {function.__name__}, which counts masked pixels too. Write it with mean().")
+    return result
 
 
 @rule(softmax_pool)

@@ -1,0 +1,60 @@
+"""Run by each rank: a shared image against PyTorch, and what must be refused."""
+
+import jt_stream as js
+
+# isort: split
+import jittor as jt
+import numpy as np
+import pytest
+from jittor import nn
+
+from jt_stream.ops import ranks
+from jt_stream.stream.walk import Walk
+from tests import masked
+from tests.compare import HALF_NETWORK, JITTOR_CONSTANTS
+from tests.pytorch import in_pytorch, tensors
+from tests.whole import assert_agree, in_jittor, randomise
+
+rng, gathered, advance = np.random.default_rng(0), [], Walk._advance
+module, pixels = masked.network(rng), rng.normal(size=masked.SHAPE)
+Walk._advance = lambda self, tile, *rest, **named: (
+    gathered.append(tile),
+    advance(self, tile, *rest, **named),
+)
+
+# A tile of 100 leaves all ranks but one idle. Each rank asks for another tile than the rest.
+for mask, tile in ((None, 12), (masked.blobs(), 8), (None, 100)):
+    want = in_pytorch(
+        masked.reference(np.ones((1, 1)) if mask is None else mask), tensors(module), pixels
+    )
+    stream = js.Stream(module, tile + jt.rank, mask=mask, distribute="blocks")
+    gathered.clear()
+    assert_agree(in_jittor(stream, module, pixels), want, JITTOR_CONSTANTS)
+    assert tile == 100 or 0 < len(set(gathered)) < 0.7 * np.prod(stream.plan(pixels.shape).tiles)
+
+shared = js.Stream(module, 12, distribute="blocks")
+shared(pixels, out=[out := np.full((2, 3, 16, 21), np.nan), None, None, None, None])
+np.testing.assert_allclose(out, want["output 0"], 1e-6, 1e-6)
+
+smooth = randomise(
+    nn.Sequential(nn.Conv(3, 4, 3, bias=False), nn.GroupNorm(2, 4), nn.Conv(4, 2, 3)),
+    rng,
+    "float32",
+)
+half, alone = js.Stream(smooth, 16, dtype="float16", distribute="blocks"), js.Stream(smooth, 16)
+assert_agree(
+    *(in_jittor(s, smooth, pixels, "float32") for s in (half, alone)), HALF_NETWORK["float16"]
+)
+
+with pytest.raises(ValueError, match="same image"):
+    shared(pixels + jt.rank)
+with pytest.raises(RuntimeError, match="same loss"):  # Jittor rewraps it
+    jt.grad(shared(pixels)[1].sum() * (1 + jt.rank), module.a.weight)
+with pytest.raises(ValueError, match="same weights"):
+    randomise(module, np.random.default_rng(jt.rank))
+    shared(pixels)
+
+ranks.gather(None)
+if jt.rank == 1:
+    raise ZeroDivisionError("all is well, and this rank now fails")
+ranks.gather(None)

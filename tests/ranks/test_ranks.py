@@ -1,0 +1,93 @@
+"""Jobs of several processes, under Open MPI."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from jt_stream.cli.main import main
+from jt_stream.train.folder import Folder
+
+pytestmark = pytest.mark.skipif(not shutil.which("mpicc"), reason="Open MPI is not installed")
+ROOT = Path(__file__).parents[2]
+FLAGS = [
+    "--weights",
+    "none",
+    "--norms",
+    "frozen",
+    "--mask",
+    "tissue",
+    "--epochs",
+    "1",
+    "--batch",
+    "3",
+    "--tile",
+    "96",
+    "--checkpoint-every",
+    "0",
+]
+
+
+def mpirun(count, *arguments):
+    options = ["--oversubscribe", "--bind-to", "none", "--timeout", "400", "-np", str(count)]
+    options += ["--allow-run-as-root"] * (os.geteuid() == 0)
+    settings = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    line = ["mpirun", *options, sys.executable, *map(str, arguments)]
+    return subprocess.run(line, env=os.environ | settings, text=True, capture_output=True)
+
+
+def test_ranks_share_an_image_and_one_that_fails_ends_the_job():
+    job = mpirun(3, Path(__file__).with_name("blocks.py"))
+    assert "ZeroDivisionError: all is well" in job.stderr and job.returncode == 1, job.stderr
+
+
+@pytest.fixture
+def table(tmp_path, rng):
+    """Slides of unequal sizes: steps of 3 and of 1, one to validate, and one of plain glass."""
+    lines = ["file,label,split"]
+    for i, side in enumerate((64, 200, 70, 96, 80, 64)):
+        pixels = np.full((side, side + 30, 3), 240, np.uint8)
+        pixels[: 40 * (i < 5), 10:60] = rng.integers(0, 200, (40 * (i < 5), 50, 3))
+        PIL.Image.fromarray(pixels).save(tmp_path / f"{i}.png")
+        lines.append(f"{i}.png,{i % 2},{'validation' if i == 4 else 'train'}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    return tmp_path / "labels.csv"
+
+
+def test_two_ranks_train_as_one_process_does(table, capsys):
+    alone, shared = Folder(table.with_name("alone")), Folder(table.with_name("shared"))
+    assert main(["train", str(table), "--out", str(alone.path), *FLAGS]) == 0
+    assert "all background: 5.png (row 7)" in capsys.readouterr().err
+    job = mpirun(2, "-m", "jt_stream", "train", table, "--out", shared.path, *FLAGS)
+    assert job.returncode == 0 and job.stdout.count("epoch 1/1") == 1, job.stderr
+    (want, progress), (got, reached) = (run.load("last.safetensors") for run in (alone, shared))
+    assert reached["history"][0] == pytest.approx(progress["history"][0], 1e-3, nan_ok=True)
+    for name in (name for name in want if name.startswith("optimizer.m.")):
+        assert np.linalg.norm(got[name] - want[name]) <= 1e-3 * np.linalg.norm(want[name]), name
+    assert "5.png,background" in (shared.path / "split.csv").read_text()
+    assert main(["predict", str(shared.path), str(table.with_name("5.png"))]) == 1
+    assert "all background" in (shared.path / "predictions.csv").read_text()
+
+
+def test_a_rank_that_fails_leaves_the_last_checkpoint(table):
+    script, out = table.with_name("failing.py"), Folder(table.with_name("run"))
+    script.write_text(
+        "import sys\n"
+        "from jt_stream.cli.main import main\n"
+        "from jt_stream.train.training import Training, jt\n"
+        "stock = Training._differentiate\n"
+        "def failing(self, batch):\n"
+        "    if jt.rank and self.progress.step: open('a slide that has gone')\n"
+        "    stock(self, batch)\n"
+        "Training._differentiate = failing\n"
+        "sys.exit(main())\n"
+    )
+    job = mpirun(2, script, "train", table, "--out", out.path, *FLAGS)
+    assert job.returncode == 1 and "a slide that has gone" in job.stderr, job.stderr
+    assert out.load("last.safetensors")[1]["step"] <= 1
+    assert main(["train", str(table), "--out", str(out.path), "--resume"]) == 0

@@ -1,0 +1,100 @@
+"""Masked positions count nowhere, and cost nothing."""
+
+from unittest import mock
+
+import jittor as jt
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import torch.nn.functional as F
+from jittor import nn
+
+import jt_stream as js
+from jt_stream.kernels import convolution
+from tests import masked
+from tests.compare import JITTOR_CONSTANTS, assert_close
+from tests.pytorch import in_pytorch, stretched, tensors
+from tests.whole import Net, assert_agree, in_jittor, randomise
+
+
+@pytest.mark.parametrize("tile", [8, 24, 100])
+def test_statistics_pooling_and_attention_see_kept_positions_alone(tile, rng):
+    module, pixels = masked.network(rng), rng.normal(size=masked.SHAPE)
+    want = in_pytorch(masked.reference(masked.blobs()), tensors(module), pixels)
+    assert_agree(
+        in_jittor(js.Stream(module, tile, mask=masked.blobs()), module, pixels),
+        want,
+        JITTOR_CONSTANTS,
+    )
+
+
+def test_a_dense_loss_and_a_written_output(rng, tmp_path):
+    module, pixels = randomise(nn.Conv(3, 4, 3, padding=1), rng), rng.normal(size=masked.SHAPE)
+    labels, kept = rng.integers(0, 4, (2, 61, 83)), stretched(masked.blobs(), (61, 83))[0].numpy()
+    PIL.Image.fromarray(masked.blobs()).save(tmp_path / "mask.png")
+    stream, mask = js.Stream(module, 24), js.open_image(tmp_path / "mask.png")
+
+    def scores(p, x):
+        return F.conv2d(x, p["weight"], p["bias"], padding=1)
+
+    ignoring = torch.tensor(np.where(kept, labels, -100))
+    want = in_pytorch(lambda p, x: F.cross_entropy(scores(p, x), ignoring), tensors(module), pixels)
+    got = in_jittor(
+        lambda x: stream(x, target=labels, loss=nn.cross_entropy_loss, mask=mask), module, pixels
+    )
+    assert_agree(got, want, JITTOR_CONSTANTS)
+    stream(pixels, out=(out := np.full((2, 4, 61, 83), np.nan)), mask=mask)
+    assert_close(out, scores(tensors(module), torch.tensor(pixels)).detach().numpy() * kept, 1e-10)
+
+
+def test_only_what_is_kept_is_read_and_computed(rng):
+    module = randomise(nn.Sequential(*(nn.Conv(2, 2, 3, padding=1) for _ in range(6))), rng)
+    pixels, mask = np.full((1, 2, 200, 200), np.nan), np.zeros((20, 20), bool)
+    pixels[..., 54:106, 84:136], mask[6:10, 9:13] = 1, True
+    with mock.patch.object(
+        convolution.Filters, "forward", autospec=True, side_effect=convolution.Filters.forward
+    ) as spy:
+        found = in_jittor(js.Stream(module, 16, mask=mask), module, pixels)
+    computed = sum(call.args[3].out.height * call.args[3].out.width for call in spy.call_args_list)
+    assert computed == 2 * sum((40 + 2 * halo) ** 2 for halo in range(6))
+    assert all(np.isfinite(value).all() for value in found.values())
+
+
+def test_tissue(slide_path, rng):
+    image = js.open_image(slide_path)
+    tissue = js.find_tissue(image)
+    assert (
+        tissue[90:120, 60:80].all() and not tissue[40:180, :10].any() and 0.3 < tissue.mean() < 0.5
+    )
+    pixels = rng.integers(235, 245, (1, 3, 256, 320), np.uint8)
+    pixels[:, 1, 64:128, 96:200], pixels[..., 280:], pixels[..., 10, 10] = 150, 0, 0  # dust
+    pixels[..., 270:280] = 240
+    kept = js.Stream(Net(lambda _, x: x), 128, mask="tissue")
+    with jt.no_grad():
+        found = kept(pixels[..., :280]).numpy()[0, 0] > 0
+    assert found[64:128, 96:200].all() and found.sum() == found[48:144, 80:216].sum()
+
+
+@pytest.mark.parametrize(
+    ("mask", "shape", "message"),
+    [
+        ("tissue", (1, 3, 64, 64), "is all background"),
+        (np.zeros((4, 4)), (1, 3, 64, 64), "is all background"),
+        ("tissue", (2, 3, 64, 64), "pass them singly"),
+        ("tissue", (1, 5, 64, 64), "grey or RGB"),
+        ("mask.png", (1, 3, 64, 64), "js.open_image"),
+        (np.ones((4, 8)), (1, 3, 64, 64), "not in proportion"),
+        (np.ones((2, 4, 4)), (2, 3, 64, 64), "share it"),
+        (np.full((4, 4), 0.2), (1, 3, 64, 64), "threshold"),
+    ],
+)
+def test_refusals(mask, shape, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        js.Stream(nn.Conv(shape[1], 1, 1))(np.full(shape, 240, np.uint8), mask=mask)
+
+
+@pytest.mark.parametrize("spread", [lambda x: x.std(), lambda x: jt.var(x, dims=[2, 3])])
+def test_a_spread_that_counts_by_the_shape_is_refused(spread):
+    with pytest.raises(js.UnstreamableError, match="counts masked pixels"):
+        js.Stream(nn.Sequential(spread))(np.ones((1, 1, 8, 8), np.float32), mask=np.eye(2))
