@@ -23,7 +23,7 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in depthwise weight_grad max_pool streaming slides per_sample; do \
+	for name in depthwise weight_grad max_pool streaming slides per_sample training scaling; do \
 		$(BIN)/python benchmarks/$$name.py --write || exit; \
 	done
 
@@ -39,8 +39,8 @@ bench: .venv/ready
 # For a GPU machine with no network. Its own Python brings NVIDIA's wheels and PyTorch; what we
 # carry there goes into a folder in front of them. See docs/gpu.md.
 GPU_PYTHON_VERSION ?= 3.12
-CARRIED := astunparse hypothesis jittor 'numpy<2' openslide-bin openslide-python pillow psutil \
-	pytest pytest-xdist setuptools tqdm
+CARRIED := astunparse hypothesis imagecodecs jittor 'numpy<2' openslide-bin openslide-python pillow \
+	psutil pytest pytest-xdist setuptools tifffile tqdm
 ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) use_mpi=0 \
 	timeout --signal=INT --kill-after=10 500 $(PYTHON)
 KERNEL_TESTS := -m pytest tests/cuda/test_kernels.py

@@ -1,12 +1,11 @@
 """Per-sample gradients, against an ordinary batch gradient and PyTorch's three ways to get them."""
 
-import multiprocessing
-import os
 from functools import partial
 
 import numpy as np
 import report
 from clock import sample, take_turns
+from processes import start_peer
 
 PEERS = ("Opacus", "expanded weights", "vmap")
 TITLES = (
@@ -125,19 +124,9 @@ def row(name, batch, ask):
 
 
 def main(write):
-    # So that PyTorch keeps the memory it frees, as Jittor does, and stays out of this process.
-    os.environ.update(FIX_TORCH_ERROR="0", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**34))
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    context.Process(target=peers, args=(theirs,), daemon=True).start()
-    theirs.close()
-
-    def ask(request):
-        ours.send(request)
-        return ours.recv()
-
+    ask = start_peer(peers)
     rows = [row(name, batch, ask) for name in NETWORKS for batch in (8, 128)]
-    ours.send(None)
+    ask(None)
     print(text := f"{report.header('torch', 'opacus')}\n\n{report.table(TITLES, rows)}")
     if write:
         report.publish("per_sample", text)

@@ -1,17 +1,15 @@
 """Training steps, streamed and on the whole image with stock Jittor. Each has its own process."""
 
-import json
 import os
-import resource
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import report
+from processes import dispatch, in_a_process, peak_memory
 
 TILE = 768
 LIVE = "ResNet-18, live BatchNorm"
@@ -33,7 +31,6 @@ TITLES = (
 
 
 def train(network, size, streamed, steps, gradient_file):
-    os.environ.setdefault("FIX_TORCH_ERROR", "0")  # keeps PyTorch's memory out of the figures
     import jt_stream as js
 
     # isort: split
@@ -105,7 +102,7 @@ def train(network, size, streamed, steps, gradient_file):
     return {
         "seconds": statistics.median(times),
         "spread": (max(times) - min(times)) / 2 / statistics.median(times),
-        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "peak": peak_memory(),
         "planned": stream.plan(pixels.shape).peak_bytes,
         "scratch": stream.plan(pixels.shape).scratch_bytes,
         "written": (psutil.Process().io_counters().write_chars - written) / steps,
@@ -141,19 +138,9 @@ def live_errors():
     with tempfile.TemporaryDirectory() as folder:
         files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
         for streamed, file in zip((True, False), files, strict=True):
-            in_a_process(LIVE, LIVE_CHECKED, streamed, 1, file)
-        in_a_process(folder, job="--exact")
+            in_a_process(train, LIVE, LIVE_CHECKED, streamed, 1, file)
+        in_a_process(live_resnet_in_float64, folder)
         return [gradient_error(file, f"{folder}/exact.npz") for file in files]
-
-
-def in_a_process(*arguments, job="--child"):
-    command = [sys.executable, __file__, job, json.dumps(arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(
-            f"{arguments} failed with status {done.returncode}:\n{done.stderr[-3000:]}"
-        )
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def gradient_error(got, want):
@@ -186,13 +173,13 @@ def main(write):
     for network, (size, *larger) in SIDES.items():
         with tempfile.TemporaryDirectory() as folder:
             files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
-            streamed = in_a_process(network, size, True, 3, files[0])
-            whole = in_a_process(network, size, False, 3, files[1])
+            streamed = in_a_process(train, network, size, True, 3, files[0])
+            whole = in_a_process(train, network, size, False, 3, files[1])
             error = gradient_error(*files)
         add(network, size, whole, whole)
         add(network, size, streamed, whole, error)
         for side in larger:
-            add(network, side, in_a_process(network, side, True, 1, None), whole)
+            add(network, side, in_a_process(train, network, side, True, 1, None), whole)
         new_kernels += streamed["new kernels"]
         if network == LIVE:
             error, stock_error = live_errors()
@@ -203,9 +190,9 @@ def main(write):
             )
         if not error < 1e-2:
             raise SystemExit(f"{network}: the streamed gradients are off by {error:.0e}")
-    large = in_a_process("ResNet-18", 8192, True, 1, None)
+    large = in_a_process(train, "ResNet-18", 8192, True, 1, None)
     add("ResNet-18", 8192, large)
-    resident = in_a_process("ResNet-18", 1024, True, 50, None)["resident"]
+    resident = in_a_process(train, "ResNet-18", 1024, True, 50, None)["resident"]
     sizes = ", ".join(f"{resident[n - 1] / 1e6:.0f} MB after step {n}" for n in (5, 25, 50))
     notes.append(
         f"Over 50 ResNet-18 steps at 1024 x 1024, resident memory was {sizes}. After a warm-up at "
@@ -219,8 +206,4 @@ def main(write):
 
 
 if __name__ == "__main__":
-    jobs = {"--child": train, "--exact": live_resnet_in_float64}
-    if job := jobs.get("".join(sys.argv[1:2])):
-        print(json.dumps(job(*json.loads(sys.argv[2]))))
-    else:
-        main(report.parser(__doc__).parse_args().write)
+    dispatch(lambda: main(report.parser(__doc__).parse_args().write), train, live_resnet_in_float64)

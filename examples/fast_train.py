@@ -16,7 +16,7 @@ kit = js.train
 CIFAR = {"epochs": 12, "width": 64, "batch": 512, "lr": 0.6, "decay": 5e-4, "crop": 4, "cutout": 5}
 RECIPES = {
     "idx": {
-        "epochs": 5,
+        "epochs": 4,
         "width": 16,
         "batch": 128,
         "lr": 0.25,
@@ -70,6 +70,7 @@ def parse_and_load():
     add("--data", required=True, metavar="FOLDER", help="such as /usr/share/datasets/fashion-mnist")
     add("--download", choices=("cifar-10", "cifar-100", "fashion-mnist"), help="into that folder")
     add("--depthwise", action="store_true", help="use depthwise separable convolutions")
+    add("--no-flip", action="store_true", help="for digits and letters, which have no mirror image")
     add("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
     add("--seed", type=int, default=0)
     for name, value in CIFAR.items():
@@ -91,7 +92,7 @@ def main():
     jt.flags.use_cuda = jt.has_cuda
     jt.set_global_seed(options.seed)
     batches = partial(kit.Batches, size=options.batch, mean=data.mean, std=data.std)
-    augmentation = {"crop": options.crop, "flip": True, "cutout": options.cutout}
+    augmentation = {"crop": options.crop, "flip": not options.no_flip, "cutout": options.cutout}
     train = batches(*data.train, shuffle=True, seed=options.seed, **augmentation)
     test = batches(*data.test)
     model = network(kit.whitening_conv(train), options.width, data.classes, options.depthwise)
@@ -107,7 +108,8 @@ def main():
     training = kit.Loop(
         forward(), kit.Log(), kit.Backward(optimizer), kit.Optimise(optimizer), average
     )
-    testing = kit.Loop(forward(training=False, views=[lambda x: x, lambda x: x.flip(3)]), kit.Log())
+    views = [] if options.no_flip else [lambda x: x, lambda x: x.flip(3)]
+    testing = kit.Loop(forward(training=False, views=views), kit.Log())
 
     print(f"{data.name}: {len(data.train.images)} images of {data.classes} classes. Warming up.")
     training.warm_up(train)

@@ -25,7 +25,10 @@ class InNumpy(jt.Function):
         return jt.array(y, "float64")
 
     def grad(self, upstream):
-        return [jt.array(g, "float64") for g in self.backward(to_array(upstream))[: self.count]]
+        # Held, or Jittor loses a part of them that `concat` has split off, at the next sync.
+        grads = self.backward(to_array(upstream))[: self.count]
+        self.grads = [jt.array(grad, "float64") for grad in grads]
+        return self.grads
 
 
 def _sides(layer):

@@ -18,6 +18,16 @@ STREAMED_DTYPES = ("uint8", "uint16", "int16", "float16", "float32", "float64")
 COARSEST_STATED = 40
 
 
+def beyond_limits(channels: int, height: int, width: int) -> str | None:
+    sides = 0 < min(height, width) <= max(height, width) <= MAX_SIDE
+    if 0 < channels <= MAX_CHANNELS and sides and height * width <= MAX_PIXELS:
+        return None
+    return (
+        f"has {channels} channels of {height} x {width} pixels. The limits are {MAX_CHANNELS} "
+        f"channels, {MAX_SIDE:,} pixels a side and {MAX_PIXELS:,} in all."
+    )
+
+
 class Image(ABC):
     """An image file from which rectangles can be read."""
 
@@ -30,15 +40,8 @@ class Image(ABC):
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         channels, height, width = map(int, shape)
-        if not (
-            0 < channels <= MAX_CHANNELS
-            and 0 < min(height, width) <= max(height, width) <= MAX_SIDE
-            and height * width <= MAX_PIXELS
-        ):
-            raise ValueError(
-                f"{path} has {channels} channels of {height} x {width} pixels. The limits are "
-                f"{MAX_CHANNELS} channels, {MAX_SIDE:,} pixels a side and {MAX_PIXELS:,} in all."
-            )
+        if problem := beyond_limits(channels, height, width):
+            raise ValueError(f"{path} {problem}")
         self.path, self.shape, self.dtype = path, (channels, height, width), dtype
 
     @property

@@ -16,7 +16,7 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
-from .base import Image, damaged, full_scale, on_white, spacing_from_density
+from .base import Image, beyond_limits, damaged, full_scale, on_white, spacing_from_density
 from .blocks import BlockImage
 from .views import Mapped
 
@@ -73,6 +73,9 @@ def _level(path: Path, file: tifffile.TiffFile, series: Any, raw: bool) -> Image
         if end > file.filehandle.size:
             raise EOFError(f"it has {file.filehandle.size:,} bytes, and needs {end:,}")
     planes, _, height, width, samples = key.shaped
+    shape = len(pages) * planes * samples, height, width
+    if problem := beyond_limits(*shape):
+        raise Unsupported(problem)
     if all(page.is_contiguous for page in pages) and key.is_final and key.dtype.kind != "b":
         block = samples, min(RAW_SIDE, height), min(RAW_SIDE, width)
         decode: Callable[..., Any] = functools.partial(_raw_block, path, pages, file.byteorder)
@@ -82,7 +85,6 @@ def _level(path: Path, file: tifffile.TiffFile, series: Any, raw: bool) -> Image
             *((key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, width)),
         )
         decode = _Decoder(path, pages, block)
-    shape = len(pages) * planes * samples, height, width
     if (size := shape[0] * block[1] * block[2] * key.dtype.itemsize) > MAX_BLOCK_BYTES:
         raise Unsupported(
             f"must be decoded {size:,} bytes at a time, and the limit is {MAX_BLOCK_BYTES:,}. "

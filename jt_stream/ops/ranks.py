@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 from typing import Any, TypeVar
 
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 Item = TypeVar("Item")
 #: Elements in one message, which bounds the copies and stays within MPI's int.
 CHUNK = 2**22
+
+
+def on_this_machine() -> int:
+    return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
 
 
 def broadcast(item: Item, root: int = 0) -> Item:

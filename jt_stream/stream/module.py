@@ -132,6 +132,8 @@ class Stream(jt.Module):
                 raise ValueError("saliency does not share an image. Leave distribute= out for it.")
             graph = self._graph(sources[0].shape, sources[0], dense, out, mask is not None)
             kept = None if mask is None else Mask.of(mask, image)
+            for source in sources:
+                source.mask = kept
             plan = self._plan(graph, sum(source.cache_bytes for source in sources))
             if team.size > 1:
                 plan = _agreed(team, graph, plan, sources, kept)

@@ -151,7 +151,10 @@ class Plan:
         tile = max(self._step_bytes(phase.maps, held) for phase in self._phases)
         # Folded weights, two arrangements of them, float64 sums and the gradients handed back.
         weights = self._sizes.parameters * (4 * self._sizes.wide_itemsize + 8)
-        return tile + self._training.resident + 2 * self.output_bytes + weights
+        # What is noted of each tile: where its seams and stored maps are, and its masked cells.
+        notes = 1500 + 32 * len(self._layers) + 600 * sum(len(p.stores) for p in self._phases)
+        notes *= self.tiles[0] * self.tiles[1]
+        return tile + self._training.resident + 2 * self.output_bytes + weights + notes
 
     @property
     def whole_image_bytes(self) -> int:

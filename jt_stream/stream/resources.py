@@ -9,6 +9,7 @@ import jittor as jt
 import psutil
 
 from ..kernels.launch import on_gpu
+from ..ops import ranks
 from .plan import Plan, Waiting, format_bytes
 from .scratch import require_room
 
@@ -29,6 +30,7 @@ def fitted(plan: Plan, training: bool, folder: str, share: float = 1.0) -> Waiti
                 "with a smaller one. An output need not be in memory: pool it inside the module, "
                 f"or pass out= or target=.\n{plan}"
             )
+    share *= ranks.on_this_machine()  # they write as much to the same disk
     if waiting.on_disk and waiting.on_disk * share > shutil.disk_usage(folder).free:
         # Only now: writing seams costs far less than the forward pass that blocks add.
         leaner = waiting._replace(block=math.isqrt(plan.tiles[0]), spills_rows=training)

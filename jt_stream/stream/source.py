@@ -17,6 +17,7 @@ from ..kernels.copy import normalise
 from ..kernels.operands import View
 from ..ops.function import cast, derived, snapshot, trainable
 from .geometry import Region, Span
+from .mask import Mask
 from .piece import Piece
 
 #: Kernels read these. Other dtypes are first made float32.
@@ -49,6 +50,8 @@ class Source:
         self.cache_bytes = pixels._cache_bytes if isinstance(pixels, Image) else 0
         #: An array to which the gradient is added, in place of a Var's.
         self.gradient: NDArray[Any] | None = None
+        #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
+        self.mask: Mask | None = None
         self._checksums: dict[Region, int] = {}
         if self.var is not None and self.dtype == "float16":
             self._pixels = cast(self._pixels, "float32")
@@ -96,6 +99,9 @@ class Source:
         else:
             values = pixels[:, :, top:bottom, left:right]
         values = np.ascontiguousarray(values, self.dtype if self.dtype in LOADED else "float32")
+        if self.mask and values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            kept = self.mask.kept((self.shape[2], self.shape[3]), region)
+            values = np.where(finite | kept, values, values.dtype.type(0))
         checksum = zlib.crc32(values.data) if values.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:
             raise RuntimeError(

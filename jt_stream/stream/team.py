@@ -28,12 +28,14 @@ class Team:
         return ranks.gather(item) if self.size > 1 else [item]
 
     def require_equal(self, what: str, item: Any) -> None:
+        jt.sync_all()  # an optimiser's lazy reductions come first on every rank
         if any(other != item for other in self.gather(item)):
             raise ValueError(f'with distribute="blocks", every rank must pass the same {what}')
 
     def require_alike(self, what: str, variables: Iterable[jt.Var | None]) -> None:
         if self.size == 1:
             return
+        jt.sync_all()
         flats = [np.zeros(0) if v is None else on_host(v).ravel() for v in variables]
         first, *others = self.gather(
             [flat[:: flat.size // SAMPLE + 1].astype(float) for flat in flats]

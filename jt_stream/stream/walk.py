@@ -70,7 +70,7 @@ class Walk:
                     _copy_from_above(tile, self.seams, seams)
                     self._advance(tile, pieces, states, seams, again=True)
                 yield block, seams
-                seams.waiting.clear()
+                del seams
 
     def _advance(
         self, tile: Tile, pieces: Pieces, states: Mapping[int, State], seams: Seams, again: bool

@@ -86,6 +86,7 @@ class WalkBack:
             for tile, pieces in visits:
                 self._hand_on(tile, self._differentiate(tile, pieces, seams))
                 pieces.clear()  # before the next tile allocates
+            del seams  # before the next block writes
         for left in self.left:
             left.largest = max(team.gather(left.largest))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,6 +87,19 @@ def open_mask(source: str | Path | None, image: Image) -> Image | None:
     return ArrayImage(image.path, pixels[None].astype(np.uint8).view)
 
 
+class PackedMask(NamedTuple):
+    """Found once for a run, in a few kilobytes."""
+
+    shape: tuple[int, ...]
+    bits: bytes
+
+    def open(self, path: Path) -> Image:
+        flat = np.unpackbits(
+            np.frombuffer(zlib.decompress(self.bits), np.uint8), count=math.prod(self.shape)
+        )
+        return ArrayImage(path, flat.reshape(self.shape).view)
+
+
 class Header(NamedTuple):
     shape: tuple[int, int, int]
     dtype: str
@@ -93,6 +107,7 @@ class Header(NamedTuple):
     cache_bytes: int
     #: The share of it that its mask keeps. At 0 it is all background, and is left out.
     kept: float
+    mask: PackedMask | None
 
     @property
     def work(self) -> int:
@@ -108,7 +123,7 @@ def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> d
             check_kinds(settings.augment, image)
             kept = _kept(slide.mask or settings.mask, image)
             headers[slide.row] = Header(
-                image.shape, image.dtype.name, image.mpp, image._cache_bytes, kept
+                image.shape, image.dtype.name, image.mpp, image._cache_bytes, *kept
             )
         except (OSError, ValueError) as error:
             problems.add(slide.row, str(error))
@@ -120,12 +135,15 @@ def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> d
     return headers
 
 
-def _kept(source: str | Path | None, image: Image) -> float:
+def _kept(source: str | Path | None, image: Image) -> tuple[float, PackedMask | None]:
     try:
         mask = open_mask(source, image)
     except NothingKept:
-        return 0.0
-    return float(mask.read(0, 0, *mask.shape[1:]).mean()) if mask else 1.0
+        return 0.0, None
+    if mask is None:
+        return 1.0, None
+    pixels = mask.read(0, 0, *mask.shape[1:])
+    return float(pixels.mean()), PackedMask(mask.shape, zlib.compress(np.packbits(pixels).data))
 
 
 def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: Settings) -> Intake:

@@ -22,7 +22,6 @@ from ..ops.function import from_numpy, trainable
 from ..stream.module import Stream
 from .classifier import Classifier, settle
 from .folder import BEST, LAST, Arrays
-from .intake import open_mask
 from .kit.loop import Batch, Loop
 from .kit.steps import Optimise
 from .labels import Slide
@@ -53,7 +52,11 @@ class Training:
 
     def run(self) -> list[dict[str, float]]:
         # No rank writes before all have seen the folder as it was.
-        resumed = all(ranks.gather(self.folder.has(LAST)))
+        resumed = self.folder.has(LAST)
+        if len(set(ranks.gather(resumed))) > 1:
+            raise FileNotFoundError(
+                f"only some ranks see {self.folder.path}. Put it on a shared disk."
+            )
         with contextlib.ExitStack() as stack:
             if not jt.rank:
                 stack.enter_context(self.folder.held())
@@ -217,7 +220,8 @@ class Training:
 
     def _scores(self, slide: Slide, seed: Sequence[int] | None = None) -> jt.Var:
         image = self.intake.open(slide.path)
-        mask = open_mask(slide.mask or self.settings.mask, image)
+        packed = self.prepared.headers[slide.row].mask
+        mask = packed.open(slide.path) if packed else None
         if seed:
             kinds = set(self.settings.augment)
             image = augment(image, seed, kinds)

@@ -46,6 +46,15 @@ assert_agree(
     *(in_jittor(s, smooth, pixels, "float32") for s in (half, alone)), HALF_NETWORK["float16"]
 )
 
+# An optimiser's lazy reductions must not cross our exchanges, whichever rank is busy or reads.
+optimizer, small = jt.optim.SGD(module.parameters(), 0), js.Stream(module, 100, distribute="blocks")
+for _ in range(2):
+    with jt.flag_scope(no_fuse=1):
+        optimizer.step(small(pixels)[4].sum())
+        if jt.rank == 0:
+            module.a.weight.numpy()
+jt.sync_all()
+
 with pytest.raises(ValueError, match="same image"):
     shared(pixels + jt.rank)
 with pytest.raises(RuntimeError, match="same loss"):  # Jittor rewraps it

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.ops.pooling import shared_max
+from jt_stream.ops import pooling
 from jt_stream.stream import budget
 from jt_stream.stream.walk_back import WalkBack
 from tests import masked
@@ -29,7 +29,7 @@ def spying(name):
     ("inside", "outside", "reference"),
     [
         (lambda y: y.max([2, 3]), lambda y: y, lambda y: y.amax((2, 3))),
-        (shared_max, lambda y: y, lambda y: y.amax((2, 3))),
+        (lambda y: pooling.shared_max(y), lambda y: y, lambda y: y.amax((2, 3))),
         (lambda y: y, lambda y: y[:, :, 47:50, 15:17], lambda y: y[:, :, 47:50, 15:17]),
     ],
     ids=["max", "shared max", "a slice of the output"],

@@ -64,15 +64,13 @@ def test_only_what_is_kept_is_read_and_computed(rng):
 def test_tissue(slide_path, rng):
     image = js.open_image(slide_path)
     tissue = js.find_tissue(image)
-    assert (
-        tissue[90:120, 60:80].all() and not tissue[40:180, :10].any() and 0.3 < tissue.mean() < 0.5
-    )
+    assert tissue[90:120, 60:80].all() and not tissue[80:, :25].any() and 0.3 < tissue.mean() < 0.5
     pixels = rng.integers(235, 245, (1, 3, 256, 320), np.uint8)
-    pixels[:, 1, 64:128, 96:200], pixels[..., 280:], pixels[..., 10, 10] = 150, 0, 0  # dust
-    pixels[..., 270:280] = 240
+    pixels[:, 1, 64:128, 96:200] = 150
+    pixels[..., 10:12, 10:12] = 0  # dust
     kept = js.Stream(Net(lambda _, x: x), 128, mask="tissue")
     with jt.no_grad():
-        found = kept(pixels[..., :280]).numpy()[0, 0] > 0
+        found = kept(pixels).numpy()[0, 0] > 0
     assert found[64:128, 96:200].all() and found.sum() == found[48:144, 80:216].sum()
 
 
@@ -94,7 +92,22 @@ def test_refusals(mask, shape, message):
         js.Stream(nn.Conv(shape[1], 1, 1))(np.full(shape, 240, np.uint8), mask=mask)
 
 
-@pytest.mark.parametrize("spread", [lambda x: x.std(), lambda x: jt.var(x, dims=[2, 3])])
-def test_a_spread_that_counts_by_the_shape_is_refused(spread):
+@pytest.mark.parametrize(
+    "spread",
+    [lambda x: x.std(), lambda x: jt.var(x, dims=[2, 3]), nn.AvgPool2d(8), js.nn.MaxPool2d(8)],
+)
+def test_what_would_count_masked_pixels_is_refused(spread):
     with pytest.raises(js.UnstreamableError, match="counts masked pixels"):
         js.Stream(nn.Sequential(spread))(np.ones((1, 1, 8, 8), np.float32), mask=np.eye(2))
+
+
+def test_missing_data_under_the_mask_spoils_no_gradient(rng):
+    module, pixels = randomise(nn.Conv(3, 1, 1), rng), rng.normal(size=(1, 3, 16, 21))
+    stream, mask = js.Stream(module, 8, mask=masked.blobs()), masked.blobs()
+    got, want = (
+        in_jittor(
+            lambda x, target=target: stream(x, target=target, loss=nn.mse_loss), module, pixels
+        )
+        for target in (np.where(mask, 1.0, np.nan)[None, None], np.ones((1, 1, 16, 21)))
+    )
+    np.testing.assert_equal(got, want)

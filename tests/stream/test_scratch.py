@@ -64,7 +64,8 @@ def test_the_disk_gives_the_same_bits_and_holds_what_was_planned(module, image, 
     stream = request.getfixturevalue("on_disk")
     with mock.patch.object(ScratchFile, "put", measured):
         np.testing.assert_equal(results(stream, module, image), want)
-    assert max(sizes) == pytest.approx(stream.plan(SHAPE).scratch_bytes, rel=0.02)
+    plan = stream.plan(SHAPE)  # the rows of seams in passing need not come at the same moment
+    assert plan._training._replace(spills_rows=False).on_disk <= max(sizes) <= plan.scratch_bytes
     assert bytes_in(tmp_path) == 0 and not os.listdir(tmp_path)
 
 

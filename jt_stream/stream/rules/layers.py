@@ -18,7 +18,7 @@ from ...ops.max_pool import pool, stock_geometry
 from ..geometry import Border
 from ..nodes.windows import POINT, Average, BorderPad, ConstantPad, Convolution, MaxPool
 from ..record import record_node, require_nchw, rule
-from ..symbol import UNKNOWN_MEND, Symbol, is_map, is_symbol, refuse
+from ..symbol import MASKED, UNKNOWN_MEND, Symbol, is_map, is_symbol, refuse
 
 
 def float32_value(number: float) -> float:
@@ -101,10 +101,19 @@ def _function(_: Any, function: jt.Function, *args: Any) -> Symbol:
     )
 
 
+def _require_local(x: Symbol, shape: Geometry) -> None:
+    if MASKED.get() and tuple(shape.window.kernel) == x.value.size != (1, 1) == tuple(shape.size):
+        refuse(
+            "has a window as large as the map, which counts masked pixels too. Use adaptive "
+            "pooling."
+        )
+
+
 @rule(pool)
 def _max_pool(_: Any, x: Symbol, shape: Geometry, return_indices: bool) -> Symbol:
     if return_indices:
         refuse("returns the indices of its maxima. Set return_indices=False.")
+    _require_local(x, shape)
     return record_node(MaxPool(shape.window), [x], size=shape.size)
 
 
@@ -112,6 +121,7 @@ def _max_pool(_: Any, x: Symbol, shape: Geometry, return_indices: bool) -> Symbo
 def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
     require_nchw(x.value)
     shape = stock_geometry(layer, x)
+    _require_local(x, shape)
     if layer.op == "maximum":
         return _max_pool(None, x, shape, layer.return_indices)
     if layer.op == "minimum":

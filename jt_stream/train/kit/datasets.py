@@ -85,6 +85,9 @@ def load_dataset(folder: str | os.PathLike[str], download: str | None = None) ->
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder")
     found = _detect(folder)
+    if download is not None:
+        key = (download.lower() if download.lower() in CIFAR else "idx"), folder
+        found = {key: found[key]}
     if len(found) != 1:
         places = " and ".join(f"{kind} in {place}" for kind, place in found)
         raise ValueError(
@@ -110,8 +113,13 @@ def _download(name: str, folder: Path) -> None:
         raise ValueError(f"download must be one of {', '.join(DOWNLOADS)}, not {name!r}")
     site, checksums = DOWNLOADS[name]
     for file, checksum in checksums.items():
-        if not (folder / file).exists():  # or pooch would replace another set's file of that name
+        if not (folder / file).exists():
             pooch.retrieve(site + file, checksum, file, folder)
+        elif not pooch.hashes.hash_matches(folder / file, checksum):  # pooch would replace it
+            raise ValueError(
+                f"{folder / file} is not the published file of {name}. Download into another "
+                f"folder."
+            )
 
 
 def _detect(folder: Path) -> dict[tuple[str, Path], dict[str, Path]]:

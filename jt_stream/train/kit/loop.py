@@ -65,8 +65,15 @@ class Loop:
         return self._run(batches, warming=False)
 
     def warm_up(self, batches: Any) -> None:
-        """Compile all that a pass over `Batches` or a sequence needs, and change nothing."""
-        examples = batches.examples() if hasattr(batches, "examples") else (batches[0], batches[-1])
+        """Compile all that a pass needs, and change nothing but what plain functions change."""
+        if hasattr(batches, "examples"):
+            examples = batches.examples()
+        else:
+            examples = (
+                [*batches[:1], *batches[-1:]]
+                if isinstance(batches, list)
+                else itertools.islice(batches, 1)
+            )
         with contextlib.ExitStack() as stack:
             for step in self.steps:
                 if isinstance(step, Step):

@@ -117,13 +117,13 @@ class _Kernel(FirstOrder):
 
 
 @contextlib.contextmanager
-def evaluating(model: jt.Module) -> Iterator[None]:
-    """Like `model.eval()` for a while, but it leaves every parameter trainable or frozen."""
-    modes = [(layer, layer.is_train) for layer in model.modules() if hasattr(layer, "is_train")]
+def in_mode(model: jt.Module, training: bool) -> Iterator[None]:
+    """Like `train()` or `eval()` for a while, but it leaves every parameter trainable or frozen."""
+    modes = [(layer, getattr(layer, "is_train", True)) for layer in model.modules()]
     try:
         for layer, _ in modes:
-            layer.is_train = False
-        with jt.no_grad():
+            layer.is_train = training
+        with contextlib.nullcontext() if training else jt.no_grad():
             yield
     finally:
         for layer, mode in modes:
@@ -138,7 +138,7 @@ def recompute_norm_stats(model: jt.Module, batches: Iterable[Any]) -> None:
     norms = [(m, m.momentum) for m in model.modules() if isinstance(m, nn.BatchNorm)]
     seen = 0
     try:
-        with evaluating(model):
+        with in_mode(model, training=False):
             for batch in batches:
                 x = batch[0] if isinstance(batch, tuple | list) else batch
                 count = x.shape[0] if hasattr(x, "ndim") else 1

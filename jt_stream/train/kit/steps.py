@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ops.arguments import integers
-from ...ops.function import cast, substituted
-from ...stream.symbol import substitute
+from ...ops.function import cast, derived, substituted, trainable
+from ...stream.symbol import leaves, substitute
 from .loop import Batch, Step, restoring
 from .network import Network
-from .norms import evaluating
+from .norms import in_mode
 from .optimisers import Schedule, value_at
 from .precision import HALVES, in_half
 
@@ -29,9 +29,10 @@ def _detached(nest: Any) -> Any:
 class Forward(Step):
     """Sets the batch's `output`, and its `loss` from `loss(output, y)`.
 
-    Unless `training`, norms use their running statistics and nothing has a gradient. The output is
-    the mean over `views`, which are functions of x. `dtype` is "float16" or "bfloat16" for half
-    precision. `activations` names nodes of a `Network` for `Log`.
+    Layers are in `training` mode for the call, or else in evaluation mode with no gradient. The
+    output is the mean over `views`, which are functions of x. `activations` names nodes of a
+    `Network` for `Log`. With `dtype` "float16" or "bfloat16", gradients inside the model are
+    multiplied by `loss_scale`. Its default suits a mean loss; a summed one wants 1.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Forward(Step):
         training: bool = True,
         views: Sequence[Callable[[Any], Any]] = (),
         dtype: str = "float32",
+        loss_scale: float | None = None,
         activations: Sequence[str] = (),
     ) -> None:
         if dtype not in ("float32", *HALVES):
@@ -50,10 +52,13 @@ class Forward(Step):
             raise TypeError("activations are named by the nodes of a Network, and this is none")
         self._names = list(model._find(activations)) if activations else []
         self._model, self._loss, self._training, self._dtype = model, loss, training, dtype
+        if loss_scale is not None and not 0 < loss_scale < math.inf:
+            raise ValueError(f"loss_scale must be positive, not {loss_scale}")
+        self._scale = loss_scale
         self._views = list(views) or [lambda x: x]
 
     def __call__(self, batch: Batch) -> None:
-        with contextlib.nullcontext() if self._training else evaluating(self._model):
+        with in_mode(self._model, self._training):
             outputs, activations = zip(
                 *(self._run(view(batch.x)) for view in self._views), strict=True
             )
@@ -66,7 +71,7 @@ class Forward(Step):
     def _run(self, x: Any) -> Any:
         if self._dtype == "float32":
             return self._call(x)
-        return in_half(self._model, self._call, x, self._dtype)
+        return in_half(self._model, self._call, x, self._dtype, self._scale)
 
     def _call(self, x: Any) -> tuple[Any, dict[str, jt.Var]]:
         if not self._names:
@@ -101,7 +106,8 @@ class Log(Step):
         found = {"loss": loss.mean()}
         has_labels = isinstance(y, jt.Var) and y.ndim == 1 and not y.dtype.is_float()
         if has_labels and isinstance(output, jt.Var) and output.ndim == 2:
-            found["accuracy"] = (output.argmax(1)[0] == y).float32().mean()
+            guesses = output.argmax(1)[0] if output.shape[1] > 1 else (output[:, 0] > 0).int32()
+            found["accuracy"] = (guesses == y).float32().mean()
         for name, var in named.items():
             flat = cast(var, "float32").reshape([-1])
             mean = found[f"{name} mean"] = flat.mean()
@@ -130,49 +136,44 @@ class Log(Step):
             yield
 
 
-class Backward(Step):
-    """Adds the loss's gradients to those that the optimisers hold."""
-
+class _OnOptimisers(Step):
     def __init__(self, *optimizers: jt.optim.Optimizer) -> None:
         self._optimizers = optimizers
-
-    def __call__(self, batch: Batch) -> None:
-        for number, optimizer in enumerate(self._optimizers, 1):
-            optimizer.backward(batch.loss, number < len(self._optimizers))
-        batch.output, batch.loss = _detached((batch.output, batch.loss))
-
-
-class Optimise(Step):
-    """Takes each optimiser's step."""
-
-    def __init__(self, *optimizers: jt.optim.Optimizer) -> None:
-        self._optimizers = optimizers
-
-    def __call__(self, batch: Batch) -> None:
-        for optimizer in self._optimizers:
-            optimizer.step()
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimizers:
-                lists = (
-                    v
-                    for group in optimizer.param_groups
-                    for v in group.values()
-                    if isinstance(v, list)
-                )
-                held = {id(v): v for values in lists for v in values if isinstance(v, jt.Var)}
                 counts = [name for name, value in vars(optimizer).items() if isinstance(value, int)]
+                held = {id(v): v for v in leaves(optimizer.param_groups) if isinstance(v, jt.Var)}
                 stack.enter_context(restoring(list(held.values()), optimizer, *counts))
             yield
+
+
+class Backward(_OnOptimisers):
+    """Adds the loss's gradients to those that the optimisers hold."""
+
+    def __call__(self, batch: Batch) -> None:
+        for number, optimizer in enumerate(self._optimizers, 1):
+            if not any(trainable(p) for group in optimizer.param_groups for p in group["params"]):
+                raise ValueError("no parameter is trainable. After eval(), call model.train().")
+            optimizer.backward(batch.loss, number < len(self._optimizers))
+        batch.output, batch.loss = _detached((batch.output, batch.loss))
+
+
+class Optimise(_OnOptimisers):
+    """Takes each optimiser's step."""
+
+    def __call__(self, batch: Batch) -> None:
+        for optimizer in self._optimizers:
+            optimizer.step()
 
 
 class MovingAverage(Step):
     """An exponential moving average of a model's parameters and running statistics, as `values`.
 
     Call it after each optimiser step. Every `every`-th call moves it, by as much as that many steps
-    of `decay` would.
+    of `decay` would. It is corrected for its start, so the initial values have no part in it.
     """
 
     def __init__(self, model: jt.Module, decay: Schedule = 0.99, every: int = 1) -> None:
@@ -180,18 +181,28 @@ class MovingAverage(Step):
         value_at("decay", decay, 0, 1)
         named = {id(p): (name, p) for name, p in model.named_parameters() if p.dtype.is_float()}
         self._parameters, self._decay, self.steps = dict(named.values()), decay, 0
+        self._weight = 0.0
         self.values: dict[str, jt.Var] = _detached(self._parameters)
 
     def __call__(self, batch: Batch | None = None) -> None:
         self.steps += 1
         if self.steps % self._every == 0 or (batch and batch.warming):
             share = 1 - value_at("decay", self._decay, self.steps - 1, 1) ** self._every
+            self._weight += (1 - self._weight) * share
+            share /= self._weight or 1
             for name, average in self.values.items():
                 average.update(average + (self._parameters[name] - average) * share)
 
-    def applied(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, the model has the averages for its parameters, to evaluate or to save."""
-        return substituted(list(self._parameters.values()), self.values.values())
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the model has the averages. They keep what changes, such as new statistics."""
+        held = self._parameters
+        with substituted(
+            list(held.values()), [derived(self.values[n].detach(), p) for n, p in held.items()]
+        ):
+            yield
+            for name, p in held.items():
+                self.values[name].update(p.detach())
 
     def preserved(self) -> contextlib.AbstractContextManager[Any]:
-        return restoring(list(self.values.values()), self, "steps")
+        return restoring(list(self.values.values()), self, "steps", "_weight")

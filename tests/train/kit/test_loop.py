@@ -97,3 +97,27 @@ def test_a_label_of_no_class_is_an_error(parts):
     loop = kit.Loop(kit.Forward(model, kit.cross_entropy), kit.Log())
     with pytest.raises(FloatingPointError, match="Check the labels"):
         loop.run(kit.Batches((images.numpy() * 255).astype(np.uint8), labels.numpy() + 1, 8))
+
+
+def test_layers_take_the_mode_of_the_step():
+    class Lazy(jt.Module):
+        def execute(self, x):
+            seen.append((self.is_training(), model[1].is_train))
+            return x
+
+    seen, model = [], nn.Sequential(Lazy(), nn.Dropout(0))
+    for training in (False, True):
+        kit.Loop(kit.Forward(model, lambda *_: 0, training=training)).run([(1, 1)])
+    assert seen == [(False, False), (True, True)]
+
+
+def test_half_precision_with_a_stock_norm_and_a_dense_loss(rng):
+    layers = nn.Conv(2, 4, 3, bias=False), nn.BatchNorm(4), nn.Conv(4, 3, 3)
+    model, grads = randomise(js.accelerate(nn.Sequential(*layers)), rng, "float32"), []
+    x = jt.array(rng.normal(0, 300, (2, 2, 200, 200)).astype(np.float32))
+    for dtype in ("float32", "float16"):
+        optimizer = kit.SGD(model.parameters(), 0)
+        forward = kit.Forward(model, lambda y, _: y.sqr().mean() / 300, dtype=dtype)
+        kit.Loop(forward, kit.Backward(optimizer)).run([(x, None)])
+        grads.append(model[0].weight.opt_grad(optimizer))
+    assert_close(grads[1], grads[0], HALF_NETWORK["float16"])

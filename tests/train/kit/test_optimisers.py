@@ -98,11 +98,14 @@ def test_the_longest_prefix_counts_and_a_typo_is_an_error():
 
 def test_moving_average(rng):
     model = randomise(nn.Linear(3, 2), rng)
-    want, average = model.weight.numpy(), kit.MovingAverage(model, 0.5, every=2)
-    for step in range(1, 6):
-        model.weight.assign(to_var(now := rng.normal(size=(2, 3)), "float64"))
+    average, values = kit.MovingAverage(model, 0.5, every=2), rng.normal(size=(7, 2, 3))
+    for now in values:
+        model.weight.assign(to_var(now, "float64"))
         average()
-        want = want if step % 2 else want / 4 + 0.75 * now
     with average.applied():
-        assert_close(model.weight, want, JITTOR_CONSTANTS)
+        assert_close(model.weight, np.average(values[1::2], 0, (1, 4, 16)), JITTOR_CONSTANTS)
+        assert not model.weight.is_stop_grad()
+        model.bias.assign(to_var(np.ones(2), "float64"))
     assert (model.weight.numpy() == now).all() and not model.weight.is_stop_grad()
+    assert (average.values["bias"].numpy() == 1).all() and (model.bias.numpy() != 1).all()
+    assert average.values["bias"].is_stop_grad()

@@ -1,0 +1,57 @@
+"""Runs and peers in processes of their own."""
+
+import json
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+
+
+def in_a_process(job, *arguments, launcher=(), **environment):
+    """`job(*arguments)` in a new run of this script, which must end in `dispatch`."""
+    command = [
+        *launcher,
+        sys.executable,
+        sys.argv[0],
+        f"--job={job.__name__}",
+        json.dumps(arguments),
+    ]
+    settings = os.environ | {"FIX_TORCH_ERROR": "0"} | environment  # or Jittor imports PyTorch
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=settings)
+    if done.returncode:
+        raise SystemExit(
+            f"{arguments} failed with status {done.returncode}:\n{done.stderr[-3000:]}"
+        )
+    return json.loads(done.stdout.rpartition("result: ")[2].splitlines()[0])
+
+
+def dispatch(main, *jobs):
+    named = {f"--job={job.__name__}": job for job in jobs}
+    if job := named.get("".join(sys.argv[1:2])):
+        print("result:", json.dumps(job(*json.loads(sys.argv[2]))))
+    else:
+        main()
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+#: With these, PyTorch keeps the memory it frees, as Jittor does.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+
+
+def start_peer(serve):
+    """Runs `serve(pipe)`, and returns a function that sends it a request and gives its answer."""
+    os.environ.update(KEEP_MEMORY, FIX_TORCH_ERROR="0")
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=serve, args=(theirs,), daemon=True).start()
+    theirs.close()
+
+    def ask(request):
+        ours.send(request)
+        return request and ours.recv()
+
+    return ask
