@@ -146,8 +146,9 @@ def _find(table: Path, name: str, row: int, problems: Problems) -> Path | None:
 
 
 def _key(text: str) -> str:
-    """What is the same in Tumour and tumour, or in 1 and 1.0."""
-    return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", " ".join(text.casefold().split()))
+    """What is the same in Tumour and "tumour.", in letters of either width, or in 1 and 1.0."""
+    words = unicodedata.normalize("NFKC", text).casefold().rstrip(".\0").split()
+    return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", " ".join(words))
 
 
 def _only_task(path: Path, rows: Sequence[Row]) -> str:

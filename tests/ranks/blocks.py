@@ -57,7 +57,7 @@ jt.sync_all()
 
 with pytest.raises(ValueError, match="same image"):
     shared(pixels + jt.rank)
-with pytest.raises(RuntimeError, match="same loss"):  # Jittor rewraps it
+with pytest.raises(ValueError, match="same loss"):
     jt.grad(shared(pixels)[1].sum() * (1 + jt.rank), module.a.weight)
 with pytest.raises(ValueError, match="same weights"):
     randomise(module, np.random.default_rng(jt.rank))

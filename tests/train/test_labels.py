@@ -158,3 +158,8 @@ def test_names_stay_text_in_a_spreadsheet():
 def test_a_column_that_may_be_the_patient_is_not_passed_over_in_silence(table):
     with pytest.warns(UserWarning, match="'Patient code' is not used"):
         js.train.read_labels(table(CLEAN.replace("patient", "Patient code")))
+
+
+def test_a_full_stop_or_wide_letters_make_no_new_class(table):
+    labels = js.train.read_labels(table("file,label\n0,pos\n1,\uff50\uff4f\uff53.\n2,neg"))
+    assert labels.classes == ("neg", "pos") and labels.slides[1].target == (0, 1)
