@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream import scaling, walk
+from jt_stream.stream import scaling, walk_back
 from tests.compare import HALF_NETWORK, TOLERANCE
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
@@ -58,7 +58,7 @@ def test_gradients_beyond_the_range_of_float16(size, used, rng):
 def test_an_overflow_is_tried_again_with_a_smaller_gain(rng, monkeypatch):
     monkeypatch.setattr(scaling, "ENTRY_BITS", 20)
     with mock.patch.object(
-        walk.WalkBack, "run", autospec=True, side_effect=walk.WalkBack.run
+        walk_back.WalkBack, "run", autospec=True, side_effect=walk_back.WalkBack.run
     ) as run:
         stream = compare(rng, "float16", HALF_NETWORK["float16"])
     assert run.call_count > stream.plan(SHAPE).phases

@@ -107,7 +107,7 @@ def test_layers_take_the_mode_of_the_step():
 
     seen, model = [], nn.Sequential(Lazy(), nn.Dropout(0))
     for training in (False, True):
-        kit.Loop(kit.Forward(model, lambda *_: 0, training=training)).run([(1, 1)])
+        kit.Loop(kit.Forward(model, lambda *_: 0, training=training)).run([(jt.ones(2), 1)])
     assert seen == [(False, False), (True, True)]
 
 
