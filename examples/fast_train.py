@@ -56,7 +56,7 @@ def network(first, width, classes, depthwise):
         "layer1": layer(width, 2 * width, residual=True),
         "layer2": layer(2 * width, 4 * width, residual=False),
         "layer3": layer(4 * width, 8 * width, residual=True),
-        "pool": lambda x: js.ops.max_pool2d(x, tuple(x.shape)[2:]),
+        "pool": lambda x: x.max([2, 3], keepdims=True),
         "flatten": kit.Flatten(),
         "linear": nn.Linear(8 * width, classes, bias=False),
         "scores": kit.Scale(1 / 8),

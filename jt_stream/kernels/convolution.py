@@ -1,4 +1,4 @@
-"""The choice between the depthwise and the dense kernels, behind one set of three calls."""
+"""The choice between the depthwise, Winograd and dense kernels, behind one set of three calls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from functools import cached_property
 
 import jittor as jt
 
-from . import dense, depthwise, weight_grad
+from . import dense, depthwise, weight_grad, winograd
 from .launch import on_gpu
 from .operands import Sink, View, Window
 
@@ -35,6 +35,8 @@ class Filters:
         """`window` is the constructor's, but for its padding."""
         if _is_depthwise(*self._group_size):
             depthwise.forward(x, self._weight, window, sink)
+        elif winograd.suits(x, sink.out, window, self._groups):
+            winograd.convolve(x, self._weight, window, False, sink)
         else:
             filters = self._weight if on_gpu() else self._arranged
             dense.convolve(x, filters, self._groups, window, False, sink)
@@ -42,6 +44,8 @@ class Filters:
     def input_grad(self, dy: View, window: Window, sink: Sink) -> None:
         if _is_depthwise(*self._group_size):
             depthwise.input_grad(dy, self._weight, window, sink)
+        elif winograd.suits(sink.out, dy, window, self._groups):
+            winograd.convolve(dy, self._weight, window, True, sink)
         else:
             filters = self._weight if on_gpu() else self._transposed
             dense.convolve(dy, filters, self._groups, window, True, sink)
@@ -60,5 +64,9 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
     """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
     outs, ins = dw.shape[0], dw.shape[1]
-    family = depthwise if _is_depthwise(ins, outs * ins // x.channels) else weight_grad
-    family.filter_grad(x, dy, window, dw, db, add)
+    if _is_depthwise(ins, outs * ins // x.channels):
+        depthwise.filter_grad(x, dy, window, dw, db, add)
+    elif winograd.suits(x, dy, window, x.channels // ins):
+        winograd.filter_grad(x, dy, window, dw, db, add)
+    else:
+        weight_grad.filter_grad(x, dy, window, dw, db, add)

@@ -9,8 +9,16 @@ from jittor import models, nn
 import jt_stream as js
 from jt_stream.kernels import launch
 from jt_stream.kernels.operands import View
-from tests.compare import TOLERANCE, assert_close, integers_from, to_var
+from tests.compare import (
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    integers_from,
+    small_integers,
+    to_var,
+)
 from tests.ops import test_convolution, test_depthwise, test_max_pool
+from tests.ops.test_winograd import compare as winograd_against_numpy
 from tests.rig.programs import Cpu
 from tests.shapes import DENSE_CHANNELS, SMALL_CASES, cases
 from tests.whole import assert_same, randomise, results
@@ -78,6 +86,17 @@ def test_views_and_sinks_of_a_streamed_step(machine, rng):
     want = results(stream, module, image)
     with sanitised():
         assert_same(results(stream, module, image), want, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("size", "padding"), [((7, 13), (1, 1)), ((4, 3), (3, 0))])
+def test_winograd(machine, size, padding, rng):
+    dtype, sanitised = machine
+    if dtype == "float16":
+        pytest.skip("it takes float32, which runs at the two other widths")
+    with sanitised():
+        winograd_against_numpy(
+            lambda *shape: small_integers(rng, *shape), 131, (17, 35), size, padding, assert_equal
+        )
 
 
 def test_the_rig_reports_a_stray_read(tmp_path):
