@@ -144,7 +144,7 @@ def row(depthwise, ask):
     found = take_turns(samplers | {name: partial(ask, name) for name in LAYOUTS})
     ours, jittor, *layouts = (seconds * (IMAGES // BATCH) / STEPS for seconds, _ in found.values())
     return (
-        "depthwise" if depthwise else "dense",
+        f"depthwise {depthwise} x {depthwise}" if depthwise else "dense",
         f"{ours:.1f} ±{found['ours'][1] / 2:.0%}",
         *(f"{seconds:.1f}" for seconds in (jittor, min(layouts))),
         *(f"**{seconds / ours:.2f}x**" for seconds in (jittor, min(layouts))),
@@ -153,7 +153,7 @@ def row(depthwise, ask):
 
 def main(write):
     ask = start_peer(pytorch)
-    rows = [row(depthwise, ask) for depthwise in (False, True)]
+    rows = [row(depthwise, ask) for depthwise in (0, 5, 3)]
     ask(None)
     print(text := f"{report.header('torch')}\n\n{report.table(TITLES, rows)}")
     if write:

@@ -31,14 +31,15 @@ GHOST = 32
 
 
 def network(first, width, classes, depthwise):
+    """`depthwise` is the side of the depthwise filters, or 0 for dense 3 x 3 ones."""
+
     def block(ins, outs, pool=False):
+        side, spatial = 3, None
+        if depthwise:
+            side, spatial = 1, nn.Conv(ins, ins, depthwise, 1, depthwise // 2, 1, ins, bias=False)
         return {
-            "depthwise": nn.Conv(ins, ins, 3, padding=1, groups=ins, bias=False)
-            if depthwise
-            else None,
-            "conv": nn.Conv(
-                ins, outs, 1 if depthwise else 3, padding=int(not depthwise), bias=False
-            ),
+            "depthwise": spatial,
+            "conv": nn.Conv(ins, outs, side, padding=side // 2, bias=False),
             "pool": nn.MaxPool2d(2, ceil_mode=True) if pool else None,
             "norm": kit.GhostBatchNorm(outs, GHOST, relu=True),
         }
@@ -69,7 +70,15 @@ def parse_and_load():
     add = parser.add_argument
     add("--data", required=True, metavar="FOLDER", help="such as /usr/share/datasets/fashion-mnist")
     add("--download", choices=("cifar-10", "cifar-100", "fashion-mnist"), help="into that folder")
-    add("--depthwise", action="store_true", help="use depthwise separable convolutions")
+    add(
+        "--depthwise",
+        type=int,
+        choices=(3, 5, 7),
+        nargs="?",
+        const=5,
+        default=0,
+        help="use depthwise separable convolutions of this side (5)",
+    )
     add("--no-flip", action="store_true", help="for digits and letters, which have no mirror image")
     add("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
     add("--seed", type=int, default=0)

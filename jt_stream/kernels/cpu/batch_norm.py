@@ -69,7 +69,8 @@ void forward(Map x, const T* weight, const T* bias, const T* mean, const T* vari
         const Map in = x, out = y;
         Figures* const own = figures + task.split * x.C + task.c;
         double totals[MOST][2];
-        for (I i = 0; i < task.count; i++) own[i] = {splits ? 0 : mean[task.c + i], 0, variance[task.c + i]};
+        for (I i = 0; i < task.count; i++)
+            own[i] = {splits ? 0 : mean[task.c + i], 0, variance[task.c + i]};
         for (int pass = 0; splits && pass < 2; pass++) {  // the first only finds a centre
             for (I i = 0; i < task.count; i++) own[i].centre = T(own[i].rest);
             two_sums(task, x.W, totals, [&](I i) {
