@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -22,7 +23,8 @@ from .plan import Plan
 from .resources import fitted
 from .scratch import ScratchFile
 from .seams import Seams
-from .selection import Selection, boxes_of, only, share_out
+from .selection import Selection, boxes_of
+from .shares import region_of, share_out
 from .source import Source
 from .team import Team
 
@@ -43,9 +45,12 @@ class Job:
         self.phases, self.mask, self.team = plan._phases, mask, team
         #: Whether this process leaves positions of the ends out.
         self.partial = bool(mask) or team.size > 1
-        self._whole, self._owners = plan._grid, np.zeros(plan.tiles, int)
-        self.grid = self._select(plan) if self.partial else plan._grid
-        share = len(self.grid.tiles()) / self._owners.size
+        self._whole = self.grid = plan._grid
+        if self.partial:
+            blocks = share_out(mask.pixels if mask else None, plan._layers[0].size, team.size)
+            self._blocks = team.gather(blocks)[0]  # so that no rank rounds differently
+            self.grid = self._select(plan)
+        share = len(self.grid.tiles()) / math.prod(plan.tiles)
         self.waiting = fitted(plan, graph.trains, folder, share)
         self._folder, self._worked = folder, 0.0
         self._files: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
@@ -53,7 +58,9 @@ class Job:
 
     def _select(self, plan: Plan) -> Grid:
         def box(index: int, cell: Region) -> Region:
-            return self.mask.box(layers[index].size, cell) if self.mask else cell
+            size = layers[index].size
+            own = cell.overlap(region_of(self._blocks[self.team.rank], size))
+            return self.mask.box(size, own) if self.mask else own
 
         layers = plan._layers
         ends = {
@@ -61,9 +68,7 @@ class Job:
             for index, link in enumerate(self.links)
             if isinstance(link.node, End)
         }
-        self._owners = share_out(layers, ends, self.team.size)
-        own = self._owners == self.team.rank
-        return Selection(plan._grid, layers, {i: only(boxes, own) for i, boxes in ends.items()})
+        return Selection(plan._grid, layers, ends)
 
     def kept(self, end: int, cell: Region) -> NDArray[np.bool_] | None:
         """The positions that count in a cell that has some, or None for all."""
@@ -71,8 +76,11 @@ class Job:
         return None if isinstance(kept, bool) else kept
 
     def owners(self, end: int) -> Iterator[tuple[Region, int]]:
-        """Each cell of an end, and the rank that computes it."""
-        return ((self._whole.cell(end, t), int(self._owners[t])) for t in self._whole.tiles())
+        """An end in parts no larger than its cells, each with the rank that computes it."""
+        for rank, block in enumerate(self._blocks):
+            own = region_of(block, self.links[end].layer.size)
+            parts = (self._whole.cell(end, tile).overlap(own) for tile in self._whole.tiles())
+            yield from ((part, rank) for part in parts if part.area)
 
     def _file(self) -> ScratchFile:
         self._files.add(file := ScratchFile(self._folder))

@@ -141,22 +141,3 @@ def boxes_of(
         )
     found = np.array([box(grid.cell(end, tile)) for tile in tiles], np.int32)
     return _tidy(found.reshape(grid.rows.count, grid.columns.count, 2, 2))
-
-
-def share_out(layers: Sequence[Layer], ends: Mapping[int, Boxes], ranks: int) -> NDArray[np.int64]:
-    """Each tile's rank: blocks that follow each other in raster order, with like areas of boxes."""
-    work = sum(
-        np.maximum(boxes[..., 1].astype(float) - boxes[..., 0], 0).prod(-1)
-        / np.prod(layers[end].size, dtype=float)
-        for end, boxes in ends.items()
-    )
-    middles = np.cumsum(work) - np.ravel(work) / 2
-    return (
-        np.minimum(middles * ranks // np.sum(work), ranks - 1)
-        .astype(np.int64)
-        .reshape(np.shape(work))
-    )
-
-
-def only(boxes: Boxes, chosen: NDArray[np.bool_]) -> Boxes:
-    return np.where(chosen[..., None, None], boxes, EMPTY)

@@ -22,15 +22,15 @@ Walk._advance = lambda self, tile, *rest, **named: (
     advance(self, tile, *rest, **named),
 )
 
-# A tile of 100 leaves all ranks but one idle. Each rank asks for another tile than the rest.
-for mask, tile in ((None, 12), (masked.blobs(), 8), (None, 100)):
+# Each rank asks for another tile than the rest.
+for mask, tile in ((masked.blobs(), 8), (None, 12)):
     want = in_pytorch(
         masked.reference(np.ones((1, 1)) if mask is None else mask), tensors(module), pixels
     )
     stream = js.Stream(module, tile + jt.rank, mask=mask, distribute="blocks")
     gathered.clear()
     assert_agree(in_jittor(stream, module, pixels), want, JITTOR_CONSTANTS)
-    assert tile == 100 or 0 < len(set(gathered)) < 0.7 * np.prod(stream.plan(pixels.shape).tiles)
+    assert 0 < len(set(gathered)) < 0.7 * np.prod(stream.plan(pixels.shape).tiles)
 
 shared = js.Stream(module, 12, distribute="blocks")
 shared(pixels, out=[out := np.full((2, 3, 16, 21), np.nan), None, None, None, None])
@@ -50,10 +50,15 @@ assert_agree(
 optimizer, small = jt.optim.SGD(module.parameters(), 0), js.Stream(module, 100, distribute="blocks")
 for _ in range(2):
     with jt.flag_scope(no_fuse=1):
-        optimizer.step(small(pixels)[4].sum())
+        optimizer.step(small(pixels[:, :, :4, :8])[4].sum())
         if jt.rank == 0:
             module.a.weight.numpy()
 jt.sync_all()
+
+# So small an image leaves a rank with no position of the last maps.
+corner = pixels[:, :, :4, :8].copy()
+want = in_pytorch(masked.reference(np.ones((1, 1))), tensors(module), corner)
+assert_agree(in_jittor(small, module, corner), want, JITTOR_CONSTANTS)
 
 with pytest.raises(ValueError, match="same image"):
     shared(pixels + jt.rank)

@@ -14,7 +14,7 @@ struct Stack {
     I blocks, block, position;
     Stack(I channels, I rows)
         : blocks(ceil_div(channels, L)), block(round_up(rows, L) | 1),
-            position(blocks * block | 1) {}
+          position(blocks * block | 1) {}
     I size() const { return 16 * position; }
 };
 
@@ -44,17 +44,14 @@ NOINLINE void products(Vec* c, const Stack& C, bool add, const Vec* a, const Sta
     for (I p = 0; p < 16; p++, a += A.position, b += B.position, c += C.position)
         for (I v = 0; v < C.blocks; v += 2)
             for (I r = 0; r < rows; r += MR) {
-                const T* left = ACROSS ? (const T*)(a + r) :
-                    (const T*)(a + r / L * A.block) + r % L;
+                const T* left = (const T*)(a + (ACROSS ? r : r / L * A.block));
+                if (!ACROSS) left += r % L;
+                const Vec* right = b + v * B.block;
                 Vec* target = c + v * C.block + r;
                 if (v + 1 < C.blocks)
-                    multiply<2, ACROSS>(target, C.block, add, left, A.block, b + v * B.block,
-                        B.block,
-                                        depth);
+                    multiply<2, ACROSS>(target, C.block, add, left, A.block, right, B.block, depth);
                 else
-                    multiply<1, ACROSS>(target, C.block, add, left, A.block, b + v * B.block,
-                        B.block,
-                                        depth);
+                    multiply<1, ACROSS>(target, C.block, add, left, A.block, right, B.block, depth);
             }
 }
 
@@ -128,8 +125,8 @@ void convolve(Map x, const T* w, Window k, I back, Sink sink) {
             }
             UNROLL for (int j = 0; j < 3; j++) {
                 e[0][j] = g[j], e[3][j] = g[6 + j];
-                e[1][j] = (g[j] + g[6 + j] + g[3 + j]) / 2,
-                    e[2][j] = (g[j] + g[6 + j] - g[3 + j]) / 2;
+                e[1][j] = (g[j] + g[6 + j] + g[3 + j]) / 2;
+                e[2][j] = (g[j] + g[6 + j] - g[3 + j]) / 2;
             }
             Vec* u = filters + b * U.block + c;
             UNROLL for (int i = 0; i < 4; i++, u += 4 * U.position) {
@@ -138,8 +135,8 @@ void convolve(Map x, const T* w, Window k, I back, Sink sink) {
                 u[2 * U.position] = (e[i][0] + e[i][2] - e[i][1]) / 2;
             }
         }
-        Scratch<Vec> staged(tiles.area + 1), result(tiles.area + 1), inputs(V.size()),
-            sums(M.size());
+        Scratch<Vec> staged(tiles.area + 1), result(tiles.area + 1), inputs(V.size());
+        Scratch<Vec> sums(M.size());
         Scratch<T> planes(L * to.places.size() + L);
         memset(staged, 0, tiles.area * sizeof(Vec)), memset(inputs, 0, V.size() * sizeof(Vec));
         #pragma omp for schedule(dynamic)
@@ -178,22 +175,22 @@ void filter_grad(Map x, Map dy, Window k, I add, double* dw, double* db) {
     const Tiles tiles(dy, x.C + dy.C);
     const I rows = tiles.samples * tiles.each;
     const Stack U(dy.C, x.C), V(x.C, rows), M(dy.C, rows);
-    const Places from = tiles.places(x, x.row, k.top, k.left, 2),
-        of = tiles.places(dy, dy.row, 0, 0, 0);
+    const Places from = tiles.places(x, x.row, k.top, k.left, 2);
+    const Places of = tiles.places(dy, dy.row, 0, 0, 0);
     const I wanted = most(ceil_div(x.N * tiles.each, 4096), most(4, least(16384 / U.size(), 64)));
     const I shares = least(tiles.chunks, wanted), size = U.size() + U.blocks;
     Scratch<Vec> partial(shares * size);
     #pragma omp parallel
     {
         const AtWork at_work;
-        Scratch<Vec> staged(tiles.area + 1), given(tiles.area + 1), inputs(V.size()),
-            grads(M.size());
+        Scratch<Vec> staged(tiles.area + 1), given(tiles.area + 1), inputs(V.size());
+        Scratch<Vec> grads(M.size());
         memset(staged, 0, tiles.area * sizeof(Vec)), memset(given, 0, tiles.area * sizeof(Vec));
         #pragma omp for schedule(dynamic)
         for (I share = 0; share < shares; share++) {
             Vec *const sums = partial + share * size, *const biases = sums + U.size();
-            const I start = tiles.chunks * share / shares,
-                stop = tiles.chunks * (share + 1) / shares;
+            const I start = tiles.chunks * share / shares;
+            const I stop = tiles.chunks * (share + 1) / shares;
             memset(biases, 0, U.blocks * sizeof(Vec));
             for (I chunk = start; chunk < stop; chunk++) {
                 const I first = chunk * tiles.samples, count = least(tiles.samples, x.N - first);
@@ -219,7 +216,7 @@ void filter_grad(Map x, Map dy, Window k, I add, double* dw, double* db) {
                     biases[b] += total;
                 }
                 products<false>(sums, U, chunk > start, inputs, V, grads, M, x.C,
-                    count * tiles.each);
+                                count * tiles.each);
             }
         }
         #pragma omp for collapse(2) schedule(static)
