@@ -25,12 +25,12 @@ def outline(cells, rng):
 
 
 def write(path, side):
-    """A JPEG-tiled TIFF with a thumbnail level. No two tiles of tissue are alike."""
+    """A JPEG-tiled TIFF with two coarser levels. No two tiles of tissue are alike."""
     rng, real = np.random.default_rng(0), js.open_image(REAL)
     tissue = real.read(1900, 750, 1000, 600).transpose(1, 2, 0)
     glass = real.read(1900, 100, TILE, TILE).transpose(1, 2, 0)
     inside, step = outline(side // SHRINK, rng), TILE // SHRINK
-    small = np.empty((*inside.shape, 3), np.uint8)
+    small = np.empty((side // 4, side // 4, 3), np.uint8)
 
     def tiles():
         for i, j in np.ndindex(side // TILE, side // TILE):
@@ -42,10 +42,11 @@ def write(path, side):
                 ).astype(np.float32)
                 shown = inside[cells].repeat(SHRINK, 0).repeat(SHRINK, 1)
                 tile = np.where(shown[..., None], piece.astype(np.uint8), glass)
-            small[cells] = tile[::4, ::4].reshape(step, SHRINK // 4, step, -1, 3).mean((1, 3))
+            small[i * TILE // 4 :, j * TILE // 4 :][: TILE // 4, : TILE // 4] = tile[::4, ::4]
             yield tile
 
     settings = {"tile": (TILE, TILE), "photometric": "rgb", "compression": "jpeg", "metadata": None}
     with tifffile.TiffWriter(path, bigtiff=True) as writer:
         writer.write(tiles(), shape=(side, side, 3), dtype="uint8", **settings)
-        writer.write(small, subfiletype=1, **settings)
+        for level in (small, small[::4, ::4]):
+            writer.write(level, subfiletype=1, **settings)

@@ -46,10 +46,6 @@ def find_tissue(image: Image) -> NDArray[np.bool_]:
             f"find_tissue takes the result of js.open_image, not {type(image).__name__}"
         )
     side = min(max(max(image.shape[1:]) // TISSUE_STEP, 64), TISSUE_SIDE)
-    # A level that is a little too coarse spares reading a much finer one.
-    levels = sorted(max(level.shape[1:]) for level in (image, *image._coarser))
-    if min((length for length in levels if length >= side), default=side) > 4 * side:
-        side = max((length for length in levels if side / 4 <= length < side), default=side)
     pixels = (
         thumbnail(image, side) / np.float32(full_scale(image.dtype))
         if image.shape[0] in (1, 3)

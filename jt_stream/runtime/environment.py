@@ -93,3 +93,5 @@ class _Doorman(MetaPathFinder):
             refuse_if_broken()
             if not core_is_compiled():
                 print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)
+            elif launcher.size() > 1:  # its workers would outlive a crash, and keep mpirun waiting
+                os.environ.setdefault("DISABLE_MULTIPROCESSING", "1")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import signal
 import sys
 from typing import Any, NoReturn
 
@@ -24,6 +26,10 @@ def abort(status: int) -> NoReturn:
     """An orderly exit would wait in MPI_Finalize for ranks that wait for this one."""
     sys.stdout.flush()
     sys.stderr.flush()
+    # mpirun waits for whoever holds our output open, as Jittor's compiling workers do.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
     os._exit(status)
 
 

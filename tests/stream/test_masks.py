@@ -6,7 +6,6 @@ import jittor as jt
 import numpy as np
 import PIL.Image
 import pytest
-import tifffile
 import torch
 import torch.nn.functional as F
 from jittor import nn
@@ -113,13 +112,6 @@ def test_missing_data_under_the_mask_spoils_no_gradient(rng):
         for target in (np.where(mask, 1.0, np.nan)[None, None], np.ones((1, 1, 16, 21)))
     )
     np.testing.assert_equal(got, want)
-
-
-def test_tissue_comes_from_a_coarse_level_where_there_is_one(tmp_path):
-    with tifffile.TiffWriter(tmp_path / "slide.tif") as writer:
-        writer.write(np.full((2048, 2048), 240, np.uint8), tile=(256, 256), metadata=None)
-        writer.write(np.full((64, 64), 99, np.uint8), subfiletype=1, tile=(64, 64), metadata=None)
-    assert js.find_tissue(js.open_image(tmp_path / "slide.tif")).all()
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 13])
