@@ -31,6 +31,8 @@ def prepare() -> None:
         os.environ["python_config_path"] = str(config)
     if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
         os.environ.setdefault("use_mkl", "0")
+    if launcher.size() > 1:  # compiling workers would outlive a crash, and keep mpirun waiting
+        os.environ.setdefault("DISABLE_MULTIPROCESSING", "1")
     _choose_device()
     # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
     os.environ.setdefault("cache_name", "default")
@@ -93,5 +95,3 @@ class _Doorman(MetaPathFinder):
             refuse_if_broken()
             if not core_is_compiled():
                 print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)
-            elif launcher.size() > 1:  # its workers would outlive a crash, and keep mpirun waiting
-                os.environ.setdefault("DISABLE_MULTIPROCESSING", "1")

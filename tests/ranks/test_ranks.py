@@ -34,10 +34,9 @@ FLAGS = [
 
 
 def mpirun(count, *arguments, **environment):
-    options = ["--oversubscribe", "--bind-to", "none", "--timeout", "400", "-np", str(count)]
+    options = ["--oversubscribe", "--bind-to", "none", "--timeout", "300", "-np", str(count)]
     options += ["--allow-run-as-root"] * (os.geteuid() == 0)
     settings = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    settings["use_parallel_op_compiler"] = "0"  # it sleeps under a lock that the ranks share
     line = ["mpirun", *options, sys.executable, *map(str, arguments)]
     return subprocess.run(
         line, env=os.environ | settings | environment, text=True, capture_output=True
