@@ -15,7 +15,11 @@ TILE = 768
 LIVE = "ResNet-18, live BatchNorm"
 LIVE_CHECKED = 2048  # a side at which float64 fits in memory
 #: The side for the comparison of gradients, and the side streamed if that is larger.
-SIDES = {"ResNet-18": (3072,), "MobileNetV2": (3072,), LIVE: (4096,), "ConvNeXt-T": (1536, 4096)}
+TABLES = {
+    "streaming": {"ResNet-18": (3072,), "MobileNetV2": (3072,)},
+    "live_norms": {LIVE: (4096,)},
+    "convnext": {"ConvNeXt-T": (1536, 4096)},
+}
 TITLES = (
     "network",
     "image",
@@ -148,7 +152,7 @@ def gradient_error(got, want):
         return max(np.linalg.norm(ours[k] - theirs[k]) / np.linalg.norm(theirs[k]) for k in theirs)
 
 
-def main(write):
+def measure(name, write):
     rows, new_kernels, notes = [], 0, []
 
     def add(network, size, run, whole=None, error=None):
@@ -170,7 +174,7 @@ def main(write):
         raise SystemExit(f"{folder} is in memory. Point TMPDIR at a disk.")
     head = f"{report.header()} Tile {TILE}, batch 1, scratch on {system}."
     print(head, report.table(TITLES, []), sep="\n\n")
-    for network, (size, *larger) in SIDES.items():
+    for network, (size, *larger) in TABLES[name].items():
         with tempfile.TemporaryDirectory() as folder:
             files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
             streamed = in_a_process(train, network, size, True, 3, files[0])
@@ -190,20 +194,29 @@ def main(write):
             )
         if not error < 1e-2:
             raise SystemExit(f"{network}: the streamed gradients are off by {error:.0e}")
-    large = in_a_process(train, "ResNet-18", 8192, True, 1, None)
-    add("ResNet-18", 8192, large)
-    resident = in_a_process(train, "ResNet-18", 1024, True, 50, None)["resident"]
-    sizes = ", ".join(f"{resident[n - 1] / 1e6:.0f} MB after step {n}" for n in (5, 25, 50))
-    notes.append(
-        f"Over 50 ResNet-18 steps at 1024 x 1024, resident memory was {sizes}. After a warm-up at "
-        f"96 x 128, the streamed runs loaded {new_kernels + large['new kernels']} new kernels."
-    )
+    if name == "streaming":
+        large = in_a_process(train, "ResNet-18", 8192, True, 1, None)
+        add("ResNet-18", 8192, large)
+        resident = in_a_process(train, "ResNet-18", 1024, True, 50, None)["resident"]
+        sizes = ", ".join(f"{resident[n - 1] / 1e6:.0f} MB after step {n}" for n in (5, 25, 50))
+        notes.append(
+            f"Over 50 ResNet-18 steps at 1024 x 1024, resident memory was {sizes}. After a warm-up "
+            f"at 96 x 128, the streamed runs loaded {new_kernels + large['new kernels']} new "
+            f"kernels."
+        )
     print("", *notes, sep="\n")
     if write:
-        report.publish(
-            "streaming", "\n\n".join([head, report.table(TITLES, rows), " ".join(notes)])
-        )
+        parts = head, report.table(TITLES, rows), " ".join(notes)
+        report.publish(name, "\n\n".join(filter(None, parts)))
+
+
+def main():
+    parser = report.parser(__doc__)
+    parser.add_argument("--only", choices=TABLES)
+    options = parser.parse_args()
+    for name in [options.only] if options.only else TABLES:
+        measure(name, options.write)
 
 
 if __name__ == "__main__":
-    dispatch(lambda: main(report.parser(__doc__).parse_args().write), train, live_resnet_in_float64)
+    dispatch(main, train, live_resnet_in_float64)
