@@ -31,8 +31,6 @@ def prepare() -> None:
         os.environ["python_config_path"] = str(config)
     if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
         os.environ.setdefault("use_mkl", "0")
-    if launcher.size() > 1:  # compiling workers would outlive a crash, and keep mpirun waiting
-        os.environ.setdefault("DISABLE_MULTIPROCESSING", "1")
     _choose_device()
     # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
     os.environ.setdefault("cache_name", "default")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import atexit
 import os
-import signal
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 
 def under_mpirun() -> bool:
@@ -26,20 +25,15 @@ def abort(status: int) -> NoReturn:
     """An orderly exit would wait in MPI_Finalize for ranks that wait for this one."""
     sys.stdout.flush()
     sys.stderr.flush()
-    # mpirun waits for whoever holds our output open, as Jittor's compiling workers do.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for worker in multiprocessing.active_children():
-        worker.kill()
     os._exit(status)
 
 
 def abort_on_errors() -> None:
-    report = sys.excepthook
+    """At exit, since Jittor replaces `sys.excepthook`. It also notes the status of `sys.exit`."""
 
-    def hook(*error: Any) -> None:
-        try:
-            report(*error)
-        finally:
-            abort(1)
+    def check() -> None:
+        status = getattr(getattr(sys.modules.get("jittor"), "hooks", None), "exit_code", None)
+        if hasattr(sys, "last_value") or status:
+            abort(status if isinstance(status, int) and 0 < status < 256 else 1)
 
-    sys.excepthook = hook
+    atexit.register(check)
