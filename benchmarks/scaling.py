@@ -166,13 +166,16 @@ def ranks(folder):
     return report.table(("ResNet-18 step", "1 rank, s", "2 ranks, s", "speed-up"), rows)
 
 
-def lightstream(folder, limit=PEER_MEMORY):
+def lightstream(folder):
     tried = [
         in_a_process(resnet_step, PEER_SIDE, settings, folder)
         for settings in ({"tile": 768}, {"memory": PEER_MEMORY})
     ]
     ours = min((run for run in tried if run["peak"] <= PEER_MEMORY), key=lambda run: run["seconds"])
-    runs = (in_a_process(lightstream_step, folder, tile, limit) for tile in range(1920, 1024, -128))
+    runs = (
+        in_a_process(lightstream_step, folder, tile, PEER_MEMORY)
+        for tile in range(1920, 1024, -128)
+    )
     theirs = next(filter(None, runs))
     if not theirs["error"] < 1e-2:
         raise SystemExit(f"our gradient and lightstream's differ by {theirs['error']:.0e}")
@@ -187,12 +190,7 @@ def lightstream(folder, limit=PEER_MEMORY):
     )
 
 
-def lightstream_unbounded(folder):
-    return lightstream(folder, 10 * PEER_MEMORY)
-
-
-PEER = "torch", "lightstream"
-PARTS = {gigapixel: (), ranks: (), lightstream: PEER, lightstream_unbounded: PEER}
+PARTS = {gigapixel: (), ranks: (), lightstream: ("torch", "lightstream")}
 
 
 def main():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import report
 from clock import sample, take_turns
-from processes import dispatch, in_a_process, start_peer
+from processes import start_peer
 
 BATCH, IMAGES, STEPS, SMOOTHING = 128, 60_000, 8, 0.2
 SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4, "nesterov": True}
@@ -104,8 +104,7 @@ def pytorch(pipe):
         pipe.send({key: grad.numpy() for key, grad in zip(learned, grads, strict=True)})
 
 
-def row(depthwise):
-    ask = start_peer(pytorch)
+def row(depthwise, ask):
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
     from fast_train import GHOST, RECIPES, jt, kit, network
 
@@ -143,7 +142,6 @@ def row(depthwise):
         "stock": partial(sample, stock_steps),
     }
     found = take_turns(samplers | {name: partial(ask, name) for name in LAYOUTS})
-    ask(None)
     ours, jittor, *layouts = (seconds * (IMAGES // BATCH) / STEPS for seconds, _ in found.values())
     return (
         f"depthwise {depthwise} x {depthwise}" if depthwise else "dense",
@@ -154,11 +152,13 @@ def row(depthwise):
 
 
 def main(write):
-    rows = [in_a_process(row, depthwise) for depthwise in (0, 5, 3)]
+    ask = start_peer(pytorch)
+    rows = [row(depthwise, ask) for depthwise in (0, 5, 3)]
+    ask(None)
     print(text := f"{report.header('torch')}\n\n{report.table(TITLES, rows)}")
     if write:
         report.publish("training", text)
 
 
 if __name__ == "__main__":
-    dispatch(lambda: main(report.parser(__doc__).parse_args().write), row)
+    main(report.parser(__doc__).parse_args().write)
