@@ -3,9 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
+import subprocess
 import sys
+import tempfile
 from typing import NoReturn
+
+# Python does not tell its exit handlers the status, but the C library does. The newest handler runs
+# first, and so before Jittor's MPI_Finalize.
+_LEAVE_ON_FAILURE = b"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+static void leave(int status, void*) { if (status) fflush(nullptr), _exit(status); }
+static const int registered = on_exit(leave, nullptr);
+"""
 
 
 def under_mpirun() -> bool:
@@ -23,17 +36,23 @@ def size() -> int:
 
 def abort(status: int) -> NoReturn:
     """An orderly exit would wait in MPI_Finalize for ranks that wait for this one."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    try:
+        sys.stderr.flush()
+        sys.stdout.flush()
+    finally:
+        os._exit(status)
 
 
 def abort_on_errors() -> None:
-    """At exit, since Jittor replaces `sys.excepthook`. It also notes the status of `sys.exit`."""
+    """At exit, since Jittor replaces `sys.excepthook`."""
 
     def check() -> None:
-        status = getattr(getattr(sys.modules.get("jittor"), "hooks", None), "exit_code", None)
-        if hasattr(sys, "last_value") or status:
-            abort(status if isinstance(status, int) and 0 < status < 256 else 1)
+        if hasattr(sys, "last_value"):
+            abort(1)
+        if jittor := sys.modules.get("jittor"):
+            with tempfile.TemporaryDirectory(dir=jittor.flags.cache_path) as folder:
+                build = [jittor.flags.cc_path, "-shared", "-fPIC", "-xc++", "-", "-o", "leave.so"]
+                subprocess.run(build, input=_LEAVE_ON_FAILURE, cwd=folder, check=True)
+                ctypes.CDLL(os.path.join(folder, "leave.so"))
 
     atexit.register(check)

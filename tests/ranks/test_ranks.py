@@ -47,6 +47,20 @@ def test_ranks_share_an_image_and_one_that_fails_ends_the_job():
     assert "ZeroDivisionError: all is well" in job.stderr and job.returncode == 1, job.stderr
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("if jt.rank: raise SystemExit(3)", 3),
+        ("with contextlib.suppress(SystemExit): sys.exit(2)", 0),
+    ],
+    ids=["raised", "caught"],
+)
+def test_the_job_ends_with_a_ranks_real_status(ending, status):
+    start = "import contextlib, sys, jt_stream, jittor as jt"
+    job = mpirun(2, "-c", f"{start}\n{ending}\njt.mpi.mpi_barrier()")
+    assert job.returncode == status, job.stderr
+
+
 @pytest.fixture
 def table(tmp_path, rng):
     """Slides of unequal sizes: steps of 3 and of 1, one to validate, and one of plain glass."""
