@@ -17,10 +17,14 @@ def _is_depthwise(ins: int, outs: int) -> bool:
 
 
 class Filters:
-    """A convolution's weight, in the maps' compute dtype, with the arrangements made of it."""
+    """A convolution's weight, in the maps' compute dtype, with the arrangements made of it.
 
-    def __init__(self, weight: jt.Var, groups: int, window: Window) -> None:
-        self._weight, self._groups, self._window = weight, groups, window
+    Only `whole` maps may go to Winograd's kernels. Their rounding depends on a pixel's place, so
+    the cut into tiles would decide which pixels of a flat background tie for a maximum.
+    """
+
+    def __init__(self, weight: jt.Var, groups: int, window: Window, whole: bool = False) -> None:
+        self._weight, self._groups, self._window, self._whole = weight, groups, window, whole
         self._group_size = weight.shape[1], weight.shape[0] // groups
 
     @cached_property
@@ -35,7 +39,7 @@ class Filters:
         """`window` is the constructor's, but for its padding."""
         if _is_depthwise(*self._group_size):
             depthwise.forward(x, self._weight, window, sink)
-        elif winograd.suits(x, sink.out, window, self._groups):
+        elif self._whole and winograd.suits(x, sink.out, window, self._groups):
             winograd.convolve(x, self._weight, window, False, sink)
         else:
             filters = self._weight if on_gpu() else self._arranged
@@ -44,7 +48,7 @@ class Filters:
     def input_grad(self, dy: View, window: Window, sink: Sink) -> None:
         if _is_depthwise(*self._group_size):
             depthwise.input_grad(dy, self._weight, window, sink)
-        elif winograd.suits(sink.out, dy, window, self._groups):
+        elif self._whole and winograd.suits(sink.out, dy, window, self._groups):
             winograd.convolve(dy, self._weight, window, True, sink)
         else:
             filters = self._weight if on_gpu() else self._transposed
@@ -61,12 +65,14 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
     return "float32" if dense and short and x.dtype == "float32" else "float64"
 
 
-def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
+def filter_grad(
+    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, whole: bool = False
+) -> None:
     """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
     outs, ins = dw.shape[0], dw.shape[1]
     if _is_depthwise(ins, outs * ins // x.channels):
         depthwise.filter_grad(x, dy, window, dw, db, add)
-    elif winograd.suits(x, dy, window, x.channels // ins):
+    elif whole and winograd.suits(x, dy, window, x.channels // ins):
         winograd.filter_grad(x, dy, window, dw, db, add)
     else:
         weight_grad.filter_grad(x, dy, window, dw, db, add)

@@ -26,7 +26,7 @@ def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var,
     dw = create([dy.channels, x.channels // groups, *window.kernel], "float64")
     db = create([dy.channels], "float64")
     if not empty:
-        convolution.filter_grad(x, dy, window, dw, db, add=False)
+        convolution.filter_grad(x, dy, window, dw, db, add=False, whole=True)
     return dw, db
 
 
@@ -57,7 +57,8 @@ class _Convolution(FirstOrder):
         self.x, computed = x, FLOATS[str(x.dtype)][1]
         self.dtypes = [str(p.dtype) for p in (weight, weight if bias is None else bias)]
         bias = None if bias is None else cast(bias, computed)
-        self.filters = convolution.Filters(cast(weight, computed), self.groups, self.window)
+        weight = cast(weight, computed)
+        self.filters = convolution.Filters(weight, self.groups, self.window, whole=True)
         y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
         if y.numel():
             self.filters.forward(View.of(x), self.window, Sink(View.of(y), bias))

@@ -3,7 +3,6 @@
 from unittest import mock
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jittor import nn
@@ -15,7 +14,7 @@ from tests.compare import TOLERANCE, assert_close, assert_equal, gradients, smal
 from tests.shapes import pairs
 
 
-def compare(values, batch, channels, size, padding, agree, tile=None):
+def compare(values, batch, channels, size, padding, agree):
     layer = js.accelerate(nn.Conv(*channels, 3, padding=padding))
     x, weight, bias = (
         values(batch, channels[0], *size),
@@ -26,7 +25,7 @@ def compare(values, batch, channels, size, padding, agree, tile=None):
     want, backward = reference.conv(x, weight, bias, (1, 1), [(p, p) for p in padding], (1, 1), 1)
     upstream = values(*want.shape)
     with mock.patch.object(winograd, "launch", side_effect=winograd.launch) as launch:
-        y = js.Stream(layer, tile)(image) if tile else layer(image)
+        y = layer(image)
         got = y, *gradients(y, upstream, [image, layer.weight, layer.bias])
     assert launch.call_count >= 3
     for ours, theirs in zip(got, (want, *backward(upstream)), strict=True):
@@ -45,12 +44,11 @@ def test_integers_match_exactly(channels, size, padding, more):
     )
 
 
-@pytest.mark.parametrize("tile", [None, 16])
-def test_real_values_whole_and_streamed(tile, rng):
+def test_real_values(rng):
     def agree(ours, theirs):
         assert_close(ours, theirs, TOLERANCE["float32"] / 100)
 
-    compare(lambda *shape: rng.normal(size=shape), 9, (20, 33), (31, 29), (1, 1), agree, tile)
+    compare(lambda *shape: rng.normal(size=shape), 9, (20, 33), (31, 29), (1, 1), agree)
 
 
 def test_a_nan_reaches_its_own_windows_only():
