@@ -56,3 +56,14 @@ SMALL_CASES = cases(kernels=(1, 2, 3, 3, 5, 7), widths=[1, 2, 3, 7, 8, 9, 14, 17
 DENSE_CHANNELS = st.tuples(
     st.sampled_from([1, 1, 2, 3]), st.sampled_from([1, 2, 3, 5]), st.sampled_from([1, 3, 4, 7, 10])
 )
+
+
+def _square(side, batches, lengths, sides):
+    window = (side, side), (side, side)
+    rest = pairs(sides), st.just((1, 1)), st.integers(0, 2**16)
+    return st.builds(Case, batches, pairs(lengths), *map(st.just, window), *rest)
+
+
+#: Many small maps under a 1 x 1 filter, and 2 x 2 pools over narrow ones: both have their own code.
+SMALL_POINTWISE = _square(1, st.sampled_from([41, 50]), [4, 5, 7, 8, 14], [(0, 0)])
+NARROW_SQUARES = _square(2, st.integers(1, 9), [2, 3, 7, 8, 9, 16, 17, 32, 33], [(0, 0), (0, 1)])

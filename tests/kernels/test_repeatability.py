@@ -39,6 +39,26 @@ def test_any_thread_count_gives_the_same_bits(scale, set_threads, rng):
         np.testing.assert_equal(other, runs[0])
 
 
+def test_any_thread_count_gives_the_same_bits_on_small_maps(set_threads, rng):
+    module = nn.Sequential(nn.Conv(17, 20, 3, 1, 1), nn.Conv(20, 35, 1), nn.Pool(2))
+    js.accelerate(randomise(module, rng, "float32"))
+    image, runs = to_var(rng.normal(size=(37, 17, 14, 13)), "float32"), []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        runs.append(results(module, module, image))
+    np.testing.assert_equal(runs[1:], runs[:-1])
+
+
+@pytest.mark.parametrize("tile", [48, (68, 9), (23, 64)])
+def test_a_flat_image_stays_flat_across_tiles_of_any_size(tile, rng):
+    """Kernels are chosen per tile. If they rounded differently, ties for a maximum would break."""
+    depthwise = nn.Conv(16, 16, (2, 5), groups=16)
+    module = nn.Sequential(nn.Conv(3, 200, 1), nn.Conv(200, 16, 1), nn.Conv(16, 16, 3), depthwise)
+    stream = js.Stream(randomise(module, rng, "float32"), tile)
+    y = stream(np.full((4, 3, 70, 70), 0.7, np.float32)).numpy()
+    np.testing.assert_array_equal(y, np.broadcast_to(y[:1, :, :1, :1], y.shape))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 3, 27_000, 27_000), (1, 1, 46_400, 46_400)])
 def test_more_than_2_to_the_31_elements(shape):

@@ -20,7 +20,7 @@ from tests.compare import (
 from tests.ops import test_convolution, test_depthwise, test_max_pool
 from tests.ops.test_winograd import compare as winograd_against_numpy
 from tests.rig.programs import Cpu
-from tests.shapes import DENSE_CHANNELS, SMALL_CASES, cases
+from tests.shapes import DENSE_CHANNELS, NARROW_SQUARES, SMALL_CASES, SMALL_POINTWISE, cases
 from tests.whole import assert_same, randomise, results
 
 # 64 bytes is AVX-512's layout and 16 that of SSE and NEON; the compiler emulates either.
@@ -51,7 +51,7 @@ def test_depthwise_kernels(machine, layer):
 
 
 @settings(max_examples=60)
-@given(cases(kernels=(1, 2, 3, 4)), DENSE_CHANNELS)
+@given(cases(kernels=(1, 2, 3, 4)) | SMALL_POINTWISE, DENSE_CHANNELS)
 def test_dense(machine, case, channels):
     dtype, sanitised = machine
     with sanitised():
@@ -60,7 +60,7 @@ def test_dense(machine, case, channels):
 
 
 @settings(max_examples=60)
-@given(cases(kernels=(1, 2, 3, 5)) | test_max_pool.COMMON_CASES)
+@given(cases(kernels=(1, 2, 3, 5)) | test_max_pool.COMMON_CASES | NARROW_SQUARES)
 def test_pool(machine, case):
     dtype, sanitised = machine
     with sanitised():

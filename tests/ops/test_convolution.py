@@ -1,7 +1,7 @@
 """The dense and grouped kernels, which users reach through `accelerate` and `Stream`."""
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 
 from jt_stream.ops.arguments import geometry
 from jt_stream.ops.convolution import convolve
@@ -15,7 +15,7 @@ from tests.compare import (
     to_array,
     to_var,
 )
-from tests.shapes import DENSE_CHANNELS, SAME, Case, cases
+from tests.shapes import DENSE_CHANNELS, SAME, SMALL_POINTWISE, Case, cases, pairs
 
 
 def both(case, channels, dtype, draw):
@@ -46,6 +46,14 @@ def both(case, channels, dtype, draw):
 @example(Case(1, (20, 20), (15, 15), (1, 2), SAME, (1, 1), 0), (1, 3, 5))
 def test_integers_match_exactly(dtype, case, channels):
     for got, want, name in both(case, channels, dtype, integers_from(case)):
+        assert_equal(got, want, name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@settings(max_examples=20)
+@given(SMALL_POINTWISE, pairs([2, 9, 16, 200]))
+def test_one_by_one_on_many_small_maps(dtype, case, channels):
+    for got, want, name in both(case, (1, *channels), dtype, integers_from(case)):
         assert_equal(got, want, name)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import jt_stream as js
 from tests import reference
 from tests.compare import TOLERANCE, assert_equal, gradients, small_integers, to_var
-from tests.shapes import Case, cases
+from tests.shapes import NARROW_SQUARES, Case, cases
 
 
 def check(case, x, dtype):
@@ -49,6 +49,12 @@ COMMON_CASES = COMMON.flatmap(lambda window: cases(window=window))
 @given(COMMON_CASES, st.sampled_from([0, 0, 0, 0.01]))
 def test_common_windows(dtype, case, share):
     check(case, awkward_values(case._replace(batch=3), share), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@given(NARROW_SQUARES, st.sampled_from([0, 0.05, 0.7]))
+def test_squares_on_narrow_maps(dtype, case, share):
+    check(case, awkward_values(case, share), dtype)
 
 
 @pytest.mark.parametrize("kernel", [(16, 16), (17, 16)])

@@ -1,6 +1,7 @@
 """Dense and grouped convolution in C++: forward and input gradient."""
 
 from .patches import PATCHES
+from .pointwise import POINTWISE
 
 _LAYOUT = r"""
 // The product's rows are the channels written, in blocks of MR; its depth is channels read x taps.
@@ -45,7 +46,7 @@ void arrange(const T* w, I groups, I outs, I ins, Window k, I transposed, T* arr
 }
 """
 
-_CONVOLVE = r"""
+_MULTIPLY = r"""
 constexpr I NV = 3, PANEL = NV * L;      // a register tile is MR channels x PANEL pixels
 constexpr I PIXELS = 10 * 96 / sizeof(T);  // most pixels of a task, before rounding to panels
 constexpr I DEPTH = 192;                 // filter elements per pass; PIXELS x DEPTH stays in L2
@@ -67,7 +68,9 @@ INLINE void multiply(T* c, I pitch, bool add, const T* a, const T* b, I depth) {
             store(at, add ? sums[m][v] + load(at) : sums[m][v]);
         }
 }
+"""
 
+_CONVOLVE = r"""
 // Pixel (y, x) of an H x W grid reads the source with steps (sy, sx) and these taps, and is
 // written to (top + y * down, left + x * across).
 struct Product { Taps rows, columns; I sy, sx, H, W, top, left, down, across, first_tap; };
@@ -158,6 +161,10 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
 }
 
 void convolve(Map source, const T* filters, I groups, Window k, I transposed, Sink sink) {
+    if (suits_pointwise(source, groups, k, sink)) {
+        const bool plain = !sink.has_add && !sink.has_gate && sink.low == -INF && sink.high == INF;
+        return (plain ? run_pointwise<0> : run_pointwise<2>)(source, filters, sink);
+    }
     const I H = sink.out.H, W = sink.out.W;
     std::vector<Product> products;
     if (!transposed)
@@ -175,4 +182,4 @@ void convolve(Map source, const T* filters, I groups, Window k, I transposed, Si
 """
 
 ARRANGE = _LAYOUT + _ARRANGE
-CONVOLVE = PATCHES + _LAYOUT + _CONVOLVE
+CONVOLVE = PATCHES + _LAYOUT + _MULTIPLY + POINTWISE + _CONVOLVE

@@ -29,6 +29,12 @@ template <class Worker> INLINE void each_band(const Map& map, I rows, Worker& wo
         }
     }
 }
+// Whether the windows are 2 x 2 side by side from the corner, each starts inside the large map, and
+// one vector holds a row of them. Such rows are too short to pay for the common windows' set-up.
+inline bool narrow_squares(const Window& k, const Map& large, const Map& small) {
+    return k.kh == 2 && k.kw == 2 && k.sy == 2 && k.sx == 2 && k.dy * k.dx == 1 && !k.top &&
+           !k.left && large.W <= 2 * L && 2 * small.W <= large.W + 1 && 2 * small.H <= large.H + 1;
+}
 inline I band_rows(const Map& map, I at_least) {
     return least(map.H, most(at_least, 16384 / sizeof(T) / map.W));
 }
@@ -53,6 +59,7 @@ template <class Code> struct Pooler {
     const Sink& sink;
     Code* const codes;  // or null
     const I W;
+    const bool squares = narrow_squares(k, x, sink.out);
     Scratch<T> maxima;
     Scratch<Code> winners;
     std::vector<Lane> first_taps;
@@ -156,11 +163,39 @@ template <class Code> struct Pooler {
         return !any(total != total);
     }
 
+    // For `narrow_squares`. Gives up where whole vectors would leave the Var.
+    INLINE bool square_windows(const Band& b) {
+        const I down = x.row, height = x.H, width = W;
+        if (x.at(b.n, b.c, 2 * b.bottom - 1, 2 * L) > x.size) return false;
+        const Lanes paired = lanes_between(0, x.W / 2), all = lanes_between(0, L);
+        const S* row = x.data + x.at(b.n, b.c, 2 * b.top, 0);
+        T* maximum = maxima;
+        Code* won = winners;
+        for (I y = 2 * b.top, end = 2 * b.bottom; y < end; y += 2, row += 2 * down) {
+            ask_for(row, 0, 4096), ask_for(row, down, 4096), ask_for(row, down + L, 4096);
+            Vec best = load_alternate(row);
+            Lanes winner = {};
+            const auto consider = [&](Vec v, Lanes real, Lane tap) {
+                const Lanes wins = real & ~(v <= best) & (best == best);
+                best = wins ? v : best, winner = wins ? Lanes{} + tap : winner;
+            };
+            consider(load_alternate(row, 1), paired, 1);
+            if (y + 1 < height) {
+                consider(load_alternate(row + down), all, 2);
+                consider(load_alternate(row + down, 1), paired, 3);
+            }
+            const Codes narrow = __builtin_convertvector(winner, Codes);
+            store(maximum, best), memcpy(won, &narrow, sizeof narrow);
+            maximum += width, won += width;
+        }
+        return true;
+    }
+
     void run(const Band& b) {
         const auto common = [&](auto shape) {
             return this->template common_window<decltype(shape)::KW, decltype(shape)::SX>(b);
         };
-        if (!with_shape(k, common)) any_window(b);
+        if (!(squares ? square_windows(b) : with_shape(k, common))) any_window(b);
         const I rows = b.bottom - b.top, place = ((b.n * x.C + b.c) * sink.out.H + b.top) * W;
         sink.put(b.n, b.c, b.top, 0, rows, W, maxima, W);
         if (codes) memcpy(codes + place, winners, rows * W * sizeof(Code));
@@ -189,6 +224,7 @@ template <class Code> struct Unpooler {
     // The gather starts `lead` columns before the map, with a window. Rows of sums are kept one
     // after the other, so each overwrites the spare lanes of the one before.
     const I lead, skipped, pitch;
+    const bool squares = narrow_squares(k, sink.out, dy);
     Scratch<T> sums;
 
     Unpooler(Map dy, const Code* codes, Window k, const Sink& sink, I rows)
@@ -278,6 +314,32 @@ template <class Code> struct Unpooler {
         return true;
     }
 
+    // For `narrow_squares`. Gives up where whole vectors would leave a Var.
+    INLINE bool square_windows(const Band& b) {
+        const I last = least((b.bottom - 1) / 2, dy.H - 1), height = dy.H, width = dy.W;
+        if (dy.at(b.n, b.c, last, L) > dy.size || code_row(b, last) + L > dy.N * dy.C * dy.H * dy.W)
+            return false;
+        const Lanes real = lanes_between(0, width), n = lane_numbers();
+        const S* const values = dy.data + dy.at(b.n, b.c, 0, 0);
+        const Code* const winners = codes + code_row(b, 0);
+        const I down = dy.row, across = pitch, out = sink.out.at(b.n, b.c, 0, 0);
+        T* target = sums;
+        for (I y = b.top, end = b.bottom; y < end; y++, target += across) {
+            ask_for(sink.out.data, out + y * across, 4096);
+            if (across > L) ask_for(sink.out.data, out + y * across + L, 4096);
+            Vec left = {}, right = {};
+            if (y < 2 * height) {
+                const Vec v = real ? load(values + (y >> 1) * down) : Vec{};
+                const Lanes tap = widen(read<Codes>(winners + (y >> 1) * width)) - Lane(y & 1) * 2;
+                left = tap == 0 ? v : left, right = tap == 1 ? v : right;
+            }
+            const Lanes zip = n / 2 + (n & 1) * Lane(L);
+            store(target, shuffle(left, right, zip));
+            if (across > L) store(target + L, shuffle(left, right, zip + Lane(L / 2)));
+        }
+        return true;
+    }
+
     static INLINE Lanes widen(Codes narrow) {
         Lanes wide;  // lane by lane, which GCC turns into one instruction and its conversion not
         UNROLL for (int i = 0; i < L; i++) wide[i] = narrow[i];
@@ -288,7 +350,7 @@ template <class Code> struct Unpooler {
         const auto common = [&](auto shape) {
             return this->template common_window<decltype(shape)::KW, decltype(shape)::SX>(b);
         };
-        if (!with_shape(k, common)) any_window(b);
+        if (!(squares ? square_windows(b) : with_shape(k, common))) any_window(b);
         sink.put(b.n, b.c, b.top, 0, b.bottom - b.top, sink.out.W, sums + lead, pitch);
     }
 };
