@@ -115,7 +115,7 @@ void backward(Map x, Map dy, const double* table, I splits, I relu, Map dx, T* d
         const Map in = x, given = dy, out = dx;
         const I at = task.split * x.C + task.c;
         const Figures* const own = (const Figures*)table + at;
-        const Vec floor = splat(relu ? 0 : -INF);
+        const Vec floor = splat(relu ? 0 : NAN);  // nothing lies at or below NaN
         // The gradient before the ReLU, and x less its centre.
         auto terms_for = [&](I i) {
             return [&, normalised = Normalised(own[i])](At p, Vec& grad, Vec& centred) {
@@ -141,7 +141,7 @@ void backward(Map x, Map dy, const double* table, I splits, I relu, Map dx, T* d
             put_row(out, n, task.c + i, [&](At p) {
                 Vec grad, centred;
                 terms(p, grad, centred);
-                return grad * scale + centred * slope + level;
+                return splits ? grad * scale + centred * slope + level : grad * scale;
             });
         }
     });

@@ -11,7 +11,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.train.kit import norms
-from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close, assert_equal, to_var
+from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close, assert_equal, gradients, to_var
 from tests.pytorch import EPS, in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
 
@@ -49,6 +49,14 @@ def test_a_small_spread_around_a_large_mean(rng):
     x = rng.normal(1000, 0.1, (4, 2, 30, 30)).astype(np.float32)
     want = F.batch_norm(torch.tensor(x).double(), None, None, training=True, eps=EPS)
     assert_close(kit.BatchNorm(2)(jt.array(x)), want.numpy(), 1e-6)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_running_statistics_keep_a_bad_value_to_itself(value):
+    layer, pixels = kit.BatchNorm(2, eps=3), np.zeros((4, 2, 3, 3), np.float32)
+    layer.is_train, pixels[1, 1, 1, 1] = False, value
+    x = jt.array(pixels)
+    assert_equal(gradients(layer(x), np.ones(x.shape), [x])[0], np.full(pixels.shape, 0.5))
 
 
 def test_frozen_parts_keep_their_values():
