@@ -111,6 +111,7 @@ def row(depthwise, ask):
     rng, loss = np.random.default_rng(0), partial(kit.cross_entropy, smoothing=SMOOTHING)
     images = rng.standard_normal((BATCH * STEPS, 1, 28, 28), np.float32)
     labels = rng.integers(0, 10, len(images))
+    jt.set_global_seed(0)  # on some weights, rounding flips a near tie in us or in PyTorch
     model = network(kit.whitening_conv(images), RECIPES["idx"]["width"], 10, depthwise)
     nodes, weights = describe(model)
     want, own = ask((nodes, weights, images, labels, GHOST)), dict(model.named_parameters())
