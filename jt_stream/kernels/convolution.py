@@ -72,7 +72,7 @@ def filter_grad(
     outs, ins = dw.shape[0], dw.shape[1]
     if _is_depthwise(ins, outs * ins // x.channels):
         depthwise.filter_grad(x, dy, window, dw, db, add)
-    elif whole and winograd.suits(x, dy, window, x.channels // ins):
+    elif whole and winograd.suits_filter_grad(x, dy, window, x.channels // ins):
         winograd.filter_grad(x, dy, window, dw, db, add)
     else:
         weight_grad.filter_grad(x, dy, window, dw, db, add)

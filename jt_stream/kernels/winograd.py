@@ -10,7 +10,7 @@ from .operands import Sink, View, Window
 
 
 def suits(x: View, y: View, window: Window, groups: int) -> bool:
-    """Whether a window from `x` to `y`, and its gradients, go to these kernels.
+    """Whether a window from `x` to `y`, and its input gradient, go to these kernels.
 
     Sixteen channels fill a vector, a sample's tiles must stay in the cache, and enough of them must
     share the cost of transforming the filters.
@@ -28,6 +28,12 @@ def suits(x: View, y: View, window: Window, groups: int) -> bool:
         and batch >= 4
         and 1024 <= batch * y.height * y.width <= 2**20
     )
+
+
+def suits_filter_grad(x: View, dy: View, window: Window, groups: int) -> bool:
+    """Its partial sums grow with the filters, so a wide layer needs more pixels to pay for them."""
+    pixels = x.var.shape[0] * dy.height * dy.width
+    return suits(x, dy, window, groups) and x.channels * dy.channels <= 48 * pixels
 
 
 def convolve(source: View, weight: jt.Var, window: Window, back: bool, sink: Sink) -> None:
