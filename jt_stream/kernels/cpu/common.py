@@ -74,6 +74,12 @@ INLINE Vec shuffle(Vec a, Vec b, Lanes pick) {
 #endif
 }
 
+// The first or second `half` of even[0], odd[0], even[1], odd[1] and so on.
+INLINE Vec interleave(Vec even, Vec odd, int half) {
+    const Lanes n = lane_numbers();
+    return shuffle(even, odd, n / 2 + (n & 1) * Lane(L) + Lane(half * L / 2));
+}
+
 // Lane i of the result is lane i + by, round the end.
 INLINE Vec rotate(Vec v, I by) { return shuffle(v, v, lane_numbers() + Lane(by)); }
 
@@ -292,6 +298,11 @@ struct Sink {
     INLINE bool streams() const {
         return CAN_STREAM && !has_add && out.size * sizeof(S) >= 16 << 20 && out.W >= 128;
     }
+    // Whether rows of this width follow each other in memory, in every map.
+    INLINE bool flat(I width) const {
+        return out.row == width && (!has_add || add.row == width) &&
+               (!has_gate || gate.row == width);
+    }
     INLINE void look_at(Ahead& ahead, I n, I c, I y, I x, I rows, I columns) const {
         each_map([&](const Map& map) { ahead.add(map, map.at(n, c, y, x), rows, columns); });
     }
@@ -307,9 +318,7 @@ struct Sink {
     // Finishes and stores `rows` rows of `count` values, `pitch` apart and readable up to a whole
     // vector, starting at (y, x).
     void put(I n, I c, I y, I x, I rows, I count, const T* values, I pitch) const {
-        if (count == pitch && count == out.row && (!has_add || count == add.row) &&
-            (!has_gate || count == gate.row))
-            count *= rows, rows = 1;
+        if (count == pitch && flat(count)) count *= rows, rows = 1;
         if (has_add || has_gate) put_rows<2>(n, c, y, x, rows, count, values, pitch);
         else if (low > -INF || high < INF)
             put_rows<1>(n, c, y, x, rows, count, values, pitch);

@@ -91,9 +91,7 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
     const I passes = taps ? least(depth, ceil_div(depth * taps, DEPTH)) : 1;
     const I chunk = ceil_div(depth, passes), apart = chunk * taps * PANEL + L;
     // Whether the sink's rows follow each other in memory, so that one sample's go out as one run.
-    const bool flat = p.down * p.across == 1 && sink.out.row == p.W &&
-                      (!sink.has_add || sink.add.row == p.W) &&
-                      (!sink.has_gate || sink.gate.row == p.W);
+    const bool flat = p.down * p.across == 1 && sink.flat(p.W);
     #pragma omp parallel
     {
         const AtWork at_work;

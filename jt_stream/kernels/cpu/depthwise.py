@@ -124,13 +124,12 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
 _INPUT_GRAD = r"""
 // target[r][j * count + p] = phases[p][r][j], for `count` phases that are `apart` from each other.
 void interleave(T* target, const T* phases, I count, I apart, I pitch, I rows, I columns) {
-    const Lanes zip = lane_numbers() / 2 + (lane_numbers() & 1) * Lane(L);
     for (I r = 0; r < rows; r++, phases += pitch, target += pitch * count) {
         if (count == 2)
             for (I j = 0; j < columns; j += L) {
                 const Vec even = load(phases + j), odd = load(phases + apart + j);
-                store(target + 2 * j, shuffle(even, odd, zip));
-                store(target + 2 * j + L, shuffle(even, odd, zip + Lane(L / 2)));
+                store(target + 2 * j, interleave(even, odd, 0));
+                store(target + 2 * j + L, interleave(even, odd, 1));
             }
         else
             for (I p = 0; p < count; p++)

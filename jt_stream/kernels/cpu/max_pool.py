@@ -49,6 +49,12 @@ struct Inside {
           last(least(kernel, ceil_div(size - start, dilation))) {}
 };
 
+// In the `real` lanes, v wins if it is greater than the best so far, or the first NaN.
+INLINE void consider(Vec v, Lanes real, Lane tap, Vec& best, Lanes& winner) {
+    const Lanes wins = real & ~(v <= best) & (best == best);
+    best = wins ? v : best, winner = wins ? Lanes{} + tap : winner;
+}
+
 // A vector holds neighbouring windows. Padding is minus infinity and a candidate must be greater to
 // win, so padding never does and the first of equals stays. The first real tap starts as the
 // winner.
@@ -111,9 +117,7 @@ template <class Code> struct Pooler {
                     const I first = most(from[kx] - j, 0), last = least(to[kx] - j, L);
                     if (first >= last) continue;
                     const Vec v = fetch(x, at + kx * k.dx, k.sx, first, last);
-                    const Lanes wins = lanes_between(first, last) & ~(v <= best) & (best == best);
-                    best = wins ? v : best;
-                    winner = wins ? Lanes{} + Lane(ky * k.kw + kx) : winner;
+                    consider(v, lanes_between(first, last), ky * k.kw + kx, best, winner);
                 }
         });
     }
@@ -175,14 +179,10 @@ template <class Code> struct Pooler {
             ask_for(row, 0, 4096), ask_for(row, down, 4096), ask_for(row, down + L, 4096);
             Vec best = load_alternate(row);
             Lanes winner = {};
-            const auto consider = [&](Vec v, Lanes real, Lane tap) {
-                const Lanes wins = real & ~(v <= best) & (best == best);
-                best = wins ? v : best, winner = wins ? Lanes{} + tap : winner;
-            };
-            consider(load_alternate(row, 1), paired, 1);
+            consider(load_alternate(row, 1), paired, 1, best, winner);
             if (y + 1 < height) {
-                consider(load_alternate(row + down), all, 2);
-                consider(load_alternate(row + down, 1), paired, 3);
+                consider(load_alternate(row + down), all, 2, best, winner);
+                consider(load_alternate(row + down, 1), paired, 3, best, winner);
             }
             const Codes narrow = __builtin_convertvector(winner, Codes);
             store(maximum, best), memcpy(won, &narrow, sizeof narrow);
@@ -266,7 +266,6 @@ template <class Code> struct Unpooler {
             dy.at(b.n, b.c, bottom, right) > dy.size ||
             code_row(b, bottom) + right > dy.N * dy.C * dy.H * dy.W)
             return false;
-        const Lanes zip = lane_numbers() / 2 + (lane_numbers() & 1) * Lane(L);
         const I W = dy.W, down = dy.row, offset = skipped, code_step = k.sy * KW;
         Ahead ahead;
         sink.look_at(ahead, b.n, b.c, b.top, 0, b.bottom - b.top, sink.out.W);
@@ -304,9 +303,8 @@ template <class Code> struct Unpooler {
                 if (SX == 1) {
                     store(target + j, phases[0]);
                 } else {
-                    store(target + 2 * j, shuffle(phases[0], phases[SX - 1], zip));
-                    store(target + 2 * j + L,
-                          shuffle(phases[0], phases[SX - 1], zip + Lane(L / 2)));
+                    store(target + 2 * j, interleave(phases[0], phases[SX - 1], 0));
+                    store(target + 2 * j + L, interleave(phases[0], phases[SX - 1], 1));
                 }
             }
             if (lead) target[0] = last_before;
@@ -319,7 +317,7 @@ template <class Code> struct Unpooler {
         const I last = least((b.bottom - 1) / 2, dy.H - 1), height = dy.H, width = dy.W;
         if (dy.at(b.n, b.c, last, L) > dy.size || code_row(b, last) + L > dy.N * dy.C * dy.H * dy.W)
             return false;
-        const Lanes real = lanes_between(0, width), n = lane_numbers();
+        const Lanes real = lanes_between(0, width);
         const S* const values = dy.data + dy.at(b.n, b.c, 0, 0);
         const Code* const winners = codes + code_row(b, 0);
         const I down = dy.row, across = pitch, out = sink.out.at(b.n, b.c, 0, 0);
@@ -333,9 +331,8 @@ template <class Code> struct Unpooler {
                 const Lanes tap = widen(read<Codes>(winners + (y >> 1) * width)) - Lane(y & 1) * 2;
                 left = tap == 0 ? v : left, right = tap == 1 ? v : right;
             }
-            const Lanes zip = n / 2 + (n & 1) * Lane(L);
-            store(target, shuffle(left, right, zip));
-            if (across > L) store(target + L, shuffle(left, right, zip + Lane(L / 2)));
+            store(target, interleave(left, right, 0));
+            if (across > L) store(target + L, interleave(left, right, 1));
         }
         return true;
     }

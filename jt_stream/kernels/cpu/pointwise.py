@@ -8,8 +8,7 @@ POINTWISE = r"""
 inline bool suits_pointwise(const Map& x, I groups, const Window& k, const Sink& sink) {
     const Map& out = sink.out;
     const I area = out.H * out.W;
-    bool flat = x.H == out.H && x.W == out.W && x.row == x.W && out.row == x.W;
-    flat &= (!sink.has_add || sink.add.row == x.W) && (!sink.has_gate || sink.gate.row == x.W);
+    const bool flat = x.H == out.H && x.W == out.W && x.row == x.W && sink.flat(x.W);
     return flat && groups * k.kh * k.kw * k.sy * k.sx == 1 && !k.top && !k.left && area <= 1024 &&
            4 * area >= 3 * round_up(area, L) && x.N * area >= 4 * PANEL * omp_get_max_threads();
 }
