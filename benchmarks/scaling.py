@@ -44,7 +44,7 @@ def timed_step(model, image, **settings):
 def small_step(path, head, mask):
     import jittor as jt
 
-    from jt_stream.stream.walk_back import WalkBack
+    from jt_stream.stream.exec.backward import WalkBack
     from jt_stream.train.small_network import WIDTHS, small_backbone
 
     jt.set_global_seed(0)

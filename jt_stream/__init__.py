@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
     from .stream.norms import freeze_norm_stats
-    from .stream.rules.custom import register_layer
     from .stream.streaming_cnn import StreamingCNN
+    from .stream.trace.rules.custom import register_layer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -59,7 +59,7 @@ _HOMES = {
         ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".analysis.per_sample"
     ),
     "saliency": ".analysis.saliency",
-    "register_layer": ".stream.rules.custom",
+    "register_layer": ".stream.trace.rules.custom",
 }
 
 _environment.prepare()

@@ -8,7 +8,7 @@ import numpy as np
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream.symbol import leaves
+from jt_stream.stream.trace.proxy import leaves
 from tests import reference
 from tests.compare import TOLERANCE, assert_close, gradients, to_array, to_var
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ..ops.arguments import Size, integers
 from ..ops.function import derived, from_numpy, substituted, trainable
 from ..stream.module import Stream
-from ..stream.plan import format_bytes
-from ..stream.rules.pixels import chance_layers
-from ..stream.symbol import leaves
+from ..stream.plan.report import format_bytes
+from ..stream.trace.proxy import leaves
+from ..stream.trace.rules.pixels import chance_layers
 
 #: In float64 the floor is Jittor's, which keeps some constants in float32, such as a mean's factor.
 #: In float32 a ReLU or a pooling winner may flip, and with it a whole term of a gradient.

@@ -11,7 +11,7 @@ import numpy as np
 from ..images import Image
 from ..ops.function import Grads, from_numpy, trainable
 from ..ops.optimiser import accumulate
-from ..stream.symbol import leaves, substitute
+from ..stream.trace.proxy import leaves, substitute
 from .samples.forward import Forward
 from .samples.ledger import Ledger, Norms, Sums
 from .samples.losses import Loss, loss_gradients

@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
 from ..images import Image
 from ..ops.function import trainable
-from ..stream.budget import step_bytes
 from ..stream.module import Stream
-from ..stream.plan import Plan, format_bytes
+from ..stream.plan.memory.policy import step_bytes
+from ..stream.plan.report import Plan, format_bytes
 from ..train.classifier import Classifier
 from ..train.settings import Settings
 

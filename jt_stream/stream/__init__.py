@@ -1,1 +1,1 @@
-"""Trace a module to a graph, plan its tiles and sweep them."""
+"""Traces a module to a graph, plans its tiles, and runs a tile program over them."""

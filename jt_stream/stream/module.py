@@ -19,18 +19,18 @@ from ..images.base import MAX_SIDE, Image
 from ..kernels.launch import FLOATS, in_place_scope
 from ..ops.arguments import Size, integers, pair
 from ..ops.function import trainable
-from .budget import Budget, parse_bytes, without_budget
-from .driver import Driver
-from .graph import Graph, build_graph
-from .job import Job
-from .mask import Mask
-from .outputs import Outputs
-from .plan import Plan
-from .record import record_step, with_rule
-from .source import Source, image_source, per_channel, target_source
-from .symbol import Symbol, Value, is_symbol, leaves
-from .team import Team
-from .trace import trace
+from .exec.executor import Driver
+from .exec.job import Job
+from .exec.process_group import Team
+from .ir.graph import Graph, build_graph
+from .plan.mask import Mask
+from .plan.memory.policy import Budget, parse_bytes, without_budget
+from .plan.report import Plan
+from .storage.source import Source, image_source, per_channel, target_source
+from .trace.outputs import Outputs
+from .trace.proxy import Symbol, Value, is_symbol, leaves
+from .trace.record import record_step, with_rule
+from .trace.tracer import trace
 
 
 class Stream(jt.Module):

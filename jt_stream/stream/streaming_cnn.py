@@ -14,7 +14,7 @@ from ..ops.function import cast, substituted, trainable
 from ..ops.optimiser import accumulate
 from .errors import UnstreamableError
 from .module import Stream
-from .rules.pixels import chance_layers
+from .trace.rules.pixels import chance_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -14,7 +14,7 @@ from ..models.catalogue import backbone
 from ..ops.function import from_numpy
 from ..ops.pooling import AttentionPool, shared_max, softmax_pool
 from ..stream.module import Stream
-from ..stream.resources import fitted
+from ..stream.plan.memory.resources import fitted
 
 
 class Head(jt.Module):

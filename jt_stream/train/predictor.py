@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from ..analysis.heatmap import Explanation, ScratchImages
 from ..analysis.saliency import saliency
 from ..images import Image
-from ..stream.geometry import Region, Span
-from ..stream.mask import Mask
 from ..stream.module import Stream
+from ..stream.plan.axis_maps import Region, Span
+from ..stream.plan.mask import Mask
 from .classifier import Classifier
 from .folder import BEST, LAST, Folder
 from .intake import open_mask

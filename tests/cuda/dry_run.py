@@ -18,8 +18,8 @@ import numpy as np  # noqa: E402
 from jittor import nn  # noqa: E402
 
 from jt_stream.kernels.launch import FLOATS, Written, allocate, launch  # noqa: E402
-from jt_stream.stream import seams  # noqa: E402
-from jt_stream.stream.nodes.ends import Output  # noqa: E402
+from jt_stream.stream.exec.reducers.outputs import Output  # noqa: E402
+from jt_stream.stream.storage import seams  # noqa: E402
 from tests.cuda import variants  # noqa: E402
 
 SPILLING = """

@@ -9,7 +9,7 @@ import pytest
 from jittor import nn
 
 from jt_stream.ops import ranks
-from jt_stream.stream.walk import Walk
+from jt_stream.stream.exec.forward import Walk
 from tests import masked
 from tests.compare import HALF_NETWORK, JITTOR_CONSTANTS
 from tests.pytorch import in_pytorch, tensors

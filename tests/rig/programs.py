@@ -16,7 +16,7 @@ import numpy as np
 
 from jt_stream.kernels import launch
 from jt_stream.runtime import toolkit
-from jt_stream.stream import piece
+from jt_stream.stream.exec import tile_buffer as piece
 
 HERE = Path(__file__).parent
 SANITISE = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"

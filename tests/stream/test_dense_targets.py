@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream.nodes import ends
+from jt_stream.stream.exec.reducers import outputs as ends
 from tests.compare import TOLERANCE, assert_close, to_var
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream import scaling, walk_back
+from jt_stream.stream.exec import backward as walk_back
+from jt_stream.stream.exec import loss_scale as scaling
 from tests.compare import HALF_NETWORK, TOLERANCE
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise

@@ -13,8 +13,8 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.ops import pooling
-from jt_stream.stream import budget
-from jt_stream.stream.walk_back import WalkBack
+from jt_stream.stream.exec.backward import WalkBack
+from jt_stream.stream.plan.memory import policy as budget
 from tests import masked
 from tests.compare import to_var
 from tests.pytorch import in_pytorch, tensors
@@ -57,8 +57,8 @@ def test_blocks_give_the_same_bits_on_a_disk_too_small_for_all_seams(mask, rng, 
     want = in_jittor(stream, module, pixels)
     monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
     needed = stream.plan(pixels.shape).scratch_bytes
-    fit = js.stream.job.fitted
-    monkeypatch.setattr("jt_stream.stream.job.fitted", lambda *given: fit(*given[:3]))
+    fit = js.stream.exec.job.fitted
+    monkeypatch.setattr("jt_stream.stream.exec.job.fitted", lambda *given: fit(*given[:3]))
     monkeypatch.setattr("shutil.disk_usage", lambda _: mock.Mock(free=needed - 1))
     with spying("run") as spy:
         np.testing.assert_equal(in_jittor(stream, module, pixels), want)

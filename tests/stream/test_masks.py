@@ -12,7 +12,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream.shares import region_of, share_out
+from jt_stream.stream.plan.shares import region_of, share_out
 from tests import masked
 from tests.compare import JITTOR_CONSTANTS, assert_close
 from tests.pytorch import in_pytorch, stretched, tensors

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jt_stream.stream.cuts import Layer, cut
-from jt_stream.stream.geometry import Border, Slide, Spread
-from jt_stream.stream.plan import Plan, Sizes
+from jt_stream.stream.plan.axis_maps import Border, Slide, Spread
+from jt_stream.stream.plan.grid import Layer, cut
+from jt_stream.stream.plan.report import Plan, Sizes
 
 
 def make_plan(layers, tile, batch=1, itemsize=4):
@@ -118,5 +118,5 @@ def test_too_many_tiles_are_refused():
 
 
 def test_planning_needs_no_jittor():
-    code = "import sys, jt_stream.stream.plan; sys.exit('jittor' in sys.modules)"
+    code = "import sys, jt_stream.stream.plan.report; sys.exit('jittor' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -12,8 +12,8 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream import budget
-from jt_stream.stream.scratch import ScratchFile
+from jt_stream.stream.plan.memory import policy as budget
+from jt_stream.stream.storage.scratch import ScratchFile
 from tests.compare import to_var
 from tests.whole import randomise, results
 

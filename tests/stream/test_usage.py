@@ -17,8 +17,12 @@ from jittor import models, nn
 
 import jt_stream as js
 from jt_stream.kernels import convolution
-from jt_stream.stream import budget, geometry, job, sweep, walk
-from jt_stream.stream.scratch import ScratchFile
+from jt_stream.stream.exec import forward as walk
+from jt_stream.stream.exec import function as sweep
+from jt_stream.stream.exec import job
+from jt_stream.stream.plan import axis_maps as geometry
+from jt_stream.stream.plan.memory import policy as budget
+from jt_stream.stream.storage.scratch import ScratchFile
 from tests.compare import TOLERANCE, assert_close, assert_equal, to_array, to_var
 from tests.whole import (
     Net,

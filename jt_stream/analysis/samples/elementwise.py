@@ -7,7 +7,7 @@ from typing import Any
 
 import jittor as jt
 
-from ...stream.rules.primitives import primitives
+from ...stream.trace.rules.primitives import primitives
 from .tracked import OPERATORS, Tracked, is_tracked, plain, refuse, rule
 
 UNARY = "abs negative exp log sqrt sigmoid tanh erf sin cos clone cast unary __neg__ __abs__"

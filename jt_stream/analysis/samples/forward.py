@@ -12,10 +12,10 @@ import jittor as jt
 import numpy as np
 
 from ...images import Image
+from ...intercept.patching import PATCHING, patched, sites
 from ...ops.function import Grads, derived, from_numpy, substituted, trainable
 from ...stream.module import Stream
-from ...stream.patching import PATCHING, patched, sites
-from ...stream.symbol import leaves, substitute
+from ...stream.trace.proxy import leaves, substitute
 from . import elementwise, layers  # noqa: F401  (importing them registers the rules)
 from .ledger import Ledger
 from .tracked import RULES, NoRule, Tracked, is_tracked

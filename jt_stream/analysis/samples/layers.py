@@ -17,7 +17,7 @@ from ...ops import convolution, max_pool
 from ...ops.arguments import Geometry, Size, check_var, geometry
 from ...ops.function import FirstOrder, Grads, cast
 from ...ops.weight_grad import conv_weight_grad
-from ...stream.rules.layers import float32_value
+from ...stream.trace.rules.layers import float32_value
 from .tracked import NoRule, Tracked, is_tracked, plain, refuse, rule
 
 

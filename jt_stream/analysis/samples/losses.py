@@ -9,7 +9,7 @@ import jittor as jt
 from jittor import nn
 
 from ...ops.function import Grads
-from ...stream.symbol import leaves, substitute
+from ...stream.trace.proxy import leaves, substitute
 from .forward import Forward
 
 Loss = Callable[[Any, Any], jt.Var]

@@ -11,10 +11,10 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ...intercept.patching import patched
 from ...ops.function import Grads, from_numpy, trainable
 from ...stream.module import Stream
-from ...stream.patching import patched
-from ...stream.symbol import leaves, substitute
+from ...stream.trace.proxy import leaves, substitute
 from .forward import Forward
 from .ledger import Norms
 

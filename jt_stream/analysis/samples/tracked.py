@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import jittor as jt
 
-from ...stream.symbol import VAR_ATTRIBUTES, leaves
+from ...stream.trace.proxy import VAR_ATTRIBUTES, leaves
 
 #: What stands in for each Jittor function during the forward pass, by the id of the function.
 RULES: dict[int, Callable[..., Any]] = {}

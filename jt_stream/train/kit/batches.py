@@ -13,7 +13,7 @@ from ...images.base import full_scale
 from ...kernels.batches import batch
 from ...ops.arguments import integers
 from ...ops.function import from_numpy
-from ...stream.source import per_channel
+from ...stream.storage.source import per_channel
 
 
 class Batches:

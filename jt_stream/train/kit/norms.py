@@ -13,7 +13,7 @@ from ...kernels import batch_norm
 from ...kernels.launch import FLOATS, on_gpu
 from ...ops.arguments import integers
 from ...ops.function import FirstOrder, Grads, cast
-from ...stream.rules.layers import float32_value
+from ...stream.trace.rules.layers import float32_value
 
 
 class BatchNorm(nn.BatchNorm):

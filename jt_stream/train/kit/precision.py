@@ -9,9 +9,9 @@ from typing import Any
 
 import jittor as jt
 
+from ...intercept.patching import PATCHING, patched
 from ...ops.function import FirstOrder, Grads, cast, derived, substituted
-from ...stream.patching import PATCHING, patched
-from ...stream.symbol import leaves, substitute
+from ...stream.trace.proxy import leaves, substitute
 from .norms import BatchNorm
 
 HALVES = ("float16", "bfloat16")

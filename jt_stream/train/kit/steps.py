@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...ops.arguments import integers
 from ...ops.function import cast, derived, substituted, trainable
-from ...stream.symbol import leaves, substitute
+from ...stream.trace.proxy import leaves, substitute
 from .loop import Batch, Step, restoring
 from .network import Network
 from .norms import in_mode

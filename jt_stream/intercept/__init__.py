@@ -1,0 +1,1 @@
+"""Intercepts Jittor's functions, for the tracer, per-sample gradients and mixed precision."""

@@ -1,0 +1,71 @@
+"""The ranks that share one image. Each sweeps its own block, and all end with the whole result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ...ops import ranks
+from ...ops.function import from_numpy, on_host
+from .lowering.base import State
+
+Item = TypeVar("Item")
+#: Values of each Var that the ranks compare, and by how much rounding on a GPU may part them.
+SAMPLE, SLACK = 1024, 1e-4
+
+
+class Team:
+    """Unless `shared`, it is this process alone, and nothing is exchanged."""
+
+    def __init__(self, shared: bool) -> None:
+        self.rank, self.size = int(jt.rank if shared else 0), int(jt.world_size if shared else 1)
+
+    def gather(self, item: Item) -> list[Item]:
+        return ranks.gather(item) if self.size > 1 else [item]
+
+    def require_equal(self, what: str, item: Any) -> None:
+        jt.sync_all()  # an optimiser's lazy reductions come first on every rank
+        if any(other != item for other in self.gather(item)):
+            raise ValueError(f'with distribute="blocks", every rank must pass the same {what}')
+
+    def require_alike(self, what: str, variables: Iterable[jt.Var | None]) -> None:
+        if self.size == 1:
+            return
+        jt.sync_all()
+        flats = [np.zeros(0) if v is None else on_host(v).ravel() for v in variables]
+        first, *others = self.gather(
+            [flat[:: flat.size // SAMPLE + 1].astype(float) for flat in flats]
+        )
+        if not all(_alike(first, other) for other in others):
+            raise ValueError(
+                f'with distribute="blocks", every rank must have the same {what}. Call '
+                "jt.set_global_seed(seed, different_seed_for_mpi=False) before building the model, "
+                "and give all ranks the same labels."
+            )
+
+    def add_up(self, state: State) -> None:
+        """Each constant's gradient becomes that of the whole image."""
+        for index, constant in enumerate(state.constants if self.size > 1 else ()):
+            if constant is not None and state.wanted[index]:
+                own = state.sums[index]
+                total = (
+                    np.zeros(tuple(constant.shape)) if own is None else own.numpy().astype(float)
+                )
+                ranks.add_up(total)
+                state.sums[index] = from_numpy(total, "float64")
+
+    def add_up_map(self, var: jt.Var) -> None:
+        if self.size > 1:
+            ranks.add_up(var.data)
+
+
+def _alike(first: Sequence[NDArray[Any]], second: Sequence[NDArray[Any]]) -> bool:
+    with np.errstate(invalid="ignore"):  # NaN is passed on, as in one process
+        return len(first) == len(second) and not any(
+            a.shape != b.shape or np.linalg.norm(a - b) > SLACK * np.linalg.norm(a)
+            for a, b in zip(first, second, strict=True)
+        )

@@ -1,0 +1,1 @@
+"""Tiles, phases, masks and memory, by integer arithmetic. No Jittor."""

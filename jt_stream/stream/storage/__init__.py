@@ -1,0 +1,1 @@
+"""Buffers that wait between tiles and phases, and the sources of pixels."""

@@ -1,0 +1,164 @@
+"""Where a sweep reads an image or a target: a Var, an array or memory map, or an opened image."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ...images.base import STREAMED_DTYPES, Image, full_scale
+from ...kernels.copy import normalise
+from ...kernels.operands import View
+from ...ops.function import cast, derived, snapshot, trainable
+from ..exec.tile_buffer import Piece
+from ..plan.axis_maps import Region, Span
+from ..plan.mask import Mask
+
+#: Kernels read these. Other dtypes are first made float32.
+LOADED = ("uint8", "uint16", "float32", "float64")
+
+
+def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
+    """`mean` or `std`, checked, as a vector."""
+    try:
+        vector = np.array(default if values is None else values, np.float64).reshape(-1)
+    except (TypeError, ValueError):
+        vector = np.array([np.nan])
+    if not np.isfinite(vector).all() or not vector.size or (name == "std" and vector.min() <= 0):
+        kind = "positive" if name == "std" else "finite"
+        raise ValueError(f"{name} must be a {kind} number, or one per channel, not {values!r}")
+    return vector
+
+
+class Source:
+    """An NCHW map that is read from outside, as `pixels * scale + shift` per channel."""
+
+    def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
+        self.name, self.shape, self.dtype = name, _shape(pixels), _dtype(pixels)
+        self.scale = np.broadcast_to(scale, self.shape[1])
+        self._affine = np.stack([self.scale, np.broadcast_to(shift, self.shape[1])], 1)
+        self.var = snapshot(pixels) if isinstance(pixels, jt.Var) else None
+        self.learns = trainable(self.var) and not jt.flags.no_grad
+        self._pixels = pixels if self.var is None else self.var
+        self.is_var = self.var is not None
+        self.cache_bytes = pixels._cache_bytes if isinstance(pixels, Image) else 0
+        #: An array to which the gradient is added, in place of a Var's.
+        self.gradient: NDArray[Any] | None = None
+        #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
+        self.mask: Mask | None = None
+        self._checksums: dict[Region, int] = {}
+        if self.var is not None and self.dtype == "float16":
+            self._pixels = cast(self._pixels, "float32")
+
+    def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
+        """Returns a Var that stands for the pixels in `jt.grad`."""
+        self.var, self.learns, self.gradient = jt.zeros((1, 1)), True, array
+        return self.var
+
+    @contextlib.contextmanager
+    def reader(self, dtype: str) -> Iterator[Callable[..., Piece]]:
+        """`read(region, next region)` starts on the latter in a thread, while the caller works."""
+        batch, channels = self.shape[:2]
+        affine, pixels = jt.array(self._affine, "float64"), self._on_host()
+        ahead: dict[Region, Future[NDArray[Any]]] = {}
+
+        def read(region: Region, *following: Region) -> Piece:
+            values = (ahead.get(region) or thread.submit(self._read, pixels, region)).result()
+            ahead.clear()
+            ahead.update({part: thread.submit(self._read, pixels, part) for part in following})
+            piece = Piece.new(batch, channels, region, dtype)
+            if region.area:
+                normalise(View.of(jt.array64(values)), affine, piece.view)
+            return piece
+
+        with ThreadPoolExecutor(1, "jt_stream-reader") as thread:
+            yield read
+
+    def _on_host(self) -> Any:
+        """Asked for anew in each pass: an op between the two may have moved a Var to the GPU."""
+        return self._pixels.data if isinstance(self._pixels, jt.Var) else self._pixels
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """The shape, and checksums of a few patches along the diagonal."""
+        patches = (
+            Region(*(Span(n * k // 8, min(n * k // 8 + 32, n)) for n in self.shape[2:]))
+            for k in (1, 3, 4, 5, 7)
+        )
+        return self.shape, *(zlib.crc32(self._read(self._on_host(), p).data) for p in patches)
+
+    def _read(self, pixels: Any, region: Region) -> NDArray[Any]:
+        (top, bottom), (left, right) = region
+        if isinstance(pixels, Image):
+            values = pixels.read(top, left, *region.shape)[None]
+        else:
+            values = pixels[:, :, top:bottom, left:right]
+        values = np.ascontiguousarray(values, self.dtype if self.dtype in LOADED else "float32")
+        if self.mask and values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            kept = self.mask.kept((self.shape[2], self.shape[3]), region)
+            values = np.where(finite | kept, values, values.dtype.type(0))
+        checksum = zlib.crc32(values.data) if values.size else 0
+        if self._checksums.setdefault(region, checksum) != checksum:
+            raise RuntimeError(
+                f"the {self.name} changed between the forward and backward pass, which reads it "
+                "again. Leave the array alone until the gradients are taken, or pass a copy."
+            )
+        return values
+
+
+def _shape(pixels: Any) -> tuple[int, ...]:
+    return (1, *pixels.shape) if isinstance(pixels, Image) else tuple(pixels.shape)
+
+
+def _dtype(pixels: Any) -> str:
+    return str(pixels.dtype) if isinstance(pixels, jt.Var) else str(pixels.dtype.name)
+
+
+def _require_pixels(name: str, pixels: Any) -> None:
+    if not isinstance(pixels, Image | jt.Var | np.ndarray):
+        raise TypeError(
+            f"the {name} must be a jt.Var, a NumPy array or the result of js.open_image(path), "
+            f"not {type(pixels).__name__}"
+        )
+
+
+def image_source(image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
+    _require_pixels("image", image)
+    shape, dtype = _shape(image), _dtype(image)
+    if len(shape) != 4 or min(shape) < 1:
+        raise ValueError(
+            f"the image must have shape (N, C, H, W) with no empty axis, not {shape}. "
+            "For an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
+        )
+    if dtype not in STREAMED_DTYPES:
+        raise TypeError(f"the image must be one of {', '.join(STREAMED_DTYPES)}, not {dtype}")
+    for name, vector in (("mean", mean), ("std", std)):
+        if vector.size not in (1, shape[1]):
+            raise ValueError(
+                f"{name} has {vector.size} values, but the image, of NCHW shape {shape}, "
+                f"has {shape[1]} channels"
+            )
+    return Source("image", image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
+
+
+def target_source(target: Any) -> Source:
+    """Its values are taken as they are."""
+    _require_pixels("target", target)
+    shape, dtype = _shape(target), _dtype(target)
+    if len(shape) not in (3, 4) or min(shape) < 1:
+        raise ValueError(
+            "the target must have shape (N, H, W) or (N, C, H, W) with no empty axis, not "
+            f"{shape}. For one mask of shape (H, W), pass mask[None]."
+        )
+    if not dtype.startswith(("bool", "int", "uint", "float")):
+        raise TypeError(f"the target must hold integers, floats or booleans, not {dtype}")
+    if len(shape) == 3 and isinstance(target, jt.Var):
+        target = derived(target.unsqueeze(1), target)
+    elif len(shape) == 3:
+        target = target[:, None]
+    return Source("target", target)

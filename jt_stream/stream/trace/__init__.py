@@ -1,0 +1,1 @@
+"""Runs a module on a proxy, and records what it does as a graph."""

@@ -1,0 +1,88 @@
+"""What a streamed call returns: maps that are assembled or written to arrays, and summaries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jittor as jt
+import numpy as np
+
+from ...ops.function import cast, derived
+from ..exec.reducers.outputs import Output, Written
+from .proxy import Symbol, Value, is_map, is_symbol, leaves, substitute
+from .rules.layout import Packing
+
+
+class _Part(NamedTuple):
+    """A leaf of the result. `finish` gives the computed `value` the form that was traced."""
+
+    value: Value
+    shape: tuple[int, ...]
+    finish: Callable[[Any], Any]
+
+
+class Outputs:
+    def __init__(self, result: Any, out: Any, dtype: str) -> None:
+        """`out` is None, or mirrors the `result` with an array or None in the place of each map."""
+        self._result = result
+        arrays = _arrays_for(result, out)
+        self._parts = [
+            _part(leaf, array, dtype)
+            for leaf, array in zip(leaves(result), arrays, strict=True)
+            if is_symbol(leaf)
+        ]
+        self.values = [part.value for part in self._parts]
+        self.shapes = tuple(part.shape for part in self._parts)
+        self.assembled_values = sum(
+            math.prod(part.shape) for part in self._parts if isinstance(part.value.maker, Output)
+        )
+
+    def restore(self, compute: Callable[[Value], Any]) -> Any:
+        parts = (part.finish(compute(part.value)) for part in self._parts)
+        return substitute(self._result, lambda leaf: next(parts) if is_symbol(leaf) else leaf)
+
+
+def _arrays_for(result: Any, out: Any) -> list[Any]:
+    """One array or None per leaf of the result."""
+    if out is None:
+        return [None] * len(leaves(result))
+    if isinstance(result, dict) and isinstance(out, dict) and out.keys() <= result.keys():
+        return [array for key in result for array in _arrays_for(result[key], out.get(key))]
+    sequences = isinstance(result, list | tuple) and isinstance(out, list | tuple)
+    if sequences and len(result) == len(out):
+        return [array for pair in zip(result, out, strict=True) for array in _arrays_for(*pair)]
+    if not (is_map(result) and isinstance(out, np.ndarray)):
+        raise TypeError(
+            "out must mirror what the module returns, with a NumPy array or memory map for each "
+            f"map that is to be written and None for the rest. It has a {type(out).__name__} for "
+            f"{result}."
+        )
+    if out.shape != result.value.shape or not out.flags.writeable:
+        raise ValueError(
+            f"out must be a writable array of the output's shape, {result.value.shape}, not a "
+            f"{'writable' if out.flags.writeable else 'read-only'} one of shape {out.shape}"
+        )
+    if out.dtype.kind not in ("f" if "float" in result.value.dtype else "fiub"):
+        raise TypeError(
+            f"out is {out.dtype}, which cannot hold a {result.value.dtype} map. Use a float array, "
+            "or let the module round or take an argmax."
+        )
+    return [out]
+
+
+def _part(leaf: Symbol, array: Any, wide: str) -> _Part:
+    if not is_map(leaf):
+        return _Part(leaf.value, leaf.value.shape, lambda result: result)
+    packing, dtype = Packing.of(leaf.value), leaf.value.dtype
+    planes = packing.pack(leaf, wide).value
+
+    def restore(y: jt.Var) -> jt.Var:
+        return derived(cast(packing.unpack(y), dtype), y)
+
+    if array is None:
+        end = Value(Output(planes.shape), (planes,), planes.shape, dtype, None)
+        return _Part(end, planes.shape, restore)
+    end = Value(Written(array.transpose(packing.order)), (planes,), (), dtype, None)
+    return _Part(end, planes.shape, lambda _: array)

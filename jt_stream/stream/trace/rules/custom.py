@@ -1,0 +1,68 @@
+"""Users' own layers, whose insides are not traced."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jittor as jt
+
+from ....kernels.operands import Pair
+from ....ops.arguments import Size, pair
+from ....ops.function import snapshot, substituted
+from ...exec.lowering.replay import Instruction, Replay, Step
+from ..proxy import Symbol, is_map, leaves, refuse
+from ..record import record_node, require_nchw, rule
+
+Layer = TypeVar("Layer", bound=type)
+
+
+def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
+    """Let `Stream` run a layer that it cannot see into, such as one with `jt.code`, tile by tile.
+
+    You promise that `execute` turns NCHW maps of one size into one of that size, and that an output
+    pixel depends only on the inputs within `reach` rows and columns, on the border of the map, and
+    on Vars that the layer holds: not on its place, on chance or on earlier calls. `js.check` tests
+    that promise. Returns the class, so it can be a decorator.
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, jt.Module)):
+        raise TypeError(f"register_layer takes a subclass of jt.Module, not {layer_class!r}")
+    if issubclass(layer_class, jt.Function) or "execute" not in vars(layer_class):
+        raise TypeError(
+            f"{layer_class.__name__} must be a jt.Module with an execute of its own. For a "
+            "jt.Function, register the module that calls it."
+        )
+    margin = pair("reach", reach, least=0)
+
+    @rule(vars(layer_class)["execute"])
+    def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Symbol:
+        return _record(execute, layer, maps, margin)
+
+    return layer_class
+
+
+def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) -> Symbol:
+    if not all(map(is_map, maps)) or len({x.value.size for x in maps}) > 1:
+        refuse("is registered, so it must be called with maps of one size and nothing else.")
+    for x in maps:
+        require_nchw(x.value)
+    held = _variables(layer)
+
+    def run(inputs: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
+        with substituted(held, constants):
+            return execute(layer, *inputs)
+
+    size = 2 * reach[0] + 2, 2 * reach[1] + 3
+    tried = run([jt.zeros([*list(x.shape)[:2], *size], x.dtype) for x in maps], held)
+    shape = tuple(tried.shape) if isinstance(tried, jt.Var) else ()
+    if shape[:1] + shape[2:] != (maps[0].shape[0], *size):
+        refuse(f"is registered, so it must keep the batch and size, {size}, but gives {shape}.")
+    step = Step(run, tuple(map(snapshot, held)))
+    program = (Instruction(step, tuple(range(len(maps))), False, shape[1]),)
+    return record_node(Replay(program, reach), maps, shape[1])
+
+
+def _variables(layer: jt.Module) -> list[jt.Var]:
+    """Also those that `parameters()` leaves out: under a name with an underscore, or in a list."""
+    found = [vars(part) for part in layer.modules()], layer.parameters()
+    return list({id(var): var for var in leaves(found) if isinstance(var, jt.Var)}.values())

@@ -1,0 +1,152 @@
+"""Streaming rules for norms: on running statistics, on the image's own, and over channels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jittor as jt
+from jittor import nn
+
+from ....kernels.launch import on_gpu
+from ....ops.function import derived, from_numpy
+from ....ops.normalise import Coefficients, Grouping
+from ...exec.lowering.pixels import ChannelNorm, Scale
+from ...exec.lowering.replay import Step
+from ...exec.reducers.statistics import Moments
+from ..proxy import EFFECTS, UNKNOWN_MEND, Symbol, Value, is_map, refuse
+from ..record import constant, parts_of, record_node, record_summary, require_nchw, rule, summary
+from .layers import float32_value, record_affine
+from .layout import on_planes, planar
+
+
+def _normalise(
+    x: Symbol, grouping: Grouping, weight: Any, bias: Any, eps: float
+) -> tuple[Symbol, Value]:
+    """The result, and the moments behind it. `weight` and `bias` are numbers or per channel."""
+    require_nchw(x.value)
+    planes, dtype = x.value.shape[:2], x.value.dtype
+    if planes[1] % grouping.groups:
+        refuse(f"cannot split {planes[1]} channels into {grouping.groups} groups.")
+    parameters = []
+    for part in (weight, bias):
+        if not isinstance(part, jt.Var):
+            part = jt.full(planes[1:], part).stop_grad()
+        if is_map(part):
+            refuse(f"takes its scale or shift from a map. {UNKNOWN_MEND}")
+        if part.numel() != planes[1]:
+            refuse(f"normalises {part.numel()} channels, but its input has {planes[1]}.")
+        parameters.append(constant(part))
+    moments = Value(Moments(), (x.value,), (2, *planes), "float64", None)
+    step = Step(
+        lambda _, given: Coefficients(grouping, float32_value(eps), dtype)(*given),
+        (moments, *parameters),
+    )
+    scale, shift, centre = parts_of(summary(step), [(planes, dtype)] * 3)
+    node = Scale(scale.value, shift.value, centre.stop_grad().value)
+    return record_node(node, [x]), moments
+
+
+@rule(nn.BatchNorm.execute, summaries=True)
+def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Symbol) -> Any:
+    if not is_map(x):
+        result = record_summary(execute, layer, x)
+        EFFECTS.get().append(result.value)
+        return result
+    if not layer.is_train and not x.value.is_nchw:
+        return execute(layer, x)
+    if x.shape[1] != layer.running_mean.shape[0]:
+        refuse(
+            f"normalises {layer.running_mean.shape[0]} channels, but its input has {x.shape[1]}."
+        )
+    return _on_batch_statistics(layer, x) if layer.is_train else _on_running_statistics(layer, x)
+
+
+def _on_batch_statistics(layer: nn.BatchNorm, x: Symbol) -> Symbol:
+    grouping = Grouping(x.shape[1], across_samples=True)
+    result, moments = _normalise(x, grouping, layer.weight, layer.bias, layer.eps)
+
+    def move_running_statistics(_: Any, given: Any) -> None:
+        held = layer.running_mean, layer.running_var
+        for running, seen in zip(held, grouping.merge(given[0].numpy()), strict=True):
+            old = running.numpy()
+            moved = old + (seen.reshape(-1) - old) * layer.momentum
+            running.update(from_numpy(moved, str(running.dtype)))
+
+    EFFECTS.get().append(summary(Step(move_running_statistics, (moments,))).value)
+    return result
+
+
+def _on_running_statistics(layer: nn.BatchNorm, x: Symbol) -> Symbol:
+    variance = layer.running_var + layer.eps
+    deviation = jt.sqrt(variance)
+    if on_gpu() and variance.dtype == "float64":  # Jittor's root is float32 there; refine it
+        deviation = (deviation + variance / deviation) * 0.5
+    scale = layer.weight / deviation
+    shift = layer.bias - layer.running_mean * scale
+    sources = layer.weight, layer.running_var, layer.running_mean
+    return record_affine(x, derived(scale, *sources), derived(shift, layer.bias, *sources))
+
+
+@rule(nn.group_norm)
+def _group_norm(
+    _: Any, x: Symbol, num_groups: int, weight: Any = 1, bias: Any = 0, eps: float = 1e-5
+) -> Symbol:
+    return _normalise(x, Grouping(num_groups), weight, bias, eps)[0]
+
+
+@rule(nn.GroupNorm.execute)
+def _group_norm_layer(_: Any, layer: nn.GroupNorm, x: Symbol) -> Any:
+    return _group_norm(None, x, layer.num_groups, layer.weight, layer.bias, layer.eps)
+
+
+@rule(nn.instance_norm)
+def _instance_norm(
+    _: Any,
+    x: Symbol,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = 1,
+    bias: Any = 0,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    return _group_norm(None, x, x.shape[1], weight, bias, eps)
+
+
+@rule(nn.InstanceNorm.execute)
+def _instance_norm_layer(_: Any, layer: nn.InstanceNorm, x: Symbol) -> Any:
+    return _group_norm(None, x, x.shape[1], layer.weight, layer.bias, layer.eps)
+
+
+def _over_channels(x: Symbol, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    """LayerNorm on our kernel, if x has its channels last and the norm is over them alone."""
+    if planar(x) is None or x.value.is_nchw or tuple(shape) != (x.shape[3],):
+        return None
+
+    def standardise(y: Symbol) -> Symbol:
+        return record_node(ChannelNorm(float32_value(eps)), [y])
+
+    result: Any = on_planes(x, standardise)
+    if isinstance(weight, jt.Var) or weight != 1:
+        result = result * weight
+    return result + bias if isinstance(bias, jt.Var) or bias != 0 else result
+
+
+@rule(nn.layer_norm)
+def _layer_norm(
+    function: Any,
+    x: Symbol,
+    normalized_shape: Any,
+    weight: Any = 1,
+    bias: Any = 0,
+    eps: float = 1e-5,
+    elementwise_affine: bool = True,
+) -> Any:
+    result = _over_channels(x, normalized_shape, weight, bias, eps)
+    return function(x, normalized_shape, weight, bias, eps) if result is None else result
+
+
+@rule(nn.LayerNorm.execute)
+def _layer_norm_layer(execute: Any, layer: nn.LayerNorm, x: Symbol) -> Any:
+    result = _over_channels(x, layer.normalized_shape, layer.weight, layer.bias, layer.eps)
+    return execute(layer, x) if result is None else result

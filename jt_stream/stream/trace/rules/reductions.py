@@ -1,0 +1,165 @@
+"""Streaming rules for sums, means and extremes over the image, pooling heads and dense losses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+from jittor import nn
+
+from ....ops.pooling import shared_max, softmax_pool
+from ...exec.reducers.statistics import Attention, Extreme, Form, SharedMax, Sum
+from ..proxy import MASKED, Symbol, Value, is_map, refuse
+from ..record import GLOBAL_MEND, record_step, require_nchw, rule
+from .layout import Packing
+from .primitives import primitives
+
+OPERATIONS = {
+    "add": ("sum", "reduce_add"),
+    "mean": ("mean",),
+    "maximum": ("max", "reduce_maximum"),
+    "minimum": ("min", "reduce_minimum"),
+}
+
+
+def _dimensions(dim: Any = (), keepdims: Any = False, **named: Any) -> tuple[list[int], bool]:
+    """Jittor takes each of the two under two names."""
+    dim, keepdims = named.pop("dims", dim), named.pop("keepdim", keepdims)
+    if named:
+        raise TypeError(f"unexpected argument {min(named)!r}")
+    return list(dim) if hasattr(dim, "__len__") else [dim], bool(keepdims)
+
+
+def _reduce(operation: str, x: Symbol, dims: Sequence[int], keepdims: bool) -> Symbol | None:
+    """The summary, if this reduces over the rows and columns both."""
+    value, rank = x.value, x.ndim
+    if any(not -rank <= dim < rank for dim in dims):
+        refuse(f"reduces axes {tuple(dims)} of a map that has {rank}.")
+    reduced = {dim % rank for dim in dims} or set(range(rank))
+    spatial = value.spatial if value.merged is None else (value.merged,)
+    if not reduced.issuperset(spatial):
+        return None
+    others = [axis for axis in range(rank) if axis not in spatial]
+    kept = [1 if axis in reduced else n for axis, n in enumerate(value.shape)]
+    shape = kept if keepdims else [kept[axis] for axis in others if axis not in reduced]
+    dtype, count = value.dtype, math.prod(value.shape[axis] for axis in reduced)
+    if "float" not in dtype and operation == "mean":
+        dtype = "float32"
+    elif "float" not in dtype and operation == "add":  # Jittor's int32 would overflow on a slide
+        dtype = "int64" if dtype == "int64" or count * 255 >= 2**31 else "int32"
+    elif dtype == "bool":
+        dtype = "int32"
+    form = Form(
+        tuple(value.shape[axis] for axis in others),
+        tuple(i for i, axis in enumerate(others) if axis in reduced),
+        tuple(shape) or (1,),
+        dtype,
+    )
+    node = {
+        "add": Sum(form, mean=False),
+        "mean": Sum(form, mean=True),
+        "maximum": Extreme(form, 1),
+        "minimum": Extreme(form, -1),
+    }[operation]
+    source = value if value.merged is None else value.inputs[0]
+    planes = Packing.of(source).pack(Symbol(source), "float32")
+    if value.merged is not None and value.stopped:
+        planes = planes.clone().stop_grad()
+    return Symbol(Value(node, (planes.value,), form.shape, dtype, None))
+
+
+def _reduction_rule(operation: str, *names: str) -> None:
+    @rule(*primitives(*names))
+    def _named(function: Any, x: Symbol, *args: Any, **kwargs: Any) -> Any:
+        result = _reduce(operation, x, *_dimensions(*args, **kwargs))
+        return record_step(function, x, *args, **kwargs) if result is None else result
+
+
+for _operation, _names in OPERATIONS.items():
+    _reduction_rule(_operation, *_names)
+
+
+@rule(*primitives("reduce"))
+def _any_reduction(function: Any, x: Symbol, op: Any, *args: Any, **kwargs: Any) -> Any:
+    operation = {"sum": "add", "max": "maximum", "min": "minimum"}.get(str(op), str(op))
+    if operation in OPERATIONS:
+        result = _reduce(operation, x, *_dimensions(*args, **kwargs))
+        if result is not None:
+            return result
+    return record_step(function, x, op, *args, **kwargs)
+
+
+@rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
+def _adaptive_pool(execute: Any, layer: Any, x: Symbol) -> Any:
+    if layer.output_size not in (1, (1, 1), [1, 1]):
+        refuse(f"pools to {layer.output_size} cells, where only 1 streams. {GLOBAL_MEND}")
+    return execute(layer, x)
+
+
+@rule(jt.var, jt.std)
+def _spread(function: Any, x: Symbol, *args: Any, **kwargs: Any) -> Any:
+    result = function(x, *args, **kwargs)
+    if MASKED.get() and not is_map(result):
+        refuse(f"calls {function.__name__}, which counts masked pixels too. Write it with mean().")
+    return result
+
+
+@rule(softmax_pool)
+def _softmax_pool(_: Any, x: Symbol, scores: Symbol) -> Symbol:
+    require_nchw(x.value)
+    require_nchw(scores.value)
+    dtype = x.value.dtype
+    return Symbol(Value(Attention(dtype), (x.value, scores.value), x.value.shape[:2], dtype, None))
+
+
+@rule(nn.one_hot)
+def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
+    if num_classes < 1:
+        refuse("counts the classes in a mask that is never whole. Pass num_classes.")
+    return (x.unsqueeze(-1) == jt.arange(num_classes)).cast(x.dtype)
+
+
+@rule(shared_max)
+def _shared_max(_: Any, x: Symbol) -> Symbol:
+    require_nchw(x.value)
+    planes, dtype = x.value.shape[:2], x.value.dtype
+    node = SharedMax(Form(planes, (), planes, dtype), 1)
+    return Symbol(Value(node, (x.value,), planes, dtype, None))
+
+
+@rule(nn.cross_entropy_loss)
+def _cross_entropy(
+    _: Any,
+    output: Any,
+    target: Any,
+    weight: jt.Var | None = None,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Any:
+    """Along the channels of each pixel. A label that names no class is left out, as in Jittor."""
+    if not (is_map(output) and is_map(target)):
+        refuse("compares a map with a Var held whole. Pass the mask to the Stream as target=.")
+    require_nchw(output.value)
+    batch, classes, height, width = output.shape
+    if tuple(target.shape) not in ((batch, height, width), (batch, 1, height, width)):
+        refuse(
+            f"takes one class number per pixel, as a target of shape {(batch, height, width)}, and "
+            f"gets {tuple(target.shape)}. Save a mask in grey, at the size of the output."
+        )
+    if weight is not None and tuple(weight.shape) != (classes,):
+        refuse(f"has {classes} classes, and weights of shape {tuple(weight.shape)}.")
+    labels = target if target.ndim == 4 else target.unsqueeze(1)
+    numbers = [-(2**30) if number == ignore_index else number for number in range(classes)]
+    chosen = (labels == jt.array(numbers).reshape([1, -1, 1, 1])).cast(output.dtype)
+    if weight is not None:
+        chosen = chosen * weight.cast(output.dtype).reshape([1, -1, 1, 1])
+    shifted = output - output.max(1, keepdims=True).stop_grad()
+    surprise = shifted.exp().sum(1, keepdims=True).log() - shifted
+    loss = (surprise * chosen).sum(1, keepdims=True)
+    if reduction not in ("sum", "mean"):
+        return loss.reshape(target.shape)
+    if reduction == "sum":
+        return loss.sum()
+    return loss.sum() / chosen.sum(1, keepdims=True).sum()
