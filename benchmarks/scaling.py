@@ -44,19 +44,19 @@ def timed_step(model, image, **settings):
 def small_step(path, head, mask):
     import jittor as jt
 
-    from jt_stream.stream.exec.backward import WalkBack
+    from jt_stream.stream.exec.backward import BackwardPass
     from jt_stream.train.small_network import WIDTHS, small_backbone
 
     jt.set_global_seed(0)
     pool = jt.nn.AdaptiveMaxPool2d(1) if head == "max" else jt.nn.AdaptiveAvgPool2d(1)
     model = jt.nn.Sequential(small_backbone(3), pool, jt.nn.Flatten(), jt.nn.Linear(WIDTHS[-1], 2))
-    image, stock, visited = js.open_image(path), WalkBack._differentiate, set()
+    image, stock, visited = js.open_image(path), BackwardPass._differentiate, set()
 
     def counted(self, tile, *rest):
         visited.add(tile)
         return stock(self, tile, *rest)
 
-    with mock.patch.object(WalkBack, "_differentiate", counted):
+    with mock.patch.object(BackwardPass, "_differentiate", counted):
         run = timed_step(model, image, tile=TILE, memory=BUDGET, mask=mask)[0]
     return run | {
         "recomputed": len(visited),

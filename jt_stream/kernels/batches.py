@@ -5,7 +5,7 @@ from __future__ import annotations
 import jittor as jt
 
 from .launch import launch_anywhere
-from .operands import Sink, View
+from .operands import Epilogue, View
 
 BATCH = r"""
 struct Draw { int32_t index, down, across, flipped, hole_top, hole_left; };
@@ -30,8 +30,8 @@ template <class Pixel> struct Augmented {
 
 template <class Pixel>
 void batch(View<Pixel> set, const int32_t* draws, I first, const double* affine, I hole,
-           Sink sink) {
-    each_element(sink, Augmented<Pixel>{set, (const Draw*)draws + first, affine, hole});
+           Epilogue epilogue) {
+    each_element(epilogue, Augmented<Pixel>{set, (const Draw*)draws + first, affine, hole});
 }
 """
 
@@ -41,6 +41,6 @@ def batch(
 ) -> jt.Var:
     """Float32 samples for `count` rows of `draws`, each a `Draw`, with a `hole` of that side."""
     out = jt.empty([count, *list(images.shape)[1:]], "float32")
-    arguments = View.of(images), draws, first, affine, hole, Sink(View.of(out))
+    arguments = View.of(images), draws, first, affine, hole, Epilogue(View.of(out))
     launch_anywhere(BATCH, "batch", "float32", *arguments)
     return out.stop_grad()

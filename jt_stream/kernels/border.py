@@ -7,7 +7,7 @@ where a view lies in its whole map.
 from __future__ import annotations
 
 from .launch import launch_anywhere
-from .operands import Pair, Sink, View, Window
+from .operands import Epilogue, Pair, View, Window
 
 EXTEND = r"""
 // One axis. Position p of the padded map is position p - pad of a map of `size`, brought inside.
@@ -54,10 +54,10 @@ struct Extended {
 };
 
 void extend(Map x, I back, I reflect, I top, I left, I H, I W, I inner_y, I inner_x, I outer_y,
-            I outer_x, Sink sink) {
+            I outer_x, Epilogue epilogue) {
     const Border down = {top, H, reflect, inner_y, outer_y};
     const Border across = {left, W, reflect, inner_x, outer_x};
-    each_element(sink, Extended{x, down, across, back != 0});
+    each_element(epilogue, Extended{x, down, across, back != 0});
 }
 """
 
@@ -82,15 +82,15 @@ struct Averaged {
 };
 
 void average(Map sums, Window k, I H, I W, I top, I left, I y, I x, I counted, I rounded,
-             Sink sink) {
-    each_element(sink, Averaged{sums, k, H, W, top, left, y, x, counted != 0, rounded != 0});
+             Epilogue epilogue) {
+    each_element(epilogue, Averaged{sums, k, H, W, top, left, y, x, counted != 0, rounded != 0});
 }
 """
 
 
 def extend(
     x: View,
-    sink: Sink,
+    epilogue: Epilogue,
     pad: Pair,
     size: Pair,
     corners: tuple[Pair, Pair],
@@ -102,7 +102,7 @@ def extend(
     `corners` are those of the view of the plain map and of the padded one.
     """
     geometry = *pad, *size, *corners[0], *corners[1]
-    launch_anywhere(EXTEND, "extend", x.dtype, x, back, reflect, *geometry, sink)
+    launch_anywhere(EXTEND, "extend", x.dtype, x, back, reflect, *geometry, epilogue)
 
 
 def average(
@@ -110,7 +110,7 @@ def average(
     corner: Pair,
     window: Window,
     size: Pair,
-    sink: Sink,
+    epilogue: Epilogue,
     at: Pair,
     counted: bool,
     rounded: bool,
@@ -120,5 +120,15 @@ def average(
     Padding is `counted` or not, and the reciprocal is `rounded` to float32 or not.
     """
     launch_anywhere(
-        AVERAGE, "average", sums.dtype, sums, window, *size, *corner, *at, counted, rounded, sink
+        AVERAGE,
+        "average",
+        sums.dtype,
+        sums,
+        window,
+        *size,
+        *corner,
+        *at,
+        counted,
+        rounded,
+        epilogue,
     )

@@ -8,7 +8,7 @@ import jittor as jt
 
 from . import dense, depthwise, weight_grad, winograd
 from .launch import on_gpu
-from .operands import Sink, View, Window
+from .operands import Epilogue, View, Window
 
 
 def _is_depthwise(ins: int, outs: int) -> bool:
@@ -35,24 +35,24 @@ class Filters:
     def _transposed(self) -> jt.Var:
         return dense.arrange(self._weight, self._groups, self._window, transposed=True)
 
-    def forward(self, x: View, window: Window, sink: Sink) -> None:
+    def forward(self, x: View, window: Window, epilogue: Epilogue) -> None:
         """`window` is the constructor's, but for its padding."""
         if _is_depthwise(*self._group_size):
-            depthwise.forward(x, self._weight, window, sink)
-        elif self._whole and winograd.suits(x, sink.out, window, self._groups):
-            winograd.convolve(x, self._weight, window, False, sink)
+            depthwise.forward(x, self._weight, window, epilogue)
+        elif self._whole and winograd.suits(x, epilogue.out, window, self._groups):
+            winograd.convolve(x, self._weight, window, False, epilogue)
         else:
             filters = self._weight if on_gpu() else self._arranged
-            dense.convolve(x, filters, self._groups, window, False, sink)
+            dense.convolve(x, filters, self._groups, window, False, epilogue)
 
-    def input_grad(self, dy: View, window: Window, sink: Sink) -> None:
+    def input_grad(self, dy: View, window: Window, epilogue: Epilogue) -> None:
         if _is_depthwise(*self._group_size):
-            depthwise.input_grad(dy, self._weight, window, sink)
-        elif self._whole and winograd.suits(sink.out, dy, window, self._groups):
-            winograd.convolve(dy, self._weight, window, True, sink)
+            depthwise.input_grad(dy, self._weight, window, epilogue)
+        elif self._whole and winograd.suits(epilogue.out, dy, window, self._groups):
+            winograd.convolve(dy, self._weight, window, True, epilogue)
         else:
             filters = self._weight if on_gpu() else self._transposed
-            dense.convolve(dy, filters, self._groups, window, True, sink)
+            dense.convolve(dy, filters, self._groups, window, True, epilogue)
 
 
 def sum_dtype(x: View, dy: View, groups: int) -> str:

@@ -7,7 +7,7 @@ import jittor as jt
 from .cpu import copy as cpu
 from .cuda import copy as cuda
 from .launch import Written, launch, launch_anywhere, on_gpu
-from .operands import Pair, Sink, View
+from .operands import Epilogue, Pair, View
 
 NORMALISE = r"""
 template <class Pixel> struct Normalised {
@@ -18,8 +18,8 @@ template <class Pixel> struct Normalised {
     }
 };
 
-template <class Pixel> void normalise(View<Pixel> x, const double* affine, Sink sink) {
-    each_element(sink, Normalised<Pixel>{x, affine});
+template <class Pixel> void normalise(View<Pixel> x, const double* affine, Epilogue epilogue) {
+    each_element(epilogue, Normalised<Pixel>{x, affine});
 }
 """
 
@@ -30,8 +30,8 @@ template <class E> struct Converted {
     DEVICE Vec operator()(At p) const { return grab(x, p) * gain; }
 };
 
-template <class E> void convert(View<E> x, T gain, Sink sink) {
-    each_vector(sink, Converted<E>{x, gain});
+template <class E> void convert(View<E> x, T gain, Epilogue epilogue) {
+    each_vector(epilogue, Converted<E>{x, gain});
 }
 """
 
@@ -46,38 +46,38 @@ struct Picked {
     }
 };
 
-void pick(Map x, const int32_t* places, Sink sink) {
-    each_element(sink, Picked{x, places, sink.out.W});
+void pick(Map x, const int32_t* places, Epilogue epilogue) {
+    each_element(epilogue, Picked{x, places, epilogue.out.W});
 }
 """
 
 
-def pick(x: View, places: jt.Var, sink: Sink) -> None:
+def pick(x: View, places: jt.Var, epilogue: Epilogue) -> None:
     """Each position takes the pixel of x at its place in raster order, or 0 if that is -1."""
-    launch_anywhere(PICK, "pick", x.dtype, x, places, sink)
+    launch_anywhere(PICK, "pick", x.dtype, x, places, epilogue)
 
 
-def copy(x: View, sink: Sink, at: Pair = (0, 0), fill: float = 0.0) -> None:
-    """Put `x` with its corner `at` a position of the sink, and `fill` where it does not reach."""
-    launch((cuda if on_gpu() else cpu).COPY, "copy", x.dtype, x, *at, float(fill), sink)
+def copy(x: View, epilogue: Epilogue, at: Pair = (0, 0), fill: float = 0.0) -> None:
+    """Put `x` with its corner `at` a position of the output, and `fill` where it does not reach."""
+    launch((cuda if on_gpu() else cpu).COPY, "copy", x.dtype, x, *at, float(fill), epilogue)
 
 
-def unpack(flat: jt.Var, offset: int, sink: Sink) -> None:
-    """On a GPU, `copy` for a map of the sink's shape that lies at an offset of a flat Var."""
-    launch(cuda.UNPACK, "unpack", sink.out.dtype, flat, offset, sink)
+def unpack(flat: jt.Var, offset: int, epilogue: Epilogue) -> None:
+    """On a GPU, `copy` for a map of the epilogue's shape that lies at an offset of a flat Var."""
+    launch(cuda.UNPACK, "unpack", epilogue.out.dtype, flat, offset, epilogue)
 
 
 def normalise(pixels: View, affine: jt.Var, out: View) -> None:
     """`out = pixels * affine[channel, 0] + affine[channel, 1]`, computed in float64."""
-    launch_anywhere(NORMALISE, "normalise", out.dtype, pixels, affine, Sink(out))
+    launch_anywhere(NORMALISE, "normalise", out.dtype, pixels, affine, Epilogue(out))
 
 
-def convert(x: View, sink: Sink, gain: float = 1.0) -> None:
-    """`x * gain`, for a sink of x's shape. Where the dtypes differ, neither is float64."""
-    if x.dtype == sink.out.dtype and gain == 1:
-        copy(x, sink)
+def convert(x: View, epilogue: Epilogue, gain: float = 1.0) -> None:
+    """`x * gain`, for an epilogue of x's shape. Where the dtypes differ, neither is float64."""
+    if x.dtype == epilogue.out.dtype and gain == 1:
+        copy(x, epilogue)
     else:
-        launch_anywhere(CONVERT, "convert", sink.out.dtype, x, float(gain), sink)
+        launch_anywhere(CONVERT, "convert", epilogue.out.dtype, x, float(gain), epilogue)
 
 
 def narrow(sums: jt.Var, dtype: str, gain: float = 1.0) -> jt.Var:

@@ -11,7 +11,7 @@ import jittor as jt
 from .cpu import dense as cpu
 from .cuda import dense as cuda
 from .launch import Written, launch, on_gpu
-from .operands import Sink, View, Window
+from .operands import Epilogue, View, Window
 
 #: A multiple of MR on every machine.
 ROW_MULTIPLE = 8
@@ -30,8 +30,8 @@ def arrange(weight: jt.Var, groups: int, window: Window, transposed: bool) -> jt
 
 
 def convolve(
-    source: View, filters: jt.Var, groups: int, window: Window, back: bool, sink: Sink
+    source: View, filters: jt.Var, groups: int, window: Window, back: bool, epilogue: Epilogue
 ) -> None:
     """The forward pass, or going `back`, the input gradient."""
     text = cuda.CONVOLVE if on_gpu() else cpu.CONVOLVE
-    launch(text, "convolve", source.dtype, source, filters, groups, window, back, sink)
+    launch(text, "convolve", source.dtype, source, filters, groups, window, back, epilogue)

@@ -12,7 +12,7 @@ from .cpu import depthwise_filter as cpu_filter
 from .cuda import depthwise as cuda
 from .cuda import depthwise_filter as cuda_filter
 from .launch import Written, launch, on_gpu
-from .operands import Sink, View, Window
+from .operands import Epilogue, View, Window
 
 
 def by_channels(x: View, y: View, window: Window) -> bool:
@@ -38,24 +38,24 @@ def tiles_variant(window: Window) -> str | None:
     return "<{}, {}, {}, {}>".format(*window.kernel, *window.stride)
 
 
-def forward(x: View, filters: jt.Var, window: Window, sink: Sink) -> None:
+def forward(x: View, filters: jt.Var, window: Window, epilogue: Epilogue) -> None:
     if not on_gpu():
-        layout = by_channels(x, sink.out, window)
-        launch(cpu.FORWARD, "forward", x.dtype, x, filters, window, layout, sink)
+        layout = by_channels(x, epilogue.out, window)
+        launch(cpu.FORWARD, "forward", x.dtype, x, filters, window, layout, epilogue)
     elif variant := tiles_variant(window):
-        launch(cuda.TILES, f"forward_tiles{variant}", x.dtype, x, filters, window, sink)
+        launch(cuda.TILES, f"forward_tiles{variant}", x.dtype, x, filters, window, epilogue)
     else:
-        launch(cuda.GENERAL, "gather", x.dtype, x, filters, window, False, sink)
+        launch(cuda.GENERAL, "gather", x.dtype, x, filters, window, False, epilogue)
 
 
-def input_grad(dy: View, filters: jt.Var, window: Window, sink: Sink) -> None:
+def input_grad(dy: View, filters: jt.Var, window: Window, epilogue: Epilogue) -> None:
     if not on_gpu():
-        layout = by_channels(sink.out, dy, window)
-        launch(cpu.INPUT_GRAD, "input_grad", dy.dtype, dy, filters, window, layout, sink)
-    elif (variant := tiles_variant(window)) and dy.channels == sink.out.channels:
-        launch(cuda.TILES, f"input_grad_tiles{variant}", dy.dtype, dy, filters, window, sink)
+        layout = by_channels(epilogue.out, dy, window)
+        launch(cpu.INPUT_GRAD, "input_grad", dy.dtype, dy, filters, window, layout, epilogue)
+    elif (variant := tiles_variant(window)) and dy.channels == epilogue.out.channels:
+        launch(cuda.TILES, f"input_grad_tiles{variant}", dy.dtype, dy, filters, window, epilogue)
     else:
-        launch(cuda.GENERAL, "gather", dy.dtype, dy, filters, window, True, sink)
+        launch(cuda.GENERAL, "gather", dy.dtype, dy, filters, window, True, epilogue)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:

@@ -17,7 +17,7 @@ from .cpu import common as cpu
 from .cpu import vectors as cpu_vectors
 from .cuda import common as cuda
 from .cuda import vectors as cuda_vectors
-from .operands import BFLOAT16_BITS, Sink, View, Window
+from .operands import BFLOAT16_BITS, Epilogue, View, Window
 
 #: How each dtype is stored in C++, and the dtype it is computed in.
 FLOATS = {
@@ -63,8 +63,8 @@ class Call:
         self.expression = f"{function}({', '.join(map(self._argument, arguments))})"
 
     def _argument(self, value: Any) -> str:
-        if isinstance(value, Sink):
-            return self._sink(value)
+        if isinstance(value, Epilogue):
+            return self._epilogue(value)
         if isinstance(value, Window):
             return f"Window{{{self._integers(*(n for pair in value for n in pair))}}}"
         if isinstance(value, Written):
@@ -89,18 +89,18 @@ class Call:
             return pointer
         return f"View<{element}>({pointer}, {self._integers(*var.shape, *value[1:])})"
 
-    def _sink(self, sink: Sink) -> str:
+    def _epilogue(self, epilogue: Epilogue) -> str:
         # Absent operands are passed as stand-ins, because the operand list is in the compile key.
-        nowhere = View.of(stand_in(str(sink.out.var.dtype), 4))
+        nowhere = View.of(stand_in(str(epilogue.out.var.dtype), 4))
         parts = (
-            Written(sink.out),
-            stand_in(FLOATS[self.dtype][1], 1) if sink.bias is None else sink.bias,
-            sink.add or nowhere,
-            sink.gate or nowhere,
-            *map(float, sink.bounds),
-            *(part is not None for part in (sink.bias, sink.add, sink.gate)),
+            Written(epilogue.out),
+            stand_in(FLOATS[self.dtype][1], 1) if epilogue.bias is None else epilogue.bias,
+            epilogue.add or nowhere,
+            epilogue.gate or nowhere,
+            *map(float, epilogue.bounds),
+            *(part is not None for part in (epilogue.bias, epilogue.add, epilogue.gate)),
         )
-        return f"Sink{{{', '.join(map(self._argument, parts))}}}"
+        return f"Epilogue{{{', '.join(map(self._argument, parts))}}}"
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import jittor as jt
 from .cpu import max_pool as cpu
 from .cuda import max_pool as cuda
 from .launch import Written, launch, on_gpu
-from .operands import Pair, Sink, View, Window
+from .operands import Epilogue, Pair, View, Window
 
 LOCATE = r"""
 template <class Code, class Index> struct Locate {
@@ -37,15 +37,15 @@ def code_dtype(window: Window) -> str:
     return "uint8" if window.kernel[0] * window.kernel[1] <= 256 else "int32"
 
 
-def forward(x: View, window: Window, sink: Sink, codes: jt.Var, coded: bool) -> None:
+def forward(x: View, window: Window, epilogue: Epilogue, codes: jt.Var, coded: bool) -> None:
     """`codes` has the output's shape if `coded`; otherwise it is any 4-d Var and left alone."""
     source = (cuda if on_gpu() else cpu).FORWARD
-    launch(source, "forward", x.dtype, x, window, sink, coded, Written(codes))
+    launch(source, "forward", x.dtype, x, window, epilogue, coded, Written(codes))
 
 
-def input_grad(dy: View, codes: jt.Var, window: Window, sink: Sink) -> None:
+def input_grad(dy: View, codes: jt.Var, window: Window, epilogue: Epilogue) -> None:
     source = (cuda if on_gpu() else cpu).INPUT_GRAD
-    launch(source, "input_grad", dy.dtype, dy, codes, window, sink)
+    launch(source, "input_grad", dy.dtype, dy, codes, window, epilogue)
 
 
 def locate(codes: jt.Var, window: Window, size: Pair) -> jt.Var:

@@ -1,6 +1,6 @@
 """What kernels take: rectangles of Vars, window geometry and the place where results go.
 
-Each class has a twin of the same name and field order in C++: below, or for `Sink` in each
+Each class has a twin of the same name and field order in C++: below, or for `Epilogue` in each
 device's `common.py`.
 """
 
@@ -63,7 +63,7 @@ class Window(NamedTuple):
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
 
-class Sink(NamedTuple):
+class Epilogue(NamedTuple):
     """Where a kernel's result goes, and what happens to it on the way.
 
     `out = clamp(result + bias + add, *bounds)`. With a `gate`, nothing is clamped and the sum is

@@ -6,7 +6,7 @@ With a gradient `dy`, the first two give the input's gradient in place of the re
 from __future__ import annotations
 
 from .launch import FLOATS, Written, allocate, launch_anywhere
-from .operands import Pair, Sink, View
+from .operands import Epilogue, Pair, View
 
 ACTIVATIONS = ("gelu", "silu", "sigmoid", "tanh", "hard_swish")
 
@@ -65,12 +65,12 @@ template <class Curve> struct Activated {
     }
 };
 
-void activate(Map x, Map dy, I kind, bool back, Sink sink) {
-    if (kind == 0) each_vector(sink, Activated<Gelu>{x, dy, back});
-    if (kind == 1) each_vector(sink, Activated<Silu>{x, dy, back});
-    if (kind == 2) each_vector(sink, Activated<Sigmoid>{x, dy, back});
-    if (kind == 3) each_vector(sink, Activated<Tanh>{x, dy, back});
-    if (kind == 4) each_vector(sink, Activated<HardSwish>{x, dy, back});
+void activate(Map x, Map dy, I kind, bool back, Epilogue epilogue) {
+    if (kind == 0) each_vector(epilogue, Activated<Gelu>{x, dy, back});
+    if (kind == 1) each_vector(epilogue, Activated<Silu>{x, dy, back});
+    if (kind == 2) each_vector(epilogue, Activated<Sigmoid>{x, dy, back});
+    if (kind == 3) each_vector(epilogue, Activated<Tanh>{x, dy, back});
+    if (kind == 4) each_vector(epilogue, Activated<HardSwish>{x, dy, back});
 }
 """
 
@@ -110,10 +110,10 @@ struct Standardised {
     }
 };
 
-void standardise(Map x, Map dy, bool back, T eps, I pitch, Sink sink, T* table) {
+void standardise(Map x, Map dy, bool back, T eps, I pitch, Epilogue epilogue, T* table) {
     const Figures figures = {x, dy, back, eps, table, pitch};
     each_pixel(x, figures);
-    each_vector(sink, Standardised{figures});
+    each_vector(epilogue, Standardised{figures});
 }
 """
 WIDEST_VECTOR = 16
@@ -139,29 +139,29 @@ struct Dropped {
     }
 };
 
-void drop(Map x, I top, I left, I first, I second, I threshold, T gain, Sink sink) {
-    each_vector(sink, Dropped{x, top, left, first, second, threshold, gain});
+void drop(Map x, I top, I left, I first, I second, I threshold, T gain, Epilogue epilogue) {
+    each_vector(epilogue, Dropped{x, top, left, first, second, threshold, gain});
 }
 """
 
 
-def activate(x: View, kind: str, sink: Sink, dy: View | None = None) -> None:
-    arguments = x, dy or x, ACTIVATIONS.index(kind), dy is not None, sink
+def activate(x: View, kind: str, epilogue: Epilogue, dy: View | None = None) -> None:
+    arguments = x, dy or x, ACTIVATIONS.index(kind), dy is not None, epilogue
     launch_anywhere(ACTIVATE, "activate", x.dtype, *arguments)
 
 
-def standardise(x: View, eps: float, sink: Sink, dy: View | None = None) -> None:
+def standardise(x: View, eps: float, epilogue: Epilogue, dy: View | None = None) -> None:
     """Give each pixel's channels mean 0 and variance 1."""
     pitch = x.width + -x.width % WIDEST_VECTOR
     table = allocate((x.var.shape[0], x.height, 4, pitch), FLOATS[x.dtype][1])
-    arguments = x, dy or x, dy is not None, float(eps), pitch, sink, Written(table)
+    arguments = x, dy or x, dy is not None, float(eps), pitch, epilogue, Written(table)
     launch_anywhere(STANDARDISE, "standardise", x.dtype, *arguments)
 
 
-def drop(x: View, corner: Pair, seed: Pair, share: float, sink: Sink) -> None:
+def drop(x: View, corner: Pair, seed: Pair, share: float, epilogue: Epilogue) -> None:
     """Zero a `share` of the values and scale the rest up.
 
     Which ones depends on the seed and on their place in the whole map, where x has its `corner`.
     """
     gain = 1 / (1 - share) if share < 1 else 0.0
-    launch_anywhere(DROP, "drop", x.dtype, x, *corner, *seed, round(share * 2**32), gain, sink)
+    launch_anywhere(DROP, "drop", x.dtype, x, *corner, *seed, round(share * 2**32), gain, epilogue)

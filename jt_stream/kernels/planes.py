@@ -8,7 +8,7 @@ from __future__ import annotations
 import jittor as jt
 
 from .launch import FLOATS, Written, allocate, launch_anywhere, stand_in
-from .operands import Sink, View
+from .operands import Epilogue, View
 
 JOBS = ("SUMS", "EXTREME", "SCALE_GRAD", "SOFTMAX", "PEAK")
 
@@ -81,8 +81,8 @@ struct Applied {
 };
 
 void apply(Map x, const T* scale, const T* shift, const T* centre, I has_scale, I has_shift,
-           I has_centre, bool matches, Sink sink) {
-    each_vector(sink, Applied{x, has_scale ? scale : nullptr, has_shift ? shift : nullptr,
+           I has_centre, bool matches, Epilogue epilogue) {
+    each_vector(epilogue, Applied{x, has_scale ? scale : nullptr, has_shift ? shift : nullptr,
                               has_centre ? centre : nullptr, matches});
 }
 """
@@ -106,8 +106,8 @@ struct AttentionGrad {
     }
 };
 
-void attention_grad(Map x, Map scores, const T* table, bool of_scores, Sink sink) {
-    each_vector(sink, AttentionGrad{x, scores, table, of_scores});
+void attention_grad(Map x, Map scores, const T* table, bool of_scores, Epilogue epilogue) {
+    each_vector(epilogue, AttentionGrad{x, scores, table, of_scores});
 }
 """
 
@@ -157,14 +157,14 @@ def apply(
     scale: jt.Var | None,
     shift: jt.Var | None,
     centre: jt.Var | None,
-    sink: Sink,
+    epilogue: Epilogue,
     matches: bool = False,
 ) -> None:
     """`(x - centre) * scale + shift`, or with `matches`, `(x == centre) * scale`."""
     parts = scale, shift, centre
     given = [stand_in(FLOATS[x.dtype][1], 2) if part is None else part for part in parts]
     present = [part is not None for part in parts]
-    launch_anywhere(APPLY, "apply", x.dtype, x, *given, *present, matches, sink)
+    launch_anywhere(APPLY, "apply", x.dtype, x, *given, *present, matches, epilogue)
 
 
 def apply_grad(
@@ -174,6 +174,10 @@ def apply_grad(
     _summarise(x, dy, centre, "SCALE_GRAD", add + 2 * (centre is not None), dscale, dshift)
 
 
-def attention_grad(x: View, scores: View, table: jt.Var, of_scores: bool, sink: Sink) -> None:
+def attention_grad(
+    x: View, scores: View, table: jt.Var, of_scores: bool, epilogue: Epilogue
+) -> None:
     """The gradient of x, or `of_scores`, under a softmax-weighted mean of x."""
-    launch_anywhere(ATTENTION_GRAD, "attention_grad", x.dtype, x, scores, table, of_scores, sink)
+    launch_anywhere(
+        ATTENTION_GRAD, "attention_grad", x.dtype, x, scores, table, of_scores, epilogue
+    )

@@ -6,7 +6,7 @@ import jittor as jt
 
 from .cpu import winograd as cpu
 from .launch import Written, launch, on_gpu
-from .operands import Sink, View, Window
+from .operands import Epilogue, View, Window
 
 
 def suits(x: View, y: View, window: Window, groups: int) -> bool:
@@ -36,9 +36,9 @@ def suits_filter_grad(x: View, dy: View, window: Window, groups: int) -> bool:
     return suits(x, dy, window, groups) and x.channels * dy.channels <= 48 * pixels
 
 
-def convolve(source: View, weight: jt.Var, window: Window, back: bool, sink: Sink) -> None:
+def convolve(source: View, weight: jt.Var, window: Window, back: bool, epilogue: Epilogue) -> None:
     """The forward pass, or going `back`, the input gradient."""
-    launch(cpu.CONVOLVE, "convolve", source.dtype, source, weight, window, back, sink)
+    launch(cpu.CONVOLVE, "convolve", source.dtype, source, weight, window, back, epilogue)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:

@@ -7,7 +7,7 @@ import jittor as jt
 from ..kernels import convolution
 from ..kernels.copy import narrow
 from ..kernels.launch import FLOATS
-from ..kernels.operands import Sink, View, Window
+from ..kernels.operands import Epilogue, View, Window
 from .arguments import Geometry
 from .function import FirstOrder, Grads, cast
 
@@ -61,14 +61,14 @@ class _Convolution(FirstOrder):
         self.filters = convolution.Filters(weight, self.groups, self.window, whole=True)
         y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
         if y.numel():
-            self.filters.forward(View.of(x), self.window, Sink(View.of(y), bias))
+            self.filters.forward(View.of(x), self.window, Epilogue(View.of(y), bias))
         return y
 
     def backward(self, upstream: Grads) -> Grads:
         dy = View.of(cast(upstream[0], self.x.dtype))
         dx = jt.empty(self.x.shape, self.x.dtype)
         if self.wanted[0] and dx.numel():
-            self.filters.input_grad(dy, self.window, Sink(View.of(dx)))
+            self.filters.input_grad(dy, self.window, Epilogue(View.of(dx)))
         grads = [dx if self.wanted[0] else None, None, None]
         if any(self.wanted[1:]):
             sums = filter_grad(View.of(self.x), dy, self.window, self.groups)

@@ -19,16 +19,16 @@ from ..images.base import MAX_SIDE, Image
 from ..kernels.launch import FLOATS, in_place_scope
 from ..ops.arguments import Size, integers, pair
 from ..ops.function import trainable
-from .exec.executor import Driver
+from .exec.executor import Executor
 from .exec.job import Job
-from .exec.process_group import Team
+from .exec.process_group import ProcessGroup
 from .ir.graph import Graph, build_graph
 from .plan.mask import Mask
 from .plan.memory.policy import Budget, parse_bytes, without_budget
 from .plan.report import Plan
 from .storage.source import Source, image_source, per_channel, target_source
 from .trace.outputs import Outputs
-from .trace.proxy import Symbol, Value, is_symbol, leaves
+from .trace.proxy import Proxy, Value, is_proxy, leaves
 from .trace.record import record_step, with_rule
 from .trace.tracer import trace
 
@@ -107,7 +107,7 @@ class Stream(jt.Module):
         mask: Any = None,
     ) -> tuple[Any, jt.Var | None]:
         """The result, and a Var whose gradient, when taken, adds the image's to `gradient`."""
-        if is_symbol(image):
+        if is_proxy(image):
             raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
         if (target is None) != (loss is None) or not (loss is None or callable(loss)):
             raise TypeError(
@@ -127,20 +127,20 @@ class Stream(jt.Module):
             if loss is not None:
                 sources.append(target_source(target))
                 dense = _Dense(sources[1], isinstance(target, Image) or target.ndim == 4, loss)
-            mask, team = self._mask if mask is None else mask, Team(self._shared)
-            if gradient is not None and team.size > 1:
+            mask, group = self._mask if mask is None else mask, ProcessGroup(self._shared)
+            if gradient is not None and group.size > 1:
                 raise ValueError("saliency does not share an image. Leave distribute= out for it.")
             graph = self._graph(sources[0].shape, sources[0], dense, out, mask is not None)
             kept = None if mask is None else Mask.of(mask, image)
             for source in sources:
                 source.mask = kept
             plan = self._plan(graph, sum(source.cache_bytes for source in sources))
-            if team.size > 1:
-                plan = _agreed(team, graph, plan, sources, kept)
-            job = Job(graph, plan, sources, self._scratch or tempfile.gettempdir(), kept, team)
+            if group.size > 1:
+                plan = _agreed(group, graph, plan, sources, kept)
+            job = Job(graph, plan, sources, self._scratch or tempfile.gettempdir(), kept, group)
             if gradient is None:
                 self._warn_if_frozen(sources[0])
-            return Driver(graph, job).run(), handle
+            return Executor(graph, job).run(), handle
 
     def plan(self, shape: Sequence[int]) -> Plan:
         """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary."""
@@ -176,7 +176,7 @@ class Stream(jt.Module):
             sources[target] = dense.source.learns
 
         def run() -> Any:
-            result = self._module(Symbol(image))
+            result = self._module(Proxy(image))
             return dense.apply(result, target) if dense else result
 
         result, effects = trace(self._module, run, dense and dense.loss, masked)
@@ -233,15 +233,15 @@ class Stream(jt.Module):
 
 
 def _agreed(
-    team: Team, graph: Graph, plan: Plan, sources: Sequence[Source], mask: Mask | None
+    group: ProcessGroup, graph: Graph, plan: Plan, sources: Sequence[Source], mask: Mask | None
 ) -> Plan:
     """The plan with the smallest tile that a rank chose, once all are seen to have one task."""
-    team.require_equal("image and target", [source.fingerprint() for source in sources])
-    team.require_equal(
+    group.require_equal("image and target", [source.fingerprint() for source in sources])
+    group.require_equal(
         "mask", mask and (mask.pixels.shape, zlib.crc32(np.packbits(mask.pixels).data))
     )
-    team.require_equal("module, in the same mode", [(x.layer, x.learns) for x in graph.links])
-    tile = min(team.gather(plan.tile))
+    group.require_equal("module, in the same mode", [(x.layer, x.learns) for x in graph.links])
+    tile = min(group.gather(plan.tile))
     return plan if tile == plan.tile else graph.plan(tile, plan._kept_in_memory)
 
 
@@ -262,6 +262,6 @@ class _Dense(NamedTuple):
         """The loss sees integers as int32. This step also keeps the target in full precision."""
         dtype = target.dtype if "float" in self.source.dtype else "int32"
         seen = record_step(
-            lambda v: (v if self.has_channels else v[:, 0]).cast(dtype), Symbol(target)
+            lambda v: (v if self.has_channels else v[:, 0]).cast(dtype), Proxy(target)
         )
         return with_rule(self.loss)(result, seen)

@@ -6,7 +6,7 @@ from unittest import mock
 import jittor as jt
 
 from jt_stream.kernels import batches, border, convolution, copy, launch, max_pool, pixels, planes
-from jt_stream.kernels.operands import Sink, View, Window
+from jt_stream.kernels.operands import Epilogue, View, Window
 
 #: The depthwise filters that the benchmarks time, as (kernel, stride).
 TUNED = [
@@ -36,42 +36,42 @@ def _launch_all(dtype, forms):
     def view(kind=dtype):
         return View.of(jt.empty((1, 2, 4, 4), kind))
 
-    x, sink, computed = view(), Sink(view()), launch.FLOATS[dtype][1]
+    x, epilogue, computed = view(), Epilogue(view()), launch.FLOATS[dtype][1]
     windows = [(Window(*form), 1) for form in forms]
     for window, ins in (*windows, (Window((3, 3), (3, 3)), 1), (Window((3, 3)), 2)):
         shape = (2, ins, *window.kernel)
         filters = convolution.Filters(jt.empty(shape, computed), 2 // ins, window)
-        filters.forward(x, window, sink)
-        filters.input_grad(x, window, sink)
+        filters.forward(x, window, epilogue)
+        filters.input_grad(x, window, epilogue)
         sums = jt.empty(shape, "float64"), jt.empty(2, "float64")
         convolution.filter_grad(x, x, window, *sums, add=False)
     for code in ("uint8", "int32"):
-        max_pool.forward(x, window, sink, view(code).var, True)
-        max_pool.input_grad(x, view(code).var, window, sink)
+        max_pool.forward(x, window, epilogue, view(code).var, True)
+        max_pool.input_grad(x, view(code).var, window, epilogue)
         max_pool.locate(view(code).var, window, (4, 4))
     for total in sums:
         copy.narrow(total, dtype)
-    copy.copy(x, sink)
-    copy.pick(x, jt.empty((4, 4), "int32"), sink)
-    copy.unpack(jt.empty((1, 32), dtype), 0, sink)
+    copy.copy(x, epilogue)
+    copy.pick(x, jt.empty((4, 4), "int32"), epilogue)
+    copy.unpack(jt.empty((1, 32), dtype), 0, epilogue)
     for pixel in ("uint8", "uint16", "float32", "float64"):
         copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
     for pixel in ("uint8", "float32") if dtype == "float32" else ():
         draws, affine = jt.empty((1, 6), "int32"), jt.empty((2, 2), "float64")
         batches.batch(view(pixel).var, draws, 0, 1, affine, 0)
     for other in {"float32": ("float16", "bfloat16")}.get(dtype, (dtype, computed)):
-        copy.convert(view(other), sink, 2.0)
-    border.extend(x, sink, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
-    border.average(x, (0, 0), window, (4, 4), sink, (0, 0), False, False)
-    pixels.activate(x, "gelu", sink)
-    pixels.drop(x, (0, 0), (0, 0), 0.5, sink)
-    planes.apply(x, None, None, None, sink)
-    planes.attention_grad(x, x, jt.empty((1, 4), computed), False, sink)
+        copy.convert(view(other), epilogue, 2.0)
+    border.extend(x, epilogue, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
+    border.average(x, (0, 0), window, (4, 4), epilogue, (0, 0), False, False)
+    pixels.activate(x, "gelu", epilogue)
+    pixels.drop(x, (0, 0), (0, 0), 0.5, epilogue)
+    planes.apply(x, None, None, None, epilogue)
+    planes.attention_grad(x, x, jt.empty((1, 4), computed), False, epilogue)
     with (
         mock.patch.object(pixels, "allocate", jt.empty),
         mock.patch.object(planes, "allocate", jt.empty),
     ):
-        pixels.standardise(x, 1e-5, sink)
+        pixels.standardise(x, 1e-5, epilogue)
         planes.sums(x)
 
 

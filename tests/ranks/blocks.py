@@ -9,15 +9,15 @@ import pytest
 from jittor import nn
 
 from jt_stream.ops import ranks
-from jt_stream.stream.exec.forward import Walk
+from jt_stream.stream.exec.forward import ForwardPass
 from tests import masked
 from tests.compare import HALF_NETWORK, JITTOR_CONSTANTS
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
 
-rng, gathered, advance = np.random.default_rng(0), [], Walk._advance
+rng, gathered, advance = np.random.default_rng(0), [], ForwardPass._advance
 module, pixels = masked.network(rng), rng.normal(size=masked.SHAPE)
-Walk._advance = lambda self, tile, *rest, **named: (
+ForwardPass._advance = lambda self, tile, *rest, **named: (
     gathered.append(tile),
     advance(self, tile, *rest, **named),
 )

@@ -59,7 +59,7 @@ def test_gradients_beyond_the_range_of_float16(size, used, rng):
 def test_an_overflow_is_tried_again_with_a_smaller_gain(rng, monkeypatch):
     monkeypatch.setattr(scaling, "ENTRY_BITS", 20)
     with mock.patch.object(
-        walk_back.WalkBack, "run", autospec=True, side_effect=walk_back.WalkBack.run
+        walk_back.BackwardPass, "run", autospec=True, side_effect=walk_back.BackwardPass.run
     ) as run:
         stream = compare(rng, "float16", HALF_NETWORK["float16"])
     assert run.call_count > stream.plan(SHAPE).phases

@@ -13,7 +13,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.ops import pooling
-from jt_stream.stream.exec.backward import WalkBack
+from jt_stream.stream.exec.backward import BackwardPass
 from jt_stream.stream.plan.memory import policy as budget
 from tests import masked
 from tests.compare import to_var
@@ -22,7 +22,9 @@ from tests.whole import Net, assert_agree, in_jittor, randomise
 
 
 def spying(name):
-    return mock.patch.object(WalkBack, name, autospec=True, side_effect=getattr(WalkBack, name))
+    return mock.patch.object(
+        BackwardPass, name, autospec=True, side_effect=getattr(BackwardPass, name)
+    )
 
 
 @pytest.mark.parametrize(

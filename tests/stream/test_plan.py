@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jt_stream.stream.plan.axis_maps import Border, Slide, Spread
+from jt_stream.stream.plan.axis_maps import PadMap, TransposedMap, WindowMap
 from jt_stream.stream.plan.grid import Layer, cut
 from jt_stream.stream.plan.report import Plan, Sizes
 
@@ -20,10 +20,10 @@ def make_plan(layers, tile, batch=1, itemsize=4):
 
 def reads(rule, position, size):
     """The input positions that one output reads."""
-    if isinstance(rule, Spread):
+    if isinstance(rule, TransposedMap):
         return {p for p in range(size) if 0 <= position + rule.pad - p * rule.stride < rule.extent}
     start = position * rule.stride - rule.pad
-    if not isinstance(rule, Border):
+    if not isinstance(rule, PadMap):
         return {p for p in range(start, start + rule.extent) if 0 <= p < size}
     if rule.reflect:
         return {size - 1 - abs(size - 1 - abs(start))}
@@ -42,17 +42,22 @@ def graphs(draw):
         if kind == "slide":
             extent, stride = draw(st.integers(1, 9)), draw(st.sampled_from([1, 1, 1, 2, 3]))
             pad = draw(st.sampled_from([extent // 2, extent // 2, 0, extent + 1, -1]))
-            rule, size = Slide(extent, stride, pad), max(1, (size + 2 * pad - extent) // stride + 1)
+            rule, size = (
+                WindowMap(extent, stride, pad),
+                max(1, (size + 2 * pad - extent) // stride + 1),
+            )
         elif kind == "spread" and size < 100:
-            rule = Spread(*(draw(st.integers(*limits)) for limits in ((1, 5), (1, 3), (0, 2))))
+            rule = TransposedMap(
+                *(draw(st.integers(*limits)) for limits in ((1, 5), (1, 3), (0, 2)))
+            )
             size = max(
                 1, (size - 1) * rule.stride + rule.extent - 2 * rule.pad + draw(st.booleans())
             )
         elif kind == "border":
             before, after = (draw(st.integers(0, size - 1)) for _ in range(2))
-            rule, size = Border(pad=before, reflect=draw(st.booleans())), size + before + after
+            rule, size = PadMap(pad=before, reflect=draw(st.booleans())), size + before + after
         else:
-            rule = Slide()
+            rule = WindowMap()
             inputs += (
                 draw(st.sampled_from([i for i, m in enumerate(layers) if m.size[0] == size])),
             )
@@ -83,7 +88,7 @@ def test_cells_partition_each_map_and_tiles_hold_what_they_read(layers, tile):
 
 
 def chain(size, count, extent):
-    rule = Slide(extent, 1, extent // 2)
+    rule = WindowMap(extent, 1, extent // 2)
     return [Layer(2, size), *(Layer(2, size, (i,), (rule, rule)) for i in range(count))]
 
 

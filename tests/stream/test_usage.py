@@ -193,14 +193,14 @@ def test_no_grad_inside_the_module(module, image):
 
 
 def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, image):
-    stream, kept, stock = js.Stream(module, 16), [], walk.Walk.forward
+    stream, kept, stock = js.Stream(module, 16), [], walk.ForwardPass.forward
 
     def run(self, states):
         stock(self, states)
         parcels = [parcel for sent in self.seams.waiting.values() for parcel in sent.values()]
         kept.append(sum(strip.values.nbytes for parcel in parcels for strip in parcel.values()))
 
-    with mock.patch.object(walk.Walk, "forward", run):
+    with mock.patch.object(walk.ForwardPass, "forward", run):
         want = stream(image)
         with jt.no_grad():
             assert_equal(stream(image), want)
@@ -244,14 +244,14 @@ def test_every_activation_is_computed_once_per_pass(module, pixels):
 
 
 def test_the_comparison_sees_a_seam_one_pixel_short(module, image):
-    stock = geometry.Slide.need
+    stock = geometry.WindowMap.need
 
     def short(self, span, size):
         start, stop = stock(self, span, size)
         return geometry.Span(start + (self.extent == 5 and 0 < start < stop), stop)
 
     with (
-        mock.patch.object(geometry.Slide, "need", short),
+        mock.patch.object(geometry.WindowMap, "need", short),
         pytest.raises(AssertionError, match="output"),
     ):
         assert_streams(module, image, [16])
@@ -331,7 +331,7 @@ def test_steps_leave_nothing_behind(phased, module, pixels, rng):
         for _ in range(6):
             optimizer.step(stream(pixels).sqr().mean())
             jt.sync_all()
-            sweeps = sum(type(o) is sweep.Sweep for o in gc.get_objects())
+            sweeps = sum(type(o) is sweep.PhaseFunction for o in gc.get_objects())
             counts.append((jt.core.number_of_lived_vars(), sweeps))
     finally:
         gc.enable()

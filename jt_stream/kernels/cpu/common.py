@@ -286,7 +286,7 @@ inline Taps backward_taps(I kernel, I dilation, I pad, I stride, I phase) {
     return taps;
 }
 
-struct Sink {
+struct Epilogue {
     Map out;
     const T* bias;
     Map add, gate;
@@ -344,7 +344,7 @@ struct Sink {
     template <int WORK> struct Finish {
         Vec bias, low, high;
         bool adds, gates;
-        INLINE Finish(const Sink& s, I c)
+        INLINE Finish(const Epilogue& s, I c)
             : bias(splat(s.has_bias ? s.bias[c] : 0)), low(splat(s.low)), high(splat(s.high)),
               adds(WORK == 2 && s.has_add), gates(WORK == 2 && s.has_gate) {}
         template <class A, class G> INLINE Vec operator()(Vec v, A addend, G gate) const {
@@ -408,9 +408,9 @@ template <class Visit> void each_index(I count, const Visit visit) {
     for (I i = 0; i < count; i++) visit(i);
 }
 
-// Puts value(n, c, y, x) at every position of the sink. A thread owns one row at a time.
-template <class Value> void each_element(const Sink& sink, const Value value) {
-    const Map& out = sink.out;
+// Puts value(n, c, y, x) at every position of the epilogue. A thread owns one row at a time.
+template <class Value> void each_element(const Epilogue& epilogue, const Value value) {
+    const Map& out = epilogue.out;
     #pragma omp parallel
     {
         const AtWork at_work;
@@ -420,7 +420,7 @@ template <class Value> void each_element(const Sink& sink, const Value value) {
             T* const values = row;
             #pragma omp simd
             for (I x = 0; x < out.W; x++) values[x] = value(n, c, y, x);
-            sink.put(n, c, y, 0, 1, out.W, row, 0);
+            epilogue.put(n, c, y, 0, 1, out.W, row, 0);
         }
     }
 }

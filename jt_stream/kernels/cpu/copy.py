@@ -4,8 +4,8 @@ from .staging import STAGING
 
 _COPY = r"""
 // A thread owns one block of one channel at a time.
-void copy(Map x, I top, I left, T fill, Sink sink) {
-    const Blocks b(sink.out.H, sink.out.W, 0, 1);
+void copy(Map x, I top, I left, T fill, Epilogue epilogue) {
+    const Blocks b(epilogue.out.H, epilogue.out.W, 0, 1);
     #pragma omp parallel
     {
         const AtWork at_work;
@@ -17,7 +17,7 @@ void copy(Map x, I top, I left, T fill, Sink sink) {
             const Block block(b, band, strip);
             stage(staged, b.columns, block.rows, block.full_columns, x, n, c, block.y - top,
                   block.x - left, 1, 1, fill, nothing);
-            sink.put(n, c, block.y, block.x, block.rows, block.columns, staged, b.columns);
+            epilogue.put(n, c, block.y, block.x, block.rows, block.columns, staged, b.columns);
         }
     }
 }

@@ -78,8 +78,8 @@ struct Product { Taps rows, columns; I sy, sx, H, W, top, left, down, across, fi
 // A thread owns a range of pixels and a range of channels at a time. Every output is summed in
 // the same order however the work is shared.
 void run_product(const Map& source, const T* filters, I groups, I all_taps, const Product& p,
-                 const Sink& sink) {
-    const I M = sink.out.C / groups, depth = source.C / groups, blocks = ceil_div(M, MR);
+                 const Epilogue& epilogue) {
+    const I M = epilogue.out.C / groups, depth = source.C / groups, blocks = ceil_div(M, MR);
     const I taps = p.rows.size() * p.columns.size(), total = source.N * p.H * p.W;
     const I threads = omp_get_max_threads();
     I ranges = ceil_div(total, PIXELS), shares = 1;
@@ -90,8 +90,8 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
     ranges = ceil_div(total, pixels);
     const I passes = taps ? least(depth, ceil_div(depth * taps, DEPTH)) : 1;
     const I chunk = ceil_div(depth, passes), apart = chunk * taps * PANEL + L;
-    // Whether the sink's rows follow each other in memory, so that one sample's go out as one run.
-    const bool flat = p.down * p.across == 1 && sink.flat(p.W);
+    // Whether the output's rows follow each other in memory, so that one sample's go out as one run.
+    const bool flat = p.down * p.across == 1 && epilogue.flat(p.W);
     #pragma omp parallel
     {
         const AtWork at_work;
@@ -133,7 +133,7 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
                 for (I block = first_block; block < last_block; block++) {
                     Ahead targets;
                     if (finishing && p.down * p.across == 1)
-                        sink.each_map([&](const Map& map) {
+                        epilogue.each_map([&](const Map& map) {
                             look_at(targets, map, segments, g * M + block * MR, MR);
                         });
                     targets.spread_over(panels);
@@ -149,8 +149,10 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
                         for (const Segment& s : runs) {
                             const I y = p.top + s.y * p.down, x = p.left + s.x * p.across;
                             if (p.across == 1)
-                                sink.put(s.n, g * M + m, y, x, 1, s.count, c + s.at, 0);
-                            else sink.put_spread(s.n, g * M + m, y, x, s.count, c + s.at, p.across);
+                                epilogue.put(s.n, g * M + m, y, x, 1, s.count, c + s.at, 0);
+                            else
+                                epilogue.put_spread(s.n, g * M + m, y, x, s.count, c + s.at,
+                                                    p.across);
                         }
                 }
             }
@@ -158,12 +160,13 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
     }
 }
 
-void convolve(Map source, const T* filters, I groups, Window k, I transposed, Sink sink) {
-    if (suits_pointwise(source, groups, k, sink)) {
-        const bool plain = !sink.has_add && !sink.has_gate && sink.low == -INF && sink.high == INF;
-        return (plain ? run_pointwise<0> : run_pointwise<2>)(source, filters, sink);
+void convolve(Map source, const T* filters, I groups, Window k, I transposed, Epilogue epilogue) {
+    if (suits_pointwise(source, groups, k, epilogue)) {
+        const bool plain = !epilogue.has_add && !epilogue.has_gate &&
+                           epilogue.low == -INF && epilogue.high == INF;
+        return (plain ? run_pointwise<0> : run_pointwise<2>)(source, filters, epilogue);
     }
-    const I H = sink.out.H, W = sink.out.W;
+    const I H = epilogue.out.H, W = epilogue.out.W;
     std::vector<Product> products;
     if (!transposed)
         products.push_back({forward_taps(k.kh, k.dy, k.top), forward_taps(k.kw, k.dx, k.left),
@@ -175,7 +178,8 @@ void convolve(Map source, const T* filters, I groups, Window k, I transposed, Si
                      backward_taps(k.kw, k.dx, k.left, k.sx, x), 1, 1, ceil_div(H - y, k.sy),
                      ceil_div(W - x, k.sx), y, x, k.sy, k.sx,
                      class_start(k, floor_mod(y + k.top, k.sy), floor_mod(x + k.left, k.sx))});
-    for (const Product& p : products) run_product(source, filters, groups, k.kh * k.kw, p, sink);
+    for (const Product& p : products)
+        run_product(source, filters, groups, k.kh * k.kw, p, epilogue);
 }
 """
 

@@ -72,8 +72,8 @@ void weights_by_channels(Vec* weights, const T* w, I channels, I taps) {
 
 _FORWARD = r"""
 // A thread owns one block of one input channel at a time, or L whole channels.
-void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
-    const Map& out = sink.out;
+void forward(Map x, const T* w, Window k, I by_channels, Epilogue epilogue) {
+    const Map& out = epilogue.out;
     const Taps rows = forward_taps(k.kh, k.dy, k.top), columns = forward_taps(k.kw, k.dx, k.left);
     const Stencil stencil(rows, columns, k.sy, k.sx, out.H, out.W, by_channels);
     const Filter filter(stencil, rows, columns, k.kw);
@@ -95,11 +95,11 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
             for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c += L) {
                 from.take(staged, x, n, c);
                 Ahead ahead;
-                ahead.add_planes(x, n, c + L), sink.look_at_planes(ahead, n, c);
+                ahead.add_planes(x, n, c + L), epilogue.look_at_planes(ahead, n, c);
                 ahead.spread_over(block.vectors() * filter.work);
                 correlate(result, false, staged, weights + c / L * taps, filter, stencil, block,
                           ahead);
-                to.put(sink, n, c, planes, result);
+                to.put(epilogue, n, c, planes, result);
             }
         } else {
             #pragma omp for collapse(4) schedule(dynamic, batch_of(x.N * x.C * b.count()))
@@ -109,11 +109,12 @@ void forward(Map x, const T* w, Window k, I by_channels, Sink sink) {
                 for (I o = c * multiplier; o < (c + 1) * multiplier; o++) {
                     Ahead ahead;
                     stencil.look_below(ahead, x, n, c, block);
-                    sink.look_at(ahead, n, o, block.y, block.x, block.rows, block.columns);
+                    epilogue.look_at(ahead, n, o, block.y, block.x, block.rows, block.columns);
                     ahead.spread_over(block.vectors() * filter.work + stencil.staging_work(block));
                     if (o == c * multiplier) stencil.load_block(staged, x, n, c, block, ahead);
                     correlate(result, false, staged, w + o * taps, filter, stencil, block, ahead);
-                    sink.put(n, o, block.y, block.x, block.rows, block.columns, result, b.columns);
+                    epilogue.put(n, o, block.y, block.x, block.rows, block.columns, result,
+                                 b.columns);
                 }
             }
         }
@@ -139,8 +140,8 @@ void interleave(T* target, const T* phases, I count, I apart, I pitch, I rows, I
 
 // A gather. A thread owns one block of the output gradient at a time, or L whole channels, and
 // with it the stride x stride phases of the input gradient that lie over it.
-void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
-    const Map& dx = sink.out;
+void input_grad(Map dy, const T* w, Window k, I by_channels, Epilogue epilogue) {
+    const Map& dx = epilogue.out;
     const I phases_y = least(k.sy, dx.H), phases_x = least(k.sx, dx.W);
     std::vector<Taps> rows, columns;
     Taps all_rows, all_columns;
@@ -178,12 +179,12 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
             for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c += L) {
                 from.take(staged, dy, n, c);
                 Ahead ahead;
-                ahead.add_planes(dy, n, c + L), sink.look_at_planes(ahead, n, c);
+                ahead.add_planes(dy, n, c + L), epilogue.look_at_planes(ahead, n, c);
                 ahead.spread_over(block.vectors() * taps);
                 for (I p = 0; p < phases; p++)
                     correlate(results + p * area, false, staged, weights + c / L * taps, filters[p],
                               stencil, block, ahead);
-                to.put(sink, n, c, planes, results);
+                to.put(epilogue, n, c, planes, results);
             }
         } else {
             Scratch<T> woven(b.columns * phases_x);
@@ -195,7 +196,7 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
                 const I x = block.x * k.sx, width = least(block.columns * phases_x, dx.W - x);
                 Ahead ahead;
                 stencil.look_below(ahead, dy, n, c * multiplier, block);
-                sink.look_at(ahead, n, c, y, x, height, width);
+                epilogue.look_at(ahead, n, c, y, x, height, width);
                 ahead.spread_over((block.vectors() * taps + stencil.staging_work(block)) *
                                   multiplier);
                 for (I m = 0, o = c * multiplier; m < multiplier; m++, o++) {
@@ -204,12 +205,12 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Sink sink) {
                         correlate(results + p * area, m > 0, staged, w + o * taps, filters[p],
                                   stencil, block, ahead);
                 }
-                if (phases == 1) sink.put(n, c, y, x, height, width, results, b.columns);
+                if (phases == 1) epilogue.put(n, c, y, x, height, width, results, b.columns);
                 else
                     for (I r = 0, row = 0, py = 0; r < height; r++) {
                         interleave(woven, results + py * phases_x * area + row * b.columns,
                                    phases_x, area, b.columns, 1, block.columns);
-                        sink.put(n, c, y + r, x, 1, width, woven, 0);
+                        epilogue.put(n, c, y + r, x, 1, width, woven, 0);
                         if (++py == phases_y) py = 0, row++;
                     }
             }

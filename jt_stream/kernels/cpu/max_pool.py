@@ -62,17 +62,17 @@ template <class Code> struct Pooler {
     typedef Code Codes __attribute__((vector_size(L * sizeof(Code))));
     const Map x;
     const Window k;
-    const Sink& sink;
+    const Epilogue& epilogue;
     Code* const codes;  // or null
     const I W;
-    const bool squares = narrow_squares(k, x, sink.out);
+    const bool squares = narrow_squares(k, x, epilogue.out);
     Scratch<T> maxima;
     Scratch<Code> winners;
     std::vector<Lane> first_taps;
     std::vector<I> from, to;  // for each column of taps, the windows in which it is real
 
-    Pooler(Map x, Window k, const Sink& sink, Code* codes, I rows)
-        : x(x), k(k), sink(sink), codes(codes), W(sink.out.W), maxima(rows * W + L),
+    Pooler(Map x, Window k, const Epilogue& epilogue, Code* codes, I rows)
+        : x(x), k(k), epilogue(epilogue), codes(codes), W(epilogue.out.W), maxima(rows * W + L),
           winners(rows * W + L), first_taps(W + L) {
         for (I j = 0; j < W; j++)
             first_taps[j] = least(Inside(j * k.sx - k.left, k.kw, k.dx, x.W).first, k.kw - 1);
@@ -90,15 +90,15 @@ template <class Code> struct Pooler {
         Code* won = winners;
         const Lane* const firsts = first_taps.data();
         const I width = W;
-        const bool streams = sink.streams();
-        I place = ((b.n * x.C + b.c) * sink.out.H + b.top) * W;
+        const bool streams = epilogue.streams();
+        I place = ((b.n * x.C + b.c) * epilogue.out.H + b.top) * W;
         for (I y = b.top; y < b.bottom; y++, maximum += width, won += width, place += width) {
             const Inside taps(y * k.sy - k.top, k.kh, k.dy, x.H);
             const I at = x.at(b.n, b.c, y * k.sy - k.top + taps.first * k.dy, -k.left), step = k.sx;
             const Lane start = least(taps.first, k.kh - 1) * k.kw;
-            const I target = sink.out.at(b.n, b.c, y, 0);
+            const I target = epilogue.out.at(b.n, b.c, y, 0);
             for (I j = 0; j < width; j += L) {
-                if (!streams) ask_for(sink.out.data, target + j);
+                if (!streams) ask_for(epilogue.out.data, target + j);
                 if (codes) ask_for(codes, place + j);
                 Vec best = splat(-INF);
                 Lanes winner = read<Lanes>(firsts + j) + start;
@@ -196,19 +196,19 @@ template <class Code> struct Pooler {
             return this->template common_window<decltype(shape)::KW, decltype(shape)::SX>(b);
         };
         if (!(squares ? square_windows(b) : with_shape(k, common))) any_window(b);
-        const I rows = b.bottom - b.top, place = ((b.n * x.C + b.c) * sink.out.H + b.top) * W;
-        sink.put(b.n, b.c, b.top, 0, rows, W, maxima, W);
+        const I rows = b.bottom - b.top, place = ((b.n * x.C + b.c) * epilogue.out.H + b.top) * W;
+        epilogue.put(b.n, b.c, b.top, 0, rows, W, maxima, W);
         if (codes) memcpy(codes + place, winners, rows * W * sizeof(Code));
     }
 };
 
-template <class Code> void forward(Map x, Window k, Sink sink, I coded, Code* codes) {
+template <class Code> void forward(Map x, Window k, Epilogue epilogue, I coded, Code* codes) {
     #pragma omp parallel
     {
         const AtWork at_work;
-        const I rows = band_rows(sink.out, 1);
-        Pooler<Code> pooler(x, k, sink, coded ? codes : nullptr, rows);
-        each_band(sink.out, rows, pooler);
+        const I rows = band_rows(epilogue.out, 1);
+        Pooler<Code> pooler(x, k, epilogue, coded ? codes : nullptr, rows);
+        each_band(epilogue.out, rows, pooler);
     }
 }
 """
@@ -220,16 +220,16 @@ template <class Code> struct Unpooler {
     const Map dy;
     const Code* const codes;
     const Window k;
-    const Sink& sink;
+    const Epilogue& epilogue;
     // The gather starts `lead` columns before the map, with a window. Rows of sums are kept one
     // after the other, so each overwrites the spare lanes of the one before.
     const I lead, skipped, pitch;
-    const bool squares = narrow_squares(k, sink.out, dy);
+    const bool squares = narrow_squares(k, epilogue.out, dy);
     Scratch<T> sums;
 
-    Unpooler(Map dy, const Code* codes, Window k, const Sink& sink, I rows)
-        : dy(dy), codes(codes), k(k), sink(sink), lead(k.sx == 2 ? k.left & 1 : 0),
-          skipped(floor_div(k.left, k.sx)), pitch(sink.out.W),
+    Unpooler(Map dy, const Code* codes, Window k, const Epilogue& epilogue, I rows)
+        : dy(dy), codes(codes), k(k), epilogue(epilogue), lead(k.sx == 2 ? k.left & 1 : 0),
+          skipped(floor_div(k.left, k.sx)), pitch(epilogue.out.W),
           sums(rows * pitch + 3 * L) {}
 
     INLINE I first_window(I y) const {
@@ -250,7 +250,7 @@ template <class Code> struct Unpooler {
                     const uint32_t ky = uint32_t(won[j]) / uint32_t(k.kw), kx = won[j] - ky * k.kw;
                     const I y = i * k.sy - k.top + ky * k.dy,
                             x = (start + j) * k.sx - k.left + kx * k.dx;
-                    if (y >= b.top && y < b.bottom && x >= 0 && x < sink.out.W)
+                    if (y >= b.top && y < b.bottom && x >= 0 && x < epilogue.out.W)
                         sums[(y - b.top) * pitch + lead + x] += values[j];
                 }
             }
@@ -260,7 +260,7 @@ template <class Code> struct Unpooler {
     template <int KW, int SX> NOINLINE bool common_window(const Band& b) {
         constexpr int HALO = (KW - 1) / SX;
         const I top = first_window(b.top), bottom = end_window(b.bottom) - 1;
-        const I count = ceil_div(sink.out.W + lead, SX), left = skipped - HALO;
+        const I count = ceil_div(epilogue.out.W + lead, SX), left = skipped - HALO;
         const I right = skipped + round_up(count, L);
         if (k.dy != 1 || least(dy.at(b.n, b.c, top, left), code_row(b, top) + left) < 0 ||
             dy.at(b.n, b.c, bottom, right) > dy.size ||
@@ -268,7 +268,7 @@ template <class Code> struct Unpooler {
             return false;
         const I W = dy.W, down = dy.row, offset = skipped, code_step = k.sy * KW;
         Ahead ahead;
-        sink.look_at(ahead, b.n, b.c, b.top, 0, b.bottom - b.top, sink.out.W);
+        epilogue.look_at(ahead, b.n, b.c, b.top, 0, b.bottom - b.top, epilogue.out.W);
         ahead.spread_over(b.bottom - b.top);
         T* target = sums;
         for (I y = b.top; y < b.bottom; y++, target += pitch) {
@@ -320,11 +320,11 @@ template <class Code> struct Unpooler {
         const Lanes real = lanes_between(0, width);
         const S* const values = dy.data + dy.at(b.n, b.c, 0, 0);
         const Code* const winners = codes + code_row(b, 0);
-        const I down = dy.row, across = pitch, out = sink.out.at(b.n, b.c, 0, 0);
+        const I down = dy.row, across = pitch, out = epilogue.out.at(b.n, b.c, 0, 0);
         T* target = sums;
         for (I y = b.top, end = b.bottom; y < end; y++, target += across) {
-            ask_for(sink.out.data, out + y * across, 4096);
-            if (across > L) ask_for(sink.out.data, out + y * across + L, 4096);
+            ask_for(epilogue.out.data, out + y * across, 4096);
+            if (across > L) ask_for(epilogue.out.data, out + y * across + L, 4096);
             Vec left = {}, right = {};
             if (y < 2 * height) {
                 const Vec v = real ? load(values + (y >> 1) * down) : Vec{};
@@ -348,17 +348,17 @@ template <class Code> struct Unpooler {
             return this->template common_window<decltype(shape)::KW, decltype(shape)::SX>(b);
         };
         if (!(squares ? square_windows(b) : with_shape(k, common))) any_window(b);
-        sink.put(b.n, b.c, b.top, 0, b.bottom - b.top, sink.out.W, sums + lead, pitch);
+        epilogue.put(b.n, b.c, b.top, 0, b.bottom - b.top, epilogue.out.W, sums + lead, pitch);
     }
 };
 
-template <class Code> void input_grad(Map dy, const Code* codes, Window k, Sink sink) {
+template <class Code> void input_grad(Map dy, const Code* codes, Window k, Epilogue epilogue) {
     #pragma omp parallel
     {
         const AtWork at_work;
-        const I rows = band_rows(sink.out, 2 * ((k.kh - 1) * k.dy + 1));
-        Unpooler<Code> unpooler(dy, codes, k, sink, rows);
-        each_band(sink.out, rows, unpooler);
+        const I rows = band_rows(epilogue.out, 2 * ((k.kh - 1) * k.dy + 1));
+        Unpooler<Code> unpooler(dy, codes, k, epilogue, rows);
+        each_band(epilogue.out, rows, unpooler);
     }
 }
 """

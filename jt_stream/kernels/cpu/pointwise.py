@@ -5,16 +5,17 @@ the end of each plane, but a plane of a few vectors costs more to plan than to c
 """
 
 POINTWISE = r"""
-inline bool suits_pointwise(const Map& x, I groups, const Window& k, const Sink& sink) {
-    const Map& out = sink.out;
+inline bool suits_pointwise(const Map& x, I groups, const Window& k, const Epilogue& epilogue) {
+    const Map& out = epilogue.out;
     const I area = out.H * out.W;
-    const bool flat = x.H == out.H && x.W == out.W && x.row == x.W && sink.flat(x.W);
+    const bool flat = x.H == out.H && x.W == out.W && x.row == x.W && epilogue.flat(x.W);
     return flat && groups * k.kh * k.kw * k.sy * k.sx == 1 && !k.top && !k.left && area <= 1024 &&
            4 * area >= 3 * round_up(area, L) && x.N * area >= 4 * PANEL * omp_get_max_threads();
 }
 
 // A thread owns NV vectors of all channels at a time. It sums in the order of `run_product`.
-template <int WORK> void run_pointwise(const Map& source, const T* filters, const Sink& target) {
+template <int WORK>
+void run_pointwise(const Map& source, const T* filters, const Epilogue& target) {
     const I area = source.H * source.W, each = ceil_div(area, L), vectors = source.N * each;
     const I M = target.out.C, depth = source.C, blocks = ceil_div(M, MR);
     const I chunk = ceil_div(depth, ceil_div(depth, DEPTH)), panels = ceil_div(vectors, NV);
@@ -22,7 +23,7 @@ template <int WORK> void run_pointwise(const Map& source, const T* filters, cons
     {
         const AtWork at_work;
         const Map x = source;
-        const Sink sink = target;
+        const Epilogue epilogue = target;
         Scratch<T> packed(depth * PANEL), sums(MR * PANEL);
         #pragma omp for schedule(dynamic, batch_of(panels))
         for (I panel = 0; panel < panels; panel++) {
@@ -48,7 +49,7 @@ template <int WORK> void run_pointwise(const Map& source, const T* filters, cons
                 ahead.add(map, map.at(later / each, 0, 0, later % each * size / each), 1,
                           NV * size / each);
             };
-            look(x), sink.each_map(look), ahead.spread_over(blocks);
+            look(x), epilogue.each_map(look), ahead.spread_over(blocks);
             for (I block = 0; block < blocks; block++) {
                 ahead.step(1);
                 for (I first = 0; first < depth; first += chunk)
@@ -56,17 +57,17 @@ template <int WORK> void run_pointwise(const Map& source, const T* filters, cons
                              packed + first * PANEL, least(chunk, depth - first));
                 for (I v = 0; v < real; v++) {
                     const T* sum = sums + v * L;
-                    S* out = sink.out.data + sink.out.at(n[v], block * MR, 0, pixel[v]);
+                    S* out = epilogue.out.data + epilogue.out.at(n[v], block * MR, 0, pixel[v]);
                     for (I m = block * MR; m < least(M, (block + 1) * MR); m++) {
                         const auto beside = [&](const Map& map) {
                             return fetch(map, map.at(n[v], m, 0, pixel[v]), 1, 0, count[v]);
                         };
-                        const Vec value = Sink::Finish<WORK>(sink, m)(
-                            load(sum), [&] { return beside(sink.add); },
-                            [&] { return beside(sink.gate); });
+                        const Vec value = Epilogue::Finish<WORK>(epilogue, m)(
+                            load(sum), [&] { return beside(epilogue.add); },
+                            [&] { return beside(epilogue.gate); });
                         if (count[v] == L) store(out, value);
                         else store_some(out, value, count[v]);
-                        sum += PANEL, out += sink.out.plane;
+                        sum += PANEL, out += epilogue.out.plane;
                     }
                 }
             }

@@ -227,10 +227,11 @@ struct Places {
             UNROLL for (int i = 0; i < L; i++) store(rows + i * pitch + p, v[i]);
         }
     }
-    void put(const Sink& sink, I n, I c, T* rows, const T* block) const {
+    void put(const Epilogue& epilogue, I n, I c, T* rows, const T* block) const {
         give(rows, block);
-        for (I i = 0; i < least(L, sink.out.C - c); i++)
-            sink.put(n, c + i, 0, 0, sink.out.H, sink.out.W, rows + i * places.size(), sink.out.W);
+        for (I i = 0; i < least(L, epilogue.out.C - c); i++)
+            epilogue.put(n, c + i, 0, 0, epilogue.out.H, epilogue.out.W, rows + i * places.size(),
+                         epilogue.out.W);
     }
 };
 """

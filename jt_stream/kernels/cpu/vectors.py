@@ -39,9 +39,9 @@ INLINE Vec exponential(Vec v) {
     return __builtin_convertvector(sum * (Floats)(((Words)shifted + 127) << 23), Vec);
 }
 
-// Puts value(at) all over the sink. A thread owns a band of one plane at a time.
-template <class Value> void each_vector(const Sink& sink, const Value value) {
-    const Map& out = sink.out;
+// Puts value(at) all over the epilogue. A thread owns a band of one plane at a time.
+template <class Value> void each_vector(const Epilogue& epilogue, const Value value) {
+    const Map& out = epilogue.out;
     const I pitch = round_up(most(out.W, 1), L), rows = most(2048 / pitch, 1);
     #pragma omp parallel
     {
@@ -53,7 +53,7 @@ template <class Value> void each_vector(const Sink& sink, const Value value) {
             const I height = least(rows, out.H - top);
             for (I y = 0; y < height; y++) for (I x = 0; x < out.W; x += L)
                 store(band + y * pitch + x, value(At{n, c, top + y, x, least(L, out.W - x)}));
-            sink.put(n, c, top, 0, height, out.W, band, pitch);
+            epilogue.put(n, c, top, 0, height, out.W, band, pitch);
         }
     }
 }

@@ -104,8 +104,8 @@ NOINLINE void take_inputs(Vec* stack, const Stack& V, Vec* staged, const Places&
 
 _CONVOLVE = r"""
 // Going `back`, the filters are turned round and their channels change places.
-void convolve(Map x, const T* w, Window k, I back, Sink sink) {
-    const Map& out = sink.out;
+void convolve(Map x, const T* w, Window k, I back, Epilogue epilogue) {
+    const Map& out = epilogue.out;
     const Tiles tiles(out, x.C + out.C);
     const I rows = tiles.samples * tiles.each;
     const Stack U(out.C, x.C), V(x.C, rows), M(out.C, rows);
@@ -146,7 +146,7 @@ void convolve(Map x, const T* w, Window k, I back, Sink sink) {
             products<true>(sums, M, false, inputs, V, filters, U, count * tiles.each, x.C);
             for (I s = 0; s < count; s++) for (I b = 0; b < M.blocks; b++) {
                 Ahead ahead;
-                sink.look_at_planes(ahead, first + s, b * L), ahead.spread_over(tiles.each);
+                epilogue.look_at_planes(ahead, first + s, b * L), ahead.spread_over(tiles.each);
                 tiles.each_tile([&](I t, I corner) {
                     ahead.step(1);
                     const Vec* m = sums + b * M.block + s * tiles.each + t;
@@ -161,7 +161,7 @@ void convolve(Map x, const T* w, Window k, I back, Sink sink) {
                         result[corner + tiles.pitch + j] = e[1][j] - e[2][j] - e[3][j];
                     }
                 });
-                to.put(sink, first + s, b * L, planes, (const T*)result.data);
+                to.put(epilogue, first + s, b * L, planes, (const T*)result.data);
             }
         }
     }

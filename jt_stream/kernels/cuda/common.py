@@ -150,7 +150,7 @@ Tiling<RY, RX> best_tiling(I planes, I H, I W, Work work, Bytes bytes) {
     return {best, planes, H, W};
 }
 
-struct Sink {
+struct Epilogue {
     Map out;
     const T* bias;
     Map add, gate;
@@ -191,32 +191,33 @@ template <class Visit> void each_index(I count, Visit visit) {
 template <class Value> struct EachElement {
     static constexpr int THREADS = 256, RESIDENT = 2;
     Value value;
-    Sink sink;
+    Epilogue epilogue;
     Tiling<4, 1> tiling;
     Divider channels;
     DEVICE void run(I block) const {
         const auto t = tiling.thread();
         const auto corner = tiling.corner(block, t.slot);
         const I top = corner.y + t.ty * 4, x = corner.x + t.tx;
-        if (corner.plane >= tiling.planes || x >= sink.out.W) return;
+        if (corner.plane >= tiling.planes || x >= epilogue.out.W) return;
         I n = corner.plane;
         const I c = channels.take(n);
         T values[4];  // all are read before any is stored, so that the loads overlap
         UNROLL for (int r = 0; r < 4; r++)
-            if (top + r < sink.out.H) values[r] = value(n, c, top + r, x);
+            if (top + r < epilogue.out.H) values[r] = value(n, c, top + r, x);
         UNROLL for (int r = 0; r < 4; r++)
-            if (top + r < sink.out.H) sink.put(n, c, top + r, x, values[r]);
+            if (top + r < epilogue.out.H) epilogue.put(n, c, top + r, x, values[r]);
     }
 };
 
-// Puts value(n, c, y, x) at every position of the sink.
-template <class Value> void each_element(const Sink& sink, Value value) {
-    const Map& out = sink.out;
+// Puts value(n, c, y, x) at every position of the epilogue.
+template <class Value> void each_element(const Epilogue& epilogue, Value value) {
+    const Map& out = epilogue.out;
     // A row costs 8 elements more than it holds, for the partly used sectors at its ends.
     const auto tiling = best_tiling<4, 1>(
         out.N * out.C, out.H, out.W, [](Shape s) { return s.down * (s.across + 8); },
         [](Shape) { return 0; });
-    launch(EachElement<Value>{value, sink, tiling, out.C}, tiling.count, 0, tiling.shape.threads());
+    launch(EachElement<Value>{value, epilogue, tiling, out.C}, tiling.count, 0,
+           tiling.shape.threads());
 }
 
 } }

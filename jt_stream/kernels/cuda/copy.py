@@ -10,15 +10,15 @@ struct Shifted {
     }
 };
 
-void copy(Map x, I top, I left, T fill, Sink sink) {
-    each_element(sink, Shifted{x, top, left, fill});
+void copy(Map x, I top, I left, T fill, Epilogue epilogue) {
+    each_element(epilogue, Shifted{x, top, left, fill});
 }
 """
 
 _UNPACK = r"""
-void unpack(S* flat, I offset, Sink sink) {
-    const Map& o = sink.out;
-    copy(Map(flat + offset, o.N, o.C, o.H, o.W, 0, 0, 0, o.C, o.H, o.W), 0, 0, 0, sink);
+void unpack(S* flat, I offset, Epilogue epilogue) {
+    const Map& o = epilogue.out;
+    copy(Map(flat + offset, o.N, o.C, o.H, o.W, 0, 0, 0, o.C, o.H, o.W), 0, 0, 0, epilogue);
 }
 """
 

@@ -32,7 +32,7 @@ struct Convolve {
     typedef Step<T> L;
     Map source;
     const T* w;
-    Sink sink;
+    Epilogue epilogue;
     Line down, across;
     Divider bands, groups;
     I M, depth, kw, row_step, channel_step, group_step;
@@ -70,19 +70,19 @@ struct Convolve {
         const auto place = [](int i) { return i * L::B_PITCH + threadIdx.x; };
         product<T>(0, end, fetch, place, [](const L&) {}, [&](int row, T sum) {
             if (real && top + row < M)
-                sink.put(n, g * M + top + row, down.first + y * down.apart,
+                epilogue.put(n, g * M + top + row, down.first + y * down.apart,
                          across.first + x * across.apart, sum);
         });
     }
 };
 
 // The input gradient is one product for each of the stride x stride phases.
-void convolve(Map source, const T* w, I groups, Window k, I back, Sink sink) {
-    const Map& out = sink.out;
+void convolve(Map source, const T* w, I groups, Window k, I back, Epilogue epilogue) {
+    const Map& out = epilogue.out;
     const I M = out.C / groups, depth = source.C / groups, taps = k.kh * k.kw;
     const auto start = [&](Line down, Line across) {
         const I bands = ceil_div(M, ROWS), pixels = out.N * down.count.by * across.count.by;
-        launch(Convolve{source, w, sink, down, across, bands, groups, M, depth, k.kw,
+        launch(Convolve{source, w, epilogue, down, across, bands, groups, M, depth, k.kw,
                         back ? taps : depth * taps, back ? M * taps : taps, M * depth * taps},
                bands * groups * ceil_div(pixels, COLUMNS), PRODUCT_BYTES);
     };

@@ -17,7 +17,7 @@ template <int KH, int KW, int SY, int SX, bool BACK> struct Correlate {
     Map source;
     const T* w;
     I top, left;
-    Sink sink;
+    Epilogue epilogue;
     Tiling<RY, RX> tiling;
     Rect staged, results;
     Divider channels, multiplier;
@@ -63,11 +63,11 @@ template <int KH, int KW, int SY, int SX, bool BACK> struct Correlate {
         UNROLL for (int r = 0; r < RY; r++)
             sums[r].store(tile + (t.ty * RY + r) * results.pitch + t.tx * RX);
         __syncthreads();  // results leave through other threads than made them
-        if (real) unstage(sink, tile, results, n, c, y, x, t.rank, threads);
+        if (real) unstage(epilogue, tile, results, n, c, y, x, t.rank, threads);
     }
 
-    static void start(Map source, const T* w, Window k, Sink sink) {
-        const Map& out = sink.out;
+    static void start(Map source, const T* w, Window k, Epilogue epilogue) {
+        const Map& out = epilogue.out;
         const auto area = [](Shape s) {
             const int staged = Rect::size_of(Y::staged(s.down), X::staged(s.across));
             return FILTER + int(most(staged, s.down * RY * s.across * RX));
@@ -84,19 +84,19 @@ template <int KH, int KW, int SY, int SX, bool BACK> struct Correlate {
         const Rect staged(Y::staged(s.down), X::staged(s.across));
         const Rect results(s.down * RY, s.across * RX);
         const I multiplier = out.C / source.C;
-        launch(Correlate{source, w, k.top, k.left, sink, tiling, staged, results, out.C, multiplier,
-                         area(s)},
+        launch(Correlate{source, w, k.top, k.left, epilogue, tiling, staged, results, out.C,
+                         multiplier, area(s)},
                tiling.count, area(s) * s.planes * sizeof(T), s.threads());
     }
 };
 
 template <int KH, int KW, int SY, int SX>
-void forward_tiles(Map x, const T* w, Window k, Sink sink) {
-    Correlate<KH, KW, SY, SX, false>::start(x, w, k, sink);
+void forward_tiles(Map x, const T* w, Window k, Epilogue epilogue) {
+    Correlate<KH, KW, SY, SX, false>::start(x, w, k, epilogue);
 }
 template <int KH, int KW, int SY, int SX>
-void input_grad_tiles(Map dy, const T* w, Window k, Sink sink) {
-    Correlate<KH, KW, SY, SX, true>::start(dy, w, k, sink);
+void input_grad_tiles(Map dy, const T* w, Window k, Epilogue epilogue) {
+    Correlate<KH, KW, SY, SX, true>::start(dy, w, k, epilogue);
 }
 """
 
@@ -136,9 +136,9 @@ struct Gather {
     }
 };
 
-void gather(Map source, const T* w, Window k, I back, Sink sink) {
-    const I multiplier = back ? source.C / sink.out.C : sink.out.C / source.C;
-    each_element(sink, Gather{source, w, k, back != 0, multiplier, k.sy, k.sx});
+void gather(Map source, const T* w, Window k, I back, Epilogue epilogue) {
+    const I multiplier = back ? source.C / epilogue.out.C : epilogue.out.C / source.C;
+    each_element(epilogue, Gather{source, w, k, back != 0, multiplier, k.sy, k.sx});
 }
 """
 

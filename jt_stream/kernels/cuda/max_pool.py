@@ -24,8 +24,9 @@ template <class Code> struct Maximum {
     }
 };
 
-template <class Code> void forward(Map x, Window k, Sink sink, I coded, Code* codes) {
-    each_element(sink, Maximum<Code>{x, k, coded ? codes : nullptr, sink.out.H, sink.out.W});
+template <class Code> void forward(Map x, Window k, Epilogue epilogue, I coded, Code* codes) {
+    each_element(epilogue,
+                 Maximum<Code>{x, k, coded ? codes : nullptr, epilogue.out.H, epilogue.out.W});
 }
 """
 
@@ -60,7 +61,7 @@ template <class Code> struct Winnings {
     }
 };
 
-template <class Code> void input_grad(Map dy, const Code* codes, Window k, Sink sink) {
-    each_element(sink, Winnings<Code>{dy, codes, k, k.sy, k.sx, k.kw});
+template <class Code> void input_grad(Map dy, const Code* codes, Window k, Epilogue epilogue) {
+    each_element(epilogue, Winnings<Code>{dy, codes, k, k.sy, k.sx, k.kw});
 }
 """

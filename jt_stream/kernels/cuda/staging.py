@@ -83,31 +83,31 @@ template <class E> DEVICE Pack<E, V> read_pack(const E* from) {
     return pack;
 }
 
-// The other way: the part of the tile that lies inside the sink goes through it.
-DEVICE void unstage(const Sink& sink, const T* tile, const Rect& rect, I n, I c, I y, I x,
+// The other way: the part of the tile that lies inside the epilogue goes through it.
+DEVICE void unstage(const Epilogue& epilogue, const T* tile, const Rect& rect, I n, I c, I y, I x,
                     int rank, int threads) {
-    const Overlap o(rect, sink.out, n, c, y, x);
-    const I add_start = sink.add.at(n, c, y, x), gate_start = sink.gate.at(n, c, y, x);
-    const T bias = sink.bias_of(c);
+    const Overlap o(rect, epilogue.out, n, c, y, x);
+    const I add_start = epilogue.add.at(n, c, y, x), gate_start = epilogue.gate.at(n, c, y, x);
+    const T bias = epilogue.bias_of(c);
     const int packs = rect.packs.by;
     ROLLED for (int i = o.top * packs + rank; i < o.bottom * packs; i += threads) {
         const int r = rect.packs.quotient(i), j = o.column(r, i - r * packs);
-        const I at = o.start + r * sink.out.row + j;
-        const I add_at = add_start + r * sink.add.row + j,
-                gate_at = gate_start + r * sink.gate.row + j;
+        const I at = o.start + r * epilogue.out.row + j;
+        const I add_at = add_start + r * epilogue.add.row + j,
+                gate_at = gate_start + r * epilogue.gate.row + j;
         const T* cell = tile + r * rect.pitch + j;
         if (j < o.from || j + V > o.to) {
             ROLLED for (int e = 0; e < V; e++) if (j + e >= o.from && j + e < o.to)
-                sink.put_at(at + e, add_at + e, gate_at + e, cell[e] + bias);
+                epilogue.put_at(at + e, add_at + e, gate_at + e, cell[e] + bias);
             continue;
         }
         const Pack<T, V> values = read_pack(cell);
         Packed addends = {}, gates = {}, result;
-        if (sink.has_add) addends = read_pack(sink.add.data + add_at);
-        if (sink.has_gate) gates = read_pack(sink.gate.data + gate_at);
+        if (epilogue.has_add) addends = read_pack(epilogue.add.data + add_at);
+        if (epilogue.has_gate) gates = read_pack(epilogue.gate.data + gate_at);
         UNROLL for (int e = 0; e < V; e++)
-            result.at[e] = S(sink.finish(values.at[e] + bias, addends.at[e], gates.at[e]));
-        *(Packed*)(sink.out.data + at) = result;
+            result.at[e] = S(epilogue.finish(values.at[e] + bias, addends.at[e], gates.at[e]));
+        *(Packed*)(epilogue.out.data + at) = result;
     }
 }
 

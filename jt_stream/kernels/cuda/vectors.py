@@ -19,8 +19,8 @@ template <class Value> struct OneLane {
     Value value;
     DEVICE T operator()(I n, I c, I y, I x) const { return value(At{n, c, y, x, 1}); }
 };
-template <class Value> void each_vector(const Sink& sink, Value value) {
-    each_element(sink, OneLane<Value>{value});
+template <class Value> void each_vector(const Epilogue& epilogue, Value value) {
+    each_element(epilogue, OneLane<Value>{value});
 }
 
 template <class Visit> struct OnePixel {

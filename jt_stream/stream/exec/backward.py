@@ -10,26 +10,26 @@ import numpy as np
 
 from ...kernels.copy import convert
 from ...kernels.launch import allocate
-from ...kernels.operands import UNBOUNDED, Sink
+from ...kernels.operands import UNBOUNDED, Epilogue
 from ..plan.axis_maps import Region
 from ..plan.grid import Tile
 from ..storage.seams import Seams
 from ..storage.source import Source
 from ..storage.store import Gradients, Store
-from .forward import Pieces, Walk
+from .forward import ForwardPass, Pieces
 from .loss_scale import largest
-from .lowering.base import Sinks, State, pass_on
-from .tile_buffer import Piece
+from .lowering.base import Epilogues, State, pass_on
+from .tile_buffer import TileBuffer
 
 
 class Seed(NamedTuple):
-    """What `End.scatter` takes, and whether a cell of the end gets any gradient."""
+    """What `Reducer.scatter` takes, and whether a cell of the end gets any gradient."""
 
     prepared: Any
     reaches: Callable[[Region], bool]
 
 
-class WalkBack:
+class BackwardPass:
     """One backward pass, with all gradients multiplied by `gain`.
 
     It starts from the `seeds` of the ends, and from the gradients that
@@ -38,7 +38,7 @@ class WalkBack:
 
     def __init__(
         self,
-        walk: Walk,
+        walk: ForwardPass,
         states: dict[int, State],
         seeds: Mapping[int, Seed],
         later: Sequence[Gradients],
@@ -78,7 +78,7 @@ class WalkBack:
             }
 
     def run(self) -> None:
-        walk, team = self.walk, self.walk.job.team
+        walk, group = self.walk, self.walk.job.group
         for tiles, seams in walk.blocks(self.states, self._has_gradient):
             visits = walk.job.visit(
                 tiles[::-1], "backward", walk.number, self.sources, self._has_gradient
@@ -88,7 +88,7 @@ class WalkBack:
                 pieces.clear()  # before the next tile allocates
             del seams  # before the next block writes
         for left in self.left:
-            left.largest = max(team.gather(left.largest))
+            left.largest = max(group.gather(left.largest))
 
     def _seeded(self, index: int, tile: Tile) -> bool:
         cell = self.grid.cell(index, tile)
@@ -112,7 +112,7 @@ class WalkBack:
         exchange = self.seam_grads.visit(tile)
         grads: Pieces = {}
 
-        def sink(index: int) -> Sink | None:
+        def epilogue(index: int) -> Epilogue | None:
             held, link = pieces[index], self.links[index]
             if not link.learns or not held.region.area:
                 return None
@@ -120,21 +120,21 @@ class WalkBack:
             grads[index] = earlier or held.like()
             gate = None if link.node.bounds == UNBOUNDED else held.view
             add = earlier.view if earlier else None
-            return Sink(grads[index].view, None, add, gate, link.node.bounds)
+            return Epilogue(grads[index].view, None, add, gate, link.node.bounds)
 
         # These, like seam gradients, were gated where they were made.
         for left in self.later:
             for index in left.store.maps_of(tile):
                 grad, factor = left.store.get(index, tile), self.gain / left.gain
                 if total := grads.get(index):
-                    convert(grad.view, Sink(total.view, add=total.view), factor)
+                    convert(grad.view, Epilogue(total.view, add=total.view), factor)
                 else:
                     grads[index] = grad.cast(grad.view.dtype, factor)
         for index in reversed(walk.phase.nodes):
             cell, sources = self.grid.cell(index, tile), walk.inputs(index)
-            sinks = lambda i, sources=sources: sink(sources[i])  # noqa: E731
+            epilogues = lambda i, sources=sources: epilogue(sources[i])  # noqa: E731
             if index in self.seeds and self._seeded(index, tile):
-                self._scatter(index, [pieces[source] for source in sources], cell, sinks)
+                self._scatter(index, [pieces[source] for source in sources], cell, epilogues)
             if index in exchange.incoming:
                 grads[index] = grads.get(index) or pieces[index].like().zeroed()
                 exchange.receive(index, grads[index], add=True)
@@ -146,20 +146,22 @@ class WalkBack:
             if cell.area:
                 inputs = [pieces[source] for source in sources]
                 node, state = self.links[index].node, self.states[index]
-                node.backward(state, inputs, own.crop(cell), sinks, kept.pop(index, None))
+                node.backward(state, inputs, own.crop(cell), epilogues, kept.pop(index, None))
         exchange.finish()
         return grads
 
-    def _scatter(self, index: int, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
+    def _scatter(
+        self, index: int, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
+    ) -> None:
         end, prepared = self.walk.ends[index], self.seeds[index].prepared
         if (kept := self.walk.job.kept(index, cell)) is None:
-            end.scatter(prepared, inputs, cell, sinks)
+            end.scatter(prepared, inputs, cell, epilogues)
             return
         parts = [source.like(cell) for source in inputs]
         cells = [source.crop(cell) for source in inputs]
-        end.scatter(prepared, cells, cell, lambda i: Sink(parts[i].view))
+        end.scatter(prepared, cells, cell, lambda i: Epilogue(parts[i].view))
         for number, (part, source) in enumerate(zip(parts, inputs, strict=True)):
-            pass_on(part.masked(kept), source, sinks(number))
+            pass_on(part.masked(kept), source, epilogues(number))
 
     def _hand_on(self, tile: Tile, grads: Pieces) -> None:
         job = self.walk.job
@@ -182,7 +184,7 @@ class WalkBack:
         ]
         arrays = [var.data for var in (*sums, *self.source_grads.values())]
         parts = *arrays, *(left.largest for left in self.left)
-        return all(self.walk.job.team.gather(all(np.isfinite(part).all() for part in parts)))
+        return all(self.walk.job.group.gather(all(np.isfinite(part).all() for part in parts)))
 
 
 def _zeros_on_host(source: Source, dtype: str) -> jt.Var:

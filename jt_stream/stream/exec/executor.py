@@ -10,13 +10,13 @@ from ...ops.function import cast
 from ..ir.graph import Graph
 from ..storage.store import Handover, Store
 from ..trace.proxy import Value, ancestry
-from .forward import Walk
-from .function import Sweep
+from .forward import ForwardPass
+from .function import PhaseFunction
 from .job import Job
 from .lowering.replay import Replay, Step
 
 
-class Driver:
+class Executor:
     def __init__(self, graph: Graph, job: Job) -> None:
         self._graph, self._job = graph, job
         self._known: dict[Value, Any] = {}
@@ -37,8 +37,8 @@ class Driver:
         readers = sorted(phase.readers)
         maps = Store(job.map_file() if readers else None)
         given = [Handover(maps, job.phases[reader].loads[number]) for reader in readers]
-        walk = Walk(job, number, [handover for handover, _ in taken], given)
-        results = Sweep(walk)(
+        walk = ForwardPass(job, number, [handover for handover, _ in taken], given)
+        results = PhaseFunction(walk)(
             *(job.sources[index].var for index in sorted(phase.sources)),
             *(constant for index in phase.nodes for constant in self._constants(index)),
             *(token for _, token in taken),

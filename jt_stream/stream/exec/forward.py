@@ -13,10 +13,10 @@ from ..storage.seams import Exchange, Seams
 from ..storage.store import Handover
 from .job import Job
 from .lowering.base import State
-from .reducers.outputs import End
-from .tile_buffer import Piece
+from .reducers.outputs import Reducer
+from .tile_buffer import TileBuffer
 
-Pieces = dict[int, Piece]
+Pieces = dict[int, TileBuffer]
 
 
 def _copy_from_above(tile: Tile, source: Seams, target: Seams) -> None:
@@ -24,7 +24,7 @@ def _copy_from_above(tile: Tile, source: Seams, target: Seams) -> None:
     target.post(above, tile, source.parcels(tile).get(above, {}))
 
 
-class Walk:
+class ForwardPass:
     """What a phase keeps from its forward pass for its backward pass."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Walk:
     ) -> None:
         self.job, self.number, self.taken, self.given = job, number, taken, given
         self.links, self.grid, self.phase = job.links, job.grid, job.phases[number]
-        self.ends = {i: n for i in self.phase.nodes if isinstance(n := self.links[i].node, End)}
+        self.ends = {i: n for i in self.phase.nodes if isinstance(n := self.links[i].node, Reducer)}
         self._last_reader = {i: index for index in self.phase.nodes for i in self.inputs(index)}
         learns = any(self.links[index].learns for index in self.phase.nodes)
         self.keeps_seams = learns and not jt.flags.no_grad
@@ -106,7 +106,9 @@ class Walk:
         """Add what the tile holds of one map to the pieces. Returns what its node keeps."""
         link, cell = self.links[index], self.grid.cell(index, tile)
         batch, channels = link.value.shape[:2]
-        piece = pieces[index] = Piece.new(batch, channels, self.grid.held(index, tile), link.dtype)
+        piece = pieces[index] = TileBuffer.new(
+            batch, channels, self.grid.held(index, tile), link.dtype
+        )
         if self.grid.has_gaps(index, tile):
             piece.filled(1)  # nothing that counts reads it, and no logarithm or root minds
         exchange.receive(index, piece, add=False)

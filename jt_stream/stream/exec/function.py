@@ -11,13 +11,13 @@ import numpy as np
 from ...kernels.launch import allocate, in_place_scope
 from ...ops.function import FirstOrder, Grads, cast
 from ..storage.store import Gradients
-from .backward import Seed, WalkBack
-from .forward import Walk
+from .backward import BackwardPass, Seed
+from .forward import ForwardPass
 from .loss_scale import gains
 from .lowering.base import State
 
 
-class Sweep(FirstOrder):
+class PhaseFunction(FirstOrder):
     """Takes the Vars of the phase's sources, its nodes' constants, and a token per handover taken.
 
     Gives the results of its ends, and a token per handover given. Maps and their gradients go by
@@ -25,7 +25,7 @@ class Sweep(FirstOrder):
     that its reader has just left gradients there.
     """
 
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: ForwardPass) -> None:
         self.walk = walk
 
     def execute(self, *arguments: jt.Var | None) -> list[jt.Var | None]:
@@ -33,12 +33,12 @@ class Sweep(FirstOrder):
         with jt.no_grad():
             states = self._states()
             constants = [constant for state in states.values() for constant in state.constants]
-            walk.job.team.require_alike("weights and random numbers", constants)
+            walk.job.group.require_alike("weights and random numbers", constants)
             for index, end in walk.ends.items() if walk.job.partial else ():
-                end.clear(states[index], walk.job.dtype, walk.job.team)
+                end.clear(states[index], walk.job.dtype, walk.job.group)
             walk.forward(states)
-            for index, end in walk.ends.items() if walk.job.team.size > 1 else ():
-                end.share(states[index], walk.job.team, walk.job.owners(index))
+            for index, end in walk.ends.items() if walk.job.group.size > 1 else ():
+                end.share(states[index], walk.job.group, walk.job.owners(index))
             results = [end.result(states[index]) for index, end in walk.ends.items()]
         self.found = [found for _, found in results]
         return [*(var for var, _ in results), *(_token() for _ in walk.given)]
@@ -67,13 +67,13 @@ class Sweep(FirstOrder):
             handover.gradients = None
         if not walk.keeps_seams or not (given or later):
             return [None] * len(self.wanted)
-        walk.job.team.require_alike("loss", [grad for _, grad in given.values()])
+        walk.job.group.require_alike("loss", [grad for _, grad in given.values()])
         with in_place_scope(), walk.job.cleaning_up():
             with jt.no_grad():
                 back = self._walk_back(given, later)
             return self._gradients(back)
 
-    def _walk_back(self, given: Mapping[int, Any], later: Sequence[Gradients]) -> WalkBack:
+    def _walk_back(self, given: Mapping[int, Any], later: Sequence[Gradients]) -> BackwardPass:
         """In float16, again with a smaller gain for as long as something overflows."""
         walk, half = self.walk, self.walk.links[0].dtype == "float16"
         tries: Iterable[float] = [1.0]
@@ -88,22 +88,22 @@ class Sweep(FirstOrder):
                 )
                 for index, (found, grad) in given.items()
             }
-            back = WalkBack(walk, self._states(), seeds, later, gain)
+            back = BackwardPass(walk, self._states(), seeds, later, gain)
             with np.errstate(invalid="ignore"):
                 back.run()
             if not half or back.is_finite():
                 break
         return back
 
-    def _gradients(self, back: WalkBack) -> Grads:
+    def _gradients(self, back: BackwardPass) -> Grads:
         walk, grads = self.walk, []
         for index in sorted(walk.phase.sources):
             total, var = back.source_grads.get(index), walk.job.sources[index].var
             if total is not None:
-                walk.job.team.add_up_map(total)
+                walk.job.group.add_up_map(total)
             grads.append(None if total is None or var is None else cast(total, var.dtype))
         for index in walk.phase.nodes:  # each node's sums and arranged filters are freed in turn
-            walk.job.team.add_up(back.states[index])
+            walk.job.group.add_up(back.states[index])
             grads += back.states.pop(index).gradients(back.gain)
         for handover, left in zip(walk.taken, back.left, strict=True):
             handover.gradients = left if left.indices else None

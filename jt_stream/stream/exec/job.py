@@ -24,9 +24,9 @@ from ..plan.shares import region_of, share_out
 from ..storage.scratch import ScratchFile
 from ..storage.seams import Seams
 from ..storage.source import Source
-from .process_group import Team
-from .reducers.outputs import End
-from .tile_buffer import Piece
+from .process_group import ProcessGroup
+from .reducers.outputs import Reducer
+from .tile_buffer import TileBuffer
 
 PROGRESS_DELAY = 2.0  # seconds before a call shows its bars
 
@@ -39,16 +39,16 @@ class Job:
         sources: Sequence[Source],
         folder: str,
         mask: Mask | None,
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
         self.links, self.dtype, self.sources = graph.links, graph.dtype, sources
-        self.phases, self.mask, self.team = plan._phases, mask, team
+        self.phases, self.mask, self.group = plan._phases, mask, group
         #: Whether this process leaves positions of the ends out.
-        self.partial = bool(mask) or team.size > 1
+        self.partial = bool(mask) or group.size > 1
         self._whole = self.grid = plan._grid
         if self.partial:
-            blocks = share_out(mask.pixels if mask else None, plan._layers[0].size, team.size)
-            self._blocks = team.gather(blocks)[0]  # so that no rank rounds differently
+            blocks = share_out(mask.pixels if mask else None, plan._layers[0].size, group.size)
+            self._blocks = group.gather(blocks)[0]  # so that no rank rounds differently
             self.grid = self._select(plan)
         share = len(self.grid.tiles()) / math.prod(plan.tiles)
         self.waiting = fitted(plan, graph.trains, folder, share)
@@ -59,14 +59,14 @@ class Job:
     def _select(self, plan: Plan) -> Grid:
         def box(index: int, cell: Region) -> Region:
             size = layers[index].size
-            own = cell.overlap(region_of(self._blocks[self.team.rank], size))
+            own = cell.overlap(region_of(self._blocks[self.group.rank], size))
             return self.mask.box(size, own) if self.mask else own
 
         layers = plan._layers
         ends = {
             index: boxes_of(plan._grid, layers, index, functools.partial(box, index))
             for index, link in enumerate(self.links)
-            if isinstance(link.node, End)
+            if isinstance(link.node, Reducer)
         }
         return Selection(plan._grid, layers, ends)
 
@@ -123,11 +123,11 @@ class Job:
         phase: int,
         sources: Collection[int],
         wanted: Callable[[Tile], bool] = lambda _: True,
-    ) -> Iterator[tuple[Tile, dict[int, Piece]]]:
+    ) -> Iterator[tuple[Tile, dict[int, TileBuffer]]]:
         """Each tile that is `wanted` when its turn comes, with what it holds of these sources."""
         name = direction if len(self.phases) == 1 else f"{direction} {phase + 1}/{len(self.phases)}"
         delay, start = max(PROGRESS_DELAY - self._worked, 0), time.monotonic()
-        hidden = True if self.team.rank else None  # None shows the bar on a terminal only
+        hidden = True if self.group.rank else None  # None shows the bar on a terminal only
         with contextlib.ExitStack() as stack:
             readers = {
                 index: stack.enter_context(self.sources[index].reader(self.links[index].dtype))

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 SAMPLE, SLACK = 1024, 1e-4
 
 
-class Team:
+class ProcessGroup:
     """Unless `shared`, it is this process alone, and nothing is exchanged."""
 
     def __init__(self, shared: bool) -> None:

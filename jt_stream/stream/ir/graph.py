@@ -14,7 +14,7 @@ import numpy as np
 from ...ops.function import trainable
 from ..exec.lowering.base import Node
 from ..exec.lowering.replay import Replay
-from ..exec.reducers.outputs import End
+from ..exec.reducers.outputs import Reducer
 from ..exec.reducers.statistics import Attention, Extreme
 from ..plan.grid import Layer, cut
 from ..plan.report import Plan, Sizes
@@ -49,7 +49,7 @@ class Graph:
     @property
     def trains(self) -> bool:
         """Whether a backward pass may follow."""
-        learns = any(link.learns for link in self.links if isinstance(link.node, End))
+        learns = any(link.learns for link in self.links if isinstance(link.node, Reducer))
         return learns and not jt.flags.no_grad
 
     def plan(self, tile: tuple[int, int], kept_in_memory: int) -> Plan:
@@ -93,14 +93,14 @@ def build_graph(
         wanted = sources.get(value) or any(learns[need] for need in value.needs)
         wanted = wanted or any(map(trainable, maker.constants if maker else ()))
         learns[value] = wanted and not value.stopped and "float" in value.dtype
-        if value.is_summary and not isinstance(maker, End):
+        if value.is_summary and not isinstance(maker, Reducer):
             continue
         node = maker if isinstance(maker, Node) else Node()
         dtype = stored if value in narrow else image.dtype
         inputs = tuple(places[source] for source in value.inputs)
         if isinstance(node, Extreme):
             node = dataclasses.replace(node, gate=links[inputs[0]].node.bounds)
-        if isinstance(node, End):
+        if isinstance(node, Reducer):
             layer = Layer(0, value.inputs[0].size, inputs, phase=phases[value] - 1)
         else:
             channels = value.shape[1] * _itemsize(dtype) // _itemsize(stored)
@@ -117,5 +117,5 @@ def _has_one_dtype(value: Value) -> bool:
     """Whether its node needs all its maps in one dtype. Others keep losses and labels unrounded."""
     node: Any = value.maker
     return isinstance(node, Attention) or (
-        isinstance(node, Node) and not isinstance(node, Replay | End)
+        isinstance(node, Node) and not isinstance(node, Replay | Reducer)
     )

@@ -14,7 +14,7 @@ from ..exec.lowering.base import Node
 from ..exec.lowering.pixels import Scale
 from ..exec.lowering.replay import Instruction, Replay, Step
 from ..exec.lowering.windows import POINT, Convolution
-from ..exec.reducers.outputs import End
+from ..exec.reducers.outputs import Reducer
 from ..trace.proxy import Value, ancestry
 
 
@@ -86,7 +86,7 @@ def _merge_convolutions(values: Sequence[Value]) -> None:
 
 def phase_of(value: Value, known: dict[Value, int]) -> int:
     """The first phase that can use the value. An end's result is there when its own is over."""
-    return max((known[need] for need in value.needs), default=0) + isinstance(value.maker, End)
+    return max((known[need] for need in value.needs), default=0) + isinstance(value.maker, Reducer)
 
 
 def _merge(source: Value, value: Value, side: int) -> Node | None:

@@ -54,7 +54,7 @@ NOWHERE = Region(NOTHING, NOTHING)
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowMap:
     """Output i reads `extent` inputs from `i * stride - pad`; those outside the map are padding."""
 
     extent: int = 1
@@ -88,7 +88,7 @@ class Slide:
 
 
 @dataclass(frozen=True)
-class Border(Slide):
+class PadMap(WindowMap):
     """Output i is input `i - pad`, reflected at the ends of the map or held there."""
 
     reflect: bool = False
@@ -116,7 +116,7 @@ class Border(Slide):
 
 
 @dataclass(frozen=True)
-class Spread(Slide):
+class TransposedMap(WindowMap):
     """The reverse of a slide: input i adds to `extent` outputs from `i * stride - pad`."""
 
     @property

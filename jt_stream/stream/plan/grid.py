@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from .axis_maps import NOTHING, Region, Slide, Span, hull
+from .axis_maps import NOTHING, Region, Span, WindowMap, hull
 
 Tile = tuple[int, int]
 MAX_TILES = 4_000_000
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
     channels: int
     size: tuple[int, int]
     inputs: tuple[int, ...] = ()
-    rules: tuple[Slide, Slide] = (Slide(), Slide())
+    rules: tuple[WindowMap, WindowMap] = (WindowMap(), WindowMap())
     #: Values per pixel that live from the node's forward to its backward pass, and only within one.
     kept: int = 0
     temporary: int = 0

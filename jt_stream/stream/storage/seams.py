@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ...kernels.copy import copy, unpack
 from ...kernels.launch import on_gpu
-from ...kernels.operands import Sink
-from ..exec.tile_buffer import Piece
+from ...kernels.operands import Epilogue
+from ..exec.tile_buffer import TileBuffer
 from ..plan.axis_maps import Region
 from ..plan.grid import Tile
 from .scratch import Receipt, ScratchFile
@@ -78,7 +78,7 @@ class Exchange:
         self.seams, self.tile, self.incoming = seams, tile, incoming
         self.parcels: dict[Tile, Parcel] = defaultdict(dict)
 
-    def receive(self, index: int, piece: Piece, add: bool) -> None:
+    def receive(self, index: int, piece: TileBuffer, add: bool) -> None:
         """Write, or `add`, the strips of one map into the piece."""
         for region, values in self.incoming.get(index, ()):
             target = piece.crop(region)
@@ -89,9 +89,9 @@ class Exchange:
             else:  # NumPy cannot add bfloat16
                 strip = target.like()
                 strip.array[...] = values
-                copy(strip.view, Sink(target.view, add=target.view))
+                copy(strip.view, Epilogue(target.view, add=target.view))
 
-    def send(self, receiver: Tile, index: int, piece: Piece) -> None:
+    def send(self, receiver: Tile, index: int, piece: TileBuffer) -> None:
         self.parcels[receiver][index] = Strip(piece.region, piece.array.copy())
 
     def finish(self) -> None:
@@ -106,7 +106,7 @@ class _AcrossTheBus(Exchange):
     def __init__(self, seams: Seams, tile: Tile, incoming: dict[int, list[Strip]]) -> None:
         super().__init__(seams, tile, incoming)
         self.offsets: dict[int, int] = {}
-        self.outgoing: list[tuple[Tile, int, Piece]] = []
+        self.outgoing: list[tuple[Tile, int, TileBuffer]] = []
         parts: dict[Any, list[NDArray[Any]]] = defaultdict(list)
         sizes: Counter[Any] = Counter()
         for index, strips in incoming.items():
@@ -119,16 +119,16 @@ class _AcrossTheBus(Exchange):
             dtype: jt.array64(np.hstack(rows)).sync(False, False) for dtype, rows in parts.items()
         }
 
-    def receive(self, index: int, piece: Piece, add: bool) -> None:
+    def receive(self, index: int, piece: TileBuffer, add: bool) -> None:
         offset = self.offsets.get(index, 0)
         for region, values in self.incoming.get(index, ()):
             view = piece.crop(region).view
-            unpack(self.flat[values.dtype], offset, Sink(view, add=view if add else None))
+            unpack(self.flat[values.dtype], offset, Epilogue(view, add=view if add else None))
             offset += values.size
 
-    def send(self, receiver: Tile, index: int, piece: Piece) -> None:
+    def send(self, receiver: Tile, index: int, piece: TileBuffer) -> None:
         strip = piece.like()
-        copy(piece.view, Sink(strip.view))
+        copy(piece.view, Epilogue(strip.view))
         self.outgoing.append((receiver, index, strip))
 
     def finish(self) -> None:

@@ -16,7 +16,7 @@ from ...images.base import STREAMED_DTYPES, Image, full_scale
 from ...kernels.copy import normalise
 from ...kernels.operands import View
 from ...ops.function import cast, derived, snapshot, trainable
-from ..exec.tile_buffer import Piece
+from ..exec.tile_buffer import TileBuffer
 from ..plan.axis_maps import Region, Span
 from ..plan.mask import Mask
 
@@ -62,17 +62,17 @@ class Source:
         return self.var
 
     @contextlib.contextmanager
-    def reader(self, dtype: str) -> Iterator[Callable[..., Piece]]:
+    def reader(self, dtype: str) -> Iterator[Callable[..., TileBuffer]]:
         """`read(region, next region)` starts on the latter in a thread, while the caller works."""
         batch, channels = self.shape[:2]
         affine, pixels = jt.array(self._affine, "float64"), self._on_host()
         ahead: dict[Region, Future[NDArray[Any]]] = {}
 
-        def read(region: Region, *following: Region) -> Piece:
+        def read(region: Region, *following: Region) -> TileBuffer:
             values = (ahead.get(region) or thread.submit(self._read, pixels, region)).result()
             ahead.clear()
             ahead.update({part: thread.submit(self._read, pixels, part) for part in following})
-            piece = Piece.new(batch, channels, region, dtype)
+            piece = TileBuffer.new(batch, channels, region, dtype)
             if region.area:
                 normalise(View.of(jt.array64(values)), affine, piece.view)
             return piece

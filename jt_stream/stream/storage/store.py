@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...kernels.launch import allocate, on_gpu
 from ...kernels.operands import View
-from ..exec.tile_buffer import Piece
+from ..exec.tile_buffer import TileBuffer
 from ..plan.axis_maps import Region
 from ..plan.grid import Tile
 from .scratch import ScratchFile
@@ -27,13 +27,13 @@ class Store:
     def maps_of(self, tile: Tile) -> list[int]:
         return list(self._items.get(tile, ()))
 
-    def put(self, index: int, tile: Tile, piece: Piece) -> NDArray[Any]:
+    def put(self, index: int, tile: Tile, piece: TileBuffer) -> NDArray[Any]:
         """Returns the values, as they are on the host."""
         values = piece.view.var.numpy() if on_gpu() or not self._file else piece.view.var.data
         self._items[tile][index] = piece.region, self._file.put(values) if self._file else values
         return values
 
-    def get(self, index: int, tile: Tile) -> Piece:
+    def get(self, index: int, tile: Tile) -> TileBuffer:
         """A copy, which may be changed."""
         region, item = self._items[tile][index]
         if on_gpu():
@@ -45,7 +45,7 @@ class Store:
                 self._file.get(item, into=var.data)
             else:
                 var.data[...] = item
-        return Piece(View.of(var).crop(0, 0, *region.shape), region)
+        return TileBuffer(View.of(var).crop(0, 0, *region.shape), region)
 
 
 @dataclass

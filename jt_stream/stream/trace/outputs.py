@@ -11,7 +11,7 @@ import numpy as np
 
 from ...ops.function import cast, derived
 from ..exec.reducers.outputs import Output, Written
-from .proxy import Symbol, Value, is_map, is_symbol, leaves, substitute
+from .proxy import Proxy, Value, is_map, is_proxy, leaves, substitute
 from .rules.layout import Packing
 
 
@@ -31,7 +31,7 @@ class Outputs:
         self._parts = [
             _part(leaf, array, dtype)
             for leaf, array in zip(leaves(result), arrays, strict=True)
-            if is_symbol(leaf)
+            if is_proxy(leaf)
         ]
         self.values = [part.value for part in self._parts]
         self.shapes = tuple(part.shape for part in self._parts)
@@ -41,7 +41,7 @@ class Outputs:
 
     def restore(self, compute: Callable[[Value], Any]) -> Any:
         parts = (part.finish(compute(part.value)) for part in self._parts)
-        return substitute(self._result, lambda leaf: next(parts) if is_symbol(leaf) else leaf)
+        return substitute(self._result, lambda leaf: next(parts) if is_proxy(leaf) else leaf)
 
 
 def _arrays_for(result: Any, out: Any) -> list[Any]:
@@ -72,7 +72,7 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
     return [out]
 
 
-def _part(leaf: Symbol, array: Any, wide: str) -> _Part:
+def _part(leaf: Proxy, array: Any, wide: str) -> _Part:
     if not is_map(leaf):
         return _Part(leaf.value, leaf.value.shape, lambda result: result)
     packing, dtype = Packing.of(leaf.value), leaf.value.dtype

@@ -1,7 +1,7 @@
 """The stand-in for whatever comes from the image while a module is traced.
 
 That is a *map*, which has rows and columns, or a *summary* of the whole image, such as a mean and
-all that is computed from it. A Symbol has its true shape and no values. It passes for a `jt.Var` in
+all that is computed from it. A Proxy has its true shape and no values. It passes for a `jt.Var` in
 Python, so functions written in Python run on it as they are, down to Jittor's primitives. Those are
 in C++ and reject it, so an operation without a rule can only fail; it cannot be missed or computed.
 """
@@ -110,12 +110,12 @@ def ancestry(lasts: Sequence[Value], behind: Callable[[Value], Sequence[Value]])
     return list(done)
 
 
-def is_symbol(value: Any) -> bool:
-    return type(value) is Symbol
+def is_proxy(value: Any) -> bool:
+    return type(value) is Proxy
 
 
 def is_map(value: Any) -> bool:
-    return is_symbol(value) and not value.value.is_summary
+    return is_proxy(value) and not value.value.is_summary
 
 
 def substitute(nest: Any, change: Callable[[Any], Any]) -> Any:
@@ -135,8 +135,8 @@ def leaves(nest: Any) -> list[Any]:
     return found
 
 
-class Symbol:
-    __array_ufunc__ = None  # so that `array * symbol` comes to __rmul__
+class Proxy:
+    __array_ufunc__ = None  # so that `array * proxy` comes to __rmul__
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -180,28 +180,28 @@ class Symbol:
     def is_stop_grad(self) -> bool:
         return self.value.stopped
 
-    def stop_grad(self) -> Symbol:
+    def stop_grad(self) -> Proxy:
         self.value.stop()
         return self
 
-    def detach(self) -> Symbol:
-        result: Symbol = self.clone().stop_grad().clone()
+    def detach(self) -> Proxy:
+        result: Proxy = self.clone().stop_grad().clone()
         return result
 
-    def start_grad(self) -> Symbol:
+    def start_grad(self) -> Proxy:
         self.value = self.detach().value
         self.value.stopped = False
         return self
 
-    def assign(self, other: Any) -> Symbol:
-        if not is_symbol(other):
+    def assign(self, other: Any) -> Proxy:
+        if not is_proxy(other):
             refuse(f"overwrites a map with something that is not from the image. {UNKNOWN_MEND}")
         if self.value.stopped:  # as Jittor does
             other.value.stop()
         self.value = other.value
         return self
 
-    def _hint(self, *_: Any) -> Symbol:
+    def _hint(self, *_: Any) -> Proxy:
         return self
 
     update = assign
@@ -260,9 +260,9 @@ for _name in (
     "len",
     "iter",
 ):
-    setattr(Symbol, f"__{_name}__", _method(f"__{_name}__"))
+    setattr(Proxy, f"__{_name}__", _method(f"__{_name}__"))
 for _name in ARITHMETIC:
-    setattr(Symbol, f"__r{_name}__", _method(f"__r{_name}__"))
-    setattr(Symbol, f"__i{_name}__", _in_place(_name))
+    setattr(Proxy, f"__r{_name}__", _method(f"__r{_name}__"))
+    setattr(Proxy, f"__i{_name}__", _in_place(_name))
 for _name in ("numpy", "fetch_sync", "item", "__array__", "__bool__", "__int__", "__float__"):
-    setattr(Symbol, _name, _reads_values)
+    setattr(Proxy, _name, _reads_values)

@@ -15,7 +15,7 @@ from ...kernels.operands import Pair
 from ...ops.function import snapshot, substituted
 from ..exec.lowering.base import Node
 from ..exec.lowering.replay import Step
-from .proxy import RULES, Symbol, Value, is_map, is_symbol, leaves, refuse, substitute
+from .proxy import RULES, Proxy, Value, is_map, is_proxy, leaves, refuse, substitute
 
 #: Steps are tried on lazy Vars, which are never computed, with two of these as their size: the
 #: first that are no length of any operand. They mark the rows and columns of the result.
@@ -44,10 +44,10 @@ def rule(*functions: Any, summaries: bool = False) -> Callable[[Rule], Rule]:
 
 def _stand_in(function: Any, body: Rule, summaries: bool) -> Rule:
     def dispatch(*args: Any, **kwargs: Any) -> Any:
-        symbols = list(filter(is_symbol, leaves((args, kwargs))))
-        if not symbols:
+        proxies = list(filter(is_proxy, leaves((args, kwargs))))
+        if not proxies:
             return function(*args, **kwargs)
-        if summaries or any(map(is_map, symbols)):
+        if summaries or any(map(is_map, proxies)):
             return body(function, *args, **kwargs)
         return record_summary(function, *args, **kwargs)
 
@@ -64,19 +64,19 @@ def with_rule(function: Any) -> Any:
 
 def constant(operand: Any) -> Any:
     """A Var or a summary, as nodes and steps hold it."""
-    return operand.value if is_symbol(operand) else snapshot(operand)
+    return operand.value if is_proxy(operand) else snapshot(operand)
 
 
 def record_node(
     node: Node, inputs: Sequence[Any], channels: int | None = None, size: Pair | None = None
-) -> Symbol:
+) -> Proxy:
     """The result has the first input's channels and size unless others are given."""
     values = tuple(x.value for x in inputs)
     for value in values:
         require_nchw(value)
     first = values[0]
     shape = (first.shape[0], channels or first.shape[1], *(size or first.size))
-    return Symbol(Value(node, values, shape, first.dtype))
+    return Proxy(Value(node, values, shape, first.dtype))
 
 
 def require_nchw(value: Value) -> None:
@@ -177,7 +177,7 @@ def _item(function: Rule, index: int, *args: Any) -> Any:
     return function(*args)[index]
 
 
-def _map_of(step: Step, maps: tuple[Value, ...], form: _Form, size: Sequence[int]) -> Symbol:
+def _map_of(step: Step, maps: tuple[Value, ...], form: _Form, size: Sequence[int]) -> Proxy:
     shape = form.shape
     if any(shape.count(length) != 1 for length in size):
         refuse(
@@ -186,14 +186,14 @@ def _map_of(step: Step, maps: tuple[Value, ...], form: _Form, size: Sequence[int
         )
     axes = shape.index(size[0]), shape.index(size[1])
     shape[axes[0]], shape[axes[1]] = maps[0].size
-    return Symbol(Value(step, maps, tuple(shape), form.dtype, axes))
+    return Proxy(Value(step, maps, tuple(shape), form.dtype, axes))
 
 
-def summary(step: Step, shape: Sequence[int] = (), dtype: str = "float32") -> Symbol:
-    return Symbol(Value(step, (), tuple(shape), dtype, None))
+def summary(step: Step, shape: Sequence[int] = (), dtype: str = "float32") -> Proxy:
+    return Proxy(Value(step, (), tuple(shape), dtype, None))
 
 
-def parts_of(whole: Symbol, forms: Sequence[tuple[Sequence[int], str]]) -> Iterator[Symbol]:
+def parts_of(whole: Proxy, forms: Sequence[tuple[Sequence[int], str]]) -> Iterator[Proxy]:
     """Of a summary that is computed as several Vars, of these shapes and dtypes."""
     for index, form in enumerate(forms):
         pick = operator.itemgetter(index)

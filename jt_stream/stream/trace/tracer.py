@@ -1,4 +1,4 @@
-"""Runs an unmodified module on a Symbol, to learn what it does to an image of one shape."""
+"""Runs an unmodified module on a Proxy, to learn what it does to an image of one shape."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .proxy import (
     UNKNOWN_MEND,
     Refusal,
     Value,
-    is_symbol,
+    is_proxy,
     leaves,
 )
 
@@ -30,7 +30,7 @@ _PLAIN = (jt.Var, str, int, float, type(None))
 class Trace(NamedTuple):
     """From these, every value that matters can be reached."""
 
-    #: What was returned: a nest of Symbols and of things that do not come from the image.
+    #: What was returned: a nest of proxies and of things that do not come from the image.
     result: Any
     effects: list[Value]
 
@@ -38,7 +38,7 @@ class Trace(NamedTuple):
 def trace(
     module: jt.Module, run: Callable[[], Any], loss: Any = None, masked: bool = False
 ) -> Trace:
-    """`run` calls the module on a Symbol, and perhaps `loss` after it."""
+    """`run` calls the module on a Proxy, and perhaps `loss` after it."""
     refusals: list[Refusal] = []
     effects: list[Value] = []
     tokens = REFUSALS.set(refusals), EFFECTS.set(effects), MASKED.set(masked)
@@ -56,14 +56,14 @@ def trace(
         REFUSALS.reset(tokens[0])
         EFFECTS.reset(tokens[1])
         MASKED.reset(tokens[2])
-        _forget_symbols(module)
+        _forget_proxies(module)
     return Trace(result, effects)
 
 
-def _forget_symbols(module: jt.Module) -> None:
+def _forget_proxies(module: jt.Module) -> None:
     """Jittor would take one that a layer kept for a parameter."""
     for layer in module.modules():
-        for name in [name for name, value in vars(layer).items() if is_symbol(value)]:
+        for name in [name for name, value in vars(layer).items() if is_proxy(value)]:
             setattr(layer, name, None)
             warnings.warn(
                 f"{type(layer).__name__}.{name} is set to None: what a streamed layer keeps of the "
@@ -75,14 +75,14 @@ def _forget_symbols(module: jt.Module) -> None:
 def _check_result(result: Any) -> None:
     parts = leaves(result)
     for part in parts:
-        if is_symbol(part) and not part.value.is_summary:
+        if is_proxy(part) and not part.value.is_summary:
             part.value.spatial  # noqa: B018  (this refuses merged rows and columns)
         elif not isinstance(part, _PLAIN):
             raise Refusal(
                 f"returns a {type(part).__name__}. Return Vars, alone or in tuples, lists and "
                 "dicts."
             )
-    if not any(map(is_symbol, parts)):
+    if not any(map(is_proxy, parts)):
         raise Refusal("returns nothing that is computed from the image.")
 
 

@@ -2,7 +2,7 @@
 
 A node sees all that its tile holds of each input, and whatever lies outside that is the padding at
 the true border of the image. Gradients are taken with respect to a map *before* its clamp: the
-sinks that `backward` writes to apply that gate and add to what is there.
+epilogues that `backward` writes to apply that gate and add to what is there.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import Any
 import jittor as jt
 
 from ....kernels.copy import copy, narrow
-from ....kernels.operands import UNBOUNDED, Sink
-from ...plan.axis_maps import Region, Slide
-from ..tile_buffer import Piece
+from ....kernels.operands import UNBOUNDED, Epilogue
+from ...plan.axis_maps import Region, WindowMap
+from ..tile_buffer import TileBuffer
 
-#: Gives the sink for all that the tile holds of one input, or None if no gradient is wanted there.
-Sinks = Callable[[int], Sink | None]
+#: Gives the epilogue for what the tile holds of one input, or None if it needs no gradient.
+Epilogues = Callable[[int], Epilogue | None]
 
 
 class State:
@@ -54,36 +54,43 @@ class Node:
         return ()
 
     @property
-    def rules(self) -> tuple[Slide, Slide]:
-        return Slide(), Slide()
+    def rules(self) -> tuple[WindowMap, WindowMap]:
+        return WindowMap(), WindowMap()
 
     def footprint(self, channels: int) -> tuple[int, int]:
         """Values per pixel that `forward` keeps for `backward`, and that either needs briefly."""
         return 0, 0
 
-    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> Any:
+    def forward(
+        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
+    ) -> Any:
         """Write the cell `out`. With `keep`, the result is handed to `backward` as `kept`."""
         raise NotImplementedError
 
     def backward(
-        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
+        self,
+        state: State,
+        inputs: Sequence[TileBuffer],
+        grad: TileBuffer,
+        epilogues: Epilogues,
+        kept: Any,
     ) -> None:
-        """Pass the cell's gradient on to the inputs' sinks and the state's sums."""
+        """Pass the cell's gradient on to the inputs' epilogues and the state's sums."""
         raise NotImplementedError
 
 
-def pass_on(grad: Piece, source: Piece, sink: Sink | None) -> None:
-    if sink:
-        copy(grad.view, sink, at=source.position(grad.region))
+def pass_on(grad: TileBuffer, source: TileBuffer, epilogue: Epilogue | None) -> None:
+    if epilogue:
+        copy(grad.view, epilogue, at=source.position(grad.region))
 
 
 def write_grad(
-    source: Piece, region: Region, sink: Sink | None, write: Callable[[Sink], None]
+    source: TileBuffer, region: Region, epilogue: Epilogue | None, write: Callable[[Epilogue], None]
 ) -> None:
     """For kernels that `write` exactly `region` of an input's gradient, and none of the rest."""
-    if sink and region == source.region:
-        write(sink)
-    elif sink:
+    if epilogue and region == source.region:
+        write(epilogue)
+    elif epilogue:
         part = source.like(region)
-        write(Sink(part.view))
-        pass_on(part, source, sink)
+        write(Epilogue(part.view))
+        pass_on(part, source, epilogue)

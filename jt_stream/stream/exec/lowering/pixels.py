@@ -10,33 +10,45 @@ import jittor as jt
 
 from ....kernels import pixels, planes
 from ....kernels.launch import allocate
-from ....kernels.operands import UNBOUNDED, Sink, View
-from ..tile_buffer import Piece
-from .base import Node, Sinks, State, pass_on, write_grad
+from ....kernels.operands import UNBOUNDED, Epilogue, View
+from ..tile_buffer import TileBuffer
+from .base import Epilogues, Node, State, pass_on, write_grad
 
 
 class _Curve(Node):
     """A node without constants whose kernel gives its result or, with `dy`, its input gradient."""
 
-    def launch(self, x: View, sink: Sink, dy: View | None) -> None:
+    def launch(self, x: View, epilogue: Epilogue, dy: View | None) -> None:
         raise NotImplementedError
 
-    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
-        self.launch(inputs[0].crop(out.region).view, Sink(out.view), None)
+    def forward(
+        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
+    ) -> None:
+        self.launch(inputs[0].crop(out.region).view, Epilogue(out.view), None)
 
     def backward(
-        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
+        self,
+        state: State,
+        inputs: Sequence[TileBuffer],
+        grad: TileBuffer,
+        epilogues: Epilogues,
+        kept: Any,
     ) -> None:
         x = inputs[0].crop(grad.region).view
-        write_grad(inputs[0], grad.region, sinks(0), lambda sink: self.launch(x, sink, grad.view))
+        write_grad(
+            inputs[0],
+            grad.region,
+            epilogues(0),
+            lambda epilogue: self.launch(x, epilogue, grad.view),
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Activation(_Curve):
     kind: str
 
-    def launch(self, x: View, sink: Sink, dy: View | None) -> None:
-        pixels.activate(x, self.kind, sink, dy)
+    def launch(self, x: View, epilogue: Epilogue, dy: View | None) -> None:
+        pixels.activate(x, self.kind, epilogue, dy)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +57,8 @@ class ChannelNorm(_Curve):
 
     eps: float
 
-    def launch(self, x: View, sink: Sink, dy: View | None) -> None:
-        pixels.standardise(x, self.eps, sink, dy)
+    def launch(self, x: View, epilogue: Epilogue, dy: View | None) -> None:
+        pixels.standardise(x, self.eps, epilogue, dy)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,18 +72,27 @@ class Dropout(Node):
     def constants(self) -> tuple[jt.Var]:
         return (self.draw,)
 
-    def _drop(self, state: State, x: Piece, sink: Sink) -> None:
+    def _drop(self, state: State, x: TileBuffer, epilogue: Epilogue) -> None:
         if state.memo is None:
             state.memo = tuple(int(u * 2**24) for u in state.constants[0].numpy())  # type: ignore[union-attr]
-        pixels.drop(x.view, x.region.corner, state.memo, self.share, sink)
+        pixels.drop(x.view, x.region.corner, state.memo, self.share, epilogue)
 
-    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
-        self._drop(state, inputs[0].crop(out.region), Sink(out.view))
+    def forward(
+        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
+    ) -> None:
+        self._drop(state, inputs[0].crop(out.region), Epilogue(out.view))
 
     def backward(
-        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
+        self,
+        state: State,
+        inputs: Sequence[TileBuffer],
+        grad: TileBuffer,
+        epilogues: Epilogues,
+        kept: Any,
     ) -> None:
-        write_grad(inputs[0], grad.region, sinks(0), lambda sink: self._drop(state, grad, sink))
+        write_grad(
+            inputs[0], grad.region, epilogues(0), lambda epilogue: self._drop(state, grad, epilogue)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,22 +111,29 @@ class Scale(Node):
     def constants(self) -> tuple[Any, ...]:
         return self.scale, self.shift, self.centre
 
-    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
+    def forward(
+        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
+    ) -> None:
         x, *residual = (piece.crop(out.region).view for piece in inputs)
         scale, shift, centre = state.constants
-        sink = Sink(out.view, add=residual[0] if residual else None, bounds=self.bounds)
-        planes.apply(x, scale, shift, centre, sink)
+        epilogue = Epilogue(out.view, add=residual[0] if residual else None, bounds=self.bounds)
+        planes.apply(x, scale, shift, centre, epilogue)
 
     def backward(
-        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
+        self,
+        state: State,
+        inputs: Sequence[TileBuffer],
+        grad: TileBuffer,
+        epilogues: Epilogues,
+        kept: Any,
     ) -> None:
         scale, shift, centre = state.constants
         if len(inputs) > 1:
-            pass_on(grad, inputs[1], sinks(1))
+            pass_on(grad, inputs[1], epilogues(1))
         write_grad(
             inputs[0],
             grad.region,
-            sinks(0),
+            epilogues(0),
             lambda to: planes.apply(grad.view, scale, None, None, to),
         )
         if any(state.wanted):

@@ -11,11 +11,11 @@ import jittor as jt
 from ....kernels.border import extend
 from ....kernels.copy import convert, copy
 from ....kernels.launch import FLOATS, allocate
-from ....kernels.operands import Pair, Sink, View
+from ....kernels.operands import Epilogue, Pair, View
 from ....ops.function import cast
-from ...plan.axis_maps import Region, Slide, Span
-from ..tile_buffer import Piece
-from .base import Node, Sinks, State, pass_on
+from ...plan.axis_maps import Region, Span, WindowMap
+from ..tile_buffer import TileBuffer
+from .base import Epilogues, Node, State, pass_on
 
 
 class Step(NamedTuple):
@@ -49,19 +49,19 @@ class Replay(Node):
         return tuple(c for instruction in self.program for c in instruction.step.constants)
 
     @property
-    def rules(self) -> tuple[Slide, Slide]:
-        down, across = (Slide(2 * reach + 1, 1, reach) for reach in self.reach)
+    def rules(self) -> tuple[WindowMap, WindowMap]:
+        down, across = (WindowMap(2 * reach + 1, 1, reach) for reach in self.reach)
         return down, across
 
     def footprint(self, channels: int) -> tuple[int, int]:
         # Jittor fuses most steps away; a few maps of the widest and their gradients remain.
         return 0, 4 * max(instruction.channels for instruction in self.program)
 
-    def _seen(self, source: Piece, cell: Region) -> Region:
+    def _seen(self, source: TileBuffer, cell: Region) -> Region:
         sides = zip(source.region, cell, self.reach, strict=True)
         return Region(*(Span(held.clamp(a - r), held.clamp(b + r)) for held, (a, b), r in sides))
 
-    def _var(self, piece: Piece, region: Region, repeat: bool) -> jt.Var:
+    def _var(self, piece: TileBuffer, region: Region, repeat: bool) -> jt.Var:
         """The piece as a Var for `region`, in the compute dtype. The rest is zero.
 
         Jittor compiles anew for an axis of length 1, so where pixels are treated alone a single row
@@ -73,12 +73,12 @@ class Replay(Node):
         full = (view.var.shape[0], view.channels, max(shape[0], least), max(shape[1], least))
         if full == tuple(view.var.shape) and piece.region.shape == full[2:]:
             return view.var
-        whole = Piece(View.of(allocate(full, view.dtype)), region)
+        whole = TileBuffer(View.of(allocate(full, view.dtype)), region)
         if repeat and full[2:] != shape:
             corners = (0, 0), (0, 0)
-            extend(view, Sink(whole.view), (0, 0), shape, corners, reflect=False, back=False)
+            extend(view, Epilogue(whole.view), (0, 0), shape, corners, reflect=False, back=False)
         else:
-            copy(view, Sink(whole.view), at=whole.position(piece.region))
+            copy(view, Epilogue(whole.view), at=whole.position(piece.region))
         return whole.view.var
 
     def _run(self, maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> jt.Var:
@@ -90,15 +90,22 @@ class Replay(Node):
             values.append(result.stop_grad() if stopped else result)
         return values[-1].cast(maps[0].dtype)
 
-    def forward(self, state: State, inputs: Sequence[Piece], out: Piece, keep: bool) -> None:
+    def forward(
+        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
+    ) -> None:
         seen = self._seen(inputs[0], out.region)
         result = self._run([self._var(x.crop(seen), seen, True) for x in inputs], state.constants)
-        convert(Piece(View.of(result), seen).crop(out.region).view, Sink(out.view))
+        convert(TileBuffer(View.of(result), seen).crop(out.region).view, Epilogue(out.view))
 
     def backward(
-        self, state: State, inputs: Sequence[Piece], grad: Piece, sinks: Sinks, kept: Any
+        self,
+        state: State,
+        inputs: Sequence[TileBuffer],
+        grad: TileBuffer,
+        epilogues: Epilogues,
+        kept: Any,
     ) -> None:
-        targets = {i: sink for i in range(len(inputs)) if (sink := sinks(i))}
+        targets = {i: epilogue for i in range(len(inputs)) if (epilogue := epilogues(i))}
         trained = [i for i, wanted in enumerate(state.wanted) if wanted]
         seen = self._seen(inputs[0], grad.region)
         maps = [self._var(x.crop(seen), seen, True) for x in inputs]
@@ -113,9 +120,9 @@ class Replay(Node):
             del loss  # or a later sync might compute it
         grads[: len(targets)] = [g.cast(upstream.dtype) for g in grads[: len(targets)]]
         jt.sync(grads, False, False)
-        for (index, sink), result in zip(targets.items(), grads, strict=False):
-            piece = Piece(View.of(result), seen).crop(seen).cast(inputs[index].view.dtype)
-            pass_on(piece, inputs[index], sink)
+        for (index, epilogue), result in zip(targets.items(), grads, strict=False):
+            piece = TileBuffer(View.of(result), seen).crop(seen).cast(inputs[index].view.dtype)
+            pass_on(piece, inputs[index], epilogue)
         for index, result in zip(trained, grads[len(targets) :], strict=True):
             total, term = state.sums[index], cast(result, "float64")
             state.sums[index] = (term if total is None else total + term).sync(False, False)

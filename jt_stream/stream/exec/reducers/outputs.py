@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from ....kernels.copy import convert
 from ....kernels.launch import FLOATS
-from ....kernels.operands import Sink, View
+from ....kernels.operands import Epilogue, View
 from ....ops.function import cast, on_host
 from ....ops.ranks import broadcast
 from ...plan.axis_maps import Region, Span
-from ..lowering.base import Node, Sinks, State, pass_on
-from ..process_group import Team
-from ..tile_buffer import Piece
+from ..lowering.base import Epilogues, Node, State, pass_on
+from ..process_group import ProcessGroup
+from ..tile_buffer import TileBuffer
 
 Kept = NDArray[np.bool_] | None
 
@@ -31,15 +31,17 @@ def _part(array: NDArray[Any], cell: Region) -> NDArray[Any]:
     return array[..., slice(*cell.rows), slice(*cell.columns)]
 
 
-class End(Node):
-    def clear(self, state: State, dtype: str, team: Team) -> None:
+class Reducer(Node):
+    def clear(self, state: State, dtype: str, group: ProcessGroup) -> None:
         """Called first, if some cells will never be gathered."""
 
-    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
         """Take in the `kept` positions, or all, of one cell of each input, in `state.memo`."""
         raise NotImplementedError
 
-    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
+    def share(
+        self, state: State, group: ProcessGroup, owners: Iterable[tuple[Region, int]]
+    ) -> None:
         """Take in what the other ranks gathered. `owners` has each cell and its rank."""
         raise NotImplementedError
 
@@ -60,13 +62,15 @@ class End(Node):
         """What `scatter` needs, in the compute dtype, for the gradient `upstream * gain`."""
         raise NotImplementedError
 
-    def scatter(self, prepared: Any, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
+    def scatter(
+        self, prepared: Any, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
+    ) -> None:
         """Write the gradient of one cell of each input."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Output(End):
+class Output(Reducer):
     """Assembles an NCHW map."""
 
     shape: tuple[int, ...]
@@ -75,16 +79,18 @@ class Output(End):
     def _whole(self) -> Region:
         return Region(Span(0, self.shape[2]), Span(0, self.shape[3]))
 
-    def clear(self, state: State, dtype: str, team: Team) -> None:
-        state.memo = Piece.new(self.shape[0], self.shape[1], self._whole, dtype).zeroed()
+    def clear(self, state: State, dtype: str, group: ProcessGroup) -> None:
+        state.memo = TileBuffer.new(self.shape[0], self.shape[1], self._whole, dtype).zeroed()
 
-    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
         x = cells[0] if kept is None else cells[0].masked(kept)
         state.memo = state.memo or x.like(self._whole, FLOATS[x.view.dtype][1])
-        convert(x.view, Sink(state.memo.crop(x.region).view))
+        convert(x.view, Epilogue(state.memo.crop(x.region).view))
 
-    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
-        team.add_up_map(state.memo.view.var)
+    def share(
+        self, state: State, group: ProcessGroup, owners: Iterable[tuple[Region, int]]
+    ) -> None:
+        group.add_up_map(state.memo.view.var)
 
     def reach(self, found: Any, upstream: jt.Var) -> Callable[[Region], bool]:
         values = on_host(upstream)
@@ -97,32 +103,36 @@ class Output(End):
         return float(upstream.abs().max().item())
 
     def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        return Piece(View.of(cast(upstream, dtype)), self._whole), gain
+        return TileBuffer(View.of(cast(upstream, dtype)), self._whole), gain
 
-    def scatter(self, prepared: Any, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
+    def scatter(
+        self, prepared: Any, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
+    ) -> None:
         upstream, gain = prepared
-        pass_on(upstream.crop(cell).cast(inputs[0].view.dtype, gain), inputs[0], sinks(0))
+        pass_on(upstream.crop(cell).cast(inputs[0].view.dtype, gain), inputs[0], epilogues(0))
 
 
 @dataclass(frozen=True, eq=False)
-class Written(End):
+class Written(Reducer):
     """Writes a map into the user's array, which is viewed with its rows and columns last."""
 
     array: NDArray[Any]
 
-    def clear(self, state: State, dtype: str, team: Team) -> None:
+    def clear(self, state: State, dtype: str, group: ProcessGroup) -> None:
         self.array[...] = 0
-        team.gather(None)  # ranks may share the file
+        group.gather(None)  # ranks may share the file
 
-    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
+    def share(
+        self, state: State, group: ProcessGroup, owners: Iterable[tuple[Region, int]]
+    ) -> None:
         for cell, owner in owners:
             part = _part(self.array, cell)
             part[...] = broadcast(np.asarray(part), owner)
 
-    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
         x = cells[0] if kept is None else cells[0].masked(kept)
         wide = x.like(dtype=FLOATS[x.view.dtype][1])
-        convert(x.view, Sink(wide.view))
+        convert(x.view, Epilogue(wide.view))
         part = _part(self.array, x.region)
         part[...] = wide.view.var.numpy().reshape(part.shape)
 

@@ -16,10 +16,10 @@ from ....kernels import planes
 from ....kernels.operands import UNBOUNDED, View
 from ....ops.function import from_numpy
 from ...plan.axis_maps import Region
-from ..lowering.base import Sinks, State, write_grad
-from ..process_group import Team
-from ..tile_buffer import Piece
-from .outputs import End, Kept
+from ..lowering.base import Epilogues, State, write_grad
+from ..process_group import ProcessGroup
+from ..tile_buffer import TileBuffer
+from .outputs import Kept, Reducer
 
 Array = NDArray[np.float64]
 
@@ -52,7 +52,7 @@ class _Line(NamedTuple):
     matches: bool = False
 
 
-class Statistic(End):
+class Statistic(Reducer):
     def measure(self, cells: Sequence[View]) -> Any:
         """Of one cell of each input."""
         raise NotImplementedError
@@ -61,21 +61,28 @@ class Statistic(End):
         """The measure of two parts together."""
         raise NotImplementedError
 
-    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
         new = self._measure_kept(cells, kept)
         state.memo = new if state.memo is None else self.join(state.memo, new)
 
-    def _measure_kept(self, cells: Sequence[Piece], kept: Kept) -> Any:
+    def _measure_kept(self, cells: Sequence[TileBuffer], kept: Kept) -> Any:
         return self.measure([(x if kept is None else x.compacted(kept)).view for x in cells])
 
-    def share(self, state: State, team: Team, owners: Iterable[tuple[Region, int]]) -> None:
-        state.memo = functools.reduce(self.join, filter(None, team.gather(state.memo)))
+    def share(
+        self, state: State, group: ProcessGroup, owners: Iterable[tuple[Region, int]]
+    ) -> None:
+        state.memo = functools.reduce(self.join, filter(None, group.gather(state.memo)))
 
-    def scatter(self, prepared: Any, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
+    def scatter(
+        self, prepared: Any, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
+    ) -> None:
         slope, level, centre, matches = prepared
         x = inputs[0].crop(cell).view
         write_grad(
-            inputs[0], cell, sinks(0), lambda to: planes.apply(x, slope, level, centre, to, matches)
+            inputs[0],
+            cell,
+            epilogues(0),
+            lambda to: planes.apply(x, slope, level, centre, to, matches),
         )
 
 
@@ -141,7 +148,7 @@ class Extreme(Statistic):
     def join(self, first: Any, second: Any) -> Any:
         return _Peak(np.maximum(first.largest, second.largest), 1)
 
-    def gather(self, state: State, cells: Sequence[Piece], kept: Kept) -> None:
+    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
         new = self._measure_kept(cells, kept)
         state.memo = new if state.memo is None else self.join(state.memo, new)
         values = new.largest * self.sign
@@ -259,8 +266,10 @@ class Attention(Statistic):
         overlap = (grad * found.weighted / found.weights).sum(1, keepdims=True)
         return from_numpy(np.hstack([found.largest, overlap, grad]), dtype)
 
-    def scatter(self, prepared: Any, inputs: Sequence[Piece], cell: Region, sinks: Sinks) -> None:
+    def scatter(
+        self, prepared: Any, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
+    ) -> None:
         x, scores = (piece.crop(cell).view for piece in inputs)
         for index, source in enumerate(inputs):
             write = functools.partial(planes.attention_grad, x, scores, prepared, bool(index))
-            write_grad(source, cell, sinks(index), write)
+            write_grad(source, cell, epilogues(index), write)

@@ -11,7 +11,7 @@ from ....kernels.operands import Pair
 from ....ops.arguments import Size, pair
 from ....ops.function import snapshot, substituted
 from ...exec.lowering.replay import Instruction, Replay, Step
-from ..proxy import Symbol, is_map, leaves, refuse
+from ..proxy import Proxy, is_map, leaves, refuse
 from ..record import record_node, require_nchw, rule
 
 Layer = TypeVar("Layer", bound=type)
@@ -35,13 +35,13 @@ def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
     margin = pair("reach", reach, least=0)
 
     @rule(vars(layer_class)["execute"])
-    def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Symbol:
+    def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Proxy:
         return _record(execute, layer, maps, margin)
 
     return layer_class
 
 
-def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) -> Symbol:
+def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) -> Proxy:
     if not all(map(is_map, maps)) or len({x.value.size for x in maps}) > 1:
         refuse("is registered, so it must be called with maps of one size and nothing else.")
     for x in maps:

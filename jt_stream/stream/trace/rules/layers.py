@@ -16,8 +16,8 @@ from ....ops.convolution import convolve
 from ....ops.function import derived, snapshot
 from ....ops.max_pool import pool, stock_geometry
 from ...exec.lowering.windows import POINT, Average, BorderPad, ConstantPad, Convolution, MaxPool
-from ...plan.axis_maps import Border
-from ..proxy import MASKED, UNKNOWN_MEND, Symbol, is_map, is_symbol, refuse
+from ...plan.axis_maps import PadMap
+from ..proxy import MASKED, UNKNOWN_MEND, Proxy, is_map, is_proxy, refuse
 from ..record import record_node, require_nchw, rule
 
 
@@ -27,9 +27,9 @@ def float32_value(number: float) -> float:
 
 
 def record_convolution(
-    x: Symbol, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
-) -> Symbol:
-    if not is_map(x) or is_symbol(weight) or is_symbol(bias):
+    x: Proxy, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
+) -> Proxy:
+    if not is_map(x) or is_proxy(weight) or is_proxy(bias):
         refuse(f"convolves with filters that come from the image. {UNKNOWN_MEND}")
     channels, outs = x.shape[1], weight.shape[0]
     if weight.shape[1] * groups != channels or outs % groups:
@@ -45,13 +45,13 @@ def record_convolution(
     return record_node(node, [x], outs, shape.size)
 
 
-def record_window_sum(x: Symbol, shape: Geometry, weight: float = 1.0) -> Symbol:
+def record_window_sum(x: Proxy, shape: Geometry, weight: float = 1.0) -> Proxy:
     channels = x.shape[1]
     filters = jt.array(np.full((channels, 1, *shape.window.kernel), weight), "float64").stop_grad()
     return record_convolution(x, filters, None, channels, shape)
 
 
-def record_affine(x: Symbol, scale: jt.Var | None, shift: jt.Var | None) -> Symbol:
+def record_affine(x: Proxy, scale: jt.Var | None, shift: jt.Var | None) -> Proxy:
     """`x * scale + shift`, each with one value per channel."""
     channels = x.shape[1]
     if scale is None:
@@ -62,21 +62,21 @@ def record_affine(x: Symbol, scale: jt.Var | None, shift: jt.Var | None) -> Symb
 
 
 @rule(convolve)
-def _convolve(_: Any, *args: Any) -> Symbol:
+def _convolve(_: Any, *args: Any) -> Proxy:
     return record_convolution(*args)
 
 
 @rule(nn.conv2d)
 def _conv2d(
     _: Any,
-    x: Symbol,
+    x: Proxy,
     weight: jt.Var,
     bias: jt.Var | None = None,
     stride: Size = 1,
     padding: Size = 0,
     dilation: Size = 1,
     groups: int = 1,
-) -> Symbol:
+) -> Proxy:
     check_var("x", x, "N, C, H, W")
     check_var("weight", weight, "O, C / groups, KH, KW")
     shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
@@ -84,13 +84,13 @@ def _conv2d(
 
 
 @rule(nn.Conv.execute)
-def _conv_layer(_: Any, layer: nn.Conv, x: Symbol) -> Symbol:
+def _conv_layer(_: Any, layer: nn.Conv, x: Proxy) -> Proxy:
     settings = layer.stride, layer.padding, layer.dilation, layer.groups
     return _conv2d(None, x, layer.weight, layer.bias, *settings)
 
 
 @rule(jt.Function.__call__)
-def _function(_: Any, function: jt.Function, *args: Any) -> Symbol:
+def _function(_: Any, function: jt.Function, *args: Any) -> Proxy:
     if type(function) is DepthwiseConv:
         x, weight = args
         settings = function.stride, function.padding, function.dilation, x.shape[1]
@@ -101,7 +101,7 @@ def _function(_: Any, function: jt.Function, *args: Any) -> Symbol:
     )
 
 
-def _require_local(x: Symbol, shape: Geometry) -> None:
+def _require_local(x: Proxy, shape: Geometry) -> None:
     if MASKED.get() and tuple(shape.window.kernel) == x.value.size != (1, 1) == tuple(shape.size):
         refuse(
             "has a window as large as the map, which counts masked pixels too. Use adaptive "
@@ -110,7 +110,7 @@ def _require_local(x: Symbol, shape: Geometry) -> None:
 
 
 @rule(pool)
-def _max_pool(_: Any, x: Symbol, shape: Geometry, return_indices: bool) -> Symbol:
+def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Proxy:
     if return_indices:
         refuse("returns the indices of its maxima. Set return_indices=False.")
     _require_local(x, shape)
@@ -150,8 +150,8 @@ def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
 
 @rule(nn.pad)
 def _pad(
-    _: Any, x: Symbol, padding: Sequence[int], mode: str = "constant", value: float = 0
-) -> Symbol:
+    _: Any, x: Proxy, padding: Sequence[int], mode: str = "constant", value: float = 0
+) -> Proxy:
     if mode not in ("constant", "reflect", "replicate"):
         refuse(f"pads in {mode} mode, which is not local. Use constant, reflect or replicate.")
     if len(padding) % 2 or any(padding[4:]):
@@ -172,13 +172,13 @@ def _pad(
             f"reflects a {height} x {width} map by {tuple(padding)}, which is more than it has. "
             "Use a larger image or less padding."
         )
-    borders = Border(pad=top, reflect=reflect), Border(pad=left, reflect=reflect)
+    borders = PadMap(pad=top, reflect=reflect), PadMap(pad=left, reflect=reflect)
     return record_node(BorderPad(borders, size), [x], size=padded)
 
 
 def _pad_layer_rule(layer_class: type, mode: str) -> None:
     @rule(vars(layer_class)["execute"])
-    def _pad_layer(_: Any, layer: Any, x: Symbol) -> Any:
+    def _pad_layer(_: Any, layer: Any, x: Proxy) -> Any:
         sides = layer.pl, layer.pr, layer.pt, layer.pb
         return _pad(None, x, sides, mode, getattr(layer, "value", 0))
 
@@ -189,7 +189,7 @@ _pad_layer_rule(nn.ReflectionPad2d, "reflect")
 _pad_layer_rule(nn.ReplicationPad2d, "replicate")
 
 
-def record_subsample(x: Symbol, rows: range, columns: range) -> Symbol:
+def record_subsample(x: Proxy, rows: range, columns: range) -> Proxy:
     """`x[:, :, rows, columns]`."""
     if not rows or not columns or min(rows.step, columns.step) < 0:
         refuse(

@@ -10,29 +10,29 @@ import jittor as jt
 import numpy as np
 
 from ...exec.lowering.windows import POINT, Convolution
-from ..proxy import Symbol, Value, is_map
+from ..proxy import Proxy, Value, is_map
 from ..record import record_node, record_step
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def planar(x: Any) -> Any:
-    """The float map as an NCHW Symbol if that costs nothing, and otherwise None."""
+    """The float map as an NCHW Proxy if that costs nothing, and otherwise None."""
     if not is_map(x) or x.value.dtype not in ("float32", "float64"):
         return None
     if x.value.is_nchw:
         return x
-    return Symbol(x.value.twin) if x.value.twin else None
+    return Proxy(x.value.twin) if x.value.twin else None
 
 
-def channels_last(x: Symbol) -> Symbol:
+def channels_last(x: Proxy) -> Proxy:
     """The permutation is carried out only if a step without a kernel of ours reads it."""
-    result: Symbol = record_step(lambda v: v.transpose(CHANNELS_LAST), x)
+    result: Proxy = record_step(lambda v: v.transpose(CHANNELS_LAST), x)
     result.value.twin = record_node(Convolution(POINT), [x]).value
     return result
 
 
-def on_planes(x: Symbol, record: Callable[[Symbol], Symbol]) -> Symbol:
+def on_planes(x: Proxy, record: Callable[[Proxy], Proxy]) -> Proxy:
     """Apply `record` to the `planar` form of x, and give the result x's order of axes."""
     result = record(planar(x))
     return result if x.value.is_nchw else channels_last(result)
@@ -49,7 +49,7 @@ class Packing(NamedTuple):
         others = [axis for axis in range(len(value.shape)) if axis not in value.spatial]
         return cls((*others, *value.spatial), tuple(value.shape[axis] for axis in others))
 
-    def pack(self, x: Symbol, dtype: str) -> Symbol:
+    def pack(self, x: Proxy, dtype: str) -> Proxy:
         """As a float map; in `dtype` if x is not one."""
         if (planes := planar(x)) is not None:
             return planes
@@ -60,7 +60,7 @@ class Packing(NamedTuple):
             v = self._permuted(v, self.order)
             return v.reshape([*front, v.shape[-2], v.shape[-1]]).cast(dtype)
 
-        result: Symbol = record_step(packed, x)
+        result: Proxy = record_step(packed, x)
         return result
 
     def unpack(self, v: jt.Var) -> jt.Var:

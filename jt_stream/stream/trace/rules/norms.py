@@ -13,15 +13,15 @@ from ....ops.normalise import Coefficients, Grouping
 from ...exec.lowering.pixels import ChannelNorm, Scale
 from ...exec.lowering.replay import Step
 from ...exec.reducers.statistics import Moments
-from ..proxy import EFFECTS, UNKNOWN_MEND, Symbol, Value, is_map, refuse
+from ..proxy import EFFECTS, UNKNOWN_MEND, Proxy, Value, is_map, refuse
 from ..record import constant, parts_of, record_node, record_summary, require_nchw, rule, summary
 from .layers import float32_value, record_affine
 from .layout import on_planes, planar
 
 
 def _normalise(
-    x: Symbol, grouping: Grouping, weight: Any, bias: Any, eps: float
-) -> tuple[Symbol, Value]:
+    x: Proxy, grouping: Grouping, weight: Any, bias: Any, eps: float
+) -> tuple[Proxy, Value]:
     """The result, and the moments behind it. `weight` and `bias` are numbers or per channel."""
     require_nchw(x.value)
     planes, dtype = x.value.shape[:2], x.value.dtype
@@ -47,7 +47,7 @@ def _normalise(
 
 
 @rule(nn.BatchNorm.execute, summaries=True)
-def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Symbol) -> Any:
+def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Proxy) -> Any:
     if not is_map(x):
         result = record_summary(execute, layer, x)
         EFFECTS.get().append(result.value)
@@ -61,7 +61,7 @@ def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Symbol) -> Any:
     return _on_batch_statistics(layer, x) if layer.is_train else _on_running_statistics(layer, x)
 
 
-def _on_batch_statistics(layer: nn.BatchNorm, x: Symbol) -> Symbol:
+def _on_batch_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
     grouping = Grouping(x.shape[1], across_samples=True)
     result, moments = _normalise(x, grouping, layer.weight, layer.bias, layer.eps)
 
@@ -76,7 +76,7 @@ def _on_batch_statistics(layer: nn.BatchNorm, x: Symbol) -> Symbol:
     return result
 
 
-def _on_running_statistics(layer: nn.BatchNorm, x: Symbol) -> Symbol:
+def _on_running_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
     variance = layer.running_var + layer.eps
     deviation = jt.sqrt(variance)
     if on_gpu() and variance.dtype == "float64":  # Jittor's root is float32 there; refine it
@@ -89,20 +89,20 @@ def _on_running_statistics(layer: nn.BatchNorm, x: Symbol) -> Symbol:
 
 @rule(nn.group_norm)
 def _group_norm(
-    _: Any, x: Symbol, num_groups: int, weight: Any = 1, bias: Any = 0, eps: float = 1e-5
-) -> Symbol:
+    _: Any, x: Proxy, num_groups: int, weight: Any = 1, bias: Any = 0, eps: float = 1e-5
+) -> Proxy:
     return _normalise(x, Grouping(num_groups), weight, bias, eps)[0]
 
 
 @rule(nn.GroupNorm.execute)
-def _group_norm_layer(_: Any, layer: nn.GroupNorm, x: Symbol) -> Any:
+def _group_norm_layer(_: Any, layer: nn.GroupNorm, x: Proxy) -> Any:
     return _group_norm(None, x, layer.num_groups, layer.weight, layer.bias, layer.eps)
 
 
 @rule(nn.instance_norm)
 def _instance_norm(
     _: Any,
-    x: Symbol,
+    x: Proxy,
     running_mean: Any = None,
     running_var: Any = None,
     weight: Any = 1,
@@ -114,16 +114,16 @@ def _instance_norm(
 
 
 @rule(nn.InstanceNorm.execute)
-def _instance_norm_layer(_: Any, layer: nn.InstanceNorm, x: Symbol) -> Any:
+def _instance_norm_layer(_: Any, layer: nn.InstanceNorm, x: Proxy) -> Any:
     return _group_norm(None, x, x.shape[1], layer.weight, layer.bias, layer.eps)
 
 
-def _over_channels(x: Symbol, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _over_channels(x: Proxy, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     """LayerNorm on our kernel, if x has its channels last and the norm is over them alone."""
     if planar(x) is None or x.value.is_nchw or tuple(shape) != (x.shape[3],):
         return None
 
-    def standardise(y: Symbol) -> Symbol:
+    def standardise(y: Proxy) -> Proxy:
         return record_node(ChannelNorm(float32_value(eps)), [y])
 
     result: Any = on_planes(x, standardise)
@@ -135,7 +135,7 @@ def _over_channels(x: Symbol, shape: Any, weight: Any, bias: Any, eps: float) ->
 @rule(nn.layer_norm)
 def _layer_norm(
     function: Any,
-    x: Symbol,
+    x: Proxy,
     normalized_shape: Any,
     weight: Any = 1,
     bias: Any = 0,
@@ -147,6 +147,6 @@ def _layer_norm(
 
 
 @rule(nn.LayerNorm.execute)
-def _layer_norm_layer(execute: Any, layer: nn.LayerNorm, x: Symbol) -> Any:
+def _layer_norm_layer(execute: Any, layer: nn.LayerNorm, x: Proxy) -> Any:
     result = _over_channels(x, layer.normalized_shape, layer.weight, layer.bias, layer.eps)
     return execute(layer, x) if result is None else result

@@ -14,7 +14,7 @@ from ....ops.arguments import Geometry
 from ....ops.function import derived, from_numpy
 from ...exec.lowering.pixels import Activation, Dropout
 from ...exec.lowering.windows import POINT
-from ..proxy import Symbol, is_map, is_symbol, refuse
+from ..proxy import Proxy, is_map, is_proxy, refuse
 from ..record import GLOBAL_MEND, record_node, record_step, rule
 from .layers import record_convolution
 from .layout import Packing, on_planes, planar
@@ -44,7 +44,7 @@ def _matmul(function: Any, a: Any, b: Any) -> Any:
             "multiplies matrices across pixels. A Linear layer streams when it acts on the "
             f"channels, after permute(0, 2, 3, 1). Otherwise: {GLOBAL_MEND}"
         )
-    if planar(a) is None or is_symbol(b) or b.dtype != a.dtype:
+    if planar(a) is None or is_proxy(b) or b.dtype != a.dtype:
         return record_step(function, a, b)
     rows = b if function.__name__ == "matmul_transpose" else b.transpose()
     weight = derived(rows.reshape([*rows.shape, 1, 1]), b)
@@ -59,9 +59,9 @@ def _no_inline_softmax(*_: Any) -> bool:
 
 
 @rule(nn.Dropout.execute)
-def _dropout(_: Any, layer: nn.Dropout, x: Symbol) -> Any:
+def _dropout(_: Any, layer: nn.Dropout, x: Proxy) -> Any:
     if not _drops(layer):
-        return Symbol(x.value)  # as in Jittor, `+=` on it leaves x alone
+        return Proxy(x.value)  # as in Jittor, `+=` on it leaves x alone
     node = Dropout(float(layer.p), jt.random([2]).stop_grad())
     if planar(x) is not None:
         return on_planes(x, lambda y: record_node(node, [y]))

@@ -21,11 +21,11 @@ from ..proxy import (
     COMPARISONS,
     UNKNOWN_MEND,
     VAR_ATTRIBUTES,
-    Symbol,
+    Proxy,
     Value,
     ancestry,
     is_map,
-    is_symbol,
+    is_proxy,
     leaves,
     refuse,
 )
@@ -77,7 +77,7 @@ def _alike(*maps: Any) -> bool:
     return len({(x.shape[0], x.value.size, x.value.axes, x.value.dtype) for x in maps}) == 1
 
 
-def _per_plane(x: Any, operand: Any, role: str) -> Symbol | None:
+def _per_plane(x: Any, operand: Any, role: str) -> Proxy | None:
     """x times a "scale" or plus a "shift", if that is the same all over each plane."""
     planes = planar(x)
     if planes is None or is_map(operand) or not isinstance(operand, jt.Var):
@@ -89,10 +89,10 @@ def _per_plane(x: Any, operand: Any, role: str) -> Symbol | None:
     wanted = list(planes.shape)[:2]
     if math.prod(lengths) != samples * channels or samples not in (1, wanted[0]):
         return None
-    if not is_symbol(operand) and (samples, channels) == (1, wanted[1]):
+    if not is_proxy(operand) and (samples, channels) == (1, wanted[1]):
         parts = (snapshot(operand), None) if role == "scale" else (None, snapshot(operand))
         return on_planes(x, lambda y: record_affine(y, *parts))
-    if channels not in (1, wanted[1]) or (operand.numel() == 1 and not is_symbol(operand)):
+    if channels not in (1, wanted[1]) or (operand.numel() == 1 and not is_proxy(operand)):
         return None
     if [samples, channels] != wanted:
         stopped = operand.is_stop_grad()
@@ -101,7 +101,7 @@ def _per_plane(x: Any, operand: Any, role: str) -> Symbol | None:
     return on_planes(x, lambda y: record_node(Scale(**{role: constant(operand)}), [y]))
 
 
-def _either_way(function: Any, x: Any, y: Any, role: str) -> Symbol:
+def _either_way(function: Any, x: Any, y: Any, role: str) -> Proxy:
     for a, b in ((x, y), (y, x)):
         if (result := _per_plane(a, b, role)) is not None:
             return result
@@ -109,18 +109,18 @@ def _either_way(function: Any, x: Any, y: Any, role: str) -> Symbol:
 
 
 @rule(*primitives("add", "__add__", "__radd__"))
-def _add(function: Any, x: Any, y: Any) -> Symbol:
+def _add(function: Any, x: Any, y: Any) -> Proxy:
     if _alike(x, y) and x.value.shape == y.value.shape:
         return on_planes(x, lambda first: record_node(Convolution(POINT), [first, planar(y)]))
     return _either_way(function, x, y, "shift")
 
 
 @rule(*primitives("multiply", "mul", "__mul__", "__rmul__"))
-def _multiply(function: Any, x: Any, y: Any) -> Symbol:
+def _multiply(function: Any, x: Any, y: Any) -> Proxy:
     return _either_way(function, x, y, "scale")
 
 
-def _clamp(x: Symbol, low: float = -math.inf, high: float = math.inf) -> Symbol:
+def _clamp(x: Proxy, low: float = -math.inf, high: float = math.inf) -> Proxy:
     node = Convolution(POINT, bounds=(float32_value(low), float32_value(high)))
     return on_planes(x, lambda y: record_node(node, [y]))
 
@@ -128,7 +128,7 @@ def _clamp(x: Symbol, low: float = -math.inf, high: float = math.inf) -> Symbol:
 def _clamp_rule(name: str, bound: str) -> None:
     # At a tie Jittor gives the gradient to the second operand, so the map must be the first.
     @rule(*primitives(name))
-    def _bounded(function: Any, x: Any, y: Any) -> Symbol:
+    def _bounded(function: Any, x: Any, y: Any) -> Proxy:
         if planar(x) is not None and type(y) in (int, float) and math.isfinite(y):
             return _clamp(x, **{bound: y})
         return record_step(function, x, y)
@@ -146,7 +146,7 @@ class _IsPositive:
 
 
 @rule(*primitives("__gt__"))
-def _greater(function: Any, x: Any, y: Any) -> Symbol:
+def _greater(function: Any, x: Any, y: Any) -> Proxy:
     result = record_step(function, x, y)
     if type(y) is float and y == 0:
         result.value.maker = Step(_IsPositive(), ())
@@ -154,7 +154,7 @@ def _greater(function: Any, x: Any, y: Any) -> Symbol:
 
 
 @rule(*primitives("ternary"), jt.ternary_out_hint)
-def _choose(function: Any, cond: Any, x: Any, y: Any) -> Symbol:
+def _choose(function: Any, cond: Any, x: Any, y: Any) -> Proxy:
     """Finds ReLU, which modules hold on to by closure and so cannot be given a rule itself."""
     if is_map(cond) and planar(x) is not None and type(y) in (int, float) and y == 0:
         test = cond.value.maker
@@ -172,7 +172,7 @@ def _where(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(jt.repeat, summaries=True)
-def _repeat(function: Any, x: Symbol, *times: Any) -> Any:
+def _repeat(function: Any, x: Proxy, *times: Any) -> Any:
     counts = list(times[0]) if len(times) == 1 and hasattr(times[0], "__len__") else list(times)
     if (
         is_map(x)
@@ -184,12 +184,12 @@ def _repeat(function: Any, x: Symbol, *times: Any) -> Any:
 
 
 @rule(*primitives("clone", "copy"))
-def _clone(function: Any, x: Symbol) -> Symbol:
+def _clone(function: Any, x: Proxy) -> Proxy:
     return record_step(function, x) if planar(x) is None else _clamp(x)
 
 
 @rule(*primitives("transpose"))
-def _transpose(function: Any, x: Symbol, axes: Sequence[int] = ()) -> Symbol:
+def _transpose(function: Any, x: Proxy, axes: Sequence[int] = ()) -> Proxy:
     planes, order = planar(x), tuple(axis % 4 for axis in axes)
     if planes is not None and x.value.is_nchw and order == CHANNELS_LAST:
         return channels_last(x)
@@ -199,7 +199,7 @@ def _transpose(function: Any, x: Symbol, axes: Sequence[int] = ()) -> Symbol:
 
 
 @rule(jt.concat)
-def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Symbol:
+def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Proxy:
     if dim in (1, -3) and _alike(*arr) and arr[0].value.is_nchw:
         return record_node(Concatenation(), arr, sum(x.shape[1] for x in arr))
     return record_step(function, list(arr), dim)
@@ -214,18 +214,18 @@ def _sized_like(
     return lengths
 
 
-def _merged(x: Symbol, new: list[int]) -> Symbol | None:
+def _merged(x: Proxy, new: list[int]) -> Proxy | None:
     """x with its rows and columns in one axis, if that is all that the new shape does to them."""
     old, (rows, columns) = x.value.shape, x.value.spatial
     wanted = math.prod(old[:rows]), math.prod(x.value.size)
     for axis, length in enumerate(new):
         if columns == rows + 1 and (math.prod(new[:axis]), length) == wanted:
-            return Symbol(Value(None, (x.value,), tuple(new), x.value.dtype, None, merged=axis))
+            return Proxy(Value(None, (x.value,), tuple(new), x.value.dtype, None, merged=axis))
     return None
 
 
 @rule(*primitives("reshape"))
-def _reshape(function: Any, x: Symbol, shape: Sequence[int]) -> Symbol:
+def _reshape(function: Any, x: Proxy, shape: Sequence[int]) -> Proxy:
     old, own = x.value.shape, x.value.spatial
     known = math.prod(length for length in shape if length != -1)
     new = [math.prod(old) // max(known, 1) if length == -1 else int(length) for length in shape]
@@ -270,7 +270,7 @@ def _broadcast(function: Any, x: Any, shape: Any, dims: Sequence[int] = ()) -> A
     return record_step(lambda v: function(v, _sized_like(shape, axes, v, own), dims), x)
 
 
-def spread_summary(function: Any, x: Symbol, shape: list[int], dims: Sequence[int] = ()) -> Any:
+def spread_summary(function: Any, x: Proxy, shape: list[int], dims: Sequence[int] = ()) -> Any:
     """A broadcast gives a map if it is to the size of one that the summary came from."""
 
     def fits(value: Value) -> bool:
@@ -284,7 +284,7 @@ def spread_summary(function: Any, x: Symbol, shape: list[int], dims: Sequence[in
         return record_summary(function, x, shape, dims)
     own = model.spatial
     return record_step(
-        lambda v, like: function(v, _sized_like(shape, own, like, own), dims), x, Symbol(model)
+        lambda v, like: function(v, _sized_like(shape, own, like, own), dims), x, Proxy(model)
     )
 
 
@@ -293,7 +293,7 @@ def _getitem(function: Any, x: Any, slices: Any, return_x: int | None = None) ->
     if return_x is not None:  # how `split` calls it
         return _getitem(function, x, slices), x
     entries = list(slices) if type(slices) is tuple else [slices]
-    if not is_map(x) or any(map(is_symbol, leaves(entries))):
+    if not is_map(x) or any(map(is_proxy, leaves(entries))):
         refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
     missing = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
     at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))

@@ -11,7 +11,7 @@ from jittor import nn
 
 from ....ops.pooling import shared_max, softmax_pool
 from ...exec.reducers.statistics import Attention, Extreme, Form, SharedMax, Sum
-from ..proxy import MASKED, Symbol, Value, is_map, refuse
+from ..proxy import MASKED, Proxy, Value, is_map, refuse
 from ..record import GLOBAL_MEND, record_step, require_nchw, rule
 from .layout import Packing
 from .primitives import primitives
@@ -32,7 +32,7 @@ def _dimensions(dim: Any = (), keepdims: Any = False, **named: Any) -> tuple[lis
     return list(dim) if hasattr(dim, "__len__") else [dim], bool(keepdims)
 
 
-def _reduce(operation: str, x: Symbol, dims: Sequence[int], keepdims: bool) -> Symbol | None:
+def _reduce(operation: str, x: Proxy, dims: Sequence[int], keepdims: bool) -> Proxy | None:
     """The summary, if this reduces over the rows and columns both."""
     value, rank = x.value, x.ndim
     if any(not -rank <= dim < rank for dim in dims):
@@ -64,15 +64,15 @@ def _reduce(operation: str, x: Symbol, dims: Sequence[int], keepdims: bool) -> S
         "minimum": Extreme(form, -1),
     }[operation]
     source = value if value.merged is None else value.inputs[0]
-    planes = Packing.of(source).pack(Symbol(source), "float32")
+    planes = Packing.of(source).pack(Proxy(source), "float32")
     if value.merged is not None and value.stopped:
         planes = planes.clone().stop_grad()
-    return Symbol(Value(node, (planes.value,), form.shape, dtype, None))
+    return Proxy(Value(node, (planes.value,), form.shape, dtype, None))
 
 
 def _reduction_rule(operation: str, *names: str) -> None:
     @rule(*primitives(*names))
-    def _named(function: Any, x: Symbol, *args: Any, **kwargs: Any) -> Any:
+    def _named(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
         result = _reduce(operation, x, *_dimensions(*args, **kwargs))
         return record_step(function, x, *args, **kwargs) if result is None else result
 
@@ -82,7 +82,7 @@ for _operation, _names in OPERATIONS.items():
 
 
 @rule(*primitives("reduce"))
-def _any_reduction(function: Any, x: Symbol, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _any_reduction(function: Any, x: Proxy, op: Any, *args: Any, **kwargs: Any) -> Any:
     operation = {"sum": "add", "max": "maximum", "min": "minimum"}.get(str(op), str(op))
     if operation in OPERATIONS:
         result = _reduce(operation, x, *_dimensions(*args, **kwargs))
@@ -92,14 +92,14 @@ def _any_reduction(function: Any, x: Symbol, op: Any, *args: Any, **kwargs: Any)
 
 
 @rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
-def _adaptive_pool(execute: Any, layer: Any, x: Symbol) -> Any:
+def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
     if layer.output_size not in (1, (1, 1), [1, 1]):
         refuse(f"pools to {layer.output_size} cells, where only 1 streams. {GLOBAL_MEND}")
     return execute(layer, x)
 
 
 @rule(jt.var, jt.std)
-def _spread(function: Any, x: Symbol, *args: Any, **kwargs: Any) -> Any:
+def _spread(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     result = function(x, *args, **kwargs)
     if MASKED.get() and not is_map(result):
         refuse(f"calls {function.__name__}, which counts masked pixels too. Write it with mean().")
@@ -107,11 +107,11 @@ def _spread(function: Any, x: Symbol, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(softmax_pool)
-def _softmax_pool(_: Any, x: Symbol, scores: Symbol) -> Symbol:
+def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
     require_nchw(x.value)
     require_nchw(scores.value)
     dtype = x.value.dtype
-    return Symbol(Value(Attention(dtype), (x.value, scores.value), x.value.shape[:2], dtype, None))
+    return Proxy(Value(Attention(dtype), (x.value, scores.value), x.value.shape[:2], dtype, None))
 
 
 @rule(nn.one_hot)
@@ -122,11 +122,11 @@ def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
 
 
 @rule(shared_max)
-def _shared_max(_: Any, x: Symbol) -> Symbol:
+def _shared_max(_: Any, x: Proxy) -> Proxy:
     require_nchw(x.value)
     planes, dtype = x.value.shape[:2], x.value.dtype
     node = SharedMax(Form(planes, (), planes, dtype), 1)
-    return Symbol(Value(node, (x.value,), planes, dtype, None))
+    return Proxy(Value(node, (x.value,), planes, dtype, None))
 
 
 @rule(nn.cross_entropy_loss)

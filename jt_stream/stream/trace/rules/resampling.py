@@ -14,7 +14,7 @@ from ....kernels.operands import Pair, Window
 from ....ops.arguments import Size, check_var, pair
 from ....ops.function import from_numpy, snapshot
 from ...exec.lowering.windows import Transposed
-from ..proxy import UNKNOWN_MEND, Symbol, is_map, is_symbol, refuse
+from ..proxy import UNKNOWN_MEND, Proxy, is_map, is_proxy, refuse
 from ..record import record_node, record_summary, require_nchw, rule
 from .layers import record_affine
 from .primitives import spread_summary
@@ -23,7 +23,7 @@ from .primitives import spread_summary
 @rule(nn.conv_transpose)
 def _conv_transpose(
     _: Any,
-    input: Symbol,
+    input: Proxy,
     weight: jt.Var,
     bias: jt.Var | None = None,
     stride: Size = 1,
@@ -31,8 +31,8 @@ def _conv_transpose(
     output_padding: Size = 0,
     groups: int = 1,
     dilation: Size = 1,
-) -> Symbol:
-    if not is_map(input) or is_symbol(weight) or is_symbol(bias):
+) -> Proxy:
+    if not is_map(input) or is_proxy(weight) or is_proxy(bias):
         refuse(f"convolves with filters that come from the image. {UNKNOWN_MEND}")
     require_nchw(input.value)
     check_var("weight", weight, "C, O / groups, KH, KW")
@@ -62,12 +62,12 @@ def _conv_transpose(
 
 
 @rule(nn.ConvTranspose.execute)
-def _conv_transpose_layer(_: Any, layer: nn.ConvTranspose, x: Symbol) -> Any:
+def _conv_transpose_layer(_: Any, layer: nn.ConvTranspose, x: Proxy) -> Any:
     settings = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
     return _conv_transpose(None, x, layer.weight, layer.bias, *settings)
 
 
-def _spread(x: Symbol, filters: NDArray[Any], stride: Pair, pad: Pair, size: Pair) -> Symbol:
+def _spread(x: Proxy, filters: NDArray[Any], stride: Pair, pad: Pair, size: Pair) -> Proxy:
     """Each output channel comes from its own `len(filters)` input channels, through `filters`."""
     outs = x.shape[1] // len(filters)
     weight = from_numpy(np.tile(filters[:, None], (outs, 1, 1, 1)), x.value.dtype).stop_grad()
@@ -76,7 +76,7 @@ def _spread(x: Symbol, filters: NDArray[Any], stride: Pair, pad: Pair, size: Pai
 
 
 @rule(nn.PixelShuffle.execute)
-def _pixel_shuffle(_: Any, layer: nn.PixelShuffle, x: Symbol) -> Symbol:
+def _pixel_shuffle(_: Any, layer: nn.PixelShuffle, x: Proxy) -> Proxy:
     require_nchw(x.value)
     factor, (height, width) = layer.upscale_factor, x.value.size
     if x.shape[1] % factor**2:
