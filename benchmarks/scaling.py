@@ -44,8 +44,8 @@ def timed_step(model, image, **settings):
 def small_step(path, head, mask):
     import jittor as jt
 
+    from jt_stream.cli.demo.network import WIDTHS, small_backbone
     from jt_stream.stream.walk_back import WalkBack
-    from jt_stream.train.small_network import WIDTHS, small_backbone
 
     jt.set_global_seed(0)
     pool = jt.nn.AdaptiveMaxPool2d(1) if head == "max" else jt.nn.AdaptiveAvgPool2d(1)
@@ -80,7 +80,7 @@ def resnet_step(side, settings, folder=None):
 
 def train_epoch(table, out):
     """The second epoch of `jt-stream train`, with its validation and checkpoints left out."""
-    from jt_stream.train.training import Training
+    from jt_stream.train.run.trainer import Training
 
     stock, times = Training._train_epoch, []
 

@@ -81,8 +81,8 @@ def _on_slides(options: argparse.Namespace) -> int:
 
 def _plan(options: argparse.Namespace) -> int:
     from ..images import open_image
-    from ..train.intake import usable
-    from ..train.settings import Settings
+    from ..train.data.preprocessing import usable
+    from ..train.run.settings import Settings
     from .slides import given_settings, require_picture
 
     settings = Settings(**given_settings(options))
@@ -117,7 +117,7 @@ def _demo(options: argparse.Namespace) -> int:
 
     image = open_image(options.image) if options.image else None  # fails before Jittor compiles
     start(options.device)
-    from . import demo
+    from .demo import command as demo
 
     if image:
         demo.on_file(image, options.steps or 20, options.tile)

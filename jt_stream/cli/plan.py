@@ -19,8 +19,8 @@ from ..ops.function import trainable
 from ..stream.budget import step_bytes
 from ..stream.module import Stream
 from ..stream.plan import Plan, format_bytes
-from ..train.classifier import Classifier
-from ..train.settings import Settings
+from ..train.run.settings import Settings
+from ..train.tasks.classifier import Classifier
 
 #: A step is timed on about this many pixels from the middle of the image.
 TRIAL_SIDE = 1024

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..train.folder import Folder, replacing
-from ..train.settings import Settings
-from ..train.start import prepare
-from ..train.table import csv_line
+from ..train.data.table import csv_line
+from ..train.run.folder import Folder, replacing
+from ..train.run.prepare import prepare
+from ..train.run.settings import Settings
 from .device import start
 
 if TYPE_CHECKING:
-    from ..train.predictor import Predictor
+    from ..train.run.predictor import Predictor
 
 
 def given_settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def given_settings(options: argparse.Namespace) -> dict[str, Any]:
 def train(options: argparse.Namespace) -> int:
     prepared = prepare(options.labels, Folder(options.out), options.resume, given_settings(options))
     start(options.device)
-    from ..train.training import Training
+    from ..train.run.trainer import Training
 
     Training(prepared).run()
     return 0
@@ -51,7 +51,7 @@ def _require_new(path: Path, overwrite: bool) -> None:
 
 def _predictor(options: argparse.Namespace, masked: bool) -> Predictor:
     start(options.device)
-    from ..train.predictor import Predictor
+    from ..train.run.predictor import Predictor
 
     resources = {name: getattr(options, name) for name in ("memory", "tile", "scratch")}
     predictor = Predictor(options.folder, options.checkpoint, **resources)

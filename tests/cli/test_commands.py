@@ -6,8 +6,8 @@ import sys
 import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
 import pytest
 
+from jt_stream.cli.demo.stripes import striped_image
 from jt_stream.cli.main import main
-from jt_stream.train.stripes import striped_image
 
 
 def command(*arguments, **settings):

@@ -11,7 +11,7 @@ import PIL.Image
 import pytest
 
 from jt_stream.cli.main import main
-from jt_stream.train.folder import Folder
+from jt_stream.train.run.folder import Folder
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpicc"), reason="Open MPI is not installed")
 ROOT = Path(__file__).parents[2]
@@ -94,7 +94,7 @@ def test_a_rank_that_fails_leaves_the_last_checkpoint(table):
     script.write_text(
         "import sys\n"
         "from jt_stream.cli.main import main\n"
-        "from jt_stream.train.training import Training, jt\n"
+        "from jt_stream.train.run.trainer import Training, jt\n"
         "stock = Training._differentiate\n"
         "def failing(self, batch):\n"
         "    if jt.rank and self.progress.step: open('a slide that has gone')\n"

@@ -10,11 +10,11 @@ import jittor as jt
 from jittor import nn
 from numpy.typing import NDArray
 
-from ..models.catalogue import backbone
-from ..ops.function import from_numpy
-from ..ops.pooling import AttentionPool, shared_max, softmax_pool
-from ..stream.module import Stream
-from ..stream.resources import fitted
+from ...models.catalogue import backbone
+from ...ops.function import from_numpy
+from ...ops.pooling import AttentionPool, shared_max, softmax_pool
+from ...stream.module import Stream
+from ...stream.resources import fitted
 
 
 class Head(jt.Module):

@@ -40,7 +40,7 @@ MAX_CLASSES, MOST_LISTED = 1000, 200
 
 class Slide(NamedTuple):
     row: int
-    #: As the table has it.
+    #: The file's name as the table has it.
     name: str
     path: Path
     #: 1 or 0 for each class, or the number to predict.
@@ -146,7 +146,7 @@ def _find(table: Path, name: str, row: int, problems: Problems) -> Path | None:
 
 
 def _key(text: str) -> str:
-    """What is the same in Tumour and "tumour.", in letters of either width, or in 1 and 1.0."""
+    """A label's normal form: equal for Tumour and "tumour.", either letter width, 1 and 1.0."""
     words = unicodedata.normalize("NFKC", text).casefold().rstrip(".\0").split()
     return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", " ".join(words))
 

@@ -17,7 +17,7 @@ BINS = 4
 
 
 def report_divided_patients(labels: Labels, problems: Problems, folded: bool) -> None:
-    """When folds are made, only the side of the test slides is given."""
+    """Reports patients with slides on two sides. With folds, only the test side counts."""
     first: dict[str, Slide] = {}
     for slide in labels.slides:
         if slide.patient and slide.split:
@@ -32,7 +32,7 @@ def report_divided_patients(labels: Labels, problems: Problems, folded: bool) ->
 
 
 def assign(labels: Labels, fold: tuple[int, int] | None) -> list[str]:
-    """ "train", "validation" or "test" for each slide. `fold` is (K, N), with K from 1."""
+    """Each slide's side: "train", "validation" or "test". `fold` is (K, N), with K from 1."""
     sides = [slide.split or "train" for slide in labels.slides]
     if fold or "validation" not in sides:
         free = [index for index, side in enumerate(sides) if side != "test"]

@@ -1,49 +1,32 @@
-"""Checks all that can be checked before a run starts or resumes, and hands over to the loop."""
+"""Checks the table, the slides and the folder before a run starts or resumes. No Jittor."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..runtime import launcher
+from ...runtime import launcher
+from ..data.labels import Labels, Problems, parse_labels
+from ..data.preprocessing import intake_for, survey
+from ..data.splits import assign, report_divided_patients
+from ..tasks.objective import Objective
 from .folder import BEST, LAST, RUN, Description, Folder
-from .intake import intake_for, survey
-from .labels import Labels, Problems, parse_labels
-from .objective import Objective
 from .settings import CHANGEABLE, Settings
-from .splits import assign, report_divided_patients
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
+    """A checked run, ready to train."""
+
     folder: Folder
     description: Description
     slides: dict[str, list[Any]]
-    #: Of each slide that is used, by row.
+    #: The header of each slide that is used, by row.
     headers: dict[int, Any]
-
-
-def fit(
-    labels: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    resume: bool = False,
-    **settings: Any,
-) -> list[dict[str, float]]:
-    """Train on the slides of a table, in the folder `out`. Returns each epoch's measures.
-
-    The settings are the flags of `jt-stream train`. With `resume`, a run in that folder goes on
-    with its own settings, and an empty folder starts one.
-    """
-    prepared = prepare(Path(labels), Folder(out), resume, settings)
-    from .training import Training  # starts Jittor
-
-    return Training(prepared).run()
 
 
 def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) -> Prepared:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from jt_stream.train.objective import Objective
+from jt_stream.train.tasks.objective import Objective
 
 WEIGHTS = torch.tensor([0.5, 2.0, 3.0], dtype=torch.float64)
 LOSSES = {

@@ -17,8 +17,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from .intake import Intake
-from .objective import Objective
+from ..data.preprocessing import Intake
+from ..tasks.objective import Objective
 from .settings import Settings
 
 VERSION = 1
@@ -37,7 +37,7 @@ class Description:
     objective: Objective
     #: Each slide's name, target, side and mask, as the run started with them.
     slides: list[list[Any]]
-    #: In use, whether given or chosen: another would round differently.
+    #: The tile in use, whether given or chosen: another would round differently.
     tile: int | None = None
 
 

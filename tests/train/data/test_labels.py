@@ -7,10 +7,10 @@ import io
 import pytest
 
 import jt_stream as js
-from jt_stream.train.folder import Folder
-from jt_stream.train.splits import assign
-from jt_stream.train.start import prepare
-from jt_stream.train.table import csv_line
+from jt_stream.train.data.splits import assign
+from jt_stream.train.data.table import csv_line
+from jt_stream.train.run.folder import Folder
+from jt_stream.train.run.prepare import prepare
 
 CLEAN = "file,label,patient\na.png,tumour,p1\nbé 2.png,normal,p2\nsub/c.png,tumour,p1\n"
 

@@ -1,4 +1,4 @@
-"""`jt-stream demo`."""
+"""Trains the demo's network, and compares a streamed step with a whole-image one."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ import numpy as np
 from jittor import nn
 from numpy.typing import NDArray
 
-from ..images.base import Image, full_scale
-from ..stream.module import Stream
-from ..stream.plan import format_bytes
-from ..train.kit.loop import Loop
-from ..train.kit.steps import Backward, Forward, Log, Optimise
-from ..train.small_network import STRIDE, WIDTHS, MaxHead, small_backbone
-from ..train.stripes import striped_image
+from ...images.base import Image, full_scale
+from ...stream.module import Stream
+from ...stream.plan import format_bytes
+from ...train.kit.loop import Loop
+from ...train.kit.steps import Backward, Forward, Log, Optimise
+from .network import STRIDE, WIDTHS, MaxHead, small_backbone
+from .stripes import striped_image
 
 MEAN, STD = 0.5, 0.25
 HELD_OUT = 20

@@ -1,4 +1,4 @@
-"""What a run is trained with. No Jittor."""
+"""The settings of a run. No Jittor."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ..images.augment import DEFAULT, check_kinds
+from ...images.augment import DEFAULT, check_kinds
 
 HEADS = ("mean", "max", "attention")
-#: These may differ when a run is resumed.
+#: Settings that may differ when a run is resumed.
 CHANGEABLE = ("epochs", "memory", "tile", "scratch", "checkpoint_every")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each is a flag of `jt-stream train` too, and is described in docs/training.md."""
+    """Each setting is a flag of `jt-stream train` too, and is described in docs/training.md."""
 
     model: str = "resnet18"
     weights: str = "imagenet"

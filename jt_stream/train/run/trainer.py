@@ -16,17 +16,17 @@ import jittor as jt
 import numpy as np
 import sklearn.metrics  # noqa: F401  (now, so that a budget of memory counts it)
 
-from ..images.augment import augment
-from ..ops import ranks
-from ..ops.function import from_numpy, trainable
-from ..stream.module import Stream
-from .classifier import Classifier, settle
+from ...images.augment import augment
+from ...ops import ranks
+from ...ops.function import from_numpy, trainable
+from ...stream.module import Stream
+from ..data.labels import Slide
+from ..kit.loop import Batch, Loop
+from ..kit.steps import Optimise
+from ..tasks.classifier import Classifier, settle
 from .folder import BEST, LAST, Arrays
-from .kit.loop import Batch, Loop
-from .kit.steps import Optimise
-from .labels import Slide
+from .prepare import Prepared
 from .report import Reporter
-from .start import Prepared
 
 MOMENTS = ("m", "values")  # as Jittor's AdamW names them
 
@@ -94,7 +94,7 @@ class Training:
         self.saved_at = time.monotonic()
 
     def _choose_tile(self) -> int:
-        """One for all slides, which suits the largest. Refuses a run that cannot fit."""
+        """One tile for all slides, which suits the largest. Refuses a run that cannot fit."""
         settings, headers = self.settings, self.prepared.headers.values()
         common = {name: getattr(settings, name) for name in ("dtype", "scratch", "memory")}
         common |= {"mean": self.intake.mean, "std": self.intake.std}

@@ -9,25 +9,25 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .labels import NUMBER, Labels
+from ..data.labels import NUMBER, Labels
 
 Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A regression is learned as `(value - centre) / spread`."""
+    """A task with its loss and measures. A regression learns `(value - centre) / spread`."""
 
     task: str
     classes: Sequence[str]
-    #: Of each class's slides, or for multi-label, of each label's positives.
+    #: The loss weight of each class's slides, or for multi-label, of each label's positives.
     weights: Sequence[float]
     centre: float = 0.0
     spread: float = 1.0
 
     @classmethod
     def of(cls, labels: Labels, targets: Array, balanced: bool) -> Objective:
-        """From the training slides' targets."""
+        """The objective that suits the training slides' targets."""
         if labels.task == "regression":
             return cls(labels.task, [], [], float(targets.mean()), float(targets.std()) or 1.0)
         counts = targets.sum(0)
@@ -61,7 +61,7 @@ class Objective:
         return self.classes[int(values.argmax())]
 
     def loss(self, scores: Array, target: Array) -> tuple[float, Array]:
-        """Of one slide, and its gradient by the scores."""
+        """The loss of one slide, and its gradient by the scores."""
         weights = np.array(self.weights)
         if self.task == "regression":
             error = scores - (target - self.centre) / self.spread
@@ -75,7 +75,7 @@ class Objective:
         return float(weight * surprise), weight * (self.values(scores) - target)
 
     def measures(self, scores: Array, targets: Array) -> dict[str, float]:
-        """Over several slides. One that these slides leave undefined is NaN."""
+        """The measures over several slides. One that these slides leave undefined is NaN."""
         from sklearn import metrics  # slow to import, and only training needs it
 
         values = self.values(scores)

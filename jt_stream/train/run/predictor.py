@@ -13,15 +13,15 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analysis.heatmap import Explanation, ScratchImages
-from ..analysis.saliency import saliency
-from ..images import Image
-from ..stream.geometry import Region, Span
-from ..stream.mask import Mask
-from ..stream.module import Stream
-from .classifier import Classifier
+from ...analysis.heatmap import Explanation, ScratchImages
+from ...analysis.saliency import saliency
+from ...images import Image
+from ...stream.geometry import Region, Span
+from ...stream.mask import Mask
+from ...stream.module import Stream
+from ..data.preprocessing import open_mask
+from ..tasks.classifier import Classifier
 from .folder import BEST, LAST, Folder
-from .intake import open_mask
 
 Pathlike = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ Pathlike = str | os.PathLike[str]
 class Prediction:
     #: A class, classes joined by ";", or a number.
     label: str | float
-    #: By class. Empty for regression.
+    #: The probability of each class. Empty for regression.
     probabilities: dict[str, float]
     embedding: NDArray[np.float32]
 

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tqdm.auto import tqdm
 
-from ..runtime import launcher
-from .labels import Slide
-from .start import Prepared
-from .table import csv_line
+from ...runtime import launcher
+from ..data.labels import Slide
+from ..data.table import csv_line
+from .prepare import Prepared
 
 #: A training step costs about this many forward passes.
 STEP_COST = 4

@@ -19,7 +19,7 @@ import tifffile
 
 import jt_stream as js
 from jt_stream.cli.main import main
-from jt_stream.train.folder import Folder
+from jt_stream.train.run.folder import Folder
 
 FLAGS = ("--epochs", 3, "--batch", 2, "--mpp", 1, "--tile", 96, "--head-lr", 0.01)
 FLAGS += ("--head", "max", "--augment", "flips,turns,colour,stain", "--checkpoint-every", 0)

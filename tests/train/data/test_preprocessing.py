@@ -8,7 +8,7 @@ import pytest
 import tifffile
 
 from jt_stream.images.array import ArrayImage
-from jt_stream.train.intake import Intake, open_mask
+from jt_stream.train.data.preprocessing import Intake, open_mask
 
 INSIDE = np.arange(24).reshape(4, 6) % 5 == 0
 SLIDE = ArrayImage(Path("a"), np.broadcast_to(np.uint8(0), (3, 128, 192)).view)

@@ -22,10 +22,10 @@ HEADER_ROWS = 30
 
 
 class Row(NamedTuple):
-    #: As a spreadsheet counts it.
+    #: The row's number as a spreadsheet counts it.
     number: int
     cells: dict[str, str]
-    #: What stands beyond the header's last column.
+    #: The cells beyond the header's last column.
     surplus: list[str]
 
 

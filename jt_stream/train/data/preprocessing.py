@@ -9,31 +9,45 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..images import Image, open_image, open_levels
-from ..images.array import ArrayImage
-from ..images.augment import check_kinds
-from ..images.base import STREAMED_DTYPES, full_scale
-from ..images.masks import NothingKept, find_tissue, read_mask, require_fit
-from ..images.resample import at_resolution
+from ...images import Image, open_image, open_levels
+from ...images.array import ArrayImage
+from ...images.augment import check_kinds
+from ...images.base import STREAMED_DTYPES, full_scale
+from ...images.masks import NothingKept, find_tissue, read_mask, require_fit
+from ...images.resample import at_resolution
 from .labels import Problems, Slide
-from .settings import Settings
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 #: Resolutions this close count as one.
 ALIKE = 0.05
 #: Images that are not 8-bit RGB are normalised by the central pixels of this many slides.
 SAMPLED, SAMPLE_SIDE = 32, 1024
-#: Of every backbone.
+#: The output stride of every backbone.
 STRIDE = 32
+
+
+class Reading(Protocol):
+    """The settings of a run that decide how its slides are read."""
+
+    @property
+    def mpp(self) -> float | None: ...
+    @property
+    def level(self) -> int | None: ...
+    @property
+    def mask(self) -> str | None: ...
+    @property
+    def augment(self) -> tuple[str, ...]: ...
 
 
 @dataclass(frozen=True)
 class Intake:
+    """The channels, dtype, normalisation and resolution of a run's images."""
+
     channels: int
     dtype: str
     mean: Sequence[float]
@@ -88,7 +102,7 @@ def open_mask(source: str | Path | None, image: Image) -> Image | None:
 
 
 class PackedMask(NamedTuple):
-    """Found once for a run, in a few kilobytes."""
+    """A slide's mask, found once for a run and kept in a few kilobytes."""
 
     shape: tuple[int, ...]
     bits: bytes
@@ -105,7 +119,7 @@ class Header(NamedTuple):
     dtype: str
     mpp: float | None
     cache_bytes: int
-    #: The share of it that its mask keeps. At 0 it is all background, and is left out.
+    #: The share of the slide that its mask keeps. A slide at 0 is left out.
     kept: float
     mask: PackedMask | None
 
@@ -114,7 +128,7 @@ class Header(NamedTuple):
         return math.ceil(self.shape[1] * self.shape[2] * self.kept)
 
 
-def survey(slides: Sequence[Slide], settings: Settings, problems: Problems) -> dict[int, Header]:
+def survey(slides: Sequence[Slide], settings: Reading, problems: Problems) -> dict[int, Header]:
     """Opens every slide and mask. The headers are by row."""
     headers = {}
     for slide in tqdm(slides, "opening slides", leave=False, delay=2, disable=None):
@@ -146,7 +160,7 @@ def _kept(source: str | Path | None, image: Image) -> tuple[float, PackedMask | 
     return float(pixels.mean()), PackedMask(mask.shape, zlib.compress(np.packbits(pixels).data))
 
 
-def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: Settings) -> Intake:
+def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: Reading) -> Intake:
     channels, dtype = headers[0].shape[0], headers[0].dtype
     stated, seen = [header.mpp for header in headers if header.mpp], None
     if stated and settings.mpp is None:
@@ -163,7 +177,7 @@ def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: S
     return Intake(channels, dtype, list(mean), list(std), settings.mpp, settings.level, seen)
 
 
-def _statistics(slides: Sequence[Slide], settings: Settings) -> tuple[list[float], list[float]]:
+def _statistics(slides: Sequence[Slide], settings: Reading) -> tuple[list[float], list[float]]:
     means, variances = [], []
     for slide in slides[:: -(-len(slides) // SAMPLED)]:
         image = open_image(slide.path, settings.level, settings.mpp)

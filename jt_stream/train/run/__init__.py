@@ -1,0 +1,1 @@
+"""A training run: its settings, folder and checkpoints, trainer, reports and predictor."""
