@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow test-cuda lint bench wheelhouse test-gpu bench-gpu
 
-demo: .venv/ready
+demo: .venv/installed
 	$(BIN)/jt-stream demo
 
 test: .venv/ready
@@ -27,8 +27,13 @@ bench: .venv/ready
 		$(BIN)/python benchmarks/$$name.py --write || exit; \
 	done
 
-.venv/ready: pyproject.toml
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Adds the tools for tests and lint, and PyTorch as a reference.
+.venv/ready: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
@@ -39,8 +44,8 @@ bench: .venv/ready
 # For a GPU machine with no network. Its own Python brings NVIDIA's wheels and PyTorch; what we
 # carry there goes into a folder in front of them. See docs/gpu.md.
 GPU_PYTHON_VERSION ?= 3.12
-CARRIED := astunparse hypothesis imagecodecs jittor 'numpy<2' openslide-bin openslide-python pillow \
-	psutil pytest pytest-xdist setuptools tifffile tqdm
+CARRIED := astunparse cachetools hypothesis imagecodecs jittor 'numpy<2' openslide-bin \
+	openslide-python pillow psutil pytest pytest-xdist setuptools tifffile tqdm
 ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) use_mpi=0 \
 	timeout --signal=INT --kill-after=10 500 $(PYTHON)
 KERNEL_TESTS := -m pytest tests/cuda/test_kernels.py
