@@ -45,21 +45,16 @@ def small_step(path, head, mask):
     import jittor as jt
 
     from jt_stream.cli.demo.network import WIDTHS, small_backbone
-    from jt_stream.stream.exec.backward import BackwardPass
+    from jt_stream.stream.counters import counting
 
     jt.set_global_seed(0)
     pool = jt.nn.AdaptiveMaxPool2d(1) if head == "max" else jt.nn.AdaptiveAvgPool2d(1)
     model = jt.nn.Sequential(small_backbone(3), pool, jt.nn.Flatten(), jt.nn.Linear(WIDTHS[-1], 2))
-    image, stock, visited = js.open_image(path), BackwardPass._differentiate, set()
-
-    def counted(self, tile, *rest):
-        visited.add(tile)
-        return stock(self, tile, *rest)
-
-    with mock.patch.object(BackwardPass, "_differentiate", counted):
+    image = js.open_image(path)
+    with counting() as done:
         run = timed_step(model, image, tile=TILE, memory=BUDGET, mask=mask)[0]
     return run | {
-        "recomputed": len(visited),
+        "recomputed": done["backward tiles"],
         "kept": float(js.find_tissue(image).mean()) if mask else 1,
     }
 

@@ -20,6 +20,8 @@ TABLES = {
     "live_norms": {LIVE: (4096,)},
     "convnext": {"ConvNeXt-T": (1536, 4096)},
 }
+#: For each network, the tile that is compared with the usual one, on an image of this side.
+SMALL_TILES, SMALL_TILE_SIDE = {"MobileNetV2": 128, "ResNet-18": 256}, 1536
 TITLES = (
     "network",
     "image",
@@ -34,8 +36,9 @@ TITLES = (
 )
 
 
-def train(network, size, streamed, steps, gradient_file):
+def train(network, size, streamed, steps, gradient_file, tile=TILE):
     import jt_stream as js
+    from jt_stream.stream.counters import counting
 
     # isort: split
     import jittor as jt
@@ -65,7 +68,7 @@ def train(network, size, streamed, steps, gradient_file):
     parameters = backbone.parameters() + head.parameters()
     optimizer = jt.optim.SGD(parameters, 1e-4, momentum=0.9)
     initial = [parameter.numpy() for parameter in parameters]
-    stream = js.Stream(backbone, TILE, mean=0.5, std=0.25)
+    stream = js.Stream(backbone, tile, mean=0.5, std=0.25)
 
     def step(pixels):
         if streamed:
@@ -96,7 +99,8 @@ def train(network, size, streamed, steps, gradient_file):
     written = psutil.Process().io_counters().write_chars
     for index in range(steps):
         start = time.perf_counter()
-        step(pixels)
+        with counting() as done:
+            step(pixels)
         times.append(time.perf_counter() - start)
         resident.append(psutil.Process().memory_info().rss)
         if index == 0 and gradient_file:
@@ -112,6 +116,8 @@ def train(network, size, streamed, steps, gradient_file):
         "written": (psutil.Process().io_counters().write_chars - written) / steps,
         "pixels": size**2,
         "resident": resident,
+        "first": times[0],
+        "last step": dict(done),
         "new kernels": len(compiled() - known),
     }
 
@@ -210,12 +216,40 @@ def measure(name, write):
         report.publish(name, "\n\n".join(filter(None, parts)))
 
 
+def measure_tiles(write):
+    """Dispatch is all the time of the loops over tiles that is not spent inside a kernel."""
+    titles = "network", "tile", "step, s", "first step, s", f"vs tile {TILE}", "peak, GB"
+    titles += "kernel calls", "dispatch per call, µs"
+    head, rows = f"{report.header()} {SMALL_TILE_SIDE} x {SMALL_TILE_SIDE}, batch 1.", []
+    print(head, report.table(titles, []), sep="\n\n")
+    for network, small in SMALL_TILES.items():
+        runs = {
+            tile: in_a_process(train, network, SMALL_TILE_SIDE, True, 7, None, tile)
+            for tile in (TILE, small)
+        }
+        for tile, run in runs.items():
+            done = run["last step"]
+            dispatch = (done["tile seconds"] - done["kernel seconds"]) / done["kernel calls"]
+            cells = [network, tile, f"{run['seconds']:.2f}", f"{run['first']:.2f}"]
+            cells += (
+                f"**{run['seconds'] / runs[TILE]['seconds']:.2f}x**",
+                f"{run['peak'] / 1e9:.2f}",
+            )
+            rows.append([*cells, f"{done['kernel calls']:,}", f"{dispatch * 1e6:.1f}"])
+            print(report.line(rows[-1]), flush=True)
+    if write:
+        report.publish("tiles", f"{head}\n\n{report.table(titles, rows)}")
+
+
 def main():
     parser = report.parser(__doc__)
-    parser.add_argument("--only", choices=TABLES)
+    parser.add_argument("--only", choices=[*TABLES, "tiles"])
     options = parser.parse_args()
-    for name in [options.only] if options.only else TABLES:
-        measure(name, options.write)
+    for name in [options.only] if options.only else [*TABLES, "tiles"]:
+        if name == "tiles":
+            measure_tiles(options.write)
+        else:
+            measure(name, options.write)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from jt_stream.stream.trace.proxy import leaves
+from jt_stream.intercept.nests import leaves
 from tests.compare import to_array
 from tests.whole import upstreams
 

@@ -1,6 +1,7 @@
 """Imports run one way, and the public surface is the one that we mean to keep."""
 
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -9,27 +10,23 @@ import pytest
 import jt_stream as js
 
 ROOT = Path(js.__file__).parent
+#: What each folder may import, besides itself. "jittor" is the library.
 MAY_IMPORT = {
-    "runtime": set(),
-    "images": set(),
-    "kernels": {"jittor", "runtime"},
-    "ops": {"jittor", "kernels"},
-    "intercept": {"jittor"},
-    "stream": {"jittor", "images", "intercept", "kernels", "ops"},
-    "models": {"jittor", "ops"},
-    "analysis": {"jittor", "images", "intercept", "kernels", "ops", "stream"},
-    "train": {
-        "jittor",
-        "analysis",
-        "images",
-        "intercept",
-        "kernels",
-        "models",
-        "ops",
-        "runtime",
-        "stream",
-    },
-    "cli": {"jittor", "analysis", "images", "models", "ops", "runtime", "stream", "train"},
+    "runtime": "",
+    "images": "",
+    "intercept": "jittor",
+    "kernels": "jittor runtime",
+    "ops": "jittor kernels",
+    "models": "jittor ops",
+    "stream": "jittor images intercept kernels ops",
+    "analysis": "jittor images intercept kernels ops stream",
+    "train": "jittor analysis images intercept kernels models ops runtime stream",
+    "cli": "jittor analysis images models ops runtime stream train",
+}
+#: The same for subfolders, among their siblings. Files beside them may import them all.
+WITHIN = {
+    "stream": {"ir": "", "plan": "ir", "trace": "ir", "storage": "plan", "exec": "ir plan storage"},
+    "train": {"kit": "", "data": "", "tasks": "data kit", "run": "data kit tasks"},
 }
 
 
@@ -43,11 +40,55 @@ def imported(path):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
+def imports_of(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        yield from ((path, name.removeprefix("jt_stream.").split(".")) for name in imported(path))
+
+
 @pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("*/__init__.py")))
 def test_imports_run_downwards(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        used = {name.removeprefix("jt_stream.").partition(".")[0] for name in imported(path)}
-        assert used & {*MAY_IMPORT, "jittor"} <= MAY_IMPORT[folder] | {folder}, path
+    for path, (first, *_) in imports_of(folder):
+        assert first not in (*MAY_IMPORT, "jittor") or first in (
+            folder,
+            *MAY_IMPORT[folder].split(),
+        ), path
+
+
+@pytest.mark.parametrize("parent", WITHIN)
+def test_imports_run_downwards_among_subfolders(parent):
+    allowed = WITHIN[parent]
+    assert {path.parent.name for path in (ROOT / parent).glob("*/__init__.py")} == allowed.keys()
+    for folder in allowed:
+        for path, (first, second, *_) in (
+            (p, [*n, ""]) for p, n in imports_of(f"{parent}/{folder}")
+        ):
+            assert first != parent or second in (
+                folder,
+                *allowed[folder].split(),
+                "errors",
+                "counters",
+            ), path
+
+
+@pytest.mark.parametrize("folder", ["stream/ir", "stream/plan"])
+def test_graphs_and_plans_never_import_jittor(folder):
+    for path, (first, *_) in imports_of(folder):
+        assert first == "stream" or first not in (*MAY_IMPORT, "jittor"), path
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def name(path):
+        return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        )
+
+    files = {name(path): path for path in ROOT.rglob("*.py") if path.parent != ROOT}
+    needs = {
+        own: {n if n in files else n.rpartition(".")[0] for n in imported(path)}
+        & files.keys() - {own}
+        for own, path in files.items()
+    }
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_public_names():

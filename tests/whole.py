@@ -8,7 +8,7 @@ import numpy as np
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream.trace.proxy import leaves
+from jt_stream.intercept.nests import leaves
 from tests import reference
 from tests.compare import TOLERANCE, assert_close, gradients, to_array, to_var
 
@@ -90,9 +90,24 @@ def _pad(x, padding, mode="constant"):
     return InNumpy(function)(x)
 
 
+def _resize(x, size, mode):
+    """As a matrix for each axis. Bilinear resizing holds the value at the border."""
+
+    def matrix(old, new):
+        centres = (np.arange(new) + 0.5) * old / new - 0.5
+        distances = np.abs(centres.clip(0, old - 1)[:, None] - np.arange(old))
+        return np.maximum(1 - distances, 0) if mode == "bilinear" else 1.0 * (distances < 0.5)
+
+    def function(x):
+        down, across = map(matrix, x.shape[2:], size)
+        return down @ x @ across.T, lambda dy: [down.T @ dy @ across]
+
+    return InNumpy(function)(x)
+
+
 @contextlib.contextmanager
 def numpy_layers():
-    """Run convolutions, pools and padding in float64 NumPy, and the rest in Jittor, unfused.
+    """Run windows, padding and resizing in float64 NumPy, and the rest in Jittor, unfused.
 
     Jittor would compile for seconds for each new window and each new chain of ops.
     """
@@ -101,6 +116,7 @@ def numpy_layers():
         mock.patch.object(nn.ConvTranspose, "execute", _transposed),
         mock.patch.object(nn.Pool, "execute", _pool),
         mock.patch.object(nn, "pad", _pad),
+        mock.patch.object(nn, "resize", _resize),
         jt.flag_scope(no_fuse=1),
     ):
         yield

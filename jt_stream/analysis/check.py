@@ -11,11 +11,11 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ..intercept.nests import leaves
 from ..ops.arguments import Size, integers
 from ..ops.function import derived, from_numpy, substituted, trainable
 from ..stream.module import Stream
-from ..stream.plan.report import format_bytes
-from ..stream.trace.proxy import leaves
+from ..stream.plan.memory.units import format_bytes
 from ..stream.trace.rules.pixels import chance_layers
 
 #: In float64 the floor is Jittor's, which keeps some constants in float32, such as a mean's factor.

@@ -20,7 +20,7 @@ from ..images.base import Image, rectangles
 from ..images.pyramid import SIDE, write_pyramid
 from ..images.resample import Resampled, thumbnail
 from ..images.views import Mapped
-from ..stream.storage.scratch import require_room
+from ..stream.plan.memory.policy import require_room
 
 THUMBNAIL_SIDE, PIECE = 768, 1024
 #: The share of a heat map that is drawn in the strongest colour.

@@ -9,9 +9,9 @@ import jittor as jt
 import numpy as np
 
 from ..images import Image
+from ..intercept.nests import leaves, substitute
 from ..ops.function import Grads, from_numpy, trainable
 from ..ops.optimiser import accumulate
-from ..stream.trace.proxy import leaves, substitute
 from .samples.forward import Forward
 from .samples.ledger import Ledger, Norms, Sums
 from .samples.losses import Loss, loss_gradients

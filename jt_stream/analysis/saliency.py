@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..ops.function import substituted
-from ..stream.module import Stream
+from ..stream.module import Stream, engine_of
 
 
 def saliency(
@@ -42,12 +42,12 @@ def saliency(
     else:
         for top in range(0, shape[2], 64):  # in bands, for a memory map that gives pages back
             out[:, :, top : top + 64] = 0
-    if stream._dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
-        stream = copy.copy(stream)
-        stream._dtype = "bfloat16"
+    engine = engine_of(stream)
+    if engine.dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
+        engine = dataclasses.replace(engine, dtype="bfloat16")
     parameters = stream.parameters()
     with jt.enable_grad(), substituted(parameters, [p.clone().stop_grad() for p in parameters]):
-        result, handle = stream._call(image, target, loss, gradient=out, mask=mask)
+        result, handle = engine.call(image, target, loss, gradient=out, mask=mask)
         jt.grad((score or _largest)(result).sum(), [handle], False)
     return out
 

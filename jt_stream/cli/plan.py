@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import jittor as jt
-import numpy as np
 import psutil
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
 from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
 from ..images import Image
+from ..images.base import cache_bytes
 from ..ops.function import trainable
-from ..stream.module import Stream
+from ..stream.exec.device import current_device
+from ..stream.module import Stream, engine_of, keep_tile
 from ..stream.plan.memory.policy import step_bytes
-from ..stream.plan.report import Plan, format_bytes
+from ..stream.plan.memory.units import format_bytes
+from ..stream.plan.schedule import Schedule
 from ..train.run.settings import Settings
 from ..train.tasks.classifier import Classifier
 
@@ -32,10 +34,10 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     jt.sync(model.parameters())
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
     stream, process = Stream(model, **resources), psutil.Process().memory_info().rss
-    plan = stream._plan_for((1, *image.shape), image._cache_bytes)
+    plan = engine_of(stream).schedule((1, *image.shape), cache_bytes(image))
     resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
     print(f"{'resolution':<17}{resolution}\n{plan}")
-    total = process + step_bytes(plan) + image._cache_bytes
+    total = process + step_bytes(plan, current_device()) + cache_bytes(image)
     print(f"{'whole process':<17}at most {format_bytes(total)}, with an optimiser", flush=True)
     _draw(image, plan, out)
     forward, step = (tqdm.format_interval(math.ceil(s)) for s in _estimate(image, stream, plan))
@@ -43,11 +45,11 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     print(f"Wrote {out}")
 
 
-def _estimate(image: Image, stream: Stream, plan: Plan) -> tuple[float, float]:
+def _estimate(image: Image, stream: Stream, plan: Schedule) -> tuple[float, float]:
     """Seconds for the forward pass and for both, in proportion to a trial on this machine."""
     _, height, width = image.shape
     times = []
-    stream._tile = plan.tile
+    keep_tile(stream, plan)
     learned = list(filter(trainable, stream.parameters()))
     for side in (128, TRIAL_SIDE):  # the first only compiles
         rows, columns = min(height, side), min(width, side)
@@ -61,14 +63,17 @@ def _estimate(image: Image, stream: Stream, plan: Plan) -> tuple[float, float]:
     return times[-2] / share, times[-1] / share
 
 
-def _draw(image: Image, plan: Plan, out: Path) -> None:
+def _draw(image: Image, plan: Schedule, out: Path) -> None:
     _, height, width = image.shape
     figure = Figure((8, min(max(8 * height / width, 2), 12)), layout="constrained")
     axes = figure.subplots()
     axes.imshow(displayable(image, THUMBNAIL_SIDE), extent=(0, width, height, 0))
-    down, across = (np.array([cell.stop for cell in axis.cells[0][:-1]]) for axis in plan._grid)
-    style: dict[str, Any] = {"color": "tab:green", "linewidth": min(20 / max(plan.tiles), 1.5)}
+    down, across = (axis.cells[0, :-1, 1] for axis in plan.grid.axes)
+    style: dict[str, Any] = {
+        "color": "tab:green",
+        "linewidth": min(20 / max(plan.grid.counts), 1.5),
+    }
     axes.hlines(down[down < height], 0, width, **style)
     axes.vlines(across[across < width], 0, height, **style)
-    axes.set_title("{}: {} x {} tiles".format(image.path.name, *plan.tiles), parse_math=False)
+    axes.set_title("{}: {} x {} tiles".format(image.path.name, *plan.grid.counts), parse_math=False)
     figure.savefig(out, dpi=110)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import jittor as jt
 
 from . import dense, depthwise, weight_grad, winograd
@@ -26,14 +24,15 @@ class Filters:
     def __init__(self, weight: jt.Var, groups: int, window: Window, whole: bool = False) -> None:
         self._weight, self._groups, self._window, self._whole = weight, groups, window, whole
         self._group_size = weight.shape[1], weight.shape[0] // groups
+        self._made: dict[bool, jt.Var] = {}
 
-    @cached_property
-    def _arranged(self) -> jt.Var:
-        return dense.arrange(self._weight, self._groups, self._window, transposed=False)
-
-    @cached_property
-    def _transposed(self) -> jt.Var:
-        return dense.arrange(self._weight, self._groups, self._window, transposed=True)
+    def arranged(self, transposed: bool) -> jt.Var:
+        """The filters for the dense CPU kernel. They are made once."""
+        if transposed not in self._made:
+            self._made[transposed] = dense.arrange(
+                self._weight, self._groups, self._window, transposed
+            )
+        return self._made[transposed]
 
     def forward(self, x: View, window: Window, epilogue: Epilogue) -> None:
         """`window` is the constructor's, but for its padding."""
@@ -42,7 +41,7 @@ class Filters:
         elif self._whole and winograd.suits(x, epilogue.out, window, self._groups):
             winograd.convolve(x, self._weight, window, False, epilogue)
         else:
-            filters = self._weight if on_gpu() else self._arranged
+            filters = self._weight if on_gpu() else self.arranged(False)
             dense.convolve(x, filters, self._groups, window, False, epilogue)
 
     def input_grad(self, dy: View, window: Window, epilogue: Epilogue) -> None:
@@ -51,7 +50,7 @@ class Filters:
         elif self._whole and winograd.suits(epilogue.out, dy, window, self._groups):
             winograd.convolve(dy, self._weight, window, True, epilogue)
         else:
-            filters = self._weight if on_gpu() else self._transposed
+            filters = self._weight if on_gpu() else self.arranged(True)
             dense.convolve(dy, filters, self._groups, window, True, epilogue)
 
 

@@ -62,11 +62,6 @@ def copy(x: View, epilogue: Epilogue, at: Pair = (0, 0), fill: float = 0.0) -> N
     launch((cuda if on_gpu() else cpu).COPY, "copy", x.dtype, x, *at, float(fill), epilogue)
 
 
-def unpack(flat: jt.Var, offset: int, epilogue: Epilogue) -> None:
-    """On a GPU, `copy` for a map of the epilogue's shape that lies at an offset of a flat Var."""
-    launch(cuda.UNPACK, "unpack", epilogue.out.dtype, flat, offset, epilogue)
-
-
 def normalise(pixels: View, affine: jt.Var, out: View) -> None:
     """`out = pixels * affine[channel, 0] + affine[channel, 1]`, computed in float64."""
     launch_anywhere(NORMALISE, "normalise", out.dtype, pixels, affine, Epilogue(out))

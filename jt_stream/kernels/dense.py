@@ -17,13 +17,16 @@ from .operands import Epilogue, View, Window
 ROW_MULTIPLE = 8
 
 
+def arranged_shape(weight: jt.Var, groups: int, transposed: bool) -> tuple[int, ...]:
+    outs, ins, height, width = weight.shape
+    rows, depth = (ins, outs // groups) if transposed else (outs // groups, ins)
+    return groups, rows + -rows % ROW_MULTIPLE, depth, height * width
+
+
 def arrange(weight: jt.Var, groups: int, window: Window, transposed: bool) -> jt.Var:
     """The filters as the forward pass reads them, or if `transposed`, the way back."""
-    outs, ins, height, width = weight.shape
-    outs //= groups
-    rows, depth = (ins, outs) if transposed else (outs, ins)
-    rows += -rows % ROW_MULTIPLE
-    arranged = jt.empty([groups, rows, depth, height * width], weight.dtype)
+    outs, ins = weight.shape[0] // groups, weight.shape[1]
+    arranged = jt.empty(arranged_shape(weight, groups, transposed), weight.dtype)
     arguments = (weight, groups, outs, ins, window, transposed, Written(arranged))
     launch(cpu.ARRANGE, "arrange", str(weight.dtype), *arguments)
     return arranged

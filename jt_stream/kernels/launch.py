@@ -3,21 +3,26 @@
 Jittor defines `code` as a macro, so kernel text cannot use that name.
 
 A kernel is a C++ function, which on a GPU launches CUDA. Its Python arguments become C++ arguments
-by type, and all numbers travel as run-time data, so no new shape starts the compiler.
+by type, and all numbers travel as run-time data, so no new shape starts the compiler. A
+launch runs the kernel as a Jittor op, or inside `recording`, adds the call to a program.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import jittor as jt
+import numpy as np
 
 from .cpu import common as cpu
 from .cpu import vectors as cpu_vectors
 from .cuda import common as cuda
 from .cuda import vectors as cuda_vectors
-from .operands import BFLOAT16_BITS, Epilogue, View, Window
+from .operands import BFLOAT16_BITS, Buffer, Epilogue, Variable, View, Window
 
 #: How each dtype is stored in C++, and the dtype it is computed in.
 FLOATS = {
@@ -52,15 +57,36 @@ class Written(NamedTuple):
     target: jt.Var | View
 
 
+class Kernel(NamedTuple):
+    """All that one compiled op depends on. Each operand is given as its dtype and rank."""
+
+    source: str
+    dtype: str
+    expression: str
+    on_gpu: bool
+    reads: tuple[tuple[str, int], ...]
+    writes: tuple[tuple[str, int], ...]
+    numbers: int
+
+    @property
+    def text(self) -> str:
+        return translation_unit(self.source, self.dtype, self.expression, self.on_gpu)
+
+
 class Call:
     """A kernel call taken apart into buffers, numbers and the C++ expression that uses them."""
 
-    def __init__(self, function: str, dtype: str, arguments: tuple[Any, ...]) -> None:
-        self.dtype, self.on_gpu = dtype, on_gpu()
+    def __init__(self, source: str, function: str, dtype: str, arguments: Sequence[Any]) -> None:
+        self.function, self._dtype = function, dtype
         self.reads: list[jt.Var] = []
         self.writes: list[jt.Var] = []
-        self.numbers: list[float] = []
-        self.expression = f"{function}({', '.join(map(self._argument, arguments))})"
+        self.numbers: list[Any] = []
+        expression = f"{function}({', '.join(map(self._argument, arguments))})"
+        reads, writes = (
+            tuple((str(var.dtype), len(var.shape)) for var in own)
+            for own in (self.reads, self.writes)
+        )
+        self.kernel = Kernel(source, dtype, expression, on_gpu(), reads, writes, len(self.numbers))
 
     def _argument(self, value: Any) -> str:
         if isinstance(value, Epilogue):
@@ -69,14 +95,14 @@ class Call:
             return f"Window{{{self._integers(*(n for pair in value for n in pair))}}}"
         if isinstance(value, Written):
             return self._buffer(value.target, self.writes, "writes")
-        if isinstance(value, (View, jt.Var)):
+        if isinstance(value, (View, Buffer, jt.Var)):
             return self._buffer(value, self.reads, "reads")
         if isinstance(value, float):
             self.numbers.append(value)
             return f"T(numbers[{len(self.numbers) - 1}])"
         return self._integers(value)
 
-    def _integers(self, *values: int) -> str:
+    def _integers(self, *values: int | Variable) -> str:
         self.numbers += values
         return _integer_list(len(self.numbers) - len(values), len(values))
 
@@ -94,7 +120,7 @@ class Call:
         nowhere = View.of(stand_in(str(epilogue.out.var.dtype), 4))
         parts = (
             Written(epilogue.out),
-            stand_in(FLOATS[self.dtype][1], 1) if epilogue.bias is None else epilogue.bias,
+            stand_in(FLOATS[self._dtype][1], 1) if epilogue.bias is None else epilogue.bias,
             epilogue.add or nowhere,
             epilogue.gate or nowhere,
             *map(float, epilogue.bounds),
@@ -108,8 +134,32 @@ def _integer_list(first: int, count: int) -> str:
     return ", ".join(f"I(numbers[{i}])" for i in range(first, first + count))
 
 
-@functools.cache
+class Recorder(Protocol):
+    def record(self, call: Call) -> None: ...
+
+    def scratch(self, shape: tuple[int, ...], dtype: str) -> Buffer: ...
+
+
+_RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    """Inside, launches take Buffers in place of Vars and go to the recorder, as `allocate` does."""
+    token = _RECORDER.set(recorder)
+    try:
+        yield
+    finally:
+        _RECORDER.reset(token)
+
+
 def stand_in(dtype: str, rank: int) -> jt.Var:
+    """Takes the place of an operand that the kernel will not touch."""
+    return Buffer(None, 0, (1,) * rank, dtype) if _RECORDER.get() else _single(dtype, rank)
+
+
+@functools.cache
+def _single(dtype: str, rank: int) -> jt.Var:
     return jt.empty([1] * rank, dtype).stop_grad().sync(False, False)
 
 
@@ -129,15 +179,30 @@ void run(void* const* reads, void* const* writes, const double* numbers) {{ {exp
 
 
 @functools.cache
-def _entry(reads: int, writes: int, numbers: int, gpu: bool) -> str:
-    return f"""
-    void* reads[] = {{{", ".join(f"in{i}_p" for i in range(reads))}}};
-    void* writes[] = {{{", ".join(f"out{i}_p" for i in range(writes))}}};
-    double numbers[{numbers}];
+def _op_source(kernel: Kernel) -> dict[str, str]:
+    """The op runs the kernel, or with the data "entry", writes the kernel's address there."""
+    device = "cuda" if kernel.on_gpu else "cpu"
+    body = f"""
+    void* reads[] = {{{", ".join(f"in{i}_p" for i in range(len(kernel.reads)))}}};
+    void* writes[] = {{{", ".join(f"out{i}_p" for i in range(len(kernel.writes)))}}};
+    double numbers[{kernel.numbers}];
+    if (data.count("entry")) {{
+        *(void**)uintptr_t(data["entry"]) = (void*)jts::run;
+        return;
+    }}
     for (auto& item : data) numbers[atoi(item.first.c_str())] = item.second;
-    {"" if gpu else "jts::prefer_huge_pages(out0_p, out0->size);"}
+    {"" if kernel.on_gpu else "jts::prefer_huge_pages(out0_p, out0->size);"}
     jts::run(reads, writes, numbers);
     """
+    header = kernel.text + cuda.JITTOR_MEMORY if kernel.on_gpu else kernel.text
+    return {f"{device}_header": header, f"{device}_src": body}
+
+
+def _op(kernel: Kernel, *operands: Any, data: dict[str, float]) -> list[jt.Var]:
+    results: list[jt.Var] = jt.code(*operands, **_op_source(kernel), data=data)
+    if not kernel.on_gpu:
+        results[0].compile_options = {f"FLAGS: {COMPILER_FLAGS} ": 1}
+    return results
 
 
 def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
@@ -146,7 +211,11 @@ def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
     Written Vars that have memory (see `allocate`) are changed in place, at once. Written Vars
     fresh from `jt.empty` become the lazy results of the call, like those of any Jittor op.
     """
-    execute(source, Call(function, dtype, arguments))
+    call, recorder = Call(source, function, dtype, arguments), _RECORDER.get()
+    if recorder:
+        recorder.record(call)
+    else:
+        execute(call)
 
 
 def launch_anywhere(source: str, function: str, dtype: str, *arguments: Any) -> None:
@@ -159,34 +228,48 @@ def _with_vectors(source: str, gpu: bool) -> str:
     return (cuda_vectors if gpu else cpu_vectors).VECTORS + source
 
 
-def execute(source: str, call: Call) -> None:
-    text = translation_unit(source, call.dtype, call.expression, call.on_gpu)
-    device = "cuda" if call.on_gpu else "cpu"
-    code = {
-        f"{device}_header": text + cuda.JITTOR_MEMORY if call.on_gpu else text,
-        f"{device}_src": _entry(len(call.reads), len(call.writes), len(call.numbers), call.on_gpu),
-        "data": {str(i): float(number) for i, number in enumerate(call.numbers)},
-    }
-    in_place = call.writes[0].location() != "none"
-    if in_place and any((var.location() == "device") != call.on_gpu for var in call.writes):
-        # Jittor would copy it across, and the kernel would write to the copy.
-        raise RuntimeError("a kernel's output moved between the host and the GPU while in use")
-    if in_place:
-        results = jt.code(call.reads, call.writes, **code)
-    else:
+def execute(call: Call) -> None:
+    kernel, data = call.kernel, {str(i): float(number) for i, number in enumerate(call.numbers)}
+    if call.writes[0].location() == "none":
         shapes, dtypes = [v.shape for v in call.writes], [v.dtype for v in call.writes]
-        results = jt.code(shapes, dtypes, call.reads, **code)
-    if not call.on_gpu:
-        results[0].compile_options = {f"FLAGS: {COMPILER_FLAGS} ": 1}
-    if in_place:
-        jt.sync(results, False, False)
-    else:
+        results = _op(kernel, shapes, dtypes, call.reads, data=data)
         for placeholder, result in zip(call.writes, results, strict=True):
             placeholder.swap(result)
+    elif all((var.location() == "device") == kernel.on_gpu for var in call.writes):
+        jt.sync(_op(kernel, call.reads, call.writes, data=data), False, False)
+    else:  # Jittor would copy it across, and the kernel would write to the copy
+        raise RuntimeError("a kernel's output moved between the host and the GPU while in use")
+
+
+_ENTRIES: dict[Kernel, int] = {}
+
+
+def entry_points(kernels: Sequence[Kernel]) -> list[int]:
+    """The address of each kernel's `run`. Those that are new are compiled side by side.
+
+    Jittor loads ops with RTLD_LOCAL and never unloads them, so each op reports the address itself.
+    """
+    if new := [kernel for kernel in kernels if kernel not in _ENTRIES]:
+        found, results = np.zeros(len(new), np.uint64), []
+        with in_place_scope():
+            for number, kernel in enumerate(new):
+                reads = [_single(*operand) for operand in kernel.reads]
+                shapes = [[1] * rank for _, rank in kernel.writes]
+                dtypes = [dtype for dtype, _ in kernel.writes]
+                place = float(found[number:].ctypes.data)
+                results += _op(kernel, shapes, dtypes, reads, data={"entry": place})
+            try:
+                jt.sync(results, False, False)
+            finally:  # after an error, no op may run later and write to freed memory
+                del results
+        _ENTRIES.update(zip(new, found.tolist(), strict=True))
+    return [_ENTRIES[kernel] for kernel in kernels]
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> jt.Var:
     """An uninitialised Var with memory of its own, for kernels to write in place."""
+    if recorder := _RECORDER.get():
+        return recorder.scratch(shape, dtype)
     return jt.empty(shape, dtype).stop_grad().sync(False, False)
 
 

@@ -1,15 +1,17 @@
 """What kernels take: rectangles of Vars, window geometry and the place where results go.
 
-Each class has a twin of the same name and field order in C++: below, or for `Epilogue` in each
-device's `common.py`.
+`View`, `Window` and `Epilogue` have twins of the same name and field order in C++: below, or in
+each device's `common.py`.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jittor as jt
+import numpy as np
 
 Pair = tuple[int, int]
 UNBOUNDED = (-math.inf, math.inf)
@@ -17,8 +19,30 @@ UNBOUNDED = (-math.inf, math.inf)
 BFLOAT16_BITS = "int16"
 
 
+class Buffer(NamedTuple):
+    """Stands for a Var in a call that is recorded: it is memory that the program gets later.
+
+    It lies `offset` bytes into the block that `slot` names. The slot None is the program's arena.
+    """
+
+    slot: Hashable
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Variable(NamedTuple):
+    """Stands for an integer in a call that is recorded. Each run of the program gives its value."""
+
+    name: Hashable
+
+
 class View(NamedTuple):
-    """A range of channels, rows and columns of an NCHW Var. Nothing is copied."""
+    """A range of channels, rows and columns of an NCHW Var or Buffer. Nothing is copied."""
 
     var: jt.Var
     first_channel: int

@@ -7,6 +7,8 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
 
 from ..kernels.launch import FLOATS
 from ..kernels.operands import Pair, Window
@@ -43,6 +45,18 @@ def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:
     if max(values) > most:
         raise ValueError(f"{name} must be at most {most}, not {value!r}")
     return values[0], values[-1]
+
+
+def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
+    """`mean` or `std`, checked, as a vector."""
+    try:
+        vector = np.array(default if values is None else values, np.float64).reshape(-1)
+    except (TypeError, ValueError):
+        vector = np.array([np.nan])
+    if not np.isfinite(vector).all() or not vector.size or (name == "std" and vector.min() <= 0):
+        kind = "positive" if name == "std" else "finite"
+        raise ValueError(f"{name} must be a {kind} number, or one per channel, not {values!r}")
+    return vector
 
 
 def sides(padding: Padding, size: Pair, window: Window) -> tuple[Pair, Pair]:

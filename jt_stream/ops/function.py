@@ -37,6 +37,11 @@ def cast(var: jt.Var, dtype: Any) -> jt.Var:
         return derived(var.float32().cast(dtype), var)
 
 
+def float32_value(number: float) -> float:
+    """A Python number as Jittor's ops see it, in every dtype."""
+    return float(np.float32(number))
+
+
 def from_numpy(array: NDArray[Any], dtype: str) -> jt.Var:
     """A Var with memory, rounded by NumPy: Jittor would compile a cast, or narrow on its own."""
     return jt.array64(np.ascontiguousarray(array, dtype)).sync(False, False)

@@ -13,7 +13,7 @@ from ..ops.arguments import integers
 from ..ops.function import cast, substituted, trainable
 from ..ops.optimiser import accumulate
 from .errors import UnstreamableError
-from .module import Stream
+from .module import Stream, engine_of
 from .trace.rules.pixels import chance_layers
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -108,7 +108,7 @@ class StreamingCNN:
             print(stream.plan(image.shape))
         if self._saliency and not jt.flags.no_grad:
             total = np.zeros((1, *image.shape)[-4:], np.float32)
-            output, handle = stream._call(pixels, gradient=total)
+            output, handle = engine_of(stream).call(pixels, gradient=total)
             self._image_grad = total, handle
         else:
             output = stream(pixels)

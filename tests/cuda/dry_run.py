@@ -6,7 +6,6 @@ Run as `python -m tests.cuda.dry_run LIBRARY JOB`. What a job returns is printed
 import ctypes
 import json
 import sys
-from unittest import mock
 
 RUNTIME = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)  # before anything loads the real one
 
@@ -18,8 +17,6 @@ import numpy as np  # noqa: E402
 from jittor import nn  # noqa: E402
 
 from jt_stream.kernels.launch import FLOATS, Written, allocate, launch  # noqa: E402
-from jt_stream.stream.exec.reducers.outputs import Output  # noqa: E402
-from jt_stream.stream.storage import seams  # noqa: E402
 from tests.cuda import variants  # noqa: E402
 
 SPILLING = """
@@ -79,12 +76,7 @@ def stream():
         p.assign(jt.array(rng.normal(size=tuple(p.shape))))
     pixels = rng.integers(0, 256, (1, 3, 6000, 8000), np.uint8)
     streamed = js.Stream(module, 512)
-    # Nothing is computed here, so every gradient would pass for zero and be skipped.
-    with (
-        mock.patch.object(seams, "_any", lambda _: True),
-        mock.patch.object(Output, "reach", lambda *_: lambda _: True),
-    ):
-        grads = jt.grad(streamed(pixels).sum(), module.parameters(), False)
+    grads = jt.grad(streamed(pixels).sum(), module.parameters(), False)
     jt.sync(grads)
     plan = streamed.plan(pixels.shape)
     counts = ("launches", "bytes_to_device", "bytes_to_host", "device_bytes")
@@ -98,6 +90,7 @@ def stream():
         "places": [grad.location() for grad in grads],
         "image": pixels.nbytes,
         "seams": plan.seam_bytes,
+        "output": plan.output_bytes,
         "whole": plan.whole_image_bytes,
     }
 

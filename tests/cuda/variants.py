@@ -53,7 +53,6 @@ def _launch_all(dtype, forms):
         copy.narrow(total, dtype)
     copy.copy(x, epilogue)
     copy.pick(x, jt.empty((4, 4), "int32"), epilogue)
-    copy.unpack(jt.empty((1, 32), dtype), 0, epilogue)
     for pixel in ("uint8", "uint16", "float32", "float64"):
         copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
     for pixel in ("uint8", "float32") if dtype == "float32" else ():
@@ -81,7 +80,7 @@ def all_in_one(dtype):
     with (
         mock.patch.object(launch, "_cuda_is_on", return_value=True),
         mock.patch.object(
-            launch, "execute", lambda text, call: calls[text].append(call.expression)
+            launch, "execute", lambda call: calls[call.kernel.source].append(call.kernel.expression)
         ),
     ):
         _launch_all(dtype, TUNED + AWKWARD)
@@ -103,8 +102,8 @@ def compile_in_parallel():
     """Put the tested kernels in one lazy graph, which Jittor compiles on all cores."""
     results, execute = [], launch.execute
 
-    def keep(source, call):
-        execute(source, call)
+    def keep(call):
+        execute(call)
         results.append(call.writes[0].clone())
 
     with mock.patch.object(launch, "execute", keep):

@@ -67,7 +67,7 @@ def test_pool(machine, case):
         test_max_pool.check(case, integers_from(case)(case.batch, 2, *case.size), dtype)
 
 
-def test_views_and_sinks_of_a_streamed_step(machine, rng):
+def test_views_and_epilogues_of_a_streamed_step(machine, rng):
     dtype, sanitised = machine
     if dtype == "float16":
         pytest.skip("Stream computes in float32 or float64")
@@ -102,9 +102,9 @@ def test_winograd(machine, size, padding, rng):
 def test_the_rig_reports_a_stray_read(tmp_path):
     source = "void stray(Map x, T* out) { out[0] = x.data[x.size]; }"
     call = launch.Call(
-        "stray", "float32", (View.of(jt.ones((1, 1, 2, 2))), launch.Written(jt.empty(1)))
+        source, "stray", "float32", (View.of(jt.ones((1, 1, 2, 2))), launch.Written(jt.empty(1)))
     )
     rig = Cpu(tmp_path)
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        rig.execute(source, call)
+        rig.execute(call)
     rig.close()

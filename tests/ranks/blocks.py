@@ -9,18 +9,14 @@ import pytest
 from jittor import nn
 
 from jt_stream.ops import ranks
-from jt_stream.stream.exec.forward import ForwardPass
+from jt_stream.stream.counters import counting
 from tests import masked
 from tests.compare import HALF_NETWORK, JITTOR_CONSTANTS
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
 
-rng, gathered, advance = np.random.default_rng(0), [], ForwardPass._advance
+rng = np.random.default_rng(0)
 module, pixels = masked.network(rng), rng.normal(size=masked.SHAPE)
-ForwardPass._advance = lambda self, tile, *rest, **named: (
-    gathered.append(tile),
-    advance(self, tile, *rest, **named),
-)
 
 # Each rank asks for another tile than the rest.
 for mask, tile in ((masked.blobs(), 8), (None, 12)):
@@ -28,9 +24,10 @@ for mask, tile in ((masked.blobs(), 8), (None, 12)):
         masked.reference(np.ones((1, 1)) if mask is None else mask), tensors(module), pixels
     )
     stream = js.Stream(module, tile + jt.rank, mask=mask, distribute="blocks")
-    gathered.clear()
-    assert_agree(in_jittor(stream, module, pixels), want, JITTOR_CONSTANTS)
-    assert 0 < len(set(gathered)) < 0.7 * np.prod(stream.plan(pixels.shape).tiles)
+    with counting() as done:
+        assert_agree(in_jittor(stream, module, pixels), want, JITTOR_CONSTANTS)
+    plan = stream.plan(pixels.shape)
+    assert 0 < done["forward tiles"] / plan.phases < 0.7 * np.prod(plan.tiles)
 
 shared = js.Stream(module, 12, distribute="blocks")
 shared(pixels, out=[out := np.full((2, 3, 16, 21), np.nan), None, None, None, None])

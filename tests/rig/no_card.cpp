@@ -28,7 +28,8 @@ int cudaFreeHost(void* memory) { return free(memory), 0; }
 
 int cudaMemcpy(void* to, const void*, size_t bytes, int kind) {
     if (kind == TO_DEVICE) bytes_to_device += bytes;
-    if (kind == TO_HOST) bytes_to_host += bytes, memset(to, 0, bytes);
+    // Not zeros, or every gradient would pass for none and be skipped.
+    if (kind == TO_HOST) bytes_to_host += bytes, memset(to, 1, bytes);
     return 0;
 }
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind) {

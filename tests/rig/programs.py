@@ -1,10 +1,12 @@
 """Runs the shipped kernel source in programs of its own, in place of `jt.code`.
 
-Fresh outputs start as all ones, which is NaN in every float type.
+The native loop runs a tile's calls as ever, with entry points that lead to those programs. Fresh
+outputs start as all ones, which is NaN in every float type.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import struct
 import subprocess
@@ -14,9 +16,10 @@ from unittest import mock
 import jittor as jt
 import numpy as np
 
-from jt_stream.kernels import launch
+from jt_stream.kernels import launch, native
 from jt_stream.runtime import toolkit
-from jt_stream.stream.exec import tile_buffer as piece
+from jt_stream.stream.exec import cache
+from tests.rig.poison import poisoned_arenas
 
 HERE = Path(__file__).parent
 SANITISE = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
@@ -27,15 +30,22 @@ SETTINGS = {
 }
 
 
-def memory_of(var):
-    """A Var's bytes, writable. NumPy has no bfloat16, so they are reached by address."""
-    return np.ctypeslib.as_array((ctypes.c_uint8 * var.nbytes).from_address(var.raw_ptr))
+ENTRY = ctypes.CFUNCTYPE(
+    None, *[ctypes.POINTER(ctypes.c_void_p)] * 2, ctypes.POINTER(ctypes.c_double)
+)
 
 
-def allocate_poisoned(shape, dtype):
-    var = launch.allocate(shape, dtype)
-    memory_of(var)[:] = 0xFF
-    return var
+def memory_at(address, size):
+    """Bytes, writable. NumPy has no bfloat16, so a Var's are reached by address too."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
+class SizedCall(launch.Call):
+    """Its numbers end with the size of each operand, which an entry point is not told otherwise."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.numbers += [operand.nbytes for operand in (*self.reads, *self.writes)]
 
 
 class Rig:
@@ -57,12 +67,43 @@ class Rig:
 
     @contextlib.contextmanager
     def installed(self):
+        entries, failures = {}, []
+        compiled, run_table = launch.entry_points, native.CallTable.run
+
+        def entry(kernel, reads, writes, numbers):
+            try:
+                addresses = reads[: len(kernel.reads)] + writes[: len(kernel.writes)]
+                sizes = numbers[kernel.numbers : kernel.numbers + len(addresses)]
+                operands = [memory_at(a, int(n)) for a, n in zip(addresses, sizes, strict=True)]
+                if not failures:
+                    self._call(kernel, operands, numbers[: kernel.numbers])
+            except BaseException as error:  # it cannot pass through the loop
+                failures.append(error)
+
+        def entry_points(kernels):
+            if any(kernel.source is native.LOOP for kernel in kernels):
+                return compiled(kernels)
+            for kernel in set(kernels) - entries.keys():
+                entries[kernel] = ENTRY(functools.partial(entry, kernel))
+            return [ctypes.cast(entries[kernel], ctypes.c_void_p).value for kernel in kernels]
+
+        def run(table, linkage):
+            seconds = run_table(table, linkage)
+            if failures:
+                raise failures.pop()
+            return seconds
+
+        cache.clear()
         with (
-            mock.patch.object(launch, "execute", self.execute),
-            mock.patch.object(launch, "_cuda_is_on", return_value=self.gpu),
-            mock.patch.object(piece, "allocate", allocate_poisoned),
+            mock.patch.multiple(launch, execute=self.execute, entry_points=entry_points),
+            mock.patch.multiple(launch, Call=SizedCall, _cuda_is_on=lambda: self.gpu),
+            mock.patch.object(native.CallTable, "run", run),
+            poisoned_arenas(),
         ):
-            yield
+            try:
+                yield
+            finally:
+                cache.clear()
 
     def _program(self, text):
         if text not in self.programs:
@@ -82,35 +123,36 @@ class Rig:
             self.programs[text] = path, process
         return path, process
 
-    def _run(self, text, call, outputs, backwards, skew):
-        path, process = self._program(text)
-        numbers = np.array(call.numbers, float).tobytes()
+    def _run(self, kernel, operands, numbers, backwards, skew):
+        path, process = self._program(self.edit(kernel.text))
+        numbers, contents = np.array(numbers, float).tobytes(), iter(operands)
         process.stdin.write(struct.pack("3Q", backwards, self.repeats, len(numbers)) + numbers)
-        for buffers, contents in ((call.reads, map(memory_of, call.reads)), (call.writes, outputs)):
-            process.stdin.write(struct.pack("Q", len(buffers)))
-            for var, content in zip(buffers, contents, strict=True):
-                element = var.nbytes // max(var.numel(), 1)
-                process.stdin.write(struct.pack("2Q", skew * element, var.nbytes))
+        for kinds in (kernel.reads, kernel.writes):
+            process.stdin.write(struct.pack("Q", len(kinds)))
+            for (dtype, _), content in zip(kinds, contents, strict=False):
+                element = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+                process.stdin.write(struct.pack("2Q", skew * element, content.size))
                 process.stdin.write(content.tobytes())
         process.stdin.flush()
-        results = [process.stdout.read(var.nbytes) for var in call.writes]
+        results = [process.stdout.read(output.size) for output in operands[len(kernel.reads) :]]
         if len(time := process.stdout.read(4)) < 4:
             process.communicate()
             raise AssertionError(path.with_suffix(".log").read_text())
         self.seconds += struct.unpack("f", time)[0] / 1e3 / max(self.repeats, 1)
         return results
 
-    def execute(self, source, call):
-        text = self.edit(launch.translation_unit(source, call.dtype, call.expression, self.gpu))
+    def execute(self, call):
         fresh = call.writes[0].location() == "none"
-        outputs = [memory_of(var) for var in call.writes]
-        if fresh:
-            for output in outputs:
-                output[:] = 0xFF
-        first, *others = (self._run(text, call, outputs, *run) for run in self.runs)
+        operands = [memory_at(var.raw_ptr, var.nbytes) for var in (*call.reads, *call.writes)]
+        for output in operands[len(call.reads) :] if fresh else ():
+            output[:] = 0xFF
+        self._call(call.kernel, operands, call.numbers[: call.kernel.numbers])
+
+    def _call(self, kernel, operands, numbers):
+        first, *others = (self._run(kernel, operands, numbers, *run) for run in self.runs)
         agree = all(other == first for other in others)
         assert agree, "the result depends on the order of the threads or on alignment"
-        for output, result in zip(outputs, first, strict=True):
+        for output, result in zip(operands[len(kernel.reads) :], first, strict=True):
             output[:] = np.frombuffer(result, np.uint8)
 
     def close(self):

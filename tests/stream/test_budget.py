@@ -9,7 +9,7 @@ import pytest
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream.plan.memory.policy import parse_bytes
+from jt_stream.stream.plan.memory.units import parse_bytes
 
 STEPS = """
 import sys

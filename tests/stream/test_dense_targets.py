@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream.exec.reducers import outputs as ends
+from jt_stream.stream.exec.reducers.outputs import Assembled
 from tests.compare import TOLERANCE, assert_close, to_var
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
@@ -65,7 +65,7 @@ def test_a_loss_against_a_mask(name, module, rng):
     want = in_pytorch(
         lambda p, x: theirs(scores(p, x), torch.tensor(mask)), tensors(module), pixels
     )
-    with mock.patch.object(ends.Output, "gather", side_effect=AssertionError("assembled")):
+    with mock.patch.object(Assembled, "start", side_effect=AssertionError("assembled")):
         got = in_jittor(
             lambda x: js.Stream(module, (7, 12))(x, target=mask, loss=ours), module, pixels
         )

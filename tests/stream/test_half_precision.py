@@ -1,7 +1,5 @@
 """Activations in float16 and bfloat16, against float64 PyTorch."""
 
-from unittest import mock
-
 import jittor as jt
 import numpy as np
 import pytest
@@ -9,8 +7,8 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.stream.exec import backward as walk_back
-from jt_stream.stream.exec import loss_scale as scaling
+from jt_stream.stream.counters import counting
+from jt_stream.stream.exec import loss_scale
 from tests.compare import HALF_NETWORK, TOLERANCE
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
@@ -56,13 +54,11 @@ def test_gradients_beyond_the_range_of_float16(size, used, rng):
     compare(rng, "float16", HALF_NETWORK["float16"], size, used)
 
 
-def test_an_overflow_is_tried_again_with_a_smaller_gain(rng, monkeypatch):
-    monkeypatch.setattr(scaling, "ENTRY_BITS", 20)
-    with mock.patch.object(
-        walk_back.BackwardPass, "run", autospec=True, side_effect=walk_back.BackwardPass.run
-    ) as run:
-        stream = compare(rng, "float16", HALF_NETWORK["float16"])
-    assert run.call_count > stream.plan(SHAPE).phases
+def test_an_overflow_is_tried_again_with_a_smaller_loss_scale(rng, monkeypatch):
+    monkeypatch.setattr(loss_scale, "ENTRY_BITS", 20)
+    with counting() as done:
+        compare(rng, "float16", HALF_NETWORK["float16"])
+    assert done["passes repeated"] > 0
 
 
 def test_half_precision_halves_what_is_kept():

@@ -13,18 +13,13 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.ops import pooling
-from jt_stream.stream.exec.backward import BackwardPass
-from jt_stream.stream.plan.memory import policy as budget
+from jt_stream.stream import engine
+from jt_stream.stream.counters import counting
+from jt_stream.stream.plan.memory import policy
 from tests import masked
 from tests.compare import to_var
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
-
-
-def spying(name):
-    return mock.patch.object(
-        BackwardPass, name, autospec=True, side_effect=getattr(BackwardPass, name)
-    )
 
 
 @pytest.mark.parametrize(
@@ -46,29 +41,29 @@ def test_tiles_with_no_gradient_are_skipped(inside, outside, reference, rng):
         x = F.conv2d(F.conv2d(x, p["a.weight"], p["a.bias"]), p["b.weight"], p["b.bias"])
         return reference(x.relu())
 
-    with spying("_differentiate") as spy:
+    with counting() as done:
         got = in_jittor(lambda x: outside(js.Stream(module, 16)(x)), module, pixels)
     assert_agree(got, in_pytorch(whole, tensors(module), pixels))
-    assert 1 <= spy.call_count <= 8  # of 100
+    assert 1 <= done["backward tiles"] <= 8  # of 100
 
 
 @pytest.mark.parametrize("mask", [None, masked.blobs()], ids=["whole", "masked"])
 def test_blocks_give_the_same_bits_on_a_disk_too_small_for_all_seams(mask, rng, monkeypatch):
     module, pixels = masked.network(rng), rng.normal(size=masked.SHAPE)
     stream = js.Stream(module, 4, mask=mask)
-    want = in_jittor(stream, module, pixels)
-    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
+    with counting() as once:
+        want = in_jittor(stream, module, pixels)
+    monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
     needed = stream.plan(pixels.shape).scratch_bytes
-    fit = js.stream.exec.job.fitted
-    monkeypatch.setattr("jt_stream.stream.exec.job.fitted", lambda *given: fit(*given[:3]))
+    monkeypatch.setattr(engine, "fitted", lambda *given: policy.fitted(*given[:4], share=1))
     monkeypatch.setattr("shutil.disk_usage", lambda _: mock.Mock(free=needed - 1))
-    with spying("run") as spy:
+    with counting() as done:
         np.testing.assert_equal(in_jittor(stream, module, pixels), want)
-    assert spy.call_args.args[0].walk.job.waiting.block == 4
+    assert done["forward tiles"] > 1.5 * once["forward tiles"]
 
 
 def test_no_row_of_seams_stays_in_memory(monkeypatch):
-    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
     layers = nn.Conv(1, 64, 1), nn.Conv(64, 1, (33, 1)), nn.AdaptiveAvgPool2d(1)
     stream, peaks = js.Stream(nn.Sequential(*layers), 64), []
     for width in (256, 256, 4096):

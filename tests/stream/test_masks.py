@@ -1,7 +1,5 @@
 """Masked positions count nowhere, and cost nothing."""
 
-from unittest import mock
-
 import jittor as jt
 import numpy as np
 import PIL.Image
@@ -11,7 +9,7 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.kernels import convolution
+from jt_stream.stream.counters import counting
 from jt_stream.stream.plan.shares import region_of, share_out
 from tests import masked
 from tests.compare import JITTOR_CONSTANTS, assert_close
@@ -53,12 +51,9 @@ def test_only_what_is_kept_is_read_and_computed(rng):
     module = randomise(nn.Sequential(*(nn.Conv(2, 2, 3, padding=1) for _ in range(6))), rng)
     pixels, mask = np.full((1, 2, 200, 200), np.nan), np.zeros((20, 20), bool)
     pixels[..., 54:106, 84:136], mask[6:10, 9:13] = 1, True
-    with mock.patch.object(
-        convolution.Filters, "forward", autospec=True, side_effect=convolution.Filters.forward
-    ) as spy:
+    with counting() as done:
         found = in_jittor(js.Stream(module, 16, mask=mask), module, pixels)
-    computed = sum(call.args[3].out.height * call.args[3].out.width for call in spy.call_args_list)
-    assert computed == 2 * sum((40 + 2 * halo) ** 2 for halo in range(6))
+    assert done["pixels convolved"] == 2 * sum((40 + 2 * halo) ** 2 for halo in range(6))
     assert all(np.isfinite(value).all() for value in found.values())
 
 

@@ -1,16 +1,27 @@
 """Random networks, sizes and tiles against the whole image in float64."""
 
+import tracemalloc
+
 import jittor as jt
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jittor import nn
 
 import jt_stream as js
 from tests.compare import TOLERANCE, to_var
 from tests.pytorch import stretched
+from tests.rig.poison import poisoned_arenas
 from tests.shapes import pairs
-from tests.whole import Net, assert_same, assert_streams, numpy_layers, randomise, results
+from tests.whole import (
+    Net,
+    assert_same,
+    assert_streams,
+    numpy_layers,
+    randomise,
+    results,
+    trainables,
+)
 
 
 class Builder:
@@ -79,6 +90,28 @@ class Builder:
             layer = nn.ConvTranspose(channels, channels, kernel, stride, padding, groups=groups)
             self.apply(layer, size=tuple(n - 2 * p for n, p in zip(grown, padding, strict=True)))
 
+    def upsample(self):
+        factor, mode = self.choose(2, 3), self.choose("nearest", "bilinear")
+        size = tuple(n * factor for n in self.maps[-1][2])
+        if max(size) < 100:
+            self.apply(lambda x: nn.resize(x, size, mode), size=size)
+
+    def permuted(self):
+        """Per-pixel work in another order of the axes."""
+        order = self.choose((0, 2, 3, 1), (0, 2, 3, 1), (0, 1, 3, 2), (2, 0, 3, 1))
+        back, channels = np.argsort(order).tolist(), self.maps[-1][1]
+        inner = self.choose(nn.Tanh(), lambda x: x * x.tanh())
+        if order[-1] == 1:
+            inner = self.choose(inner, nn.Linear(channels, channels))
+        self.apply(nn.Sequential(lambda x: x.permute(order), inner, lambda x: x.permute(back)))
+
+    def folded(self):
+        """One filter for all planes, with the channels folded into the batch."""
+        channels, size = self.maps[-1][1:]
+        fold = lambda x: x.reshape(-1, 1, *size)  # noqa: E731
+        unfold = lambda x: x.reshape(-1, channels, *size)  # noqa: E731
+        self.apply(nn.Sequential(fold, nn.Conv(1, 3, 3, 1, 1), nn.Conv(3, 1, 1), unfold))
+
     def activation(self):
         self.apply(self.choose(nn.ReLU(), nn.ReLU6(), nn.Tanh(), lambda x: x.clamp(-0.5, 0.25)))
 
@@ -104,12 +137,12 @@ class Builder:
         return js.freeze_norm_stats(Net(execute, layers=self.layers))
 
 
-def random_network(draw, without=()):
+def random_network(draw, without=(), sides=(1, 2, 5, 12, 23, 31, 40)):
     """The module, an image for it, and the size of its output."""
     shape = (
         draw(st.integers(1, 2)),
         draw(st.integers(1, 3)),
-        *draw(pairs([1, 2, 5, 12, 23, 31, 40])),
+        *draw(pairs(sides)),
     )
     builder = Builder(draw, shape[1], shape[2:])
     kinds = [
@@ -122,6 +155,9 @@ def random_network(draw, without=()):
         "norm",
         "statistic",
         "transposed",
+        "upsample",
+        "permuted",
+        "folded",
         "activation",
         "join",
         "join",
@@ -139,14 +175,14 @@ TILES = pairs([3, 5, 8, 13, 32])
 
 @given(st.data())
 def test_random_networks_match_the_whole_image(data):
-    with jt.flag_scope(no_fuse=1):
+    with jt.flag_scope(no_fuse=1), poisoned_arenas():
         module, image, _ = random_network(data.draw)
         assert_streams(module, image, [data.draw(TILES)])
 
 
 @given(st.data())
 def test_kept_positions_are_those_of_the_whole_image(data):
-    with jt.flag_scope(no_fuse=1):
+    with jt.flag_scope(no_fuse=1), poisoned_arenas():
         module, image, size = random_network(data.draw, without=["statistic"])
         rng, step = (
             np.random.default_rng(data.draw(st.integers(0, 99))),
@@ -161,3 +197,46 @@ def test_kept_positions_are_those_of_the_whole_image(data):
             want = results(lambda x: module(x) * kept, module, image)
         got = results(js.Stream(module, data.draw(TILES), mask=mask), module, image)
         assert_same(got, want, TOLERANCE["float64"])
+
+
+#: What a step takes whatever the image's size: its trace, and the notes of Python and Jittor.
+OVERHEAD = 300_000
+
+
+def measured_peak(step):
+    """The most that NumPy and Python hold during the step, plus the most that Jittor's Vars do."""
+
+    def record():
+        return int(jt.get_max_memory_info().partition("[")[0])
+
+    jt.sync_all()
+    with jt.flag_scope(profile_memory_enable=1):
+        # Jittor's record cannot be reset, so it is first broken with memory that nothing touches.
+        earlier = record()
+        ballast = jt.empty([earlier // 1024 + 4096, 1024], "uint8").sync()
+        start = record()
+        assert start > earlier
+        tracemalloc.start()
+        try:
+            step()
+            return tracemalloc.get_traced_memory()[1] + record() - start
+        finally:
+            tracemalloc.stop()
+            del ballast
+
+
+@settings(max_examples=30)
+@given(st.data())
+def test_the_measured_peak_is_within_the_plans(data):
+    module, image, _ = random_network(data.draw, sides=(150, 200, 257))
+    pixels = image.numpy()
+    pooled = nn.Sequential(module, lambda x: x.sum([2, 3]))
+    stream = js.Stream(pooled, data.draw(pairs([64, 100, 300])))
+
+    def step():
+        jt.sync(jt.grad(stream(pixels).sum(), list(trainables(module).values()), False))
+
+    with jt.flag_scope(no_fuse=1):
+        step()  # programs are lowered once
+        planned = stream.plan(pixels.shape).peak_bytes
+        assert planned / 4 < measured_peak(step) <= planned + OVERHEAD

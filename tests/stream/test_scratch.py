@@ -11,8 +11,8 @@ import pytest
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.kernels import convolution
-from jt_stream.stream.plan.memory import policy as budget
+from jt_stream.stream.counters import COUNTS
+from jt_stream.stream.plan.memory import policy
 from jt_stream.stream.storage.scratch import ScratchFile
 from tests.compare import to_var
 from tests.whole import randomise, results
@@ -39,7 +39,7 @@ def image(rng):
 
 @pytest.fixture
 def on_disk(module, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
     return js.Stream(module, 16, scratch=tmp_path)
 
 
@@ -69,28 +69,28 @@ def test_the_disk_gives_the_same_bits_and_holds_what_was_planned(module, image, 
     assert bytes_in(tmp_path) == 0 and not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("kernel", ["forward", "input_grad"])
-def test_ctrl_c_frees_the_disk_at_once(kernel, on_disk, module, image, tmp_path):
-    stock, calls = getattr(convolution.Filters, kernel), iter(range(20))
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_ctrl_c_frees_the_disk_at_once(direction, on_disk, module, image, tmp_path):
+    put, enough = ScratchFile.put, COUNTS[f"{direction} tiles"] + 15
 
     def interrupted(*arguments):
-        if next(calls, None) is None:
+        if COUNTS[f"{direction} tiles"] > enough:
             assert bytes_in(tmp_path) > 0
             raise KeyboardInterrupt
-        stock(*arguments)
+        return put(*arguments)
 
     before = module[1].running_mean.numpy()
     gc.disable()
     try:
         with (
-            mock.patch.object(convolution.Filters, kernel, interrupted),
+            mock.patch.object(ScratchFile, "put", interrupted),
             pytest.raises((KeyboardInterrupt, RuntimeError)) as caught,  # Jittor rewraps it
         ):
             jt.grad(on_disk(image).sum(), image)
         assert "KeyboardInterrupt" in caught.exconly() and bytes_in(tmp_path) == 0
     finally:
         gc.enable()
-    assert (module[1].running_mean.numpy() == before).all() == (kernel == "forward")
+    assert (module[1].running_mean.numpy() == before).all() == (direction == "forward")
 
 
 def test_a_small_disk_is_refused_before_work_in_inference_too(on_disk, image):

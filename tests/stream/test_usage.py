@@ -5,7 +5,6 @@ import gc
 import io
 import os
 import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -16,13 +15,13 @@ import pytest
 from jittor import models, nn
 
 import jt_stream as js
-from jt_stream.kernels import convolution
-from jt_stream.stream.exec import forward as walk
-from jt_stream.stream.exec import function as sweep
-from jt_stream.stream.exec import job
-from jt_stream.stream.plan import axis_maps as geometry
-from jt_stream.stream.plan.memory import policy as budget
-from jt_stream.stream.storage.scratch import ScratchFile
+from jt_stream.stream.counters import counting
+from jt_stream.stream.exec import tiles
+from jt_stream.stream.exec.function import PhaseFunction
+from jt_stream.stream.plan.axis_maps import WindowMap
+from jt_stream.stream.plan.memory import policy
+from jt_stream.stream.plan.regions import Span
+from jt_stream.stream.plan.schedule import schedule
 from tests.compare import TOLERANCE, assert_close, assert_equal, to_array, to_var
 from tests.whole import (
     Net,
@@ -175,12 +174,9 @@ def test_frozen_early_layers_cost_no_backward_work(module, image):
     for layer in (module[0], module[1]):
         layer.eval()
     image.stop_grad()
-    with mock.patch.object(convolution, "filter_grad", wraps=convolution.filter_grad) as spy:
-        assert_streams(module, image, [16])
-    assert {(*call.args[2].kernel, call.args[0].channels) for call in spy.call_args_list} == {
-        (5, 5, 4),
-        (3, 3, 4),
-    }
+    with counting() as done:
+        assert_streams(module, image, [64])
+    assert (done["backward tiles"], done["calls of filter_grad"]) == (1, 2)  # of 3 layers
 
 
 def test_no_grad_inside_the_module(module, image):
@@ -193,35 +189,29 @@ def test_no_grad_inside_the_module(module, image):
 
 
 def test_no_grad_keeps_no_seams_and_training_keeps_the_planned_ones(module, image):
-    stream, kept, stock = js.Stream(module, 16), [], walk.ForwardPass.forward
-
-    def run(self, states):
-        stock(self, states)
-        parcels = [parcel for sent in self.seams.waiting.values() for parcel in sent.values()]
-        kept.append(sum(strip.values.nbytes for parcel in parcels for strip in parcel.values()))
-
-    with mock.patch.object(walk.ForwardPass, "forward", run):
+    stream = js.Stream(module, 16)
+    with counting() as training:
         want = stream(image)
-        with jt.no_grad():
-            assert_equal(stream(image), want)
-    assert kept == [stream.plan(image.shape).seam_bytes, 0]
+    with counting() as inference, jt.no_grad():
+        assert_equal(stream(image), want)
+    assert (training["seam bytes"], inference["seam bytes"]) == (
+        stream.plan(image.shape).seam_bytes,
+        0,
+    )
 
 
 def test_seams_on_disk_give_the_same_bits(module, image, monkeypatch):
     stream = js.Stream(module, 16)
     want = results(stream, module, image)
-    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
     assert "on disk" in str(stream.plan(image.shape))
-    with mock.patch.object(ScratchFile, "put", autospec=True, side_effect=ScratchFile.put) as put:
+    with counting() as done:
         np.testing.assert_equal(results(stream, module, image), want)
-    assert (
-        sum(call.args[1].nbytes for call in put.call_args_list)
-        > stream.plan(image.shape).seam_bytes
-    )
+    assert done["bytes on disk"] > stream.plan(image.shape).seam_bytes
 
 
 def test_a_full_disk_is_explained(module, image, monkeypatch):
-    monkeypatch.setattr(budget, "KEPT_IN_MEMORY", 0)
+    monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
     stream = js.Stream(module, 16)
     with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10)):
         with pytest.raises(OSError, match=r"has 10 B free.*TMPDIR"):
@@ -235,25 +225,19 @@ def test_a_full_disk_is_explained(module, image, monkeypatch):
 
 
 def test_every_activation_is_computed_once_per_pass(module, pixels):
-    with mock.patch.object(
-        convolution.Filters, "forward", autospec=True, side_effect=convolution.Filters.forward
-    ) as spy:
+    with counting() as done:
         results(js.Stream(module, 8), module, pixels)
-    outs = [call.args[3].out for call in spy.call_args_list]
-    assert sum(out.height * out.width for out in outs) == 2 * (19 * 25 + 19 * 25 + 17 * 23)
+    assert done["pixels convolved"] == 2 * len(pixels) * (19 * 25 + 19 * 25 + 17 * 23)
 
 
-def test_the_comparison_sees_a_seam_one_pixel_short(module, image):
-    stock = geometry.WindowMap.need
-
-    def short(self, span, size):
+def test_the_comparison_sees_a_seam_one_pixel_short(module, image, request):
+    def short(self, span, size, stock=WindowMap.need):
         start, stop = stock(self, span, size)
-        return geometry.Span(start + (self.extent == 5 and 0 < start < stop), stop)
+        return Span(start + (self.extent == 5 and 0 < start < stop), stop)
 
-    with (
-        mock.patch.object(geometry.WindowMap, "need", short),
-        pytest.raises(AssertionError, match="output"),
-    ):
+    schedule.cache_clear()
+    request.addfinalizer(schedule.cache_clear)
+    with mock.patch.object(WindowMap, "need", short), pytest.raises(AssertionError, match="output"):
         assert_streams(module, image, [16])
 
 
@@ -279,16 +263,64 @@ def test_frozen_statistics_outlast_train_and_leave_scale_and_shift_trainable(mod
     assert {"1.weight", "1.bias"} <= trainables(module).keys()
 
 
-def test_eval_with_gradients_on_warns(module, image):
-    stream = js.Stream(module, 16).eval()
+def test_training_a_module_in_eval_mode_warns(module, image):
+    optimizer = jt.optim.SGD(module.parameters(), 0.1)
+    module.eval()
     with pytest.warns(UserWarning, match="nothing to train") as caught:
-        stream(image)
+        optimizer.step(js.Stream(module, 16)(image).sum())
     assert caught[0].filename == __file__
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with jt.no_grad():
-            stream(image)
-        stream.train()(image)
+
+
+@pytest.mark.filterwarnings("error")
+def test_inference_does_not_warn(module, image):
+    module.eval()
+    js.Stream(module, 16)(image)
+    optimizer = jt.optim.SGD(module.parameters(), 0)
+    js.Stream(module, 16).eval()(image)
+    stream = js.Stream(module, 16).train()
+    optimizer.step(stream(image).sum())
+    Net(None, backbone=stream).eval()  # validation between epochs
+    stream(image)
+
+
+def test_writes_and_deletions_reach_the_module(rng):
+    def execute(self, x):
+        return self.fc(self.conv(x).mean([2, 3])) * self.factor
+
+    module = Net(
+        execute, conv=nn.Conv(3, 4, 3), fc=nn.Linear(4, 9), factor=1.0, spare=nn.Linear(1, 1)
+    )
+    stream = js.Stream(module, 16)
+    stream.fc, stream.factor = nn.Linear(4, 5), 2.0
+    stream.add_module("added", nn.Linear(1, 1, bias=False))
+    stream.register_buffer("count", jt.zeros(1).stop_grad())
+    del stream.spare
+    assert stream.unwrap() is module and stream.fc is module.fc and not hasattr(stream, "spare")
+    names = {"conv.weight", "conv.bias", "fc.weight", "fc.bias", "added.weight", "count"}
+    assert stream.state_dict().keys() == module.state_dict().keys() == names
+    del stream.added
+    image = to_var(rng.normal(size=(1, 3, 20, 30)), "float64")
+    randomise(module, rng)
+    with numpy_layers():
+        want = to_array(module(image))
+    assert want.shape == (1, 5)
+    assert_close(stream(image), want, EXACT)
+    with pytest.raises(AttributeError):
+        del stream.missing
+
+
+def test_hooks_and_a_subclass_keep_to_the_stream(module, image):
+    class Counted(js.Stream):
+        def __init__(self, inner):
+            self.before = 1
+            super().__init__(inner, 16)
+            self.calls = 0
+
+    stream, seen = Counted(module), []
+    stream.register_forward_hook(lambda _, given, result: seen.append(result.numpy().shape))
+    stream.calls += 1
+    assert tuple(stream(image).shape) == seen[0] and len(seen) == 1
+    assert (stream.before, stream.calls) == (1, 1) and not hasattr(module, "calls")
 
 
 def test_the_plan_prints_its_figures():
@@ -314,7 +346,7 @@ def test_progress_shows_on_a_terminal_only(terminal, module, image, monkeypatch)
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(job, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr(tiles, "PROGRESS_DELAY", 0)
     results(js.Stream(module, 16), module, image)
     assert ["forward" in screen.getvalue(), "backward" in screen.getvalue()] == [terminal] * 2
 
@@ -331,7 +363,7 @@ def test_steps_leave_nothing_behind(phased, module, pixels, rng):
         for _ in range(6):
             optimizer.step(stream(pixels).sqr().mean())
             jt.sync_all()
-            sweeps = sum(type(o) is sweep.PhaseFunction for o in gc.get_objects())
+            sweeps = sum(type(o) is PhaseFunction for o in gc.get_objects())
             counts.append((jt.core.number_of_lived_vars(), sweeps))
     finally:
         gc.enable()

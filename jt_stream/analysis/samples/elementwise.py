@@ -7,7 +7,7 @@ from typing import Any
 
 import jittor as jt
 
-from ...stream.trace.rules.primitives import primitives
+from ...intercept.interceptor import all_primitives, primitives
 from .tracked import OPERATORS, Tracked, is_tracked, plain, refuse, rule
 
 UNARY = "abs negative exp log sqrt sigmoid tanh erf sin cos clone cast unary __neg__ __abs__"
@@ -15,7 +15,7 @@ BINARY = "add subtract sub multiply mul divide div pow maximum minimum"
 
 
 @rule(
-    *primitives(*(name for name in vars(jt.ops) if not name.startswith("_"))),
+    *all_primitives(),
     jt.concat,
     jt.ternary_out_hint,
     jt.Function.__call__,

@@ -12,10 +12,10 @@ import jittor as jt
 import numpy as np
 
 from ...images import Image
-from ...intercept.patching import PATCHING, patched, sites
+from ...intercept.nests import leaves, substitute
+from ...intercept.sites import owners_of
 from ...ops.function import Grads, derived, from_numpy, substituted, trainable
 from ...stream.module import Stream
-from ...stream.trace.proxy import leaves, substitute
 from . import elementwise, layers  # noqa: F401  (importing them registers the rules)
 from .ledger import Ledger
 from .tracked import RULES, NoRule, Tracked, is_tracked
@@ -85,27 +85,23 @@ def _forget_tracked(model: jt.Module) -> None:
 class Forward:
     def __init__(self, model: jt.Module, inputs: Sequence[Any], count: int) -> None:
         self.count, self._book = count, Book()
+        self._patch: Any = None
         by_id = {id(p): (name, p) for name, p in reversed(model.named_parameters()) if trainable(p)}
         self.parameters = dict(reversed(by_id.values()))
         self._values = {name: p.detach().stop_grad() for name, p in self.parameters.items()}
-        stand_ins = RULES | {id(p): self._tracked(name) for name, p in self.parameters.items()}
-        stand_ins[id(Stream.execute)] = lambda stream, *args, **kw: self._stream(
-            stream, *args, **kw
-        )
+        objects: dict[int, Any] = {id(p): self._tracked(n) for n, p in self.parameters.items()}
+        objects[id(Stream.execute)] = lambda stream, *args, **kw: self._stream(stream, *args, **kw)
         # A parameter that the model reaches in another way, as through a list, tells on itself.
-        with PATCHING, self._alarmed(self._book.root, self._book.strays):
-            self._sites = sites(model, stand_ins.keys())
-            self._sites.append((functools.partial(setattr, Stream), "execute", Stream.execute))
-            self._stand_ins = stand_ins
+        with self._alarmed(self._book.root, self._book.strays):
             try:
-                with patched(self._sites, stand_ins):
+                with RULES.active([*owners_of(model), Stream], objects) as self._patch:
                     self.output = model(*inputs)
                 if any(map(is_tracked, leaves(self.output))):
                     raise NoRule("meets no Var whose first axis is the batch", self.output)
             except NoRule as error:
                 raise ValueError(f"No per-sample gradient: {error}. {MEND}") from error
             finally:
-                del self._sites, self._stand_ins
+                self._patch = None
                 _forget_tracked(model)
         self.outputs = [part for part in leaves(self.output) if isinstance(part, jt.Var)]
         if not self.outputs or any(y.shape[0] != count for y in self.outputs):
@@ -142,11 +138,7 @@ class Forward:
 
     def _stream(self, stream: Stream, image: Any, **arguments: Any) -> Any:
         """Each sample is streamed alone, with parameters of its own."""
-        originals = {id(original): original for *_, original in self._sites}
-        swapped = [(put, name, self._stand_ins[id(held)]) for put, name, held in self._sites]
-        with patched(
-            swapped, {id(self._stand_ins[key]): value for key, value in originals.items()}
-        ):
+        with self._patch.suspended():
             own = {id(p) for p in stream.parameters()}
             names = [name for name, p in self.parameters.items() if id(p) in own]
             self._book.uses.update(names)

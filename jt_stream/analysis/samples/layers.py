@@ -15,9 +15,8 @@ from ...kernels.launch import on_gpu
 from ...kernels.operands import View, Window
 from ...ops import convolution, max_pool
 from ...ops.arguments import Geometry, Size, check_var, geometry
-from ...ops.function import FirstOrder, Grads, cast
+from ...ops.function import FirstOrder, Grads, cast, float32_value
 from ...ops.weight_grad import conv_weight_grad
-from ...stream.trace.rules.layers import float32_value
 from .tracked import NoRule, Tracked, is_tracked, plain, refuse, rule
 
 

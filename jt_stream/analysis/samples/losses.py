@@ -8,8 +8,8 @@ from typing import Any
 import jittor as jt
 from jittor import nn
 
+from ...intercept.nests import leaves, substitute
 from ...ops.function import Grads
-from ...stream.trace.proxy import leaves, substitute
 from .forward import Forward
 
 Loss = Callable[[Any, Any], jt.Var]

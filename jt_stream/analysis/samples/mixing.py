@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +10,10 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...intercept.patching import patched
+from ...intercept.interceptor import layer_calls
+from ...intercept.nests import leaves, substitute
 from ...ops.function import Grads, from_numpy, trainable
 from ...stream.module import Stream
-from ...stream.trace.proxy import leaves, substitute
 from .forward import Forward
 from .ledger import Norms
 
@@ -97,9 +96,9 @@ def _sways(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
 def _calls(model: jt.Module, inputs: Sequence[Any]) -> list[tuple[str, jt.Module, Any]]:
     """The layers that keep the batch, each with what it was given, inner ones first."""
     names = {id(layer): name for name, layer in model.named_modules()}
-    found, call = [], jt.Module.__call__
+    found = []
 
-    def watched(layer: jt.Module, *args: Any, **kwargs: Any) -> Any:
+    def watched(call: Any, layer: jt.Module, *args: Any, **kwargs: Any) -> Any:
         given = substitute(args, lambda v: v.clone() if type(v) is jt.Var else v)
         result = call(layer, *args, **kwargs)
         parts = leaves((args, result))
@@ -108,6 +107,6 @@ def _calls(model: jt.Module, inputs: Sequence[Any]) -> list[tuple[str, jt.Module
             found.append((names[id(layer)], layer, given))
         return result
 
-    with patched([(functools.partial(setattr, jt.Module), "__call__", call)], {id(call): watched}):
+    with layer_calls(watched):
         model(*inputs)
     return found

@@ -1,22 +1,29 @@
 """The stand-in for a parameter, and for what is computed from parameters alone.
 
-It passes for a Var in Python, and Jittor's primitives reject it. Where it meets the batch, each
-sample gets a copy of it, whose gradient is that sample's own.
+Where it meets the batch, each sample gets a copy of it, whose gradient is that sample's own.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from types import FunctionType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jittor as jt
 
-from ...stream.trace.proxy import VAR_ATTRIBUTES, leaves
+from ...intercept.interceptor import VAR_ATTRIBUTES, Interceptor
+from ...intercept.nests import leaves
+from ...intercept.stand_in import StandIn
 
-#: What stands in for each Jittor function during the forward pass, by the id of the function.
-RULES: dict[int, Callable[..., Any]] = {}
+
+def _has_tracked(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    given = (*args, *kwargs.values())
+    nested = (item for arg in given if type(arg) in (list, tuple) for item in arg)
+    return Tracked in map(type, given) or Tracked in map(type, nested)
+
+
+#: The rules of the forward pass, for calls with a tracked argument.
+RULES = Interceptor(_has_tracked)
+rule = RULES.rule
 
 
 class NoRule(Exception):
@@ -27,8 +34,8 @@ class NoRule(Exception):
         super().__init__(f"parameter {' and '.join(map(repr, names))} {what}")
 
 
-class Tracked:
-    __array_ufunc__ = None
+class Tracked(StandIn):
+    interceptor = RULES
 
     def __init__(
         self, value: jt.Var, copies: Callable[[], jt.Var], names: Sequence[str], count: int
@@ -39,9 +46,9 @@ class Tracked:
         self.owner: Any = None
         self.shape, self.dtype, self.ndim = value.shape, value.dtype, value.ndim
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return jt.Var
+    @staticmethod
+    def refuse_method(name: str, *args: Any) -> NoReturn:
+        refuse(name, *args)
 
     def then(self, value: jt.Var, change: Callable[[jt.Var], jt.Var]) -> Tracked:
         return Tracked(value, lambda: change(self.copies()), self.names, self.count)
@@ -60,11 +67,10 @@ class Tracked:
         return self.value.clone().stop_grad()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in VAR_ATTRIBUTES or name.startswith("__"):
-            raise AttributeError(f"a Var has no attribute {name!r}")
+        method = super().__getattr__(name)
         if not callable(VAR_ATTRIBUTES[name]):
             raise NoRule(f"is asked for its {name}", self)
-        return functools.partial(_method(name), self)
+        return method
 
 
 def is_tracked(value: Any) -> bool:
@@ -79,45 +85,10 @@ def refuse(function: Any, *operands: Any) -> NoReturn:
     raise NoRule(f"goes into {getattr(function, '__name__', function)}", *operands)
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        original = VAR_ATTRIBUTES[name]
-        if id(original) in RULES or isinstance(original, FunctionType):
-            return RULES.get(id(original), original)(*args, **kwargs)
-        refuse(name, *args)
-
-    return call
-
-
 OPERATORS = [
     f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r")
 ]
 for _name in (*OPERATORS, "__neg__", "__abs__", "__matmul__", "__getitem__", "__len__"):
-    setattr(Tracked, _name, _method(_name))
+    setattr(Tracked, _name, Tracked.method(_name))
 for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
     setattr(Tracked, _name, lambda a, b, name=_name: getattr(a.value, name)(plain(b)))
-
-
-def rule(
-    *functions: Any, always: bool = False
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a rule for calls with a tracked argument, or `always`. The function comes first."""
-
-    def register(body: Callable[..., Any]) -> Callable[..., Any]:
-        for function in functions:
-            RULES[id(function)] = _stand_in(function, body, always)
-        return body
-
-    return register
-
-
-def _stand_in(function: Any, body: Callable[..., Any], always: bool) -> Callable[..., Any]:
-    def dispatch(*args: Any, **kwargs: Any) -> Any:
-        given = (*args, *kwargs.values())
-        nested = (item for arg in given if type(arg) in (list, tuple) for item in arg)
-        if always or Tracked in map(type, given) or Tracked in map(type, nested):
-            return body(function, *args, **kwargs)
-        return function(*args, **kwargs)
-
-    dispatch.__name__ = function.__name__
-    return dispatch

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...images.base import Image, full_scale
 from ...stream.module import Stream
-from ...stream.plan.report import format_bytes
+from ...stream.plan.memory.units import format_bytes
 from ...train.kit.loop import Loop
 from ...train.kit.steps import Backward, Forward, Log, Optimise
 from .network import STRIDE, WIDTHS, MaxHead, small_backbone

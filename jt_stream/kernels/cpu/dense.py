@@ -90,7 +90,7 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
     ranges = ceil_div(total, pixels);
     const I passes = taps ? least(depth, ceil_div(depth * taps, DEPTH)) : 1;
     const I chunk = ceil_div(depth, passes), apart = chunk * taps * PANEL + L;
-    // Whether the output's rows follow each other in memory, so that one sample's go out as one run.
+    // Whether the output's rows follow each other in memory, so one sample's go out as one run.
     const bool flat = p.down * p.across == 1 && epilogue.flat(p.W);
     #pragma omp parallel
     {

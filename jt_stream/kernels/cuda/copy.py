@@ -15,13 +15,6 @@ void copy(Map x, I top, I left, T fill, Epilogue epilogue) {
 }
 """
 
-_UNPACK = r"""
-void unpack(S* flat, I offset, Epilogue epilogue) {
-    const Map& o = epilogue.out;
-    copy(Map(flat + offset, o.N, o.C, o.H, o.W, 0, 0, 0, o.C, o.H, o.W), 0, 0, 0, epilogue);
-}
-"""
-
 NARROW = r"""
 struct Narrow {
     const double* sums;
@@ -34,5 +27,3 @@ void narrow(const double* sums, I count, T gain, S* narrowed) {
     each_index(count, Narrow{sums, gain, narrowed});
 }
 """
-
-UNPACK = COPY + _UNPACK

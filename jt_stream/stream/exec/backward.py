@@ -2,189 +2,178 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jittor as jt
 import numpy as np
+from numpy.typing import NDArray
 
-from ...kernels.copy import convert
 from ...kernels.launch import allocate
-from ...kernels.operands import UNBOUNDED, Epilogue
-from ..plan.axis_maps import Region
-from ..plan.grid import Tile
-from ..storage.seams import Seams
+from ..counters import COUNTS
+from ..ir import ops
+from ..plan.memory.arena import Name
+from ..plan.regions import Region, Tile, neighbour
 from ..storage.source import Source
-from ..storage.store import Gradients, Store
-from .forward import ForwardPass, Pieces
+from ..storage.store import Store
+from .cache import Programs
+from .forward import ForwardPass, Visit
 from .loss_scale import largest
-from .lowering.base import Epilogues, State, pass_on
-from .tile_buffer import TileBuffer
+from .lowering.programs import BackwardTile, BackwardWork, backward_program
+from .program import Save
+from .reducers.base import Seed
+from .workspace import Constants
 
 
-class Seed(NamedTuple):
-    """What `Reducer.scatter` takes, and whether a cell of the end gets any gradient."""
+@dataclass
+class Gradients:
+    """The gradients of the maps `indices` of an earlier phase, times `loss_scale`."""
 
-    prepared: Any
-    reaches: Callable[[Region], bool]
+    store: Store
+    loss_scale: float
+    indices: frozenset[int]
+    #: In float16, the greatest that is stored.
+    largest: float = 0.0
 
 
 class BackwardPass:
-    """One backward pass, with all gradients multiplied by `gain`.
+    """It starts from the `seeds` of the reducers, and from the gradients that `later` phases left.
 
-    It starts from the `seeds` of the ends, and from the gradients that
-    `later` phases left.
+    All its gradients are multiplied by `loss_scale`.
     """
 
     def __init__(
         self,
-        walk: ForwardPass,
-        states: dict[int, State],
+        sweep: ForwardPass,
         seeds: Mapping[int, Seed],
         later: Sequence[Gradients],
-        gain: float,
+        loss_scale: float,
     ) -> None:
-        self.walk, self.states, self.seeds, self.later, self.gain = walk, states, seeds, later, gain
-        self.links, self.grid, job = walk.links, walk.grid, walk.job
-        self.seam_grads = job.passing_seams(sparse=True)
-        #: For each handover taken, and for each source that learns.
-        self.left = [Gradients(Store(job.map_file()), gain) for _ in walk.taken]
-        self.source_grads = {
-            index: _zeros_on_host(job.sources[index], job.dtype)
-            for index in walk.phase.sources
-            if self.links[index].learns
+        self.sweep, self.seeds, self.later, self.loss_scale = sweep, seeds, later, loss_scale
+        call, self._work = sweep.call, self._choose_work()
+        self.seam_grads = call.stores.passing_seams()
+        #: By the phase that made the maps.
+        self.left = {
+            maker: Gradients(call.stores.maps(), loss_scale, self._work.active.intersection(maps))
+            for maker, reader, maps in call.schedule.handovers
+            if reader == sweep.number
         }
-        self._choose_work()
+        self.source_grads = {
+            index: _zeros_on_host(call.sources[index], call.schedule.graph.dtype)
+            for index in sweep.phase.sources
+            if sweep.stages[index].requires_grad
+        }
+        self.totals: dict[tuple[int, int], jt.Var] = {}
 
-    def _choose_work(self) -> None:
+    def _choose_work(self) -> BackwardWork:
         """Which maps are read back and which computed again, for the gradients that were given."""
-        walk = self.walk
+        stages, phase = self.sweep.stages, self.sweep.phase
         active = {*self.seeds, *(index for left in self.later for index in left.indices)}
-        needed, self.computed = set(active), set()
-        for index in reversed(walk.phase.nodes):
-            link = self.links[index]
-            stored = index in walk.phase.stores and not link.layer.kept
-            if index in needed and not stored and index not in walk.ends:
-                self.computed.add(index)
-            if index in active and link.learns:
-                active.update(link.layer.inputs)
-            if index in self.computed or (index in active and link.learns):
-                needed.update(link.layer.inputs)
-        self.sources = needed & walk.phase.sources
-        self.loaded = needed - self.computed - self.sources - walk.ends.keys()
-        for handover, left in zip(walk.taken, self.left, strict=True):
-            left.indices = {
-                index for index in handover.indices & active if self.links[index].learns
-            }
-
-    def run(self) -> None:
-        walk, group = self.walk, self.walk.job.group
-        for tiles, seams in walk.blocks(self.states, self._has_gradient):
-            visits = walk.job.visit(
-                tiles[::-1], "backward", walk.number, self.sources, self._has_gradient
-            )
-            for tile, pieces in visits:
-                self._hand_on(tile, self._differentiate(tile, pieces, seams))
-                pieces.clear()  # before the next tile allocates
-            del seams  # before the next block writes
-        for left in self.left:
-            left.largest = max(group.gather(left.largest))
-
-    def _seeded(self, index: int, tile: Tile) -> bool:
-        cell = self.grid.cell(index, tile)
-        return index in self.seeds and bool(cell.area) and self.seeds[index].reaches(cell)
-
-    def _has_gradient(self, tile: Tile) -> bool:
-        return (
-            tile in self.seam_grads.waiting
-            or any(left.store.maps_of(tile) for left in self.later)
-            or any(self._seeded(index, tile) for index in self.seeds)
+        needed, computed = set[int](), set[int]()
+        for index in reversed(phase.steps):
+            op, inputs = stages[index].op, stages[index].inputs
+            remembers = isinstance(op, ops.MaxPool) and index in active  # its winners
+            if remembers or (index in needed and index not in phase.stores):
+                computed.add(index)
+            if index in active:
+                active.update(source for source in inputs if stages[source].requires_grad)
+            if index in active or index in computed:
+                needed.update(inputs)
+        factors = tuple(self.loss_scale / left.loss_scale for left in self.later)
+        return BackwardWork(
+            frozenset(active), frozenset(computed), frozenset(needed - computed), factors
         )
 
-    def _differentiate(self, tile: Tile, pieces: Pieces, seams: Seams) -> Pieces:
-        """Add the tile's share to the sums. Returns the gradients of maps that the phase reads."""
-        walk, kept = self.walk, {}
-        walk.load(self.loaded, tile, pieces)
-        exchange = seams.visit(tile)
-        for index in sorted(self.computed):
-            learns = self.links[index].learns
-            kept[index] = walk.compute(index, tile, pieces, self.states[index], exchange, learns)
-        exchange = self.seam_grads.visit(tile)
-        grads: Pieces = {}
+    def run(self, constants: Mapping[int, Constants]) -> None:
+        """Afterwards `totals`, `source_grads` and `left` have this rank's gradients."""
+        sweep, sources = self.sweep, self._work.loaded.intersection(self.sweep.phase.sources)
+        seeds = {
+            Name("seed", index, part): var
+            for index, seed in self.seeds.items()
+            for part, var in enumerate(seed.tables)
+        }
+        workspace = sweep.workspace(constants, True, seeds)
+        programs = Programs(backward_program, sweep.spec(workspace, True))
+        for tiles, seams in sweep.blocks(workspace, self._has_gradient):
+            for tile, pixels in sweep.visit(tiles[::-1], "backward", sources, self._has_gradient):
+                visit = _BackwardVisit(self, tile, pixels, seams)
+                own = BackwardTile(
+                    self._work,
+                    tuple(visit.add_cell(*pair) for pair in self._seeded(tile)),
+                    tuple(tuple(left.store.keys(tile)) for left in self.later),
+                    tuple(self.seam_grads.nbytes(tile, axis) for axis in range(len(tile))),
+                )
+                workspace.run(programs.of(sweep.geometry.of(tile), own), visit)
+                COUNTS["backward tiles"] += 1
+                self.seam_grads.drop(tile)
+                del visit
+            del seams  # before the next block writes
+        self.totals = workspace.totals
+        for left in self.left.values():
+            left.largest = max(sweep.call.group.gather(left.largest))
 
-        def epilogue(index: int) -> Epilogue | None:
-            held, link = pieces[index], self.links[index]
-            if not link.learns or not held.region.area:
-                return None
-            earlier = grads.get(index)
-            grads[index] = earlier or held.like()
-            gate = None if link.node.bounds == UNBOUNDED else held.view
-            add = earlier.view if earlier else None
-            return Epilogue(grads[index].view, None, add, gate, link.node.bounds)
+    def _seeded(self, tile: Tile) -> list[tuple[int, Region]]:
+        cells = ((index, self.sweep.call.tiles.grid.cell(index, tile)) for index in self.seeds)
+        return [
+            (index, cell) for index, cell in cells if cell.area and self.seeds[index].reaches(cell)
+        ]
 
-        # These, like seam gradients, were gated where they were made.
-        for left in self.later:
-            for index in left.store.maps_of(tile):
-                grad, factor = left.store.get(index, tile), self.gain / left.gain
-                if total := grads.get(index):
-                    convert(grad.view, Epilogue(total.view, add=total.view), factor)
-                else:
-                    grads[index] = grad.cast(grad.view.dtype, factor)
-        for index in reversed(walk.phase.nodes):
-            cell, sources = self.grid.cell(index, tile), walk.inputs(index)
-            epilogues = lambda i, sources=sources: epilogue(sources[i])  # noqa: E731
-            if index in self.seeds and self._seeded(index, tile):
-                self._scatter(index, [pieces[source] for source in sources], cell, epilogues)
-            if index in exchange.incoming:
-                grads[index] = grads.get(index) or pieces[index].like().zeroed()
-                exchange.receive(index, grads[index], add=True)
-            pieces.pop(index, None)  # its readers have all run
-            if (own := grads.pop(index, None)) is None:
-                continue
-            for sender, region in self.grid.seams_into(index, tile):
-                exchange.send(sender, index, own.crop(region))
-            if cell.area:
-                inputs = [pieces[source] for source in sources]
-                node, state = self.links[index].node, self.states[index]
-                node.backward(state, inputs, own.crop(cell), epilogues, kept.pop(index, None))
-        exchange.finish()
-        return grads
-
-    def _scatter(
-        self, index: int, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
-    ) -> None:
-        end, prepared = self.walk.ends[index], self.seeds[index].prepared
-        if (kept := self.walk.job.kept(index, cell)) is None:
-            end.scatter(prepared, inputs, cell, epilogues)
-            return
-        parts = [source.like(cell) for source in inputs]
-        cells = [source.crop(cell) for source in inputs]
-        end.scatter(prepared, cells, cell, lambda i: Epilogue(parts[i].view))
-        for number, (part, source) in enumerate(zip(parts, inputs, strict=True)):
-            pass_on(part.masked(kept), source, epilogues(number))
-
-    def _hand_on(self, tile: Tile, grads: Pieces) -> None:
-        job = self.walk.job
-        for index in self.source_grads.keys() & grads.keys():
-            grad = grads[index].cast(job.dtype)
-            scale = (job.sources[index].scale / self.gain).astype(job.dtype)[:, None, None]
-            rows, columns = (slice(*span) for span in grad.region)
-            own = job.sources[index].gradient
-            total = self.source_grads[index].data if own is None else own
-            total[:, :, rows, columns] += grad.view.var.data * scale
-        for handover, left in zip(self.walk.taken, self.left, strict=True):
-            for index in handover.indices & grads.keys():
-                values = left.store.put(index, tile, grads[index])
-                if self.links[0].dtype == "float16" and grads[index].region.area:
-                    left.largest = max(left.largest, largest(values))
+    def _has_gradient(self, tile: Tile) -> bool:
+        stores = self.seam_grads, *(left.store for left in self.later)
+        return any(store.keys(tile) for store in stores) or bool(self._seeded(tile))
 
     def is_finite(self) -> bool:
-        sums = [
-            total for state in self.states.values() for total in state.sums if total is not None
-        ]
-        arrays = [var.data for var in (*sums, *self.source_grads.values())]
-        parts = *arrays, *(left.largest for left in self.left)
-        return all(self.walk.job.group.gather(all(np.isfinite(part).all() for part in parts)))
+        arrays = [var.data for var in (*self.totals.values(), *self.source_grads.values())]
+        parts = *arrays, *(left.largest for left in self.left.values())
+        return all(self.sweep.call.group.gather(all(np.isfinite(part).all() for part in parts)))
+
+
+class _BackwardVisit(Visit):
+    def __init__(
+        self, back: BackwardPass, tile: Tile, pixels: Mapping[int, NDArray[Any]], seams: Store
+    ) -> None:
+        super().__init__(back.sweep, tile, pixels, seams)
+        self._back = back
+
+    def load(self, name: Name, into: NDArray[Any]) -> None:
+        kind, of, part = name
+        if kind == "seam gradients in":
+            self._back.seam_grads.read(self.tile, of, into)
+        elif kind == "gradient":
+            self._back.later[part].store.read(self.tile, of, into)
+        elif kind == "upstream":
+            self._back.seeds[of].fill(self.cells[of], into)
+        elif kind == "masked places":
+            places = np.arange(into.size, dtype=np.int32).reshape(into.shape)
+            into[...] = np.where(self.cells[of].kept, places, -1)  # type: ignore[arg-type]
+        else:
+            super().load(name, into)
+
+    def save(self, step: Save, values: Sequence[NDArray[Any]]) -> None:
+        back, (kind, of, _), (array,) = self._back, step.name, values
+        if kind == "seam gradients out":
+            if size := _without_zeros(array, step):
+                back.seam_grads.put(neighbour(self.tile, of, -1), of, array[:size])
+        elif of in back.source_grads:
+            source = self.sweep.call.sources[of]
+            total = back.source_grads[of].data if source.gradient is None else source.gradient
+            scale = (source.scale / back.loss_scale).astype(array.dtype)
+            total[self.grid.held(of, self.tile).slices] += array * scale[:, None, None]
+        else:
+            left = back.left[self.sweep.stages[of].phase]
+            left.store.put(self.tile, of, array)
+            if self.sweep.stages[0].dtype == "float16":
+                left.largest = max(left.largest, largest(array))
+
+
+def _without_zeros(seam: NDArray[Any], step: Save) -> int:
+    """The bytes up to the end of the last strip that has a gradient, so that no work follows 0."""
+    for strip in reversed(step.strips):
+        values = seam[strip.offset : strip.offset + strip.nbytes].view(strip.dtype)
+        if values[:256].any() or values.any():
+            return strip.offset + strip.nbytes
+    return 0
 
 
 def _zeros_on_host(source: Source, dtype: str) -> jt.Var:

@@ -1,4 +1,4 @@
-"""Runs the phases of a graph in turn, and between them has Jittor compute the summaries."""
+"""`Executor`: runs the phases of a graph in turn, and between them has Jittor compute summaries."""
 
 from __future__ import annotations
 
@@ -6,66 +6,84 @@ from typing import Any
 
 import jittor as jt
 
-from ...ops.function import cast
-from ..ir.graph import Graph
-from ..storage.store import Handover, Store
-from ..trace.proxy import Value, ancestry
-from .forward import ForwardPass
-from .function import PhaseFunction
-from .job import Job
-from .lowering.replay import Replay, Step
+from ...ops.function import cast, derived
+from ..ir import ops
+from ..ir.graph import ancestry
+from ..storage.store import Store
+from .forward import Call, ForwardPass
+from .function import Mailbox, PhaseFunction
 
 
 class Executor:
-    def __init__(self, graph: Graph, job: Job) -> None:
-        self._graph, self._job = graph, job
-        self._known: dict[Value, Any] = {}
-        #: By reading phase, each with its token.
-        self._handovers: list[list[tuple[Handover, jt.Var]]] = [[] for _ in job.phases]
+    def __init__(self, call: Call) -> None:
+        self._call, self._graph = call, call.schedule.graph
+        #: The value of each node that is no map, once it is known.
+        self._known: dict[int, Any] = {}
+        #: By reading phase: the stores of its maps, and a mailbox and a token for each maker.
+        self._stored: list[dict[int, Store]] = [{} for _ in call.schedule.phases]
+        self._makers: list[dict[int, tuple[Mailbox, jt.Var]]] = [{} for _ in call.schedule.phases]
 
-    def run(self) -> Any:
-        with self._job.cleaning_up():
-            for number in range(len(self._job.phases)):
-                self._sweep(number)
-        for value in self._graph.effects:  # last, so that a failed call changes nothing
-            self._compute(value)
-        return self._graph.outputs.restore(self._compute)
+    def run(self) -> list[Any]:
+        """The values of the graph's outputs."""
+        with self._call.stores.cleaning_up():
+            for number in range(len(self._call.schedule.phases)):
+                self._run_phase(number)
+        for index in self._graph.effects:  # last, so that a failed call changes nothing
+            self._value(index)
+        return list(map(self._value, self._graph.outputs))
 
-    def _sweep(self, number: int) -> None:
-        job, phase = self._job, self._job.phases[number]
-        taken, self._handovers[number] = self._handovers[number], []
-        readers = sorted(phase.readers)
-        maps = Store(job.map_file() if readers else None)
-        given = [Handover(maps, job.phases[reader].loads[number]) for reader in readers]
-        walk = ForwardPass(job, number, [handover for handover, _ in taken], given)
-        results = PhaseFunction(walk)(
-            *(job.sources[index].var for index in sorted(phase.sources)),
-            *(constant for index in phase.nodes for constant in self._constants(index)),
-            *(token for _, token in taken),
+    def _run_phase(self, number: int) -> None:
+        call, phase = self._call, self._call.schedule.phases[number]
+        # Taken out, so that a store goes with the last phase that has a use for it.
+        stored, self._stored[number] = self._stored[number], {}
+        makers, self._makers[number] = self._makers[number], {}
+        if phase.stores:
+            stored |= dict.fromkeys(phase.stores, call.stores.maps())
+        handovers = [own for own in call.schedule.handovers if own.maker == number]
+        sweep, later = ForwardPass(call, number, stored), [Mailbox() for _ in handovers]
+        results = PhaseFunction(sweep, {k: mailbox for k, (mailbox, _) in makers.items()}, later)(
+            *(call.sources[index].var for index in phase.sources),
+            *(var for index in phase.steps for var in self._constants(sweep.stages[index].node)),
+            *(token for _, token in makers.values()),
         )
-        for index, result in zip(walk.ends, results, strict=False):
-            self._learn(job.links[index].value, result)
-        for reader, handover, token in zip(readers, given, results[len(walk.ends) :], strict=True):
-            self._handovers[reader].append((handover, token))
+        for index, result in zip(sweep.reducers, results, strict=False):
+            self._learn(sweep.stages[index].node, result)
+        tokens = results[len(sweep.reducers) :]
+        for (_, reader, maps), mailbox, token in zip(handovers, later, tokens, strict=True):
+            self._stored[reader] |= {index: stored[index] for index in maps}
+            self._makers[reader][number] = mailbox, token
 
     def _constants(self, index: int) -> list[jt.Var | None]:
-        node = self._job.links[index].node
-        constants = list(map(self._compute, node.constants))
-        if isinstance(node, Replay):
+        node = self._graph.nodes[index]
+        constants = list(map(self._value, node.constants))
+        if isinstance(node.op, ops.PointwiseGroup):
             return constants
-        return [c if c is None else cast(c, self._graph.dtype) for c in constants]
+        return [var if var is None else cast(var, self._graph.dtype) for var in constants]
 
-    def _compute(self, wanted: Any) -> Any:
-        if not isinstance(wanted, Value):
-            return wanted
-        for value in ancestry([wanted], lambda v: () if v in self._known else v.needs):
-            if value not in self._known:  # those of ends are known once their phase has run
-                assert isinstance(value.maker, Step)
-                operands = list(map(self._compute, value.maker.constants))
-                self._learn(value, value.maker.function([], operands))
-        return self._known[wanted]
+    def _value(self, wanted: int | None) -> Any:
+        if wanted is None:
+            return None
+        nodes, known = self._graph.nodes, self._known
+        for index in ancestry([wanted], lambda i: () if i in known else nodes[i].operands):
+            if index not in known:  # a reducer's is known once its phase has run
+                op, operands = nodes[index].op, list(map(self._value, nodes[index].constants))
+                if isinstance(op, ops.Constant):
+                    known[index] = self._call.objects[op.var]
+                elif isinstance(op, ops.Call):
+                    self._learn(index, self._call.objects[op.function]([], operands))
+                else:
+                    known[index] = derived(_folded(op, *operands), *operands)
+        return known[wanted]
 
-    def _learn(self, value: Value, result: Any) -> None:
-        if isinstance(result, jt.Var) and not self._graph.summaries[value]:
-            result = result.clone().stop_grad()  # a step may return its operand itself
-        self._known[value] = result
+    def _learn(self, index: int, result: Any) -> None:
+        if isinstance(result, jt.Var) and not self._graph.requires_grad[index]:
+            result = result.clone().stop_grad()  # a call may return its operand itself
+        self._known[index] = result
+
+
+def _folded(op: ops.Op, first: jt.Var, scale: jt.Var, shift: jt.Var | None = None) -> jt.Var:
+    if isinstance(op, ops.FoldWeight):
+        return first * scale
+    assert isinstance(op, ops.FoldBias)
+    scaled = first * scale.reshape(first.shape)
+    return scaled if shift is None else scaled + shift

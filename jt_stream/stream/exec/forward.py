@@ -1,118 +1,189 @@
-"""The forward pass of one phase, in raster order."""
+"""The forward pass of one phase, in raster order, and what it keeps for the backward pass."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
 
-from ..plan.grid import Tile
-from ..storage.seams import Exchange, Seams
-from ..storage.store import Handover
-from .job import Job
-from .lowering.base import State
-from .reducers.outputs import Reducer
-from .tile_buffer import TileBuffer
+from ...kernels.launch import on_gpu
+from ...ops.function import from_numpy
+from ..counters import COUNTS
+from ..ir import ops
+from ..plan.geometry import PhaseGeometry
+from ..plan.memory.arena import Name
+from ..plan.regions import Region, Tile, neighbour
+from ..plan.schedule import Schedule
+from ..storage.source import Source
+from ..storage.store import Store, Stores
+from .cache import Programs
+from .lowering.programs import ForwardTile, PhaseSpec, forward_program
+from .process_group import ProcessGroup
+from .program import Save
+from .reducers import reducer_for
+from .reducers.base import Cell
+from .tiles import Tiles
+from .workspace import Constants, Workspace
 
-Pieces = dict[int, TileBuffer]
+
+class Call(NamedTuple):
+    """What the phases of one streamed call share."""
+
+    schedule: Schedule
+    #: The Vars, functions and arrays that the graph names.
+    objects: Sequence[Any]
+    #: By stage.
+    sources: Mapping[int, Source]
+    tiles: Tiles
+    stores: Stores
+    group: ProcessGroup
 
 
-def _copy_from_above(tile: Tile, source: Seams, target: Seams) -> None:
-    above = tile[0] - 1, tile[1]
-    target.post(above, tile, source.parcels(tile).get(above, {}))
+class Visit:
+    """The host's side of a program on one tile: what both directions load."""
+
+    def __init__(
+        self, sweep: ForwardPass, tile: Tile, pixels: Mapping[int, NDArray[Any]], seams: Store
+    ) -> None:
+        self.sweep, self.tile, self.seams, self._pixels = sweep, tile, seams, pixels
+        self.grid = sweep.call.tiles.grid
+        #: Of the reducers that the program has to do with.
+        self.cells: dict[int, Cell] = {}
+
+    def add_cell(self, reducer: int, region: Region) -> tuple[int, int]:
+        """Returns the reducer, with the count of kept positions that its program depends on."""
+        cell = self.cells[reducer] = Cell(region, self.sweep.call.tiles.kept(reducer, region))
+        on_host = isinstance(self.sweep.stages[reducer].op, ops.Output | ops.FirstMax)
+        return reducer, 0 if cell.kept is None or on_host else cell.count
+
+    def load(self, name: Name, into: NDArray[Any]) -> None:
+        if name.kind == "pixels":
+            into[...] = self._pixels[name.of]
+        elif name.kind == "seams in":
+            self.seams.read(self.tile, name.of, into)
+        else:
+            assert name.kind == "map"
+            self.sweep.stored[name.of].read(self.tile, name.of, into)
+
+    def corner(self, name: Name) -> int:
+        boxes = self.grid.cells if name.kind == "cell" else self.grid.helds
+        return int(boxes(name.of, self.tile)[name.part, 0])
+
+
+class _ForwardVisit(Visit):
+    def load(self, name: Name, into: NDArray[Any]) -> None:
+        if name.kind == "kept places":
+            into[...] = np.flatnonzero(self.cells[name.of].kept)  # type: ignore[arg-type]
+        else:
+            super().load(name, into)
+
+    def save(self, step: Save, values: Sequence[NDArray[Any]]) -> None:
+        kind, of, _ = step.name
+        if kind == "seams out":
+            self.seams.put(neighbour(self.tile, of, 1), of, values[0])
+            COUNTS["seam bytes"] += values[0].nbytes * (self.seams is self.sweep.seams)
+        elif kind == "map":
+            self.sweep.stored[of].put(self.tile, of, values[0])
+        else:
+            self.sweep.reducers[of].gather(values, self.cells[of])
 
 
 class ForwardPass:
-    """What a phase keeps from its forward pass for its backward pass."""
+    def __init__(self, call: Call, number: int, stored: Mapping[int, Store]) -> None:
+        """`stored` has the store of each map that the phase takes or leaves."""
+        self.call, self.number, self.stored = call, number, stored
+        self.stages, self.phase = call.schedule.stages, call.schedule.phases[number]
+        self.geometry = PhaseGeometry(call.tiles.grid, self.stages, self.phase)
+        self.reducers = {
+            index: reducer_for(call.schedule, index, call.objects)
+            for index in self.phase.steps
+            if isinstance(self.stages[index].op, ops.Reducer)
+        }
+        trains = any(self.stages[index].requires_grad for index in self.phase.steps)
+        self.keeps_seams = trains and not jt.flags.no_grad
+        #: The seams that the backward pass starts from.
+        self.seams = call.stores.lasting_seams()
 
-    def __init__(
-        self, job: Job, number: int, taken: Sequence[Handover], given: Sequence[Handover]
-    ) -> None:
-        self.job, self.number, self.taken, self.given = job, number, taken, given
-        self.links, self.grid, self.phase = job.links, job.grid, job.phases[number]
-        self.ends = {i: n for i in self.phase.nodes if isinstance(n := self.links[i].node, Reducer)}
-        self._last_reader = {i: index for index in self.phase.nodes for i in self.inputs(index)}
-        learns = any(self.links[index].learns for index in self.phase.nodes)
-        self.keeps_seams = learns and not jt.flags.no_grad
-        #: Those that the backward pass starts from.
-        self.seams = job.lasting_seams()
+    def workspace(
+        self, constants: Mapping[int, Constants], backward: bool, seeds: Mapping[Name, jt.Var]
+    ) -> Workspace:
+        call, layouts = self.call, self.call.schedule.arenas[self.number]
+        affines = {
+            Name("affine", index): from_numpy(call.sources[index].affine, "float64")
+            for index in self.phase.sources
+        }
+        size = max(layout.size for layout in layouts[: 1 + backward])  # blocks go both ways
+        return Workspace(size, self.stages, call.objects, constants, {**affines, **seeds})
 
-    def inputs(self, index: int) -> tuple[int, ...]:
-        return self.links[index].layer.inputs
+    def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
+        schedule, steps = self.call.schedule, self.phase.steps
+        return PhaseSpec(
+            self.phase,
+            tuple((i, self.stages[i]._replace(size=())) for i in self.phase.stages),
+            tuple(workspace.constants[i].wanted if backward else () for i in steps),
+            schedule.arenas[self.number][backward],
+            schedule.graph.dtype,
+            on_gpu(),
+            self.call.tiles.selected,
+        )
 
-    def forward(self, states: Mapping[int, State]) -> None:
-        block = self.job.waiting.block if self.keeps_seams else 0
-        seams = self.seams if self.keeps_seams and not block else self.job.passing_seams()
-        for tile, pieces in self.job.visit(
-            self.grid.tiles(), "forward", self.number, self.phase.sources
-        ):
+    def visit(
+        self,
+        tiles: Sequence[Tile],
+        direction: str,
+        sources: Iterable[int],
+        wanted: Callable[[Tile], bool] = lambda _: True,
+    ) -> Iterator[tuple[Tile, dict[int, NDArray[Any]]]]:
+        count = len(self.call.schedule.phases)
+        title = direction if count == 1 else f"{direction} {self.number + 1}/{count}"
+        own = {index: self.call.sources[index] for index in sources}
+        return self.call.tiles.visit(tiles, title, own, wanted)
+
+    def run(self, constants: Mapping[int, Constants]) -> None:
+        """Afterwards the reducers have seen every cell of this rank."""
+        stores, grid = self.call.stores, self.call.tiles.grid
+        workspace = self.workspace(constants, False, {})
+        programs = Programs(forward_program, self.spec(workspace, False))
+        block = stores.waiting.block if self.keeps_seams else 0
+        seams = self.seams if self.keeps_seams and not block else stores.passing_seams()
+        for tile, pixels in self.visit(grid.tiles(), "forward", self.phase.sources):
             if block and tile[0] % block == 0:
                 _copy_from_above(tile, seams, self.seams)
-            self._advance(tile, pieces, states, seams, again=False)
+            visit = _ForwardVisit(self, tile, pixels, seams)
+            cells = ((index, grid.cell(index, tile)) for index in self.reducers)
+            kept = tuple(visit.add_cell(index, cell) for index, cell in cells if cell.area)
+            workspace.run(programs.of(self.geometry.of(tile), ForwardTile(kept)), visit)
+            COUNTS["forward tiles"] += 1
+            if seams is not self.seams:
+                seams.drop(tile)
 
     def blocks(
-        self, states: Mapping[int, State], wanted: Callable[[Tile], bool]
-    ) -> Iterator[tuple[list[Tile], Seams]]:
+        self, workspace: Workspace, wanted: Callable[[Tile], bool]
+    ) -> Iterator[tuple[list[Tile], Store]]:
         """From the last, each block of tiles in which one is wanted, with all its seams."""
-        job, tiles = self.job, self.grid.tiles()
-        if not job.waiting.block:
+        stores, tiles = self.call.stores, self.call.tiles.grid.tiles()
+        if not stores.waiting.block:
             yield tiles, self.seams
             return
-        groups = itertools.groupby(tiles, lambda tile: tile[0] // job.waiting.block)
+        programs = Programs(forward_program, self.spec(workspace, False))
+        groups = itertools.groupby(tiles, lambda tile: tile[0] // stores.waiting.block)
         for block in reversed([list(group) for _, group in groups]):
             if any(map(wanted, block)):
-                seams = job.lasting_seams(apart=True)
-                for tile, pieces in job.visit(
-                    block, "forward again", self.number, self.phase.sources
-                ):
+                seams = stores.lasting_seams(apart=True)
+                for tile, pixels in self.visit(block, "forward again", self.phase.sources):
                     _copy_from_above(tile, self.seams, seams)
-                    self._advance(tile, pieces, states, seams, again=True)
+                    program = programs.of(self.geometry.of(tile), ForwardTile(again=True))
+                    workspace.run(program, _ForwardVisit(self, tile, pixels, seams))
+                    COUNTS["forward tiles"] += 1
                 yield block, seams
                 del seams
 
-    def _advance(
-        self, tile: Tile, pieces: Pieces, states: Mapping[int, State], seams: Seams, again: bool
-    ) -> None:
-        """Run one tile. Doing so `again` only makes its seams."""
-        exchange = seams.visit(tile)
-        for index in self.phase.nodes:
-            self.load(self.inputs(index), tile, pieces)
-            if index not in self.ends:
-                self.compute(index, tile, pieces, states[index], exchange, keep=False)
-                for receiver, region in self.grid.seams_from(index, tile):
-                    exchange.send(receiver, index, pieces[index].crop(region))
-                if index in self.phase.stores and not again:
-                    self.given[0].maps.put(index, tile, pieces[index])
-            elif not again and (cell := self.grid.cell(index, tile)).area:
-                cells = [pieces[source].crop(cell) for source in self.inputs(index)]
-                self.ends[index].gather(states[index], cells, self.job.kept(index, cell))
-                del cells
-            for done in (index, *self.inputs(index)):
-                if self._last_reader.get(done, index) == index:
-                    pieces.pop(done, None)
-        exchange.finish()
 
-    def load(self, indices: Iterable[int], tile: Tile, pieces: Pieces) -> None:
-        for index in indices:
-            if index not in pieces:
-                holder = next(h for h in (*self.taken, *self.given) if index in h.indices)
-                pieces[index] = holder.maps.get(index, tile)
-
-    def compute(
-        self, index: int, tile: Tile, pieces: Pieces, state: State, exchange: Exchange, keep: bool
-    ) -> Any:
-        """Add what the tile holds of one map to the pieces. Returns what its node keeps."""
-        link, cell = self.links[index], self.grid.cell(index, tile)
-        batch, channels = link.value.shape[:2]
-        piece = pieces[index] = TileBuffer.new(
-            batch, channels, self.grid.held(index, tile), link.dtype
-        )
-        if self.grid.has_gaps(index, tile):
-            piece.filled(1)  # nothing that counts reads it, and no logarithm or root minds
-        exchange.receive(index, piece, add=False)
-        if not cell.area:
-            return None
-        inputs = [pieces[source] for source in link.layer.inputs]
-        return link.node.forward(state, inputs, piece.crop(cell), keep)
+def _copy_from_above(tile: Tile, source: Store, target: Store) -> None:
+    if size := source.nbytes(tile, 0):
+        source.read(tile, 0, seam := np.empty(size, np.uint8))
+        target.put(tile, 0, seam)

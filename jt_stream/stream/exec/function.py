@@ -1,114 +1,131 @@
-"""One phase of a streamed call, as a Function that Jittor can differentiate."""
+"""`PhaseFunction`: one phase of a streamed call, as a Function that Jittor can differentiate."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import jittor as jt
 import numpy as np
 
+from ...kernels.copy import narrow
 from ...kernels.launch import allocate, in_place_scope
 from ...ops.function import FirstOrder, Grads, cast
-from ..storage.store import Gradients
-from .backward import BackwardPass, Seed
+from ..counters import COUNTS
+from .backward import BackwardPass, Gradients
 from .forward import ForwardPass
-from .loss_scale import gains
-from .lowering.base import State
+from .loss_scale import loss_scales
+from .workspace import Constants
+
+
+@dataclass
+class Mailbox:
+    """Where a phase leaves its gradients for the maps of one earlier phase."""
+
+    gradients: Gradients | None = None
 
 
 class PhaseFunction(FirstOrder):
-    """Takes the Vars of the phase's sources, its nodes' constants, and a token per handover taken.
+    """Takes the Vars of the phase's sources, its stages' constants, and a token per earlier phase.
 
-    Gives the results of its ends, and a token per handover given. Maps and their gradients go by
-    those handovers. The tokens make Jittor keep the phases in order, and the gradient of one says
-    that its reader has just left gradients there.
+    Gives the results of its reducers, and a token per later phase that reads its maps. Maps and
+    their gradients go by stores. The tokens make Jittor keep the phases in order, and the gradient
+    of one says that its reader has just left gradients in the mailbox.
     """
 
-    def __init__(self, walk: ForwardPass) -> None:
-        self.walk = walk
+    def __init__(
+        self, sweep: ForwardPass, earlier: Mapping[int, Mailbox], later: Sequence[Mailbox]
+    ) -> None:
+        self.sweep, self.earlier, self.later = sweep, earlier, later
 
     def execute(self, *arguments: jt.Var | None) -> list[jt.Var | None]:
-        self.arguments, walk = arguments, self.walk
+        self.arguments, sweep = arguments, self.sweep
+        group, tiles = sweep.call.group, sweep.call.tiles
         with jt.no_grad():
-            states = self._states()
-            constants = [constant for state in states.values() for constant in state.constants]
-            walk.job.group.require_alike("weights and random numbers", constants)
-            for index, end in walk.ends.items() if walk.job.partial else ():
-                end.clear(states[index], walk.job.dtype, walk.job.group)
-            walk.forward(states)
-            for index, end in walk.ends.items() if walk.job.group.size > 1 else ():
-                end.share(states[index], walk.job.group, walk.job.owners(index))
-            results = [end.result(states[index]) for index, end in walk.ends.items()]
-        self.found = [found for _, found in results]
-        return [*(var for var, _ in results), *(_token() for _ in walk.given)]
+            constants = self._constants()
+            variables = [var for own in constants.values() for var in own.values]
+            group.require_alike("weights and random numbers", variables)
+            for reducer in sweep.reducers.values():
+                reducer.start(tiles.selected, group)
+            sweep.run(constants)
+            for index, reducer in sweep.reducers.items() if group.size > 1 else ():
+                reducer.share(group, tiles.owners(index))
+            results = [reducer.result() for reducer in sweep.reducers.values()]
+        return [*results, *(_token() for _ in self.later)]
 
-    def _states(self) -> dict[int, State]:
+    def _constants(self) -> dict[int, Constants]:
         # One sync, so that Jittor evaluates all folded weights before any kernel runs.
         jt.sync([var for var in self.arguments if var is not None], False, False)
-        states, start = {}, len(self.walk.phase.sources)
-        for index in self.walk.phase.nodes:
-            stop = start + len(self.walk.links[index].node.constants)
-            states[index] = State(self.arguments[start:stop], self.wanted[start:stop])
-            start = stop
-        return states
+        found, start = {}, len(self.sweep.phase.sources)
+        for index in self.sweep.phase.steps:
+            own = slice(start, start := start + len(self.sweep.stages[index].constants))
+            found[index] = Constants(self.arguments[own], tuple(self.wanted[own]))
+        return found
 
     def backward(self, upstream: Grads) -> Grads:
-        walk = self.walk
+        sweep, count = self.sweep, len(self.sweep.reducers)
         given = {
-            index: (found, grad)
-            for index, found, grad in zip(walk.ends, self.found, upstream, strict=False)
-            if grad is not None and walk.links[index].learns
+            index: grad
+            for index, grad in zip(sweep.reducers, upstream[:count], strict=True)
+            if grad is not None and sweep.stages[index].requires_grad
         }
         later = []
-        for handover, token in zip(walk.given, upstream[len(walk.ends) :], strict=True):
-            if token is not None and handover.gradients:
-                later.append(handover.gradients)
-            handover.gradients = None
-        if not walk.keeps_seams or not (given or later):
+        for mailbox, token in zip(self.later, upstream[count:], strict=True):
+            if token is not None and mailbox.gradients:
+                later.append(mailbox.gradients)
+            mailbox.gradients = None
+        if not sweep.keeps_seams or not (given or later):
             return [None] * len(self.wanted)
-        walk.job.group.require_alike("loss", [grad for _, grad in given.values()])
-        with in_place_scope(), walk.job.cleaning_up():
+        sweep.call.group.require_alike("loss", given.values())
+        with in_place_scope(), sweep.call.stores.cleaning_up():
             with jt.no_grad():
-                back = self._walk_back(given, later)
-            return self._gradients(back)
+                constants = self._constants()
+                back = self._run_backward(constants, given, later)
+            return self._gradients(back, constants)
 
-    def _walk_back(self, given: Mapping[int, Any], later: Sequence[Gradients]) -> BackwardPass:
-        """In float16, again with a smaller gain for as long as something overflows."""
-        walk, half = self.walk, self.walk.links[0].dtype == "float16"
+    def _run_backward(
+        self,
+        constants: Mapping[int, Constants],
+        given: Mapping[int, jt.Var],
+        later: Sequence[Gradients],
+    ) -> BackwardPass:
+        """In float16, again with a smaller loss scale for as long as something overflows."""
+        reducers, half = self.sweep.reducers, self.sweep.stages[0].dtype == "float16"
         tries: Iterable[float] = [1.0]
         if half:
-            sizes = [walk.ends[index].magnitude(*pair) for index, pair in given.items()]
-            tries = gains([*sizes, *(left.largest / left.gain for left in later)])
-        for gain in tries:
-            seeds = {
-                index: Seed(
-                    walk.ends[index].prepare(found, grad, gain, walk.job.dtype),
-                    walk.ends[index].reach(found, grad),
-                )
-                for index, (found, grad) in given.items()
-            }
-            back = BackwardPass(walk, self._states(), seeds, later, gain)
+            sizes = [reducers[index].magnitude(grad) for index, grad in given.items()]
+            tries = loss_scales([*sizes, *(left.largest / left.loss_scale for left in later)])
+        for number, scale in enumerate(tries):
+            COUNTS["passes repeated"] += bool(number)
+            seeds = {index: reducers[index].seed(grad, scale) for index, grad in given.items()}
+            back = BackwardPass(self.sweep, seeds, later, scale)
             with np.errstate(invalid="ignore"):
-                back.run()
+                back.run(constants)
             if not half or back.is_finite():
                 break
         return back
 
-    def _gradients(self, back: BackwardPass) -> Grads:
-        walk, grads = self.walk, []
-        for index in sorted(walk.phase.sources):
-            total, var = back.source_grads.get(index), walk.job.sources[index].var
+    def _gradients(self, back: BackwardPass, constants: Mapping[int, Constants]) -> Grads:
+        call, grads = self.sweep.call, []
+        for index in self.sweep.phase.sources:
+            total, var = back.source_grads.get(index), call.sources[index].var
             if total is not None:
-                walk.job.group.add_up_map(total)
+                call.group.add_up(total)
             grads.append(None if total is None or var is None else cast(total, var.dtype))
-        for index in walk.phase.nodes:  # each node's sums and arranged filters are freed in turn
-            walk.job.group.add_up(back.states[index])
-            grads += back.states.pop(index).gradients(back.gain)
-        for handover, left in zip(walk.taken, back.left, strict=True):
-            handover.gradients = left if left.indices else None
-            grads.append(_token() if left.indices else None)
+        for index, own in constants.items():  # each total is freed in turn
+            for position, (var, wanted) in enumerate(zip(*own, strict=True)):
+                total = back.totals.pop((index, position), None)
+                grads.append(self._gradient(var, total, back.loss_scale) if wanted else None)
+        for maker, mailbox in self.earlier.items():
+            mailbox.gradients = back.left[maker] if back.left[maker].indices else None
+            grads.append(_token() if mailbox.gradients else None)
         return grads
+
+    def _gradient(self, constant: jt.Var, total: jt.Var | None, loss_scale: float) -> jt.Var:
+        total = self.sweep.call.group.summed(total, tuple(constant.shape))
+        if total is None:
+            return jt.zeros_like(constant)
+        return narrow(total, str(constant.dtype), 1 / loss_scale).sync(False, False)
 
 
 def _token() -> jt.Var:

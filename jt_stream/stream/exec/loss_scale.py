@@ -15,11 +15,11 @@ ENTRY_BITS = 6
 RETREAT_BITS, TRIES = 5, 5
 
 
-def gains(sizes: Sequence[float]) -> list[float]:
+def loss_scales(sizes: Sequence[float]) -> list[float]:
     """The factors to try in turn, for entering gradients of at most these sizes."""
     if not all(map(math.isfinite, sizes)) or not max(sizes):
         return [1.0]
-    first = min(ENTRY_BITS - math.frexp(max(sizes))[1], 100)  # a gain is a float32
+    first = min(ENTRY_BITS - math.frexp(max(sizes))[1], 100)  # a loss scale is a float32
     return [2.0 ** (first - RETREAT_BITS * k) for k in range(TRIES)]
 
 

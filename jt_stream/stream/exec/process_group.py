@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from ...ops import ranks
 from ...ops.function import from_numpy, on_host
-from .lowering.base import State
 
 Item = TypeVar("Item")
 #: Values of each Var that the ranks compare, and by how much rounding on a GPU may part them.
@@ -47,18 +46,16 @@ class ProcessGroup:
                 "and give all ranks the same labels."
             )
 
-    def add_up(self, state: State) -> None:
-        """Each constant's gradient becomes that of the whole image."""
-        for index, constant in enumerate(state.constants if self.size > 1 else ()):
-            if constant is not None and state.wanted[index]:
-                own = state.sums[index]
-                total = (
-                    np.zeros(tuple(constant.shape)) if own is None else own.numpy().astype(float)
-                )
-                ranks.add_up(total)
-                state.sums[index] = from_numpy(total, "float64")
+    def summed(self, own: jt.Var | None, shape: tuple[int, ...]) -> jt.Var | None:
+        """The sum of a float64 Var over the ranks. None stands for zeros."""
+        if self.size == 1:
+            return own
+        total = np.zeros(shape) if own is None else own.numpy().astype(float)
+        ranks.add_up(total)
+        return from_numpy(total, "float64")
 
-    def add_up_map(self, var: jt.Var) -> None:
+    def add_up(self, var: jt.Var) -> None:
+        """Replace a Var on the host by its sum over the ranks."""
         if self.size > 1:
             ranks.add_up(var.data)
 

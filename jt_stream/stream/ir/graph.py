@@ -1,121 +1,61 @@
-"""Turns a trace into the list of nodes that sweeps run."""
+"""`Graph`: what a module does to an image of one shape. It is immutable and hashable."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TypeVar
 
-import jittor as jt
-import numpy as np
+from .node import Node
+from .ops import Input, Reducer
+from .text import format_graph
 
-from ...ops.function import trainable
-from ..exec.lowering.base import Node
-from ..exec.lowering.replay import Replay
-from ..exec.reducers.outputs import Reducer
-from ..exec.reducers.statistics import Attention, Extreme
-from ..plan.grid import Layer, cut
-from ..plan.report import Plan, Sizes
-from ..trace.outputs import Outputs
-from ..trace.proxy import Value
-from .passes import phase_of, simplify
+Item = TypeVar("Item", bound=Hashable)
 
 
-class Link(NamedTuple):
-    """A node in its place. `learns` says whether a gradient of its map leads to anything wanted."""
-
-    node: Node
-    layer: Layer
-    value: Value
-    #: The dtype in which its map is stored.
-    dtype: str
-    learns: bool
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Graph:
-    """The first links are the sources, from the image on. Summaries are computed between phases."""
+    """Node 0 is the image. Print it for a listing."""
 
-    links: tuple[Link, ...]
-    #: Whether each summary learns.
-    summaries: dict[Value, bool]
-    outputs: Outputs
-    effects: Sequence[Value]
-    #: Of arithmetic, weights and results. Maps are stored as the image is.
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+    #: Summaries that are computed though no output needs them, as they move running statistics.
+    effects: tuple[int, ...]
+    #: Of arithmetic, weights and results.
     dtype: str
 
-    @property
-    def trains(self) -> bool:
-        """Whether a backward pass may follow."""
-        learns = any(link.learns for link in self.links if isinstance(link.node, Reducer))
-        return learns and not jt.flags.no_grad
+    @cached_property
+    def phases(self) -> tuple[int, ...]:
+        """For each node, the first sweep over the image that can use its result."""
+        found: list[int] = []
+        for node in self.nodes:
+            earliest = max((found[index] for index in node.operands), default=0)
+            found.append(earliest + isinstance(node.op, Reducer))
+        return tuple(found)
 
-    def plan(self, tile: tuple[int, int], kept_in_memory: int) -> Plan:
-        constants = [c for link in self.links for c in link.node.constants if c is not None]
-        sizes = Sizes(
-            batch=self.links[0].value.shape[0],
-            itemsize=_itemsize(self.links[0].dtype),
-            wide_itemsize=_itemsize(self.dtype),
-            parameters=sum(math.prod(constant.shape) for constant in constants),
-            output_shapes=self.outputs.shapes,
-            output_values=self.outputs.assembled_values,
-        )
-        layers = tuple(link.layer for link in self.links)
-        return Plan(layers, cut(layers, tile), sizes, tile, kept_in_memory)
+    @cached_property
+    def requires_grad(self) -> tuple[bool, ...]:
+        """For each node, whether its gradient leads to an input or constant that wants one."""
+        found: list[bool] = []
+        for node in self.nodes:
+            leads = any(found[index] for index in node.operands)
+            if not node.operands:
+                leads = not isinstance(node.op, Input) or node.op.requires_grad
+            found.append(leads and not node.stopped and "float" in node.spec.dtype)
+        return tuple(found)
+
+    def __repr__(self) -> str:
+        return format_graph(self.nodes, self.phases, self.outputs)
 
 
-def _itemsize(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
-
-
-def build_graph(
-    sources: dict[Value, bool], outputs: Outputs, effects: Sequence[Value], stored: str
-) -> Graph:
-    """Consumes the traced values. All maps between nodes are NCHW.
-
-    `sources` says for the image, and then for any other, whether its gradient is wanted. The maps
-    that our kernels read are of the dtype `stored`.
-    """
-    image = next(iter(sources))
-    values = simplify([image, *outputs.values, *effects])
-    values.sort(key=lambda value: value not in sources)
-    narrow = {image} | {
-        x for value in values if _has_one_dtype(value) for x in (value, *value.inputs)
-    }
-    phases: dict[Value, int] = {}
-    learns: dict[Value, bool] = {}
-    places: dict[Value, int] = {}
-    links: list[Link] = []
-    for value in values:
-        phases[value], maker = phase_of(value, phases), value.maker
-        wanted = sources.get(value) or any(learns[need] for need in value.needs)
-        wanted = wanted or any(map(trainable, maker.constants if maker else ()))
-        learns[value] = wanted and not value.stopped and "float" in value.dtype
-        if value.is_summary and not isinstance(maker, Reducer):
-            continue
-        node = maker if isinstance(maker, Node) else Node()
-        dtype = stored if value in narrow else image.dtype
-        inputs = tuple(places[source] for source in value.inputs)
-        if isinstance(node, Extreme):
-            node = dataclasses.replace(node, gate=links[inputs[0]].node.bounds)
-        if isinstance(node, Reducer):
-            layer = Layer(0, value.inputs[0].size, inputs, phase=phases[value] - 1)
+def ancestry(lasts: Sequence[Item], behind: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """These items and all that lie `behind` them, each after those behind it."""
+    done: dict[Item, None] = {}
+    stack = list(reversed(lasts))
+    while stack:
+        if waiting := [item for item in behind(stack[-1]) if item not in done]:
+            stack += reversed(waiting)
         else:
-            channels = value.shape[1] * _itemsize(dtype) // _itemsize(stored)
-            kept, temporary = node.footprint(channels)
-            temporary *= _itemsize(image.dtype) // _itemsize(stored)
-            layer = Layer(channels, value.size, inputs, node.rules, kept, temporary, phases[value])
-        places[value] = len(links)
-        links.append(Link(node, layer, value, dtype, learns[value]))
-    summaries = {value: learns[value] for value in values if value.is_summary}
-    return Graph(tuple(links), summaries, outputs, effects, image.dtype)
-
-
-def _has_one_dtype(value: Value) -> bool:
-    """Whether its node needs all its maps in one dtype. Others keep losses and labels unrounded."""
-    node: Any = value.maker
-    return isinstance(node, Attention) or (
-        isinstance(node, Node) and not isinstance(node, Replay | Reducer)
-    )
+            done[stack.pop()] = None
+    return list(done)

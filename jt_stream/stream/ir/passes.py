@@ -1,118 +1,146 @@
-"""Rewrites traced values so that each is the work of one node, and no more nodes than need be."""
+"""Passes from graph to graph, after which each map is the work of one kernel or one replay."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from ...kernels.operands import UNBOUNDED
-from ...ops.function import derived
-from ..exec.lowering.base import Node
-from ..exec.lowering.pixels import Scale
-from ..exec.lowering.replay import Instruction, Replay, Step
-from ..exec.lowering.windows import POINT, Convolution
-from ..exec.reducers.outputs import Reducer
-from ..trace.proxy import Value, ancestry
+from . import ops
+from .graph import Graph, ancestry
+from .node import Node
+from .ops import UNBOUNDED
 
 
-def simplify(lasts: Sequence[Value]) -> list[Value]:
-    """All that these need, each after its needs. `lasts` are ends and summaries, which stay."""
-
-    def everything() -> list[Value]:
-        return ancestry(lasts, lambda value: value.needs)
-
-    _skip_copies(everything())
-    _group_steps(everything())
-    _merge_convolutions(everything())
-    return everything()
+def optimise(graph: Graph, stored: str) -> Graph:
+    """All passes, in order. The maps that kernels read are stored in the dtype `stored`."""
+    return set_storage(fuse(group_pointwise(skip_copies(graph))), stored)
 
 
-def _skip_copies(values: Sequence[Value]) -> None:
-    def original(value: Value) -> Value:
-        node = value.maker
-        if not isinstance(node, Convolution) or len(value.inputs) > 1:
-            return value
-        does_nothing = node.weight is None and node.bounds == UNBOUNDED
-        return (
-            value.inputs[0] if does_nothing and value.stopped <= value.inputs[0].stopped else value
+def _rebuilt(graph: Graph, nodes: Sequence[Node]) -> Graph:
+    """A graph of those `nodes` that the outputs and effects need, each after its operands."""
+    order = ancestry([0, *graph.outputs, *graph.effects], lambda index: nodes[index].operands)
+    new = {old: index for index, old in enumerate(order)}.__getitem__
+    return Graph(
+        tuple(nodes[old].renumbered(new) for old in order),
+        tuple(map(new, graph.outputs)),
+        tuple(map(new, graph.effects)),
+        graph.dtype,
+    )
+
+
+def skip_copies(graph: Graph) -> Graph:
+    """Read the original in place of a copy, unless the copy stops a gradient."""
+    nodes: list[Node] = []
+
+    def original(index: int) -> int:
+        node = nodes[index]
+        is_copy = node.op == ops.Clamp() and node.stopped <= nodes[node.inputs[0]].stopped
+        return node.inputs[0] if is_copy else index
+
+    for node in graph.nodes:
+        nodes.append(node._replace(inputs=tuple(map(original, node.inputs))))
+    return _rebuilt(graph, nodes)
+
+
+def group_pointwise(graph: Graph) -> Graph:
+    """Make each pointwise operation that a kernel reads a group, with all those behind it."""
+    old = graph.nodes
+    loose = {index for index, node in enumerate(old) if isinstance(node.op, ops.PointwiseOp)}
+    read = {i for index, node in enumerate(old) if index not in loose for i in node.inputs}
+    inner = loose - read
+
+    def group(last: int) -> Node:
+        behind = ancestry(old[last].inputs, lambda i: old[i].inputs if i in inner else ())
+        inputs = [index for index in behind if index not in inner]
+        members = [index for index in behind if index in inner] + [last]
+        places = {index: place for place, index in enumerate((*inputs, *members))}
+        program = []
+        for op, spec, operands, constants, stopped in (old[index] for index in members):
+            assert isinstance(op, ops.PointwiseOp)
+            own, width = tuple(places[index] for index in operands), spec.layout.values_per_pixel
+            program.append(ops.Instruction(op, own, len(constants), stopped, width))
+        return old[last]._replace(
+            op=ops.PointwiseGroup(tuple(program)),
+            inputs=tuple(inputs),
+            constants=tuple(c for index in members for c in old[index].constants),
         )
 
-    for value in values:
-        value.inputs = tuple(map(original, value.inputs))
+    grouped = loose & read
+    return _rebuilt(graph, [group(i) if i in grouped else node for i, node in enumerate(old)])
 
 
-def _group_steps(values: Sequence[Value]) -> None:
-    """Give each step whose map a node reads a `Replay` node, of all the steps behind it."""
-    stored = {value for value in values if not isinstance(value.maker, Step)}
-    stored |= {source for v in values if isinstance(v.maker, Node) for source in v.inputs}
-    for value in values:
-        if value in stored and isinstance(value.maker, Step):
-            behind = ancestry(value.inputs, lambda v: () if v in stored else v.inputs)
-            inputs = [v for v in behind if v in stored]
-            steps = [v for v in behind if v not in stored] + [value]
-            value.maker, value.inputs = _program(inputs, steps), tuple(inputs)
-
-
-def _program(inputs: Sequence[Value], steps: Sequence[Value]) -> Replay:
-    places = {value: index for index, value in enumerate((*inputs, *steps))}
-    program = []
-    for value in steps:
-        assert isinstance(value.maker, Step)
-        operands = tuple(places[source] for source in value.inputs)
-        channels = math.prod(value.shape) // math.prod(value.size) // inputs[0].shape[0]
-        program.append(Instruction(value.maker, operands, value.stopped, channels))
-    return Replay(tuple(program))
-
-
-def _merge_convolutions(values: Sequence[Value]) -> None:
-    """Fold norms, scales, sums and clamps into the node before, if only they read it."""
-    readers = Counter(source for value in values for source in value.inputs)
-    phases: dict[Value, int] = {}
-    for value in values:
-        phases[value] = phase_of(value, phases)
-        for side, source in enumerate(value.inputs):
-            if readers[source] > 1 or (source.stopped and not value.stopped):
+def fuse(graph: Graph) -> Graph:
+    """Fold scales, sums and clamps into the node before them, if nothing else reads that."""
+    readers = Counter(index for node in graph.nodes for index in node.inputs)
+    nodes = list(graph.nodes)  # folded weights are appended
+    for index, node in enumerate(graph.nodes):
+        for side, source in enumerate(node.inputs):
+            if readers[source] > 1 or nodes[source].stopped > node.stopped:
                 continue
-            if phases[source] < phases[value]:  # its inputs would have to wait in its place
+            if graph.phases[source] < graph.phases[index]:  # its inputs would wait in its place
                 continue
-            if merged := _merge(source, value, side):
-                others = value.inputs[:side] + value.inputs[side + 1 :]
-                value.maker, value.inputs = merged, source.inputs + others
+            if fused := _fused(nodes, nodes[source], node, side):
+                inputs = nodes[source].inputs + node.inputs[:side] + node.inputs[side + 1 :]
+                nodes[index] = fused._replace(spec=node.spec, inputs=inputs, stopped=node.stopped)
                 break
+    return _rebuilt(graph, nodes)
 
 
-def phase_of(value: Value, known: dict[Value, int]) -> int:
-    """The first phase that can use the value. An end's result is there when its own is over."""
-    return max((known[need] for need in value.needs), default=0) + isinstance(value.maker, Reducer)
-
-
-def _merge(source: Value, value: Value, side: int) -> Node | None:
-    first, then = source.maker, value.maker
-    if not (isinstance(first, Convolution | Scale) and isinstance(then, Convolution)):
+def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None:
+    """A node with the operation and constants that do the work of both, if there is one."""
+    before, after = first.op, then.op
+    if not isinstance(before, ops.Convolution | ops.Scale | ops.Add | ops.Clamp):
         return None
-    channels = value.shape[1]
-    per_channel = then.groups == channels == source.shape[1] and then.window == POINT
-    if then.weight is not None and not (per_channel and value.size == source.size and side == 0):
+    if not isinstance(after, ops.Convolution | ops.Add | ops.Clamp):
         return None
-    first_adds, then_adds = len(source.inputs) > 1, len(value.inputs) > 1
-    if first.bounds != UNBOUNDED:
-        low, high = max(first.bounds[0], then.bounds[0]), min(first.bounds[1], then.bounds[1])
-        only_clamps = then.weight is None and not then_adds and low < high
-        return dataclasses.replace(first, bounds=(low, high)) if only_clamps else None
-    if first_adds and (then_adds or then.weight is not None):
+    if before.bounds != UNBOUNDED:
+        low, high = max(before.bounds[0], after.bounds[0]), min(before.bounds[1], after.bounds[1])
+        if isinstance(after, ops.Clamp) and low < high:
+            return first._replace(op=dataclasses.replace(before, bounds=(low, high)))
         return None
-    if then.weight is None:
-        return dataclasses.replace(first, bounds=then.bounds)
-    if isinstance(first, Scale):
+    if len(first.inputs) > 1 and not isinstance(after, ops.Clamp):
         return None
-    if first.weight is None:
+    if isinstance(after, ops.Convolution):
+        point = after.window == ops.Window.point(len(after.window.kernel))
+        per_channel = point and after.groups == then.spec.shape[1] == first.spec.shape[1]
+        if side or not per_channel or then.spec.shape != first.spec.shape:
+            return None
+    if isinstance(before, ops.Clamp):
         return then
-    weight = derived(first.weight * then.weight, first.weight, then.weight)
-    bias: Any = then.bias
-    if first.bias is not None:
-        scaled = first.bias * then.weight.reshape([channels])
-        bias = derived(scaled if bias is None else scaled + bias, first.bias, then.weight, bias)
-    return dataclasses.replace(first, weight=weight, bias=bias, bounds=then.bounds)
+    op = dataclasses.replace(before, bounds=after.bounds)
+    if not isinstance(after, ops.Convolution):
+        return first._replace(op=op)
+    if not isinstance(before, ops.Convolution):
+        return None
+
+    def fold(kind: ops.Op, *operands: int | None) -> int:
+        specs = [nodes[index].spec for index in operands if index is not None]
+        dtype = max(spec.dtype for spec in specs)  # float64 beside float32
+        nodes.append(Node(kind, specs[0]._replace(dtype=dtype), constants=operands))
+        return len(nodes) - 1
+
+    (weight, bias), (scale, shift) = first.constants, then.constants
+    bias = shift if bias is None else fold(ops.FoldBias(), bias, scale, shift)
+    return first._replace(op=op, constants=(fold(ops.FoldWeight(), weight, scale), bias))
+
+
+def set_storage(graph: Graph, stored: str) -> Graph:
+    """Give each map the dtype in which tiles hold it.
+
+    A kernel needs all its maps in one dtype. Other maps stay wide, so that losses and labels are
+    not rounded.
+    """
+    narrow = {0}
+    for index, node in enumerate(graph.nodes):
+        any_dtypes = isinstance(node.op, ops.PointwiseGroup | ops.Reducer)
+        if node.inputs and (isinstance(node.op, ops.SoftmaxPool) or not any_dtypes):
+            narrow.update((index, *node.inputs))
+
+    def held(index: int, node: Node) -> Node:
+        if not node.spec.is_map or isinstance(node.op, ops.Reducer):
+            return node
+        spec = node.spec._replace(dtype=stored if index in narrow else graph.dtype)
+        return node._replace(spec=spec, stopped=node.stopped or "float" not in node.spec.dtype)
+
+    return dataclasses.replace(graph, nodes=tuple(held(*pair) for pair in enumerate(graph.nodes)))

@@ -1,56 +1,12 @@
-"""Spans, regions, and the rules that say which input span an output span needs. No Jittor."""
+"""Axis maps. Each answers one question: which input span does this output span need?"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
-
-class Span(NamedTuple):
-    """The half-open range [start, stop), with start <= stop."""
-
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    def clamp(self, position: int) -> int:
-        return min(max(position, self.start), self.stop)
-
-
-NOTHING = Span(0, 0)
-
-
-def hull(spans: Iterable[Span]) -> Span:
-    filled = [span for span in spans if span.size]
-    return Span(min(s.start for s in filled), max(s.stop for s in filled)) if filled else NOTHING
-
-
-class Region(NamedTuple):
-    rows: Span
-    columns: Span
-
-    @property
-    def corner(self) -> tuple[int, int]:
-        return self.rows.start, self.columns.start
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows.size, self.columns.size
-
-    @property
-    def area(self) -> int:
-        return self.rows.size * self.columns.size
-
-    def overlap(self, other: Region) -> Region:
-        return Region(*(Span(*map(a.clamp, b)) for a, b in zip(self, other, strict=True)))
-
-
-NOWHERE = Region(NOTHING, NOTHING)
+from ..ir import ops
+from .regions import NOTHING, Span
 
 
 @dataclass(frozen=True)
@@ -70,6 +26,11 @@ class WindowMap:
     def width(self) -> int:
         """The most inputs that one output spans."""
         return self.extent
+
+    @property
+    def scales(self) -> tuple[int, int]:
+        """The factors that bring a position of the input, and one of the output, to one scale."""
+        return 1, self.stride
 
     def reach(self, stop: int) -> int:
         """Where the input that outputs before `stop` read ends, were the map endless."""
@@ -117,7 +78,7 @@ class PadMap(WindowMap):
 
 @dataclass(frozen=True)
 class TransposedMap(WindowMap):
-    """The reverse of a slide: input i adds to `extent` outputs from `i * stride - pad`."""
+    """The reverse of a window: input i adds to `extent` outputs from `i * stride - pad`."""
 
     @property
     def pitch(self) -> Fraction:
@@ -126,6 +87,10 @@ class TransposedMap(WindowMap):
     @property
     def width(self) -> int:
         return -(-self.extent // self.stride)
+
+    @property
+    def scales(self) -> tuple[int, int]:
+        return self.stride, 1
 
     def reach(self, stop: int) -> int:
         return (stop - 1 + self.pad) // self.stride + 1
@@ -139,3 +104,18 @@ class TransposedMap(WindowMap):
         inside = Span(0, size)
         start = (span.start + self.pad - self.extent) // self.stride + 1
         return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))
+
+
+def axis_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
+    """An operation's map for each spatial axis. All its inputs share them."""
+    if isinstance(op, ops.Convolution | ops.MaxPool | ops.TransposedConvolution):
+        kind = TransposedMap if isinstance(op, ops.TransposedConvolution) else WindowMap
+        axes = zip(*op.window, strict=True)
+        return tuple(kind((k - 1) * dilation + 1, step, pad) for k, step, dilation, pad in axes)
+    if isinstance(op, ops.ConstantPad):
+        return tuple(WindowMap(pad=pad) for pad in op.pad)
+    if isinstance(op, ops.BorderPad):
+        return tuple(PadMap(pad=pad, reflect=op.reflect) for pad in op.pad)
+    if isinstance(op, ops.PointwiseGroup) and op.reach:
+        return tuple(WindowMap(2 * reach + 1, 1, reach) for reach in op.reach)
+    return (WindowMap(),) * rank

@@ -1,46 +1,60 @@
-"""Which nodes run in which sweep over the image, and which maps wait in between. No Jittor.
+"""Which stages run in which sweep over the image, and which maps wait in between.
 
-A node that needs a statistic of the whole image runs in a later *phase* than the node that gathers
-it. All phases use one grid, so a tile stores what it holds of a map and later takes just that back.
+A stage that needs a statistic of the whole image runs in a later *phase* than the reducer that
+gathers it. All phases use one grid, so a tile stores what it holds of a map and later takes just
+that back.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from .grid import Layer
+from .stages import Stage
 
 
-@dataclass(frozen=True)
-class Phase:
-    """All by index: of maps, or for `readers` and the keys of `loads`, of phases."""
+class Phase(NamedTuple):
+    """Stages are given by index, in order."""
 
-    nodes: list[int] = field(default_factory=list)
-    sources: set[int] = field(default_factory=set)
-    #: The maps that it takes from each earlier phase.
-    loads: dict[int, set[int]] = field(default_factory=dict)
-    #: Its maps that later phases take, and those phases.
-    stores: set[int] = field(default_factory=set)
-    readers: set[int] = field(default_factory=set)
+    #: The stages that it computes, and the sources that they read.
+    steps: tuple[int, ...]
+    sources: tuple[int, ...]
+    #: The maps that it takes from earlier phases, and its own that later phases take.
+    loads: tuple[int, ...]
+    stores: tuple[int, ...]
 
     @property
-    def maps(self) -> set[int]:
-        return self.sources.union(self.nodes, *self.loads.values())
+    def stages(self) -> list[int]:
+        """All that it computes or reads."""
+        return sorted((*self.steps, *self.sources, *self.loads))
 
 
-def split_into_phases(layers: Sequence[Layer]) -> list[Phase]:
-    phases = [Phase() for _ in range(max(layer.phase for layer in layers) + 1)]
-    for index, layer in enumerate(layers):
-        phase = phases[layer.phase]
-        if layer.inputs:
-            phase.nodes.append(index)
-        for source in layer.inputs:
-            maker = layers[source].phase
-            if not layers[source].inputs:
-                phase.sources.add(source)
-            elif maker != layer.phase:
-                phase.loads.setdefault(maker, set()).add(source)
-                phases[maker].stores.add(source)
-                phases[maker].readers.add(layer.phase)
-    return phases
+class Handover(NamedTuple):
+    """The maps that pass from one phase to a later one."""
+
+    maker: int
+    reader: int
+    maps: tuple[int, ...]
+
+
+def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple[Handover, ...]]:
+    steps: list[list[int]] = [[] for _ in range(max(stage.phase for stage in stages) + 1)]
+    sources: list[set[int]] = [set() for _ in steps]
+    passed: dict[tuple[int, int], set[int]] = {}
+    for index, stage in enumerate(stages):
+        if stage.inputs:
+            steps[stage.phase].append(index)
+        for source in stage.inputs:
+            if not stages[source].inputs:
+                sources[stage.phase].add(source)
+            elif stages[source].phase != stage.phase:
+                passed.setdefault((stages[source].phase, stage.phase), set()).add(source)
+    handovers = tuple(Handover(*pair, tuple(sorted(passed[pair]))) for pair in sorted(passed))
+
+    def phase(number: int) -> Phase:
+        loads = {index for h in handovers if h.reader == number for index in h.maps}
+        stores = {index for h in handovers if h.maker == number for index in h.maps}
+        parts = steps[number], sources[number], loads, stores
+        return Phase(*(tuple(sorted(part)) for part in parts))
+
+    return tuple(map(phase, range(len(steps)))), handovers

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -13,24 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan.report import format_bytes
-
-MEND = "Free some space, or point scratch= or TMPDIR at a larger disk."
-
-
-def require_room(folder: str, size: float, advice: str = "") -> None:
-    free = shutil.disk_usage(folder).free
-    if free < size:
-        raise OSError(
-            f"this pass keeps {format_bytes(size)} of scratch files in {folder}, which has "
-            f"{format_bytes(free)} free. {MEND}{advice}"
-        )
+from ..counters import COUNTS
+from ..plan.memory.policy import DISK_MEND
 
 
 class Receipt(NamedTuple):
+    """An array's place in a file, which stays open for as long as it has a receipt."""
+
+    file: ScratchFile
     offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    nbytes: int
+
+    def read(self, into: NDArray[Any]) -> None:
+        assert into.nbytes == self.nbytes
+        self.file.read(self.offset, into)
 
 
 class ScratchFile:
@@ -45,21 +40,22 @@ class ScratchFile:
         try:
             yield
         except OSError as error:
-            raise OSError(f"cannot write scratch to {self._folder}: {error}. {MEND}") from error
+            raise OSError(
+                f"cannot write scratch to {self._folder}: {error}. {DISK_MEND}"
+            ) from error
 
     def put(self, array: NDArray[Any]) -> Receipt:
         with self._explained():
             offset = self._file.seek(0, os.SEEK_END)
             self._file.write(np.ascontiguousarray(array).data)
             self._file.flush()
-        return Receipt(offset, array.shape, array.dtype)
+        COUNTS["bytes on disk"] += array.nbytes
+        return Receipt(self, offset, array.nbytes)
 
-    def get(self, receipt: Receipt, into: NDArray[Any] | None = None) -> NDArray[Any]:
-        array = np.empty(receipt.shape, receipt.dtype) if into is None else into
-        self._file.seek(receipt.offset)
-        if self._file.readinto(array.data) != array.nbytes:
+    def read(self, offset: int, into: NDArray[Any]) -> None:
+        self._file.seek(offset)
+        if self._file.readinto(into.data) != into.nbytes:
             raise OSError(f"a scratch file in {self._folder} was cut short while in use")
-        return array
 
 
 def _discard(file: Any) -> None:

@@ -12,28 +12,13 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.base import STREAMED_DTYPES, Image, full_scale
-from ...kernels.copy import normalise
-from ...kernels.operands import View
+from ...images.base import STREAMED_DTYPES, Image, cache_bytes, full_scale
 from ...ops.function import cast, derived, snapshot, trainable
-from ..exec.tile_buffer import TileBuffer
-from ..plan.axis_maps import Region, Span
 from ..plan.mask import Mask
+from ..plan.regions import Region, Span
 
 #: Kernels read these. Other dtypes are first made float32.
 LOADED = ("uint8", "uint16", "float32", "float64")
-
-
-def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
-    """`mean` or `std`, checked, as a vector."""
-    try:
-        vector = np.array(default if values is None else values, np.float64).reshape(-1)
-    except (TypeError, ValueError):
-        vector = np.array([np.nan])
-    if not np.isfinite(vector).all() or not vector.size or (name == "std" and vector.min() <= 0):
-        kind = "positive" if name == "std" else "finite"
-        raise ValueError(f"{name} must be a {kind} number, or one per channel, not {values!r}")
-    return vector
 
 
 class Source:
@@ -41,13 +26,15 @@ class Source:
 
     def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
         self.name, self.shape, self.dtype = name, _shape(pixels), _dtype(pixels)
+        self.read_as = self.dtype if self.dtype in LOADED else "float32"
         self.scale = np.broadcast_to(scale, self.shape[1])
-        self._affine = np.stack([self.scale, np.broadcast_to(shift, self.shape[1])], 1)
+        #: A scale and a shift for each channel.
+        self.affine = np.stack([self.scale, np.broadcast_to(shift, self.shape[1])], 1)
         self.var = snapshot(pixels) if isinstance(pixels, jt.Var) else None
-        self.learns = trainable(self.var) and not jt.flags.no_grad
+        self.requires_grad = trainable(self.var) and not jt.flags.no_grad
         self._pixels = pixels if self.var is None else self.var
         self.is_var = self.var is not None
-        self.cache_bytes = pixels._cache_bytes if isinstance(pixels, Image) else 0
+        self.cache_bytes = cache_bytes(pixels) if isinstance(pixels, Image) else 0
         #: An array to which the gradient is added, in place of a Var's.
         self.gradient: NDArray[Any] | None = None
         #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
@@ -58,24 +45,20 @@ class Source:
 
     def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
         """Returns a Var that stands for the pixels in `jt.grad`."""
-        self.var, self.learns, self.gradient = jt.zeros((1, 1)), True, array
+        self.var, self.requires_grad, self.gradient = jt.zeros((1, 1)), True, array
         return self.var
 
     @contextlib.contextmanager
-    def reader(self, dtype: str) -> Iterator[Callable[..., TileBuffer]]:
+    def reader(self) -> Iterator[Callable[..., NDArray[Any]]]:
         """`read(region, next region)` starts on the latter in a thread, while the caller works."""
-        batch, channels = self.shape[:2]
-        affine, pixels = jt.array(self._affine, "float64"), self._on_host()
+        pixels = self._on_host()
         ahead: dict[Region, Future[NDArray[Any]]] = {}
 
-        def read(region: Region, *following: Region) -> TileBuffer:
+        def read(region: Region, *following: Region) -> NDArray[Any]:
             values = (ahead.get(region) or thread.submit(self._read, pixels, region)).result()
             ahead.clear()
             ahead.update({part: thread.submit(self._read, pixels, part) for part in following})
-            piece = TileBuffer.new(batch, channels, region, dtype)
-            if region.area:
-                normalise(View.of(jt.array64(values)), affine, piece.view)
-            return piece
+            return values
 
         with ThreadPoolExecutor(1, "jt_stream-reader") as thread:
             yield read
@@ -87,20 +70,19 @@ class Source:
     def fingerprint(self) -> tuple[Any, ...]:
         """The shape, and checksums of a few patches along the diagonal."""
         patches = (
-            Region(*(Span(n * k // 8, min(n * k // 8 + 32, n)) for n in self.shape[2:]))
+            Region(Span(n * k // 8, min(n * k // 8 + 32, n)) for n in self.shape[2:])
             for k in (1, 3, 4, 5, 7)
         )
         return self.shape, *(zlib.crc32(self._read(self._on_host(), p).data) for p in patches)
 
     def _read(self, pixels: Any, region: Region) -> NDArray[Any]:
-        (top, bottom), (left, right) = region
         if isinstance(pixels, Image):
-            values = pixels.read(top, left, *region.shape)[None]
+            values = pixels.read(*region.corner, *region.shape)[None]
         else:
-            values = pixels[:, :, top:bottom, left:right]
-        values = np.ascontiguousarray(values, self.dtype if self.dtype in LOADED else "float32")
+            values = pixels[region.slices]
+        values = np.ascontiguousarray(values, self.read_as)
         if self.mask and values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-            kept = self.mask.kept((self.shape[2], self.shape[3]), region)
+            kept = self.mask.kept(self.shape[2:], region)
             values = np.where(finite | kept, values, values.dtype.type(0))
         checksum = zlib.crc32(values.data) if values.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:

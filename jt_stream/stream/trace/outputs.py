@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jittor as jt
 import numpy as np
 
+from ...intercept.nests import leaves, substitute
 from ...ops.function import cast, derived
-from ..exec.reducers.outputs import Output, Written
-from .proxy import Proxy, Value, is_map, is_proxy, leaves, substitute
+from ..ir.ops import Output
+from .proxy import Proxy, is_map, is_proxy
+from .recording import Value, recording
 from .rules.layout import Packing
 
 
@@ -19,7 +20,6 @@ class _Part(NamedTuple):
     """A leaf of the result. `finish` gives the computed `value` the form that was traced."""
 
     value: Value
-    shape: tuple[int, ...]
     finish: Callable[[Any], Any]
 
 
@@ -34,13 +34,10 @@ class Outputs:
             if is_proxy(leaf)
         ]
         self.values = [part.value for part in self._parts]
-        self.shapes = tuple(part.shape for part in self._parts)
-        self.assembled_values = sum(
-            math.prod(part.shape) for part in self._parts if isinstance(part.value.maker, Output)
-        )
 
-    def restore(self, compute: Callable[[Value], Any]) -> Any:
-        parts = (part.finish(compute(part.value)) for part in self._parts)
+    def restore(self, results: Sequence[Any]) -> Any:
+        """The module's result, from those of the `values`."""
+        parts = (part.finish(y) for part, y in zip(self._parts, results, strict=True))
         return substitute(self._result, lambda leaf: next(parts) if is_proxy(leaf) else leaf)
 
 
@@ -74,15 +71,13 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
 
 def _part(leaf: Proxy, array: Any, wide: str) -> _Part:
     if not is_map(leaf):
-        return _Part(leaf.value, leaf.value.shape, lambda result: result)
+        return _Part(leaf.value, lambda result: result)
     packing, dtype = Packing.of(leaf.value), leaf.value.dtype
     planes = packing.pack(leaf, wide).value
 
     def restore(y: jt.Var) -> jt.Var:
         return derived(cast(packing.unpack(y), dtype), y)
 
-    if array is None:
-        end = Value(Output(planes.shape), (planes,), planes.shape, dtype, None)
-        return _Part(end, planes.shape, restore)
-    end = Value(Written(array.transpose(packing.order)), (planes,), (), dtype, None)
-    return _Part(end, planes.shape, lambda _: array)
+    op = Output(None if array is None else recording().keep(array.transpose(packing.order)))
+    value = Value(op, planes.spec._replace(dtype=dtype), (planes,))
+    return _Part(value, restore if array is None else lambda _: array)

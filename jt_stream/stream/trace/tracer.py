@@ -1,63 +1,111 @@
-"""Runs an unmodified module on a Proxy, to learn what it does to an image of one shape."""
+"""Runs an unmodified module on a proxy, to learn what it does to an image of one shape."""
 
 from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jittor as jt
 
-from ...intercept.patching import PATCHING, patched, sites
+from ...intercept.nests import leaves
+from ...intercept.sites import owners_of
 from ..errors import UnstreamableError
+from ..ir.graph import Graph, ancestry
+from ..ir.node import Node
 from . import rules  # noqa: F401  (importing them registers them)
-from .proxy import (
-    EFFECTS,
-    MASKED,
-    REFUSALS,
-    RULES,
-    UNKNOWN_MEND,
-    Refusal,
-    Value,
-    is_proxy,
-    leaves,
-)
+from .outputs import Outputs
+from .proxy import RULES, Proxy, is_proxy
+from .record import record_pointwise, with_rule
+from .recording import RECORDING, UNKNOWN_MEND, Recording, Refusal, Value
 
 _PLAIN = (jt.Var, str, int, float, type(None))
 
 
 class Trace(NamedTuple):
-    """From these, every value that matters can be reached."""
+    graph: Graph
+    #: The Vars, functions and arrays that the graph names.
+    objects: Sequence[Any]
+    #: Turns the values of the graph's outputs into what the module returned.
+    restore: Callable[[Sequence[Any]], Any]
 
-    #: What was returned: a nest of proxies and of things that do not come from the image.
-    result: Any
-    effects: list[Value]
+
+class DenseLoss(NamedTuple):
+    """`loss(output, target)`, for a target that is read tile by tile."""
+
+    loss: Callable[[Any, jt.Var], Any]
+    target: Node
+    #: The target as the loss sees it.
+    dtype: str
+    has_channels: bool
+
+    def apply(self, output: Any) -> Any:
+        dtype, has_channels = self.dtype, self.has_channels
+
+        def as_target(v: jt.Var) -> jt.Var:  # being replayed also keeps it in full precision
+            return (v if has_channels else v[:, 0]).cast(dtype)
+
+        return with_rule(self.loss)(output, record_pointwise(as_target, Proxy(_value(self.target))))
 
 
-def trace(
-    module: jt.Module, run: Callable[[], Any], loss: Any = None, masked: bool = False
-) -> Trace:
-    """`run` calls the module on a Proxy, and perhaps `loss` after it."""
-    refusals: list[Refusal] = []
-    effects: list[Value] = []
-    tokens = REFUSALS.set(refusals), EFFECTS.set(effects), MASKED.set(masked)
+def _value(node: Node) -> Value:
+    assert not node.operands
+    return Value(node.op, node.spec, stopped=node.stopped)
+
+
+def trace(module: jt.Module, image: Node, dense: DenseLoss | None, out: Any, masked: bool) -> Trace:
+    """The graph of `module(image)`, or of the dense loss of that. `out` is as `Stream` takes it."""
+    first = Recording(masked)
     try:
-        with PATCHING, patched(sites(module, RULES.keys(), loss), RULES):
-            result = run()
-        if refusals:  # the module caught it, and may have gone another way than on a real image
-            raise refusals[0]
+        return _trace(module, image, dense, out, first)
+    except (UnstreamableError, TypeError):
+        if not first.summarised:
+            raise
+    # What follows a pool over the whole map may need it as a map of one pixel.
+    return _trace(module, image, dense, out, Recording(masked, may_summarise=False))
+
+
+def _trace(
+    module: jt.Module, image: Node, dense: DenseLoss | None, out: Any, recording: Recording
+) -> Trace:
+    token, source = RECORDING.set(recording), _value(image)
+    try:
+        outputs = Outputs(_run(module, source, dense, recording), out, image.spec.dtype)
+    finally:
+        RECORDING.reset(token)
+    graph = _freeze(source, outputs.values, recording.effects)
+    return Trace(graph, recording.objects, outputs.restore)
+
+
+def _run(module: jt.Module, image: Value, dense: DenseLoss | None, recording: Recording) -> Any:
+    try:
+        with RULES.active(owners_of(module, dense and dense.loss)):
+            result = module(Proxy(image))
+            result = dense.apply(result) if dense else result
+        if recording.refusals:  # the module caught it, and may have gone another way than usual
+            raise recording.refusals[0]
         _check_result(result)
     except Exception as error:
         message = f"Cannot stream {_culprit(module, error)}: {_reason(error)}"
         _forget_locals(error)
         raise UnstreamableError(message) from error
     finally:
-        REFUSALS.reset(tokens[0])
-        EFFECTS.reset(tokens[1])
-        MASKED.reset(tokens[2])
         _forget_proxies(module)
-    return Trace(result, effects)
+    return result
+
+
+def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) -> Graph:
+    places: dict[Value, int] = {}
+    nodes: list[Node] = []
+    for value in ancestry([image, *outputs, *effects], lambda value: value.operands):
+        assert value.op is not None, "a merged layout is only ever reduced"
+        inputs = tuple(places[source] for source in value.inputs)
+        constants = tuple(None if c is None else places[c] for c in value.constants)
+        places[value] = len(nodes)
+        nodes.append(Node(value.op, value.spec, inputs, constants, value.stopped))
+    ends = (tuple(places[value] for value in values) for values in (outputs, effects))
+    return Graph(tuple(nodes), next(ends), next(ends), image.dtype)
 
 
 def _forget_proxies(module: jt.Module) -> None:
@@ -75,8 +123,8 @@ def _forget_proxies(module: jt.Module) -> None:
 def _check_result(result: Any) -> None:
     parts = leaves(result)
     for part in parts:
-        if is_proxy(part) and not part.value.is_summary:
-            part.value.spatial  # noqa: B018  (this refuses merged rows and columns)
+        if is_proxy(part):
+            part.value.layout  # noqa: B018  (this refuses merged rows and columns)
         elif not isinstance(part, _PLAIN):
             raise Refusal(
                 f"returns a {type(part).__name__}. Return Vars, alone or in tuples, lists and "

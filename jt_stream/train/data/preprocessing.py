@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from ...images import Image, open_image, open_levels
 from ...images.array import ArrayImage
 from ...images.augment import check_kinds
-from ...images.base import STREAMED_DTYPES, full_scale
+from ...images.base import STREAMED_DTYPES, cache_bytes, full_scale
 from ...images.masks import NothingKept, find_tissue, read_mask, require_fit
 from ...images.resample import at_resolution
 from .labels import Problems, Slide
@@ -137,7 +137,7 @@ def survey(slides: Sequence[Slide], settings: Reading, problems: Problems) -> di
             check_kinds(settings.augment, image)
             kept = _kept(slide.mask or settings.mask, image)
             headers[slide.row] = Header(
-                image.shape, image.dtype.name, image.mpp, image._cache_bytes, *kept
+                image.shape, image.dtype.name, image.mpp, cache_bytes(image), *kept
             )
         except (OSError, ValueError) as error:
             problems.add(slide.row, str(error))

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from ...images.base import full_scale
 from ...kernels.batches import batch
-from ...ops.arguments import integers
+from ...ops.arguments import integers, per_channel
 from ...ops.function import from_numpy
-from ...stream.storage.source import per_channel
 
 
 class Batches:

@@ -12,8 +12,7 @@ from jittor import nn
 from ...kernels import batch_norm
 from ...kernels.launch import FLOATS, on_gpu
 from ...ops.arguments import integers
-from ...ops.function import FirstOrder, Grads, cast
-from ...stream.trace.rules.layers import float32_value
+from ...ops.function import FirstOrder, Grads, cast, float32_value
 
 
 class BatchNorm(nn.BatchNorm):

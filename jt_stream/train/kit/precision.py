@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jittor as jt
 
-from ...intercept.patching import PATCHING, patched
+from ...intercept.interceptor import layer_calls
+from ...intercept.nests import leaves, substitute
 from ...ops.function import FirstOrder, Grads, cast, derived, substituted
-from ...stream.trace.proxy import leaves, substitute
 from .norms import BatchNorm
 
 HALVES = ("float16", "bfloat16")
@@ -38,7 +37,7 @@ def _crossed(var: Any, dtype: str, gain: Callable[[], float]) -> Any:
     return derived(_Crossing(dtype, gain)(var), var)
 
 
-def _matching(layer: jt.Module, *args: Any, _call: Any = jt.Module.__call__, **kwargs: Any) -> Any:
+def _matching(call: Any, layer: jt.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Jittor's layers need their input in the dtype of their weight."""
     weight = vars(layer).get("weight")
     if isinstance(weight, jt.Var) and not isinstance(layer, BatchNorm):
@@ -46,7 +45,7 @@ def _matching(layer: jt.Module, *args: Any, _call: Any = jt.Module.__call__, **k
             cast(x, weight.dtype) if isinstance(x, jt.Var) and x.dtype.is_float() else x
             for x in args
         )
-    return _call(layer, *args, **kwargs)
+    return call(layer, *args, **kwargs)
 
 
 def in_half(
@@ -65,9 +64,7 @@ def in_half(
     x, *copies = (
         _crossed(v, "float32" if id(v) in kept else dtype, lambda: 1 / gains[0]) for v in (x, *held)
     )
-    call = jt.Module.__call__
-    site = functools.partial(setattr, jt.Module), "__call__", call
-    with PATCHING, patched([site], {id(call): _matching}), substituted(held, copies):
+    with layer_calls(_matching), substituted(held, copies):
         result = run(x)
     shape = list(leaves(result)[0].shape)
     gains[0] = scale or 2.0 ** (shape[0] * math.prod(shape[2:])).bit_length()

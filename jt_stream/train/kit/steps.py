@@ -12,9 +12,9 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ...intercept.nests import leaves, substitute
 from ...ops.arguments import integers
 from ...ops.function import cast, derived, substituted, trainable
-from ...stream.trace.proxy import leaves, substitute
 from .loop import Batch, Step, restoring
 from .network import Network
 from .norms import in_mode

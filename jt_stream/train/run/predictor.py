@@ -17,8 +17,9 @@ from ...analysis.heatmap import Explanation, ScratchImages
 from ...analysis.saliency import saliency
 from ...images import Image
 from ...stream.module import Stream
-from ...stream.plan.axis_maps import Region, Span
 from ...stream.plan.mask import Mask
+from ...stream.plan.regions import Region
+from ...stream.storage.masks import mask_from
 from ..data.preprocessing import open_mask
 from ..tasks.classifier import Classifier
 from .folder import BEST, LAST, Folder
@@ -119,7 +120,7 @@ class Predictor:
             weights = np.eye(len(scores))[chosen] - (self._objective.task == "classes") / len(
                 scores
             )
-            evidence = self._evidence(result, weights, Mask.of(region, image) if region else None)
+            evidence = self._evidence(result, weights, mask_from(region, image) if region else None)
             found.update(prediction=prediction, chosen=chosen, evidence=evidence)
             return result["scores"] * jt.array(weights[None], "float32")
 
@@ -138,7 +139,7 @@ class Predictor:
         maps = result["map"].numpy()[0]
         if self._attends:
             _, height, width = maps.shape
-            whole = Region(Span(0, height), Span(0, width))
+            whole = Region.at((0, 0), (height, width))
             maps = np.where(mask.kept((height, width), whole) if mask else True, maps, -np.inf)
             return np.exp(maps - maps.max()).astype(np.float32)
         return np.tensordot(weights, maps, 1)[None].astype(np.float32)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,7 @@ from numpy.typing import NDArray
 from ...models.catalogue import backbone
 from ...ops.function import from_numpy
 from ...ops.pooling import AttentionPool, shared_max, softmax_pool
-from ...stream.module import Stream
-from ...stream.plan.memory.resources import fitted
+from ...stream.module import Stream, engine_of, keep_tile
 
 
 class Head(jt.Module):
@@ -74,7 +72,8 @@ class Classifier(jt.Module):
 
 def settle(stream: Stream, shape: tuple[int, ...], cache: int, share: float) -> int:
     """Keep to the tile for training on this shape from now on, if such a step can be taken."""
-    plan = stream._plan_for((1, *shape), cache)
-    stream._tile = plan.tile
-    fitted(plan, True, stream._scratch or tempfile.gettempdir(), share)
-    return plan.tile[0]
+    engine = engine_of(stream)
+    schedule = engine.schedule((1, *shape), cache)
+    keep_tile(stream, schedule)
+    engine.require_fit(schedule, True, share)
+    return schedule.tile[0]

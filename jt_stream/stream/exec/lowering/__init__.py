@@ -1,1 +1,5 @@
-"""The nodes of a streamed graph."""
+"""Turns a phase and one tile's geometry into a tile program. Importing this registers the rules."""
+
+from . import pixels, reducers, replay, windows
+
+__all__ = ["pixels", "reducers", "replay", "windows"]

@@ -1,96 +1,72 @@
-"""What all nodes share. Each computes one cell of its map, and the gradients from it.
+"""The two rules by which an operation is lowered, `forward` and `backward`, and what they get.
 
-A node sees all that its tile holds of each input, and whatever lies outside that is the padding at
-the true border of the image. Gradients are taken with respect to a map *before* its clamp: the
-epilogues that `backward` writes to apply that gate and add to what is there.
+A rule sees all that its tile holds of each input, and whatever lies outside that is the padding at
+the true border of the image. Regions count from the corner of the cell. Gradients are taken with
+respect to a map *before* its clamp: the epilogues that `backward` writes through apply that gate,
+and add to what is there.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jittor as jt
+from ....kernels.operands import Buffer, Epilogue, Variable
+from ...ir import ops
+from ...plan.memory.arena import Name
+from ...plan.stages import Stage
+from ..program import ProgramBuilder
+from .tile_buffer import TileBuffer
 
-from ....kernels.copy import copy, narrow
-from ....kernels.operands import UNBOUNDED, Epilogue
-from ...plan.axis_maps import Region, WindowMap
-from ..tile_buffer import TileBuffer
-
-#: Gives the epilogue for what the tile holds of one input, or None if it needs no gradient.
-Epilogues = Callable[[int], Epilogue | None]
-
-
-class State:
-    """What a node keeps during one pass over the image: its constants and their gradients."""
-
-    def __init__(self, constants: Sequence[jt.Var | None], wanted: Sequence[bool]) -> None:
-        self.constants, self.wanted = constants, wanted
-        #: Whatever the node prepares once for all tiles, or gathers over them.
-        self.memo: Any = None
-        #: What it notes of single cells.
-        self.marks: dict[Region, Any] = {}
-        #: The float64 sum of each constant's gradient, from the first tile that adds to it.
-        self.sums: list[jt.Var | None] = [None] * len(constants)
-
-    def gradients(self, gain: float) -> list[jt.Var | None]:
-        """`gain` is the power of two by which the pass scaled its gradients."""
-
-        def gradient(constant: jt.Var, total: jt.Var | None) -> jt.Var:
-            if total is None:
-                return jt.zeros_like(constant)
-            return narrow(total, str(constant.dtype), 1 / gain).sync(False, False)
-
-        parts = zip(self.constants, self.sums, self.wanted, strict=True)
-        return [gradient(constant, total) if wanted else None for constant, total, wanted in parts]
+Inputs = Sequence[TileBuffer]
+#: Gives the epilogue for all that the tile holds of one input, or None if it needs no gradient.
+#: Once asked for, an epilogue must be written through.
+Targets = Callable[[int], Epilogue | None]
 
 
-class Node:
-    bounds = UNBOUNDED
+class Site(NamedTuple):
+    """One stage in the program that is being built."""
 
-    @property
-    def constants(self) -> tuple[Any, ...]:
-        """What the node reads besides maps: Vars, None, or traced summaries of the image."""
-        return ()
+    program: ProgramBuilder
+    number: int
+    stage: Stage
+    #: The dtype of arithmetic.
+    wide: str
+    #: Which of its constants need a gradient.
+    wanted: tuple[bool, ...]
+    #: Whether this program goes on to differentiate the stage.
+    differentiated: bool
+    #: For a reducer, how many positions of its cell a mask keeps, or 0 if it keeps all.
+    kept: int
 
-    @property
-    def rules(self) -> tuple[WindowMap, WindowMap]:
-        return WindowMap(), WindowMap()
+    def constant(self, position: int) -> Any:
+        """The buffer of a constant, or None if it is absent."""
+        shape = self.stage.constants[position]
+        return shape and self.outside("constant", position, shape)
 
-    def footprint(self, channels: int) -> tuple[int, int]:
-        """Values per pixel that `forward` keeps for `backward`, and that either needs briefly."""
-        return 0, 0
+    def total(self, position: int, shape: tuple[int, ...]) -> Buffer:
+        """The float64 sum of a constant's gradient over the tiles."""
+        return self.program.outside(Name("total", self.number, position), shape, "float64")
 
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> Any:
-        """Write the cell `out`. With `keep`, the result is handed to `backward` as `kept`."""
-        raise NotImplementedError
+    def outside(self, kind: str, part: int, shape: tuple[int, ...]) -> Buffer:
+        return self.program.outside(Name(kind, self.number, part), shape, self.wide)
 
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        """Pass the cell's gradient on to the inputs' epilogues and the state's sums."""
-        raise NotImplementedError
+    def variables(self, kind: str, of: int | None = None) -> Any:
+        """A pair of numbers that differ from run to run, as the "cell" corner in the map does."""
+        return tuple(Variable(Name(kind, self.number if of is None else of, i)) for i in (0, 1))
 
 
-def pass_on(grad: TileBuffer, source: TileBuffer, epilogue: Epilogue | None) -> None:
-    if epilogue:
-        copy(grad.view, epilogue, at=source.position(grad.region))
+@functools.singledispatch
+def forward(op: ops.Op, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    """Write the cell `out`. For a reducer, hand over what it measures of the cell's region."""
+    raise NotImplementedError(f"{op} has no kernel")
 
 
-def write_grad(
-    source: TileBuffer, region: Region, epilogue: Epilogue | None, write: Callable[[Epilogue], None]
-) -> None:
-    """For kernels that `write` exactly `region` of an input's gradient, and none of the rest."""
-    if epilogue and region == source.region:
-        write(epilogue)
-    elif epilogue:
-        part = source.like(region)
-        write(Epilogue(part.view))
-        pass_on(part, source, epilogue)
+@functools.singledispatch
+def backward(op: ops.Op, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets) -> None:
+    """Pass the cell's gradient on to the inputs' targets and the constants' totals.
+
+    A reducer has its gradient from the host, and only the region of `grad` means anything.
+    """
+    raise NotImplementedError(f"{op} has no kernel")

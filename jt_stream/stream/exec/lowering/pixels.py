@@ -1,146 +1,78 @@
-"""Nodes on our kernels that treat each pixel alone."""
+"""Lowers the operations that treat each pixel alone and have a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import jittor as jt
-
 from ....kernels import pixels, planes
-from ....kernels.launch import allocate
-from ....kernels.operands import UNBOUNDED, Epilogue, View
-from ..tile_buffer import TileBuffer
-from .base import Epilogues, Node, State, pass_on, write_grad
+from ....kernels.operands import Epilogue, View
+from ...ir import ops
+from .base import Inputs, Site, Targets, backward, forward
+from .tile_buffer import TileBuffer, pass_on, write_grad
+from .windows import residual
 
 
-class _Curve(Node):
-    """A node without constants whose kernel gives its result or, with `dy`, its input gradient."""
-
-    def launch(self, x: View, epilogue: Epilogue, dy: View | None) -> None:
-        raise NotImplementedError
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        self.launch(inputs[0].crop(out.region).view, Epilogue(out.view), None)
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        x = inputs[0].crop(grad.region).view
-        write_grad(
-            inputs[0],
-            grad.region,
-            epilogues(0),
-            lambda epilogue: self.launch(x, epilogue, grad.view),
-        )
+def _curve(op: ops.Activation | ops.ChannelNorm, x: View, to: Epilogue, dy: View | None) -> None:
+    """The result, or with `dy`, the input's gradient."""
+    if isinstance(op, ops.Activation):
+        pixels.activate(x, op.kind, to, dy)
+    else:
+        pixels.standardise(x, op.eps, to, dy)
 
 
-@dataclass(frozen=True, eq=False)
-class Activation(_Curve):
-    kind: str
-
-    def launch(self, x: View, epilogue: Epilogue, dy: View | None) -> None:
-        pixels.activate(x, self.kind, epilogue, dy)
-
-
-@dataclass(frozen=True, eq=False)
-class ChannelNorm(_Curve):
-    """LayerNorm over the channels, without its scale and shift."""
-
-    eps: float
-
-    def launch(self, x: View, epilogue: Epilogue, dy: View | None) -> None:
-        pixels.standardise(x, self.eps, epilogue, dy)
+@forward.register
+def _apply_curve(
+    op: ops.Activation | ops.ChannelNorm, site: Site, inputs: Inputs, out: TileBuffer
+) -> None:
+    _curve(op, inputs[0].crop(out.region).view, Epilogue(out.view), None)
 
 
-@dataclass(frozen=True, eq=False)
-class Dropout(Node):
-    """The mask follows from two uniform numbers, drawn once per call, and each value's place."""
-
-    share: float
-    draw: jt.Var
-
-    @property
-    def constants(self) -> tuple[jt.Var]:
-        return (self.draw,)
-
-    def _drop(self, state: State, x: TileBuffer, epilogue: Epilogue) -> None:
-        if state.memo is None:
-            state.memo = tuple(int(u * 2**24) for u in state.constants[0].numpy())  # type: ignore[union-attr]
-        pixels.drop(x.view, x.region.corner, state.memo, self.share, epilogue)
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        self._drop(state, inputs[0].crop(out.region), Epilogue(out.view))
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        write_grad(
-            inputs[0], grad.region, epilogues(0), lambda epilogue: self._drop(state, grad, epilogue)
-        )
+@backward.register
+def _curve_back(
+    op: ops.Activation | ops.ChannelNorm,
+    site: Site,
+    inputs: Inputs,
+    grad: TileBuffer,
+    targets: Targets,
+) -> None:
+    x = inputs[0].crop(grad.region).view
+    write_grad(inputs[0], grad.region, targets(0), lambda to: _curve(op, x, to, grad.view))
 
 
-@dataclass(frozen=True, eq=False)
-class Scale(Node):
-    """`clamp((first input - centre) * scale + shift + second input)`, each part optional.
+def _drop(op: ops.Dropout, site: Site, x: TileBuffer, to: Epilogue) -> None:
+    pixels.drop(x.view, site.variables("cell"), site.variables("draw"), op.share, to)
 
-    The constants have one value per sample and channel. The centre gets no gradient.
-    """
 
-    scale: Any = None
-    shift: Any = None
-    centre: Any = None
-    bounds: tuple[float, float] = UNBOUNDED
+@forward.register
+def _dropout(op: ops.Dropout, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    _drop(op, site, inputs[0].crop(out.region), Epilogue(out.view))
 
-    @property
-    def constants(self) -> tuple[Any, ...]:
-        return self.scale, self.shift, self.centre
 
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        x, *residual = (piece.crop(out.region).view for piece in inputs)
-        scale, shift, centre = state.constants
-        epilogue = Epilogue(out.view, add=residual[0] if residual else None, bounds=self.bounds)
-        planes.apply(x, scale, shift, centre, epilogue)
+@backward.register
+def _dropout_back(
+    op: ops.Dropout, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    write_grad(inputs[0], grad.region, targets(0), lambda to: _drop(op, site, grad, to))
 
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        scale, shift, centre = state.constants
-        if len(inputs) > 1:
-            pass_on(grad, inputs[1], epilogues(1))
-        write_grad(
-            inputs[0],
-            grad.region,
-            epilogues(0),
-            lambda to: planes.apply(grad.view, scale, None, None, to),
-        )
-        if any(state.wanted):
-            started = state.sums[0] is not None
-            if not started:
-                shape = tuple((shift if scale is None else scale).shape)  # type: ignore[union-attr]
-                state.sums[:2] = allocate(shape, "float64"), allocate(shape, "float64")
-            dscale, dshift, _ = state.sums
-            x = inputs[0].crop(grad.region).view
-            planes.apply_grad(x, grad.view, centre, dscale, dshift, add=started)
+
+@forward.register
+def _scale(op: ops.Scale, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    scale, shift, centre = map(site.constant, range(3))
+    epilogue = Epilogue(out.view, add=residual(inputs, out), bounds=op.bounds)
+    planes.apply(inputs[0].crop(out.region).view, scale, shift, centre, epilogue)
+
+
+@backward.register
+def _scale_back(
+    op: ops.Scale, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    scale, shift, centre = map(site.constant, range(3))
+    if len(inputs) > 1:
+        pass_on(grad, inputs[1], targets(1))
+    write_grad(
+        inputs[0],
+        grad.region,
+        targets(0),
+        lambda to: planes.apply(grad.view, scale, None, None, to),
+    )
+    if any(site.wanted):
+        x, shape = inputs[0].crop(grad.region).view, (scale or shift).shape
+        planes.apply_grad(x, grad.view, centre, site.total(0, shape), site.total(1, shape), True)

@@ -1,301 +1,206 @@
-"""Nodes that move values between pixels: convolutions, pools and padding. And concatenation."""
+"""Lowers the operations that move values: convolutions, pools, padding and concatenation."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import jittor as jt
-
-from ....kernels import border, convolution, max_pool
+from ....kernels import border, convolution, dense, max_pool
 from ....kernels.copy import copy
 from ....kernels.launch import allocate
-from ....kernels.operands import UNBOUNDED, Epilogue, Pair, Window
-from ...plan.axis_maps import PadMap, Span, TransposedMap, WindowMap
-from ..tile_buffer import TileBuffer
-from .base import Epilogues, Node, State, pass_on
+from ....kernels.operands import Buffer, Epilogue, Window
+from ...ir import ops
+from ...plan.memory.arena import Name
+from .base import Inputs, Site, Targets, backward, forward
+from .tile_buffer import TileBuffer, pass_on
 
 
-@dataclass(frozen=True, eq=False)
-class WindowNode(Node):
-    window: Window
+def kernel_window(window: ops.Window) -> Window:
+    """Kernels take two spatial axes."""
+    return Window(*((down, across) for down, across in window))
 
-    @property
-    def rules(self) -> tuple[WindowMap, WindowMap]:
-        w = self.window
-        return WindowMap(w.extent(0), w.stride[0], w.pad[0]), WindowMap(
-            w.extent(1), w.stride[1], w.pad[1]
+
+def _padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
+    """The padding as seen from the cell and from what the tile holds of the input."""
+    return tuple(own + sign * shift for own, shift in zip(pad, x.region.corner, strict=True))
+
+
+def _window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
+    return kernel_window(window._replace(pad=_padding(window.pad, x, sign)))
+
+
+class _Filters(convolution.Filters):
+    """The pass arranges them, once for all tiles."""
+
+    def __init__(self, op: ops.Convolution | ops.TransposedConvolution, site: Site) -> None:
+        super().__init__(site.constant(0), op.groups, kernel_window(op.window))
+        self._site = site
+
+    def arranged(self, transposed: bool) -> Buffer:
+        shape = dense.arranged_shape(self._weight, self._groups, transposed)
+        return self._site.outside("arranged", transposed, shape)
+
+
+def _add_filter_grad(site: Site, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
+    shape = site.constant(0).shape  # a missing bias has a total too, which nobody reads
+    totals = site.total(0, shape), site.total(1, shape[:1])
+    convolution.filter_grad(x.view, grad.view, window, *totals, add=True)
+
+
+def residual(inputs: Inputs, out: TileBuffer) -> Any:
+    """The view of the second input, if there is one, that an epilogue adds."""
+    return inputs[1].crop(out.region).view if len(inputs) > 1 else None
+
+
+@forward.register
+def _convolve(op: ops.Convolution, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    epilogue = Epilogue(out.view, site.constant(1), residual(inputs, out), bounds=op.bounds)
+    _Filters(op, site).forward(inputs[0].view, _window(op.window, inputs[0]), epilogue)
+    site.program.counts["pixels convolved"] += out.region.area * site.stage.batch
+
+
+@backward.register
+def _convolve_back(
+    op: ops.Convolution, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    window = _window(op.window, inputs[0])
+    if len(inputs) > 1:
+        pass_on(grad, inputs[1], targets(1))
+    if target := targets(0):
+        _Filters(op, site).input_grad(grad.view, window, target)
+    if any(site.wanted):
+        _add_filter_grad(site, inputs[0], grad, window)
+
+
+@forward.register
+def _spread(op: ops.TransposedConvolution, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    (x,) = inputs
+    if x.region.area:
+        _Filters(op, site).input_grad(x.view, _window(op.window, x, -1), Epilogue(out.view))
+    else:
+        out.filled(0)
+
+
+@backward.register
+def _spread_back(
+    op: ops.TransposedConvolution, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    (x,) = inputs
+    window = _window(op.window, x, -1)
+    if target := targets(0):
+        _Filters(op, site).forward(grad.view, window, target)
+    if site.wanted[0] and x.region.area:
+        _add_filter_grad(site, grad, x, window)
+
+
+@forward.register
+def _add(op: ops.Add | ops.Clamp, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    epilogue = Epilogue(out.view, add=residual(inputs, out), bounds=op.bounds)
+    copy(inputs[0].view, epilogue, at=out.position(inputs[0].region))
+
+
+@backward.register
+def _add_back(
+    op: ops.Add | ops.Clamp, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    for number, x in enumerate(inputs):
+        pass_on(grad, x, targets(number))
+
+
+def _codes(op: ops.MaxPool, site: Site, cell: TileBuffer) -> Buffer:
+    dtype = max_pool.code_dtype(kernel_window(op.window))
+    if not site.differentiated:
+        return allocate((1, 1, 1, 1), dtype)
+    shape = site.stage.batch, site.stage.channels, *cell.region.shape
+    return site.program.placed(Name("codes", site.number), shape, dtype)
+
+
+@forward.register
+def _pool(op: ops.MaxPool, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    window, codes = _window(op.window, inputs[0]), _codes(op, site, out)
+    max_pool.forward(inputs[0].view, window, Epilogue(out.view), codes, site.differentiated)
+
+
+@backward.register
+def _pool_back(
+    op: ops.MaxPool, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        max_pool.input_grad(
+            grad.view, _codes(op, site, grad), _window(op.window, inputs[0]), target
         )
 
-    def between(self, source: TileBuffer, cell: TileBuffer) -> Window:
-        """The window as seen from a cell and the piece it reads."""
-        w = self.window
-        top, left = (
-            w.pad[a] + source.region[a].start - cell.region[a].start * w.stride[a] for a in (0, 1)
-        )
-        return w._replace(pad=(top, left))
+
+def _divide(
+    op: ops.Average, site: Site, sums: TileBuffer, target: Epilogue, at: Any, rounded: bool
+) -> None:
+    window, (height, width) = kernel_window(op.window), op.size
+    corner = site.variables("cell")
+    border.average(sums.view, corner, window, (height, width), target, at, op.counted, rounded)
 
 
-POINT = Window((1, 1))
+@forward.register
+def _average(op: ops.Average, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    _divide(op, site, inputs[0].crop(out.region), Epilogue(out.view), (0, 0), op.ceil)
 
 
-def _filters(state: State, groups: int, window: Window) -> convolution.Filters:
-    state.memo = state.memo or convolution.Filters(state.constants[0], groups, window)
-    filters: convolution.Filters = state.memo
-    return filters
+@backward.register
+def _average_back(
+    op: ops.Average, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        _divide(op, site, grad, target, inputs[0].position(grad.region), not op.ceil)
 
 
-def _add_filter_grad(state: State, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
-    started = state.sums[0] is not None
-    if not started:  # a missing bias has a sum too, which nobody reads
-        shape = tuple(state.constants[0].shape)  # type: ignore[union-attr]
-        state.sums = [allocate(shape, "float64"), allocate(shape[:1], "float64")]
-    dw, db = state.sums
-    convolution.filter_grad(x.view, grad.view, window, dw, db, add=started)
+@forward.register
+def _pad(op: ops.ConstantPad, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    copy(inputs[0].view, Epilogue(out.view), _padding(op.pad, inputs[0]), op.fill)
 
 
-@dataclass(frozen=True, eq=False)
-class Convolution(WindowNode):
-    """`clamp(conv(first input) + bias + second input)`, each part optional.
-
-    With no weight the first input passes as it is, which makes this a sum or an activation. Scales
-    per channel are 1 x 1 depthwise weights.
-    """
-
-    weight: jt.Var | None = None
-    bias: jt.Var | None = None
-    groups: int = 1
-    bounds: tuple[float, float] = UNBOUNDED
-
-    @property
-    def constants(self) -> tuple[jt.Var | None, ...]:
-        return self.weight, self.bias
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        x = inputs[0]
-        residual = inputs[1].crop(out.region).view if len(inputs) > 1 else None
-        epilogue = Epilogue(out.view, state.constants[1], residual, bounds=self.bounds)
-        if self.weight is None:
-            copy(x.view, epilogue, at=out.position(x.region))
-        else:
-            _filters(state, self.groups, self.window).forward(
-                x.view, self.between(x, out), epilogue
-            )
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        x = inputs[0]
-        window = self.between(x, grad)
-        if len(inputs) > 1:
-            pass_on(grad, inputs[1], epilogues(1))
-        if self.weight is None:
-            pass_on(grad, x, epilogues(0))
-        elif epilogue := epilogues(0):
-            _filters(state, self.groups, self.window).input_grad(grad.view, window, epilogue)
-        if any(state.wanted):
-            _add_filter_grad(state, x, grad, window)
+@backward.register
+def _pad_back(
+    op: ops.ConstantPad, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        top, left = _padding(op.pad, inputs[0])
+        copy(grad.view, target, at=(-top, -left))
 
 
-@dataclass(frozen=True, eq=False)
-class Transposed(WindowNode):
-    """A convolution's input gradient, as a forward pass. Upsampling is one with fixed filters."""
-
-    weight: jt.Var
-    groups: int
-
-    @property
-    def constants(self) -> tuple[jt.Var | None, ...]:
-        return self.weight, None
-
-    @property
-    def rules(self) -> tuple[WindowMap, WindowMap]:
-        down, across = (TransposedMap(s.extent, s.stride, s.pad) for s in super().rules)
-        return down, across
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        (x,) = inputs
-        if x.region.area:
-            filters = _filters(state, self.groups, self.window)
-            filters.input_grad(x.view, self.between(out, x), Epilogue(out.view))
-        else:
-            out.zeroed()
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        (x,) = inputs
-        window = self.between(grad, x)
-        if epilogue := epilogues(0):
-            _filters(state, self.groups, self.window).forward(grad.view, window, epilogue)
-        if state.wanted[0] and x.region.area:
-            _add_filter_grad(state, grad, x, window)
+def _extend(op: ops.BorderPad, site: Site, x: TileBuffer, target: Epilogue, back: bool) -> None:
+    (top, left), (height, width) = op.pad, op.size
+    corners = site.variables("held", site.stage.inputs[0]), site.variables("cell")
+    border.extend(x.view, target, (top, left), (height, width), corners, op.reflect, back)
 
 
-@dataclass(frozen=True, eq=False)
-class MaxPool(WindowNode):
-    def footprint(self, channels: int) -> tuple[int, int]:
-        return -(-channels // 4), 0  # a byte for each winner
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> jt.Var:
-        (x,) = inputs
-        shape = (x.view.var.shape[0], x.view.channels, *out.region.shape) if keep else (1, 1, 1, 1)
-        codes = allocate(shape, max_pool.code_dtype(self.window))
-        max_pool.forward(x.view, self.between(x, out), Epilogue(out.view), codes, keep)
-        return codes
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        if epilogue := epilogues(0):
-            max_pool.input_grad(grad.view, kept, self.between(inputs[0], grad), epilogue)
+@forward.register
+def _mirror(op: ops.BorderPad, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    _extend(op, site, inputs[0], Epilogue(out.view), back=False)
 
 
-@dataclass(frozen=True, eq=False)
-class Average(WindowNode):
-    """Turns window sums into the means of Jittor's pool, rounded as Jittor rounds them.
-
-    `window` is that of the sums, over a map of `size`; this node itself is pointwise. Unless the
-    padding is `counted`, a window at the border is divided by the number of real pixels in it.
-    Even in float64, Jittor takes the reciprocal in float32: for the output in `ceil` mode, and
-    otherwise for the gradient.
-    """
-
-    size: Pair
-    counted: bool
-    ceil: bool
-
-    @property
-    def rules(self) -> tuple[WindowMap, WindowMap]:
-        return WindowMap(), WindowMap()
-
-    def _divide(self, sums: TileBuffer, epilogue: Epilogue, at: Pair, rounded: bool) -> None:
-        corner = sums.region.corner
-        border.average(
-            sums.view, corner, self.window, self.size, epilogue, at, self.counted, rounded
-        )
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        self._divide(inputs[0].crop(out.region), Epilogue(out.view), (0, 0), rounded=self.ceil)
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        if epilogue := epilogues(0):
-            self._divide(grad, epilogue, inputs[0].position(grad.region), rounded=not self.ceil)
+@backward.register
+def _mirror_back(
+    op: ops.BorderPad, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        _extend(op, site, grad, target, back=True)
 
 
-@dataclass(frozen=True, eq=False)
-class ConstantPad(WindowNode):
-    fill: float
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        copy(inputs[0].view, Epilogue(out.view), self.between(inputs[0], out).pad, self.fill)
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        if epilogue := epilogues(0):
-            top, left = self.between(inputs[0], grad).pad
-            copy(grad.view, epilogue, at=(-top, -left))
+def _channels(inputs: Inputs, joined: TileBuffer) -> list[TileBuffer]:
+    """The part of a concatenation that each input fills."""
+    ends = [0, *itertools.accumulate(x.view.channels for x in inputs)]
+    views = (joined.view.select(start, stop - start) for start, stop in itertools.pairwise(ends))
+    return [TileBuffer(view, joined.region) for view in views]
 
 
-@dataclass(frozen=True, eq=False)
-class BorderPad(Node):
-    """Reflection or replication around a map of `size`."""
-
-    borders: tuple[PadMap, PadMap]
-    size: Pair
-
-    @property
-    def rules(self) -> tuple[WindowMap, WindowMap]:
-        return self.borders
-
-    def _extend(
-        self, x: TileBuffer, epilogue: Epilogue, corners: tuple[Pair, Pair], back: bool
-    ) -> None:
-        down, across = self.borders
-        border.extend(
-            x.view, epilogue, (down.pad, across.pad), self.size, corners, down.reflect, back
-        )
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        (x,) = inputs
-        self._extend(x, Epilogue(out.view), (x.region.corner, out.region.corner), back=False)
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        if epilogue := epilogues(0):
-            self._extend(grad, epilogue, (inputs[0].region.corner, grad.region.corner), back=True)
+@forward.register
+def _concat(op: ops.Concat, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+    for x, part in zip(inputs, _channels(inputs, out), strict=True):
+        copy(x.view, Epilogue(part.view), at=out.position(x.region))
 
 
-class Concatenation(Node):
-    """Along the channels."""
-
-    @staticmethod
-    def _slots(inputs: Sequence[TileBuffer], joined: TileBuffer) -> list[TileBuffer]:
-        ends = [0, *itertools.accumulate(x.view.channels for x in inputs)]
-        spans = itertools.starmap(Span, itertools.pairwise(ends))
-        return [TileBuffer(joined.view.select(s.start, s.size), joined.region) for s in spans]
-
-    def forward(
-        self, state: State, inputs: Sequence[TileBuffer], out: TileBuffer, keep: bool
-    ) -> None:
-        for x, slot in zip(inputs, self._slots(inputs, out), strict=True):
-            copy(x.view, Epilogue(slot.view), at=out.position(x.region))
-
-    def backward(
-        self,
-        state: State,
-        inputs: Sequence[TileBuffer],
-        grad: TileBuffer,
-        epilogues: Epilogues,
-        kept: Any,
-    ) -> None:
-        for index, slot in enumerate(self._slots(inputs, grad)):
-            pass_on(slot, inputs[index], epilogues(index))
+@backward.register
+def _concat_back(
+    op: ops.Concat, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    for number, part in enumerate(_channels(inputs, grad)):
+        pass_on(part, inputs[number], targets(number))

@@ -1,1 +1,32 @@
 """Reducers on the host: they merge what the tiles measure, and seed the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...ir import ops
+from ...plan.schedule import Schedule
+from . import outputs, statistics
+from .base import HostReducer
+
+_KINDS: dict[type, type[HostReducer]] = {
+    ops.Output: outputs.Assembled,
+    ops.FirstMax: statistics.FirstMax,
+    ops.Sum: statistics.Sum,
+    ops.Mean: statistics.Sum,
+    ops.Max: statistics.Extreme,
+    ops.Min: statistics.Extreme,
+    ops.SharedMax: statistics.SharedMax,
+    ops.Moments: statistics.Moments,
+    ops.SoftmaxPool: statistics.SoftmaxPool,
+}
+
+
+def reducer_for(schedule: Schedule, index: int, objects: Sequence[Any]) -> HostReducer:
+    """A new reducer for one stage."""
+    stage, graph = schedule.stages[index], schedule.graph
+    parts = stage.op, graph.nodes[stage.node].spec, schedule.stages[stage.inputs[0]], graph.dtype
+    if isinstance(stage.op, ops.Output) and stage.op.array is not None:
+        return outputs.Written(objects[stage.op.array], *parts)
+    return _KINDS[type(stage.op)](*parts)

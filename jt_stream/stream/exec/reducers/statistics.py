@@ -1,193 +1,178 @@
-"""Ends that are statistics of the whole image. Their parts are merged in float64, on the host."""
+"""Reducers that are statistics of the whole image. Their parts are merged in float64."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels import planes
-from ....kernels.operands import UNBOUNDED, View
 from ....ops.function import from_numpy
-from ...plan.axis_maps import Region
-from ..lowering.base import Epilogues, State, write_grad
+from ...ir import ops
+from ...plan.regions import Region
 from ..process_group import ProcessGroup
-from ..tile_buffer import TileBuffer
-from .outputs import Kept, Reducer
+from .base import Cell, HostReducer, Seed, numbers
 
-Array = NDArray[np.float64]
-
-
-class Form(NamedTuple):
-    """How one number per plane becomes a result: planes have the shape `lead`, of which `axes` are
-    reduced as well, and what is left takes `shape` and `dtype`."""
-
-    lead: tuple[int, ...]
-    axes: tuple[int, ...]
-    shape: tuple[int, ...]
-    dtype: str
-
-    def reduce(self, function: Any, per_plane: Array) -> Array:
-        reduced: Array = function(per_plane.reshape(self.lead), self.axes, keepdims=True)
-        return reduced
-
-    def spread(self, reduced: Array) -> Array:
-        """One number per plane again."""
-        kept = [1 if axis in self.axes else n for axis, n in enumerate(self.lead)]
-        return np.broadcast_to(reduced.reshape(kept), self.lead).reshape(1, -1)
+Array = NDArray[Any]
 
 
-class _Line(NamedTuple):
-    """A gradient of the form `(x - centre) * slope + level`, per plane."""
+class Statistic(HostReducer):
+    #: The measure of all cells so far.
+    whole: Any = None
 
-    slope: jt.Var
-    level: jt.Var | None
-    centre: jt.Var | None = None
-    matches: bool = False
-
-
-class Statistic(Reducer):
-    def measure(self, cells: Sequence[View]) -> Any:
-        """Of one cell of each input."""
+    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
+        """The measure of one cell, from what its program saved."""
         raise NotImplementedError
 
     def join(self, first: Any, second: Any) -> Any:
         """The measure of two parts together."""
         raise NotImplementedError
 
-    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
-        new = self._measure_kept(cells, kept)
-        state.memo = new if state.memo is None else self.join(state.memo, new)
+    def gather(self, measures: Sequence[Array], cell: Cell) -> None:
+        new = self.measure(measures, cell)
+        self.whole = new if self.whole is None else self.join(self.whole, new)
 
-    def _measure_kept(self, cells: Sequence[TileBuffer], kept: Kept) -> Any:
-        return self.measure([(x if kept is None else x.compacted(kept)).view for x in cells])
+    def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
+        self.whole = functools.reduce(self.join, filter(None, group.gather(self.whole)))
 
-    def share(
-        self, state: State, group: ProcessGroup, owners: Iterable[tuple[Region, int]]
-    ) -> None:
-        state.memo = functools.reduce(self.join, filter(None, group.gather(state.memo)))
+    def _result(self, values: Array) -> jt.Var:
+        return from_numpy(values.reshape(self.spec.shape), self.spec.dtype)
 
-    def scatter(
-        self, prepared: Any, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
-    ) -> None:
-        slope, level, centre, matches = prepared
-        x = inputs[0].crop(cell).view
-        write_grad(
-            inputs[0],
-            cell,
-            epilogues(0),
-            lambda to: planes.apply(x, slope, level, centre, to, matches),
-        )
+    def _reduced(self, function: Any, per_plane: Array) -> Array:
+        """Over the axes that the operation reduces besides the spatial ones."""
+        reduced: Array = function(per_plane.reshape(self.op.lead), self.op.axes, keepdims=True)
+        return reduced
 
+    def _per_plane(self, reduced: Array) -> Array:
+        kept = [1 if axis in self.op.axes else n for axis, n in enumerate(self.op.lead)]
+        return np.broadcast_to(reduced.reshape(kept), self.op.lead).ravel()
 
-def _numbers(var: jt.Var) -> Array:
-    numbers: Array = var.numpy().astype(np.float64)
-    return numbers
+    def _seed(self, upstream: jt.Var, *tables: Array, reaches: Any = None) -> Seed:
+        some = bool(numbers(upstream).any())
+        rows = [from_numpy(table.reshape(self.source.batch, -1), self.wide) for table in tables]
+        return Seed(reaches or (lambda _: some), rows)
 
 
-@dataclass(frozen=True, eq=False)
 class Sum(Statistic):
-    """Or the `mean` of the positions that are gathered."""
+    """Or the mean of the positions that are gathered."""
 
-    form: Form
-    mean: bool
-
-    def measure(self, cells: Sequence[View]) -> Any:
-        return planes.sums(cells[0])[0].numpy(), cells[0].height * cells[0].width
+    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
+        return measures[0].copy(), cell.count
 
     def join(self, first: Any, second: Any) -> Any:
         return first[0] + second[0], first[1] + second[1]
 
-    def result(self, state: State) -> tuple[Any, Any]:
-        sums, count = state.memo
-        factor = (
-            1 / (count * math.prod(self.form.lead[axis] for axis in self.form.axes))
-            if self.mean
-            else 1
-        )
-        total = self.form.reduce(np.sum, sums) * factor
-        if self.form.dtype == "int32" and np.abs(total).max() >= 2**31:
+    @property
+    def _factor(self) -> float:
+        count = self.whole[1] * math.prod(self.op.lead[axis] for axis in self.op.axes)
+        return 1 / count if isinstance(self.op, ops.Mean) else 1
+
+    def result(self) -> jt.Var:
+        total = self._reduced(np.sum, self.whole[0]) * self._factor
+        if self.spec.dtype == "int32" and np.abs(total).max() >= 2**31:
             raise OverflowError("a sum over the image passes int32. Cast the map to float first.")
-        return from_numpy(total.reshape(self.form.shape), self.form.dtype), factor
+        return self._result(total)
 
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        return float(np.abs(_numbers(upstream)).max() * found)
+    def magnitude(self, upstream: jt.Var) -> float:
+        return super().magnitude(upstream) * self._factor
 
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        level = self.form.spread(_numbers(upstream)) * (found * gain)
-        return _Line(from_numpy(np.zeros_like(level), dtype), from_numpy(level, dtype))
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        """The tables are the slope, level and centre of `(x - centre) * slope + level`."""
+        level = self._per_plane(numbers(upstream)) * (self._factor * loss_scale)
+        return self._seed(upstream, np.zeros_like(level), level, np.zeros_like(level))
 
 
 class _Peak(NamedTuple):
     """Each plane's largest value, and the number of positions that share its gradient."""
 
     largest: Array
-    ties: Any
+    ties: Any = 1
 
 
-@dataclass(frozen=True, eq=False)
 class Extreme(Statistic):
-    """The maximum, or with `sign` -1 the minimum. As in Jittor, all ties get the gradient.
+    """The maximum or the minimum. Only the cells that reach it are differentiated."""
 
-    `gate` has the bounds of the clamp before it. A value at one of them passes no gradient on.
-    """
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._sign = -1 if isinstance(self.op, ops.Min) else 1
+        #: For each cell that was ever in the lead: those planes, and its values there.
+        self._leads: dict[Region, tuple[Array, Array]] = {}
 
-    form: Form
-    sign: int
-    gate: tuple[float, float] = UNBOUNDED
-
-    def measure(self, cells: Sequence[View]) -> Any:
-        return _Peak(planes.largest(cells[0], self.sign).numpy(), 1)
+    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
+        return _Peak(*(part.copy() for part in measures))
 
     def join(self, first: Any, second: Any) -> Any:
-        return _Peak(np.maximum(first.largest, second.largest), 1)
+        return _Peak(np.maximum(first.largest, second.largest))
 
-    def gather(self, state: State, cells: Sequence[TileBuffer], kept: Kept) -> None:
-        new = self._measure_kept(cells, kept)
-        state.memo = new if state.memo is None else self.join(state.memo, new)
-        values = new.largest * self.sign
-        shut = (values <= self.gate[0]) | (values >= self.gate[1])
-        if (leads := np.flatnonzero(~(new.largest < state.memo.largest) & ~shut)).size:
-            state.marks[cells[0].region] = leads, values.ravel()[leads]
+    def gather(self, measures: Sequence[Array], cell: Cell) -> None:
+        super().gather(measures, cell)
+        values, (low, high) = measures[0] * self._sign, ops.bounds_of(self.source.op)
+        shut = (values <= low) | (values >= high)  # a clamp passes no gradient on at its bounds
+        if (leads := np.flatnonzero(~(measures[0] < self.whole.largest) & ~shut)).size:
+            self._leads[cell.region] = leads, values.ravel()[leads]
 
-    def result(self, state: State) -> tuple[Any, Any]:
-        extreme = self.form.reduce(np.max, state.memo.largest) * self.sign
-        found = self.form.spread(extreme), np.maximum(state.memo.ties, 1), state.marks
-        return from_numpy(extreme.reshape(self.form.shape), self.form.dtype), found
+    @property
+    def _extreme(self) -> Array:
+        return self._reduced(np.max, self.whole.largest) * self._sign
 
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        return float(np.abs(_numbers(upstream)).max())
+    def result(self) -> jt.Var:
+        return self._result(self._extreme)
 
-    def reach(self, found: Any, upstream: jt.Var) -> Callable[[Region], bool]:
-        (extreme,), _, marks = found
-        (wanted,) = self.form.spread(_numbers(upstream)) != 0
-        return {
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        """The tables are the slope, an unused level, and the centre of `(x == centre) * slope`."""
+        extreme, grad = self._per_plane(self._extreme), self._per_plane(numbers(upstream))
+        reached = {
             cell
-            for cell, (leads, values) in marks.items()
-            if (wanted[leads] & ((values == extreme[leads]) | np.isnan(values))).any()
-        }.__contains__
-
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        extreme, ties, _ = found
-        slope = self.form.spread(_numbers(upstream)) * gain / np.ravel(ties)
-        return _Line(from_numpy(slope, dtype), None, from_numpy(extreme, dtype), matches=True)
+            for cell, (leads, values) in self._leads.items()
+            if ((grad[leads] != 0) & ((values == extreme[leads]) | np.isnan(values))).any()
+        }
+        slope = grad * loss_scale / np.ravel(np.maximum(self.whole.ties, 1))
+        return self._seed(upstream, slope, slope, extreme, reaches=reached.__contains__)
 
 
 class SharedMax(Extreme):
-    """The maximum of each plane, whose ties share its gradient."""
-
-    def measure(self, cells: Sequence[View]) -> Any:
-        return _Peak(*jt.fetch_sync(planes.largest_and_ties(cells[0])))
-
     def join(self, first: Any, second: Any) -> Any:
         top = np.maximum(first.largest, second.largest)
         return _Peak(top, sum(part.ties * (part.largest == top) for part in (first, second)))
+
+
+class FirstMax(Statistic):
+    """A measure is each plane's largest value, and its place in the raster order of the map."""
+
+    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
+        planes = measures[0].reshape(self.source.planes, -1)
+        first = planes.argmax(1)  # NaN counts as the greatest value
+        inside = np.array(np.unravel_index(first, cell.region.shape))
+        places = np.ravel_multi_index((*(inside.T + cell.region.corner).T,), self.source.size)
+        return planes[np.arange(len(planes)), first], places
+
+    def join(self, first: Any, second: Any) -> Any:
+        values, places = (np.stack(pair) for pair in zip(first, second, strict=True))
+        order = places.argsort(0)
+        best = np.take_along_axis(order, np.take_along_axis(values, order, 0).argmax(0)[None], 0)
+        return tuple(np.take_along_axis(part, best, 0)[0] for part in (values, places))
+
+    def result(self) -> jt.Var:
+        return self._result(self.whole[0])
+
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        grad = numbers(upstream).ravel() * loss_scale
+        places = np.array(np.unravel_index(self.whole[1], self.source.size)).T
+
+        def winners(cell: Region) -> Array:
+            starts, stops = np.transpose(cell)
+            return np.flatnonzero(((places >= starts) & (places < stops)).all(1) & (grad != 0))
+
+        def fill(cell: Cell, into: Array) -> None:
+            into[...], planes = 0, winners(cell.region)
+            inside = (places[planes] - cell.region.corner).T
+            into.reshape(-1, *cell.region.shape)[(planes, *inside)] = grad[planes]
+
+        return Seed(lambda cell: bool(winners(cell).size), fill=fill)
 
 
 class _Spread(NamedTuple):
@@ -198,12 +183,8 @@ class _Spread(NamedTuple):
 
 
 class Moments(Statistic):
-    """The mean and the variance of each plane, as float64 of shape (2, N, C)."""
-
-    def measure(self, cells: Sequence[View]) -> Any:
-        sums, squares = jt.fetch_sync(planes.sums(cells[0], squares=True))
-        count = cells[0].height * cells[0].width
-        return _Spread(count, sums / count, squares)
+    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
+        return _Spread(count := cell.count, measures[0] / count, measures[1].copy())
 
     def join(self, first: Any, second: Any) -> Any:
         """As Chan, Golub and LeVeque do."""
@@ -212,20 +193,18 @@ class Moments(Statistic):
         squares = first.squares + second.squares + gap**2 * (first.positions * share)
         return _Spread(count, first.mean + gap * share, squares)
 
-    def result(self, state: State) -> tuple[Any, Any]:
-        count, mean, squares = state.memo
-        return from_numpy(np.stack([mean, squares / count]), "float64"), state.memo
+    def result(self) -> jt.Var:
+        count, mean, squares = self.whole
+        return self._result(np.stack([mean, squares / count]))
 
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        of_mean, of_variance = np.abs(_numbers(upstream))
-        deviation = np.sqrt(found.squares / found.positions)
-        return float((of_mean + 8 * of_variance * deviation).max() / found.positions)
+    def magnitude(self, upstream: jt.Var) -> float:
+        (of_mean, of_variance), (count, _, squares) = np.abs(numbers(upstream)), self.whole
+        return float((of_mean + 8 * of_variance * np.sqrt(squares / count)).max() / count)
 
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        of_mean, of_variance = _numbers(upstream) * (gain / found.positions)
-        centre, slope = found.mean.astype(dtype), 2 * of_variance
-        level = of_mean + slope * (centre - found.mean)
-        return _Line(*(from_numpy(part, dtype) for part in (slope, level, centre)))
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        of_mean, of_variance = numbers(upstream) * (loss_scale / self.whole.positions)
+        centre, slope = self.whole.mean.astype(self.wide), 2 * of_variance
+        return self._seed(upstream, slope, of_mean + slope * (centre - self.whole.mean), centre)
 
 
 class _Softmax(NamedTuple):
@@ -236,16 +215,11 @@ class _Softmax(NamedTuple):
     weighted: Array
 
 
-@dataclass(frozen=True, eq=False)
-class Attention(Statistic):
-    """The mean of the first input, (N, C), under the softmax of the second over all pixels."""
-
-    dtype: str
-
-    def measure(self, cells: Sequence[View]) -> Any:
-        largest, *sums = jt.fetch_sync(planes.softmax_sums(cells[0], cells[1]))
+class SoftmaxPool(Statistic):
+    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
+        largest, *sums = measures
         # A cell whose scores are all -inf adds nothing.
-        return _Softmax(largest, *(np.where(largest == -math.inf, 0, part) for part in sums))
+        return _Softmax(largest.copy(), *(np.where(largest == -math.inf, 0, own) for own in sums))
 
     def join(self, first: Any, second: Any) -> Any:
         top = np.maximum(first.largest, second.largest)
@@ -255,21 +229,14 @@ class Attention(Statistic):
             top, *(a * old + b * new for a, b in zip(first[1:], second[1:], strict=True))
         )
 
-    def result(self, state: State) -> tuple[Any, Any]:
-        return from_numpy(state.memo.weighted / state.memo.weights, self.dtype), state.memo
+    def result(self) -> jt.Var:
+        return self._result(self.whole.weighted / self.whole.weights)
 
-    def magnitude(self, found: Any, upstream: jt.Var) -> float:
-        return float(np.linalg.norm(_numbers(upstream) / found.weights, axis=1).max())
+    def magnitude(self, upstream: jt.Var) -> float:
+        return float(np.linalg.norm(numbers(upstream) / self.whole.weights, axis=1).max())
 
-    def prepare(self, found: Any, upstream: jt.Var, gain: float, dtype: str) -> Any:
-        grad = _numbers(upstream) * gain / found.weights
-        overlap = (grad * found.weighted / found.weights).sum(1, keepdims=True)
-        return from_numpy(np.hstack([found.largest, overlap, grad]), dtype)
-
-    def scatter(
-        self, prepared: Any, inputs: Sequence[TileBuffer], cell: Region, epilogues: Epilogues
-    ) -> None:
-        x, scores = (piece.crop(cell).view for piece in inputs)
-        for index, source in enumerate(inputs):
-            write = functools.partial(planes.attention_grad, x, scores, prepared, bool(index))
-            write_grad(source, cell, epilogues(index), write)
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        largest, weights, weighted = self.whole
+        grad = numbers(upstream) * loss_scale / weights
+        overlap = (grad * weighted / weights).sum(1, keepdims=True)
+        return self._seed(upstream, np.hstack([largest, overlap, grad]))

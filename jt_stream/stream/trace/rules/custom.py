@@ -7,12 +7,19 @@ from typing import Any, TypeVar
 
 import jittor as jt
 
+from ....intercept.nests import leaves
 from ....kernels.operands import Pair
 from ....ops.arguments import Size, pair
-from ....ops.function import snapshot, substituted
-from ...exec.lowering.replay import Instruction, Replay, Step
-from ..proxy import Proxy, is_map, leaves, refuse
-from ..record import record_node, require_nchw, rule
+from ....ops.function import substituted
+from ...ir import ops
+from ..proxy import Proxy, is_map
+from ..record import (
+    constant,
+    record_node,
+    require_nchw,
+    rule,
+)
+from ..recording import recording, refuse
 
 Layer = TypeVar("Layer", bound=type)
 
@@ -57,9 +64,11 @@ def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) ->
     shape = tuple(tried.shape) if isinstance(tried, jt.Var) else ()
     if shape[:1] + shape[2:] != (maps[0].shape[0], *size):
         refuse(f"is registered, so it must keep the batch and size, {size}, but gives {shape}.")
-    step = Step(run, tuple(map(snapshot, held)))
-    program = (Instruction(step, tuple(range(len(maps))), False, shape[1]),)
-    return record_node(Replay(program, reach), maps, shape[1])
+    operands = tuple(range(len(maps)))
+    text = f"{type(layer).__name__}({', '.join(f'<map {i}>' for i in operands)})"
+    op = ops.PointwiseOp(recording().keep(run), text)
+    program = (ops.Instruction(op, operands, len(held), False, shape[0] * shape[1]),)
+    return record_node(ops.PointwiseGroup(program, reach), maps, [*map(constant, held)], shape[1])
 
 
 def _variables(layer: jt.Module) -> list[jt.Var]:

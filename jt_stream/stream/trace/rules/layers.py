@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,17 +14,22 @@ from jittor.depthwise_conv import DepthwiseConv
 from ....kernels.operands import Window
 from ....ops.arguments import Geometry, Size, check_var, geometry
 from ....ops.convolution import convolve
-from ....ops.function import derived, snapshot
+from ....ops.function import derived
 from ....ops.max_pool import pool, stock_geometry
-from ...exec.lowering.windows import POINT, Average, BorderPad, ConstantPad, Convolution, MaxPool
-from ...plan.axis_maps import PadMap
-from ..proxy import MASKED, UNKNOWN_MEND, Proxy, is_map, is_proxy, refuse
-from ..record import record_node, require_nchw, rule
+from ...ir import ops
+from ..proxy import Proxy, is_map, is_proxy
+from ..record import (
+    constant,
+    record_node,
+    record_reducer,
+    require_nchw,
+    rule,
+)
+from ..recording import UNKNOWN_MEND, recording, refuse
 
-
-def float32_value(number: float) -> float:
-    """A Python number as Jittor's ops see it, in every dtype."""
-    return float(np.float32(number))
+#: A pool over a whole map of more pixels than this becomes a summary, so that the map can be cut.
+LARGEST_WINDOW_POOL = 9
+POINT = Window((1, 1))
 
 
 def record_convolution(
@@ -39,10 +45,9 @@ def record_convolution(
         )
     if bias is not None and tuple(bias.shape) != (outs,):
         refuse(f"has {outs} filters but a bias of shape {tuple(bias.shape)}.")
-    node = Convolution(
-        shape.window, snapshot(weight), bias if bias is None else snapshot(bias), groups
-    )
-    return record_node(node, [x], outs, shape.size)
+    constants = constant(weight), None if bias is None else constant(bias)
+    op = ops.Convolution(ops.Window(*shape.window), groups)
+    return record_node(op, [x], constants, outs, shape.size)
 
 
 def record_window_sum(x: Proxy, shape: Geometry, weight: float = 1.0) -> Proxy:
@@ -56,9 +61,14 @@ def record_affine(x: Proxy, scale: jt.Var | None, shift: jt.Var | None) -> Proxy
     channels = x.shape[1]
     if scale is None:
         scale = jt.ones([channels], x.dtype).stop_grad()
-    weight = derived(scale.reshape([channels, 1, 1, 1]), scale)
-    bias = None if shift is None else derived(shift.reshape([channels]), shift)
-    return record_node(Convolution(POINT, weight, bias, channels), [x])
+    weight = reshaped(scale, [channels, 1, 1, 1])
+    bias = None if shift is None else reshaped(shift, [channels])
+    return record_convolution(x, weight, bias, channels, Geometry(POINT, x.value.size))
+
+
+def reshaped(var: jt.Var, shape: Sequence[int]) -> jt.Var:
+    """It keeps the name of `var`, for the graph's listing."""
+    return derived(var.reshape(shape), var).name(var.name())
 
 
 @rule(convolve)
@@ -102,11 +112,37 @@ def _function(_: Any, function: jt.Function, *args: Any) -> Proxy:
 
 
 def _require_local(x: Proxy, shape: Geometry) -> None:
-    if MASKED.get() and tuple(shape.window.kernel) == x.value.size != (1, 1) == tuple(shape.size):
+    if recording().masked and tuple(shape.window.kernel) == x.value.size != (1, 1) == tuple(
+        shape.size
+    ):
         refuse(
             "has a window as large as the map, which counts masked pixels too. Use adaptive "
             "pooling."
         )
+
+
+def _is_global(x: Proxy, window: Window, ceil: bool) -> bool:
+    """Whether a pool has a single window, which is better taken as a summary."""
+    if not recording().may_summarise or recording().masked:
+        return False
+    if any(window.pad) or window.dilation != (1, 1):
+        return False
+    axes = zip(x.value.size, window.kernel, window.stride, strict=True)
+    single = all(0 <= n - kernel < (1 if ceil else stride) for n, kernel, stride in axes)
+    return single and math.prod(window.kernel) > LARGEST_WINDOW_POOL
+
+
+def _global_pool(x: Any, kernel: Sequence[int], kind: str) -> Any:
+    require_nchw(x.value)
+    recording().summarised = True
+    x = x[:, :, : kernel[0], : kernel[1]]
+    if kind in ("mean", "add"):
+        return x.reduce(kind, [2, 3], keepdims=True)
+    shape = *x.value.shape[:2], 1, 1
+    top: Any = record_reducer(
+        ops.FirstMax(), [-x if kind == "minimum" else x], shape, x.value.dtype
+    )
+    return -top if kind == "minimum" else top
 
 
 @rule(pool)
@@ -114,12 +150,19 @@ def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Proxy:
     if return_indices:
         refuse("returns the indices of its maxima. Set return_indices=False.")
     _require_local(x, shape)
-    return record_node(MaxPool(shape.window), [x], size=shape.size)
+    if shape.size == (1, 1) and _is_global(x, shape.window, ceil=False):
+        return _global_pool(x, shape.window.kernel, "maximum")
+    return record_node(ops.MaxPool(ops.Window(*shape.window)), [x], size=shape.size)
 
 
 @rule(nn.Pool.execute)
 def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
     require_nchw(x.value)
+    if layer.op not in ("maximum", "minimum", "mean", "add"):
+        refuse(f"pools with op={layer.op!r}. Use maximum, minimum, mean or add.")
+    window = Window(layer.kernel_size, layer.stride, pad=layer.padding)
+    if _is_global(x, window, layer.ceil_mode) and not layer.return_indices:
+        return _global_pool(x, window.kernel, layer.op)
     shape = stock_geometry(layer, x)
     _require_local(x, shape)
     if layer.op == "maximum":
@@ -129,8 +172,6 @@ def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
         return -lowest
     if layer.op == "add":
         return record_window_sum(x, shape)
-    if layer.op != "mean":
-        refuse(f"pools with op={layer.op!r}. Use maximum, minimum, mean or add.")
     window = shape.window
     counted = bool(layer.count_include_pad) or not layer.ceil_mode  # as Jittor has it
     if counted and x.dtype == "float32":
@@ -144,7 +185,7 @@ def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
             "averages a window that holds no pixel, and so divides by zero. Use ceil_mode=False, "
             "or padding that counts."
         )
-    average = Average(window, x.value.size, counted, bool(layer.ceil_mode))
+    average = ops.Average(ops.Window(*window), x.value.size, counted, bool(layer.ceil_mode))
     return record_node(average, [record_window_sum(x, shape)])
 
 
@@ -163,17 +204,14 @@ def _pad(
     if min(padded) < 1:
         refuse(f"pads a {height} x {width} map by {tuple(padding)}, which leaves nothing of it.")
     if mode == "constant":
-        return record_node(
-            ConstantPad(POINT._replace(pad=(top, left)), float(value)), [x], size=padded
-        )
+        return record_node(ops.ConstantPad((top, left), float(value)), [x], size=padded)
     reflect = mode == "reflect"
     if reflect and (max(top, bottom) >= height or max(left, right) >= width):
         refuse(
             f"reflects a {height} x {width} map by {tuple(padding)}, which is more than it has. "
             "Use a larger image or less padding."
         )
-    borders = PadMap(pad=top, reflect=reflect), PadMap(pad=left, reflect=reflect)
-    return record_node(BorderPad(borders, size), [x], size=padded)
+    return record_node(ops.BorderPad((top, left), size, reflect), [x], size=padded)
 
 
 def _pad_layer_rule(layer_class: type, mode: str) -> None:

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 import jittor as jt
 import numpy as np
 
-from ...exec.lowering.windows import POINT, Convolution
-from ..proxy import Proxy, Value, is_map
-from ..record import record_node, record_step
+from ...ir import ops
+from ..proxy import Proxy, is_map
+from ..record import (
+    record_node,
+    record_pointwise,
+)
+from ..recording import Value
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -25,10 +29,14 @@ def planar(x: Any) -> Any:
     return Proxy(x.value.twin) if x.value.twin else None
 
 
+def transposed(v: jt.Var, order: tuple[int, ...]) -> jt.Var:
+    return v if list(order) == sorted(order) else v.transpose(order)
+
+
 def channels_last(x: Proxy) -> Proxy:
-    """The permutation is carried out only if a step without a kernel of ours reads it."""
-    result: Proxy = record_step(lambda v: v.transpose(CHANNELS_LAST), x)
-    result.value.twin = record_node(Convolution(POINT), [x]).value
+    """The permutation is carried out only if a replayed operation reads it."""
+    result: Proxy = record_pointwise(transposed, x, CHANNELS_LAST)
+    result.value.twin = record_node(ops.Clamp(), [x]).value
     return result
 
 
@@ -47,7 +55,8 @@ class Packing(NamedTuple):
     @classmethod
     def of(cls, value: Value) -> Packing:
         others = [axis for axis in range(len(value.shape)) if axis not in value.spatial]
-        return cls((*others, *value.spatial), tuple(value.shape[axis] for axis in others))
+        order = (*others, *value.spatial)
+        return cls(order, value.layout.permute(order).shape[: len(others)])
 
     def pack(self, x: Proxy, dtype: str) -> Proxy:
         """As a float map; in `dtype` if x is not one."""
@@ -57,17 +66,13 @@ class Packing(NamedTuple):
         dtype = x.value.dtype if x.value.dtype in ("float32", "float64") else dtype
 
         def packed(v: jt.Var) -> jt.Var:
-            v = self._permuted(v, self.order)
+            v = transposed(v, self.order)
             return v.reshape([*front, v.shape[-2], v.shape[-1]]).cast(dtype)
 
-        result: Proxy = record_step(packed, x)
+        result: Proxy = record_pointwise(packed, x)
         return result
 
     def unpack(self, v: jt.Var) -> jt.Var:
         if len(self.lead) != 2:
             v = v.reshape([*self.lead, v.shape[2], v.shape[3]])
-        return self._permuted(v, tuple(np.argsort(self.order).tolist()))
-
-    @staticmethod
-    def _permuted(v: jt.Var, order: tuple[int, ...]) -> jt.Var:
-        return v if list(order) == sorted(order) else v.transpose(order)
+        return transposed(v, tuple(np.argsort(self.order).tolist()))

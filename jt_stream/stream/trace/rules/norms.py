@@ -8,14 +8,23 @@ import jittor as jt
 from jittor import nn
 
 from ....kernels.launch import on_gpu
-from ....ops.function import derived, from_numpy
+from ....ops.function import derived, float32_value, from_numpy
 from ....ops.normalise import Coefficients, Grouping
-from ...exec.lowering.pixels import ChannelNorm, Scale
-from ...exec.lowering.replay import Step
-from ...exec.reducers.statistics import Moments
-from ..proxy import EFFECTS, UNKNOWN_MEND, Proxy, Value, is_map, refuse
-from ..record import constant, parts_of, record_node, record_summary, require_nchw, rule, summary
-from .layers import float32_value, record_affine
+from ...ir import ops
+from ..proxy import Proxy, is_map
+from ..record import (
+    Invocation,
+    constant,
+    parts_of,
+    record_node,
+    record_reducer,
+    record_summary,
+    require_nchw,
+    rule,
+    summary,
+)
+from ..recording import UNKNOWN_MEND, Value, recording, refuse
+from .layers import record_affine
 from .layout import on_planes, planar
 
 
@@ -36,21 +45,22 @@ def _normalise(
         if part.numel() != planes[1]:
             refuse(f"normalises {part.numel()} channels, but its input has {planes[1]}.")
         parameters.append(constant(part))
-    moments = Value(Moments(), (x.value,), (2, *planes), "float64", None)
-    step = Step(
+    moments = record_reducer(ops.Moments(), [x], (2, *planes), "float64").value
+    call = Invocation(
         lambda _, given: Coefficients(grouping, float32_value(eps), dtype)(*given),
+        f"norm_coefficients(<constant 0>, <constant 1>, <constant 2>, groups={grouping.groups})",
         (moments, *parameters),
     )
-    scale, shift, centre = parts_of(summary(step), [(planes, dtype)] * 3)
-    node = Scale(scale.value, shift.value, centre.stop_grad().value)
-    return record_node(node, [x]), moments
+    scale, shift, centre = parts_of(summary(call), [(planes, dtype)] * 3)
+    constants = scale.value, shift.value, centre.stop_grad().value
+    return record_node(ops.Scale(), [x], constants), moments
 
 
 @rule(nn.BatchNorm.execute, summaries=True)
 def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Proxy) -> Any:
     if not is_map(x):
         result = record_summary(execute, layer, x)
-        EFFECTS.get().append(result.value)
+        recording().effects.append(result.value)
         return result
     if not layer.is_train and not x.value.is_nchw:
         return execute(layer, x)
@@ -72,7 +82,8 @@ def _on_batch_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
             moved = old + (seen.reshape(-1) - old) * layer.momentum
             running.update(from_numpy(moved, str(running.dtype)))
 
-    EFFECTS.get().append(summary(Step(move_running_statistics, (moments,))).value)
+    call = Invocation(move_running_statistics, "move_running_statistics(<constant 0>)", (moments,))
+    recording().effects.append(summary(call).value)
     return result
 
 
@@ -84,7 +95,9 @@ def _on_running_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
     scale = layer.weight / deviation
     shift = layer.bias - layer.running_mean * scale
     sources = layer.weight, layer.running_var, layer.running_mean
-    return record_affine(x, derived(scale, *sources), derived(shift, layer.bias, *sources))
+    path = layer.running_mean.name().removesuffix("running_mean")
+    scale = derived(scale, *sources).name(f"{path}scale")
+    return record_affine(x, scale, derived(shift, layer.bias, *sources).name(f"{path}shift"))
 
 
 @rule(nn.group_norm)
@@ -124,7 +137,7 @@ def _over_channels(x: Proxy, shape: Any, weight: Any, bias: Any, eps: float) -> 
         return None
 
     def standardise(y: Proxy) -> Proxy:
-        return record_node(ChannelNorm(float32_value(eps)), [y])
+        return record_node(ops.ChannelNorm(float32_value(eps)), [y])
 
     result: Any = on_planes(x, standardise)
     if isinstance(weight, jt.Var) or weight != 1:

@@ -9,16 +9,21 @@ import numpy as np
 from jittor import nn
 from jittor.other import code_softmax
 
+from ....intercept.interceptor import primitives
 from ....ops.activations import hard_swish
 from ....ops.arguments import Geometry
 from ....ops.function import derived, from_numpy
-from ...exec.lowering.pixels import Activation, Dropout
-from ...exec.lowering.windows import POINT
-from ..proxy import Proxy, is_map, is_proxy, refuse
-from ..record import GLOBAL_MEND, record_node, record_step, rule
-from .layers import record_convolution
+from ...ir import ops
+from ..proxy import Proxy, is_map, is_proxy
+from ..record import (
+    constant,
+    record_node,
+    record_pointwise,
+    rule,
+)
+from ..recording import GLOBAL_MEND, refuse
+from .layers import POINT, record_convolution
 from .layout import Packing, on_planes, planar
-from .primitives import primitives
 
 
 def _activation_rule(kind: str, *functions: Any) -> None:
@@ -26,8 +31,8 @@ def _activation_rule(kind: str, *functions: Any) -> None:
     def _activate(function: Any, *args: Any) -> Any:
         x = args[-1]  # a layer comes before it
         if planar(x) is None:
-            return record_step(function, *args)
-        return on_planes(x, lambda y: record_node(Activation(kind), [y]))
+            return record_pointwise(function, *args)
+        return on_planes(x, lambda y: record_node(ops.Activation(kind), [y]))
 
 
 _activation_rule("gelu", nn.gelu, nn.GELU.execute)
@@ -45,9 +50,9 @@ def _matmul(function: Any, a: Any, b: Any) -> Any:
             f"channels, after permute(0, 2, 3, 1). Otherwise: {GLOBAL_MEND}"
         )
     if planar(a) is None or is_proxy(b) or b.dtype != a.dtype:
-        return record_step(function, a, b)
+        return record_pointwise(function, a, b)
     rows = b if function.__name__ == "matmul_transpose" else b.transpose()
-    weight = derived(rows.reshape([*rows.shape, 1, 1]), b)
+    weight = derived(rows.reshape([*rows.shape, 1, 1]), b).name(b.name())
     shape = Geometry(POINT, a.value.size)
     return on_planes(a, lambda y: record_convolution(y, weight, None, 1, shape))
 
@@ -62,11 +67,11 @@ def _no_inline_softmax(*_: Any) -> bool:
 def _dropout(_: Any, layer: nn.Dropout, x: Proxy) -> Any:
     if not _drops(layer):
         return Proxy(x.value)  # as in Jittor, `+=` on it leaves x alone
-    node = Dropout(float(layer.p), jt.random([2]).stop_grad())
+    op, draw = ops.Dropout(float(layer.p)), [constant(jt.random([2]).stop_grad(), "random")]
     if planar(x) is not None:
-        return on_planes(x, lambda y: record_node(node, [y]))
+        return on_planes(x, lambda y: record_node(op, [y], draw))
     packing = Packing.of(x.value)
-    return record_step(packing.unpack, record_node(node, [packing.pack(x, "float32")]))
+    return record_pointwise(packing.unpack, record_node(op, [packing.pack(x, "float32")], draw))
 
 
 @rule(nn.Dropout2d.execute, nn.DropPath.execute)

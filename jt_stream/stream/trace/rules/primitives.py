@@ -12,25 +12,21 @@ from typing import Any
 
 import jittor as jt
 
-from ....ops.function import snapshot
-from ...exec.lowering.pixels import Scale
-from ...exec.lowering.replay import Step
-from ...exec.lowering.windows import POINT, Concatenation, Convolution
-from ..proxy import (
-    ARITHMETIC,
-    COMPARISONS,
-    UNKNOWN_MEND,
-    VAR_ATTRIBUTES,
-    Proxy,
-    Value,
-    ancestry,
-    is_map,
-    is_proxy,
-    leaves,
-    refuse,
+from ....intercept.interceptor import all_primitives, primitives
+from ....intercept.nests import leaves
+from ....ops.function import float32_value
+from ...ir import ops
+from ...ir.graph import ancestry
+from ..proxy import ARITHMETIC, COMPARISONS, Proxy, is_map, is_proxy
+from ..record import (
+    constant,
+    record_node,
+    record_pointwise,
+    record_summary,
+    rule,
 )
-from ..record import GLOBAL_MEND, constant, record_node, record_step, record_summary, rule
-from .layers import float32_value, record_affine, record_subsample
+from ..recording import GLOBAL_MEND, UNKNOWN_MEND, Value, refuse
+from .layers import record_affine, record_subsample
 from .layout import CHANNELS_LAST, channels_last, on_planes, planar
 
 PER_PIXEL = """
@@ -44,13 +40,7 @@ PER_PIXEL = """
 """
 
 
-def primitives(*names: str) -> list[Any]:
-    """The C++ functions and Var methods of these names. Those in Python need no rule."""
-    found = [home.get(name) for name in names for home in (vars(jt.ops), VAR_ATTRIBUTES)]
-    return [function for function in found if function and not hasattr(function, "__code__")]
-
-
-@rule(*primitives(*(name for name in vars(jt.ops) if not name.startswith("_"))))
+@rule(*all_primitives())
 def _for_summaries_only(function: Any, *_: Any, **__: Any) -> None:
     refuse(f"calls {function.__name__}, which has no streaming rule. {UNKNOWN_MEND}")
 
@@ -65,16 +55,16 @@ def _assign(*_: Any) -> None:
 
 _OPERATORS = [f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")]
 rule(*primitives(*PER_PIXEL.split(), *_OPERATORS, *(f"__{name}__" for name in COMPARISONS)))(
-    record_step
+    record_pointwise
 )
-rule(jt.zeros_like, jt.ones_like, jt.full_like)(record_step)
+rule(jt.zeros_like, jt.ones_like, jt.full_like)(record_pointwise)
 
 
 def _alike(*maps: Any) -> bool:
     """Whether our kernels can take these maps together: they differ in their channels at most."""
     if any(planar(x) is None for x in maps):
         return False
-    return len({(x.shape[0], x.value.size, x.value.axes, x.value.dtype) for x in maps}) == 1
+    return len({(x.shape[0], x.value.size, x.value.spatial, x.value.dtype) for x in maps}) == 1
 
 
 def _per_plane(x: Any, operand: Any, role: str) -> Proxy | None:
@@ -90,7 +80,7 @@ def _per_plane(x: Any, operand: Any, role: str) -> Proxy | None:
     if math.prod(lengths) != samples * channels or samples not in (1, wanted[0]):
         return None
     if not is_proxy(operand) and (samples, channels) == (1, wanted[1]):
-        parts = (snapshot(operand), None) if role == "scale" else (None, snapshot(operand))
+        parts = (operand, None) if role == "scale" else (None, operand)
         return on_planes(x, lambda y: record_affine(y, *parts))
     if channels not in (1, wanted[1]) or (operand.numel() == 1 and not is_proxy(operand)):
         return None
@@ -98,20 +88,21 @@ def _per_plane(x: Any, operand: Any, role: str) -> Proxy | None:
         stopped = operand.is_stop_grad()
         operand = operand.reshape([samples, channels]).broadcast(wanted)
         operand = operand.stop_grad() if stopped else operand
-    return on_planes(x, lambda y: record_node(Scale(**{role: constant(operand)}), [y]))
+    constants = [constant(operand) if own == role else None for own in ops.Scale.roles]
+    return on_planes(x, lambda y: record_node(ops.Scale(), [y], constants))
 
 
 def _either_way(function: Any, x: Any, y: Any, role: str) -> Proxy:
     for a, b in ((x, y), (y, x)):
         if (result := _per_plane(a, b, role)) is not None:
             return result
-    return record_step(function, x, y)
+    return record_pointwise(function, x, y)
 
 
 @rule(*primitives("add", "__add__", "__radd__"))
 def _add(function: Any, x: Any, y: Any) -> Proxy:
     if _alike(x, y) and x.value.shape == y.value.shape:
-        return on_planes(x, lambda first: record_node(Convolution(POINT), [first, planar(y)]))
+        return on_planes(x, lambda first: record_node(ops.Add(), [first, planar(y)]))
     return _either_way(function, x, y, "shift")
 
 
@@ -121,8 +112,8 @@ def _multiply(function: Any, x: Any, y: Any) -> Proxy:
 
 
 def _clamp(x: Proxy, low: float = -math.inf, high: float = math.inf) -> Proxy:
-    node = Convolution(POINT, bounds=(float32_value(low), float32_value(high)))
-    return on_planes(x, lambda y: record_node(node, [y]))
+    op = ops.Clamp((float32_value(low), float32_value(high)))
+    return on_planes(x, lambda y: record_node(op, [y]))
 
 
 def _clamp_rule(name: str, bound: str) -> None:
@@ -131,37 +122,34 @@ def _clamp_rule(name: str, bound: str) -> None:
     def _bounded(function: Any, x: Any, y: Any) -> Proxy:
         if planar(x) is not None and type(y) in (int, float) and math.isfinite(y):
             return _clamp(x, **{bound: y})
-        return record_step(function, x, y)
+        return record_pointwise(function, x, y)
 
 
 _clamp_rule("maximum", "low")
 _clamp_rule("minimum", "high")
 
 
-class _IsPositive:
-    """The step `x > 0`, in a form that `_choose` can recognise."""
-
-    def __call__(self, maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> jt.Var:
-        return maps[0] > 0.0
+def _is_positive(x: jt.Var) -> jt.Var:
+    return x > 0.0
 
 
 @rule(*primitives("__gt__"))
 def _greater(function: Any, x: Any, y: Any) -> Proxy:
-    result = record_step(function, x, y)
+    """`x > 0.0` is recorded in a form that `_choose` can recognise."""
     if type(y) is float and y == 0:
-        result.value.maker = Step(_IsPositive(), ())
-    return result
+        return record_pointwise(_is_positive, x)
+    return record_pointwise(function, x, y)
 
 
 @rule(*primitives("ternary"), jt.ternary_out_hint)
 def _choose(function: Any, cond: Any, x: Any, y: Any) -> Proxy:
     """Finds ReLU, which modules hold on to by closure and so cannot be given a rule itself."""
     if is_map(cond) and planar(x) is not None and type(y) in (int, float) and y == 0:
-        test = cond.value.maker
-        positive = isinstance(test, Step) and isinstance(test.function, _IsPositive)
+        test = cond.value.op
+        positive = isinstance(test, ops.PointwiseOp) and test.text == "is_positive(<map 0>)"
         if positive and cond.value.inputs == (x.value,):
             return _clamp(x, low=0)
-    return record_step(function, cond, x, y)
+    return record_pointwise(function, cond, x, y)
 
 
 @rule(*primitives("where", "candidate"), summaries=True)
@@ -185,7 +173,7 @@ def _repeat(function: Any, x: Proxy, *times: Any) -> Any:
 
 @rule(*primitives("clone", "copy"))
 def _clone(function: Any, x: Proxy) -> Proxy:
-    return record_step(function, x) if planar(x) is None else _clamp(x)
+    return record_pointwise(function, x) if planar(x) is None else _clamp(x)
 
 
 @rule(*primitives("transpose"))
@@ -195,14 +183,14 @@ def _transpose(function: Any, x: Proxy, axes: Sequence[int] = ()) -> Proxy:
         return channels_last(x)
     if planes is not None and not x.value.is_nchw and order == (0, 3, 1, 2):
         return _clamp(planes)
-    return record_step(function, x, axes)
+    return record_pointwise(function, x, axes)
 
 
 @rule(jt.concat)
 def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Proxy:
     if dim in (1, -3) and _alike(*arr) and arr[0].value.is_nchw:
-        return record_node(Concatenation(), arr, sum(x.shape[1] for x in arr))
-    return record_step(function, list(arr), dim)
+        return record_node(ops.Concat(), arr, channels=sum(x.shape[1] for x in arr))
+    return record_pointwise(function, list(arr), dim)
 
 
 def _sized_like(
@@ -214,16 +202,6 @@ def _sized_like(
     return lengths
 
 
-def _merged(x: Proxy, new: list[int]) -> Proxy | None:
-    """x with its rows and columns in one axis, if that is all that the new shape does to them."""
-    old, (rows, columns) = x.value.shape, x.value.spatial
-    wanted = math.prod(old[:rows]), math.prod(x.value.size)
-    for axis, length in enumerate(new):
-        if columns == rows + 1 and (math.prod(new[:axis]), length) == wanted:
-            return Proxy(Value(None, (x.value,), tuple(new), x.value.dtype, None, merged=axis))
-    return None
-
-
 @rule(*primitives("reshape"))
 def _reshape(function: Any, x: Proxy, shape: Sequence[int]) -> Proxy:
     old, own = x.value.shape, x.value.spatial
@@ -231,32 +209,27 @@ def _reshape(function: Any, x: Proxy, shape: Sequence[int]) -> Proxy:
     new = [math.prod(old) // max(known, 1) if length == -1 else int(length) for length in shape]
     if math.prod(new) != math.prod(old):
         refuse(f"reshapes {old} to {tuple(shape)}, which has another number of elements.")
+    layout = x.value.layout.reshape(new)
+    if layout and layout.is_flattened:
+        return Proxy(Value(None, x.value.spec._replace(layout=layout), (x.value,)))
+    if not (layout and layout.is_apart):
+        refuse(
+            f"reshapes {old} to {tuple(new)}, which merges or splits the rows or columns. "
+            "Leave those two axes whole: `(p * t).sum([1, 2, 3])` needs no flattening. "
+            f"Otherwise: {GLOBAL_MEND}"
+        )
+    axes = layout.spatial
 
-    # An axis survives where as many elements lie before it and it is as long. Axes of length 1 can
-    # match in several places, so try its old distance from the end first.
-    axes: list[int] = []
-    for axis in own:
-        fits = [
-            (abs(len(new) - k - (len(old) - axis)), k)
-            for k in range(len(new))
-            if k not in axes and (new[k], math.prod(new[:k])) == (old[axis], math.prod(old[:axis]))
-        ]
-        if not fits and (merged := _merged(x, new)) is not None:
-            return merged
-        if not fits:
-            refuse(
-                f"reshapes {old} to {tuple(new)}, which merges or splits the rows or columns. "
-                "Leave those two axes whole: `(p * t).sum([1, 2, 3])` needs no flattening. "
-                f"Otherwise: {GLOBAL_MEND}"
-            )
-        axes.append(min(fits)[1])
-    return record_step(lambda v: function(v, _sized_like(new, axes, v, own)), x)
+    def reshape(v: jt.Var) -> jt.Var:
+        return function(v, _sized_like(new, axes, v, own))
+
+    return record_pointwise(reshape, x)
 
 
 @rule(*primitives("broadcast"), summaries=True)
 def _broadcast(function: Any, x: Any, shape: Any, dims: Sequence[int] = ()) -> Any:
     if isinstance(shape, jt.Var):
-        record = record_step if is_map(x) or is_map(shape) else record_summary
+        record = record_pointwise if is_map(x) or is_map(shape) else record_summary
         return record(function, x, shape, dims)
     if not is_map(x):
         return spread_summary(function, x, list(shape), dims)
@@ -267,25 +240,30 @@ def _broadcast(function: Any, x: Any, shape: Any, dims: Sequence[int] = ()) -> A
     axes = kept[own[0]], kept[own[1]]
     if any(shape[axis] not in (1, length) for axis, length in zip(axes, x.value.size, strict=True)):
         refuse(f"spreads a map of shape {x.value.shape} over more pixels. {GLOBAL_MEND}")
-    return record_step(lambda v: function(v, _sized_like(shape, axes, v, own), dims), x)
+
+    def broadcast(v: jt.Var) -> jt.Var:
+        return function(v, _sized_like(shape, axes, v, own), dims)
+
+    return record_pointwise(broadcast, x)
 
 
 def spread_summary(function: Any, x: Proxy, shape: list[int], dims: Sequence[int] = ()) -> Any:
     """A broadcast gives a map if it is to the size of one that the summary came from."""
 
     def fits(value: Value) -> bool:
-        own = value.axes
-        if own is None or len(value.shape) != len(shape) or value.size == (1, 1):
+        if not value.spec.is_map or len(value.shape) != len(shape) or value.size == (1, 1):
             return False
-        return (shape[own[0]], shape[own[1]]) == value.size
+        return tuple(shape[dim] for dim in value.spatial) == value.size
 
-    model = next(filter(fits, reversed(ancestry([x.value], lambda value: value.needs))), None)
+    model = next(filter(fits, reversed(ancestry([x.value], lambda value: value.operands))), None)
     if model is None:
         return record_summary(function, x, shape, dims)
     own = model.spatial
-    return record_step(
-        lambda v, like: function(v, _sized_like(shape, own, like, own), dims), x, Proxy(model)
-    )
+
+    def broadcast(v: jt.Var, like: jt.Var) -> jt.Var:
+        return function(v, _sized_like(shape, own, like, own), dims)
+
+    return record_pointwise(broadcast, x, Proxy(model))
 
 
 @rule(*primitives("getitem"))
@@ -311,4 +289,4 @@ def _getitem(function: Any, x: Any, slices: Any, return_x: int | None = None) ->
         x = record_subsample(x, *picked)
     if all(type(entry) is slice and entry == slice(None) for entry in entries):
         return x.clone()
-    return record_step(function, x, tuple(entries))
+    return record_pointwise(function, x, tuple(entries))

@@ -9,12 +9,18 @@ from typing import Any
 import jittor as jt
 from jittor import nn
 
+from ....intercept.interceptor import primitives
 from ....ops.pooling import shared_max, softmax_pool
-from ...exec.reducers.statistics import Attention, Extreme, Form, SharedMax, Sum
-from ..proxy import MASKED, Proxy, Value, is_map, refuse
-from ..record import GLOBAL_MEND, record_step, require_nchw, rule
+from ...ir import ops
+from ..proxy import Proxy, is_map
+from ..record import (
+    record_pointwise,
+    record_reducer,
+    require_nchw,
+    rule,
+)
+from ..recording import GLOBAL_MEND, recording, refuse
 from .layout import Packing
-from .primitives import primitives
 
 OPERATIONS = {
     "add": ("sum", "reduce_add"),
@@ -38,7 +44,7 @@ def _reduce(operation: str, x: Proxy, dims: Sequence[int], keepdims: bool) -> Pr
     if any(not -rank <= dim < rank for dim in dims):
         refuse(f"reduces axes {tuple(dims)} of a map that has {rank}.")
     reduced = {dim % rank for dim in dims} or set(range(rank))
-    spatial = value.spatial if value.merged is None else (value.merged,)
+    spatial, merged = value.spec.layout.spatial, value.op is None
     if not reduced.issuperset(spatial):
         return None
     others = [axis for axis in range(rank) if axis not in spatial]
@@ -51,30 +57,21 @@ def _reduce(operation: str, x: Proxy, dims: Sequence[int], keepdims: bool) -> Pr
         dtype = "int64" if dtype == "int64" or count * 255 >= 2**31 else "int32"
     elif dtype == "bool":
         dtype = "int32"
-    form = Form(
-        tuple(value.shape[axis] for axis in others),
-        tuple(i for i, axis in enumerate(others) if axis in reduced),
-        tuple(shape) or (1,),
-        dtype,
-    )
-    node = {
-        "add": Sum(form, mean=False),
-        "mean": Sum(form, mean=True),
-        "maximum": Extreme(form, 1),
-        "minimum": Extreme(form, -1),
-    }[operation]
-    source = value if value.merged is None else value.inputs[0]
+    kind = {"add": ops.Sum, "mean": ops.Mean, "maximum": ops.Max, "minimum": ops.Min}[operation]
+    lead = tuple(value.shape[axis] for axis in others)
+    op = kind(lead, tuple(i for i, axis in enumerate(others) if axis in reduced))
+    source = value.inputs[0] if merged else value
     planes = Packing.of(source).pack(Proxy(source), "float32")
-    if value.merged is not None and value.stopped:
+    if merged and value.stopped:
         planes = planes.clone().stop_grad()
-    return Proxy(Value(node, (planes.value,), form.shape, dtype, None))
+    return record_reducer(op, [planes], shape or (1,), dtype)
 
 
 def _reduction_rule(operation: str, *names: str) -> None:
     @rule(*primitives(*names))
     def _named(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
         result = _reduce(operation, x, *_dimensions(*args, **kwargs))
-        return record_step(function, x, *args, **kwargs) if result is None else result
+        return record_pointwise(function, x, *args, **kwargs) if result is None else result
 
 
 for _operation, _names in OPERATIONS.items():
@@ -88,7 +85,7 @@ def _any_reduction(function: Any, x: Proxy, op: Any, *args: Any, **kwargs: Any) 
         result = _reduce(operation, x, *_dimensions(*args, **kwargs))
         if result is not None:
             return result
-    return record_step(function, x, op, *args, **kwargs)
+    return record_pointwise(function, x, op, *args, **kwargs)
 
 
 @rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
@@ -101,7 +98,7 @@ def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
 @rule(jt.var, jt.std)
 def _spread(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     result = function(x, *args, **kwargs)
-    if MASKED.get() and not is_map(result):
+    if recording().masked and not is_map(result):
         refuse(f"calls {function.__name__}, which counts masked pixels too. Write it with mean().")
     return result
 
@@ -110,8 +107,7 @@ def _spread(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
 def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
     require_nchw(x.value)
     require_nchw(scores.value)
-    dtype = x.value.dtype
-    return Proxy(Value(Attention(dtype), (x.value, scores.value), x.value.shape[:2], dtype, None))
+    return record_reducer(ops.SoftmaxPool(), [x, scores], x.value.shape[:2], x.value.dtype)
 
 
 @rule(nn.one_hot)
@@ -124,9 +120,8 @@ def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
 @rule(shared_max)
 def _shared_max(_: Any, x: Proxy) -> Proxy:
     require_nchw(x.value)
-    planes, dtype = x.value.shape[:2], x.value.dtype
-    node = SharedMax(Form(planes, (), planes, dtype), 1)
-    return Proxy(Value(node, (x.value,), planes, dtype, None))
+    planes = x.value.shape[:2]
+    return record_reducer(ops.SharedMax(planes, ()), [x], planes, x.value.dtype)
 
 
 @rule(nn.cross_entropy_loss)

@@ -12,10 +12,17 @@ from numpy.typing import NDArray
 
 from ....kernels.operands import Pair, Window
 from ....ops.arguments import Size, check_var, pair
-from ....ops.function import from_numpy, snapshot
-from ...exec.lowering.windows import Transposed
-from ..proxy import UNKNOWN_MEND, Proxy, is_map, is_proxy, refuse
-from ..record import record_node, record_summary, require_nchw, rule
+from ....ops.function import from_numpy
+from ...ir import ops
+from ..proxy import Proxy, is_map, is_proxy
+from ..record import (
+    constant,
+    record_node,
+    record_summary,
+    require_nchw,
+    rule,
+)
+from ..recording import UNKNOWN_MEND, refuse
 from .layers import record_affine
 from .primitives import spread_summary
 
@@ -57,7 +64,8 @@ def _conv_transpose(
     )
     if min(height, width) < 1:
         refuse(f"has padding {window.pad}, which leaves nothing of its output.")
-    y = record_node(Transposed(window, snapshot(weight), groups), [input], outs, (height, width))
+    op = ops.TransposedConvolution(ops.Window(*window), groups)
+    y = record_node(op, [input], [constant(weight)], outs, (height, width))
     return y if bias is None else record_affine(y, None, bias)
 
 
@@ -71,8 +79,8 @@ def _spread(x: Proxy, filters: NDArray[Any], stride: Pair, pad: Pair, size: Pair
     """Each output channel comes from its own `len(filters)` input channels, through `filters`."""
     outs = x.shape[1] // len(filters)
     weight = from_numpy(np.tile(filters[:, None], (outs, 1, 1, 1)), x.value.dtype).stop_grad()
-    window = Window((filters.shape[1], filters.shape[2]), stride, pad=pad)
-    return record_node(Transposed(window, weight, outs), [x], outs, size)
+    op = ops.TransposedConvolution(ops.Window(filters.shape[1:], stride, (1, 1), pad), outs)
+    return record_node(op, [x], [constant(weight)], outs, size)
 
 
 @rule(nn.PixelShuffle.execute)

@@ -1,23 +1,24 @@
-"""Puts stand-ins in the place of Jittor's functions, under whatever name a module holds them."""
+"""Finds every name under which a model may reach a function or a Var."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any, NamedTuple
 
 import jittor as jt
 
-#: Held from the search for sites to the end of the patch, as classes are shared between threads.
-PATCHING = threading.RLock()
-#: What sets a name of one owner, the name, and what it holds.
-Site = tuple[Callable[[str, Any], None], str, Any]
+
+class Site(NamedTuple):
+    """One name of a class, Python module or layer."""
+
+    put: Callable[[str, Any], None]
+    name: str
+    original: Any
 
 
-def _owners(module: jt.Module, loss: Any) -> Iterator[Any]:
+def owners_of(module: jt.Module, loss: Any = None) -> Iterator[Any]:
     """Every class, Python module and layer through which the module might reach a function."""
     loss = loss.func if isinstance(loss, functools.partial) else loss
     layers = module.modules() + (loss.modules() if isinstance(loss, jt.Module) else [])
@@ -33,7 +34,7 @@ def _owners(module: jt.Module, loss: Any) -> Iterator[Any]:
 
 @functools.lru_cache(1)
 def _library_modules(count: int) -> set[str]:
-    """Jittor's and ours, for as long as this `count` of modules is loaded."""
+    """The names of Jittor's Python modules and ours, for as long as `count` modules are loaded."""
     return {name for name in list(sys.modules) if name.startswith(("jittor", "jt_stream"))}
 
 
@@ -43,25 +44,14 @@ def _members(owner: Any) -> list[dict[str, Any]]:
     return [getattr(owner, "__dict__", {})]
 
 
-def sites(module: jt.Module, ids: Set[int], loss: Any = None) -> list[Site]:
-    """Where the objects with these ids are held."""
-    found: list[Site] = []
-    for owner in {id(owner): owner for owner in _owners(module, loss)}.values():
+def find_sites(owners: Iterable[Any], ids: Set[int]) -> list[Site]:
+    """The names under which these owners hold the objects with these ids."""
+    found = []
+    for owner in {id(owner): owner for owner in owners}.values():
         for members in _members(owner):
             if ids.isdisjoint(map(id, members.values())):
                 continue
             is_class = isinstance(owner, type)
             put = functools.partial(setattr, owner) if is_class else members.__setitem__
-            found += [(put, name, held) for name, held in list(members.items()) if id(held) in ids]
+            found += [Site(put, *item) for item in list(members.items()) if id(item[1]) in ids]
     return found
-
-
-@contextlib.contextmanager
-def patched(places: Sequence[Site], stand_ins: Mapping[int, Any]) -> Iterator[None]:
-    try:
-        for put, name, original in places:
-            put(name, stand_ins[id(original)])
-        yield
-    finally:
-        for put, name, original in places:
-            put(name, original)

@@ -1,0 +1,110 @@
+"""`Interceptor`, a table of rules that take the place of Jittor's functions while a model runs."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jittor as jt
+
+from .sites import Site, find_sites
+
+Rule = Callable[..., Any]
+#: `jt.Var`'s attributes as they are when nothing is intercepted.
+VAR_ATTRIBUTES = dict(vars(jt.Var))
+#: Held from the search for sites until they are restored, as threads share classes.
+_PATCHING = threading.RLock()
+
+
+def primitives(*names: str) -> list[Any]:
+    """The C++ functions and Var methods of these names. Those in Python need no rule."""
+    found = [home.get(name) for name in names for home in (vars(jt.ops), VAR_ATTRIBUTES)]
+    return [function for function in found if function and not hasattr(function, "__code__")]
+
+
+def all_primitives() -> list[Any]:
+    return primitives(*(name for name in vars(jt.ops) if not name.startswith("_")))
+
+
+class Patch:
+    """The replacements that are in place."""
+
+    def __init__(self, sites: Sequence[Site], replacements: Mapping[int, Any]) -> None:
+        self._sites, self._replacements = sites, replacements
+
+    def apply(self) -> None:
+        for put, name, original in self._sites:
+            put(name, self._replacements[id(original)])
+
+    def restore(self) -> None:
+        for put, name, original in self._sites:
+            put(name, original)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside, every name holds its original."""
+        try:
+            self.restore()
+            yield
+        finally:
+            self.apply()
+
+
+class Interceptor:
+    """A rule runs for the calls that `applies(args, kwargs)` to, and the function for the rest."""
+
+    def __init__(self, applies: Callable[[Sequence[Any], Mapping[str, Any]], bool]) -> None:
+        self._applies = applies
+        self._replacements: dict[int, Rule] = {}
+
+    def rule(self, *functions: Any, always: bool = False) -> Callable[[Rule], Rule]:
+        """Register `body(function, *args, **kwargs)`, with `always` for every call."""
+
+        def register(body: Rule) -> Rule:
+            for function in functions:
+                self._replacements[id(function)] = self._dispatcher(function, body, always)
+            return body
+
+        return register
+
+    def _dispatcher(self, function: Any, body: Rule, always: bool) -> Rule:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if always or self._applies(args, kwargs):
+                return body(function, *args, **kwargs)
+            return function(*args, **kwargs)
+
+        dispatch.__name__ = function.__name__  # Jittor knows `jt.float32` as a dtype by its name
+        return dispatch
+
+    def replacement(self, function: Any) -> Rule | None:
+        """What takes the place of `function`, if it has a rule."""
+        return self._replacements.get(id(function))
+
+    @contextlib.contextmanager
+    def active(
+        self, owners: Iterable[Any], objects: Mapping[int, Any] | None = None
+    ) -> Iterator[Patch]:
+        """Put the rules in place in these classes, Python modules and layers.
+
+        `objects` has further replacements, such as for parameters, by the id of the original.
+        """
+        replacements = {**self._replacements, **(objects or {})}
+        with _PATCHING:
+            patch = Patch(find_sites(owners, replacements.keys()), replacements)
+            try:
+                patch.apply()
+                yield patch
+            finally:
+                patch.restore()
+
+
+@contextlib.contextmanager
+def layer_calls(body: Rule) -> Iterator[None]:
+    """Inside, calling any layer runs `body(call, layer, *args, **kwargs)`."""
+    interceptor = Interceptor(lambda *_: True)
+    with _PATCHING:
+        interceptor.rule(jt.Module.__call__)(body)
+        with interceptor.active([jt.Module]):
+            yield

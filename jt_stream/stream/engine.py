@@ -1,0 +1,187 @@
+"""`Engine`: a module with its settings, and the steps of a streamed call: trace, plan and run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import tempfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ..images.base import MAX_SIDE, Image
+from ..intercept.nests import leaves
+from ..kernels.launch import FLOATS, in_place_scope
+from ..ops import ranks
+from .exec.device import current_device
+from .exec.executor import Executor
+from .exec.forward import Call
+from .exec.process_group import ProcessGroup
+from .exec.tiles import Tiles
+from .ir.graph import Graph
+from .ir.layout import Layout, TensorSpec
+from .ir.node import Node
+from .ir.ops import Input, Reducer
+from .ir.passes import optimise
+from .plan.mask import Mask
+from .plan.memory.policy import Budget, fitted, without_budget
+from .plan.memory.waiting import Waiting
+from .plan.schedule import Schedule, schedule
+from .storage.masks import mask_from
+from .storage.source import Source, image_source, target_source
+from .storage.store import Stores
+from .trace.proxy import is_proxy
+from .trace.tracer import DenseLoss, Trace, trace
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    """The fields are `Stream`'s arguments, checked."""
+
+    module: jt.Module
+    tile: tuple[int, ...] | None
+    budget: Budget | None
+    mean: NDArray[np.float64]
+    std: NDArray[np.float64]
+    dtype: str | None
+    scratch: str | None
+    mask: Any
+    shared: bool
+
+    def call(
+        self,
+        image: Any,
+        target: Any = None,
+        loss: Callable[[Any, jt.Var], Any] | None = None,
+        out: Any = None,
+        mask: Any = None,
+        gradient: NDArray[Any] | None = None,
+    ) -> tuple[Any, jt.Var | None]:
+        """The result, and a Var whose gradient, when taken, adds the image's to `gradient`."""
+        _check_call(image, target, loss, out)
+        mask, group = self.mask if mask is None else mask, ProcessGroup(self.shared)
+        if gradient is not None and group.size > 1:
+            raise ValueError("saliency does not share an image. Leave distribute= out for it.")
+        with in_place_scope(), contextlib.nullcontext() if out is None else jt.no_grad():
+            pixels = image_source(image, self.mean, self.std)
+            handle = None if gradient is None else pixels.send_gradient_to(gradient)
+            sources, wide, dense = {"image": pixels}, self._compute_dtype(pixels), None
+            if loss is not None:
+                labels = sources["target"] = target_source(target)
+                seen = wide if "float" in labels.dtype else "int32"
+                has_channels = isinstance(target, Image) or target.ndim == 4
+                dense = DenseLoss(loss, _input(labels.shape, wide, labels), seen, has_channels)
+            traced = self._trace(_input(pixels.shape, wide, pixels), dense, out, mask is not None)
+            kept = None if mask is None else mask_from(mask, image)
+            for source in sources.values():
+                source.mask = kept
+            cache = sum(source.cache_bytes for source in sources.values())
+            chosen = self._schedule(traced.graph, kept is not None, cache)
+            if group.size > 1:
+                chosen = _agreed(group, chosen, list(sources.values()), kept)
+            return traced.restore(self._run(chosen, traced, sources, kept, group)), handle
+
+    def _run(
+        self,
+        chosen: Schedule,
+        traced: Trace,
+        sources: Mapping[str, Source],
+        mask: Mask | None,
+        group: ProcessGroup,
+    ) -> list[Any]:
+        stages, tiles = chosen.stages, Tiles(chosen, mask, group)
+        trains = any(s.requires_grad for s in stages if isinstance(s.op, Reducer))
+        waiting = self.require_fit(chosen, trains and not jt.flags.no_grad, tiles.share)
+        by_stage = {i: sources[s.op.name] for i, s in enumerate(stages) if isinstance(s.op, Input)}
+        stores = Stores(waiting, self._folder)
+        return Executor(Call(chosen, traced.objects, by_stage, tiles, stores, group)).run()
+
+    def schedule(self, shape: tuple[int, ...], cache: int = 0) -> Schedule:
+        """For an NCHW image of this shape, whose reader holds `cache` bytes."""
+        with in_place_scope():
+            traced = self._trace(_input(shape, self._compute_dtype(None)), None, None, False)
+            return self._schedule(traced.graph, self.mask is not None, cache)
+
+    def require_fit(self, chosen: Schedule, training: bool, share: float) -> Waiting:
+        """What waits where, in a pass over a `share` of the tiles. Refuses what cannot fit."""
+        share *= ranks.on_this_machine()  # they write as much to the same disk
+        return fitted(chosen, training, current_device(), self._folder, share)
+
+    @property
+    def _folder(self) -> str:
+        return self.scratch or tempfile.gettempdir()
+
+    def _trace(self, image: Node, dense: DenseLoss | None, out: Any, masked: bool) -> Trace:
+        if max(size := image.spec.layout.size) > MAX_SIDE:
+            raise ValueError(
+                f"the image is {size[0]} x {size[1]}; the limit is {MAX_SIDE:,} a side"
+            )
+        traced = trace(self.module, image, dense, out, masked)
+        return traced._replace(graph=optimise(traced.graph, self.dtype or traced.graph.dtype))
+
+    def _schedule(self, graph: Graph, masked: bool, cache: int) -> Schedule:
+        scheduler = functools.partial(schedule, graph, masked)
+        if not self.budget:
+            return without_budget(scheduler, self.tile, current_device())
+        jt.gc()  # blocks that Jittor keeps from earlier steps would count against the budget
+        return self.budget.choose(scheduler, self.tile, current_device(), cache)
+
+    def _compute_dtype(self, source: Source | None) -> str:
+        floats = {str(p.dtype) for p in self.module.parameters() if p.dtype.is_float()}
+        if halves := floats - {"float32", "float64"}:
+            raise TypeError(
+                f"parameters must be float32 or float64, not {min(halves)}. Call module.float32(), "
+                f"and pass dtype={min(halves)!r} to Stream for activations of that type."
+            )
+        if source and (source.is_var or not floats):
+            floats.add(source.dtype)  # an array is narrowed to the module's dtype, as by jt.array
+        wide = "float64" if "float64" in floats else "float32"
+        if self.dtype and FLOATS[self.dtype][1] != wide:
+            needed = FLOATS[self.dtype][1]
+            raise TypeError(
+                f"dtype={self.dtype!r} goes with {needed} parameters and images, not {wide}. "
+                f"Call module.{needed}(), or leave dtype out."
+            )
+        return wide
+
+
+def _check_call(image: Any, target: Any, loss: Any, out: Any) -> None:
+    if is_proxy(image):
+        raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
+    if (target is None) != (loss is None) or not (loss is None or callable(loss)):
+        raise TypeError("pass both target= and loss=, a function of (output, target), or neither")
+    sides = out, (image, target)
+    arrays = [[x for x in leaves(side) if isinstance(x, np.ndarray)] for side in sides]
+    if any(itertools.starmap(np.may_share_memory, itertools.product(*arrays))):
+        raise ValueError(
+            "out shares memory with an input, which later tiles still read. Use another array."
+        )
+
+
+def _input(shape: tuple[int, ...], wide: str, source: Source | None = None) -> Node:
+    var = source.var if source else None
+    op = Input(
+        source.name if source else "image",
+        source.read_as if source else wide,
+        bool(source and source.requires_grad),
+    )
+    stopped = var is not None and var.dtype.is_float() and var.is_stop_grad()
+    return Node(op, TensorSpec(wide, Layout.of(shape, (2, 3))), stopped=stopped)
+
+
+def _agreed(
+    group: ProcessGroup, own: Schedule, sources: Sequence[Source], mask: Mask | None
+) -> Schedule:
+    """The schedule with the smallest tile that a rank chose, once all are seen to have one task."""
+    group.require_equal("image and target", [source.fingerprint() for source in sources])
+    checksum = mask and (mask.pixels.shape, zlib.crc32(np.packbits(mask.pixels).data))
+    group.require_equal("mask", checksum)
+    shapes = [(*s[:3], s.planes, s.phase, s.requires_grad) for s in own.stages]
+    group.require_equal("module, in the same mode", shapes)
+    return schedule(own.graph, own.masked, min(group.gather(own.tile)), own.limit)

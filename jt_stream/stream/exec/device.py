@@ -1,0 +1,13 @@
+"""What Jittor knows of the device, for the memory policy, which does not import it."""
+
+from __future__ import annotations
+
+import jittor as jt
+
+from ...kernels.launch import on_gpu
+from ..plan.memory.policy import Device
+
+
+def current_device() -> Device:
+    info = jt.get_mem_info()
+    return Device(on_gpu(), info.total_cuda_ram, info.total_cpu_used)

@@ -1,0 +1,141 @@
+"""`TileProgram`: the work on one tile, as kernel calls over offsets in an arena.
+
+Between its native segments lie the steps that need Python: moving a buffer in or out of the
+arena, and replaying what has no kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ...kernels.launch import Call, Kernel
+from ...kernels.native import CallTable, Symbols
+from ...kernels.operands import Buffer
+from ..plan.memory.arena import ArenaLayout, Name, aligned
+
+
+class Load(NamedTuple):
+    """The pass fills a buffer."""
+
+    name: Name
+    buffer: Buffer
+
+
+class Save(NamedTuple):
+    """The pass takes the values of buffers. `strips` are the parts of a seam, by their offsets."""
+
+    name: Name
+    buffers: tuple[Buffer, ...]
+    strips: tuple[Buffer, ...] = ()
+
+
+class Reserve(NamedTuple):
+    """These slots get new Vars, which kernels fill for a replay. Those of the last one go."""
+
+    buffers: tuple[Buffer, ...]
+
+
+class Replay(NamedTuple):
+    """Jittor runs a stage's group on `maps`, and its result goes to the slot of `results[0]`.
+
+    With an `upstream` gradient, `results` has the gradient of each map that needs one instead.
+    """
+
+    stage: int
+    maps: tuple[Buffer, ...]
+    upstream: Buffer | None
+    results: tuple[Buffer | None, ...]
+
+
+Step = CallTable | Load | Save | Reserve | Replay
+
+
+class TileProgram(NamedTuple):
+    steps: tuple[Step, ...]
+    #: What its calls refer to by number. The slot None is the arena.
+    kernels: tuple[Kernel, ...]
+    slots: tuple[Any, ...]
+    variables: tuple[Any, ...]
+    #: The buffer of each slot but the arena.
+    buffers: Mapping[Any, Buffer]
+    #: What one run adds to the counters.
+    counts: Mapping[str, int]
+
+    @property
+    def nbytes(self) -> int:
+        tables = sum(step.nbytes for step in self.steps if isinstance(step, CallTable))
+        return tables + 400 * (len(self.steps) + len(self.slots))
+
+    def __str__(self) -> str:
+        def text(step: Step) -> str:
+            if isinstance(step, CallTable):
+                return "call " + ", ".join(step.functions)
+            subject = getattr(step, "name", getattr(step, "stage", ""))
+            return f"{type(step).__name__.lower()} {subject}".strip()
+
+        return "\n".join(map(text, self.steps))
+
+
+class ProgramBuilder:
+    """Takes the launches of a lowering, and its other steps, in order."""
+
+    def __init__(self, layout: ArenaLayout) -> None:
+        self._places = dict(layout.places)
+        self._steps: list[Step] = []
+        self._calls: list[Call] = []
+        self._symbols, self._buffers = Symbols(), dict[Any, Buffer]()
+        self._free = self._end = 0
+        self.counts: Counter[str] = Counter()
+
+    def begin(self, step: int) -> None:
+        """Start a step of the arena's layout, with all its scratch free."""
+        self._free, size = self._places[Name("scratch", step)]
+        self._end = self._free + size
+
+    def scratch(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        buffer = Buffer(None, self._free, shape, dtype)
+        self._free += aligned(buffer.nbytes)
+        assert self._free <= self._end, "a step takes more scratch than the plan gives it"
+        return buffer
+
+    def placed(self, name: Name, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """The buffer at a place of the arena's layout."""
+        offset, size = self._places[name]
+        buffer = Buffer(None, offset, shape, dtype)
+        assert buffer.nbytes <= size, f"{name} is larger than its place in the arena"
+        return buffer
+
+    def outside(self, name: Name, shape: tuple[int, ...], dtype: str) -> Buffer:
+        """The buffer of a Var that the pass keeps under this name."""
+        assert math.prod(shape)
+        buffer = self._buffers[name] = Buffer(name, 0, shape, dtype)
+        return buffer
+
+    def record(self, call: Call) -> None:
+        self._calls.append(call)
+
+    def add(self, step: Step) -> None:
+        self._close_segment()
+        self._steps.append(step)
+
+    def _close_segment(self) -> None:
+        if self._calls:
+            self._steps.append(CallTable(self._calls, self._symbols))
+            self.counts["kernel calls"] += len(self._calls)
+            self.counts.update(f"calls of {call.function}" for call in self._calls)
+            self._calls = []
+
+    def finish(self) -> TileProgram:
+        self._close_segment()
+        symbols = self._symbols
+        return TileProgram(
+            tuple(self._steps),
+            tuple(symbols.kernels),
+            tuple(symbols.slots),
+            tuple(symbols.variables),
+            self._buffers,
+            dict(self.counts),
+        )

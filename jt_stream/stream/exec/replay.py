@@ -1,0 +1,43 @@
+"""Replays a pointwise group in Jittor, between the native segments of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+
+from ..ir.ops import PointwiseGroup
+
+Vars = Sequence[jt.Var]
+
+
+def replay(group: PointwiseGroup, objects: Sequence[Any], maps: Vars, constants: Vars) -> jt.Var:
+    values, taken = list(maps), 0
+    for op, operands, count, stopped, _ in group.program:
+        own = constants[taken : taken + count]
+        result = objects[op.function]([values[index] for index in operands], own)
+        values.append(result.stop_grad() if stopped else result)
+        taken += count
+    return values[-1].cast(maps[0].dtype)
+
+
+def replay_backward(
+    group: PointwiseGroup,
+    objects: Sequence[Any],
+    operands: tuple[Vars, Vars],
+    upstream: jt.Var,
+    wanted: Sequence[bool],
+) -> list[jt.Var | None]:
+    """The gradient of each of the maps, and then of the constants, that is `wanted`."""
+    with jt.enable_grad():
+        # Fresh leaves, so that this inner graph has no link to the caller's.
+        maps, constants = ([var.detach() for var in part] for part in operands)
+        loss = (replay(group, objects, maps, constants) * upstream).sum()
+        leaves = [var for var, own in zip((*maps, *constants), wanted, strict=True) if own]
+        found = iter(jt.grad(loss, leaves, False))
+        del loss  # or a later sync might compute it
+    grads = [next(found) if own else None for own in wanted]
+    grads[: len(maps)] = [g if g is None else g.cast(upstream.dtype) for g in grads[: len(maps)]]
+    jt.sync([grad for grad in grads if grad is not None], False, False)
+    return grads

@@ -1,0 +1,88 @@
+"""`Tiles`: those that this process visits, under a mask and among other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from ..counters import COUNTS
+from ..ir.ops import Reducer
+from ..plan.mask import Mask
+from ..plan.regions import Region, Tile
+from ..plan.schedule import Schedule
+from ..plan.selection import Selection
+from ..plan.shares import region_of, share_out
+from ..storage.source import Source
+from .process_group import ProcessGroup
+
+PROGRESS_DELAY = 2.0  # seconds before a call shows its bars
+
+
+class Tiles:
+    def __init__(self, schedule: Schedule, mask: Mask | None, group: ProcessGroup) -> None:
+        self._stages, self._mask, self._group = schedule.stages, mask, group
+        self._whole = self.grid = schedule.grid
+        #: Whether this process leaves positions of the reducers out.
+        self.selected = bool(mask) or group.size > 1
+        if self.selected:
+            blocks = share_out(mask.pixels if mask else None, self._stages[0].size, group.size)
+            self._blocks = group.gather(blocks)[0]  # so that no rank rounds differently
+            boxes = {
+                index: functools.partial(self._box, stage.size)
+                for index, stage in enumerate(self._stages)
+                if isinstance(stage.op, Reducer)
+            }
+            self.grid = Selection(self._whole, self._stages, boxes)
+        self._worked = 0.0
+
+    def _box(self, size: Sequence[int], cell: Region) -> Region:
+        own = cell.overlap(region_of(self._blocks[self._group.rank], size))
+        return self._mask.box(size, own) if self._mask else own
+
+    @property
+    def share(self) -> float:
+        """The part of all tiles that is visited."""
+        return len(self.grid.tiles()) / math.prod(self.grid.counts)
+
+    def kept(self, reducer: int, cell: Region) -> NDArray[np.bool_] | None:
+        """The positions that count in a cell that has some, or None for all."""
+        kept = self._mask.kept(self._stages[reducer].size, cell) if self._mask else True
+        return None if isinstance(kept, bool) else kept
+
+    def owners(self, reducer: int) -> Iterator[tuple[Region, int]]:
+        """A reducer's map in parts no larger than its cells, each with the rank that has it."""
+        for rank, block in enumerate(self._blocks):
+            own = region_of(block, self._stages[reducer].size)
+            parts = (self._whole.cell(reducer, tile).overlap(own) for tile in self._whole.tiles())
+            yield from ((part, rank) for part in parts if part.area)
+
+    def visit(
+        self,
+        tiles: Sequence[Tile],
+        title: str,
+        sources: Mapping[int, Source],
+        wanted: Callable[[Tile], bool] = lambda _: True,
+    ) -> Iterator[tuple[Tile, dict[int, NDArray[Any]]]]:
+        """Each tile that is `wanted` when its turn comes, with its pixels of these sources."""
+        delay, start = max(PROGRESS_DELAY - self._worked, 0), time.monotonic()
+        hidden = True if self._group.rank else None  # None shows the bar on a terminal only
+        with contextlib.ExitStack() as stack:
+            readers = {i: stack.enter_context(source.reader()) for i, source in sources.items()}
+            bar = tqdm(tiles, title, unit="tile", leave=False, delay=delay, disable=hidden)
+            for number, tile in enumerate(bar):
+                if wanted(tile):
+                    near, held = tiles[number : number + 2], self.grid.held
+                    yield (
+                        tile,
+                        {i: read(*(held(i, t) for t in near)) for i, read in readers.items()},
+                    )
+        self._worked += (seconds := time.monotonic() - start)
+        COUNTS["tile seconds"] += seconds

@@ -1,0 +1,147 @@
+"""`Workspace`: the memory of one pass over the tiles, in which it runs their programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jittor as jt
+from numpy.typing import NDArray
+
+from ...kernels import dense, memory
+from ...kernels.launch import allocate
+from ...kernels.native import CallTable, Linkage
+from ...kernels.operands import Buffer
+from ...ops.function import cast
+from ..counters import COUNTS
+from ..plan.memory.arena import Name
+from ..plan.stages import Stage
+from .lowering.windows import kernel_window
+from .program import Load, Replay, Reserve, Save, TileProgram
+from .replay import replay, replay_backward
+
+
+class Constants(NamedTuple):
+    """The Vars that one stage reads whole, and which of them need a gradient."""
+
+    values: Sequence[jt.Var | None]
+    wanted: tuple[bool, ...]
+
+
+class Host(Protocol):
+    """What a program asks of the pass that runs it, for the tile at hand."""
+
+    def load(self, name: Name, into: NDArray[Any]) -> None: ...
+
+    def save(self, step: Save, values: Sequence[NDArray[Any]]) -> None: ...
+
+    def corner(self, name: Name) -> int: ...
+
+
+class Workspace:
+    def __init__(
+        self,
+        arena_bytes: int,
+        stages: Sequence[Stage],
+        objects: Sequence[Any],
+        constants: Mapping[int, Constants],
+        given: Mapping[Name, jt.Var],
+    ) -> None:
+        """`given` has the Vars of the slots that are neither constants nor made here."""
+        self._stages, self._objects, self.constants = stages, objects, constants
+        self._arena = memory.new_arena(arena_bytes)
+        self._vars = dict(given)
+        self._addresses: dict[Name | None, int] = {None: self._arena.address}
+        self._draws: dict[int, list[int]] = {}
+        self._replayed: dict[Any, jt.Var] = {}
+        #: The float64 sum of each constant's gradient, from the first tile that adds to it.
+        self.totals: dict[tuple[int, int], jt.Var] = {}
+
+    def run(self, program: TileProgram, host: Host) -> None:
+        addresses = self._addresses
+        slots = [addresses.get(slot) or self._bind(program.buffers[slot]) for slot in program.slots]
+        values = [self._variable(name, host) for name in program.variables]
+        linkage, arena = Linkage(program.kernels, slots, values), self._arena
+        for step in program.steps:
+            if isinstance(step, CallTable):
+                COUNTS["kernel seconds"] += step.run(linkage)
+            elif isinstance(step, Load):
+                with arena.writing(step.buffer) as array:
+                    host.load(step.name, array)
+            elif isinstance(step, Save):
+                host.save(step, list(map(arena.read, step.buffers)))
+            else:
+                fresh = self._reserve(step) if isinstance(step, Reserve) else self._replay(step)
+                for slot, var in fresh.items():
+                    linkage.slots[program.slots.index(slot)] = memory.address(var)
+                self._replayed |= fresh
+        self._replayed.clear()
+        COUNTS.update(program.counts)
+
+    def _bind(self, buffer: Buffer) -> int:
+        """The address of a slot's Var. The Vars of a replay get theirs when they are made."""
+        name: Any = buffer.slot
+        if name.kind == "constant":
+            self._vars[name] = self.constants[name.of].values[name.part]
+        elif name.kind == "total":
+            self._vars[name] = self.totals[name[1:]] = memory.zeros(buffer.shape, buffer.dtype)
+        elif name.kind == "arranged":
+            op: Any = self._stages[name.of].op
+            weight, window = self.constants[name.of].values[0], kernel_window(op.window)
+            self._vars[name] = dense.arrange(weight, op.groups, window, bool(name.part))
+        elif name not in self._vars:
+            return 0
+        _require_fit(self._vars[name], buffer)
+        address = self._addresses[name] = memory.address(self._vars[name])
+        return address
+
+    def _variable(self, name: Name, host: Host) -> int:
+        if name.kind != "draw":
+            return host.corner(name)
+        if name.of not in self._draws:
+            uniform: Any = self.constants[name.of].values[0]
+            self._draws[name.of] = [int(u * 2**24) for u in uniform.numpy()]
+        return self._draws[name.of][name.part]
+
+    def _reserve(self, step: Reserve) -> dict[Any, jt.Var]:
+        self._replayed.clear()
+        return {buffer.slot: allocate(buffer.shape, buffer.dtype) for buffer in step.buffers}
+
+    def _replay(self, step: Replay) -> dict[Any, jt.Var]:
+        group: Any = self._stages[step.stage].op
+        maps = [self._replayed[buffer.slot] for buffer in step.maps]
+        constants, wanted = self.constants[step.stage]
+        results: Sequence[Any]
+        if step.upstream is None:
+            results = [replay(group, self._objects, maps, constants)]
+        else:
+            upstream = self._replayed[step.upstream.slot]
+            wanted = *(buffer is not None for buffer in step.results), *wanted
+            results = replay_backward(group, self._objects, (maps, constants), upstream, wanted)
+            for position, grad in enumerate(results[len(maps) :]):
+                if grad is not None:
+                    self._add(step.stage, position, cast(grad, "float64"))
+        pairs: list[tuple[Buffer, Any]] = [
+            (b, var) for b, var in zip(step.results, results, strict=False) if b
+        ]
+        for buffer, var in pairs:
+            if tuple(var.shape) != buffer.shape:
+                raise ValueError(
+                    f"{group.program[-1].op.text.partition('(')[0]} gives the shape "
+                    f"{tuple(var.shape)} on a tile, where {buffer.shape} follows from its trace. "
+                    "A layer must keep the batch and the size at every size."
+                )
+        return {buffer.slot: var for buffer, var in pairs}
+
+    def _add(self, stage: int, position: int, term: jt.Var) -> None:
+        total = self.totals.get((stage, position))
+        self.totals[stage, position] = (term if total is None else total + term).sync(False, False)
+
+
+def _require_fit(var: jt.Var, buffer: Buffer) -> None:
+    """Kernels trust the shapes that the trace found."""
+    if (var.nbytes, str(var.dtype)) != (buffer.nbytes, buffer.dtype):
+        raise ValueError(
+            f"a Var that the streamed module computes is {var.dtype}{list(var.shape)}, and was "
+            f"{buffer.dtype}{list(buffer.shape)} when traced. Its shape must not depend on values."
+        )

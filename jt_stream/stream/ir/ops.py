@@ -1,0 +1,270 @@
+"""The operations of a graph. Their attributes are plain values.
+
+An operation reads *maps*, tile by tile, and *constants*, whole. A Var, function or array that it
+needs is named by its place in the trace's table of objects.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+Sizes = tuple[int, ...]
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
+
+
+class Window(NamedTuple):
+    """Along each axis, output i reads the inputs `i * stride - pad + tap * dilation`."""
+
+    kernel: Sizes
+    stride: Sizes
+    dilation: Sizes
+    pad: Sizes
+
+    @classmethod
+    def point(cls, rank: int) -> Window:
+        return cls((1,) * rank, (1,) * rank, (1,) * rank, (0,) * rank)
+
+
+@dataclass(frozen=True)
+class Op:
+    #: The names of its constants, of which any may be absent.
+    roles: ClassVar[tuple[str, ...]] = ()
+
+
+def bounds_of(op: Op) -> Bounds:
+    """The range to which an operation clamps its result."""
+    return getattr(op, "bounds", UNBOUNDED)
+
+
+# What Jittor holds or computes whole.
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    var: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """A function of constants and summaries, called once."""
+
+    function: int
+    text: str
+
+
+@dataclass(frozen=True)
+class FoldWeight(Op):
+    """`weight * scale`, with one scale for each filter."""
+
+
+@dataclass(frozen=True)
+class FoldBias(Op):
+    """`bias * scale + shift`. The shift may be absent."""
+
+
+# Maps.
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    """The image, or a target. Its pixels arrive in the dtype `read_as`."""
+
+    name: str
+    read_as: str
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Convolution(Op):
+    """`clamp(conv(first input) + bias + second input)`. A scale per channel is a 1 x 1 one."""
+
+    roles = "weight", "bias"
+    window: Window
+    groups: int = 1
+    bounds: Bounds = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(Op):
+    """A convolution's input gradient, as a forward pass. Upsampling is one with fixed filters."""
+
+    roles = ("weight",)
+    window: Window
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    bounds: Bounds = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    """Without bounds, a copy."""
+
+    bounds: Bounds = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    """`clamp((first input - centre) * scale + shift + second input)`.
+
+    The constants have one value per sample and channel. The centre gets no gradient.
+    """
+
+    roles = "scale", "shift", "centre"
+    bounds: Bounds = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class Activation(Op):
+    kind: str
+
+
+@dataclass(frozen=True)
+class ChannelNorm(Op):
+    """LayerNorm over the channels, without its scale and shift."""
+
+    eps: float
+
+
+@dataclass(frozen=True)
+class Dropout(Op):
+    """What is dropped follows from two uniform numbers, drawn once per call, and the position."""
+
+    roles = ("draw",)
+    share: float
+
+
+@dataclass(frozen=True)
+class MaxPool(Op):
+    window: Window
+
+
+@dataclass(frozen=True)
+class Average(Op):
+    """Turns the sums of `window` over a map of `size` into means, rounded as Jittor rounds them.
+
+    Unless the padding is `counted`, a window at the border is divided by the number of real pixels
+    in it. Even in float64, Jittor takes the reciprocal in float32: for the output in `ceil` mode,
+    and otherwise for the gradient.
+    """
+
+    window: Window
+    size: Sizes
+    counted: bool
+    ceil: bool
+
+
+@dataclass(frozen=True)
+class ConstantPad(Op):
+    """`pad` is what comes before the map. What follows it is implied by the result's size."""
+
+    pad: Sizes
+    fill: float
+
+
+@dataclass(frozen=True)
+class BorderPad(Op):
+    """Reflection or replication around a map of `size`."""
+
+    pad: Sizes
+    size: Sizes
+    reflect: bool
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """Along the channels."""
+
+
+@dataclass(frozen=True)
+class PointwiseOp(Op):
+    """A function of one pixel that has no kernel of ours: `function(maps, constants)`."""
+
+    function: int
+    text: str
+
+
+class Instruction(NamedTuple):
+    """A member of a group. Its `operands` count the group's inputs, and then each result."""
+
+    op: PointwiseOp
+    operands: tuple[int, ...]
+    #: How many of the group's constants it takes, in turn.
+    constants: int
+    stopped: bool
+    values_per_pixel: int
+
+
+@dataclass(frozen=True)
+class PointwiseGroup(Op):
+    """Operations that Jittor replays on each cell. A registered layer sees `reach` around it."""
+
+    program: tuple[Instruction, ...]
+    reach: Sizes = ()
+
+
+# Reducers take in every position of their inputs, and have a result when their phase is over.
+
+
+@dataclass(frozen=True)
+class Reducer(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Output(Reducer):
+    """Assembles a map, or writes it to an `array` of the user's."""
+
+    array: int | None = None
+
+
+@dataclass(frozen=True)
+class FirstMax(Reducer):
+    """Each plane's maximum, as a max-pool takes it: the first in raster order gets the gradient."""
+
+
+@dataclass(frozen=True)
+class Sum(Reducer):
+    """The sum over each plane. The planes have the shape `lead`, of which `axes` are summed too."""
+
+    lead: Sizes
+    axes: Sizes
+
+
+@dataclass(frozen=True)
+class Mean(Sum):
+    pass
+
+
+@dataclass(frozen=True)
+class Max(Reducer):
+    """With the attributes of `Sum`. As in Jittor, each tie gets the whole gradient."""
+
+    lead: Sizes
+    axes: Sizes
+
+
+@dataclass(frozen=True)
+class Min(Max):
+    pass
+
+
+@dataclass(frozen=True)
+class SharedMax(Max):
+    """Each plane's maximum, whose ties share its gradient."""
+
+
+@dataclass(frozen=True)
+class Moments(Reducer):
+    """The mean and the variance of each plane, as float64 of shape (2, N, C)."""
+
+
+@dataclass(frozen=True)
+class SoftmaxPool(Reducer):
+    """The mean of the first input, (N, C), under the softmax of the second over all pixels."""

@@ -1,0 +1,79 @@
+"""One tile's regions, each counted from what the tile holds.
+
+Tiles with equal geometry do the same work, wherever they lie, and so share one program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .grid import Grid
+from .phases import Phase
+from .regions import Boxes, Region, Tile, is_filled, neighbour
+from .stages import Stage
+
+
+class StageGeometry(NamedTuple):
+    """What a tile holds of one stage has its corner at 0. Empty regions lie there too."""
+
+    held: Region
+    cell: Region
+    #: Along each axis, the seam from the tile before, and the seam to the tile after.
+    received: tuple[Region, ...]
+    sent: tuple[Region, ...]
+    #: For each input, how far the corner of what is held of it lies past the cell's corner, in
+    #: pixels of whichever map is finer.
+    shifts: tuple[tuple[int, ...], ...]
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the tile holds more than its cell and its seams fill."""
+        return sum(part.area for part in (self.cell, *self.received)) < self.held.area
+
+
+class TileGeometry:
+    """The geometry of a phase's stages in one tile. `key` determines it."""
+
+    def __init__(self, phase: PhaseGeometry, boxes: Boxes, shifts: Boxes) -> None:
+        self._phase, self._boxes, self._shifts = phase, boxes, shifts
+        self.key = boxes.tobytes() + shifts.tobytes()
+
+    @cached_property
+    def stages(self) -> dict[int, StageGeometry]:
+        rank, shifts = self._shifts.shape[1], iter(self._shifts.tolist())
+        found = {}
+        for (index, inputs), boxes in zip(self._phase.reads, self._boxes.tolist(), strict=True):
+            held, cell, *seams = map(Region.of, boxes)
+            own = tuple(tuple(next(shifts)) for _ in inputs)
+            found[index] = StageGeometry(held, cell, (*seams[:rank],), (*seams[rank:],), own)
+        return found
+
+
+class PhaseGeometry:
+    def __init__(self, grid: Grid, stages: Sequence[Stage], phase: Phase) -> None:
+        self._grid, self._stages, steps = grid, np.array(phase.stages), set(phase.steps)
+        #: Each stage, with the inputs that it reads in this phase.
+        self.reads = [(i, stages[i].inputs if i in steps else ()) for i in phase.stages]
+        edges = [(index, source) for index, inputs in self.reads for source in inputs]
+        self._readers, self._inputs = np.searchsorted(self._stages, edges).T
+        scales = [[axis_map.scales for axis_map in stages[i].axis_maps] for i, _ in edges]
+        self._scales = np.array(scales)
+        self._computed = np.isin(self._stages, phase.steps)[:, None]
+
+    def of(self, tile: Tile) -> TileGeometry:
+        grid, stages, axes = self._grid, self._stages, range(len(tile))
+        held, cells = grid.helds(stages, tile), grid.cells(stages, tile)
+        received = [grid.seams(stages, tile, axis) for axis in axes]
+        sent = [grid.seams(stages, neighbour(tile, axis, 1), axis) for axis in axes]
+        boxes = np.stack([held, cells, *received, *sent], 1)
+        filled = is_filled(boxes)
+        filled[:, 1:] &= self._computed
+        shifts = held[self._inputs, :, 0] * self._scales[..., 0]
+        shifts -= cells[self._readers, :, 0] * self._scales[..., 1]
+        shifts *= (filled[self._readers, 1] & filled[self._inputs, 0])[:, None]
+        boxes = (boxes - held[:, None, :, :1]) * filled[..., None, None]
+        return TileGeometry(self, boxes.astype(np.int32), shifts)

@@ -1,0 +1,188 @@
+"""Where each buffer of a tile program lies in its arena, the one block of memory that it works in.
+
+Places are worked out once for each phase and direction, from the largest regions that any tile
+has. Buffers whose lives do not overlap share memory.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir import ops
+from ...ir.layout import ITEMSIZES
+from ..grid import Grid, seam_part
+from ..phases import Phase
+from ..stages import Stage
+
+#: Buffers start on a cache line, and the strips of a seam on a multiple of any itemsize.
+ALIGNMENT, STRIP_ALIGNMENT = 64, 8
+#: Of every step's scratch, for the few single numbers that kernels write and nobody reads.
+SPARE = 4 * ALIGNMENT
+
+
+class Name(NamedTuple):
+    """Names a buffer or a number, as ("gradient", stage) or ("constant", stage, position) do."""
+
+    kind: str
+    of: int
+    part: int = 0
+
+    def __repr__(self) -> str:
+        return f"{self.kind} {self.of}" + (f".{self.part}" if self.part else "")
+
+
+class Place(NamedTuple):
+    offset: int
+    size: int
+
+
+class ArenaLayout(NamedTuple):
+    places: tuple[tuple[Name, Place], ...]
+    size: int
+
+
+class Envelope(NamedTuple):
+    """The most that any tile has of one stage: shapes, and the area of the seam along each axis."""
+
+    cell: tuple[int, ...]
+    held: tuple[int, ...]
+    seams: tuple[int, ...]
+
+
+class _Life(NamedTuple):
+    """A buffer that is in use from the step `first` to the step `last`."""
+
+    name: Name
+    size: int
+    first: int
+    last: int
+
+
+def aligned(size: int, to: int = ALIGNMENT) -> int:
+    return size + -size % to
+
+
+def envelopes(grid: Grid) -> list[Envelope]:
+    found = []
+    for most in (
+        np.stack([axis.lengths().max(-1) for axis in grid.axes], -1).swapaxes(0, 1).tolist()
+    ):
+        axes = range(len(grid.axes))
+        seams = (math.prod(most[seam_part(axis, along)][axis] for axis in axes) for along in axes)
+        found.append(Envelope(tuple(most[0]), tuple(most[2]), tuple(seams)))
+    return found
+
+
+def code_itemsize(op: ops.MaxPool) -> int:
+    """Of the number by which a max-pool remembers each window's winner."""
+    return 1 if math.prod(op.window.kernel) <= 256 else 4
+
+
+class Arenas:
+    """The layouts of a plan. `wide` is the itemsize of arithmetic.
+
+    A forward program has one step for each stage that its phase computes. A backward program takes
+    those steps again, and then each once more in reverse.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], sizes: Sequence[Envelope], wide: int, masked: bool
+    ) -> None:
+        self._stages, self._sizes, self._wide, self._masked = stages, sizes, wide, masked
+
+    def forward(self, phase: Phase) -> ArenaLayout:
+        return _pack([*self._lives(phase, backward=False)])
+
+    def backward(self, phase: Phase) -> ArenaLayout:
+        return _pack([*self._lives(phase, backward=True)])
+
+    def _bytes(self, index: int, shape: Sequence[int], itemsize: int = 0) -> int:
+        stage = self._stages[index]
+        size = stage.planes * (itemsize or ITEMSIZES[stage.dtype])
+        return aligned(size * max(math.prod(shape), 1))
+
+    def _held(self, index: int, itemsize: int = 0) -> int:
+        return self._bytes(index, self._sizes[index].held, itemsize)
+
+    def _lives(self, phase: Phase, backward: bool) -> Iterator[_Life]:
+        stages, end = self._stages, len(phase.steps) - 1
+        made = {index: step for step, index in enumerate(phase.steps)}
+        readers: dict[int, list[int]] = {index: [] for index in phase.stages}
+        for index, step in made.items():
+            for source in stages[index].inputs:
+                readers[source].append(step)
+        scratch = [SPARE + self._scratch(index, False) for index in phase.steps]
+        scratch += [SPARE + self._scratch(index, True) for index in reversed(phase.steps)]
+
+        def back(step: int) -> int:
+            return 2 * end + 1 - step
+
+        for axis in range(len(stages[0].size)):
+            strips = (stages[i].pixel_bytes * self._sizes[i].seams[axis] for i in phase.steps)
+            size = sum(aligned(strip, STRIP_ALIGNMENT) for strip in strips)
+            yield _Life(Name("seams in", axis), size, 0, end)
+            if backward:
+                yield _Life(Name("seam gradients in", axis), size, back(end), back(0))
+                yield _Life(Name("seam gradients out", axis), size, back(end), back(0))
+            else:
+                yield _Life(Name("seams out", axis), size, 0, end)
+        for index, reads in readers.items():
+            op, first = stages[index].op, made[index] if index in made else reads[0]
+            if isinstance(op, ops.Reducer):
+                continue
+            if isinstance(op, ops.Input):
+                scratch[first] += self._held(index, np.dtype(op.read_as).itemsize)
+            last = max(reads, default=first) if not (backward and reads) else back(reads[0])
+            yield _Life(Name("map", index), self._held(index), first, last)
+            if not backward or (isinstance(op, ops.Input) and not stages[index].requires_grad):
+                continue
+            start = back(max(reads, default=first))
+            yield _Life(Name("gradient", index), self._held(index), start, back(first))
+            if index in phase.stores or isinstance(op, ops.Input):
+                scratch[back(first)] += self._held(index, 0 if index in made else self._wide)
+            if isinstance(op, ops.MaxPool) and index in made:
+                size = self._bytes(index, self._sizes[index].cell, code_itemsize(op))
+                yield _Life(Name("codes", index), size, first, back(first))
+        for step, size in enumerate(scratch if backward else scratch[: end + 1]):
+            yield _Life(Name("scratch", step), size, step, step)
+
+    def _scratch(self, index: int, backward: bool) -> int:
+        """What the kernels of one step need between them."""
+        stage, cell, wide = self._stages[index], self._sizes[index].cell, self._wide
+        op, first = stage.op, self._stages[stage.inputs[0]]
+        copies = sum(self._bytes(source, cell) for source in stage.inputs)
+        if isinstance(op, ops.Output | ops.FirstMax):
+            return self._bytes(stage.inputs[0], cell, wide) + copies * backward
+        if isinstance(op, ops.Reducer):
+            picked = aligned(4 * math.prod(cell)) + copies if self._masked else 0
+            return picked + (copies if backward else 3 * aligned(8 * first.planes))
+        if isinstance(op, ops.PointwiseGroup):
+            narrow = [i for i in (index, *stage.inputs) if ITEMSIZES[self._stages[i].dtype] < wide]
+            return sum(self._held(i, wide) + self._held(i) for i in narrow)
+        size = 0
+        if isinstance(op, ops.ChannelNorm):  # four figures for each pixel, in padded rows
+            size += aligned(4 * wide * stage.batch * math.prod(cell[:-1]) * (cell[-1] + 16))
+        if backward and isinstance(op, ops.Activation | ops.ChannelNorm | ops.Dropout | ops.Scale):
+            size += self._bytes(stage.inputs[0], cell)
+        return size
+
+
+def _pack(lives: Sequence[_Life]) -> ArenaLayout:
+    """In the order of their births, each buffer takes the lowest gap that fits it."""
+    taken: list[tuple[int, int, int]] = []  # start, stop and last step
+    places, top = [], ALIGNMENT
+    for name, size, first, last in sorted(lives, key=lambda life: (life.first, -life.last)):
+        taken, size, offset = [part for part in taken if part[2] >= first], aligned(size), 0
+        for start, stop, _ in taken:
+            if start - offset >= size:
+                break
+            offset = stop
+        bisect.insort(taken, (offset, offset + size, last))
+        places.append((name, Place(offset, size)))
+        top = max(top, offset + size)
+    return ArenaLayout(tuple(places), top)

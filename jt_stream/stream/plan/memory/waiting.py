@@ -1,0 +1,100 @@
+"""What waits between tiles and between phases, and whether it does so in memory or on disk."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..grid import Grid, seam_part
+from ..phases import Handover
+from ..stages import Stage
+
+
+class Waiting(NamedTuple):
+    """The bytes that wait for a later tile or phase. A *row* of tiles has one first number."""
+
+    #: All that a pass sends. Training keeps them for the backward pass.
+    seams: int
+    training: bool
+    maps: int
+    tiles: tuple[int, ...]
+    #: Maps go to disk beyond this many bytes. Seams cost less to move, and go beyond an eighth.
+    limit: int
+    #: If not 0, only the seams into each block of this many rows of tiles are kept. The backward
+    #: pass first sweeps a block forwards again.
+    block: int = 0
+    spills_rows: bool = True
+
+    @property
+    def _row(self) -> int:
+        return self.seams // self.tiles[0]
+
+    @property
+    def _kept(self) -> int:
+        rows = -(-self.tiles[0] // self.block) + self.block if self.block else 0
+        return (self._row * rows or self.seams) * self.training
+
+    @property
+    def seams_on_disk(self) -> bool:
+        return self.training and self.seams > self.limit // 8
+
+    @property
+    def rows_on_disk(self) -> bool:
+        """Whether seams, or their gradients, wait on disk for the next row of tiles."""
+        return self.spills_rows and self._row > self.limit // 8
+
+    @property
+    def maps_on_disk(self) -> bool:
+        return self.maps > self.limit
+
+    @property
+    def on_disk(self) -> int:
+        seams = self._kept * self.seams_on_disk + 2 * self._row * self.rows_on_disk
+        return seams + self.maps * self.maps_on_disk
+
+    @property
+    def resident_seams(self) -> int:
+        if self.training and not self.seams_on_disk:
+            return self.seams
+        return (
+            min(3 * self._row // math.prod(self.tiles[1:]), self._row)
+            if self.rows_on_disk
+            else self._row
+        )
+
+    @property
+    def resident(self) -> int:
+        return self.resident_seams + (0 if self.maps_on_disk else self.maps)
+
+
+def waiting_for(
+    stages: Sequence[Stage], grid: Grid, handovers: Sequence[Handover], training: bool, limit: int
+) -> Waiting:
+    """In training every stored map waits to the end, and a gradient until its map's phase."""
+    # For each axis, the summed lengths of cells, margins and what is held, of each stage.
+    totals = [axis.lengths().sum(-1).tolist() for axis in grid.axes]
+    seams = sum(
+        stage.pixel_bytes * math.prod(t[seam_part(k, along)][i] for k, t in enumerate(totals))
+        for i, stage in enumerate(stages)
+        for along in range(len(totals))
+    )
+
+    def stored(maps: Iterable[int]) -> int:
+        return sum(stages[i].pixel_bytes * math.prod(t[2][i] for t in totals) for i in maps)
+
+    kept: dict[int, tuple[int, set[int]]] = {}
+    for maker, reader, maps in handovers:  # the last reader comes last
+        kept[maker] = reader, kept.get(maker, (0, set()))[1] | set(maps)
+    if training:
+        total = sum(stored(maps) for _, maps in kept.values())
+        total += _most_at_once([(h.maker, h.reader, stored(h.maps)) for h in handovers])
+    else:
+        total = _most_at_once([(maker, last, stored(maps)) for maker, (last, maps) in kept.items()])
+    return Waiting(seams, training, total, grid.counts, limit)
+
+
+def _most_at_once(stays: Sequence[tuple[int, int, int]]) -> int:
+    """Each stay is a first phase, a last phase and a size."""
+    sums = (sum(size for a, b, size in stays if a <= now <= b) for now, _, _ in stays)
+    return max(sums, default=0)

@@ -1,0 +1,132 @@
+"""`Schedule`: a graph's stages, tiles, phases and memory, as the executor follows them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from ..ir import ops
+from ..ir.graph import Graph
+from ..ir.layout import ITEMSIZES
+from .grid import cut
+from .memory.arena import ArenaLayout, Arenas, Envelope, envelopes
+from .memory.units import format_bytes
+from .memory.waiting import Waiting, waiting_for
+from .phases import split_into_phases
+from .stages import Stage, stages_of
+
+
+@functools.lru_cache(32)
+def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
+    """`limit` is the bytes of stored maps that may wait in memory."""
+    rank = len(graph.nodes[0].spec.layout.size)
+    return Schedule(graph, masked, (tile,) * rank if isinstance(tile, int) else tile, limit)
+
+
+class Schedule:
+    def __init__(self, graph: Graph, masked: bool, tile: tuple[int, ...], limit: int) -> None:
+        self.graph, self.masked, self.tile, self.limit = graph, masked, tile, limit
+        self.stages = stages_of(graph)
+        self.grid = cut(self.stages, tile)
+        self.phases, self.handovers = split_into_phases(self.stages)
+        self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid)
+
+    @cached_property
+    def arenas(self) -> list[tuple[ArenaLayout, ArenaLayout]]:
+        """For each phase, the layouts of its forward and its backward programs."""
+        arenas = Arenas(self.stages, self._envelopes, self._wide, self.masked)
+        return [(arenas.forward(phase), arenas.backward(phase)) for phase in self.phases]
+
+    @cached_property
+    def _waiting(self) -> list[Waiting]:
+        parts = self.stages, self.grid, self.handovers
+        return [waiting_for(*parts, training, self.limit) for training in (False, True)]
+
+    def waiting(self, training: bool) -> Waiting:
+        return self._waiting[training]
+
+    @property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        return [self.graph.nodes[index].spec.shape for index in self.graph.outputs]
+
+    @cached_property
+    def output_bytes(self) -> int:
+        """Of the maps that are assembled in memory."""
+        specs = (node.spec for node in self.graph.nodes if node.op == ops.Output())
+        return sum(math.prod(spec.shape) for spec in specs) * self._wide
+
+    @cached_property
+    def constant_bytes(self) -> int:
+        shapes = (shape for stage in self.stages for shape in stage.constants if shape)
+        return sum(map(math.prod, shapes)) * self._wide
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The memory of a training step, beyond the process, the model and the image."""
+        stages, sizes = self.stages, self._envelopes
+        arena = max(layout.size for pair in self.arenas for layout in pair)
+        beside = max(self._outside_bytes(stage, sizes[i]) for i, stage in enumerate(stages))
+        # The pixels of this tile and the next, and a copy while they are decoded.
+        reading = sum(
+            stage.planes * math.prod(sizes[i].held) * np.dtype(stage.op.read_as).itemsize * 3
+            for i, stage in enumerate(stages)
+            if isinstance(stage.op, ops.Input)
+        )
+        # Folded weights, two arrangements of them, float64 sums and the gradients handed back.
+        weights = self.constant_bytes * 4 + self.constant_bytes // self._wide * 8
+        # What is noted of each tile: where its seams and stored maps are, and its masked cells.
+        notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
+        notes *= math.prod(self.grid.counts)
+        whole = self.waiting(True).resident + 2 * self.output_bytes + weights + notes
+        return arena + beside + reading + whole
+
+    def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
+        """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""
+        inputs = sum(self.stages[index].planes for index in stage.inputs)
+        if isinstance(stage.op, ops.Output | ops.FirstMax):
+            return inputs * math.prod(size.cell) * self._wide
+        if not isinstance(stage.op, ops.PointwiseGroup):
+            return 0
+        # Jittor fuses most of a group away. A few maps of the widest and their gradients remain.
+        widest = max(instruction.values_per_pixel for instruction in stage.op.program)
+        reach = stage.op.reach or (0,) * len(size.cell)
+        area = math.prod(max(n + 2 * r, 2) for n, r in zip(size.cell, reach, strict=True))
+        return (4 * widest + 2 * inputs + stage.planes) * area * self._wide
+
+    @cached_property
+    def whole_image_bytes(self) -> int:
+        """All maps in one piece, and the most that one stage's gradients add."""
+        maps = [stage.pixel_bytes * math.prod(stage.size) for stage in self.stages]
+        busiest = (maps[i] + sum(maps[k] for k in s.inputs) for i, s in enumerate(self.stages))
+        return sum(maps) + max(busiest)
+
+    @property
+    def stride(self) -> tuple[float, ...]:
+        strides = (axis.stride for axis in self.grid.axes)
+        return tuple(int(s) if s.denominator == 1 else float(s) for s in strides)
+
+    def __repr__(self) -> str:
+        def by(sizes: Iterable[float]) -> str:
+            return " x ".join(map(str, sizes))
+
+        def waits(count: int, on_disk: bool) -> str:
+            return format_bytes(count) + (", on disk" if on_disk else "")
+
+        axes, waiting = self.grid.axes, self.waiting(True)
+        rows = {
+            "image": by(self.graph.nodes[0].spec.shape),
+            "output": ", ".join(map(by, self.output_shapes)),
+            "tiles": f"{by(self.grid.counts)}, {by(axis.step for axis in axes)} pixels apart",
+            "receptive field": by(axis.receptive_field for axis in axes),
+            "stride": by(self.stride),
+            "seams": waits(waiting.seams, waiting.seams_on_disk),
+        }
+        if (count := len(self.phases)) > 1:
+            rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
+        rows["peak memory"] = f"{format_bytes(self.peak_bytes)} predicted for a training step"
+        rows["whole image"] = f"{format_bytes(self.whole_image_bytes)} or more"
+        return "\n".join(f"{name:<17}{value}" for name, value in rows.items())

@@ -1,0 +1,68 @@
+"""Stages: the nodes of a graph that are computed tile by tile, as the planner sees them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..ir import ops
+from ..ir.graph import Graph
+from ..ir.layout import ITEMSIZES
+from .axis_maps import WindowMap, axis_maps
+
+
+class Stage(NamedTuple):
+    """A map of shape (batch, channels, *size), or a reducer, which has its input's size.
+
+    One without inputs is a *source*, such as the image. Every position of a reducer is needed.
+    """
+
+    size: tuple[int, ...]
+    inputs: tuple[int, ...] = ()
+    axis_maps: tuple[WindowMap, ...] = ()
+    op: ops.Op = ops.Op()
+    batch: int = 1
+    channels: int = 0
+    dtype: str = "float32"
+    #: The shape of each constant, if it is present.
+    constants: tuple[tuple[int, ...] | None, ...] = ()
+    requires_grad: bool = False
+    phase: int = 0
+    #: Its index in the graph.
+    node: int = 0
+
+    @property
+    def planes(self) -> int:
+        return self.batch * self.channels
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.planes * ITEMSIZES[self.dtype]
+
+
+def stages_of(graph: Graph) -> tuple[Stage, ...]:
+    """In the graph's order, so stage 0 is the image."""
+    stages: list[Stage] = []
+    places: dict[int, int] = {}
+    for index, node in enumerate(graph.nodes):
+        if not (node.inputs or node.spec.is_map):
+            continue
+        inputs, reduces = tuple(places[i] for i in node.inputs), isinstance(node.op, ops.Reducer)
+        spec = graph.nodes[node.inputs[0]].spec if reduces else node.spec
+        assert spec.layout.is_planar
+        places[index] = len(stages)
+        stages.append(
+            Stage(
+                spec.layout.size,
+                inputs,
+                axis_maps(node.op, len(spec.layout.size)),
+                node.op,
+                spec.shape[0],
+                0 if reduces else spec.shape[1],
+                spec.dtype,
+                tuple(None if i is None else graph.nodes[i].spec.shape for i in node.constants),
+                graph.requires_grad[index],
+                graph.phases[index] - reduces,
+                index,
+            )
+        )
+    return tuple(stages)
