@@ -24,10 +24,6 @@ def primitives(*names: str) -> list[Any]:
     return [function for function in found if function and not hasattr(function, "__code__")]
 
 
-def all_primitives() -> list[Any]:
-    return primitives(*(name for name in vars(jt.ops) if not name.startswith("_")))
-
-
 class Patch:
     """The replacements that are in place."""
 
@@ -68,6 +64,12 @@ class Interceptor:
             return body
 
         return register
+
+    def default(self, body: Rule) -> Rule:
+        """Register the rule for each of Jittor's primitives that has or gets none of its own."""
+        for function in primitives(*(name for name in vars(jt.ops) if not name.startswith("_"))):
+            self._replacements.setdefault(id(function), self._dispatcher(function, body, False))
+        return body
 
     def _dispatcher(self, function: Any, body: Rule, always: bool) -> Rule:
         def dispatch(*args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ import tracemalloc
 
 import jittor as jt
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jittor import nn
 
@@ -200,7 +200,7 @@ def test_kept_positions_are_those_of_the_whole_image(data):
 
 
 #: What a step takes whatever the image's size: its trace, and the notes of Python and Jittor.
-OVERHEAD = 300_000
+OVERHEAD = 100_000
 
 
 def measured_peak(step):
@@ -225,7 +225,7 @@ def measured_peak(step):
             del ballast
 
 
-@settings(max_examples=30)
+@settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.data())
 def test_the_measured_peak_is_within_the_plans(data):
     module, image, _ = random_network(data.draw, sides=(150, 200, 257))
@@ -236,7 +236,6 @@ def test_the_measured_peak_is_within_the_plans(data):
     def step():
         jt.sync(jt.grad(stream(pixels).sum(), list(trainables(module).values()), False))
 
-    with jt.flag_scope(no_fuse=1):
-        step()  # programs are lowered once
-        planned = stream.plan(pixels.shape).peak_bytes
-        assert planned / 4 < measured_peak(step) <= planned + OVERHEAD
+    step()  # programs are lowered once
+    planned = stream.plan(pixels.shape).peak_bytes
+    assert planned / 4 < measured_peak(step) <= planned + OVERHEAD

@@ -7,15 +7,15 @@ from typing import Any
 
 import jittor as jt
 
-from ...intercept.interceptor import all_primitives, primitives
-from .tracked import OPERATORS, Tracked, is_tracked, plain, refuse, rule
+from ...intercept.interceptor import primitives
+from .tracked import OPERATORS, RULES, Tracked, is_tracked, plain, refuse, rule
 
 UNARY = "abs negative exp log sqrt sigmoid tanh erf sin cos clone cast unary __neg__ __abs__"
 BINARY = "add subtract sub multiply mul divide div pow maximum minimum"
 
 
+@RULES.default
 @rule(
-    *all_primitives(),
     jt.concat,
     jt.ternary_out_hint,
     jt.Function.__call__,

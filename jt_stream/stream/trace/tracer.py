@@ -14,6 +14,7 @@ from ...intercept.sites import owners_of
 from ..errors import UnstreamableError
 from ..ir.graph import Graph, ancestry
 from ..ir.node import Node
+from ..ir.ops import Constant
 from . import rules  # noqa: F401  (importing them registers them)
 from .outputs import Outputs
 from .proxy import RULES, Proxy, is_proxy
@@ -72,10 +73,16 @@ def _trace(
     token, source = RECORDING.set(recording), _value(image)
     try:
         outputs = Outputs(_run(module, source, dense, recording), out, image.spec.dtype)
+        graph = _freeze(source, outputs.values, recording.effects)
+        used = {node.op.var for node in graph.nodes if isinstance(node.op, Constant)}
+        objects = [
+            None if isinstance(item, jt.Var) and index not in used else item
+            for index, item in enumerate(recording.objects)
+        ]
+        return Trace(graph, objects, outputs.restore)
     finally:
         RECORDING.reset(token)
-    graph = _freeze(source, outputs.values, recording.effects)
-    return Trace(graph, recording.objects, outputs.restore)
+        recording.objects.clear()  # a later sync would compute its lazy Vars, however large
 
 
 def _run(module: jt.Module, image: Value, dense: DenseLoss | None, recording: Recording) -> Any:

@@ -12,12 +12,12 @@ from typing import Any
 
 import jittor as jt
 
-from ....intercept.interceptor import all_primitives, primitives
+from ....intercept.interceptor import primitives
 from ....intercept.nests import leaves
 from ....ops.function import float32_value
 from ...ir import ops
 from ...ir.graph import ancestry
-from ..proxy import ARITHMETIC, COMPARISONS, Proxy, is_map, is_proxy
+from ..proxy import ARITHMETIC, COMPARISONS, RULES, Proxy, is_map, is_proxy
 from ..record import (
     constant,
     record_node,
@@ -40,8 +40,10 @@ PER_PIXEL = """
 """
 
 
-@rule(*all_primitives())
-def _for_summaries_only(function: Any, *_: Any, **__: Any) -> None:
+@RULES.default
+def _for_summaries_only(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(is_map, leaves((args, kwargs)))):
+        return record_summary(function, *args, **kwargs)
     refuse(f"calls {function.__name__}, which has no streaming rule. {UNKNOWN_MEND}")
 
 
