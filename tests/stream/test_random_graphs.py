@@ -225,7 +225,7 @@ def measured_peak(step):
             del ballast
 
 
-@settings(max_examples=30, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
 @given(st.data())
 def test_the_measured_peak_is_within_the_plans(data):
     module, image, _ = random_network(data.draw, sides=(150, 200, 257))

@@ -92,10 +92,10 @@ class Schedule:
         if not isinstance(stage.op, ops.PointwiseGroup):
             return 0
         # Jittor fuses most of a group away. A few maps of the widest and their gradients remain.
-        widest = max(instruction.values_per_pixel for instruction in stage.op.program)
+        widths = [instruction.values_per_pixel for instruction in stage.op.program]
         reach = stage.op.reach or (0,) * len(size.cell)
         area = math.prod(max(n + 2 * r, 2) for n, r in zip(size.cell, reach, strict=True))
-        return (4 * widest + 2 * inputs + stage.planes) * area * self._wide
+        return (max(4 * max(widths), sum(widths)) + 2 * inputs + stage.planes) * area * self._wide
 
     @cached_property
     def whole_image_bytes(self) -> int:
