@@ -48,7 +48,7 @@ def from_numpy(array: NDArray[Any], dtype: str) -> jt.Var:
 
 
 def on_host(var: jt.Var) -> NDArray[Any]:
-    """The values, to read. On a GPU they are a copy, so that the Var stays there."""
+    """The values, to read. On a GPU they are a copy, which stays valid if the Var moves back."""
     values: NDArray[Any] = var.numpy() if on_gpu() else var.data
     return values
 

@@ -105,8 +105,8 @@ class Engine:
     def schedule(self, shape: tuple[int, ...], cache: int = 0) -> Schedule:
         """For an NCHW image of this shape, whose reader holds `cache` bytes."""
         with in_place_scope():
-            traced = self._trace(_input(shape, self._compute_dtype(None)), None, None, False)
-            return self._schedule(traced.graph, self.mask is not None, cache)
+            image, masked = _input(shape, self._compute_dtype(None)), self.mask is not None
+            return self._schedule(self._trace(image, None, None, masked).graph, masked, cache)
 
     def require_fit(self, chosen: Schedule, training: bool, share: float) -> Waiting:
         """What waits where, in a pass over a `share` of the tiles. Refuses what cannot fit."""

@@ -38,7 +38,8 @@ class Stream(jt.Module):
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
 
     A module that cannot be streamed exactly raises `UnstreamableError` before any pixel is read.
-    The parameters and attributes are the module's own, to read, replace and delete.
+    The parameters and attributes are the module's own, to read, replace and delete. A subclass
+    keeps an attribute for itself only if the module has none of that name.
     """
 
     def __init__(
@@ -122,7 +123,6 @@ class Stream(jt.Module):
         return getattr(self._engine.module, key)
 
     def _is_own(self, key: str) -> bool:
-        """A subclass keeps its own attributes, unless the module has one of that name."""
         if key.startswith("__") or key in (*_OWN, *vars(self)) or "_engine" not in vars(self):
             return True
         if hasattr(type(self), key):

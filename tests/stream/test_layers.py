@@ -176,3 +176,25 @@ NETWORKS = {
 def test_stock_network(name, rng):
     module = randomise(js.freeze_norm_stats(NETWORKS[name]()), rng)
     assert_streams(module, to_var(rng.normal(size=(1, 3, 69, 101)), "float64"), [64])
+
+
+@pytest.mark.parametrize(
+    "execute",
+    [
+        lambda self, x: (self.down(x) + self.other(x))[:, :, :12, :12],
+        lambda self, x: self.down(x) + self.same(self.other(x)),
+        lambda self, x: x[:, :, 1:-1, 1:-1] + self.valid(x),
+        lambda self, x: self.wide(x) + self.wide(x * x),
+    ],
+    ids=["strided", "shortcut first", "cropped", "over-padded"],
+)
+def test_sums_after_windows_that_move_the_pixels(execute, rng):
+    layers = {
+        "down": nn.Conv(2, 2, 3, 2, 1),
+        "other": nn.Conv(2, 2, 1, 2),
+        "same": nn.Conv(2, 2, 3, 1, 1),
+        "valid": nn.Conv(2, 2, 3),
+        "wide": nn.Conv(2, 2, 1, 1, 1),
+    }
+    module = randomise(Net(execute, **layers), rng)
+    assert_streams(module, to_var(rng.normal(size=(1, 2, 64, 50)), "float64"), [8, 99])

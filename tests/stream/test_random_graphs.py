@@ -62,6 +62,19 @@ class Builder:
         channels, k, d = self.maps[-1][1], self.choose(1, 3, 5), self.choose(1, 2)
         self.apply(nn.Conv(channels, channels, k, 1, k // 2 * d, d, self.choose(1, channels)))
 
+    def branches(self):
+        """The sum of two convolutions with one window, of which either may crop or over-pad."""
+        channels = self.maps[-1][1]
+        *settings, size = self.window([1, 2, 3], [1, 2], lambda k: k + 1)
+        a, b = (nn.Conv(channels, channels, *settings) for _ in range(2))
+        self.apply(Net(lambda self, x: self.a(x) + self.b(x), a=a, b=b), size=size)
+
+    def crop(self):
+        top, left, bottom, right = (self.choose(*range(-(-n // 3))) for n in self.maps[-1][2] * 2)
+        height, width = self.maps[-1][2]
+        size = height - top - bottom, width - left - right
+        self.apply(lambda x: x[:, :, top : top + size[0], left : left + size[1]], size=size)
+
     def pool(self):
         kernel, stride, padding, _, size = self.window([1, 2, 3], [1], lambda k: k // 2)
         self.apply(nn.Pool(kernel, stride, padding, op=self.choose("maximum", "mean")), size=size)
@@ -150,6 +163,8 @@ def random_network(draw, without=(), sides=(1, 2, 5, 12, 23, 31, 40)):
         "conv",
         "same_conv",
         "same_conv",
+        "branches",
+        "crop",
         "pool",
         "pad",
         "norm",

@@ -93,7 +93,7 @@ class BackwardPass:
             for index, seed in self.seeds.items()
             for part, var in enumerate(seed.tables)
         }
-        workspace = sweep.workspace(constants, True, seeds)
+        workspace = sweep.workspace(constants, seeds)
         programs = Programs(backward_program, sweep.spec(workspace, True))
         for tiles, seams in sweep.blocks(workspace, self._has_gradient):
             for tile, pixels in sweep.visit(tiles[::-1], "backward", sources, self._has_gradient):

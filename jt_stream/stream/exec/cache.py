@@ -27,7 +27,8 @@ def _token(spec: PhaseSpec) -> object:
 
 
 def clear() -> None:
-    _PROGRAMS.clear()
+    with _LOCK:
+        _PROGRAMS.clear()
 
 
 class Programs:

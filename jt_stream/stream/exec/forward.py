@@ -109,14 +109,15 @@ class ForwardPass:
         self.seams = call.stores.lasting_seams()
 
     def workspace(
-        self, constants: Mapping[int, Constants], backward: bool, seeds: Mapping[Name, jt.Var]
+        self, constants: Mapping[int, Constants], seeds: Mapping[Name, jt.Var]
     ) -> Workspace:
-        call, layouts = self.call, self.call.schedule.arenas[self.number]
+        call = self.call
         affines = {
             Name("affine", index): from_numpy(call.sources[index].affine, "float64")
             for index in self.phase.sources
         }
-        size = max(layout.size for layout in layouts[: 1 + backward])  # blocks go both ways
+        # One size for all passes, or Jittor would keep each smaller block of a card beside it.
+        size = call.schedule.arena_bytes(call.stores.waiting.training)
         return Workspace(size, self.stages, call.objects, constants, {**affines, **seeds})
 
     def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
@@ -146,7 +147,7 @@ class ForwardPass:
     def run(self, constants: Mapping[int, Constants]) -> None:
         """Afterwards the reducers have seen every cell of this rank."""
         stores, grid = self.call.stores, self.call.tiles.grid
-        workspace = self.workspace(constants, False, {})
+        workspace = self.workspace(constants, {})
         programs = Programs(forward_program, self.spec(workspace, False))
         block = stores.waiting.block if self.keeps_seams else 0
         seams = self.seams if self.keeps_seams and not block else stores.passing_seams()

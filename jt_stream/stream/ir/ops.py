@@ -27,6 +27,12 @@ class Window(NamedTuple):
     def point(cls, rank: int) -> Window:
         return cls((1,) * rank, (1,) * rank, (1,) * rank, (0,) * rank)
 
+    @property
+    def covers_own_position(self) -> bool:
+        """Whether input i lies within the span that output i reads."""
+        axes = zip(*self, strict=True)
+        return all(step == 1 and 0 <= pad <= (k - 1) * dilation for k, step, dilation, pad in axes)
+
 
 @dataclass(frozen=True)
 class Op:
@@ -80,7 +86,10 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Convolution(Op):
-    """`clamp(conv(first input) + bias + second input)`. A scale per channel is a 1 x 1 one."""
+    """`clamp(conv(first input) + bias + second input)`. A scale per channel is a 1 x 1 one.
+
+    Both inputs are planned through the window, so a second needs one that covers its own position.
+    """
 
     roles = "weight", "bias"
     window: Window

@@ -101,7 +101,10 @@ def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None
         return None
     if len(first.inputs) > 1 and not isinstance(after, ops.Clamp):
         return None
-    if isinstance(after, ops.Convolution):
+    if isinstance(before, ops.Convolution) and isinstance(after, ops.Add):
+        if not before.window.covers_own_position:  # which is where the second input is read
+            return None
+    elif isinstance(after, ops.Convolution):
         point = after.window == ops.Window.point(len(after.window.kernel))
         per_channel = point and after.groups == then.spec.shape[1] == first.spec.shape[1]
         if side or not per_channel or then.spec.shape != first.spec.shape:

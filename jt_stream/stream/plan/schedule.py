@@ -41,6 +41,9 @@ class Schedule:
         arenas = Arenas(self.stages, self._envelopes, self._wide, self.masked)
         return [(arenas.forward(phase), arenas.backward(phase)) for phase in self.phases]
 
+    def arena_bytes(self, training: bool) -> int:
+        return max(layout.size for pair in self.arenas for layout in pair[: 1 + training])
+
     @cached_property
     def _waiting(self) -> list[Waiting]:
         parts = self.stages, self.grid, self.handovers
@@ -68,7 +71,6 @@ class Schedule:
     def peak_bytes(self) -> int:
         """The memory of a training step, beyond the process, the model and the image."""
         stages, sizes = self.stages, self._envelopes
-        arena = max(layout.size for pair in self.arenas for layout in pair)
         beside = max(self._outside_bytes(stage, sizes[i]) for i, stage in enumerate(stages))
         # The pixels of this tile and the next, and a copy while they are decoded.
         reading = sum(
@@ -82,7 +84,7 @@ class Schedule:
         notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
         notes *= math.prod(self.grid.counts)
         whole = self.waiting(True).resident + 2 * self.output_bytes + weights + notes
-        return arena + beside + reading + whole
+        return self.arena_bytes(True) + beside + reading + whole
 
     def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
         """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""

@@ -49,6 +49,9 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
         inputs, reduces = tuple(places[i] for i in node.inputs), isinstance(node.op, ops.Reducer)
         spec = graph.nodes[node.inputs[0]].spec if reduces else node.spec
         assert spec.layout.is_planar
+        assert (
+            len(inputs) < 2 or not hasattr(node.op, "window") or node.op.window.covers_own_position
+        )
         places[index] = len(stages)
         stages.append(
             Stage(

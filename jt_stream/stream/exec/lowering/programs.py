@@ -41,7 +41,7 @@ class PhaseSpec(NamedTuple):
 
 
 class ForwardTile(NamedTuple):
-    #: For each reducer with a mask on its cell, the positions that are kept.
+    #: The reducers that have a cell here, each with its `Site.kept`.
     kept: tuple[tuple[int, int], ...] = ()
     #: Whether only the seams are wanted.
     again: bool = False
@@ -60,7 +60,7 @@ class BackwardWork(NamedTuple):
 
 class BackwardTile(NamedTuple):
     work: BackwardWork
-    #: The reducers that give the tile's cell a gradient, each with its kept positions or 0.
+    #: The reducers that give the tile's cell a gradient, each with its `Site.kept`.
     seeded: tuple[tuple[int, int], ...]
     #: For each later phase, the maps whose gradients it left here.
     left: tuple[tuple[int, ...], ...]
