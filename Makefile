@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One worker for each core, up to four. Each takes whole files, and its idle threads sleep.
+WORKERS ?= auto
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 \
+	--dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-cuda lint bench wheelhouse test-gpu bench-gpu
 
@@ -7,14 +11,14 @@ demo: .venv/installed
 	$(BIN)/jt-stream demo
 
 test: .venv/ready
-	$(BIN)/pytest --ignore tests/cuda
+	$(PYTEST) --ignore tests/cuda
 
 test-slow: .venv/ready
 	$(BIN)/pytest -m slow
 
 # Needs no GPU. Without nvcc, the kernels still run on the host and the rest is skipped.
 test-cuda: .venv/cuda
-	$(BIN)/pytest tests/cuda
+	$(PYTEST) tests/cuda
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -46,7 +50,7 @@ bench: .venv/ready
 GPU_PYTHON_VERSION ?= 3.12
 CARRIED := astunparse cachetools hypothesis imagecodecs jittor 'numpy<2' openslide-bin \
 	openslide-python pillow psutil pytest pytest-xdist setuptools tifffile tqdm
-ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) use_mpi=0 \
+ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) use_mpi=0 FAST_COMPILE=0 \
 	timeout --signal=INT --kill-after=10 500 $(PYTHON)
 KERNEL_TESTS := -m pytest tests/cuda/test_kernels.py
 # LAUNCHER=1 keeps Jittor on the CPU, and runs the kernels in programs built by nvcc.

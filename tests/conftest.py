@@ -5,9 +5,13 @@ import hypothesis
 import numpy as np
 import pytest
 
-os.environ.setdefault("FIX_TORCH_ERROR", "0")  # or Jittor imports PyTorch, where it is installed
+from tests.toolchain import install
 
-import jt_stream  # noqa: F401  (before any test imports Jittor)
+install()
+os.environ.setdefault("FIX_TORCH_ERROR", "0")  # or Jittor imports PyTorch, where it is installed
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for PyTorch's large tensors
+
+import jt_stream  # noqa: E402, F401  (before any test imports Jittor)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -41,3 +45,18 @@ def slide_path():
     if not path.exists():
         pytest.skip(f"OpenSlide's CMU-1-Small-Region is not at {path}")
     return path
+
+
+@pytest.fixture(scope="session")
+def timm():
+    import torch
+
+    try:
+        import torchvision  # noqa: F401
+    except RuntimeError:
+        # Its CUDA build lacks these beside a CPU build of PyTorch. timm needs neither.
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import timm
+
+    return timm

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jittor as jt
 import pytest
 
 from jt_stream.runtime import machine, toolkit
@@ -33,6 +34,7 @@ def dry_run(tmp_path_factory):
         # Host code is not optimised, which halves the time for Jittor's core. Device code is.
         settings = {"nvcc_path": str(found.nvcc), "cuda_archs": archs, "cc_flags": " -O0 "}
         settings |= {"use_mkl": "0", "cache_name": "dry_run/default"}
+        settings["cc_path"] = jt.flags.cc_path  # with precompiled headers
         command = [sys.executable, "-m", "tests.cuda.dry_run", folder / name, job]
         done = subprocess.run(
             command,

@@ -4,11 +4,14 @@ import sys
 
 import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
 
+from tests import toolchain
+
 SETTINGS = ("nvcc_path", "cc_path", "cache_name", "use_mkl", "python_config_path", "cuda_arch")
 
 
 def python(code, **settings):
-    """Runs as a user who has set nothing but `settings`."""
+    """Runs as a user who has set nothing but `settings`, so Jittor compiles in its own way."""
+    settings[toolchain.SWITCH] = "0"
     env = {name: value for name, value in os.environ.items() if name not in SETTINGS} | settings
     return subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True, check=False
