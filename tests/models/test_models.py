@@ -17,20 +17,6 @@ from tests.whole import assert_agree, in_jittor, randomise
 CLASSIFIERS = [name for name, entry in CATALOGUE.items() if entry.repository]
 
 
-@pytest.fixture(scope="module")
-def timm():
-    try:
-        import torchvision  # noqa: F401
-    except (
-        RuntimeError
-    ):  # its CUDA build lacks these beside a CPU build of PyTorch; timm needs neither
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    import timm
-
-    return timm
-
-
 def saved_by_timm(timm, name, folder):
     torch.manual_seed(0)
     model = timm.create_model(CATALOGUE[name].repository.removeprefix("timm/"), num_classes=5)

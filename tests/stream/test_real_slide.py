@@ -1,9 +1,10 @@
-"""ResNet-18 with published weights on a real slide, against stock Jittor on the whole of it."""
+"""ResNet-18 with published weights on a real slide, against PyTorch on the whole of it."""
 
 import huggingface_hub
 import jittor as jt
 import numpy as np
 import safetensors.numpy
+import torch
 from jittor import models, nn
 
 import jt_stream as js
@@ -13,7 +14,19 @@ from tests.whole import assert_same, trainables
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
-def test_published_resnet18(slide_path):
+def whole_in_pytorch(timm, weights, pixels):
+    """The trunk's output, and its gradients under the names that `nn.Sequential` gives them."""
+    m = timm.create_model("resnet18").eval()
+    m.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    layers = m.conv1, m.bn1, m.act1, m.maxpool, m.layer1, m.layer2, m.layer3, m.layer4
+    trunk = torch.nn.Sequential(*layers)
+    features = trunk(torch.tensor(pixels[None]))
+    torch.nn.functional.cross_entropy(m.fc(features.mean([2, 3])), torch.tensor([3])).backward()
+    grads = {name: p.grad.numpy() for name, p in trunk.named_parameters()}
+    return {"output": features.detach().numpy(), **grads}
+
+
+def test_published_resnet18(slide_path, timm):
     m = models.resnet18()
     weights = safetensors.numpy.load_file(
         huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
@@ -23,14 +36,12 @@ def test_published_resnet18(slide_path):
     trunk = nn.Sequential(m.conv1, m.bn1, m.relu, m.maxpool, m.layer1, m.layer2, m.layer3, m.layer4)
     parameters = trainables(js.freeze_norm_stats(trunk))
 
-    def step(features):
-        loss = nn.cross_entropy_loss(m.fc(features.mean([2, 3])), jt.array([3]))
-        values = jt.fetch_sync([features, *jt.grad(loss, list(parameters.values()), False)])
-        return dict(zip(["output", *parameters], values, strict=True))
-
     slide = js.open_image(slide_path)
-    got = step(js.Stream(trunk, 768, mean=MEAN, std=STD)(slide))
-    pixels = slide.read(0, 0, *slide.shape[1:]) / np.float32(255)
-    want = step(trunk(jt.array((pixels - MEAN[:, None, None]) / STD[:, None, None]).unsqueeze(0)))
+    features = js.Stream(trunk, 768, mean=MEAN, std=STD)(slide)
+    loss = nn.cross_entropy_loss(m.fc(features.mean([2, 3])), jt.array([3]))
+    got = jt.fetch_sync([features, *jt.grad(loss, list(parameters.values()), False)])
     jt.gc()
-    assert_same(got, want, KINKED_FLOAT32)
+
+    pixels = slide.read(0, 0, *slide.shape[1:]) / np.float32(255)
+    want = whole_in_pytorch(timm, weights, (pixels - MEAN[:, None, None]) / STD[:, None, None])
+    assert_same(dict(zip(["output", *parameters], got, strict=True)), want, KINKED_FLOAT32)
