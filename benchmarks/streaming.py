@@ -217,9 +217,8 @@ def measure(name, write):
 
 
 def measure_tiles(write):
-    """Dispatch is all the time of the loops over tiles that is not spent inside a kernel."""
     titles = "network", "tile", "step, s", "first step, s", f"vs tile {TILE}", "peak, GB"
-    titles += "kernel calls", "dispatch per call, µs"
+    titles += "kernel calls", "dispatch per call, µs", "with moving data, µs"
     head, rows = f"{report.header()} {SMALL_TILE_SIDE} x {SMALL_TILE_SIDE}, batch 1.", []
     print(head, report.table(titles, []), sep="\n\n")
     for network, small in SMALL_TILES.items():
@@ -229,13 +228,14 @@ def measure_tiles(write):
         }
         for tile, run in runs.items():
             done = run["last step"]
-            dispatch = (done["tile seconds"] - done["kernel seconds"]) / done["kernel calls"]
+            calls, outside = done["kernel calls"], done["tile seconds"] - done["kernel seconds"]
+            each = (f"{s / calls * 1e6:.1f}" for s in (outside - done["host seconds"], outside))
             cells = [network, tile, f"{run['seconds']:.2f}", f"{run['first']:.2f}"]
             cells += (
                 f"**{run['seconds'] / runs[TILE]['seconds']:.2f}x**",
                 f"{run['peak'] / 1e9:.2f}",
             )
-            rows.append([*cells, f"{done['kernel calls']:,}", f"{dispatch * 1e6:.1f}"])
+            rows.append([*cells, f"{calls:,}", *each])
             print(report.line(rows[-1]), flush=True)
     if write:
         report.publish("tiles", f"{head}\n\n{report.table(titles, rows)}")

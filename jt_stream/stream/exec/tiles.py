@@ -80,9 +80,9 @@ class Tiles:
             for number, tile in enumerate(bar):
                 if wanted(tile):
                     near, held = tiles[number : number + 2], self.grid.held
-                    yield (
-                        tile,
-                        {i: read(*(held(i, t) for t in near)) for i, read in readers.items()},
-                    )
+                    asked = time.monotonic()
+                    pixels = {i: read(*(held(i, t) for t in near)) for i, read in readers.items()}
+                    COUNTS["host seconds"] += time.monotonic() - asked
+                    yield tile, pixels
         self._worked += (seconds := time.monotonic() - start)
         COUNTS["tile seconds"] += seconds

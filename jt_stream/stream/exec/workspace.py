@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -65,7 +66,9 @@ class Workspace:
         for step in program.steps:
             if isinstance(step, CallTable):
                 COUNTS["kernel seconds"] += step.run(linkage)
-            elif isinstance(step, Load):
+                continue
+            start = time.perf_counter()
+            if isinstance(step, Load):
                 with arena.writing(step.buffer) as array:
                     host.load(step.name, array)
             elif isinstance(step, Save):
@@ -75,6 +78,7 @@ class Workspace:
                 for slot, var in fresh.items():
                     linkage.slots[program.slots.index(slot)] = memory.address(var)
                 self._replayed |= fresh
+            COUNTS["host seconds"] += time.perf_counter() - start
         self._replayed.clear()
         COUNTS.update(program.counts)
 
