@@ -64,6 +64,7 @@ def test_a_streamed_step_keeps_the_image_and_the_seams_on_the_host(dry_run):
     assert found["places"] == ["device", "device"]
     assert found["device_bytes"] < found["whole"] / 20
     # The pixels cross twice, as bytes. Seams do too, and their gradients once.
-    moved = 2 * found["image"] + 3 * found["seams"]
+    # The output is assembled on the host, and with its gradient makes four crossings.
+    moved = 2 * found["image"] + 3 * found["seams"] + 4 * found["output"]
     assert 0.99 * moved < found["bytes_to_device"] < 1.02 * moved
     assert "the GPU has 1.1 GB" in found["refusal"]
