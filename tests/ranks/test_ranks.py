@@ -36,7 +36,8 @@ FLAGS = [
 def mpirun(count, *arguments):
     options = ["--oversubscribe", "--bind-to", "none", "--timeout", "300", "-np", str(count)]
     options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    settings = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    settings = {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
     settings["use_parallel_op_compiler"] = "0"  # it sleeps under a lock that the ranks share
     line = ["mpirun", *options, sys.executable, *map(str, arguments)]
     return subprocess.run(line, env=os.environ | settings, text=True, capture_output=True)
