@@ -1,12 +1,18 @@
-// Follows a kernel's translation unit, and runs it on buffers that arrive on standard input.
+// Is linked with a kernel's translation unit, and runs it on buffers that arrive on standard input.
 // Every buffer is a block of its own that ends where the data ends.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <stdexcept>
 #include <vector>
+
+void rig_run(void* const* reads, void* const* writes, const double* numbers);
 
 int rig_backwards;  // the order of threads and blocks on the host
 
 #ifdef RIG_CUDA
+#include <cuda_runtime.h>
+
 static void check(cudaError_t error) {
     if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
@@ -22,13 +28,10 @@ static void move(void* to, const void* from, size_t bytes) {
 
 // A request's scratch is made once, so that timed repeats do not allocate.
 static char* scratch;
-namespace jts { namespace {
-void* borrow(size_t bytes, size_t&) {
+void* rig_borrow(size_t bytes) {
     if (!scratch) check(cudaMemset(scratch = take(bytes), 0xff, bytes));
     return scratch;
 }
-void give_back(void*, size_t, size_t) {}
-} }
 #else
 static char* take(size_t bytes) { return (char*)malloc(bytes); }
 static void drop(void* memory) { free(memory); }
@@ -70,7 +73,7 @@ int main() try {
         const std::vector<char> numbers = bytes();
         const Buffers reads, writes;
         const auto run = [&] {
-            jts::run(reads.starts.data(), writes.starts.data(), (const double*)numbers.data());
+            rig_run(reads.starts.data(), writes.starts.data(), (const double*)numbers.data());
         };
         run();
         for (size_t i = 0; i < writes.sizes.size(); i++) {

@@ -34,6 +34,19 @@ ENTRY = ctypes.CFUNCTYPE(
     None, *[ctypes.POINTER(ctypes.c_void_p)] * 2, ctypes.POINTER(ctypes.c_double)
 )
 
+GLUE = """
+void rig_run(void* const* reads, void* const* writes, const double* numbers) {
+    jts::run(reads, writes, numbers);
+}
+#ifdef RIG_CUDA
+void* rig_borrow(size_t bytes);
+namespace jts { namespace {
+void* borrow(size_t bytes, size_t&) { return rig_borrow(bytes); }
+void give_back(void*, size_t, size_t) {}
+} }
+#endif
+"""
+
 
 def memory_at(address, size):
     """Bytes, writable. NumPy has no bfloat16, so a Var's are reached by address too."""
@@ -105,12 +118,19 @@ class Rig:
             finally:
                 cache.clear()
 
+    @functools.cached_property
+    def _shared(self):
+        """The objects that all programs link."""
+        built = self.folder / "launcher.o"
+        subprocess.run([*self.compiler(), "-c", HERE / "launcher.cpp", "-o", built], check=True)
+        return [built]
+
     def _program(self, text):
         if text not in self.programs:
             path = self.folder / f"kernel{len(self.programs)}"
             source = path.with_suffix(".cpp")
-            source.write_text(text + (HERE / "launcher.cpp").read_text())
-            subprocess.run([*self.compiler(), source, "-o", path], check=True)
+            source.write_text(text + GLUE)
+            subprocess.run([*self.compiler(), source, *self._shared, "-o", path], check=True)
             self.programs[text] = path, None
         path, process = self.programs[text]
         if process is None or process.poll() is not None:
@@ -185,19 +205,24 @@ class CudaOnHost(Rig):
 
     gpu, runs = True, ((0, 0), (1, 1))
 
+    _flags = f"-I{HERE / 'include'}", "-DJTS_LARGEST_GRID=37", "-DRIG_CUDA"
+
     def compiler(self):
-        common = jt.flags.cc_path, f"-I{HERE / 'include'}", "-DJTS_LARGEST_GRID=37", "-DRIG_CUDA"
-        threads = self.folder / "threads.o"
-        if not threads.exists():
-            command = [*common, "-O2", "-fcf-protection=none", "-c", HERE / "threads.cpp"]
-            subprocess.run([*command, "-o", threads], check=True)
-        return *common, "-std=c++14", "-fno-strict-aliasing", *SANITISE, threads
+        return jt.flags.cc_path, *self._flags, "-std=c++14", "-fno-strict-aliasing", *SANITISE
+
+    @functools.cached_property
+    def _shared(self):
+        built, flags = self.folder / "threads.o", (*self._flags, "-O2", "-fcf-protection=none")
+        command = jt.flags.cc_path, *flags, "-c", HERE / "threads.cpp", "-o", built
+        subprocess.run(command, check=True)
+        return [*super()._shared, built]
 
 
 class CudaOnCard(Rig):
     """The CUDA kernels built by nvcc alone, under a tool of compute-sanitizer if one is named."""
 
     gpu, runs = True, ((0, 0), (0, 1))
+    _shared = (HERE / "launcher.cpp",)  # nvcc takes every file after `-x cu` for source
 
     def __init__(self, folder, tool=None, arch="native"):
         super().__init__(folder)
