@@ -21,7 +21,7 @@ from ..kernels.launch import FLOATS, in_place_scope
 from ..ops import ranks
 from .exec.device import current_device
 from .exec.executor import Executor
-from .exec.forward import Call
+from .exec.forward import Execution
 from .exec.process_group import ProcessGroup
 from .exec.tiles import Tiles
 from .ir.graph import Graph
@@ -100,7 +100,7 @@ class Engine:
         waiting = self.require_fit(chosen, trains and not jt.flags.no_grad, tiles.share)
         by_stage = {i: sources[s.op.name] for i, s in enumerate(stages) if isinstance(s.op, Input)}
         stores = Stores(waiting, self._folder)
-        return Executor(Call(chosen, traced.objects, by_stage, tiles, stores, group)).run()
+        return Executor(Execution(chosen, traced.objects, by_stage, tiles, stores, group)).run()
 
     def schedule(self, shape: tuple[int, ...], cache: int = 0) -> Schedule:
         """For an NCHW image of this shape, whose reader holds `cache` bytes."""

@@ -48,6 +48,17 @@ def test_a_module_that_changes_between_calls_gets_other_programs(module, rng):
         assert lowered(module, rng, 20, 24)[0] > 0
 
 
+def test_a_program_prints_its_steps(module, rng):
+    lowered(module, rng, 8, 8)
+    forward, backward = (str(program).splitlines() for program in cache._PROGRAMS.values())
+    assert forward == [
+        "load pixels 0",
+        "call normalise, convolve, forward, convolve",
+        "save measure 4",
+    ]
+    assert backward[-1] == "save gradient 0"
+
+
 def test_a_cache_too_small_for_any_program_changes_no_result(module, rng, monkeypatch):
     monkeypatch.setattr(cache, "CACHE_BYTES", 0)
     programs, tiles = lowered(module, rng, 30, 30)

@@ -51,16 +51,18 @@ class BackwardPass:
         loss_scale: float,
     ) -> None:
         self.sweep, self.seeds, self.later, self.loss_scale = sweep, seeds, later, loss_scale
-        call, self._work = sweep.call, self._choose_work()
-        self.seam_grads = call.stores.passing_seams()
+        execution, self._work = sweep.execution, self._choose_work()
+        self.seam_grads = execution.stores.passing_seams()
         #: By the phase that made the maps.
         self.left = {
-            maker: Gradients(call.stores.maps(), loss_scale, self._work.active.intersection(maps))
-            for maker, reader, maps in call.schedule.handovers
+            maker: Gradients(
+                execution.stores.maps(), loss_scale, self._work.active.intersection(maps)
+            )
+            for maker, reader, maps in execution.schedule.handovers
             if reader == sweep.number
         }
         self.source_grads = {
-            index: _zeros_on_host(call.sources[index], call.schedule.graph.dtype)
+            index: _zeros_on_host(execution.sources[index], execution.schedule.graph.dtype)
             for index in sweep.phase.sources
             if sweep.stages[index].requires_grad
         }
@@ -111,10 +113,10 @@ class BackwardPass:
             del seams  # before the next block writes
         self.totals = workspace.totals
         for left in self.left.values():
-            left.largest = max(sweep.call.group.gather(left.largest))
+            left.largest = max(sweep.execution.group.gather(left.largest))
 
     def _seeded(self, tile: Tile) -> list[tuple[int, Region]]:
-        cells = ((index, self.sweep.call.tiles.grid.cell(index, tile)) for index in self.seeds)
+        cells = ((index, self.sweep.execution.tiles.grid.cell(index, tile)) for index in self.seeds)
         return [
             (index, cell) for index, cell in cells if cell.area and self.seeds[index].reaches(cell)
         ]
@@ -126,7 +128,9 @@ class BackwardPass:
     def is_finite(self) -> bool:
         arrays = [var.data for var in (*self.totals.values(), *self.source_grads.values())]
         parts = *arrays, *(left.largest for left in self.left.values())
-        return all(self.sweep.call.group.gather(all(np.isfinite(part).all() for part in parts)))
+        return all(
+            self.sweep.execution.group.gather(all(np.isfinite(part).all() for part in parts))
+        )
 
 
 class _BackwardVisit(Visit):
@@ -156,7 +160,7 @@ class _BackwardVisit(Visit):
             if size := _without_zeros(array, step):
                 back.seam_grads.put(neighbour(self.tile, of, -1), of, array[:size])
         elif of in back.source_grads:
-            source = self.sweep.call.sources[of]
+            source = self.sweep.execution.sources[of]
             total = back.source_grads[of].data if source.gradient is None else source.gradient
             scale = (source.scale / back.loss_scale).astype(array.dtype)
             total[self.grid.held(of, self.tile).slices] += array * scale[:, None, None]

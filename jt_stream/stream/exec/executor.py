@@ -10,39 +10,41 @@ from ...ops.function import cast, derived
 from ..ir import ops
 from ..ir.graph import ancestry
 from ..storage.store import Store
-from .forward import Call, ForwardPass
+from .forward import Execution, ForwardPass
 from .function import Mailbox, PhaseFunction
 
 
 class Executor:
-    def __init__(self, call: Call) -> None:
-        self._call, self._graph = call, call.schedule.graph
+    def __init__(self, execution: Execution) -> None:
+        self._execution, self._graph = execution, execution.schedule.graph
         #: The value of each node that is no map, once it is known.
         self._known: dict[int, Any] = {}
         #: By reading phase: the stores of its maps, and a mailbox and a token for each maker.
-        self._stored: list[dict[int, Store]] = [{} for _ in call.schedule.phases]
-        self._makers: list[dict[int, tuple[Mailbox, jt.Var]]] = [{} for _ in call.schedule.phases]
+        self._stored: list[dict[int, Store]] = [{} for _ in execution.schedule.phases]
+        self._makers: list[dict[int, tuple[Mailbox, jt.Var]]] = [
+            {} for _ in execution.schedule.phases
+        ]
 
     def run(self) -> list[Any]:
         """The values of the graph's outputs."""
-        with self._call.stores.cleaning_up():
-            for number in range(len(self._call.schedule.phases)):
+        with self._execution.stores.cleaning_up():
+            for number in range(len(self._execution.schedule.phases)):
                 self._run_phase(number)
         for index in self._graph.effects:  # last, so that a failed call changes nothing
             self._value(index)
         return list(map(self._value, self._graph.outputs))
 
     def _run_phase(self, number: int) -> None:
-        call, phase = self._call, self._call.schedule.phases[number]
+        execution, phase = self._execution, self._execution.schedule.phases[number]
         # Taken out, so that a store goes with the last phase that has a use for it.
         stored, self._stored[number] = self._stored[number], {}
         makers, self._makers[number] = self._makers[number], {}
         if phase.stores:
-            stored |= dict.fromkeys(phase.stores, call.stores.maps())
-        handovers = [own for own in call.schedule.handovers if own.maker == number]
-        sweep, later = ForwardPass(call, number, stored), [Mailbox() for _ in handovers]
+            stored |= dict.fromkeys(phase.stores, execution.stores.maps())
+        handovers = [own for own in execution.schedule.handovers if own.maker == number]
+        sweep, later = ForwardPass(execution, number, stored), [Mailbox() for _ in handovers]
         results = PhaseFunction(sweep, {k: mailbox for k, (mailbox, _) in makers.items()}, later)(
-            *(call.sources[index].var for index in phase.sources),
+            *(execution.sources[index].var for index in phase.sources),
             *(var for index in phase.steps for var in self._constants(sweep.stages[index].node)),
             *(token for _, token in makers.values()),
         )
@@ -68,9 +70,9 @@ class Executor:
             if index not in known:  # a reducer's is known once its phase has run
                 op, operands = nodes[index].op, list(map(self._value, nodes[index].constants))
                 if isinstance(op, ops.Constant):
-                    known[index] = self._call.objects[op.var]
-                elif isinstance(op, ops.Call):
-                    self._learn(index, self._call.objects[op.function]([], operands))
+                    known[index] = self._execution.objects[op.var]
+                elif isinstance(op, ops.SummaryOp):
+                    self._learn(index, self._execution.objects[op.function]([], operands))
                 else:
                     known[index] = derived(_folded(op, *operands), *operands)
         return known[wanted]

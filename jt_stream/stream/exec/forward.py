@@ -30,7 +30,7 @@ from .tiles import Tiles
 from .workspace import Constants, Workspace
 
 
-class Call(NamedTuple):
+class Execution(NamedTuple):
     """What the phases of one streamed call share."""
 
     schedule: Schedule
@@ -50,13 +50,13 @@ class Visit:
         self, sweep: ForwardPass, tile: Tile, pixels: Mapping[int, NDArray[Any]], seams: Store
     ) -> None:
         self.sweep, self.tile, self.seams, self._pixels = sweep, tile, seams, pixels
-        self.grid = sweep.call.tiles.grid
+        self.grid = sweep.execution.tiles.grid
         #: Of the reducers that the program has to do with.
         self.cells: dict[int, Cell] = {}
 
     def add_cell(self, reducer: int, region: Region) -> tuple[int, int]:
         """Returns the reducer, with the count of kept positions that its program depends on."""
-        cell = self.cells[reducer] = Cell(region, self.sweep.call.tiles.kept(reducer, region))
+        cell = self.cells[reducer] = Cell(region, self.sweep.execution.tiles.kept(reducer, region))
         on_host = isinstance(self.sweep.stages[reducer].op, ops.Output | ops.FirstMax)
         return reducer, 0 if cell.kept is None or on_host else cell.count
 
@@ -93,35 +93,35 @@ class _ForwardVisit(Visit):
 
 
 class ForwardPass:
-    def __init__(self, call: Call, number: int, stored: Mapping[int, Store]) -> None:
+    def __init__(self, execution: Execution, number: int, stored: Mapping[int, Store]) -> None:
         """`stored` has the store of each map that the phase takes or leaves."""
-        self.call, self.number, self.stored = call, number, stored
-        self.stages, self.phase = call.schedule.stages, call.schedule.phases[number]
-        self.geometry = PhaseGeometry(call.tiles.grid, self.stages, self.phase)
+        self.execution, self.number, self.stored = execution, number, stored
+        self.stages, self.phase = execution.schedule.stages, execution.schedule.phases[number]
+        self.geometry = PhaseGeometry(execution.tiles.grid, self.stages, self.phase)
         self.reducers = {
-            index: reducer_for(call.schedule, index, call.objects)
+            index: reducer_for(execution.schedule, index, execution.objects)
             for index in self.phase.steps
             if isinstance(self.stages[index].op, ops.Reducer)
         }
         trains = any(self.stages[index].requires_grad for index in self.phase.steps)
         self.keeps_seams = trains and not jt.flags.no_grad
         #: The seams that the backward pass starts from.
-        self.seams = call.stores.lasting_seams()
+        self.seams = execution.stores.lasting_seams()
 
     def workspace(
         self, constants: Mapping[int, Constants], seeds: Mapping[Name, jt.Var]
     ) -> Workspace:
-        call = self.call
+        execution = self.execution
         affines = {
-            Name("affine", index): from_numpy(call.sources[index].affine, "float64")
+            Name("affine", index): from_numpy(execution.sources[index].affine, "float64")
             for index in self.phase.sources
         }
         # One size for all passes, or Jittor would keep each smaller block of a card beside it.
-        size = call.schedule.arena_bytes(call.stores.waiting.training)
-        return Workspace(size, self.stages, call.objects, constants, {**affines, **seeds})
+        size = execution.schedule.arena_bytes(execution.stores.waiting.training)
+        return Workspace(size, self.stages, execution.objects, constants, {**affines, **seeds})
 
     def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
-        schedule, steps = self.call.schedule, self.phase.steps
+        schedule, steps = self.execution.schedule, self.phase.steps
         return PhaseSpec(
             self.phase,
             tuple((i, self.stages[i]._replace(size=())) for i in self.phase.stages),
@@ -129,7 +129,7 @@ class ForwardPass:
             schedule.arenas[self.number][backward],
             schedule.graph.dtype,
             on_gpu(),
-            self.call.tiles.selected,
+            self.execution.tiles.selected,
         )
 
     def visit(
@@ -139,14 +139,14 @@ class ForwardPass:
         sources: Iterable[int],
         wanted: Callable[[Tile], bool] = lambda _: True,
     ) -> Iterator[tuple[Tile, dict[int, NDArray[Any]]]]:
-        count = len(self.call.schedule.phases)
+        count = len(self.execution.schedule.phases)
         title = direction if count == 1 else f"{direction} {self.number + 1}/{count}"
-        own = {index: self.call.sources[index] for index in sources}
-        return self.call.tiles.visit(tiles, title, own, wanted)
+        own = {index: self.execution.sources[index] for index in sources}
+        return self.execution.tiles.visit(tiles, title, own, wanted)
 
     def run(self, constants: Mapping[int, Constants]) -> None:
         """Afterwards the reducers have seen every cell of this rank."""
-        stores, grid = self.call.stores, self.call.tiles.grid
+        stores, grid = self.execution.stores, self.execution.tiles.grid
         workspace = self.workspace(constants, {})
         programs = Programs(forward_program, self.spec(workspace, False))
         block = stores.waiting.block if self.keeps_seams else 0
@@ -166,7 +166,7 @@ class ForwardPass:
         self, workspace: Workspace, wanted: Callable[[Tile], bool]
     ) -> Iterator[tuple[list[Tile], Store]]:
         """From the last, each block of tiles in which one is wanted, with all its seams."""
-        stores, tiles = self.call.stores, self.call.tiles.grid.tiles()
+        stores, tiles = self.execution.stores, self.execution.tiles.grid.tiles()
         if not stores.waiting.block:
             yield tiles, self.seams
             return

@@ -40,7 +40,7 @@ class PhaseFunction(FirstOrder):
 
     def execute(self, *arguments: jt.Var | None) -> list[jt.Var | None]:
         self.arguments, sweep = arguments, self.sweep
-        group, tiles = sweep.call.group, sweep.call.tiles
+        group, tiles = sweep.execution.group, sweep.execution.tiles
         with jt.no_grad():
             constants = self._constants()
             variables = [var for own in constants.values() for var in own.values]
@@ -76,8 +76,8 @@ class PhaseFunction(FirstOrder):
             mailbox.gradients = None
         if not sweep.keeps_seams or not (given or later):
             return [None] * len(self.wanted)
-        sweep.call.group.require_alike("loss", given.values())
-        with in_place_scope(), sweep.call.stores.cleaning_up():
+        sweep.execution.group.require_alike("loss", given.values())
+        with in_place_scope(), sweep.execution.stores.cleaning_up():
             with jt.no_grad():
                 constants = self._constants()
                 back = self._run_backward(constants, given, later)
@@ -106,11 +106,11 @@ class PhaseFunction(FirstOrder):
         return back
 
     def _gradients(self, back: BackwardPass, constants: Mapping[int, Constants]) -> Grads:
-        call, grads = self.sweep.call, []
+        execution, grads = self.sweep.execution, []
         for index in self.sweep.phase.sources:
-            total, var = back.source_grads.get(index), call.sources[index].var
+            total, var = back.source_grads.get(index), execution.sources[index].var
             if total is not None:
-                call.group.add_up(total)
+                execution.group.add_up(total)
             grads.append(None if total is None or var is None else cast(total, var.dtype))
         for index, own in constants.items():  # each total is freed in turn
             for position, (var, wanted) in enumerate(zip(*own, strict=True)):
@@ -122,7 +122,7 @@ class PhaseFunction(FirstOrder):
         return grads
 
     def _gradient(self, constant: jt.Var, total: jt.Var | None, loss_scale: float) -> jt.Var:
-        total = self.sweep.call.group.summed(total, tuple(constant.shape))
+        total = self.sweep.execution.group.summed(total, tuple(constant.shape))
         if total is None:
             return jt.zeros_like(constant)
         return narrow(total, str(constant.dtype), 1 / loss_scale).sync(False, False)

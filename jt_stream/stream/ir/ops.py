@@ -55,7 +55,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class Call(Op):
+class SummaryOp(Op):
     """A function of constants and summaries, called once."""
 
     function: int

@@ -39,7 +39,7 @@ def _call(node: Node, inputs: Sequence[str], constants: Sequence[str | None]) ->
     op = node.op
     if isinstance(op, ops.Input):
         return op.name
-    if isinstance(op, ops.Call | ops.PointwiseOp):
+    if isinstance(op, ops.SummaryOp | ops.PointwiseOp):
         return _filled(op.text, inputs, constants)
     if isinstance(op, ops.PointwiseGroup):
         return _group(op, inputs, constants)

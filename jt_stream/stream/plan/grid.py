@@ -181,8 +181,7 @@ def _cut_axis(stages: Sequence[Stage], axis: int, stops: range) -> Axis:
         held.append(tuple(reversed(holds)))
     fields = _fields(stages, axis)
     stride, field = (max(fields[last][k] for last in reducers) for k in (0, 1))
-    spans = (np.array(part[::-1], np.int64) for part in (cells, held))
-    return Axis(next(spans), next(spans), stops.step, stride, math.ceil(field))
+    return Axis(np.array(cells[::-1]), np.array(held[::-1]), stops.step, stride, math.ceil(field))
 
 
 def cut(stages: Sequence[Stage], tile: Sequence[int]) -> Grid:

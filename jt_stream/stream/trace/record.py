@@ -220,7 +220,7 @@ def _map_of(call: Invocation, form: _Form, size: Sequence[int]) -> Proxy:
 
 
 def summary(call: Invocation, shape: Sequence[int] = (), dtype: str = "float32") -> Proxy:
-    op = ops.Call(recording().keep(call.function), call.text)
+    op = ops.SummaryOp(recording().keep(call.function), call.text)
     return Proxy(Value(op, plain_spec(shape, dtype), (), call.constants))
 
 

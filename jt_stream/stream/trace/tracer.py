@@ -111,8 +111,8 @@ def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) ->
         constants = tuple(None if c is None else places[c] for c in value.constants)
         places[value] = len(nodes)
         nodes.append(Node(value.op, value.spec, inputs, constants, value.stopped))
-    ends = (tuple(places[value] for value in values) for values in (outputs, effects))
-    return Graph(tuple(nodes), next(ends), next(ends), image.dtype)
+    place = places.__getitem__
+    return Graph(tuple(nodes), tuple(map(place, outputs)), tuple(map(place, effects)), image.dtype)
 
 
 def _forget_proxies(module: jt.Module) -> None:

@@ -25,7 +25,7 @@ Inputs = Sequence[TileBuffer]
 Targets = Callable[[int], Epilogue | None]
 
 
-class Site(NamedTuple):
+class Scope(NamedTuple):
     """One stage in the program that is being built."""
 
     program: ProgramBuilder
@@ -58,13 +58,13 @@ class Site(NamedTuple):
 
 
 @functools.singledispatch
-def forward(op: ops.Op, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+def forward(op: ops.Op, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     """Write the cell `out`. For a reducer, hand over what it measures of the cell's region."""
     raise NotImplementedError(f"{op} has no kernel")
 
 
 @functools.singledispatch
-def backward(op: ops.Op, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets) -> None:
+def backward(op: ops.Op, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets) -> None:
     """Pass the cell's gradient on to the inputs' targets and the constants' totals.
 
     A reducer has its gradient from the host, and only the region of `grad` means anything.

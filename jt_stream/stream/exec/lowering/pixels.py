@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....kernels import pixels, planes
 from ....kernels.operands import Epilogue, View
 from ...ir import ops
-from .base import Inputs, Site, Targets, backward, forward
+from .base import Inputs, Scope, Targets, backward, forward
 from .tile_buffer import TileBuffer, pass_on, write_grad
 from .windows import residual
 
@@ -20,7 +20,7 @@ def _curve(op: ops.Activation | ops.ChannelNorm, x: View, to: Epilogue, dy: View
 
 @forward.register
 def _apply_curve(
-    op: ops.Activation | ops.ChannelNorm, site: Site, inputs: Inputs, out: TileBuffer
+    op: ops.Activation | ops.ChannelNorm, scope: Scope, inputs: Inputs, out: TileBuffer
 ) -> None:
     _curve(op, inputs[0].crop(out.region).view, Epilogue(out.view), None)
 
@@ -28,7 +28,7 @@ def _apply_curve(
 @backward.register
 def _curve_back(
     op: ops.Activation | ops.ChannelNorm,
-    site: Site,
+    scope: Scope,
     inputs: Inputs,
     grad: TileBuffer,
     targets: Targets,
@@ -37,34 +37,34 @@ def _curve_back(
     write_grad(inputs[0], grad.region, targets(0), lambda to: _curve(op, x, to, grad.view))
 
 
-def _drop(op: ops.Dropout, site: Site, x: TileBuffer, to: Epilogue) -> None:
-    pixels.drop(x.view, site.variables("cell"), site.variables("draw"), op.share, to)
+def _drop(op: ops.Dropout, scope: Scope, x: TileBuffer, to: Epilogue) -> None:
+    pixels.drop(x.view, scope.variables("cell"), scope.variables("draw"), op.share, to)
 
 
 @forward.register
-def _dropout(op: ops.Dropout, site: Site, inputs: Inputs, out: TileBuffer) -> None:
-    _drop(op, site, inputs[0].crop(out.region), Epilogue(out.view))
+def _dropout(op: ops.Dropout, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    _drop(op, scope, inputs[0].crop(out.region), Epilogue(out.view))
 
 
 @backward.register
 def _dropout_back(
-    op: ops.Dropout, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Dropout, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    write_grad(inputs[0], grad.region, targets(0), lambda to: _drop(op, site, grad, to))
+    write_grad(inputs[0], grad.region, targets(0), lambda to: _drop(op, scope, grad, to))
 
 
 @forward.register
-def _scale(op: ops.Scale, site: Site, inputs: Inputs, out: TileBuffer) -> None:
-    scale, shift, centre = map(site.constant, range(3))
+def _scale(op: ops.Scale, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    scale, shift, centre = map(scope.constant, range(3))
     epilogue = Epilogue(out.view, add=residual(inputs, out), bounds=op.bounds)
     planes.apply(inputs[0].crop(out.region).view, scale, shift, centre, epilogue)
 
 
 @backward.register
 def _scale_back(
-    op: ops.Scale, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Scale, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    scale, shift, centre = map(site.constant, range(3))
+    scale, shift, centre = map(scope.constant, range(3))
     if len(inputs) > 1:
         pass_on(grad, inputs[1], targets(1))
     write_grad(
@@ -73,6 +73,6 @@ def _scale_back(
         targets(0),
         lambda to: planes.apply(grad.view, scale, None, None, to),
     )
-    if any(site.wanted):
+    if any(scope.wanted):
         x, shape = inputs[0].crop(grad.region).view, (scale or shift).shape
-        planes.apply_grad(x, grad.view, centre, site.total(0, shape), site.total(1, shape), True)
+        planes.apply_grad(x, grad.view, centre, scope.total(0, shape), scope.total(1, shape), True)

@@ -19,7 +19,7 @@ from ...plan.phases import Phase
 from ...plan.regions import Region
 from ...plan.stages import Stage
 from ..program import Load, ProgramBuilder, Save, TileProgram
-from .base import Site, backward, forward
+from .base import Scope, backward, forward
 from .seams import Seam, send
 from .tile_buffer import TileBuffer
 
@@ -41,7 +41,7 @@ class PhaseSpec(NamedTuple):
 
 
 class ForwardTile(NamedTuple):
-    #: The reducers that have a cell here, each with its `Site.kept`.
+    #: The reducers that have a cell here, each with its `Scope.kept`.
     kept: tuple[tuple[int, int], ...] = ()
     #: Whether only the seams are wanted.
     again: bool = False
@@ -60,7 +60,7 @@ class BackwardWork(NamedTuple):
 
 class BackwardTile(NamedTuple):
     work: BackwardWork
-    #: The reducers that give the tile's cell a gradient, each with its `Site.kept`.
+    #: The reducers that give the tile's cell a gradient, each with its `Scope.kept`.
     seeded: tuple[tuple[int, int], ...]
     #: For each later phase, the maps whose gradients it left here.
     left: tuple[tuple[int, ...], ...]
@@ -89,9 +89,9 @@ class _Lowering:
             for a in self.axes
         ]
 
-    def site(self, index: int, differentiated: bool = False) -> Site:
+    def scope(self, index: int, differentiated: bool = False) -> Scope:
         stage, wanted, kept = self.stages[index], self._wanted[index], self._kept.get(index, 0)
-        return Site(self.program, index, stage, self.spec.wide, wanted, differentiated, kept)
+        return Scope(self.program, index, stage, self.spec.wide, wanted, differentiated, kept)
 
     def placed(self, kind: str, index: int) -> TileBuffer:
         """The buffer for all that the tile holds of a map, or of its gradient."""
@@ -132,8 +132,8 @@ class _Lowering:
             if strip := seam.strips.get(index):
                 copy(strip.view, Epilogue(held.crop(strip.region).view))
         if self.geometry[index].cell.area:
-            site = self.site(index, differentiated)
-            forward(site.stage.op, site, self.inputs(index), self.cell(index, held))
+            scope = self.scope(index, differentiated)
+            forward(scope.stage.op, scope, self.inputs(index), self.cell(index, held))
         return held
 
 
@@ -153,7 +153,7 @@ def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> T
                 if index in spec.phase.stores and held.region.area and not tile.again:
                     program.add(Save(Name("map", index), (held.buffer,)))
             elif geometry[index].cell.area and not tile.again:
-                forward(stage.op, own.site(index), own.inputs(index), own.cell(index, None))
+                forward(stage.op, own.scope(index), own.inputs(index), own.cell(index, None))
         for seam in leaving:
             seam.save(program)
     return program.finish()
@@ -246,8 +246,8 @@ class _BackwardLowering(_Lowering):
             gate = None if bounds == ops.UNBOUNDED else held.view
             return Epilogue(out, None, out if adds else None, gate, bounds)
 
-        site = self.site(index, differentiated=True)
-        backward(stage.op, site, self.inputs(index), self.cell(index, grad), target)
+        scope = self.scope(index, differentiated=True)
+        backward(stage.op, scope, self.inputs(index), self.cell(index, grad), target)
 
     def _hand_on(self, index: int) -> None:
         """The finished gradient of a source, or of an earlier phase's map."""

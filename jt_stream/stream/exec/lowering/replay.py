@@ -12,7 +12,7 @@ from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region, Span
 from ..program import Replay, Reserve
-from .base import Inputs, Site, Targets, backward, forward
+from .base import Inputs, Scope, Targets, backward, forward
 from .tile_buffer import TileBuffer, pass_on
 
 
@@ -23,7 +23,7 @@ def _seen(op: ops.PointwiseGroup, source: TileBuffer, cell: Region) -> Region:
 
 
 def _vars(
-    op: ops.PointwiseGroup, site: Site, kind: str, maps: Inputs, seen: Region
+    op: ops.PointwiseGroup, scope: Scope, kind: str, maps: Inputs, seen: Region
 ) -> list[TileBuffer]:
     """For each map, a buffer that is a whole Var in the dtype of arithmetic.
 
@@ -32,21 +32,21 @@ def _vars(
     """
     least = 1 if any(op.reach) else 2
     region = Region.at(seen.corner, (max(n, least) for n in seen.shape))
-    slots = (Name(kind, site.number, part) for part in range(len(maps)))
+    slots = (Name(kind, scope.number, part) for part in range(len(maps)))
     return [
-        x.like(region, site.wide, functools.partial(site.program.outside, slot))
+        x.like(region, scope.wide, functools.partial(scope.program.outside, slot))
         for x, slot in zip(maps, slots, strict=True)
     ]
 
 
-def _fill(site: Site, wholes: Inputs, inputs: Inputs, seen: Region) -> None:
+def _fill(scope: Scope, wholes: Inputs, inputs: Inputs, seen: Region) -> None:
     for whole, x in zip(wholes, inputs, strict=True):
         part, target = x.crop(seen), Epilogue(whole.view)
         if whole.region == seen:
             convert(part.view, target)
         else:
             (height, width), corners = seen.shape, ((0, 0), (0, 0))
-            view = part.cast(site.wide).view
+            view = part.cast(scope.wide).view
             extend(view, target, (0, 0), (height, width), corners, reflect=False, back=False)
 
 
@@ -55,31 +55,31 @@ def _buffers(maps: Sequence[TileBuffer]) -> tuple[Buffer, ...]:
 
 
 @forward.register
-def _replay(op: ops.PointwiseGroup, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+def _replay(op: ops.PointwiseGroup, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     seen = _seen(op, inputs[0], out.region)
     maps, (result,) = (
-        _vars(op, site, "operand", inputs, seen),
-        _vars(op, site, "result", [out], seen),
+        _vars(op, scope, "operand", inputs, seen),
+        _vars(op, scope, "result", [out], seen),
     )
-    site.program.add(Reserve(_buffers(maps)))
-    _fill(site, maps, inputs, seen)
-    site.program.add(Replay(site.number, _buffers(maps), None, (result.buffer,)))
+    scope.program.add(Reserve(_buffers(maps)))
+    _fill(scope, maps, inputs, seen)
+    scope.program.add(Replay(scope.number, _buffers(maps), None, (result.buffer,)))
     convert(result.crop(out.region).view, Epilogue(out.view))
 
 
 @backward.register
 def _replay_back(
-    op: ops.PointwiseGroup, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.PointwiseGroup, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     seen = _seen(op, inputs[0], grad.region)
-    maps, results = (_vars(op, site, kind, inputs, seen) for kind in ("operand", "map gradient"))
-    (upstream,) = _vars(op, site, "upstream", [grad], seen)
-    site.program.add(Reserve(_buffers([*maps, upstream])))
-    _fill(site, maps, inputs, seen)
-    copy(grad.cast(site.wide).view, Epilogue(upstream.view), at=upstream.position(grad.region))
+    maps, results = (_vars(op, scope, kind, inputs, seen) for kind in ("operand", "map gradient"))
+    (upstream,) = _vars(op, scope, "upstream", [grad], seen)
+    scope.program.add(Reserve(_buffers([*maps, upstream])))
+    _fill(scope, maps, inputs, seen)
+    copy(grad.cast(scope.wide).view, Epilogue(upstream.view), at=upstream.position(grad.region))
     epilogues = list(map(targets, range(len(inputs))))
     wanted = (r.buffer if to else None for r, to in zip(results, epilogues, strict=True))
-    site.program.add(Replay(site.number, _buffers(maps), upstream.buffer, tuple(wanted)))
+    scope.program.add(Replay(scope.number, _buffers(maps), upstream.buffer, tuple(wanted)))
     for result, x, epilogue in zip(results, inputs, epilogues, strict=True):
         if epilogue:
             pass_on(result.crop(seen).cast(x.view.dtype), x, epilogue)

@@ -11,7 +11,7 @@ from ....kernels.launch import allocate
 from ....kernels.operands import Buffer, Epilogue, Window
 from ...ir import ops
 from ...plan.memory.arena import Name
-from .base import Inputs, Site, Targets, backward, forward
+from .base import Inputs, Scope, Targets, backward, forward
 from .tile_buffer import TileBuffer, pass_on
 
 
@@ -32,18 +32,18 @@ def _window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
 class _Filters(convolution.Filters):
     """The pass arranges them, once for all tiles."""
 
-    def __init__(self, op: ops.Convolution | ops.TransposedConvolution, site: Site) -> None:
-        super().__init__(site.constant(0), op.groups, kernel_window(op.window))
-        self._site = site
+    def __init__(self, op: ops.Convolution | ops.TransposedConvolution, scope: Scope) -> None:
+        super().__init__(scope.constant(0), op.groups, kernel_window(op.window))
+        self._scope = scope
 
     def arranged(self, transposed: bool) -> Buffer:
         shape = dense.arranged_shape(self._weight, self._groups, transposed)
-        return self._site.outside("arranged", transposed, shape)
+        return self._scope.outside("arranged", transposed, shape)
 
 
-def _add_filter_grad(site: Site, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
-    shape = site.constant(0).shape  # a missing bias has a total too, which nobody reads
-    totals = site.total(0, shape), site.total(1, shape[:1])
+def _add_filter_grad(scope: Scope, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
+    shape = scope.constant(0).shape  # a missing bias has a total too, which nobody reads
+    totals = scope.total(0, shape), scope.total(1, shape[:1])
     convolution.filter_grad(x.view, grad.view, window, *totals, add=True)
 
 
@@ -53,136 +53,136 @@ def residual(inputs: Inputs, out: TileBuffer) -> Any:
 
 
 @forward.register
-def _convolve(op: ops.Convolution, site: Site, inputs: Inputs, out: TileBuffer) -> None:
-    epilogue = Epilogue(out.view, site.constant(1), residual(inputs, out), bounds=op.bounds)
-    _Filters(op, site).forward(inputs[0].view, _window(op.window, inputs[0]), epilogue)
-    site.program.counts["pixels convolved"] += out.region.area * site.stage.batch
+def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    epilogue = Epilogue(out.view, scope.constant(1), residual(inputs, out), bounds=op.bounds)
+    _Filters(op, scope).forward(inputs[0].view, _window(op.window, inputs[0]), epilogue)
+    scope.program.counts["pixels convolved"] += out.region.area * scope.stage.batch
 
 
 @backward.register
 def _convolve_back(
-    op: ops.Convolution, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Convolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     window = _window(op.window, inputs[0])
     if len(inputs) > 1:
         pass_on(grad, inputs[1], targets(1))
     if target := targets(0):
-        _Filters(op, site).input_grad(grad.view, window, target)
-    if any(site.wanted):
-        _add_filter_grad(site, inputs[0], grad, window)
+        _Filters(op, scope).input_grad(grad.view, window, target)
+    if any(scope.wanted):
+        _add_filter_grad(scope, inputs[0], grad, window)
 
 
 @forward.register
-def _spread(op: ops.TransposedConvolution, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+def _spread(op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     (x,) = inputs
     if x.region.area:
-        _Filters(op, site).input_grad(x.view, _window(op.window, x, -1), Epilogue(out.view))
+        _Filters(op, scope).input_grad(x.view, _window(op.window, x, -1), Epilogue(out.view))
     else:
         out.filled(0)
 
 
 @backward.register
 def _spread_back(
-    op: ops.TransposedConvolution, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,) = inputs
     window = _window(op.window, x, -1)
     if target := targets(0):
-        _Filters(op, site).forward(grad.view, window, target)
-    if site.wanted[0] and x.region.area:
-        _add_filter_grad(site, grad, x, window)
+        _Filters(op, scope).forward(grad.view, window, target)
+    if scope.wanted[0] and x.region.area:
+        _add_filter_grad(scope, grad, x, window)
 
 
 @forward.register
-def _add(op: ops.Add | ops.Clamp, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+def _add(op: ops.Add | ops.Clamp, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     epilogue = Epilogue(out.view, add=residual(inputs, out), bounds=op.bounds)
     copy(inputs[0].view, epilogue, at=out.position(inputs[0].region))
 
 
 @backward.register
 def _add_back(
-    op: ops.Add | ops.Clamp, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Add | ops.Clamp, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     for number, x in enumerate(inputs):
         pass_on(grad, x, targets(number))
 
 
-def _codes(op: ops.MaxPool, site: Site, cell: TileBuffer) -> Buffer:
+def _codes(op: ops.MaxPool, scope: Scope, cell: TileBuffer) -> Buffer:
     dtype = max_pool.code_dtype(kernel_window(op.window))
-    if not site.differentiated:
+    if not scope.differentiated:
         return allocate((1, 1, 1, 1), dtype)
-    shape = site.stage.batch, site.stage.channels, *cell.region.shape
-    return site.program.placed(Name("codes", site.number), shape, dtype)
+    shape = scope.stage.batch, scope.stage.channels, *cell.region.shape
+    return scope.program.placed(Name("codes", scope.number), shape, dtype)
 
 
 @forward.register
-def _pool(op: ops.MaxPool, site: Site, inputs: Inputs, out: TileBuffer) -> None:
-    window, codes = _window(op.window, inputs[0]), _codes(op, site, out)
-    max_pool.forward(inputs[0].view, window, Epilogue(out.view), codes, site.differentiated)
+def _pool(op: ops.MaxPool, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    window, codes = _window(op.window, inputs[0]), _codes(op, scope, out)
+    max_pool.forward(inputs[0].view, window, Epilogue(out.view), codes, scope.differentiated)
 
 
 @backward.register
 def _pool_back(
-    op: ops.MaxPool, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.MaxPool, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     if target := targets(0):
         max_pool.input_grad(
-            grad.view, _codes(op, site, grad), _window(op.window, inputs[0]), target
+            grad.view, _codes(op, scope, grad), _window(op.window, inputs[0]), target
         )
 
 
 def _divide(
-    op: ops.Average, site: Site, sums: TileBuffer, target: Epilogue, at: Any, rounded: bool
+    op: ops.Average, scope: Scope, sums: TileBuffer, target: Epilogue, at: Any, rounded: bool
 ) -> None:
     window, (height, width) = kernel_window(op.window), op.size
-    corner = site.variables("cell")
+    corner = scope.variables("cell")
     border.average(sums.view, corner, window, (height, width), target, at, op.counted, rounded)
 
 
 @forward.register
-def _average(op: ops.Average, site: Site, inputs: Inputs, out: TileBuffer) -> None:
-    _divide(op, site, inputs[0].crop(out.region), Epilogue(out.view), (0, 0), op.ceil)
+def _average(op: ops.Average, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    _divide(op, scope, inputs[0].crop(out.region), Epilogue(out.view), (0, 0), op.ceil)
 
 
 @backward.register
 def _average_back(
-    op: ops.Average, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Average, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     if target := targets(0):
-        _divide(op, site, grad, target, inputs[0].position(grad.region), not op.ceil)
+        _divide(op, scope, grad, target, inputs[0].position(grad.region), not op.ceil)
 
 
 @forward.register
-def _pad(op: ops.ConstantPad, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+def _pad(op: ops.ConstantPad, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     copy(inputs[0].view, Epilogue(out.view), _padding(op.pad, inputs[0]), op.fill)
 
 
 @backward.register
 def _pad_back(
-    op: ops.ConstantPad, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.ConstantPad, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     if target := targets(0):
         top, left = _padding(op.pad, inputs[0])
         copy(grad.view, target, at=(-top, -left))
 
 
-def _extend(op: ops.BorderPad, site: Site, x: TileBuffer, target: Epilogue, back: bool) -> None:
+def _extend(op: ops.BorderPad, scope: Scope, x: TileBuffer, target: Epilogue, back: bool) -> None:
     (top, left), (height, width) = op.pad, op.size
-    corners = site.variables("held", site.stage.inputs[0]), site.variables("cell")
+    corners = scope.variables("held", scope.stage.inputs[0]), scope.variables("cell")
     border.extend(x.view, target, (top, left), (height, width), corners, op.reflect, back)
 
 
 @forward.register
-def _mirror(op: ops.BorderPad, site: Site, inputs: Inputs, out: TileBuffer) -> None:
-    _extend(op, site, inputs[0], Epilogue(out.view), back=False)
+def _mirror(op: ops.BorderPad, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    _extend(op, scope, inputs[0], Epilogue(out.view), back=False)
 
 
 @backward.register
 def _mirror_back(
-    op: ops.BorderPad, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.BorderPad, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     if target := targets(0):
-        _extend(op, site, grad, target, back=True)
+        _extend(op, scope, grad, target, back=True)
 
 
 def _channels(inputs: Inputs, joined: TileBuffer) -> list[TileBuffer]:
@@ -193,14 +193,14 @@ def _channels(inputs: Inputs, joined: TileBuffer) -> list[TileBuffer]:
 
 
 @forward.register
-def _concat(op: ops.Concat, site: Site, inputs: Inputs, out: TileBuffer) -> None:
+def _concat(op: ops.Concat, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     for x, part in zip(inputs, _channels(inputs, out), strict=True):
         copy(x.view, Epilogue(part.view), at=out.position(x.region))
 
 
 @backward.register
 def _concat_back(
-    op: ops.Concat, site: Site, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Concat, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     for number, part in enumerate(_channels(inputs, grad)):
         pass_on(part, inputs[number], targets(number))
