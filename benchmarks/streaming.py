@@ -66,7 +66,8 @@ def train(network, size, streamed, steps, gradient_file, tile=TILE):
         js.freeze_norm_stats(backbone)
     head = nn.Linear(width, 2)
     parameters = backbone.parameters() + head.parameters()
-    optimizer = jt.optim.SGD(parameters, 1e-4, momentum=0.9)
+    # It learns nothing, or the loss would reach 0 and leave the backward pass no work.
+    optimizer = jt.optim.SGD(parameters, 0, momentum=0.9)
     initial = [parameter.numpy() for parameter in parameters]
     stream = js.Stream(backbone, tile, mean=0.5, std=0.25)
 

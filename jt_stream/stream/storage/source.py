@@ -19,6 +19,8 @@ from ..plan.regions import Region, Span
 
 #: Kernels read these. Other dtypes are first made float32.
 LOADED = ("uint8", "uint16", "float32", "float64")
+#: Fewer values than this are read from memory at once: a thread would only delay the kernels'.
+QUICK_READ = 2**18
 
 
 class Source:
@@ -51,10 +53,12 @@ class Source:
     @contextlib.contextmanager
     def reader(self) -> Iterator[Callable[..., NDArray[Any]]]:
         """`read(region, next region)` starts on the latter in a thread, while the caller works."""
-        pixels = self._on_host()
+        pixels, planes = self._on_host(), self.shape[0] * self.shape[1]
         ahead: dict[Region, Future[NDArray[Any]]] = {}
 
         def read(region: Region, *following: Region) -> NDArray[Any]:
+            if type(pixels) is np.ndarray and region.area * planes < QUICK_READ:
+                return self._read(pixels, region)
             values = (ahead.get(region) or thread.submit(self._read, pixels, region)).result()
             ahead.clear()
             ahead.update({part: thread.submit(self._read, pixels, part) for part in following})
