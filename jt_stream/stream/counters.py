@@ -7,7 +7,7 @@
 | kernel calls, and "calls of" a kernel's function | calls made by the native loop |
 | pixels convolved | output positions of convolutions, times their samples, recomputation included |
 | tile seconds | time in the loops over tiles |
-| kernel seconds, host seconds | its parts in kernels, and in reading, moving buffers and replays |
+| kernel seconds, host seconds | its parts in kernels, and in moving or preparing data |
 | seam bytes, bytes on disk | seams kept for a backward pass, and all that is written to scratch |
 | passes repeated | backward passes that overflowed in float16 |
 """

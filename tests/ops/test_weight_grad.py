@@ -66,13 +66,14 @@ def test_regions_add_up_in_the_accumulator(rng):
     assert_close(total, 1 + backward(upstream)[1], TOLERANCE["float64"])
 
 
-def test_the_accumulator_keeps_its_accuracy_over_100_000_tiles(rng):
+@pytest.mark.parametrize("tiles", [5_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_the_accumulator_keeps_its_accuracy(tiles, rng):
     x, upstream = (to_var(rng.uniform(1, 2, (1, 2, 4, 4)), "float32") for _ in range(2))
     once = js.ops.conv_weight_grad(x, upstream, 1, into=jt.zeros((2, 2, 1, 1)))
     total, lived = jt.zeros((2, 2, 1, 1)), jt.core.number_of_lived_vars()
-    for _ in range(100_000):
+    for _ in range(tiles):
         js.ops.conv_weight_grad(x, upstream, 1, into=total)
-    assert_close(total, to_array(once) * 100_000, TOLERANCE["float64"])
+    assert_close(total, to_array(once) * tiles, TOLERANCE["float64"])
     assert jt.core.number_of_lived_vars() < lived + 10
 
 

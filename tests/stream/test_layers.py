@@ -170,9 +170,13 @@ NETWORKS = {
     "densenet": lambda: models.densenet121().features,
     "squeezenet": lambda: models.squeezenet1_1().features,
 }
+#: Their NumPy references take a minute together, and the others have the same kinds of layer.
+LONG = ("resnext", "vgg", "densenet")
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LONG)) for n in NETWORKS]
+)
 def test_stock_network(name, rng):
     module = randomise(js.freeze_norm_stats(NETWORKS[name]()), rng)
     assert_streams(module, to_var(rng.normal(size=(1, 3, 69, 101)), "float64"), [64])

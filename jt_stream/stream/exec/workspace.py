@@ -85,6 +85,7 @@ class Workspace:
     def _bind(self, buffer: Buffer) -> int:
         """The address of a slot's Var. The Vars of a replay get theirs when they are made."""
         name: Any = buffer.slot
+        start = time.perf_counter()
         if name.kind == "constant":
             self._vars[name] = self.constants[name.of].values[name.part]
         elif name.kind == "total":
@@ -97,6 +98,7 @@ class Workspace:
             return 0
         _require_fit(self._vars[name], buffer)
         address = self._addresses[name] = memory.address(self._vars[name])
+        COUNTS["host seconds"] += time.perf_counter() - start
         return address
 
     def _variable(self, name: Name, host: Host) -> int:
