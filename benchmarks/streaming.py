@@ -223,9 +223,11 @@ def measure_tiles(write):
     head, rows = f"{report.header()} {SMALL_TILE_SIDE} x {SMALL_TILE_SIDE}, batch 1.", []
     print(head, report.table(titles, []), sep="\n\n")
     for network, small in SMALL_TILES.items():
+        rounds = {TILE: [], small: []}
+        for tile in (TILE, small) * 3:  # in turns, as a shared machine's speed drifts
+            rounds[tile].append(in_a_process(train, network, SMALL_TILE_SIDE, True, 3, None, tile))
         runs = {
-            tile: in_a_process(train, network, SMALL_TILE_SIDE, True, 7, None, tile)
-            for tile in (TILE, small)
+            tile: sorted(own, key=lambda run: run["seconds"])[1] for tile, own in rounds.items()
         }
         for tile, run in runs.items():
             done = run["last step"]
