@@ -14,7 +14,7 @@ from ..plan.geometry import TileGeometry
 from .lowering.programs import PhaseSpec
 from .program import TileProgram
 
-#: MobileNetV2 at tile 128 has some 130 programs, which take 25 MB.
+#: MobileNetV2 at tiles 128 and 768 and ResNet-18 at 256 and 768 take 12 MB together.
 CACHE_BYTES = 48_000_000
 _PROGRAMS = cachetools.LRUCache[Hashable, TileProgram](CACHE_BYTES, lambda own: own.nbytes)
 _LOCK = threading.Lock()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -227,12 +226,12 @@ def summary(call: Invocation, shape: Sequence[int] = (), dtype: str = "float32")
 def parts_of(whole: Proxy, forms: Sequence[tuple[Sequence[int], str]]) -> Iterator[Proxy]:
     """The Vars, of these shapes and dtypes, of a summary that is computed as several."""
     for index, form in enumerate(forms):
-        pick = functools.partial(_pick, operator.itemgetter(index))
+        pick = functools.partial(_pick, index)
         yield summary(Invocation(pick, f"<constant 0>[{index}]", (whole.value,)), *form)
 
 
-def _pick(item: Callable[[Any], Any], _: Any, held: Any) -> Any:
-    return item([part for part in leaves(held) if isinstance(part, jt.Var)])
+def _pick(index: int, _: Any, held: Any) -> jt.Var:
+    return [part for part in leaves(held) if isinstance(part, jt.Var)][index]
 
 
 def record_summary(function: Rule, /, *args: Any, **kwargs: Any) -> Any:

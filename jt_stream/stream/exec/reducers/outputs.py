@@ -19,9 +19,9 @@ from .base import Cell, HostReducer, Seed
 
 
 def _put(values: NDArray[Any], cell: Cell, part: NDArray[Any]) -> None:
-    part[...] = values.reshape(part.shape)
-    if cell.kept is not None:
-        np.copyto(part, part.dtype.type(0), where=~cell.kept)
+    """Write a cell's values, with 0 where a mask leaves them out."""
+    kept = values if cell.kept is None else np.where(cell.kept, values, 0)
+    part[...] = kept.reshape(part.shape)
 
 
 class Assembled(HostReducer):
@@ -51,7 +51,8 @@ class Assembled(HostReducer):
 
         def fill(cell: Cell, into: NDArray[Any]) -> None:
             _put(values[cell.region.slices], cell, into)
-            into *= loss_scale
+            if loss_scale != 1:
+                into *= loss_scale
 
         return Seed(functools.cache(lambda cell: bool(values[cell.slices].any())), fill=fill)
 
@@ -68,8 +69,7 @@ class Written(HostReducer):
             group.gather(None)  # ranks may share the file
 
     def gather(self, measures: Sequence[NDArray[Any]], cell: Cell) -> None:
-        values = measures[0] if cell.kept is None else np.where(cell.kept, measures[0], 0)
-        _put(values, cell._replace(kept=None), self._array[cell.region.slices])
+        _put(measures[0], cell, self._array[cell.region.slices])
 
     def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
         for cell, owner in owners:
