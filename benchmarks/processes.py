@@ -6,6 +6,7 @@ import os
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 
 def in_a_process(job, *arguments, launcher=(), **environment):
@@ -42,12 +43,16 @@ def peak_memory():
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
-def start_peer(serve):
-    """Runs `serve(pipe)`, and returns a function that sends it a request and gives its answer."""
-    os.environ.update(KEEP_MEMORY, FIX_TORCH_ERROR="0")
+def start_peer(serve, *arguments, environment=KEEP_MEMORY):
+    """Runs `serve(pipe, *arguments)`. Returns a function that sends a request and gives the answer.
+
+    The request None has no answer, and ends the peer.
+    """
+    os.environ["FIX_TORCH_ERROR"] = "0"
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    context.Process(target=serve, args=(theirs,), daemon=True).start()
+    with mock.patch.dict(os.environ, environment):
+        context.Process(target=serve, args=(theirs, *arguments), daemon=True).start()
     theirs.close()
 
     def ask(request):

@@ -15,22 +15,20 @@ def _is_depthwise(ins: int, outs: int) -> bool:
 
 
 class Filters:
-    """A convolution's weight, in the maps' compute dtype, with the arrangements made of it.
+    """A convolution's weight, in the maps' compute dtype, with the arrangements made of it."""
 
-    Only `whole` maps may go to Winograd's kernels. Their rounding depends on a pixel's place, so
-    the cut into tiles would decide which pixels of a flat background tie for a maximum.
-    """
-
-    def __init__(self, weight: jt.Var, groups: int, window: Window, whole: bool = False) -> None:
-        self._weight, self._groups, self._window, self._whole = weight, groups, window, whole
+    def __init__(
+        self, weight: jt.Var, groups: int, window: Window, by_winograd: bool = False
+    ) -> None:
+        self._weight, self._groups, self._window = weight, groups, window
+        self._by_winograd, self._made = by_winograd, dict[bool, jt.Var]()
         self._group_size = weight.shape[1], weight.shape[0] // groups
-        self._made: dict[bool, jt.Var] = {}
 
     def arranged(self, transposed: bool) -> jt.Var:
-        """The filters for the dense CPU kernel. They are made once."""
+        """The filters for the dense CPU kernels. They are made once."""
         if transposed not in self._made:
             self._made[transposed] = dense.arrange(
-                self._weight, self._groups, self._window, transposed
+                self._weight, self._groups, self._window, transposed, self._by_winograd
             )
         return self._made[transposed]
 
@@ -38,20 +36,21 @@ class Filters:
         """`window` is the constructor's, but for its padding."""
         if _is_depthwise(*self._group_size):
             depthwise.forward(x, self._weight, window, epilogue)
-        elif self._whole and winograd.suits(x, epilogue.out, window, self._groups):
-            winograd.convolve(x, self._weight, window, False, epilogue)
         else:
-            filters = self._weight if on_gpu() else self.arranged(False)
-            dense.convolve(x, filters, self._groups, window, False, epilogue)
+            self._convolve(x, window, False, epilogue)
 
     def input_grad(self, dy: View, window: Window, epilogue: Epilogue) -> None:
         if _is_depthwise(*self._group_size):
             depthwise.input_grad(dy, self._weight, window, epilogue)
-        elif self._whole and winograd.suits(epilogue.out, dy, window, self._groups):
-            winograd.convolve(dy, self._weight, window, True, epilogue)
         else:
-            filters = self._weight if on_gpu() else self.arranged(True)
-            dense.convolve(dy, filters, self._groups, window, True, epilogue)
+            self._convolve(dy, window, True, epilogue)
+
+    def _convolve(self, source: View, window: Window, back: bool, epilogue: Epilogue) -> None:
+        filters = self._weight if on_gpu() else self.arranged(back)
+        if self._by_winograd:
+            winograd.convolve(source, filters, window, back, epilogue)
+        else:
+            dense.convolve(source, filters, self._groups, window, back, epilogue)
 
 
 def sum_dtype(x: View, dy: View, groups: int) -> str:
@@ -65,13 +64,13 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
 
 
 def filter_grad(
-    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, whole: bool = False
+    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, by_winograd: bool = False
 ) -> None:
     """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
     outs, ins = dw.shape[0], dw.shape[1]
     if _is_depthwise(ins, outs * ins // x.channels):
         depthwise.filter_grad(x, dy, window, dw, db, add)
-    elif whole and winograd.suits_filter_grad(x, dy, window, x.channels // ins):
+    elif by_winograd:
         winograd.filter_grad(x, dy, window, dw, db, add)
     else:
         weight_grad.filter_grad(x, dy, window, dw, db, add)

@@ -13,21 +13,21 @@ from .cuda import dense as cuda
 from .launch import Written, launch, on_gpu
 from .operands import Epilogue, View, Window
 
-#: A multiple of MR on every machine.
-ROW_MULTIPLE = 8
+#: Multiples, on every machine, of the rows in a block: of ours, and of Winograd's wide ones.
+ROW_MULTIPLES = 8, 32
 
 
-def arranged_shape(weight: jt.Var, groups: int, transposed: bool) -> tuple[int, ...]:
+def arranged_shape(weight: jt.Var, groups: int, transposed: bool, wide: bool) -> tuple[int, ...]:
     outs, ins, height, width = weight.shape
     rows, depth = (ins, outs // groups) if transposed else (outs // groups, ins)
-    return groups, rows + -rows % ROW_MULTIPLE, depth, height * width
+    return groups, rows + -rows % ROW_MULTIPLES[wide], depth, height * width
 
 
-def arrange(weight: jt.Var, groups: int, window: Window, transposed: bool) -> jt.Var:
+def arrange(weight: jt.Var, groups: int, window: Window, transposed: bool, wide: bool) -> jt.Var:
     """The filters as the forward pass reads them, or if `transposed`, the way back."""
     outs, ins = weight.shape[0] // groups, weight.shape[1]
-    arranged = jt.empty(arranged_shape(weight, groups, transposed), weight.dtype)
-    arguments = (weight, groups, outs, ins, window, transposed, Written(arranged))
+    arranged = jt.empty(arranged_shape(weight, groups, transposed, wide), weight.dtype)
+    arguments = (weight, groups, outs, ins, window, transposed, wide, Written(arranged))
     launch(cpu.ARRANGE, "arrange", str(weight.dtype), *arguments)
     return arranged
 

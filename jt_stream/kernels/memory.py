@@ -17,25 +17,25 @@ from .operands import Buffer
 _ADDRESS, _UPLOAD, _DOWNLOAD, _CLEAR = range(4)
 
 
-def _on_card(job: int, var: jt.Var, offset: int, size: int, host: int) -> None:
+def _transfer(job: int, var: jt.Var, offset: int, size: int, host: int) -> None:
     unused = Written(allocate((1,), "float32"))
     launch(cuda.TRANSFER, "transfer", "float32", job, var, offset, size, host, unused)
 
 
 def address(var: jt.Var) -> int:
     """Where a Var's values lie on the device in use. It holds until Jittor moves the Var."""
-    if not jt.flags.use_cuda:
+    if not on_card():
         return int(var.sync(False, False).raw_ptr)
     found = np.zeros(1, np.uint64)  # `raw_ptr` would move the Var to the host
-    _on_card(_ADDRESS, var, 0, 0, found.ctypes.data)
+    _transfer(_ADDRESS, var, 0, 0, found.ctypes.data)
     return int(found[0])
 
 
 def zeros(shape: tuple[int, ...], dtype: str) -> jt.Var:
     """A Var with memory of its own, to which kernels can add."""
     var = allocate(shape, dtype)
-    if jt.flags.use_cuda:
-        _on_card(_CLEAR, var, 0, var.nbytes, 0)
+    if on_card():
+        _transfer(_CLEAR, var, 0, var.nbytes, 0)
     else:
         var.data[...] = 0
     return var
@@ -43,6 +43,8 @@ def zeros(shape: tuple[int, ...], dtype: str) -> jt.Var:
 
 class HostArena:
     """One block of host memory. Pages that no program touches cost nothing."""
+
+    on_card = False
 
     def __init__(self, size: int) -> None:
         block = np.empty(size + 64, np.uint8)
@@ -61,6 +63,8 @@ class HostArena:
 class CardArena:
     """One block of a card's memory, with the methods of `HostArena`."""
 
+    on_card = True
+
     def __init__(self, size: int) -> None:
         # In rows, as one axis of a Var holds less than 2^31 elements.
         self._var = allocate((size // 1024 + 1, 256), "float32")
@@ -68,15 +72,19 @@ class CardArena:
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
         values = np.empty(buffer.shape, buffer.dtype)
-        _on_card(_DOWNLOAD, self._var, buffer.offset, values.nbytes, values.ctypes.data)
+        _transfer(_DOWNLOAD, self._var, buffer.offset, values.nbytes, values.ctypes.data)
         return values
 
     @contextlib.contextmanager
     def writing(self, buffer: Buffer) -> Iterator[NDArray[Any]]:
         values = np.empty(buffer.shape, buffer.dtype)
         yield values
-        _on_card(_UPLOAD, self._var, buffer.offset, values.nbytes, values.ctypes.data)
+        _transfer(_UPLOAD, self._var, buffer.offset, values.nbytes, values.ctypes.data)
+
+
+def on_card() -> bool:
+    return bool(jt.flags.use_cuda)
 
 
 def new_arena(size: int) -> HostArena | CardArena:
-    return CardArena(size) if jt.flags.use_cuda else HostArena(size)
+    return CardArena(size) if on_card() else HostArena(size)

@@ -1,6 +1,13 @@
-"""Dense 3 x 3 convolution of a batch of small maps, with fewer products. CPU only."""
+"""Dense 3 x 3 convolution with a quarter of the products, by Winograd's F(4 x 4, 3 x 3). CPU only.
+
+Its rounding depends on a pixel's place in a block of 4 x 4, and on the rest of that block.
+"""
 
 from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
 
 import jittor as jt
 
@@ -8,37 +15,35 @@ from .cpu import winograd as cpu
 from .launch import Written, launch, on_gpu
 from .operands import Epilogue, View, Window
 
+SWITCH = "JT_STREAM_WINOGRAD"
 
-def suits(x: View, y: View, window: Window, groups: int) -> bool:
-    """Whether a window from `x` to `y`, and its input gradient, go to these kernels.
 
-    Sixteen channels fill a vector, a sample's tiles must stay in the cache, and enough of them must
-    share the cost of transforming the filters.
-    """
-    batch = x.var.shape[0]
+def is_allowed() -> bool:
+    setting = os.environ.get(SWITCH, "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{SWITCH} must be 0, for direct convolution, or 1, not {setting!r}")
+    return setting != "0"
+
+
+def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype: str) -> bool:
+    """Whether a convolution goes to these kernels, in all three passes."""
+    if (*window[:3], groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return False
+    batch, outs, height, width = out_shape
+    blocks = batch * math.ceil(height / 4) * math.ceil(width / 4)
     return (
-        (*window[:3], groups) == ((3, 3), (1, 1), (1, 1), 1)
+        dtype != "float64"
+        and min(ins, outs) >= 16
+        and blocks >= 16
+        and batch * height * width >= 8 * blocks
         and not on_gpu()
-        and x.dtype == "float32"
-        and 16 <= min(x.channels, y.channels) <= max(x.channels, y.channels) <= 512
-        and all(
-            view.height * view.width > 0 and view.height * view.var.shape[3] <= 1024
-            for view in (x, y)
-        )
-        and batch >= 4
-        and 1024 <= batch * y.height * y.width <= 2**20
+        and is_allowed()
     )
 
 
-def suits_filter_grad(x: View, dy: View, window: Window, groups: int) -> bool:
-    """Its partial sums grow with the filters, so a wide layer needs more pixels to pay for them."""
-    pixels = x.var.shape[0] * dy.height * dy.width
-    return suits(x, dy, window, groups) and x.channels * dy.channels <= 48 * pixels
-
-
-def convolve(source: View, weight: jt.Var, window: Window, back: bool, epilogue: Epilogue) -> None:
-    """The forward pass, or going `back`, the input gradient."""
-    launch(cpu.CONVOLVE, "convolve", source.dtype, source, weight, window, back, epilogue)
+def convolve(source: View, filters: jt.Var, window: Window, back: bool, epilogue: Epilogue) -> None:
+    """The forward pass, or going `back`, the input gradient. Filters are arranged wide."""
+    launch(cpu.CONVOLVE, "convolve", source.dtype, source, filters, window, back, epilogue)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:

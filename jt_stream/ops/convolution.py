@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jittor as jt
 
-from ..kernels import convolution
+from ..kernels import convolution, winograd
 from ..kernels.copy import narrow
 from ..kernels.launch import FLOATS
 from ..kernels.operands import Epilogue, View, Window
@@ -26,7 +26,9 @@ def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var,
     dw = create([dy.channels, x.channels // groups, *window.kernel], "float64")
     db = create([dy.channels], "float64")
     if not empty:
-        convolution.filter_grad(x, dy, window, dw, db, add=False, whole=True)
+        shape = x.var.shape[0], dy.channels, dy.height, dy.width
+        by_winograd = winograd.suits(window, groups, x.channels, shape, x.dtype)
+        convolution.filter_grad(x, dy, window, dw, db, False, by_winograd)
     return dw, db
 
 
@@ -58,8 +60,9 @@ class _Convolution(FirstOrder):
         self.dtypes = [str(p.dtype) for p in (weight, weight if bias is None else bias)]
         bias = None if bias is None else cast(bias, computed)
         weight = cast(weight, computed)
-        self.filters = convolution.Filters(weight, self.groups, self.window, whole=True)
         y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
+        by_winograd = winograd.suits(self.window, self.groups, x.shape[1], y.shape, str(x.dtype))
+        self.filters = convolution.Filters(weight, self.groups, self.window, by_winograd)
         if y.numel():
             self.filters.forward(View.of(x), self.window, Epilogue(View.of(y), bias))
         return y

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ..images.base import MAX_SIDE, Image
 from ..intercept.nests import leaves
+from ..kernels import winograd
 from ..kernels.launch import FLOATS, in_place_scope
 from ..ops import ranks
 from .exec.device import current_device
@@ -28,11 +29,12 @@ from .ir.graph import Graph
 from .ir.layout import Layout, TensorSpec
 from .ir.node import Node
 from .ir.ops import Input, Reducer
-from .ir.passes import optimise
+from .ir.passes import choose_winograd, optimise
 from .plan.mask import Mask
 from .plan.memory.policy import Budget, fitted, without_budget
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
+from .storage import arenas
 from .storage.masks import mask_from
 from .storage.source import Source, image_source, target_source
 from .storage.store import Stores
@@ -85,7 +87,8 @@ class Engine:
             chosen = self._schedule(traced.graph, kept is not None, cache)
             if group.size > 1:
                 chosen = _agreed(group, chosen, list(sources.values()), kept)
-            return traced.restore(self._run(chosen, traced, sources, kept, group)), handle
+            results = self._run(chosen, traced, sources, kept, group, cache)
+            return traced.restore(results), handle
 
     def _run(
         self,
@@ -94,19 +97,29 @@ class Engine:
         sources: Mapping[str, Source],
         mask: Mask | None,
         group: ProcessGroup,
+        cache: int,
     ) -> list[Any]:
         stages, tiles = chosen.stages, Tiles(chosen, mask, group)
         trains = any(s.requires_grad for s in stages if isinstance(s.op, Reducer))
-        waiting = self.require_fit(chosen, trains and not jt.flags.no_grad, tiles.share)
+        if trains := trains and not jt.flags.no_grad:
+            chosen = self._for_training(chosen, cache)
+        waiting = self.require_fit(chosen, trains, tiles.share)
+        sizes = chosen.arena_bytes(trains), chosen.retained_bytes
+        lease = arenas.Lease(self, *sizes, exact=self.budget is not None)
         by_stage = {i: sources[s.op.name] for i, s in enumerate(stages) if isinstance(s.op, Input)}
         stores = Stores(waiting, self._folder)
-        return Executor(Execution(chosen, traced.objects, by_stage, tiles, stores, group)).run()
+        execution = Execution(chosen, traced.objects, by_stage, tiles, stores, lease, group)
+        return Executor(execution).run()
 
     def schedule(self, shape: tuple[int, ...], cache: int = 0) -> Schedule:
         """For an NCHW image of this shape, whose reader holds `cache` bytes."""
         with in_place_scope():
             image, masked = _input(shape, self._compute_dtype(None)), self.mask is not None
-            return self._schedule(self._trace(image, None, None, masked).graph, masked, cache)
+            graph = self._trace(image, None, None, masked).graph
+            return self._for_training(self._schedule(graph, masked, cache), cache)
+
+    def _for_training(self, plain: Schedule, cache: int) -> Schedule:
+        return self.budget.spend(plain, current_device(), cache) if self.budget else plain
 
     def require_fit(self, chosen: Schedule, training: bool, share: float) -> Waiting:
         """What waits where, in a pass over a `share` of the tiles. Refuses what cannot fit."""
@@ -123,13 +136,17 @@ class Engine:
                 f"the image is {size[0]} x {size[1]}; the limit is {MAX_SIDE:,} a side"
             )
         traced = trace(self.module, image, dense, out, masked)
-        return traced._replace(graph=optimise(traced.graph, self.dtype or traced.graph.dtype))
+        graph = optimise(traced.graph, self.dtype or traced.graph.dtype)
+        return traced._replace(graph=choose_winograd(graph, winograd.suits))
 
     def _schedule(self, graph: Graph, masked: bool, cache: int) -> Schedule:
         scheduler = functools.partial(schedule, graph, masked)
         if not self.budget:
             return without_budget(scheduler, self.tile, current_device())
         jt.gc()  # blocks that Jittor keeps from earlier steps would count against the budget
+        if not self.budget.is_measured:
+            arenas.release()
+            self.budget.measure(current_device(), ranks.on_this_machine())
         return self.budget.choose(scheduler, self.tile, current_device(), cache)
 
     def _compute_dtype(self, source: Source | None) -> str:

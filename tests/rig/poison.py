@@ -7,9 +7,13 @@ from jt_stream.stream.exec.workspace import Workspace
 
 
 def poisoned_arenas(run=Workspace.run):
-    def poisoned(workspace, program, host):
+    def poisoned(workspace, program, host, key):
         if isinstance(workspace._arena, memory.HostArena):
-            workspace._arena._bytes[:] = 0xFF
-        run(workspace, program, host)
+            block = workspace._block
+            workspace._arena._bytes[: block.start] = 0xFF
+            if not block.holds(key):
+                start = block.place(key, program.retained_bytes)
+                workspace._arena._bytes[start : start + program.retained_bytes] = 0xFF
+        run(workspace, program, host, key)
 
     return mock.patch.object(Workspace, "run", poisoned)

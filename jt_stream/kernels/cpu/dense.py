@@ -24,10 +24,12 @@ inline I class_start(const Window& k, I row_class, I column_class) {
 """
 
 _ARRANGE = r"""
-void arrange(const T* w, I groups, I outs, I ins, Window k, I transposed, T* arranged) {
+// Winograd's kernels take `wide` blocks, of two vectors.
+void arrange(const T* w, I groups, I outs, I ins, Window k, I transposed, I wide, T* arranged) {
+    const I rows = wide ? 2 * L : MR;
     if (!transposed) k.sy = k.sx = 1;
     const I M = transposed ? ins : outs, depth = transposed ? outs : ins;
-    const I taps = k.kh * k.kw, blocks = ceil_div(M, MR);
+    const I taps = k.kh * k.kw, blocks = ceil_div(M, rows);
     const I m_step = transposed ? taps : ins * taps, c_step = transposed ? ins * taps : taps;
     std::vector<I> start(taps), rank(taps), members(taps);
     for (I t = 0; t < taps; t++) {
@@ -38,9 +40,9 @@ void arrange(const T* w, I groups, I outs, I ins, Window k, I transposed, T* arr
     for (I g = 0; g < groups; g++) for (I block = 0; block < blocks; block++)
         for (I c = 0; c < depth; c++) for (I t = 0; t < taps; t++) {
             T* target = arranged + ((g * taps + start[t]) * blocks * depth +
-                                    (block * depth + c) * members[start[t]] + rank[t]) * MR;
+                                    (block * depth + c) * members[start[t]] + rank[t]) * rows;
             const T* source = w + g * outs * ins * taps + c * c_step + t;
-            for (I i = 0, m = block * MR; i < MR; i++, m++)
+            for (I i = 0, m = block * rows; i < rows; i++, m++)
                 target[i] = m < M ? source[m * m_step] : 0;
         }
 }

@@ -5,7 +5,7 @@ samples, so small maps fill vectors as well as large ones. The copy is planned o
 tap and then repeated for every channel; the unfolded image never exists.
 """
 
-PATCHES = r"""
+SEGMENTS = r"""
 // Pixels [at, at + count) of a range are (n, y, x) and its neighbours to the right.
 struct Segment { I at, count, n, y, x; };
 typedef std::vector<Segment> Segments;
@@ -20,7 +20,9 @@ void find_segments(Segments& segments, I first, I count, I H, I W) {
         if (++y == H) y = 0, n++;
     }
 }
+"""
 
+_PATCHES = r"""
 // Asks for `channels` channels at a range of pixels, seen through a window. Ranges that span
 // samples are of small maps, which the hardware fetches well enough.
 INLINE void look_at(Ahead& ahead, const Map& map, const Segments& segments, I channel, I channels,
@@ -129,3 +131,5 @@ struct Patch {
     }
 };
 """
+
+PATCHES = SEGMENTS + _PATCHES

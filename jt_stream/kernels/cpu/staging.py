@@ -170,10 +170,21 @@ struct Stencil {
 };
 """
 
-TRANSPOSING = r"""
-INLINE void transpose(Vec (&v)[L]) {
-    UNROLL for (int bit = 1; bit < L; bit *= 2) {
-        const Lanes n = lane_numbers(), low = (n & bit) != 0 ? n - bit + Lane(L) : n;
+TRANSPOSE = r"""
+// Of L vectors. Squares of four go first, by the shuffles that stay within 16 bytes.
+INLINE void transpose(Vec* v) {
+    const Lanes n = lane_numbers(), quad = n & ~3;
+    const Lanes singles = quad + (n >> 1 & 1) + (n & 1) * Lane(L);
+    const Lanes pairs = quad + (n & 1) + (n >> 1 & 1) * Lane(L);
+    UNROLL for (int i = 0; i + 4 <= L; i += 4) {
+        const Vec a = shuffle(v[i], v[i + 1], singles), b = shuffle(v[i], v[i + 1], singles + 2);
+        const Vec c = shuffle(v[i + 2], v[i + 3], singles);
+        const Vec d = shuffle(v[i + 2], v[i + 3], singles + 2);
+        v[i] = shuffle(a, c, pairs), v[i + 1] = shuffle(a, c, pairs + 2);
+        v[i + 2] = shuffle(b, d, pairs), v[i + 3] = shuffle(b, d, pairs + 2);
+    }
+    UNROLL for (int bit = L < 4 ? 1 : 4; bit < L; bit *= 2) {
+        const Lanes low = (n & bit) != 0 ? n - bit + Lane(L) : n;
         UNROLL for (int i = 0; i < L; i++)
             if (!(i & bit)) {
                 const Vec a = v[i], b = v[i + bit];
@@ -181,7 +192,9 @@ INLINE void transpose(Vec (&v)[L]) {
             }
     }
 }
+"""
 
+_PLACES = r"""
 // Moves L channels between a small map and a block laid out by channels. `places` has the block's
 // offset for each element of a channel, counted through the gaps between the map's rows.
 struct Places {
@@ -235,3 +248,5 @@ struct Places {
     }
 };
 """
+
+TRANSPOSING = TRANSPOSE + _PLACES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..counters import COUNTS
 from ..ir import ops
 from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile, neighbour
+from ..storage.arenas import Block
 from ..storage.source import Source
 from ..storage.store import Store
 from .cache import Programs
@@ -51,13 +52,11 @@ class BackwardPass:
         loss_scale: float,
     ) -> None:
         self.sweep, self.seeds, self.later, self.loss_scale = sweep, seeds, later, loss_scale
-        execution, self._work = sweep.execution, self._choose_work()
+        execution, active = sweep.execution, self._choose_work(()).active
         self.seam_grads = execution.stores.passing_seams()
         #: By the phase that made the maps.
         self.left = {
-            maker: Gradients(
-                execution.stores.maps(), loss_scale, self._work.active.intersection(maps)
-            )
+            maker: Gradients(execution.stores.maps(), loss_scale, active.intersection(maps))
             for maker, reader, maps in execution.schedule.handovers
             if reader == sweep.number
         }
@@ -68,7 +67,7 @@ class BackwardPass:
         }
         self.totals: dict[tuple[int, int], jt.Var] = {}
 
-    def _choose_work(self) -> BackwardWork:
+    def _choose_work(self, retained: Container[int]) -> BackwardWork:
         """Which maps are read back and which computed again, for the gradients that were given."""
         stages, phase = self.sweep.stages, self.sweep.phase
         active = {*self.seeds, *(index for left in self.later for index in left.indices)}
@@ -76,7 +75,9 @@ class BackwardPass:
         for index in reversed(phase.steps):
             op, inputs = stages[index].op, stages[index].inputs
             remembers = isinstance(op, ops.MaxPool) and index in active  # its winners
-            if remembers or (index in needed and index not in phase.stores):
+            if index not in retained and (
+                remembers or (index in needed and index not in phase.stores)
+            ):
                 computed.add(index)
             if index in active:
                 active.update(source for source in inputs if stages[source].requires_grad)
@@ -89,24 +90,37 @@ class BackwardPass:
 
     def run(self, constants: Mapping[int, Constants]) -> None:
         """Afterwards `totals`, `source_grads` and `left` have this rank's gradients."""
-        sweep, sources = self.sweep, self._work.loaded.intersection(self.sweep.phase.sources)
+        with self.sweep.execution.lease.block() as block:
+            self._run(block, constants)
+
+    def _run(self, block: Block, constants: Mapping[int, Constants]) -> None:
+        sweep = self.sweep
+        tiles = sweep.execution.tiles.grid.tiles()
+        # Unless a later call has taken the memory.
+        found = bool(tiles) and block.holds((sweep.number, tiles[0]))
+        work = self._choose_work(sweep.retained if found else ())
+        sources = work.loaded.intersection(sweep.phase.sources)
+
+        def key(tile: Tile) -> Hashable:
+            return (sweep.number, tile) if found else None
+
         seeds = {
             Name("seed", index, part): var
             for index, seed in self.seeds.items()
             for part, var in enumerate(seed.tables)
         }
-        workspace = sweep.workspace(constants, seeds)
+        workspace = sweep.workspace(block, constants, seeds)
         programs = Programs(backward_program, sweep.spec(workspace, True))
-        for tiles, seams in sweep.blocks(workspace, self._has_gradient):
+        for tiles, seams in sweep.blocks(workspace, self._has_gradient, key):
             for tile, pixels in sweep.visit(tiles[::-1], "backward", sources, self._has_gradient):
                 visit = _BackwardVisit(self, tile, pixels, seams)
                 own = BackwardTile(
-                    self._work,
+                    work,
                     tuple(visit.add_cell(*pair) for pair in self._seeded(tile)),
                     tuple(tuple(left.store.keys(tile)) for left in self.later),
                     tuple(self.seam_grads.nbytes(tile, axis) for axis in range(len(tile))),
                 )
-                workspace.run(programs.of(sweep.geometry.of(tile), own), visit)
+                workspace.run(programs.of(sweep.geometry.of(tile), own), visit, key(tile))
                 COUNTS["backward tiles"] += 1
                 self.seam_grads.drop(tile)
                 del visit

@@ -6,8 +6,9 @@ import jittor as jt
 
 from ...kernels.launch import on_gpu
 from ..plan.memory.policy import Device
+from ..storage.arenas import spare_bytes
 
 
 def current_device() -> Device:
     info = jt.get_mem_info()
-    return Device(on_gpu(), info.total_cuda_ram, info.total_cpu_used)
+    return Device(on_gpu(), info.total_cuda_ram, info.total_cpu_used + spare_bytes())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jittor as jt
@@ -18,6 +18,7 @@ from ..plan.geometry import PhaseGeometry
 from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile, neighbour
 from ..plan.schedule import Schedule
+from ..storage.arenas import Block, Lease
 from ..storage.source import Source
 from ..storage.store import Store, Stores
 from .cache import Programs
@@ -40,6 +41,7 @@ class Execution(NamedTuple):
     sources: Mapping[int, Source]
     tiles: Tiles
     stores: Stores
+    lease: Lease
     group: ProcessGroup
 
 
@@ -103,22 +105,21 @@ class ForwardPass:
             for index in self.phase.steps
             if isinstance(self.stages[index].op, ops.Reducer)
         }
+        self.retained = tuple(i for i in self.phase.steps if i in execution.schedule.retained)
         trains = any(self.stages[index].requires_grad for index in self.phase.steps)
         self.keeps_seams = trains and not jt.flags.no_grad
         #: The seams that the backward pass starts from.
         self.seams = execution.stores.lasting_seams()
 
     def workspace(
-        self, constants: Mapping[int, Constants], seeds: Mapping[Name, jt.Var]
+        self, block: Block, constants: Mapping[int, Constants], seeds: Mapping[Name, jt.Var]
     ) -> Workspace:
         execution = self.execution
         affines = {
             Name("affine", index): from_numpy(execution.sources[index].affine, "float64")
             for index in self.phase.sources
         }
-        # One size for all passes, or Jittor would keep each smaller block of a card beside it.
-        size = execution.schedule.arena_bytes(execution.stores.waiting.training)
-        return Workspace(size, self.stages, execution.objects, constants, {**affines, **seeds})
+        return Workspace(block, self.stages, execution.objects, constants, {**affines, **seeds})
 
     def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
         schedule, steps = self.execution.schedule, self.phase.steps
@@ -127,6 +128,7 @@ class ForwardPass:
             tuple((i, self.stages[i]._replace(size=())) for i in self.phase.stages),
             tuple(workspace.constants[i].wanted if backward else () for i in steps),
             schedule.arenas[self.number][backward],
+            self.retained,
             schedule.graph.dtype,
             on_gpu(),
             self.execution.tiles.selected,
@@ -146,8 +148,11 @@ class ForwardPass:
 
     def run(self, constants: Mapping[int, Constants]) -> None:
         """Afterwards the reducers have seen every cell of this rank."""
+        with self.execution.lease.block() as block:
+            self._run(self.workspace(block, constants, {}))
+
+    def _run(self, workspace: Workspace) -> None:
         stores, grid = self.execution.stores, self.execution.tiles.grid
-        workspace = self.workspace(constants, {})
         programs = Programs(forward_program, self.spec(workspace, False))
         block = stores.waiting.block if self.keeps_seams else 0
         seams = self.seams if self.keeps_seams and not block else stores.passing_seams()
@@ -157,13 +162,14 @@ class ForwardPass:
             visit = _ForwardVisit(self, tile, pixels, seams)
             cells = ((index, grid.cell(index, tile)) for index in self.reducers)
             kept = tuple(visit.add_cell(index, cell) for index, cell in cells if cell.area)
-            workspace.run(programs.of(self.geometry.of(tile), ForwardTile(kept)), visit)
+            program = programs.of(self.geometry.of(tile), ForwardTile(kept))
+            workspace.run(program, visit, (self.number, tile))
             COUNTS["forward tiles"] += 1
             if seams is not self.seams:
                 seams.drop(tile)
 
     def blocks(
-        self, workspace: Workspace, wanted: Callable[[Tile], bool]
+        self, workspace: Workspace, wanted: Callable[[Tile], bool], key: Callable[[Tile], Hashable]
     ) -> Iterator[tuple[list[Tile], Store]]:
         """From the last, each block of tiles in which one is wanted, with all its seams."""
         stores, tiles = self.execution.stores, self.execution.tiles.grid.tiles()
@@ -178,7 +184,7 @@ class ForwardPass:
                 for tile, pixels in self.visit(block, "forward again", self.phase.sources):
                     _copy_from_above(tile, self.seams, seams)
                     program = programs.of(self.geometry.of(tile), ForwardTile(again=True))
-                    workspace.run(program, _ForwardVisit(self, tile, pixels, seams))
+                    workspace.run(program, _ForwardVisit(self, tile, pixels, seams), key(tile))
                     COUNTS["forward tiles"] += 1
                 yield block, seams
                 del seams

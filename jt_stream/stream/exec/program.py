@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...kernels.launch import Call, Kernel
 from ...kernels.native import CallTable, Symbols
 from ...kernels.operands import Buffer
-from ..plan.memory.arena import ArenaLayout, Name, aligned
+from ..plan.memory.arena import ArenaLayout, Name, Place, aligned
+
+#: The slot of the maps that one tile retains from its forward program for its backward program.
+RETAINED = Name("retained", 0)
 
 
 class Load(NamedTuple):
@@ -59,8 +62,9 @@ class TileProgram(NamedTuple):
     kernels: tuple[Kernel, ...]
     slots: tuple[Any, ...]
     variables: tuple[Any, ...]
-    #: The buffer of each slot but the arena.
+    #: The buffer of each slot but the arena and RETAINED.
     buffers: Mapping[Any, Buffer]
+    retained_bytes: int
     #: What one run adds to the counters.
     counts: Mapping[str, int]
 
@@ -82,8 +86,13 @@ class TileProgram(NamedTuple):
 class ProgramBuilder:
     """Takes the launches of a lowering, and its other steps, in order."""
 
-    def __init__(self, layout: ArenaLayout) -> None:
-        self._places = dict(layout.places)
+    def __init__(self, layout: ArenaLayout, retained: Iterable[tuple[Name, int]]) -> None:
+        """`retained` has the size of each buffer that lies in the tile's own memory."""
+        self._places, self._retained, self._retained_bytes = dict(layout.places), set[Name](), 0
+        for name, size in retained:
+            self._places[name] = Place(self._retained_bytes, size)
+            self._retained.add(name)
+            self._retained_bytes += size
         self._steps: list[Step] = []
         self._calls: list[Call] = []
         self._symbols, self._buffers = Symbols(), dict[Any, Buffer]()
@@ -102,9 +111,9 @@ class ProgramBuilder:
         return buffer
 
     def placed(self, name: Name, shape: tuple[int, ...], dtype: str) -> Buffer:
-        """The buffer at a place of the arena's layout."""
+        """The buffer at a place of the arena's layout, or among the retained ones."""
         offset, size = self._places[name]
-        buffer = Buffer(None, offset, shape, dtype)
+        buffer = Buffer(RETAINED if name in self._retained else None, offset, shape, dtype)
         assert buffer.nbytes <= size, f"{name} is larger than its place in the arena"
         return buffer
 
@@ -137,5 +146,6 @@ class ProgramBuilder:
             tuple(symbols.slots),
             tuple(symbols.variables),
             self._buffers,
+            self._retained_bytes,
             dict(self.counts),
         )

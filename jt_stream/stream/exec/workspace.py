@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jittor as jt
@@ -15,10 +15,12 @@ from ...kernels.native import CallTable, Linkage
 from ...kernels.operands import Buffer
 from ...ops.function import cast
 from ..counters import COUNTS
+from ..ir.ops import by_winograd
 from ..plan.memory.arena import Name
 from ..plan.stages import Stage
+from ..storage.arenas import Block
 from .lowering.windows import kernel_window
-from .program import Load, Replay, Reserve, Save, TileProgram
+from .program import RETAINED, Load, Replay, Reserve, Save, TileProgram
 from .replay import replay, replay_backward
 
 
@@ -42,7 +44,7 @@ class Host(Protocol):
 class Workspace:
     def __init__(
         self,
-        arena_bytes: int,
+        block: Block,
         stages: Sequence[Stage],
         objects: Sequence[Any],
         constants: Mapping[int, Constants],
@@ -50,7 +52,7 @@ class Workspace:
     ) -> None:
         """`given` has the Vars of the slots that are neither constants nor made here."""
         self._stages, self._objects, self.constants = stages, objects, constants
-        self._arena = memory.new_arena(arena_bytes)
+        self._block, self._arena = block, block.arena
         self._vars = dict(given)
         self._addresses: dict[Name | None, int] = {None: self._arena.address}
         self._draws: dict[int, list[int]] = {}
@@ -58,8 +60,14 @@ class Workspace:
         #: The float64 sum of each constant's gradient, from the first tile that adds to it.
         self.totals: dict[tuple[int, int], jt.Var] = {}
 
-    def run(self, program: TileProgram, host: Host) -> None:
-        addresses = self._addresses
+    def run(self, program: TileProgram, host: Host, key: Hashable) -> None:
+        """`key` names the memory in which the tile has its retained maps."""
+        addresses, retained = self._addresses, self._block.place(key, program.retained_bytes)
+        addresses[RETAINED] = self._arena.address + retained
+
+        def in_arena(buffer: Buffer) -> Buffer:
+            return buffer._replace(offset=buffer.offset + retained) if buffer.slot else buffer
+
         slots = [addresses.get(slot) or self._bind(program.buffers[slot]) for slot in program.slots]
         values = [self._variable(name, host) for name in program.variables]
         linkage, arena = Linkage(program.kernels, slots, values), self._arena
@@ -72,7 +80,7 @@ class Workspace:
                 with arena.writing(step.buffer) as array:
                     host.load(step.name, array)
             elif isinstance(step, Save):
-                host.save(step, list(map(arena.read, step.buffers)))
+                host.save(step, [arena.read(in_arena(buffer)) for buffer in step.buffers])
             else:
                 fresh = self._reserve(step) if isinstance(step, Reserve) else self._replay(step)
                 for slot, var in fresh.items():
@@ -93,7 +101,9 @@ class Workspace:
         elif name.kind == "arranged":
             op: Any = self._stages[name.of].op
             weight, window = self.constants[name.of].values[0], kernel_window(op.window)
-            self._vars[name] = dense.arrange(weight, op.groups, window, bool(name.part))
+            self._vars[name] = dense.arrange(
+                weight, op.groups, window, bool(name.part), by_winograd(op)
+            )
         elif name not in self._vars:
             return 0
         _require_fit(self._vars[name], buffer)

@@ -45,6 +45,10 @@ def bounds_of(op: Op) -> Bounds:
     return getattr(op, "bounds", UNBOUNDED)
 
 
+def by_winograd(op: Op) -> bool:
+    return getattr(op, "winograd", False)
+
+
 # What Jittor holds or computes whole.
 
 
@@ -95,6 +99,8 @@ class Convolution(Op):
     window: Window
     groups: int = 1
     bounds: Bounds = UNBOUNDED
+    #: Whether all three passes go by Winograd's algorithm, in every tile.
+    winograd: bool = False
 
 
 @dataclass(frozen=True)

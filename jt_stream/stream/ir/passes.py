@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from . import ops
 from .graph import Graph, ancestry
@@ -126,6 +126,24 @@ def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None
     (weight, bias), (scale, shift) = first.constants, then.constants
     bias = shift if bias is None else fold(ops.FoldBias(), bias, scale, shift)
     return first._replace(op=op, constants=(fold(ops.FoldWeight(), weight, scale), bias))
+
+
+def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:
+    """Mark each convolution that `suits(window, groups, channels read, output shape, dtype)`.
+
+    Those that feed a maximum over the image stay direct. Winograd's algorithm rounds equal windows
+    differently, and each tie of a maximum gets the whole gradient.
+    """
+    nodes = list(graph.nodes)
+    peaks = [i for i, node in enumerate(nodes) if isinstance(node.op, ops.Max | ops.FirstMax)]
+    direct = set(ancestry(peaks, lambda index: nodes[index].inputs))
+    for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
+        if isinstance(op, ops.Convolution) and index not in direct:
+            chosen = suits(
+                op.window, op.groups, nodes[inputs[0]].spec.shape[1], spec.shape, spec.dtype
+            )
+            nodes[index] = nodes[index]._replace(op=dataclasses.replace(op, winograd=chosen))
+    return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
 def set_storage(graph: Graph, stored: str) -> Graph:

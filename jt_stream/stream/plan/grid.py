@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..ir.ops import by_winograd
 from .regions import NOTHING, Boxes, Region, Span, Tile, hull
 from .stages import Stage
 
 MAX_TILES = 4_000_000
+WINOGRAD_BLOCK = 4
 
 
 class TooManyTiles(ValueError):
@@ -129,6 +131,20 @@ def _reaches(
     return [reaches.get(index, 0) for index in range(len(stages))]
 
 
+def _step(stages: Sequence[Stage], axis: int, tile: int) -> int:
+    """The pixels from one cut to the next.
+
+    That is whole positions of every map, and where it costs little of the tile, whole blocks of
+    Winograd's too.
+    """
+    strides = [stride for stride, _ in _fields(stages, axis)]
+    coarsest = math.ceil(max(strides))
+    blocked = (s for s, stage in zip(strides, stages, strict=True) if by_winograd(stage.op))
+    units = (math.lcm(coarsest, (WINOGRAD_BLOCK * stride).numerator) for stride in blocked)
+    unit = max((unit for unit in units if tile % unit <= tile // 8), default=coarsest)
+    return max(1, tile // unit) * unit
+
+
 def _image_stops(stages: Sequence[Stage], axis: int, tile: int) -> range:
     """How much of the image is known after each tile, which computes all that follows from it.
 
@@ -137,8 +153,7 @@ def _image_stops(stages: Sequence[Stage], axis: int, tile: int) -> range:
     """
     if stages[0].size[axis] <= tile:
         return range(tile, tile + 1, tile)
-    coarsest = math.ceil(max(stride for stride, _ in _fields(stages, axis)))
-    step, reducers = max(1, tile // coarsest) * coarsest, _reducers(stages)
+    step, reducers = _step(stages, axis, tile), _reducers(stages)
 
     def finishes(pixels: int) -> bool:
         known = _frontiers(stages, axis, pixels)

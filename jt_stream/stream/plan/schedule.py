@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Iterable
@@ -14,17 +15,33 @@ from ..ir.graph import Graph
 from ..ir.layout import ITEMSIZES
 from .grid import cut
 from .memory.arena import ArenaLayout, Arenas, Envelope, envelopes
+from .memory.retention import Retention, work
 from .memory.units import format_bytes
 from .memory.waiting import Waiting, waiting_for
 from .phases import split_into_phases
 from .stages import Stage, stages_of
 
+#: The work that a tile spends on each weight and on each byte of seams, as `retention` counts it.
+#: From steps of ResNet-18 and MobileNetV2 at tiles of 128 to 768, on 2 Zen 3 cores.
+WEIGHT_WORK, SEAM_WORK = 100, 200
 
-@functools.lru_cache(32)
+
+@functools.lru_cache(64)
 def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
     """`limit` is the bytes of stored maps that may wait in memory."""
     rank = len(graph.nodes[0].spec.layout.size)
     return Schedule(graph, masked, (tile,) * rank if isinstance(tile, int) else tile, limit)
+
+
+@functools.lru_cache(64)
+def _with_retained(plain: Schedule, retained: frozenset[int]) -> Schedule:
+    if retained == plain.retained:
+        return plain
+    other = copy.copy(plain)
+    other.retained = retained
+    for name in ("arenas", "peak_bytes"):
+        vars(other).pop(name, None)
+    return other
 
 
 class Schedule:
@@ -34,12 +51,38 @@ class Schedule:
         self.grid = cut(self.stages, tile)
         self.phases, self.handovers = split_into_phases(self.stages)
         self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid)
+        #: The stages whose maps the forward pass leaves for the backward pass.
+        self.retained = frozenset[int]()
+
+    @cached_property
+    def _retention(self) -> Retention:
+        return Retention(self.stages, self.grid, self.phases)
+
+    def retaining(self, room: float) -> Schedule:
+        """This schedule, with the maps that are most worth that many bytes retained."""
+        return _with_retained(self, self._retention.within(room))
+
+    @property
+    def retained_bytes(self) -> int:
+        return sum(self._retention.sizes[index] for index in self.retained)
+
+    @property
+    def work(self) -> float:
+        """An estimate for a training step, by which to compare schedules of one graph."""
+        saved = sum(self._retention.savings[index] for index in self.retained)
+        weights = self.constant_bytes // self._wide * math.prod(self.grid.counts)
+        cutting = WEIGHT_WORK * weights + SEAM_WORK * self.waiting(True).seams
+        return 4 * sum(map(work, self.stages)) - saved + cutting
 
     @cached_property
     def arenas(self) -> list[tuple[ArenaLayout, ArenaLayout]]:
         """For each phase, the layouts of its forward and its backward programs."""
         arenas = Arenas(self.stages, self._envelopes, self._wide, self.masked)
-        return [(arenas.forward(phase), arenas.backward(phase)) for phase in self.phases]
+        forward, backward = (
+            [arenas.layout(phase, back, self.retained) for phase in self.phases]
+            for back in (False, True)
+        )
+        return list(zip(forward, backward, strict=True))
 
     def arena_bytes(self, training: bool) -> int:
         return max(layout.size for pair in self.arenas for layout in pair[: 1 + training])
@@ -84,7 +127,7 @@ class Schedule:
         notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
         notes *= math.prod(self.grid.counts)
         whole = self.waiting(True).resident + 2 * self.output_bytes + weights + notes
-        return self.arena_bytes(True) + beside + reading + whole
+        return self.arena_bytes(True) + self.retained_bytes + beside + reading + whole
 
     def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
         """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""
@@ -129,6 +172,8 @@ class Schedule:
         }
         if (count := len(self.phases)) > 1:
             rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
+        if self.retained:
+            rows["retained maps"] = f"{len(self.retained)}, {format_bytes(self.retained_bytes)}"
         rows["peak memory"] = f"{format_bytes(self.peak_bytes)} predicted for a training step"
         rows["whole image"] = f"{format_bytes(self.whole_image_bytes)} or more"
         return "\n".join(f"{name:<17}{value}" for name, value in rows.items())

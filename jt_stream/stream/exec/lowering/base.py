@@ -35,7 +35,7 @@ class Scope(NamedTuple):
     wide: str
     #: Which of its constants need a gradient.
     wanted: tuple[bool, ...]
-    #: Whether this program goes on to differentiate the stage.
+    #: Whether the stage's gradient may be taken from what this program computes.
     differentiated: bool
     #: For a reducer, how many positions of its cell a mask keeps, or 0 if it keeps all.
     kept: int

@@ -15,6 +15,7 @@ from ....kernels.operands import Epilogue, View
 from ...ir import ops
 from ...plan.geometry import StageGeometry
 from ...plan.memory.arena import ArenaLayout, Name
+from ...plan.memory.retention import buffers
 from ...plan.phases import Phase
 from ...plan.regions import Region
 from ...plan.stages import Stage
@@ -34,6 +35,7 @@ class PhaseSpec(NamedTuple):
     #: For each step, which constants need a gradient.
     wanted: tuple[tuple[bool, ...], ...]
     layout: ArenaLayout
+    retained: tuple[int, ...]
     wide: str
     on_gpu: bool
     #: Whether a tile may hold more of a map than its cell and its seams fill.
@@ -50,7 +52,7 @@ class ForwardTile(NamedTuple):
 class BackwardWork(NamedTuple):
     """The stages of a backward pass, by what it does with them."""
 
-    #: Their gradients are taken, and their maps are computed again, or read back.
+    #: Their gradients are taken, and their maps are computed again, or stored or retained.
     active: frozenset[int]
     computed: frozenset[int]
     loaded: frozenset[int]
@@ -73,7 +75,12 @@ class _Lowering:
 
     def __init__(self, spec: PhaseSpec, geometry: Geometry, kept: Mapping[int, int]) -> None:
         self.spec, self.geometry, self._kept = spec, geometry, kept
-        self.program, self.stages = ProgramBuilder(spec.layout), dict(spec.stages)
+        self.stages, areas = (
+            dict(spec.stages),
+            {i: (g.held.area, g.cell.area) for i, g in geometry.items()},
+        )
+        retained = (part for i in spec.retained for part in buffers(i, self.stages[i], *areas[i]))
+        self.program = ProgramBuilder(spec.layout, retained)
         self.axes = range(len(geometry[spec.phase.steps[0]].held))
         self._wanted = dict(zip(spec.phase.steps, spec.wanted, strict=True))
         self.maps: dict[int, TileBuffer] = {}
@@ -110,7 +117,7 @@ class _Lowering:
         return TileBuffer(view, Region.at([0] * len(cell), cell.shape))
 
     def load(self, indices: Iterable[int]) -> None:
-        """Bring in sources and stored maps, unless they are there."""
+        """Bring in sources and stored maps, unless they are there, as retained ones are."""
         for index in indices:
             if index in self.maps:
                 continue
@@ -121,7 +128,7 @@ class _Lowering:
                 shape = held.view.channels, 2
                 affine = self.program.outside(Name("affine", index), shape, "float64")
                 normalise(View.of(pixels), affine, held.view)
-            elif held.region.area:
+            elif held.region.area and index not in self.spec.retained:
                 self.program.add(Load(Name("map", index), held.buffer))
 
     def compute(self, index: int, differentiated: bool = False) -> TileBuffer:
@@ -148,7 +155,7 @@ def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> T
             program.begin(step)
             own.load(stage.inputs)
             if not isinstance(stage.op, ops.Reducer):
-                held = own.compute(index)
+                held = own.compute(index, differentiated=index in spec.retained)
                 send(leaving, index, held)
                 if index in spec.phase.stores and held.region.area and not tile.again:
                     program.add(Save(Name("map", index), (held.buffer,)))

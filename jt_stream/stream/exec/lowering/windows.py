@@ -33,18 +33,22 @@ class _Filters(convolution.Filters):
     """The pass arranges them, once for all tiles."""
 
     def __init__(self, op: ops.Convolution | ops.TransposedConvolution, scope: Scope) -> None:
-        super().__init__(scope.constant(0), op.groups, kernel_window(op.window))
+        super().__init__(
+            scope.constant(0), op.groups, kernel_window(op.window), ops.by_winograd(op)
+        )
         self._scope = scope
 
     def arranged(self, transposed: bool) -> Buffer:
-        shape = dense.arranged_shape(self._weight, self._groups, transposed)
+        shape = dense.arranged_shape(self._weight, self._groups, transposed, self._by_winograd)
         return self._scope.outside("arranged", transposed, shape)
 
 
 def _add_filter_grad(scope: Scope, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
     shape = scope.constant(0).shape  # a missing bias has a total too, which nobody reads
     totals = scope.total(0, shape), scope.total(1, shape[:1])
-    convolution.filter_grad(x.view, grad.view, window, *totals, add=True)
+    convolution.filter_grad(
+        x.view, grad.view, window, *totals, True, ops.by_winograd(scope.stage.op)
+    )
 
 
 def residual(inputs: Inputs, out: TileBuffer) -> Any:

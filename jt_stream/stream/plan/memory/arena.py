@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -95,11 +95,12 @@ class Arenas:
     ) -> None:
         self._stages, self._sizes, self._wide, self._masked = stages, sizes, wide, masked
 
-    def forward(self, phase: Phase) -> ArenaLayout:
-        return _pack([*self._lives(phase, backward=False)])
-
-    def backward(self, phase: Phase) -> ArenaLayout:
-        return _pack([*self._lives(phase, backward=True)])
+    def layout(self, phase: Phase, backward: bool, retained: Container[int]) -> ArenaLayout:
+        """Retained maps have no place in it."""
+        lives = self._lives(phase, backward)
+        return _pack(
+            [x for x in lives if x.name.kind not in ("map", "codes") or x.name.of not in retained]
+        )
 
     def _bytes(self, index: int, shape: Sequence[int], itemsize: int = 0) -> int:
         stage = self._stages[index]

@@ -18,9 +18,11 @@ from .waiting import Waiting
 
 #: Maps between phases of more bytes than this wait in scratch files, and seams of an eighth of it.
 KEPT_IN_MEMORY = 250_000_000
-#: Tried in turn. Beyond the one for no budget they are no faster, but they have fewer seams.
-SIDES = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96, 64)
-UNBUDGETED_SIDE = 768
+#: Tried in turn, until this many fit a budget.
+SIDES, COMPARED = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96, 64), 6
+#: With no budget, the side shrinks from the first to the second until the arena and that many copies
+#: of the weights take no more than these bytes. Larger tiles gain under 3%, and smaller ones lose 20%.
+USUAL_SIDES, TRAINING_COPIES, USUAL_BYTES = (768, 384), 5, 850_000_000
 #: What Jittor's allocator and the libraries that a step loads add to the plan's peak.
 SLACK, EXTRA = 1.25, 120_000_000
 #: Copies of each parameter that an optimiser holds at the height of its step.
@@ -38,7 +40,7 @@ class Device(NamedTuple):
     is_card: bool
     #: A card's memory, or 0 if that is unknown.
     card_bytes: int = 0
-    #: The host memory of Jittor's allocator, which is free for the next step too.
+    #: The host memory of Jittor's allocator and the spare arena, which is free for the next step too.
     reusable_bytes: int = 0
 
 
@@ -46,32 +48,58 @@ def step_bytes(schedule: Schedule, device: Device) -> float:
     """What a training step with an optimiser adds to the process, or to the card."""
     on_host = schedule.waiting(True).resident if device.is_card else 0
     optimiser = OPTIMISER_COPIES * schedule.constant_bytes
-    return (schedule.peak_bytes - on_host) * SLACK + optimiser + EXTRA
+    exact = schedule.retained_bytes
+    return (schedule.peak_bytes - on_host - exact) * SLACK + exact + optimiser + EXTRA
 
 
 class Budget:
     """A limit for the whole process, or on a GPU for the card."""
 
     def __init__(self, total: int) -> None:
-        self.total = total
-        self._taken: int | None = None
+        self.total, self.is_measured = total, False
+        self._taken, self._free = 0, math.inf
+
+    def measure(self, device: Device, processes: int) -> None:
+        """Note what the process has. Once, so that choices do not wander from step to step."""
+        self.is_measured, self._free = True, _free_bytes(device) / processes
+        self._taken = 0 if device.is_card else psutil.Process().memory_info().rss
+
+    def _left(self, schedule: Schedule, device: Device, cache: int) -> float:
+        fixed = self._taken + (0 if device.is_card else cache)
+        return self.total - fixed - step_bytes(schedule, device)
+
+    def spend(self, plain: Schedule, device: Device, cache: int) -> Schedule:
+        """Retain maps in what a training step leaves of the budget, if the machine has that."""
+        room = min(self._left(plain, device, cache), self._free / 2 - step_bytes(plain, device))
+        first = plain.retaining(room)
+        # Retained maps leave the arena, which makes room for more.
+        freed = max(plain.arena_bytes(True) - first.arena_bytes(True), 0) * SLACK
+        options = plain.retaining(room + freed), first
+        return next((own for own in options if self._left(own, device, cache) >= 0), plain)
 
     def choose(
         self, scheduler: Scheduler, tile: Side | None, device: Device, cache: int
     ) -> Schedule:
-        """The largest tile that fits, beside an image reader that holds `cache`."""
-        if self._taken is None:  # once, so that the choice does not wander from step to step
-            self._taken = 0 if device.is_card else psutil.Process().memory_info().rss
-        fixed, least = self._taken + (0 if device.is_card else cache), math.inf
-        for side in [tile] if tile else SIDES:
-            with (
-                contextlib.suppress(TooManyTiles) if least < math.inf else contextlib.nullcontext()
-            ):
+        """The fastest of the largest tiles that fit, beside an image reader that holds `cache`.
+
+        A smaller tile has more seams, but leaves room for `spend`.
+        """
+        fitting: list[Schedule] = []
+        least = math.inf
+        with contextlib.suppress(TooManyTiles):
+            for side in [tile] if tile else SIDES:
+                if len(fitting) == COMPARED:
+                    break
                 for kept in (min(KEPT_IN_MEMORY, self.total // 10), 0):
                     candidate = scheduler(side, kept)
-                    if (need := fixed + step_bytes(candidate, device)) <= self.total:
-                        return candidate
-                    least = min(least, need)
+                    least = min(least, self.total - (left := self._left(candidate, device, cache)))
+                    if left >= 0:
+                        fitting.append(candidate)
+                        break
+        if fitting:
+            return min(fitting, key=lambda own: self.spend(own, device, cache).work)
+        if least == math.inf:
+            scheduler(tile or SIDES[0], 0)  # raises, as even that makes too many tiles
         enough = math.ceil(least * 1.02 / 1e7) * 10  # another process starts a little differently
         raise MemoryError(
             f"a budget of {format_bytes(self.total)} is too small for this module and image"
@@ -81,21 +109,25 @@ class Budget:
 
 
 def without_budget(scheduler: Scheduler, tile: Side | None, device: Device) -> Schedule:
-    """With no tile either, the usual one, or a smaller one if that is what fits."""
+    """With no tile either, the largest usual one, or a smaller one if that is what fits."""
     if tile:
         return scheduler(tile, KEPT_IN_MEMORY)
-    if device.is_card:
-        free = device.card_bytes or math.inf
-    else:
-        free = min(psutil.virtual_memory().available, _left_in_container()) + device.reusable_bytes
-    usual = scheduler(UNBUDGETED_SIDE, KEPT_IN_MEMORY)
+    free, usual = _free_bytes(device), scheduler(USUAL_SIDES[0], KEPT_IN_MEMORY)
     if 2 * usual.output_bytes < free:  # or no tile would help
         with contextlib.suppress(TooManyTiles):
-            for side in SIDES[SIDES.index(UNBUDGETED_SIDE) :]:
+            for side in SIDES[SIDES.index(USUAL_SIDES[0]) :]:
                 candidate = scheduler(side, KEPT_IN_MEMORY)
-                if step_bytes(candidate, device) <= free:
+                held = candidate.arena_bytes(True) + TRAINING_COPIES * candidate.constant_bytes
+                modest = device.is_card or held <= USUAL_BYTES or side <= USUAL_SIDES[1]
+                if modest and step_bytes(candidate, device) <= free:
                     return candidate
     return usual
+
+
+def _free_bytes(device: Device) -> float:
+    if device.is_card:
+        return device.card_bytes or math.inf
+    return min(psutil.virtual_memory().available, _left_in_container()) + device.reusable_bytes
 
 
 def _left_in_container() -> float:

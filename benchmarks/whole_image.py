@@ -1,0 +1,204 @@
+"""A streamed training step against PyTorch's on the whole image. Each has its own process."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import report
+import safetensors.numpy
+from processes import peak_memory, start_peer
+
+#: Our name of each network, timm's, and the image's side.
+NETWORKS = {
+    "ResNet-18": ("resnet18", "resnet18", 2560),
+    "ResNet-50": ("resnet50", "resnet50", 1536),
+    "MobileNetV2": ("mobilenet_v2", "mobilenetv2_100", 2048),
+    "ConvNeXt-T": ("convnext_tiny", "convnext_tiny", 1280),
+    "U-Net": ("unet", None, 1280),
+}
+BUDGET, ROUNDS = "4GB", 5
+TITLES = (
+    "network",
+    "side",
+    "PyTorch, s",
+    "PyTorch, GB",
+    "default, s",
+    "GB",
+    "tile",
+    "time vs PyTorch",
+    f"{BUDGET}, s",
+    "GB",
+    "tile",
+    "time vs PyTorch",
+    "gradient error",
+)
+
+
+def inputs(network):
+    """The uint8 image, and its label or map of labels."""
+    name, _, side = NETWORKS[network]
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (1, 3, side, side), np.uint8)
+    return pixels, (pixels[:, 0] > 127).astype(np.uint8) if name == "unet" else np.array([1])
+
+
+def answer(pipe, step, facts):
+    """Serves "step", which gives its seconds, and "facts"."""
+    while request := pipe.recv():
+        start = time.perf_counter()
+        pipe.send((step(), time.perf_counter() - start)[1] if request == "step" else facts())
+
+
+def torch_unet():
+    """The twin of `js.models.unet`, as timm has no such network."""
+    import torch
+    from torch import nn
+
+    def twice(ins, outs):
+        convolutions = (nn.Conv2d(width, outs, 3, padding=1, bias=False) for width in (ins, outs))
+        layers = ((conv, nn.BatchNorm2d(outs), nn.ReLU(inplace=True)) for conv in convolutions)
+        return nn.Sequential(*(layer for group in layers for layer in group))
+
+    class UNet(nn.Module):
+        def __init__(self, widths=(32, 64, 128, 256, 512)):
+            super().__init__()
+            rising = widths[-2::-1]
+            self.down = nn.ModuleList(map(twice, (3, *widths), widths))
+            self.up = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in rising)
+            self.join = nn.ModuleList(twice(2 * width, width) for width in rising)
+            self.head = nn.Conv2d(widths[0], 2, 1)
+
+        def forward(self, x):
+            skips = [self.down[0](x)]
+            for level in self.down[1:]:
+                skips.append(level(nn.functional.max_pool2d(skips[-1], 2)))
+            x = skips.pop()
+            for up, join in zip(self.up, self.join, strict=True):
+                x = join(torch.cat([skips.pop(), up(x)], 1))
+            return self.head(x)
+
+    return UNet()
+
+
+def pytorch(pipe, network, folder):
+    """Leaves its weights in the folder."""
+    import torch
+
+    with contextlib.suppress(RuntimeError):  # torchvision's CUDA build needs these on a CPU
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import timm
+
+    torch.set_flush_denormal(True)
+    torch.manual_seed(0)
+    name = NETWORKS[network][1]
+    model = (timm.create_model(name, num_classes=2) if name else torch_unet()).eval()
+    for key, parameter in model.named_parameters():  # timm starts residual branches switched off
+        if key.endswith("gamma") or (key.endswith("weight") and not parameter.any()):
+            torch.nn.init.constant_(parameter, 0.25)
+    for layer in model.modules():  # so that the signal neither dies nor explodes without norms
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.normal_(layer.weight, 0, 1.2 / layer.weight[0].numel() ** 0.5)
+    arrays = {key: value.numpy() for key, value in model.state_dict().items()}
+    safetensors.numpy.save_file(arrays, Path(folder, "model.safetensors"))
+    model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
+    pixels, label = map(torch.tensor, inputs(network))
+    image = ((pixels / 255 - 0.5) / 0.25).contiguous(memory_format=torch.channels_last)
+    label = label.long()
+
+    def step():
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(image), label).backward()
+        optimizer.step()
+
+    def facts():
+        gradients = {key: p.grad.numpy() for key, p in model.named_parameters()}
+        return {"peak": peak_memory(), "gradients": gradients}
+
+    answer(pipe, step, facts)
+
+
+def streamed(pipe, network, folder, memory):
+    import jt_stream as js
+
+    # isort: split
+    import jittor as jt
+
+    name = NETWORKS[network][0]
+    model = js.freeze_norm_stats(js.models.create(name, folder, num_classes=2))
+    stream = js.Stream(model, memory=memory, mean=0.5, std=0.25)
+    # It learns nothing, or the loss would reach 0 and leave the backward pass no work.
+    optimizer = jt.optim.SGD(model.parameters(), 0, momentum=0.9)
+    pixels, label = inputs(network)
+
+    def step():
+        if name == "unet":
+            optimizer.step(stream(pixels, target=label, loss=jt.nn.cross_entropy_loss))
+        else:
+            optimizer.step(jt.nn.cross_entropy_loss(stream(pixels), jt.array(label)))
+        jt.sync_all()
+
+    def facts():
+        peak, timm_name = peak_memory(), getattr(model, "timm_name", str)
+        learned = ((k, p) for k, p in model.named_parameters() if not p.is_stop_grad())
+        gradients = {timm_name(key): p.opt_grad(optimizer).numpy() for key, p in learned}
+        return {"peak": peak, "tile": stream.plan(pixels.shape).tile[0], "gradients": gradients}
+
+    answer(pipe, step, facts)
+
+
+def gradient_error(ours, theirs):
+    """The relative L2 distance, for the worst parameter."""
+    pairs = ((ours["gradients"][key], want) for key, want in theirs["gradients"].items())
+    return max(np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in pairs)
+
+
+def measure(network, folder):
+    ordinary = start_peer(pytorch, network, folder, environment={})
+    theirs = [ordinary(request) for request in ("step", "step", "facts", None)][2]
+    peers = [start_peer(pytorch, network, folder)]
+    peers[0]("step")  # by now it has written the weights
+    for memory in (None, BUDGET):
+        peers.append(start_peer(streamed, network, folder, memory, environment={}))
+        peers[-1]("step")
+    times = np.array([[ask("step") for ask in peers] for _ in range(1 + ROUNDS)])[1:].T
+
+    def seconds(own):
+        return f"{statistics.median(own):.1f} ±{np.ptp(own) / 2 / statistics.median(own):.0%}"
+
+    cells = [network, NETWORKS[network][2], seconds(times[0]), f"{theirs['peak'] / 1e9:.2f}"]
+    errors = []
+    for ask, own in zip(peers[1:], times[1:], strict=True):
+        ours = ask("facts")
+        errors.append(gradient_error(ours, theirs))
+        cells += seconds(own), f"{ours['peak'] / 1e9:.2f}", ours["tile"]
+        cells.append(f"**{statistics.median(own / times[0]):.2f}**")
+    for ask in peers:
+        ask(None)
+    if not max(errors) < 1e-2:
+        raise SystemExit(f"{network}: our gradients and PyTorch's differ by {max(errors):.0e}")
+    return [*cells, f"{max(errors):.0e}"]
+
+
+def main():
+    parser = report.parser(__doc__)
+    parser.add_argument("--only", choices=NETWORKS, nargs="+", default=NETWORKS)
+    options = parser.parse_args()
+    if options.write and len(options.only) < len(NETWORKS):
+        parser.error("--write needs every row")
+    head, rows = report.header("torch", "timm"), []
+    print(head, report.table(TITLES, []), sep="\n\n")
+    for network in options.only:
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(measure(network, folder))
+        print(report.line(rows[-1]), flush=True)
+    if options.write:
+        report.publish("whole_image", f"{head}\n\n{report.table(TITLES, rows)}")
+
+
+if __name__ == "__main__":
+    main()

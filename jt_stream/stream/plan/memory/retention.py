@@ -1,0 +1,76 @@
+"""Which maps the forward pass *retains* for the backward pass, which otherwise recomputes them.
+
+Work is estimated in multiply-adds, or in what takes as long on a CPU.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ...ir import ops
+from ...ir.graph import ancestry
+from ...ir.layout import ITEMSIZES
+from ..grid import Grid
+from ..phases import Phase
+from ..stages import Stage
+from .arena import ALIGNMENT, Name, aligned, code_itemsize
+
+#: The work of moving one value through memory, and for each value of the other kinds of map.
+MOVE = 24
+VALUE_WORK = {ops.PointwiseGroup: 200, ops.Activation: 60, ops.ChannelNorm: 80, ops.MaxPool: 80}
+#: What Winograd's algorithm takes of a direct convolution's time.
+WINOGRAD_SHARE = 0.4
+
+
+def work(stage: Stage) -> float:
+    """Of computing a whole map once."""
+    each: float = VALUE_WORK.get(type(stage.op), 0)
+    if isinstance(stage.op, ops.Convolution | ops.TransposedConvolution):
+        each = math.prod(stage.constants[0] or ()) / stage.channels
+        if isinstance(stage.op, ops.TransposedConvolution):
+            each /= math.prod(stage.op.window.stride)
+        each *= WINOGRAD_SHARE if ops.by_winograd(stage.op) else 1
+    return (each + MOVE) * stage.planes * math.prod(stage.size)
+
+
+def buffers(index: int, stage: Stage, held: int, cell: int) -> Iterator[tuple[Name, int]]:
+    """The sizes of what a tile retains of a map, from the areas that it holds and computes."""
+    yield Name("map", index), aligned(stage.planes * ITEMSIZES[stage.dtype] * max(held, 1))
+    if isinstance(stage.op, ops.MaxPool):
+        yield Name("codes", index), aligned(stage.planes * code_itemsize(stage.op) * max(cell, 1))
+
+
+class Retention:
+    """The maps that can be retained, with the bytes that each takes and the work that it saves."""
+
+    def __init__(self, stages: Sequence[Stage], grid: Grid, phases: Sequence[Phase]) -> None:
+        totals, tiles = (
+            [axis.lengths().sum(-1).tolist() for axis in grid.axes],
+            math.prod(grid.counts),
+        )
+        self.sizes, self.savings = dict[int, int](), dict[int, float]()
+        for phase in phases:
+            made = set(phase.steps).difference(phase.stores)
+            read = {
+                i for step in phase.steps if stages[step].requires_grad for i in stages[step].inputs
+            }
+            frozen = made - read  # computed again only for the sake of a later map
+            for index in made & read:
+                stage = stages[index]
+                cell, held = (math.prod(own[part][index] for own in totals) for part in (0, 2))
+                spare = tiles * (stage.planes * 8 + ALIGNMENT)  # for rounding, and empty regions
+                self.sizes[index] = sum(n + spare for _, n in buffers(index, stage, held, cell))
+                behind = ancestry(
+                    [index], lambda i, among=frozen: among.intersection(stages[i].inputs)
+                )  # type: ignore[misc]
+                self.savings[index] = sum(work(stages[i]) for i in behind)
+
+    def within(self, room: float) -> frozenset[int]:
+        """The maps to retain in this many bytes, dearest to recompute per byte first."""
+        chosen = set()
+        for index in sorted(self.sizes, key=lambda i: (-self.savings[i] / self.sizes[i], i)):
+            if self.sizes[index] <= room:
+                chosen.add(index)
+                room -= self.sizes[index]
+        return frozenset(chosen)
