@@ -4,12 +4,14 @@ import contextlib
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
 import report
 import safetensors.numpy
-from processes import peak_memory, start_peer
+from processes import KEEP_MEMORY, peak_memory, start_peer
+from torch_peer import LAYOUTS
 
 #: Our name of each network, timm's, and the image's side.
 NETWORKS = {
@@ -17,12 +19,13 @@ NETWORKS = {
     "ResNet-50": ("resnet50", "resnet50", 1536),
     "MobileNetV2": ("mobilenet_v2", "mobilenetv2_100", 2048),
     "ConvNeXt-T": ("convnext_tiny", "convnext_tiny", 1280),
-    "U-Net": ("unet", None, 1280),
+    "U-Net": ("unet", None, 1024),
 }
-BUDGET, ROUNDS = "4GB", 5
+BUDGET, ROUNDS, TRIAL_SIDE = "4GB", 3, 768
 TITLES = (
     "network",
     "side",
+    "PyTorch's layout",
     "PyTorch, s",
     "PyTorch, GB",
     "default, s",
@@ -83,8 +86,8 @@ def torch_unet():
     return UNet()
 
 
-def pytorch(pipe, network, folder):
-    """Leaves its weights in the folder."""
+def pytorch(pipe, network, folder, layout=None):
+    """Leaves its weights in the folder. With no layout, it tries both on a corner."""
     import torch
 
     with contextlib.suppress(RuntimeError):  # torchvision's CUDA build needs these on a CPU
@@ -104,22 +107,32 @@ def pytorch(pipe, network, folder):
             torch.nn.init.normal_(layer.weight, 0, 1.2 / layer.weight[0].numel() ** 0.5)
     arrays = {key: value.numpy() for key, value in model.state_dict().items()}
     safetensors.numpy.save_file(arrays, Path(folder, "model.safetensors"))
-    model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
     pixels, label = map(torch.tensor, inputs(network))
-    image = ((pixels / 255 - 0.5) / 0.25).contiguous(memory_format=torch.channels_last)
-    label = label.long()
 
-    def step():
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(image), label).backward()
-        optimizer.step()
+    def stepper(layout, side=None):
+        model.to(memory_format=getattr(torch, layout))
+        optimizer.state.clear()
+        image = (pixels[..., :side, :side] / 255 - 0.5) / 0.25
+        image = image.contiguous(memory_format=getattr(torch, layout))
+        target = (label if name else label[:, :side, :side]).long()
+
+        def step():
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(image), target).backward()
+            optimizer.step()
+
+        return step
+
+    layout = layout or min(
+        LAYOUTS, key=lambda own: min(timeit.repeat(stepper(own, TRIAL_SIDE), number=1, repeat=2))
+    )
 
     def facts():
         gradients = {key: p.grad.numpy() for key, p in model.named_parameters()}
-        return {"peak": peak_memory(), "gradients": gradients}
+        return {"peak": peak_memory(), "layout": layout, "gradients": gradients}
 
-    answer(pipe, step, facts)
+    answer(pipe, stepper(layout), facts)
 
 
 def streamed(pipe, network, folder, memory):
@@ -158,19 +171,23 @@ def gradient_error(ours, theirs):
 
 
 def measure(network, folder):
-    ordinary = start_peer(pytorch, network, folder, environment={})
-    theirs = [ordinary(request) for request in ("step", "step", "facts", None)][2]
-    peers = [start_peer(pytorch, network, folder)]
+    warm = KEEP_MEMORY | {"THP_MEM_ALLOC_ENABLE": "1"}  # we ask for huge pages too
+    peers = [start_peer(pytorch, network, folder, environment=warm)]
     peers[0]("step")  # by now it has written the weights
+    layout = peers[0]("facts")["layout"]
+    ordinary = start_peer(pytorch, network, folder, layout, environment={})
+    theirs = [ordinary(request) for request in ("step", "facts", None)][1]
     for memory in (None, BUDGET):
         peers.append(start_peer(streamed, network, folder, memory, environment={}))
         peers[-1]("step")
-    times = np.array([[ask("step") for ask in peers] for _ in range(1 + ROUNDS)])[1:].T
+    peers[0]("step")  # its heap settles in the second
+    times = np.array([[ask("step") for ask in peers] for _ in range(ROUNDS)]).T
 
     def seconds(own):
         return f"{statistics.median(own):.1f} ±{np.ptp(own) / 2 / statistics.median(own):.0%}"
 
-    cells = [network, NETWORKS[network][2], seconds(times[0]), f"{theirs['peak'] / 1e9:.2f}"]
+    cells = [network, NETWORKS[network][2], "NHWC" if layout == "channels_last" else "NCHW"]
+    cells += seconds(times[0]), f"{theirs['peak'] / 1e9:.2f}"
     errors = []
     for ask, own in zip(peers[1:], times[1:], strict=True):
         ours = ask("facts")

@@ -12,6 +12,8 @@ import numpy as np
 
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 KINKED_FLOAT32 = 1e-3
+#: Of one layer. The transforms of F(4 x 4, 3 x 3) have factors up to 8, and terms that cancel.
+WINOGRAD = 5e-6
 #: Where Jittor's own ops take part in a float64 comparison with PyTorch. They hold constants such
 #: as a mean's factor, GELU's root of two and a norm's eps in float32, each off by up to 6e-8.
 JITTOR_CONSTANTS = 1e-6

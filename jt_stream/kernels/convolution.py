@@ -15,25 +15,17 @@ def _is_depthwise(ins: int, outs: int) -> bool:
 
 
 class Filters:
-    """A convolution's weight, in the maps' compute dtype, with the arrangements made of it."""
+    """A convolution's weight, in the maps' compute dtype, and the kernels that apply it."""
 
-    def __init__(
-        self, weight: jt.Var, groups: int, window: Window, by_winograd: bool = False
-    ) -> None:
-        self._weight, self._groups, self._window = weight, groups, window
-        self._by_winograd, self._made = by_winograd, dict[bool, jt.Var]()
+    def __init__(self, weight: jt.Var, groups: int, by_winograd: bool = False) -> None:
+        self._weight, self._groups, self._by_winograd = weight, groups, by_winograd
         self._group_size = weight.shape[1], weight.shape[0] // groups
 
-    def arranged(self, transposed: bool) -> jt.Var:
-        """The filters for the dense CPU kernels. They are made once."""
-        if transposed not in self._made:
-            self._made[transposed] = dense.arrange(
-                self._weight, self._groups, self._window, transposed, self._by_winograd
-            )
-        return self._made[transposed]
+    def arranged(self, back: bool) -> jt.Var:
+        """The filters for Winograd's kernel."""
+        return winograd.arrange(self._weight, back)
 
     def forward(self, x: View, window: Window, epilogue: Epilogue) -> None:
-        """`window` is the constructor's, but for its padding."""
         if _is_depthwise(*self._group_size):
             depthwise.forward(x, self._weight, window, epilogue)
         else:
@@ -46,11 +38,10 @@ class Filters:
             self._convolve(dy, window, True, epilogue)
 
     def _convolve(self, source: View, window: Window, back: bool, epilogue: Epilogue) -> None:
-        filters = self._weight if on_gpu() else self.arranged(back)
         if self._by_winograd:
-            winograd.convolve(source, filters, window, back, epilogue)
+            winograd.convolve(source, self.arranged(back), window, back, epilogue)
         else:
-            dense.convolve(source, filters, self._groups, window, back, epilogue)
+            dense.convolve(source, self._weight, self._groups, window, back, epilogue)
 
 
 def sum_dtype(x: View, dy: View, groups: int) -> str:

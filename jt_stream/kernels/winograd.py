@@ -12,10 +12,13 @@ from collections.abc import Sequence
 import jittor as jt
 
 from .cpu import winograd as cpu
+from .cpu import winograd_filter as cpu_filter
 from .launch import Written, launch, on_gpu
 from .operands import Epilogue, View, Window
 
 SWITCH = "JT_STREAM_WINOGRAD"
+#: A multiple, on every machine, of the channels that the kernels write at a time.
+WIDEST_GROUP = 32
 
 
 def is_allowed() -> bool:
@@ -26,7 +29,12 @@ def is_allowed() -> bool:
 
 
 def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype: str) -> bool:
-    """Whether a convolution goes to these kernels, in all three passes."""
+    """Whether a convolution goes to these kernels, in all three passes.
+
+    On 2 Zen 3 cores, against the direct kernels: 16 to 32 channels, 2.1 times as fast; 256 channels
+    in 16 blocks, 2.2; maps of 3 x 3, which fill 9 of a block's 16 places, 1.8. With fewer channels,
+    most of a group would be idle under AVX-512.
+    """
     if (*window[:3], groups) != ((3, 3), (1, 1), (1, 1), 1):
         return False
     batch, outs, height, width = out_shape
@@ -34,6 +42,7 @@ def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype
     return (
         dtype != "float64"
         and min(ins, outs) >= 16
+        and max(ins, outs) >= 24
         and blocks >= 16
         and batch * height * width >= 8 * blocks
         and not on_gpu()
@@ -41,11 +50,26 @@ def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype
     )
 
 
+def arranged_shape(weight: jt.Var, back: bool) -> tuple[int, ...]:
+    written, read = (weight.shape[1], weight.shape[0]) if back else tuple(weight.shape)[:2]
+    return written + -written % WIDEST_GROUP, read, 9
+
+
+def arrange(weight: jt.Var, back: bool) -> jt.Var:
+    """The filters as `convolve` reads them in one direction, for any number of calls."""
+    arranged = jt.empty(arranged_shape(weight, back), weight.dtype)
+    outs, ins = weight.shape[0], weight.shape[1]
+    launch(cpu.ARRANGE, "arrange", str(weight.dtype), weight, outs, ins, back, Written(arranged))
+    return arranged
+
+
 def convolve(source: View, filters: jt.Var, window: Window, back: bool, epilogue: Epilogue) -> None:
-    """The forward pass, or going `back`, the input gradient. Filters are arranged wide."""
+    """The forward pass, or going `back`, the input gradient."""
     launch(cpu.CONVOLVE, "convolve", source.dtype, source, filters, window, back, epilogue)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
     """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
-    launch(cpu.FILTER_GRAD, "filter_grad", x.dtype, x, dy, window, add, Written(dw), Written(db))
+    launch(
+        cpu_filter.FILTER_GRAD, "filter_grad", x.dtype, x, dy, window, add, Written(dw), Written(db)
+    )

@@ -62,7 +62,7 @@ class _Convolution(FirstOrder):
         weight = cast(weight, computed)
         y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
         by_winograd = winograd.suits(self.window, self.groups, x.shape[1], y.shape, str(x.dtype))
-        self.filters = convolution.Filters(weight, self.groups, self.window, by_winograd)
+        self.filters = convolution.Filters(weight, self.groups, by_winograd)
         if y.numel():
             self.filters.forward(View.of(x), self.window, Epilogue(View.of(y), bias))
         return y

@@ -40,7 +40,7 @@ def _launch_all(dtype, forms):
     windows = [(Window(*form), 1) for form in forms]
     for window, ins in (*windows, (Window((3, 3), (3, 3)), 1), (Window((3, 3)), 2)):
         shape = (2, ins, *window.kernel)
-        filters = convolution.Filters(jt.empty(shape, computed), 2 // ins, window)
+        filters = convolution.Filters(jt.empty(shape, computed), 2 // ins)
         filters.forward(x, window, epilogue)
         filters.input_grad(x, window, epilogue)
         sums = jt.empty(shape, "float64"), jt.empty(2, "float64")

@@ -12,9 +12,7 @@ from jt_stream.kernels.operands import View
 from tests.compare import (
     TOLERANCE,
     assert_close,
-    assert_equal,
     integers_from,
-    small_integers,
     to_var,
 )
 from tests.ops import test_convolution, test_depthwise, test_max_pool
@@ -88,15 +86,13 @@ def test_views_and_epilogues_of_a_streamed_step(machine, rng):
         assert_same(results(stream, module, image), want, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize(("size", "padding"), [((7, 13), (1, 1)), ((4, 3), (3, 0))])
+@pytest.mark.parametrize(
+    ("size", "padding"), [((7, 13), (1, 1)), ((4, 6), (3, 0)), ((6, 75), (0, 2))]
+)
 def test_winograd(machine, size, padding, rng):
     dtype, sanitised = machine
-    if dtype == "float16":
-        pytest.skip("it takes float32, which runs at the two other widths")
-    with sanitised():
-        winograd_against_numpy(
-            lambda *shape: small_integers(rng, *shape), 131, (17, 35), size, padding, assert_equal
-        )
+    with sanitised():  # the machine in float64 runs them in float32, at its width
+        winograd_against_numpy(rng, 17, (17, 35), size, padding, dtype.replace("64", "32"))
 
 
 def test_the_rig_reports_a_stray_read(tmp_path):

@@ -1,5 +1,8 @@
 """The dense and grouped kernels, which users reach through `accelerate` and `Stream`."""
 
+import os
+from unittest import mock
+
 import pytest
 from hypothesis import example, given, settings
 
@@ -44,8 +47,11 @@ def both(case, channels, dtype, draw):
 @example(Case(1, (9, 11), (3, 3), (2, 2), SAME, (1, 1), 0), (2, 70, 67))
 @example(Case(3, (40, 37), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1), 0), (1, 200, 13))
 @example(Case(1, (20, 20), (15, 15), (1, 2), SAME, (1, 1), 0), (1, 3, 5))
+@example(Case(1, (17, 53), (1, 1), (2, 2), ((0, 0), (0, 0)), (1, 1), 0), (1, 213, 205))
 def test_integers_match_exactly(dtype, case, channels):
-    for got, want, name in both(case, channels, dtype, integers_from(case)):
+    with mock.patch.dict(os.environ, JT_STREAM_WINOGRAD="0"):  # these are the direct kernels
+        results = both(case, channels, dtype, integers_from(case))
+    for got, want, name in results:
         assert_equal(got, want, name)
 
 

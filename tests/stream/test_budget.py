@@ -45,7 +45,15 @@ def test_with_neither_the_tile_follows_from_what_is_free():
     for free in (1e12, 4e9):
         with mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=free)):
             tiles.append(stream.plan((3, 5000, 5000)).tile[0])
-    assert tiles[0] == 768 > tiles[1]
+    assert tiles[0] == 384 > tiles[1]
+
+
+def test_with_neither_a_heavier_network_gets_a_smaller_tile():
+    def tile(width):
+        module = nn.Sequential(nn.Conv(3, width, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+        return js.Stream(module).plan((3, 5000, 5000)).tile[0]
+
+    assert tile(8) == tile(64) == 768 > tile(200) > tile(1000) == 384
 
 
 @pytest.mark.parametrize(

@@ -325,21 +325,6 @@ struct Epilogue {
         else put_rows<0>(n, c, y, x, rows, count, values, pitch);
     }
 
-    // The same for one row whose values go to every `step`-th column.
-    void put_spread(I n, I c, I y, I x, I count, const T* values, I step) const {
-        const Finish<2> finish(*this, c);
-        S* target = out.data + out.at(n, c, y, x);
-        const I add_at = add.at(n, c, y, x), gate_at = gate.at(n, c, y, x);
-        for (I i = 0; i < count; i += L) {
-            const I some = least(L, count - i);
-            S lanes[L];
-            store(lanes, finish(load(values + i),
-                                [&] { return fetch(add, add_at + i * step, step, 0, some); },
-                                [&] { return fetch(gate, gate_at + i * step, step, 0, some); }));
-            for (I j = 0; j < some; j++) target[(i + j) * step] = lanes[j];
-        }
-    }
-
     // WORK is 0 for the bias alone, 1 with a clamp and 2 for everything. NaN passes a clamp.
     template <int WORK> struct Finish {
         Vec bias, low, high;

@@ -1,124 +1,193 @@
-"""Dense and grouped convolution in C++: forward and input gradient."""
+"""Dense and grouped convolution in C++: forward and input gradient.
+
+The product's rows are the channels written, its columns are pixels, and its depth is the channels
+read times the taps. Filters are read where they lie.
+"""
 
 from .patches import PATCHES
-from .pointwise import POINTWISE
-
-_LAYOUT = r"""
-// The product's rows are the channels written, in blocks of MR; its depth is channels read x taps.
-// Arranged filters are [group][class][block][channel read][tap of the class][MR]. A class holds the
-// taps that reach one phase of a strided input gradient; the forward pass has a single class.
-constexpr I MR = REGISTERS == 32 ? 8 : 4;
-
-// Along one axis: the class of a tap, and how many taps are in the classes before a given one.
-INLINE I class_of(I tap, I dilation, I stride) { return tap * dilation % stride; }
-inline I taps_before(I which, I kernel, I dilation, I stride) {
-    I count = 0;
-    for (I tap = 0; tap < kernel; tap++) count += class_of(tap, dilation, stride) < which;
-    return count;
-}
-inline I class_start(const Window& k, I row_class, I column_class) {
-    const I above = taps_before(row_class, k.kh, k.dy, k.sy);
-    const I rows = taps_before(row_class + 1, k.kh, k.dy, k.sy) - above;
-    return above * k.kw + rows * taps_before(column_class, k.kw, k.dx, k.sx);
-}
-"""
-
-_ARRANGE = r"""
-// Winograd's kernels take `wide` blocks, of two vectors.
-void arrange(const T* w, I groups, I outs, I ins, Window k, I transposed, I wide, T* arranged) {
-    const I rows = wide ? 2 * L : MR;
-    if (!transposed) k.sy = k.sx = 1;
-    const I M = transposed ? ins : outs, depth = transposed ? outs : ins;
-    const I taps = k.kh * k.kw, blocks = ceil_div(M, rows);
-    const I m_step = transposed ? taps : ins * taps, c_step = transposed ? ins * taps : taps;
-    std::vector<I> start(taps), rank(taps), members(taps);
-    for (I t = 0; t < taps; t++) {
-        start[t] = class_start(k, class_of(t / k.kw, k.dy, k.sy), class_of(t % k.kw, k.dx, k.sx));
-        rank[t] = members[start[t]]++;
-    }
-    #pragma omp parallel for collapse(2) schedule(static)
-    for (I g = 0; g < groups; g++) for (I block = 0; block < blocks; block++)
-        for (I c = 0; c < depth; c++) for (I t = 0; t < taps; t++) {
-            T* target = arranged + ((g * taps + start[t]) * blocks * depth +
-                                    (block * depth + c) * members[start[t]] + rank[t]) * rows;
-            const T* source = w + g * outs * ins * taps + c * c_step + t;
-            for (I i = 0, m = block * rows; i < rows; i++, m++)
-                target[i] = m < M ? source[m * m_step] : 0;
-        }
-}
-"""
+from .staging import TRANSPOSE
 
 _MULTIPLY = r"""
-constexpr I NV = 3, PANEL = NV * L;      // a register tile is MR channels x PANEL pixels
+constexpr I MR = REGISTERS == 32 ? 8 : 4;
+constexpr I NV = 3, PANEL = NV * L;        // a register tile is MR channels x PANEL pixels
 constexpr I PIXELS = 10 * 96 / sizeof(T);  // most pixels of a task, before rounding to panels
-constexpr I DEPTH = 192;                 // filter elements per pass; PIXELS x DEPTH stays in L2
+constexpr I DEPTH = 192;                   // filter elements per pass; PIXELS x DEPTH stays in L2
 
-// c (+)= a b, for a of [depth][MR] and b of [depth][PANEL].
-INLINE void multiply(T* c, I pitch, bool add, const T* a, const T* b, I depth) {
+// c = a b plus what came `before`, if anything, for b of [depth][PANEL] and c of [MR][PANEL].
+INLINE void multiply(T* c, const T* before, const T* const (&a)[MR], const T* b, I depth) {
     Vec sums[MR][NV] = {};
-    _Pragma("GCC unroll 2") for (const T* end = a + depth * MR; a != end; a += MR, b += PANEL) {
+    _Pragma("GCC unroll 2") for (I d = 0; d < depth; d++, b += PANEL) {
         Vec pixels[NV];
         UNROLL for (int v = 0; v < NV; v++) pixels[v] = load(b + v * L);
         UNROLL for (int m = 0; m < MR; m++) {
-            const Vec weight = splat(a[m]);
+            const Vec weight = splat(a[m][d]);
             UNROLL for (int v = 0; v < NV; v++) sums[m][v] += weight * pixels[v];
         }
     }
-    UNROLL for (int m = 0; m < MR; m++)
-        UNROLL for (int v = 0; v < NV; v++) {
-            T* at = c + m * pitch + v * L;
-            store(at, add ? sums[m][v] + load(at) : sums[m][v]);
-        }
+    if (before)
+        UNROLL for (int i = 0; i < MR * NV; i++) sums[i / NV][i % NV] += load(before + i * L);
+    UNROLL for (int i = 0; i < MR * NV; i++) store(c + i * L, sums[i / NV][i % NV]);
 }
 """
 
-_CONVOLVE = r"""
+_OUTLET = r"""
 // Pixel (y, x) of an H x W grid reads the source with steps (sy, sx) and these taps, and is
 // written to (top + y * down, left + x * across).
-struct Product { Taps rows, columns; I sy, sx, H, W, top, left, down, across, first_tap; };
+struct Product { Taps rows, columns; I sy, sx, H, W, top, left, down, across; };
 
-// A thread owns a range of pixels and a range of channels at a time. Every output is summed in
+// To p[0], p[2] and so on. What lies between is written back as it is.
+INLINE void put_alternate(S* p, Vec v) {
+    const Lanes n = lane_numbers();
+    const Vec low = shuffle(v, load(p), (n & 1) != 0 ? n + Lane(L) : n / 2);
+    const Lanes later = (n & 1) != 0 ? (n + Lane(L - 1)) / 2 : n + Lane(L);
+    const Vec high = shuffle(v, load(p + L - 1), later);
+    store(p, low), store(p + L - 1, high);
+}
+
+// Where the pixels of a range go. It is planned once, and then serves every channel.
+struct Outlet {
+    // At most L pixels from `at` in a panel, and their places in the first channel of each map.
+    struct Piece { I at, count, out, add, gate; };
+    std::vector<Piece> pieces;
+    std::vector<I> starts;  // each panel's first piece
+    I step;
+
+    void plan(const Segments& segments, const Product& p, const Epilogue& e) {
+        pieces.clear(), starts.clear(), step = p.across;
+        const bool flat = p.down * p.across == 1 && e.flat(p.W);
+        for (size_t i = 0; i < segments.size(); i++) {
+            Segment s = segments[i];
+            for (; flat && i + 1 < segments.size() && segments[i + 1].n == s.n; i++)
+                s.count += segments[i + 1].count;
+            for (I done = 0, some; done < s.count; done += some) {
+                const I at = (s.at + done) % PANEL;
+                const I y = p.top + s.y * p.down, x = p.left + (s.x + done) * step;
+                if (!at) starts.push_back(pieces.size());
+                some = least(least(L, PANEL - at), s.count - done);
+                pieces.push_back({at, some, e.out.at(s.n, 0, y, x), e.add.at(s.n, 0, y, x),
+                                  e.gate.at(s.n, 0, y, x)});
+            }
+        }
+        starts.push_back(pieces.size());
+    }
+
+    // Finishes `rows` channels of a panel, and asks for its place `ahead` channels and `along`
+    // elements on.
+    template <int WORK>
+    INLINE void put(const Epilogue& e, I panel, I first, I rows, const T* values, I ahead,
+                    I along) const {
+        const Piece* const begin = pieces.data() + starts[panel];
+        const Piece* const end = pieces.data() + starts[panel + 1];
+        const bool whole = step == 1 && end - begin == NV && end[-1].at + end[-1].count == PANEL;
+        S* out = e.out.data + first * e.out.plane;
+        const bool other = WORK == 2 && e.has_add && e.add.data != e.out.data;
+        for (I c = first; c < first + rows; c++, values += PANEL, out += e.out.plane) {
+            const Epilogue::Finish<WORK> finish(e, c);
+            const I add = c * e.add.plane, gate = c * e.gate.plane;
+            UNROLL for (int v = 0; v < NV; v += 64 / VECTOR_BYTES) {
+                const I on = along + v * L * step;
+                ask_for(out, begin->out + ahead * e.out.plane + on);
+                if (other) ask_for(e.add.data, add + begin->add + ahead * e.add.plane + on);
+                if (finish.gates)
+                    ask_for(e.gate.data, gate + begin->gate + ahead * e.gate.plane + on);
+            }
+            const auto put_whole = [&](const Piece& p, I at) {
+                store(out + p.out,
+                      finish(load(values + at), [&] { return load(e.add.data + add + p.add); },
+                             [&] { return load(e.gate.data + gate + p.gate); }));
+            };
+            if (whole) {
+                UNROLL for (int v = 0; v < NV; v++) put_whole(begin[v], v * L);
+                continue;
+            }
+            for (const Piece* p = begin; p != end; p++) {
+                if (step == 1 && p->count == L) { put_whole(*p, p->at); continue; }
+                const auto beside = [&](const Map& map, I at) {
+                    return fetch(map, at, step, 0, p->count);
+                };
+                const Vec v = finish(load(values + p->at),
+                                     [&] { return beside(e.add, add + p->add); },
+                                     [&] { return beside(e.gate, gate + p->gate); });
+                if (step == 1) { store_some(out + p->out, v, p->count); continue; }
+                if (step == 2 && p->count == L) { put_alternate(out + p->out, v); continue; }
+                S lanes[L];
+                store(lanes, v);
+                for (I i = 0; i < p->count; i++) out[p->out + i * step] = lanes[i];
+            }
+        }
+    }
+};
+"""
+
+_CONVOLVE = r"""
+constexpr I TURNED = 64 / sizeof(T) < MR ? MR : 64 / sizeof(T);  // rows that `turn` makes at once
+
+// Going back, the filters are [channel read][channel written][tap]. This makes `count` rows,
+// `pitch` apart, of the `taps` that are wanted of `depth` channels read.
+NOINLINE void turn(T* rows, I pitch, const T* w, I apart, I all_taps, const std::vector<I>& taps,
+                   I count, I depth) {
+    const I each = taps.size();
+    I d = 0;
+    for (; all_taps * each == 1 && count % L == 0 && d + L <= depth; d += L)
+        for (I m = 0; m < count; m += L) {
+            Vec v[L];
+            UNROLL for (int i = 0; i < L; i++) v[i] = load(w + (d + i) * apart + m);
+            transpose(v);
+            UNROLL for (int i = 0; i < L; i++) store(rows + (m + i) * pitch + d, v[i]);
+        }
+    for (; d < depth; d++) for (I t = 0; t < each; t++) {
+        const T* source = w + d * apart + taps[t];
+        T* target = rows + d * each + t;
+        UNROLL_4 for (I m = 0; m < count; m++) target[m * pitch] = source[m * all_taps];
+    }
+}
+
+// A thread owns a range of pixels and a share of the channels at a time. Every output is summed in
 // the same order however the work is shared.
-void run_product(const Map& source, const T* filters, I groups, I all_taps, const Product& p,
-                 const Epilogue& epilogue) {
-    const I M = epilogue.out.C / groups, depth = source.C / groups, blocks = ceil_div(M, MR);
-    const I taps = p.rows.size() * p.columns.size(), total = source.N * p.H * p.W;
-    const I threads = omp_get_max_threads();
+template <int WORK>
+void run_product(const Map& source, const T* filters, I groups, const Window& k, bool back,
+                 const Product& p, const Epilogue& target) {
+    const I M = target.out.C / groups, depth = source.C / groups, bands = ceil_div(M, TURNED);
+    const I all_taps = k.kh * k.kw, total = source.N * p.H * p.W, threads = omp_get_max_threads();
+    std::vector<I> indices;
+    for (const Tap& row : p.rows)
+        for (const Tap& column : p.columns) indices.push_back(row.index * k.kw + column.index);
+    const I taps = indices.size();
     I ranges = ceil_div(total, PIXELS), shares = 1;
     if (ranges * groups < 8 * threads && ranges * groups % threads)
         shares = least(threads, ceil_div(M, 32));
     if (shares == 1 && groups % threads) ranges = round_up(ranges, threads);
-    const I pixels = round_up(ceil_div(total, ranges), PANEL), pitch = pixels + L;
+    const I pixels = round_up(ceil_div(total, ranges), PANEL);
     ranges = ceil_div(total, pixels);
     const I passes = taps ? least(depth, ceil_div(depth * taps, DEPTH)) : 1;
-    const I chunk = ceil_div(depth, passes), apart = chunk * taps * PANEL + L;
-    // Whether the output's rows follow each other in memory, so one sample's go out as one run.
-    const bool flat = p.down * p.across == 1 && epilogue.flat(p.W);
+    const I chunk = round_up(ceil_div(depth, passes), taps == 1 ? 16 : 1);
+    const I apart = chunk * taps * PANEL + L, pitch = round_up(chunk * taps, L) | L;
+    const bool distant = M * depth * all_taps * sizeof(T) > 1 << 17;  // filters beyond L2
     #pragma omp parallel
     {
         const AtWork at_work;
-        Scratch<T> packed(pixels / PANEL * apart);
-        Scratch<T> sums((passes > 1 ? ceil_div(blocks, shares) : 1) * MR * pitch);
+        const Epilogue epilogue = target;
+        Scratch<T> packed(pixels / PANEL * apart), turned(back ? TURNED * pitch : 0);
+        Scratch<T> sums(passes > 1 ? ceil_div(bands, shares) * TURNED * pixels : 0);
+        alignas(64) T tile[MR * PANEL + L] = {};
         std::vector<Patch> patches(taps);
-        Segments segments, following, runs;
+        Segments segments, following;
+        Outlet outlet;
         #pragma omp for collapse(3) schedule(guided)
         for (I g = 0; g < groups; g++) for (I range = 0; range < ranges; range++)
         for (I share = 0; share < shares; share++) {
             const I count = least(pixels, total - range * pixels), panels = ceil_div(count, PANEL);
             find_segments(segments, range * pixels, count, p.H, p.W);
-            runs.clear();
-            for (const Segment& s : segments)
-                if (flat && !runs.empty() && runs.back().n == s.n) runs.back().count += s.count;
-                else runs.push_back(s);
+            outlet.plan(segments, p, epilogue);
             Patch* patch = patches.data();
             for (const Tap& row : p.rows) for (const Tap& column : p.columns)
                     patch++->plan(segments, source, p.sy, p.sx, row.shift, column.shift,
                                   {panels * NV, NV, apart});
-            const I first_block = blocks * share / shares,
-                    last_block = blocks * (share + 1) / shares;
-            const T* arranged = filters + (g * all_taps + p.first_tap) * blocks * depth * MR;
+            const I top = bands * share / shares * TURNED;
+            const I bottom = least(M, bands * (share + 1) / shares * TURNED);
+            const T* const w = filters + g * M * depth * all_taps;
             for (I first = 0; first < depth; first += chunk) {
-                const I channels = least(chunk, depth - first);
+                const I channels = least(chunk, depth - first), length = channels * taps;
                 for (I c = 0; c < channels; c++) for (I t = 0; t < taps; t++)
                     patches[t].copy(packed + (c * taps + t) * PANEL, source, g * depth + first + c);
                 const bool finishing = first + channels == depth;
@@ -126,64 +195,65 @@ void run_product(const Map& source, const T* filters, I groups, I all_taps, cons
                         after = finishing ? 0 : first + chunk;
                 if (finishing)
                     find_segments(following, next, least(pixels, total - next), p.H, p.W);
-                Ahead sources;
+                Ahead sources, weights;
                 if (taps)
                     look_at(sources, source, finishing ? following : segments, g * depth + after,
                             least(chunk, depth - after), p.sy, p.sx,
                             most(p.rows.front().shift, p.rows.back().shift) * source.row);
-                sources.spread_over((last_block - first_block) * panels);
-                for (I block = first_block; block < last_block; block++) {
-                    Ahead targets;
-                    if (finishing && p.down * p.across == 1)
-                        epilogue.each_map([&](const Map& map) {
-                            look_at(targets, map, segments, g * M + block * MR, MR);
-                        });
-                    targets.spread_over(panels);
-                    T* c = sums + (passes > 1 ? (block - first_block) * MR * pitch : 0);
-                    const T* a = arranged + (block * depth + first) * taps * MR;
-                    for (I i = 0; i < panels; i++) {
-                        sources.step(1), targets.step(1);
-                        multiply(c + i * PANEL, pitch, first > 0, a, packed + i * apart,
-                                 channels * taps);
+                sources.spread_over(ceil_div(bottom - top, MR) * panels);
+                for (I m = top; m < bottom; m += MR) {
+                    if (m % TURNED == 0) {
+                        const I at = (back ? first * M + m : m * depth + first) * all_taps;
+                        if (back)
+                            turn(turned, pitch, w + at, M * all_taps, all_taps, indices,
+                                 least(TURNED, M - m), channels);
+                        weights.count = 0;
+                        if (distant && back)
+                            weights.add(w, at + TURNED * all_taps, channels, TURNED * all_taps,
+                                        M * all_taps);
+                        else if (distant)
+                            weights.add(w, at + TURNED * depth * taps, TURNED, length,
+                                        depth * taps);
+                        weights.spread_over(TURNED / MR * panels);
                     }
-                    if (!finishing) continue;
-                    for (I m = block * MR; m < least(M, (block + 1) * MR); m++, c += pitch)
-                        for (const Segment& s : runs) {
-                            const I y = p.top + s.y * p.down, x = p.left + s.x * p.across;
-                            if (p.across == 1)
-                                epilogue.put(s.n, g * M + m, y, x, 1, s.count, c + s.at, 0);
-                            else
-                                epilogue.put_spread(s.n, g * M + m, y, x, s.count, c + s.at,
-                                                    p.across);
-                        }
+                    const T* rows[MR];
+                    UNROLL for (int i = 0; i < MR; i++) {
+                        const I row = least(m + i, M - 1);
+                        rows[i] = back ? turned + row % TURNED * pitch
+                                       : w + (row * depth + first) * taps;
+                    }
+                    const bool last = m + MR >= bottom;
+                    for (I i = 0; i < panels; i++) {
+                        sources.step(1), weights.step(1);
+                        T* const partial =
+                            passes > 1 ? sums + (m - top) * pixels + i * MR * PANEL : tile;
+                        multiply(finishing ? tile : partial, first ? partial : nullptr, rows,
+                                 packed + i * apart, length);
+                        if (finishing)
+                            outlet.put<WORK>(epilogue, i, g * M + m, least(MR, M - m), tile,
+                                             last ? top - m : MR, last ? pixels : 0);
+                    }
                 }
             }
         }
     }
 }
 
-void convolve(Map source, const T* filters, I groups, Window k, I transposed, Epilogue epilogue) {
-    if (suits_pointwise(source, groups, k, epilogue)) {
-        const bool plain = !epilogue.has_add && !epilogue.has_gate &&
-                           epilogue.low == -INF && epilogue.high == INF;
-        return (plain ? run_pointwise<0> : run_pointwise<2>)(source, filters, epilogue);
-    }
+void convolve(Map source, const T* filters, I groups, Window k, I back, Epilogue epilogue) {
     const I H = epilogue.out.H, W = epilogue.out.W;
     std::vector<Product> products;
-    if (!transposed)
+    if (!back)
         products.push_back({forward_taps(k.kh, k.dy, k.top), forward_taps(k.kw, k.dx, k.left),
-                            k.sy, k.sx, H, W, 0, 0, 1, 1, 0});
+                            k.sy, k.sx, H, W, 0, 0, 1, 1});
     else
         for (I y = 0; y < least(k.sy, H); y++) for (I x = 0; x < least(k.sx, W); x++)
                 products.push_back(
                     {backward_taps(k.kh, k.dy, k.top, k.sy, y),
                      backward_taps(k.kw, k.dx, k.left, k.sx, x), 1, 1, ceil_div(H - y, k.sy),
-                     ceil_div(W - x, k.sx), y, x, k.sy, k.sx,
-                     class_start(k, floor_mod(y + k.top, k.sy), floor_mod(x + k.left, k.sx))});
-    for (const Product& p : products)
-        run_product(source, filters, groups, k.kh * k.kw, p, epilogue);
+                     ceil_div(W - x, k.sx), y, x, k.sy, k.sx});
+    const auto run = epilogue.has_add || epilogue.has_gate ? run_product<2> : run_product<1>;
+    for (const Product& p : products) run(source, filters, groups, k, back, p, epilogue);
 }
 """
 
-ARRANGE = _LAYOUT + _ARRANGE
-CONVOLVE = PATCHES + _LAYOUT + _MULTIPLY + POINTWISE + _CONVOLVE
+CONVOLVE = PATCHES + TRANSPOSE + _MULTIPLY + _OUTLET + _CONVOLVE

@@ -1,67 +1,81 @@
-"""The tiled weight gradient in C++, a cache-sized range of pixels at a time."""
+"""The tiled weight gradient in C++, a cache-sized range of pixels at a time.
+
+The product's rows are the output channels, its columns the input channels times the taps, and its
+depth the pixels.
+"""
 
 from .patches import PATCHES
+from .staging import TRANSPOSE
 
 _FILTER_GRAD = r"""
-constexpr I MR = REGISTERS == 32 ? 6 : 3, KR = 4;  // a register tile is MR rows x KR columns of dw
-// Machines with 32 registers have caches to match, and need longer sums to pay for adding up lanes.
-constexpr I ROOM = REGISTERS == 32 ? 2 : 1;
-constexpr I PIXELS = 3072 / sizeof(T);  // per range: KR patch rows stay in L1
-constexpr I ROWS = 96;  // of dw per task: that much of dy stays in L2
-constexpr I COLUMNS = 1152;             // of dw per task
-typedef T Quad __attribute__((vector_size(4 * sizeof(T))));
+constexpr I MR = REGISTERS == 32 ? 12 : 6, WIDE = 2 * L;  // a register tile is MR x WIDE of dw
+constexpr I PIXELS = 1024 / sizeof(T);  // per range: WIDE columns of it stay in L1
+constexpr I PITCH = PIXELS + 64 / sizeof(T);
+constexpr I ROWS = 192;        // of dw per task: that much of dy stays in L2
+constexpr I COLUMNS = 1152;    // of dw per task
 
-// The sums of the lanes of four vectors.
-INLINE Quad lane_sums(const Vec (&v)[4]) {
-    Quad sums = {};
-    if (L < 4) {
-        UNROLL for (int i = 0; i < 4; i++) sums[i] = v[i][0] + v[i][1];
-        return sums;
-    }
-    const Lanes n = lane_numbers(), even = (n & ~3) + (n & 1) * 2 + (n >> 1 & 1) * Lane(L);
-    auto pairs = [&](Vec a, Vec b) { return shuffle(a, b, even) + shuffle(a, b, even + 1); };
-    const Vec quads = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
-    UNROLL for (int i = 0; i < L / 4; i++) sums += read<Quad>((const T*)&quads + 4 * i);
-    return sums;
-}
-
-// dw[m][k] (+)= dot(a[m], b[k]) for m < R and k < columns; rows of a and b are `pitch` apart.
-template <int R, class Sum>
-INLINE void dot_tile(Sum* dw, I dw_pitch, I columns, bool add, const T* a, const T* b, I pitch,
+// dw[m][k] (+)= the sum over pixels of a[m][pixel] b[pixel][k], for m < R and k < columns.
+template <int R, int NV, class Sum>
+INLINE void multiply(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T* a, const T* b,
                      I count) {
-    typedef Sum Sums __attribute__((vector_size(4 * sizeof(Sum))));
-    Vec sums[R][KR] = {};
-    UNROLL for (int m = 0; m < R; m++) __builtin_prefetch(dw + m * dw_pitch + columns - 1, 1);
-    for (const T* end = a + count; a != end; a += L, b += L) {
-        Vec rows[R];
-        UNROLL for (int m = 0; m < R; m++) rows[m] = pinned(load(a + m * pitch));
-        UNROLL for (int k = 0; k < KR; k++) {
-            const Vec column = pinned(load(b + k * pitch));
-            UNROLL for (int m = 0; m < R; m++) sums[m][k] += rows[m] * column;
+    Vec sums[R][NV] = {};
+    for (I m = 0; m < rows; m++)
+        UNROLL for (I k = 0; k < NV * L + 1; k += 64 / sizeof(Sum))
+            __builtin_prefetch(dw + m * dw_pitch + least(k, columns - 1), 1);
+    _Pragma("GCC unroll 2") for (const T* end = a + count; a != end; a++, b += WIDE) {
+        Vec seen[NV];
+        UNROLL for (int v = 0; v < NV; v++) seen[v] = load(b + v * L);
+        UNROLL for (int m = 0; m < R; m++) {
+            const Vec upstream = splat(a[m * PITCH]);
+            UNROLL for (int v = 0; v < NV; v++) sums[m][v] += upstream * seen[v];
         }
     }
-    UNROLL for (int m = 0; m < R; m++, dw += dw_pitch) {
-        const Quad quad = lane_sums(sums[m]);
-        Sums totals = {quad[0], quad[1], quad[2], quad[3]};
-        if (columns == KR) {
-            Sums before = {};
-            if (add) memcpy(&before, dw, sizeof before), totals += before;
-            memcpy(dw, &totals, sizeof totals);
-        } else {
-            UNROLL for (int k = 0; k < KR - 1; k++)
-                if (k < columns) dw[k] = add ? dw[k] + totals[k] : totals[k];
-        }
+    alignas(64) T values[R][NV * L];
+    UNROLL for (int m = 0; m < R; m++)
+        UNROLL for (int v = 0; v < NV; v++) store(values[m] + v * L, sums[m][v]);
+    for (I m = 0; m < rows; m++, dw += dw_pitch) {
+        if (columns == NV * L && add) {
+            _Pragma("omp simd") for (int k = 0; k < NV * L; k++) dw[k] += values[m][k];
+        } else if (columns == NV * L) {
+            _Pragma("omp simd") for (int k = 0; k < NV * L; k++) dw[k] = values[m][k];
+        } else
+            for (I k = 0; k < columns; k++) dw[k] = add ? dw[k] + values[m][k] : values[m][k];
     }
 }
 
-double row_sum(const T* row, I count) {
-    Vec sums[4] = {};
+// The same for any number of rows. Those past the last are computed from spare memory and dropped.
+template <int NV, class Sum>
+NOINLINE void product(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T* a, const T* b,
+                      I count, Ahead& near, Ahead& far) {
+    for (I m = 0; m < rows;) {
+#define TILE_OF(R) \
+    (multiply<R, NV>(dw + m * dw_pitch, dw_pitch, least(R, rest), columns, add, a + m * PITCH, b, \
+                     count), \
+     m += R)
+        near.step(1), far.step(1);
+        const I rest = rows - m;
+        if (rest > 2 * MR / 3 && rest != 4 * MR / 3) TILE_OF(MR);
+        else TILE_OF(2 * MR / 3);
+#undef TILE_OF
+    }
+}
+
+// L rows, PITCH apart, become L columns of [pixel][WIDE].
+INLINE void turn(T* columns, const T* rows, I count) {
+    for (I pixel = 0; pixel < count; pixel += L) {
+        Vec v[L];
+        UNROLL for (int i = 0; i < L; i++) v[i] = load(rows + i * PITCH + pixel);
+        transpose(v);
+        UNROLL for (int i = 0; i < L; i++) store(columns + (pixel + i) * WIDE, v[i]);
+    }
+}
+
+INLINE double row_sum(const T* row, I count) {
+    Vec sums[2] = {};
     I i = 0;
-    for (; i + 4 * L <= count; i += 4 * L)
-        UNROLL for (int j = 0; j < 4; j++) sums[j] += load(row + i + j * L);
-    for (; i < count; i += L) sums[0] += load(row + i);
-    const Quad q = lane_sums(sums);
-    return double(q[0]) + q[1] + q[2] + q[3];
+    for (; i + 2 * L <= count; i += 2 * L) sums[0] += load(row + i), sums[1] += load(row + i + L);
+    if (i < count) sums[0] += load(row + i);
+    return lane_sum(sums[0] + sums[1]);
 }
 
 // A thread owns a rectangle of dw and a share of the pixels at a time. Ranges and shares depend on
@@ -69,26 +83,27 @@ double row_sum(const T* row, I count) {
 // a bit. Large filters have rectangles enough for all threads, and so a single share.
 template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, Sum* dw, Sum* db) {
     const I M = dy.C / groups, depth = x.C / groups, taps = k.kh * k.kw, K = depth * taps;
-    // The room goes to longer ranges where arithmetic rules, and otherwise to more rows. On 2 Zen 4
-    // cores, long against short: 3 x 3 on 256 channels, 92% against 84% of peak; 1 x 1 to 64, 47%
-    // against 65%.
-    const I longer = taps > 1 && M >= 32 ? ROOM : 1, total = dy.N * dy.H * dy.W;
-    const I pixels = round_up(ceil_div(total, ceil_div(total, PIXELS * longer)), L);
-    const I ranges = ceil_div(total, pixels), pitch = PIXELS * ROOM + 64 / sizeof(T);
-    // Few columns go through dy so fast that the next range of it must fit in L2 as well.
-    const I tallest = ROWS * ROOM / longer / (K < 192 && longer == 1 ? 2 : 1);
-    const I rows = round_up(ceil_div(M, ceil_div(M, tallest)), MR), bands = ceil_div(M, rows);
-    const I columns = round_up(ceil_div(K, ceil_div(K, COLUMNS)), KR),
-            strips = ceil_div(K, columns);
-    const I rectangles = groups * bands * strips, size = dy.C * (K + 1);
-    const I shares =
-        least(ceil_div(ranges, 2), most(1, least(ceil_div(64, rectangles), (1 << 20) / size)));
+    const I total = dy.N * dy.H * dy.W;
+    const I pixels = round_up(ceil_div(total, ceil_div(total, PIXELS)), L);
+    const I ranges = ceil_div(total, pixels);
+    const I rows = round_up(ceil_div(M, ceil_div(M, ROWS)), 2), bands = ceil_div(M, rows);
+    I strips = ceil_div(K, COLUMNS);
+    const I size = dy.C * (K + 1), wanted = ceil_div(32, groups * bands * strips);
+    I shares = 1;
+    while (2 * shares <= least(least(wanted, ranges / 4), (1 << 20) / size)) shares *= 2;
+    // Columns are independent, so their cut may follow the threads.
+    const I threads = omp_get_max_threads(), others = groups * bands * shares;
+    while (others * strips < 4 * threads && others * strips % threads &&
+           K >= 2 * WIDE * (strips + 1))
+        strips++;
+    const I columns = round_up(ceil_div(K, strips), WIDE);
+    strips = ceil_div(K, columns);
     Scratch<Sum> partial((shares - 1) * size);  // the first share goes straight into dw and db
     #pragma omp parallel
     {
         const AtWork at_work;
-        Scratch<T> upstream(rows * pitch), seen(KR * pitch);
-        memset(seen, 0, KR * pitch * sizeof(T));
+        Scratch<T> upstream((rows + MR) * PITCH), seen(L * PITCH), turned(pixels * WIDE);
+        memset(seen, 0, L * PITCH * sizeof(T));
         std::vector<Patch> patches(taps);
         Patch plain;
         Segments segments, following;
@@ -101,6 +116,8 @@ template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, 
             Sum* biases = (share ? partial + (share - 1) * size + dy.C * K : db) + top;
             bool started = add && !share;
             if (!started && strip == 0) std::fill(biases, biases + height, 0.0);
+            for (I m = height; m < height + MR / 2; m++)
+                memset(upstream + m * PITCH, 0, pixels * sizeof(T));
             for (I range = ranges * share / shares; range < ranges * (share + 1) / shares;
                  range++) {
                 const I some = least(pixels, total - range * pixels), count = round_up(some, L);
@@ -111,40 +128,33 @@ template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, 
                     patches[t].plan(segments, x, k.sy, k.sx, t / k.kw * k.dy - k.top,
                                     t % k.kw * k.dx - k.left, row);
                 for (I m = 0; m < height; m++) {
-                    plain.copy(upstream + m * pitch, dy, top + m);
-                    if (strip == 0) biases[m] += row_sum(upstream + m * pitch, count);
+                    plain.copy(upstream + m * PITCH, dy, top + m);
+                    if (strip == 0) biases[m] += row_sum(upstream + m * PITCH, count);
                 }
                 const I next = least(range + 1, ranges - 1) * pixels, tiles = ceil_div(height, MR);
                 find_segments(following, next, least(pixels, total - next), dy.H, dy.W);
                 Ahead far;
                 look_at(far, dy, following, top, height);
-                far.spread_over(tiles * ceil_div(right - left, KR));
-                for (I j = left; j < right; j += KR) {
-                    const I width = least(KR, right - j);
+                far.spread_over(tiles * ceil_div(right - left, WIDE));
+                I channel = g * depth + left / taps, tap = left % taps;
+                for (I j = left; j < right; j += WIDE) {
+                    const I width = least(WIDE, right - j);
                     // The channels that the next columns start on, as the last row of taps sees
                     // them.
-                    const I after = j + KR < right ? j + KR : left, first = ceil_div(after, taps);
+                    const I after = j + WIDE < right ? j + WIDE : left;
+                    const I first = ceil_div(after, taps);
                     Ahead near;
                     look_at(near, x, after > j ? segments : following, g * depth + first,
-                            ceil_div(least(after + KR, right), taps) - first, k.sy, k.sx,
+                            ceil_div(least(after + WIDE, right), taps) - first, k.sy, k.sx,
                             ((k.kh - 1) * k.dy - k.top) * x.row);
                     near.spread_over(tiles);
-                    for (I i = 0; i < width; i++)
-                        patches[(j + i) % taps].copy(seen + i * pitch, x,
-                                                     g * depth + (j + i) / taps);
-                    for (I m = 0; m < height;) {
-#define TILE_OF(R) \
-    (dot_tile<R>(weights + m * K + j, K, width, started, upstream + m * pitch, seen, pitch, \
-                 count), \
-     m += R)
-                        near.step(1), far.step(1);
-                        const I rest =
-                            height - m;  // 4 goes as 2 + 2: a single row has too few chains
-                        if (rest >= MR && rest != 4) TILE_OF(MR);
-                        else if (rest >= 2) TILE_OF(2);
-                        else TILE_OF(1);
-#undef TILE_OF
+                    for (I i = 0; i < width; i++) {
+                        patches[tap].copy(seen + i % L * PITCH, x, channel);
+                        if (++tap == taps) tap = 0, channel++;
+                        if (i % L == L - 1 || i == width - 1) turn(turned + i / L * L, seen, count);
                     }
+                    (width > L ? product<2, Sum> : product<1, Sum>)(
+                        weights + j, K, height, width, started, upstream, turned, some, near, far);
                 }
                 started = true;
             }
@@ -163,4 +173,4 @@ template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, 
 }
 """
 
-FILTER_GRAD = PATCHES + _FILTER_GRAD
+FILTER_GRAD = PATCHES + TRANSPOSE + _FILTER_GRAD

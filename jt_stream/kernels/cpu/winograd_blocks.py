@@ -85,16 +85,21 @@ template <int ROWS> struct Reader {
     }
     INLINE Vec at_edge(I channel, int r) const {
         const I at = rows[r] + channel * map.plane + column;
-        const Vec v = roomy ? load(map.data + at) : gather(map.data, at, 1, from, to & present[r][0]);
+        const I stop = present[r][0] ? to : 0;
+        const Vec v = roomy ? load(map.data + at) : gather(map.data, at, 1, from, stop);
         return (Vec)((Lanes)shuffle(v, v, picks) & inside & present[r]);
     }
     INLINE Vec get(I channel, int r) const {
-        return whole ? load(map.data + rows[r] + channel * map.plane + column) : at_edge(channel, r);
+        if (!whole) return at_edge(channel, r);
+        return load(map.data + (rows[r] + channel * map.plane + column));
     }
-    // The same place in the next group's channels is read soon.
+    // Asks for the next lines of these rows, and for the same place in the next group's channels.
     INLINE void ask_ahead(I channel) const {
-        UNROLL for (int r = 0; r < ROWS; r++)
-            ask_for(map.data, rows[r] + (channel + WIDE) * map.plane + column);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            const I at = rows[r] + channel * map.plane + column;
+            __builtin_prefetch((const void*)(uintptr_t(map.data) + at * sizeof(S) + 128));
+            ask_for(map.data, at + WIDE * map.plane);
+        }
     }
 };
 

@@ -101,7 +101,7 @@ class ForwardPass:
         self.stages, self.phase = execution.schedule.stages, execution.schedule.phases[number]
         self.geometry = PhaseGeometry(execution.tiles.grid, self.stages, self.phase)
         self.reducers = {
-            index: reducer_for(execution.schedule, index, execution.objects)
+            index: reducer_for(execution.schedule, index, execution.objects, not jt.flags.no_grad)
             for index in self.phase.steps
             if isinstance(self.stages[index].op, ops.Reducer)
         }

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple, Protocol
 import jittor as jt
 from numpy.typing import NDArray
 
-from ...kernels import dense, memory
+from ...kernels import memory, winograd
 from ...kernels.launch import allocate
 from ...kernels.native import CallTable, Linkage
 from ...kernels.operands import Buffer
 from ...ops.function import cast
 from ..counters import COUNTS
-from ..ir.ops import by_winograd
 from ..plan.memory.arena import Name
 from ..plan.stages import Stage
 from ..storage.arenas import Block
-from .lowering.windows import kernel_window
 from .program import RETAINED, Load, Replay, Reserve, Save, TileProgram
 from .replay import replay, replay_backward
 
@@ -99,11 +97,7 @@ class Workspace:
         elif name.kind == "total":
             self._vars[name] = self.totals[name[1:]] = memory.zeros(buffer.shape, buffer.dtype)
         elif name.kind == "arranged":
-            op: Any = self._stages[name.of].op
-            weight, window = self.constants[name.of].values[0], kernel_window(op.window)
-            self._vars[name] = dense.arrange(
-                weight, op.groups, window, bool(name.part), by_winograd(op)
-            )
+            self._vars[name] = winograd.arrange(self.constants[name.of].values[0], bool(name.part))
         elif name not in self._vars:
             return 0
         _require_fit(self._vars[name], buffer)

@@ -101,6 +101,8 @@ class Convolution(Op):
     bounds: Bounds = UNBOUNDED
     #: Whether all three passes go by Winograd's algorithm, in every tile.
     winograd: bool = False
+    #: Whether its weight is a one for each channel, so that nothing need be multiplied by it.
+    shifts_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,10 @@ def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None
 
     (weight, bias), (scale, shift) = first.constants, then.constants
     bias = shift if bias is None else fold(ops.FoldBias(), bias, scale, shift)
-    return first._replace(op=op, constants=(fold(ops.FoldWeight(), weight, scale), bias))
+    weight = weight if after.shifts_only else fold(ops.FoldWeight(), weight, scale)
+    shifts_only = before.shifts_only and after.shifts_only
+    op = dataclasses.replace(before, bounds=after.bounds, shifts_only=shifts_only)
+    return first._replace(op=op, constants=(weight, bias))
 
 
 def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:

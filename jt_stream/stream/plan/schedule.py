@@ -121,8 +121,9 @@ class Schedule:
             for i, stage in enumerate(stages)
             if isinstance(stage.op, ops.Input)
         )
-        # Folded weights, two arrangements of them, float64 sums and the gradients handed back.
-        weights = self.constant_bytes * 4 + self.constant_bytes // self._wide * 8
+        # Folded weights, float64 sums and the gradients handed back; Winograd's two arrangements.
+        weights = self.constant_bytes * 2 + self.constant_bytes // self._wide * 8
+        weights += sum(8 * math.prod(s.constants[0] or ()) for s in stages if ops.by_winograd(s.op))
         # What is noted of each tile: where its seams and stored maps are, and its masked cells.
         notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
         notes *= math.prod(self.grid.counts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from ....kernels import border, convolution, dense, max_pool
+from ....kernels import border, convolution, max_pool, winograd
 from ....kernels.copy import copy
 from ....kernels.launch import allocate
 from ....kernels.operands import Buffer, Epilogue, Window
@@ -33,14 +33,11 @@ class _Filters(convolution.Filters):
     """The pass arranges them, once for all tiles."""
 
     def __init__(self, op: ops.Convolution | ops.TransposedConvolution, scope: Scope) -> None:
-        super().__init__(
-            scope.constant(0), op.groups, kernel_window(op.window), ops.by_winograd(op)
-        )
+        super().__init__(scope.constant(0), op.groups, ops.by_winograd(op))
         self._scope = scope
 
-    def arranged(self, transposed: bool) -> Buffer:
-        shape = dense.arranged_shape(self._weight, self._groups, transposed, self._by_winograd)
-        return self._scope.outside("arranged", transposed, shape)
+    def arranged(self, back: bool) -> Buffer:
+        return self._scope.outside("arranged", back, winograd.arranged_shape(self._weight, back))
 
 
 def _add_filter_grad(scope: Scope, x: TileBuffer, grad: TileBuffer, window: Window) -> None:

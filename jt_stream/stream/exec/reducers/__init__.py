@@ -11,7 +11,6 @@ from . import outputs, statistics
 from .base import HostReducer
 
 _KINDS: dict[type, type[HostReducer]] = {
-    ops.Output: outputs.Assembled,
     ops.FirstMax: statistics.FirstMax,
     ops.Sum: statistics.Sum,
     ops.Mean: statistics.Sum,
@@ -23,10 +22,15 @@ _KINDS: dict[type, type[HostReducer]] = {
 }
 
 
-def reducer_for(schedule: Schedule, index: int, objects: Sequence[Any]) -> HostReducer:
+def reducer_for(
+    schedule: Schedule, index: int, objects: Sequence[Any], training: bool
+) -> HostReducer:
     """A new reducer for one stage."""
     stage, graph = schedule.stages[index], schedule.graph
     parts = stage.op, graph.nodes[stage.node].spec, schedule.stages[stage.inputs[0]], graph.dtype
     if isinstance(stage.op, ops.Output) and stage.op.array is not None:
         return outputs.Written(objects[stage.op.array], *parts)
+    if isinstance(stage.op, ops.Output):
+        rounds_apart = any(ops.by_winograd(own.op) for own in schedule.stages[:index])
+        return outputs.Assembled(rounds_apart and stage.requires_grad and training, *parts)
     return _KINDS[type(stage.op)](*parts)

@@ -16,6 +16,7 @@ from ....ops.ranks import broadcast
 from ...plan.regions import Region
 from ..process_group import ProcessGroup
 from .base import Cell, HostReducer, Seed
+from .ties import NearTies
 
 
 def _put(values: NDArray[Any], cell: Cell, part: NDArray[Any]) -> None:
@@ -26,6 +27,11 @@ def _put(values: NDArray[Any], cell: Cell, part: NDArray[Any]) -> None:
 
 class Assembled(HostReducer):
     """The Var is on the host, until an op needs it on a card."""
+
+    def __init__(self, watches_ties: bool, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._watches_ties = watches_ties
+        self._ties: NearTies | None = None
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
         self._var = allocate(self.spec.shape, self.wide)
@@ -40,6 +46,8 @@ class Assembled(HostReducer):
         group.add_up(self._var)
 
     def result(self) -> jt.Var:
+        if self._watches_ties:
+            self._ties = NearTies(self._var.data)
         var, self._var, self._array = self._var, None, None
         return var
 
@@ -48,6 +56,8 @@ class Assembled(HostReducer):
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
         values = on_host(cast(upstream, self.wide))
+        if self._ties:
+            self._ties.warn_if_taken(values)
 
         def fill(cell: Cell, into: NDArray[Any]) -> None:
             _put(values[cell.region.slices], cell, into)

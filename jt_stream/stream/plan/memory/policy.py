@@ -20,8 +20,8 @@ from .waiting import Waiting
 KEPT_IN_MEMORY = 250_000_000
 #: Tried in turn, until this many fit a budget.
 SIDES, COMPARED = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96, 64), 6
-#: With no budget, the side shrinks from the first to the second until the arena and that many copies
-#: of the weights take no more than these bytes. Larger tiles gain under 3%, and smaller ones lose 20%.
+#: With no budget, the side shrinks from the first towards the second until the arena and that many
+#: copies of the weights fit these bytes. A process with an optimiser then stays under 1.2 GB.
 USUAL_SIDES, TRAINING_COPIES, USUAL_BYTES = (768, 384), 5, 850_000_000
 #: What Jittor's allocator and the libraries that a step loads add to the plan's peak.
 SLACK, EXTRA = 1.25, 120_000_000
@@ -40,7 +40,7 @@ class Device(NamedTuple):
     is_card: bool
     #: A card's memory, or 0 if that is unknown.
     card_bytes: int = 0
-    #: The host memory of Jittor's allocator and the spare arena, which is free for the next step too.
+    #: The host memory of Jittor's allocator and of the spare arena, which the next step can use.
     reusable_bytes: int = 0
 
 

@@ -41,6 +41,11 @@ def buffers(index: int, stage: Stage, held: int, cell: int) -> Iterator[tuple[Na
         yield Name("codes", index), aligned(stage.planes * code_itemsize(stage.op) * max(cell, 1))
 
 
+def _work_behind(stages: Sequence[Stage], index: int, among: set[int]) -> float:
+    behind = ancestry([index], lambda i: among.intersection(stages[i].inputs))
+    return sum(work(stages[i]) for i in behind)
+
+
 class Retention:
     """The maps that can be retained, with the bytes that each takes and the work that it saves."""
 
@@ -61,10 +66,7 @@ class Retention:
                 cell, held = (math.prod(own[part][index] for own in totals) for part in (0, 2))
                 spare = tiles * (stage.planes * 8 + ALIGNMENT)  # for rounding, and empty regions
                 self.sizes[index] = sum(n + spare for _, n in buffers(index, stage, held, cell))
-                behind = ancestry(
-                    [index], lambda i, among=frozen: among.intersection(stages[i].inputs)
-                )  # type: ignore[misc]
-                self.savings[index] = sum(work(stages[i]) for i in behind)
+                self.savings[index] = _work_behind(stages, index, frozen)
 
     def within(self, room: float) -> frozenset[int]:
         """The maps to retain in this many bytes, dearest to recompute per byte first."""

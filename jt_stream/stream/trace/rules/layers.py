@@ -33,7 +33,12 @@ POINT = Window((1, 1))
 
 
 def record_convolution(
-    x: Proxy, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
+    x: Proxy,
+    weight: jt.Var,
+    bias: jt.Var | None,
+    groups: int,
+    shape: Geometry,
+    shifts_only: bool = False,
 ) -> Proxy:
     if not is_map(x) or is_proxy(weight) or is_proxy(bias):
         refuse(f"convolves with filters that come from the image. {UNKNOWN_MEND}")
@@ -46,7 +51,7 @@ def record_convolution(
     if bias is not None and tuple(bias.shape) != (outs,):
         refuse(f"has {outs} filters but a bias of shape {tuple(bias.shape)}.")
     constants = constant(weight), None if bias is None else constant(bias)
-    op = ops.Convolution(ops.Window(*shape.window), groups)
+    op = ops.Convolution(ops.Window(*shape.window), groups, shifts_only=shifts_only)
     return record_node(op, [x], constants, outs, shape.size)
 
 
@@ -59,11 +64,12 @@ def record_window_sum(x: Proxy, shape: Geometry, weight: float = 1.0) -> Proxy:
 def record_affine(x: Proxy, scale: jt.Var | None, shift: jt.Var | None) -> Proxy:
     """`x * scale + shift`, each with one value per channel."""
     channels = x.shape[1]
-    if scale is None:
-        scale = jt.ones([channels], x.dtype).stop_grad()
-    weight = reshaped(scale, [channels, 1, 1, 1])
+    factors = jt.ones([channels], x.dtype).stop_grad() if scale is None else scale
+    weight = reshaped(factors, [channels, 1, 1, 1])
     bias = None if shift is None else reshaped(shift, [channels])
-    return record_convolution(x, weight, bias, channels, Geometry(POINT, x.value.size))
+    return record_convolution(
+        x, weight, bias, channels, Geometry(POINT, x.value.size), scale is None
+    )
 
 
 def reshaped(var: jt.Var, shape: Sequence[int]) -> jt.Var:

@@ -1,0 +1,120 @@
+"""Winograd's algorithm inside a Stream: seams, epilogues, flat regions and ties."""
+
+import warnings
+
+import jittor as jt
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from jittor import nn
+
+import jt_stream as js
+from tests.compare import TOLERANCE, assert_close, gradients, to_array, to_var
+from tests.rig.poison import poisoned_arenas
+from tests.whole import Net, randomise
+
+
+def network(rng, head=lambda x: x):
+    def execute(self, x):
+        x = nn.relu(self.a(x))
+        return head(self.d(nn.relu(self.c(nn.relu(self.b(x))) + x)))
+
+    layers = {"a": (3, 24, 3, 2), "b": (24, 40, 3, 1), "c": (40, 24, 3, 1), "d": (24, 24, 3, 1)}
+    module = Net(execute, **{name: nn.Conv(*shape, 1) for name, shape in layers.items()})
+    return randomise(module, rng, "float32")
+
+
+def in_pytorch(module, pixels, upstream):
+    """The output, and the gradients of the image and the parameters, in float64."""
+    x = torch.tensor(pixels, requires_grad=True)
+    p = {k: torch.tensor(to_array(v), requires_grad=True) for k, v in module.named_parameters()}
+
+    def conv(name, x):
+        return F.conv2d(x, p[f"{name}.weight"], p[f"{name}.bias"], 1 + (name == "a"), 1)
+
+    skip = conv("a", x).relu()
+    y = conv("d", (conv("c", conv("b", skip).relu()) + skip).relu())
+    grads = torch.autograd.grad(y, [x, *p.values()], torch.tensor(upstream(y.detach().numpy())))
+    return [value.detach().numpy() for value in (y, *grads)]
+
+
+def fast_layers(stream, shape):
+    return str(stream.plan(shape).graph).count("winograd")
+
+
+@pytest.mark.parametrize("tile", [32, (26, 50), (6, 200)])
+def test_any_tile_matches_pytorch(tile, rng):
+    module, pixels = network(rng), rng.normal(size=(2, 3, 61, 107))
+    upstream, image = rng.normal(size=(2, 24, 31, 54)), to_var(pixels, "float32")
+    stream = js.Stream(module, tile)
+    assert fast_layers(stream, pixels.shape) == 3
+    with poisoned_arenas():
+        y = stream(image)
+        got = y, *gradients(y, upstream, [image, *dict(module.named_parameters()).values()])
+    for ours, theirs in zip(got, in_pytorch(module, pixels, lambda _: upstream), strict=True):
+        assert_close(ours, theirs, TOLERANCE["float32"])
+
+
+def test_the_switch_and_float64_are_direct(monkeypatch, rng):
+    module = network(rng)
+    assert not fast_layers(js.Stream(randomise(network(rng), rng, "float64")), (3, 99, 99))
+    monkeypatch.setenv("JT_STREAM_WINOGRAD", "0")
+    assert not fast_layers(js.Stream(module), (3, 99, 99))
+
+
+def test_cells_are_whole_blocks_where_that_costs_little(rng):
+    def step(tile):
+        return str(js.Stream(network(rng), tile).plan((3, 999, 999))).split(" pixels apart")[0][-3:]
+
+    assert [int(step(tile)) for tile in (102, 104, 22)] == [96, 104, 22]
+
+
+@pytest.mark.parametrize("tile", [48, (68, 9), (23, 64)])
+def test_a_flat_image_stays_flat(tile, rng):
+    module = nn.Sequential(nn.Conv(3, 32, 1), nn.Conv(32, 32, 3), nn.Conv(32, 24, 3))
+    stream = js.Stream(randomise(module, rng, "float32"), tile)
+    assert fast_layers(stream, (2, 3, 70, 71)) == 2
+    y = stream(np.full((2, 3, 70, 71), 0.7, np.float32)).numpy()
+    np.testing.assert_array_equal(y, np.broadcast_to(y[:1, :, :1, :1], y.shape))
+
+
+def on_glass(rng):
+    """Flat but for a faint speck, so that many channels have their maximum on the background."""
+    pixels = np.full((1, 3, 90, 120), 2.0)
+    pixels[..., 41:46, 50:57] -= rng.random((3, 5, 7))
+    return pixels
+
+
+def test_layers_that_feed_a_maximum_keep_its_ties(rng):
+    module, pixels = network(rng, lambda y: y.max([2, 3])), on_glass(rng)
+
+    def ties(y):
+        tied = y >= y.max((2, 3), keepdims=True) - 1e-12
+        assert tied.sum((2, 3)).max() > 30
+        return tied.astype(float)
+
+    parameters = list(dict(module.named_parameters()).values())
+    got = jt.grad(js.Stream(module, 40)(pixels.astype(np.float32)).sum(), parameters)
+    for ours, theirs in zip(got, in_pytorch(module, pixels, ties)[2:], strict=True):
+        assert_close(ours, theirs, TOLERANCE["float32"])
+
+
+def test_a_maximum_outside_the_stream_warns_of_broken_ties(rng):
+    module, pixels = network(rng), on_glass(rng).astype(np.float32)
+    stream = js.Stream(module, 40)
+    with pytest.warns(UserWarning, match="maximum inside the streamed module"):
+        jt.grad(stream(pixels).max([2, 3]).sum(), module.parameters())
+    with warnings.catch_warnings(action="error"):
+        jt.grad(stream(pixels).mean([2, 3]).sum(), module.parameters())
+        noise = rng.normal(size=pixels.shape).astype(np.float32)
+        jt.grad(stream(noise).max([2, 3]).sum(), module.parameters())
+
+
+def test_a_nan_spreads_as_in_the_whole_image(rng):
+    module, pixels = network(rng), rng.normal(size=(1, 3, 61, 107))
+    pixels[0, 1, 30, 31] = pixels[0, 0, 60, 64] = np.nan
+    want = in_pytorch(module, pixels, np.zeros_like)[0]
+    got = to_array(js.Stream(module, 32)(pixels.astype(np.float32)))
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    assert_close(np.nan_to_num(got), np.nan_to_num(want), TOLERANCE["float32"])
