@@ -1,8 +1,5 @@
 """A ResNet-18 step in lightstream, on the CPU."""
 
-import contextlib
-import json
-import os
 import threading
 import time
 from pathlib import Path
@@ -10,27 +7,23 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from torch_peer import import_timm
 
 
-def _watch(limit, peak):
-    """A tile that takes too much is given up at once."""
+def _watch(peak):
+    """The set-up is not counted, so the process's own peak will not do."""
     process = psutil.Process()
-    while peak[0] <= limit:
+    while True:
         peak[0] = max(peak[0], process.memory_info().rss)
         time.sleep(0.02)
-    print("result:", json.dumps(None), flush=True)
-    os._exit(0)
 
 
-def lightstream_step(folder, tile, limit):
-    """On the weights and image that our run left in the folder. None if it passes `limit`."""
+def lightstream_step(folder, tile):
+    """On the weights and image that our run left in the folder."""
     import torch
 
-    with contextlib.suppress(
-        RuntimeError
-    ):  # torchvision's CUDA build needs these beside CPU PyTorch
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    torch.set_flush_denormal(True)  # as our kernels do
+    import_timm()  # it makes torchvision import
     from lightstream.core.constructor import StreamingConstructor
     from torchvision.models import resnet18
 
@@ -44,7 +37,7 @@ def lightstream_step(folder, tile, limit):
     stream.device = torch.device("cpu")
     optimizer = torch.optim.SGD([*stream.stream_module.parameters(), *model.fc.parameters()], 1e-4)
     image, peak = torch.tensor(np.load(Path(folder, "image.npy"))), [0]
-    threading.Thread(target=_watch, args=(limit, peak), daemon=True).start()
+    threading.Thread(target=_watch, args=(peak,), daemon=True).start()
     start = time.perf_counter()
     features = stream(image).requires_grad_()
     torch.nn.functional.cross_entropy(model.fc(features.mean((2, 3))), torch.tensor([1])).backward()

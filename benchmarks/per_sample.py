@@ -49,6 +49,7 @@ def peers(pipe):
     import torch
     from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
+    torch.set_flush_denormal(True)  # as our kernels do
     loss, runs = torch.nn.functional.cross_entropy, {}
     while request := pipe.recv():
         if isinstance(request, str):

@@ -15,9 +15,9 @@ from processes import dispatch, in_a_process, peak_memory
 
 import jt_stream as js
 
-SMALL, LARGE, TILE, BUDGET = 10_240, 32_768, 1024, "2GB"
+SMALL, LARGE, TILE = 10_240, 32_768, 1024
 SHARED_SIDE, SLIDE_SIDE, SLIDES = 3072, 1280, 4
-PEER_SIDE, PEER_MEMORY = 4096, 2_500_000_000
+PEER_SIDE, PEER_TILES = 3072, (1536, 2048, 3072)
 
 
 def timed_step(model, image, **settings):
@@ -52,7 +52,7 @@ def small_step(path, head, mask):
     model = jt.nn.Sequential(small_backbone(3), pool, jt.nn.Flatten(), jt.nn.Linear(WIDTHS[-1], 2))
     image = js.open_image(path)
     with counting() as done:
-        run = timed_step(model, image, tile=TILE, memory=BUDGET, mask=mask)[0]
+        run = timed_step(model, image, tile=TILE, mask=mask)[0]
     return run | {
         "recomputed": done["backward tiles"],
         "kept": float(js.find_tissue(image).mean()) if mask else 1,
@@ -162,26 +162,22 @@ def ranks(folder):
 
 
 def lightstream(folder):
-    tried = [
-        in_a_process(resnet_step, PEER_SIDE, settings, folder)
-        for settings in ({"tile": 768}, {"memory": PEER_MEMORY})
-    ]
-    ours = min((run for run in tried if run["peak"] <= PEER_MEMORY), key=lambda run: run["seconds"])
-    runs = (
-        in_a_process(lightstream_step, folder, tile, PEER_MEMORY)
-        for tile in range(1920, 1024, -128)
-    )
-    theirs = next(filter(None, runs))
-    if not theirs["error"] < 1e-2:
-        raise SystemExit(f"our gradient and lightstream's differ by {theirs['error']:.0e}")
+    ours = [in_a_process(resnet_step, PEER_SIDE, own, folder) for own in ({}, {"memory": "4GB"})]
+    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"}
+    theirs = [in_a_process(lightstream_step, folder, tile, **huge_pages) for tile in PEER_TILES]
+    best, error = min(theirs, key=lambda run: run["seconds"]), max(run["error"] for run in theirs)
+    if not error < 1e-2:
+        raise SystemExit(f"our gradient and lightstream's differ by {error:.0e}")
+    names = "jt_stream", 'jt_stream, `memory="4GB"`', *["lightstream"] * len(theirs)
     rows = [
         (name, run["tile"], f"{run['seconds']:.1f}", f"{run['peak'] / 1e9:.2f}")
-        for name, run in (("jt_stream", ours), ("lightstream", theirs))
+        for name, run in zip(names, ours + theirs, strict=True)
     ]
     return (
         f"{report.table((f'ResNet-18 at {PEER_SIDE}', 'tile', 'step, s', 'peak, GB'), rows)}\n\n"
-        f"We are **{theirs['seconds'] / ours['seconds']:.1f}x** as fast. The first layer's "
-        f"gradients differ by {theirs['error']:.0e}."
+        f"With default settings we are **{best['seconds'] / ours[0]['seconds']:.1f}x** as fast as "
+        f"lightstream at its best tile, in {ours[0]['peak'] / best['peak']:.2f} of the memory. The "
+        f"first layer's gradients differ by at most {error:.0e}."
     )
 
 

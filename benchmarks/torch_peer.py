@@ -1,5 +1,6 @@
 """PyTorch's answers and times. It runs in a process of its own, away from Jittor's libraries."""
 
+import contextlib
 import os
 import statistics
 import subprocess
@@ -10,6 +11,17 @@ from multiprocessing.connection import Connection
 from clock import sample
 
 LAYOUTS = ("contiguous_format", "channels_last")
+
+
+def import_timm():
+    import torch
+
+    with contextlib.suppress(RuntimeError):  # torchvision's CUDA build needs these on a CPU
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import timm
+
+    return timm
 
 
 class Torch:
@@ -42,6 +54,7 @@ def serve(connection, device):
     from torch.nn import functional
 
     torch.backends.cudnn.benchmark = True
+    torch.set_flush_denormal(True)  # as our kernels do
 
     def timed(run):
         return sample(lambda: (run(), getattr(torch, device).synchronize()))

@@ -73,6 +73,7 @@ def pytorch(pipe):
     """Takes a job and gives its gradients on the first ghost batch, then times each layout."""
     import torch
 
+    torch.set_flush_denormal(True)  # as our kernels do
     loss, runs = partial(torch.nn.functional.cross_entropy, label_smoothing=SMOOTHING), {}
 
     def steps(run, optimizer, images, labels):

@@ -1,6 +1,5 @@
 """A streamed training step against PyTorch's on the whole image. Each has its own process."""
 
-import contextlib
 import statistics
 import tempfile
 import time
@@ -11,7 +10,7 @@ import numpy as np
 import report
 import safetensors.numpy
 from processes import KEEP_MEMORY, peak_memory, start_peer
-from torch_peer import LAYOUTS
+from torch_peer import LAYOUTS, import_timm
 
 #: Our name of each network, timm's, and the image's side.
 NETWORKS = {
@@ -90,15 +89,10 @@ def pytorch(pipe, network, folder, layout=None):
     """Leaves its weights in the folder. With no layout, it tries both on a corner."""
     import torch
 
-    with contextlib.suppress(RuntimeError):  # torchvision's CUDA build needs these on a CPU
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    import timm
-
-    torch.set_flush_denormal(True)
+    torch.set_flush_denormal(True)  # as our kernels do
     torch.manual_seed(0)
     name = NETWORKS[network][1]
-    model = (timm.create_model(name, num_classes=2) if name else torch_unet()).eval()
+    model = (import_timm().create_model(name, num_classes=2) if name else torch_unet()).eval()
     for key, parameter in model.named_parameters():  # timm starts residual branches switched off
         if key.endswith("gamma") or (key.endswith("weight") and not parameter.any()):
             torch.nn.init.constant_(parameter, 0.25)

@@ -40,7 +40,7 @@ def add_device(parser: Any) -> None:
 
 def _add_resources(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("machine")
-    group.add_argument("--memory", metavar="SIZE", help="a budget, such as 4GB, that sets the tile")
+    group.add_argument("--memory", metavar="SIZE", help="a budget, such as 4GB, for the process")
     group.add_argument("--tile", type=between(16, 16384), help="side of a tile (from what is free)")
     group.add_argument(
         "--scratch", metavar="FOLDER", help="for what does not fit in memory (TMPDIR)"

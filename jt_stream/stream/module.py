@@ -32,7 +32,8 @@ class Stream(jt.Module):
     Call it on a `jt.Var`, a NumPy array or memory map (NCHW), or the result of `open_image`. uint8
     and uint16 pixels are divided by 255 and 65535, and then all become `(x - mean) / std`. `tile`
     is an int or (rows, columns), in pixels of the image; it sets the memory used, not the result.
-    Without one it follows from `memory`, such as "2GB" for the whole process, or from what is free.
+    Without one it follows from the module, or from `memory`, such as "2GB" for the whole process.
+    What a tile leaves of `memory` retains maps, which the backward pass then need not recompute.
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
     for what does not stay in memory, by default the system's temporary one. `mask` is the default
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.

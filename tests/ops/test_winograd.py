@@ -32,8 +32,7 @@ def both(values, batch, channels, size, padding, dtype):
         values(*layer.weight.shape),
         values(channels[1]),
     )
-    layer.weight, layer.bias = (to_var(part, "float32") for part in (weight, bias))
-    image = to_var(x, dtype)
+    layer.weight, layer.bias, image = (to_var(part, dtype) for part in (weight, bias, x))
     want, backward = reference.conv(x, weight, bias, (1, 1), [(p, p) for p in padding], (1, 1), 1)
     upstream = values(*want.shape)
     with mock.patch.object(winograd, "launch", side_effect=winograd.launch) as launch:
@@ -50,7 +49,7 @@ def compare(rng, batch, channels, size, padding, dtype="float32"):
     assert launches
     for ours, theirs in results:
         assert_close(ours, theirs, WINOGRAD if dtype == "float32" else TOLERANCE[dtype])
-        assert_equal(np.rint(to_array(ours)), theirs)
+        assert_equal(np.rint(to_array(ours)), theirs.astype(dtype))
 
 
 @settings(max_examples=25)

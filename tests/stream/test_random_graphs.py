@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jittor import nn
 
 import jt_stream as js
+from jt_stream.stream.storage import arenas
 from tests.compare import TOLERANCE, to_var
 from tests.pytorch import stretched
 from tests.rig.poison import poisoned_arenas
@@ -252,5 +253,6 @@ def test_the_measured_peak_is_within_the_plans(data):
         jt.sync(jt.grad(stream(pixels).sum(), list(trainables(module).values()), False))
 
     step()  # programs are lowered once
+    arenas.release()  # so that it is counted
     planned = stream.plan(pixels.shape).peak_bytes
     assert planned / 4 < measured_peak(step) <= planned + OVERHEAD

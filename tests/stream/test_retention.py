@@ -58,7 +58,7 @@ def test_more_room_saves_more_work_and_changes_nothing(live, settings, rng):
     module, image = network(rng, live), rng.normal(size=SHAPE).astype(np.float32)
     want, most = step(js.Stream(module, 32, **settings), module, image)
     works = []
-    for room in (0, 60_000, 10**9):
+    for room in (0, 120_000, 10**9):
         stream, limited = with_room(module, room, **settings)
         with limited:
             got, work = step(stream, module, image)
