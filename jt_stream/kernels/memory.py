@@ -66,6 +66,7 @@ class CardArena:
     on_card = True
 
     def __init__(self, size: int) -> None:
+        jt.gc()  # or Jittor would keep a smaller arena beside this one
         # In rows, as one axis of a Var holds less than 2^31 elements.
         self._var = allocate((size // 1024 + 1, 256), "float32")
         self.address = address(self._var)

@@ -46,7 +46,7 @@ def loss_of(stream, image):
 def step(stream, module, image):
     with counting() as done, poisoned_arenas():
         grads = jt.fetch_sync(jt.grad(loss_of(stream, image), list(trainables(module).values())))
-    return grads, done["pixels convolved"]
+    return grads, done
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def test_more_room_saves_more_work_and_changes_nothing(live, settings, rng):
         works.append(work)
     with counting() as forward, jt.no_grad():
         stream(image)
-    assert most == works[0] > works[1] > works[2] == forward["pixels convolved"]
+    calls = [work["kernel calls"] for work in (most, *works)]
+    assert calls[0] == calls[1] > calls[2] > calls[3]
+    assert works[2]["pixels convolved"] == forward["pixels convolved"]
 
 
 def test_calls_that_overlap_and_a_second_backward_pass(rng):

@@ -103,8 +103,9 @@ def test_layers_that_feed_a_maximum_keep_its_ties(rng):
 def test_a_maximum_outside_the_stream_warns_of_broken_ties(rng):
     module, pixels = network(rng), on_glass(rng).astype(np.float32)
     stream = js.Stream(module, 40)
-    with pytest.warns(UserWarning, match="maximum inside the streamed module"):
-        jt.grad(stream(pixels).max([2, 3]).sum(), module.parameters())
+    for head in (lambda y: y.max([2, 3]), lambda y: y.min([2, 3]) + y.mean([2, 3])):
+        with pytest.warns(UserWarning, match="maximum inside the streamed module"):
+            jt.grad(head(stream(pixels)).sum(), module.parameters())
     with warnings.catch_warnings(action="error"):
         jt.grad(stream(pixels).mean([2, 3]).sum(), module.parameters())
         noise = rng.normal(size=pixels.shape).astype(np.float32)
@@ -118,3 +119,27 @@ def test_a_nan_spreads_as_in_the_whole_image(rng):
     got = to_array(js.Stream(module, 32)(pixels.astype(np.float32)))
     np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
     assert_close(np.nan_to_num(got), np.nan_to_num(want), TOLERANCE["float32"])
+
+
+def test_small_values_under_a_mask_keep_their_accuracy(rng):
+    module, pixels = network(rng), rng.normal(size=(1, 3, 96, 128)) * 1e-5
+    for name in "abcd":
+        getattr(module, name).bias.assign(jt.zeros_like(getattr(module, name).bias))
+    mask = rng.random((12, 16)) < 0.15
+    got = js.Stream(module, 32, mask=mask)(pixels.astype(np.float32))
+    want = in_pytorch(module, pixels, np.zeros_like)[0] * np.kron(mask, np.ones((4, 4)))
+    assert_close(got, want, TOLERANCE["float32"])
+
+
+def test_a_loss_may_convolve_its_target(rng):
+    module, features = nn.Conv(3, 3, 1), network(rng)
+    pixels, target = rng.normal(size=(2, 1, 3, 61, 70))
+
+    def loss(y, target):
+        return ((features(y) - features(target)) ** 2).mean()
+
+    got = js.Stream(module, 32)(pixels.astype("f"), target=target.astype("f"), loss=loss)
+    y = np.einsum("oc,nchw->nohw", to_array(module.weight)[..., 0, 0], pixels)
+    y += to_array(module.bias)[:, None, None]
+    ours, theirs = (in_pytorch(features, x, np.zeros_like)[0] for x in (y, target))
+    assert got.item() == pytest.approx(((ours - theirs) ** 2).mean(), TOLERANCE["float32"])

@@ -139,7 +139,7 @@ def _step(stages: Sequence[Stage], axis: int, tile: int) -> int:
     """
     strides = [stride for stride, _ in _fields(stages, axis)]
     coarsest = math.ceil(max(strides))
-    blocked = (s for s, stage in zip(strides, stages, strict=True) if by_winograd(stage.op))
+    blocked = (s for s, stage in zip(strides, stages, strict=True) if s and by_winograd(stage.op))
     units = (math.lcm(coarsest, (WINOGRAD_BLOCK * stride).numerator) for stride in blocked)
     unit = max((unit for unit in units if tile % unit <= tile // 8), default=coarsest)
     return max(1, tile // unit) * unit

@@ -24,6 +24,8 @@ from .stages import Stage, stages_of
 #: The work that a tile spends on each weight and on each byte of seams, as `retention` counts it.
 #: From steps of ResNet-18 and MobileNetV2 at tiles of 128 to 768, on 2 Zen 3 cores.
 WEIGHT_WORK, SEAM_WORK = 100, 200
+#: The scratch of each thread, and what Winograd's kernels add for each channel.
+THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 14_000
 
 
 @functools.lru_cache(64)
@@ -129,6 +131,15 @@ class Schedule:
         notes *= math.prod(self.grid.counts)
         whole = self.waiting(True).resident + 2 * self.output_bytes + weights + notes
         return self.arena_bytes(True) + self.retained_bytes + beside + reading + whole
+
+    def unplanned_bytes(self, threads: int) -> int:
+        """What the peak leaves out: the image's gradient, and at most, the kernels' own scratch."""
+        stages = self.stages
+        learning = (s for s in stages if not s.inputs and s.requires_grad)
+        blocked = (s for s in stages if ops.by_winograd(s.op))
+        widest = max((max(s.channels, stages[s.inputs[0]].channels) for s in blocked), default=0)
+        scratch = THREAD_BYTES + WINOGRAD_BYTES * widest
+        return sum(s.planes * math.prod(s.size) for s in learning) * self._wide + threads * scratch
 
     def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
         """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""

@@ -86,6 +86,24 @@ class _Lowering:
         self.maps: dict[int, TileBuffer] = {}
         self.arrived = self.seams("seams in", spec.phase.steps, sent=False)
 
+    @functools.cached_property
+    def _mixed(self) -> set[int]:
+        """The maps whose gaps are filled with 0.
+
+        No window that counts holds a gap, so others get 1, which no logarithm or root minds. But
+        Winograd's blocks mix in their neighbours, and 1 would swamp small values with its rounding.
+        """
+        mixed, replayed = set[int](), set[int]()
+        for index in reversed(self.spec.phase.steps):
+            op, inputs = self.stages[index].op, self.stages[index].inputs
+            if isinstance(op, ops.PointwiseGroup) or (
+                index in replayed and not ops.by_winograd(op)
+            ):
+                replayed.update(inputs)
+            elif ops.by_winograd(op) or index in mixed:
+                mixed.update(inputs)
+        return mixed - replayed
+
     def seams(self, kind: str, indices: Sequence[int], sent: bool) -> list[Seam]:
         def region(index: int, axis: int) -> Region:
             own = self.geometry[index]
@@ -134,7 +152,7 @@ class _Lowering:
     def compute(self, index: int, differentiated: bool = False) -> TileBuffer:
         held = self.maps[index] = self.placed("map", index)
         if self.spec.selected and self.geometry[index].has_gaps:
-            held.filled(1)  # nothing that counts reads it, and no logarithm or root minds
+            held.filled(0 if index in self._mixed else 1)
         for seam in self.arrived:
             if strip := seam.strips.get(index):
                 copy(strip.view, Epilogue(held.crop(strip.region).view))

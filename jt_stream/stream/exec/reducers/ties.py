@@ -13,33 +13,39 @@ from numpy.typing import NDArray
 
 from ....kernels.winograd import SWITCH
 
-#: Values this near a plane's largest, as a share of it, may have been equal to it.
+#: Values this near a plane's extreme, as a share of its largest magnitude, may have been ties.
 NEAR = 1e-5
 #: Fewer of them are chance, and not a flat region.
 LEAST_TIES = 8
+ADVICE = (
+    "the loss takes the maximum or minimum of a streamed map over a flat region. Each tie gets the "
+    "whole gradient, and fast convolution rounds equal positions apart, so this gradient differs "
+    "from the whole image's. Take the maximum inside the streamed module, or set "
+    f"{SWITCH}=0 in the environment."
+)
 
 
 class NearTies:
     def __init__(self, values: NDArray[Any]) -> None:
         """`values` has the spatial axes last, and is not kept."""
-        #: For each doubtful plane, the bits of the positions that have its maximum.
-        self._peaks: dict[tuple[int, ...], NDArray[np.uint8]] = {}
-        peaks = values.max((-2, -1), keepdims=True)
-        with np.errstate(invalid="ignore"):
-            near = np.count_nonzero(values >= peaks - NEAR * np.abs(peaks), (-2, -1))
-        for plane in map(tuple, np.argwhere((near >= LEAST_TIES) & (peaks[..., 0, 0] != 0))):
-            ties = values[plane] == peaks[plane]
-            if np.count_nonzero(ties) < near[plane]:
-                self._peaks[plane] = np.packbits(ties)
+        #: A doubtful plane, with the packed bits of the positions at its extreme and near it.
+        self._doubts: list[tuple[tuple[int, ...], NDArray[np.uint8]]] = []
+        extremes = values.max((-2, -1), keepdims=True), values.min((-2, -1), keepdims=True)
+        margin = NEAR * np.maximum(*map(np.abs, extremes))
+        for extreme, within, sign in zip(extremes, (np.greater, np.less), (-1, 1), strict=True):
+            with np.errstate(invalid="ignore"):
+                near = within(values, extreme + sign * margin)
+            for plane in map(tuple, np.argwhere(np.count_nonzero(near, (-2, -1)) >= LEAST_TIES)):
+                tied = values[plane] == extreme[plane]
+                if (missed := near[plane] & ~tied).any():
+                    self._doubts.append((plane, np.packbits([tied, missed], -1)))
 
     def warn_if_taken(self, upstream: NDArray[Any]) -> None:
-        for plane, ties in self._peaks.items():
-            if np.array_equal(np.packbits(upstream[plane] != 0), ties):
-                warnings.warn(
-                    "the loss takes the maximum of a streamed map over a flat region. Each tie "
-                    "gets the whole gradient, and fast convolution rounds equal positions apart, "
-                    "so this gradient differs from the whole image's. Take the maximum inside "
-                    f"the streamed module, or set {SWITCH}=0 in the environment.",
-                    stacklevel=1,
-                )
+        """An extreme gives its ties one gradient, and what just missed them another."""
+        for plane, bits in self._doubts:
+            places = np.unpackbits(bits, -1, upstream.shape[-1]).view(bool)
+            tied, missed = (upstream[plane][own] for own in places)
+            gap = abs(tied[0] - missed[0])
+            if gap > 0.1 * abs(tied[0]) and gap > 1000 * (np.ptp(tied) + np.ptp(missed)):
+                warnings.warn(ADVICE, stacklevel=1)
                 return

@@ -42,6 +42,7 @@ class Device(NamedTuple):
     card_bytes: int = 0
     #: The host memory of Jittor's allocator and of the spare arena, which the next step can use.
     reusable_bytes: int = 0
+    threads: int = 1
 
 
 def step_bytes(schedule: Schedule, device: Device) -> float:
@@ -68,9 +69,11 @@ class Budget:
         fixed = self._taken + (0 if device.is_card else cache)
         return self.total - fixed - step_bytes(schedule, device)
 
-    def spend(self, plain: Schedule, device: Device, cache: int) -> Schedule:
-        """Retain maps in what a training step leaves of the budget, if the machine has that."""
-        room = min(self._left(plain, device, cache), self._free / 2 - step_bytes(plain, device))
+    def spend(self, plain: Schedule, device: Device, cache: int, free: float = 0) -> Schedule:
+        """Retain maps in what a step leaves of the budget, and of half the `free` memory."""
+        cache += plain.unplanned_bytes(device.threads)
+        allowed = (free or self._free) / 2 - step_bytes(plain, device)
+        room = min(self._left(plain, device, cache), allowed)
         first = plain.retaining(room)
         # Retained maps leave the arena, which makes room for more.
         freed = max(plain.arena_bytes(True) - first.arena_bytes(True), 0) * SLACK
@@ -97,7 +100,8 @@ class Budget:
                         fitting.append(candidate)
                         break
         if fitting:
-            return min(fitting, key=lambda own: self.spend(own, device, cache).work)
+            # Whatever is free today, since the tile shows in the rounding.
+            return min(fitting, key=lambda own: self.spend(own, device, cache, math.inf).work)
         if least == math.inf:
             scheduler(tile or SIDES[0], 0)  # raises, as even that makes too many tiles
         enough = math.ceil(least * 1.02 / 1e7) * 10  # another process starts a little differently
