@@ -9,6 +9,7 @@ launch runs the kernel as a Jittor op, or inside `recording`, adds the call to a
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
@@ -180,7 +181,10 @@ void run(void* const* reads, void* const* writes, const double* numbers) {{ {exp
 
 @functools.cache
 def _op_source(kernel: Kernel) -> dict[str, str]:
-    """The op runs the kernel, or with the data "entry", writes the kernel's address there."""
+    """The op runs the kernel, or with the data "entry", writes the kernel's address there.
+
+    The numbers travel as one key, in hexadecimal: Jittor takes a microsecond for each key.
+    """
     device = "cuda" if kernel.on_gpu else "cpu"
     body = f"""
     void* reads[] = {{{", ".join(f"in{i}_p" for i in range(len(kernel.reads)))}}};
@@ -190,7 +194,10 @@ def _op_source(kernel: Kernel) -> dict[str, str]:
         *(void**)uintptr_t(data["entry"]) = (void*)jts::run;
         return;
     }}
-    for (auto& item : data) numbers[atoi(item.first.c_str())] = item.second;
+    const char* digits = data.begin()->first.c_str();
+    const auto value = [](char digit) {{ return (digit & 15) + 9 * (digit >> 6); }};
+    for (size_t i = 0; i < sizeof numbers; i++)
+        ((unsigned char*)numbers)[i] = value(digits[2 * i]) << 4 | value(digits[2 * i + 1]);
     {"" if kernel.on_gpu else "jts::prefer_huge_pages(out0_p, out0->size);"}
     jts::run(reads, writes, numbers);
     """
@@ -229,7 +236,7 @@ def _with_vectors(source: str, gpu: bool) -> str:
 
 
 def execute(call: Call) -> None:
-    kernel, data = call.kernel, {str(i): float(number) for i, number in enumerate(call.numbers)}
+    kernel, data = call.kernel, {array.array("d", call.numbers).tobytes().hex(): 0.0}
     if call.writes[0].location() == "none":
         shapes, dtypes = [v.shape for v in call.writes], [v.dtype for v in call.writes]
         results = _op(kernel, shapes, dtypes, call.reads, data=data)

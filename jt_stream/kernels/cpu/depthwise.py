@@ -93,13 +93,13 @@ void forward(Map x, const T* w, Window k, I by_channels, Epilogue epilogue) {
             memset(staged, 0, stencil.size * sizeof(T));
             #pragma omp for collapse(2) schedule(dynamic, batch_of(x.N * x.C / L + 1))
             for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c += L) {
-                from.take(staged, x, n, c);
                 Ahead ahead;
-                ahead.add_planes(x, n, c + L), epilogue.look_at_planes(ahead, n, c);
-                ahead.spread_over(block.vectors() * filter.work);
+                ahead.add_planes(x, n, c + L), epilogue.look_at_planes(ahead, n, c + L);
+                ahead.spread_over(from.work() + block.vectors() * filter.work + to.work());
+                from.take(staged, x, n, c, ahead);
                 correlate(result, false, staged, weights + c / L * taps, filter, stencil, block,
                           ahead);
-                to.put(epilogue, n, c, planes, result);
+                to.put(epilogue, n, c, planes, result, ahead);
             }
         } else {
             #pragma omp for collapse(4) schedule(dynamic, batch_of(x.N * x.C * b.count()))
@@ -177,14 +177,14 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Epilogue epilogue) 
             memset(staged, 0, stencil.size * sizeof(T));
             #pragma omp for collapse(2) schedule(dynamic, batch_of(dx.N * dx.C / L + 1))
             for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c += L) {
-                from.take(staged, dy, n, c);
                 Ahead ahead;
-                ahead.add_planes(dy, n, c + L), epilogue.look_at_planes(ahead, n, c);
-                ahead.spread_over(block.vectors() * taps);
+                ahead.add_planes(dy, n, c + L), epilogue.look_at_planes(ahead, n, c + L);
+                ahead.spread_over(from.work() + block.vectors() * taps + to.work());
+                from.take(staged, dy, n, c, ahead);
                 for (I p = 0; p < phases; p++)
                     correlate(results + p * area, false, staged, weights + c / L * taps, filters[p],
                               stencil, block, ahead);
-                to.put(epilogue, n, c, planes, results);
+                to.put(epilogue, n, c, planes, results, ahead);
             }
         } else {
             Scratch<T> woven(b.columns * phases_x);

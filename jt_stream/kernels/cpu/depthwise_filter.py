@@ -95,10 +95,10 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
                 const Block block(b, band, strip);
                 Ahead ahead;
                 if (by_channels) {
-                    from.take(staged, x, n, o), above.take(upstream, dy, n, o);
                     const I next_n = i + 1 < last ? n + 1 : 0, next_o = i + 1 < last ? o : o + L;
                     ahead.add_planes(x, next_n, next_o), ahead.add_planes(dy, next_n, next_o);
-                    ahead.spread_over(block.vectors() * taps);
+                    ahead.spread_over(from.work() + above.work() + block.vectors() * taps);
+                    from.take(staged, x, n, o, ahead), above.take(upstream, dy, n, o, ahead);
                 } else {
                     // After a channel's last block comes its next sample, or else the next channel.
                     const bool turns = band + 1 == b.bands && n + 1 < dy.N;

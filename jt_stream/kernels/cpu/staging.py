@@ -211,15 +211,21 @@ struct Places {
         : Places(map.H, map.W, map.row, s.size,
                  [&](I y, I x) { return s.holds(y, x) ? s.offset(y, x) : s.size; }) {}
 
+    // Of moving them all, in the multiply-adds that `Ahead` counts.
+    I work() const { return places.size() * STAGING_WORK; }
+
     // Channels past the last repeat it. The padding is left as it is.
-    void take(T* block, const Map& map, I n, I c) const {
+    void take(T* block, const Map& map, I n, I c, Ahead& ahead) const {
         const I start = map.at(n, c, 0, 0), last = least(L, map.C - c) - 1, plane = map.plane;
-        const bool roomy = last == L - 1 && start + last * plane + I(places.size()) <= map.size;
+        const bool roomy = start + last * plane + I(places.size()) <= map.size;
         const int32_t* place = places.data();
         for (I p = 0; p < count; p += L, place += L) {
+            ahead.step(L * STAGING_WORK);
             Vec v[L];
             if (roomy) {
-                UNROLL for (int i = 0; i < L; i++) v[i] = load(map.data + start + p + i * plane);
+                const S* source = map.data + start + p;
+                UNROLL for (int i = 0; i < L; i++)
+                    v[i] = load(source), source = opaque(source + (i < last ? plane : 0));
             } else {
                 UNROLL for (int i = 0; i < L; i++)
                     v[i] = gather(map.data, start + p + least(i, last) * plane, 1, 0,
@@ -229,22 +235,26 @@ struct Places {
             UNROLL for (int i = 0; i < L; i++) store(block + place[i], v[i]);
         }
     }
-    // The other way, into L rows of `places.size()` elements.
-    void give(T* rows, const T* block) const {
-        const I pitch = places.size();
-        const int32_t* place = places.data();
-        for (I p = 0; p < count; p += L, place += L) {
+    // The other way, into L rows. It goes backwards, so that a row may start where one ends.
+    void give(T* rows, I pitch, const T* block, Ahead& ahead) const {
+        for (I p = places.size() - L; p >= 0; p -= L) {
+            ahead.step(L * STAGING_WORK);
             Vec v[L];
-            UNROLL for (int i = 0; i < L; i++) v[i] = load(block + place[i]);
+            UNROLL for (int i = 0; i < L; i++) v[i] = load(block + places[p + i]);
             transpose(v);
             UNROLL for (int i = 0; i < L; i++) store(rows + i * pitch + p, v[i]);
         }
     }
-    void put(const Epilogue& epilogue, I n, I c, T* rows, const T* block) const {
-        give(rows, block);
-        for (I i = 0; i < least(L, epilogue.out.C - c); i++)
-            epilogue.put(n, c + i, 0, 0, epilogue.out.H, epilogue.out.W, rows + i * places.size(),
-                         epilogue.out.W);
+    void put(const Epilogue& e, I n, I c, T* rows, const T* block, Ahead& ahead) const {
+        const I channels = least(L, e.out.C - c);
+        const bool joined = !e.has_bias && e.flat(e.out.W) && e.out.plane == count &&
+                            (!e.has_add || e.add.plane == count) &&
+                            (!e.has_gate || e.gate.plane == count);
+        const I pitch = joined ? count : places.size();
+        give(rows, pitch, block, ahead);
+        if (joined) return e.put(n, c, 0, 0, 1, channels * count, rows, 0);
+        for (I i = 0; i < channels; i++)
+            e.put(n, c + i, 0, 0, e.out.H, e.out.W, rows + i * pitch, e.out.W);
     }
 };
 """
