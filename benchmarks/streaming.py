@@ -22,6 +22,12 @@ TABLES = {
 }
 #: For each network, the tile that is compared with the usual one, on an image of this side.
 SMALL_TILES, SMALL_TILE_SIDE = {"MobileNetV2": 128, "ResNet-18": 256}, 1536
+FLUSH_SUBNORMALS = """
+#if defined(__x86_64__)
+#pragma omp parallel
+__builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#endif
+"""
 TITLES = (
     "network",
     "image",
@@ -45,6 +51,8 @@ def train(network, size, streamed, steps, gradient_file, tile=TILE):
     import psutil
     from jittor import models, nn
 
+    if not streamed:  # as our kernels do, on every thread
+        jt.code([1], "int32", cpu_src=FLUSH_SUBNORMALS).sync()
     jt.set_global_seed(0)
     if network.startswith("ResNet-18"):
         m = models.resnet18()

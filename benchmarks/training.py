@@ -11,6 +11,9 @@ from processes import start_peer
 
 BATCH, IMAGES, STEPS, SMOOTHING = 128, 60_000, 8, 0.2
 SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4, "nesterov": True}
+#: Batches whose gradients are checked. Rounding flips a ReLU or a maximum in some, for us or for
+#: PyTorch, which moves that batch's gradient by up to a hundredth. So the median counts.
+CHECKED = 5
 LAYOUTS = ("contiguous_format", "channels_last")
 TITLES = "network", "ours, s", "Jittor, s", "PyTorch, s", "vs Jittor", "vs PyTorch"
 
@@ -70,7 +73,7 @@ def rebuild(nn, maximum, nodes):
 
 
 def pytorch(pipe):
-    """Takes a job and gives its gradients on the first ghost batch, then times each layout."""
+    """Takes a job and gives its gradients on the first ghost batches, then times each layout."""
     import torch
 
     torch.set_flush_denormal(True)  # as our kernels do
@@ -86,7 +89,7 @@ def pytorch(pipe):
         if isinstance(request, str):
             pipe.send(sample(runs[request]))
             continue
-        nodes, weights, images, labels, checked = request
+        nodes, weights, images, labels, ghost = request
         images, labels = torch.tensor(images), torch.tensor(labels)
         for name in LAYOUTS:
             layout = getattr(torch, name)
@@ -96,13 +99,13 @@ def pytorch(pipe):
                 p.data = p.data.contiguous(memory_format=layout) if p.ndim == 4 else p.data
                 p.requires_grad = "whiten" not in key
             learned = {key: p for key, p in named.items() if p.requires_grad}
-            grads = torch.autograd.grad(
-                loss(run(images[:checked]), labels[:checked]), list(learned.values())
-            )
-
+            grads = [
+                torch.autograd.grad(loss(run(x), y), list(learned.values()))
+                for x, y in zip(images.split(ghost)[:CHECKED], labels.split(ghost), strict=False)
+            ]
             optimizer = torch.optim.SGD(learned.values(), **SGD)
             runs[name] = partial(steps, run, optimizer, images.to(memory_format=layout), labels)
-        pipe.send({key: grad.numpy() for key, grad in zip(learned, grads, strict=True)})
+        pipe.send([{k: g.numpy() for k, g in zip(learned, own, strict=True)} for own in grads])
 
 
 def row(depthwise, ask):
@@ -112,15 +115,17 @@ def row(depthwise, ask):
     rng, loss = np.random.default_rng(0), partial(kit.cross_entropy, smoothing=SMOOTHING)
     images = rng.standard_normal((BATCH * STEPS, 1, 28, 28), np.float32)
     labels = rng.integers(0, 10, len(images))
-    jt.set_global_seed(0)  # on some weights, rounding flips a near tie in us or in PyTorch
+    jt.set_global_seed(0)
     model = network(kit.whitening_conv(images), RECIPES["idx"]["width"], 10, depthwise)
     nodes, weights = describe(model)
-    want, own = ask((nodes, weights, images, labels, GHOST)), dict(model.named_parameters())
-    first = loss(model(jt.array(images[:GHOST])), jt.array(labels[:GHOST]))
-    for key, grad in zip(want, jt.grad(first, [own[key] for key in want]), strict=True):
-        if not np.linalg.norm(grad.numpy() - want[key]) < 1e-2 * np.linalg.norm(want[key]):
-            raise SystemExit(f"the gradient of {key} differs from PyTorch's")
-    del first
+    own, errors = dict(model.named_parameters()), []
+    for number, want in enumerate(ask((nodes, weights, images, labels, GHOST))):
+        x, y = (jt.array(array[number * GHOST :][:GHOST]) for array in (images, labels))
+        grads = jt.fetch_sync(jt.grad(loss(model(x), y), [own[key] for key in want]))
+        pairs = zip(grads, want.values(), strict=True)
+        errors.append(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+    if not np.median(errors) < 1e-2:
+        raise SystemExit(f"our gradients differ from PyTorch's by {np.median(errors):.0e}")
 
     optimizer, batches = (
         kit.SGD(model.parameters(), **SGD),

@@ -32,9 +32,9 @@ class NearTies:
         self._doubts: list[tuple[tuple[int, ...], NDArray[np.uint8]]] = []
         extremes = values.max((-2, -1), keepdims=True), values.min((-2, -1), keepdims=True)
         margin = NEAR * np.maximum(*map(np.abs, extremes))
-        for extreme, within, sign in zip(extremes, (np.greater, np.less), (-1, 1), strict=True):
+        for extreme, is_max in zip(extremes, (True, False), strict=True):
             with np.errstate(invalid="ignore"):
-                near = within(values, extreme + sign * margin)
+                near = values > extreme - margin if is_max else values < extreme + margin
             for plane in map(tuple, np.argwhere(np.count_nonzero(near, (-2, -1)) >= LEAST_TIES)):
                 tied = values[plane] == extreme[plane]
                 if (missed := near[plane] & ~tied).any():
