@@ -85,11 +85,26 @@ def core_is_compiled() -> bool:
     return any(cache_folder().glob(f"{depth}jittor_core*.so"))
 
 
+def _keep_subnormals() -> None:
+    """Before version 13, g++ links crtfastmath.o into whatever it builds with -Ofast, as Jittor's
+    ops are, and loading one then makes the process flush subnormals to zero. An empty linker script
+    takes its place. Other flags would do it too, but are part of the key of Jittor's cache.
+    """
+    folder = cache_folder() / "jt_stream" / "lib"  # g++ tries "../lib" before its own folder
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "crtfastmath.o").open("a") as script:  # never cut short under another's linker
+        script.write("" if script.tell() else "/* nothing to link */\n")
+    paths = os.environ.get("LIBRARY_PATH", "").split(os.pathsep)
+    if str(folder) not in paths:
+        os.environ["LIBRARY_PATH"] = os.pathsep.join([str(folder), *filter(None, paths)])
+
+
 class _Doorman(MetaPathFinder):
     """Runs our checks just before `import jittor`, whoever makes it. It finds no module itself."""
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
         if fullname == "jittor":
             refuse_if_broken()
+            _keep_subnormals()
             if not core_is_compiled():
                 print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)
