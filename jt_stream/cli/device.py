@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 from ..runtime.diagnosis import why_no_gpu
+
+
+def import_jittor() -> Any:
+    """A first start prints its progress, which belongs with the rest of Jittor's log."""
+    with open(2, "w", buffering=1, closefd=False) as log, contextlib.redirect_stdout(log):
+        import jittor
+    return jittor
 
 
 def start(device: str) -> None:
     if device == "cuda" and (reason := why_no_gpu()):
         raise ValueError(f"--device cuda: {reason}")
-    import jittor as jt
-
+    jt = import_jittor()
     # Jittor raises if it is given a GPU that it cannot find.
     jt.flags.use_cuda = int({"auto": jt.has_cuda, "cpu": False, "cuda": True}[device])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from .. import __version__
 from ..runtime import launcher
 from ..runtime.diagnosis import examine
 from . import options as flags
-from .device import start
+from .device import import_jittor, start
+from .errors import describe
 from .options import between
+from .quiet import jittor_filtered
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
         "--tile", type=between(1, 8192), help="side of a tile (a third of the image)"
     )
     check.add_argument("--dtype", choices=("float64", "float32"), default="float64")
+    for command in commands.choices.values():
+        flags.add_verbose(command)
     return parser
 
 
@@ -80,13 +85,12 @@ def _on_slides(options: argparse.Namespace) -> int:
 
 
 def _plan(options: argparse.Namespace) -> int:
-    from ..images import open_image
-    from ..train.data.preprocessing import usable
+    from ..train.data.preprocessing import open_slide
     from ..train.run.settings import Settings
     from .slides import given_settings, require_picture
 
     settings = Settings(**given_settings(options))
-    image = usable(open_image(options.file, settings.level, settings.mpp))
+    image = open_slide(options.file, settings)
     out = options.out or Path(f"{options.file.stem}_tiles.png")
     require_picture(out, options.file)
     start(options.device)
@@ -97,6 +101,7 @@ def _plan(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
+    import_jittor()
     from . import check
 
     return check.run(options.model, options.shape, options.tile, options.dtype)
@@ -138,12 +143,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    log = contextlib.nullcontext() if options.verbose else jittor_filtered(not launcher.rank())
+    shown: set[str] = set()
+
+    def show(warning: object, *_: object) -> None:
+        """Once, though a slide is opened in every epoch."""
+        if str(warning) not in shown:
+            shown.add(str(warning))
+            print(f"jt-stream: {warning}", file=sys.stderr)
+
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: print(f"jt-stream: {text}", file=sys.stderr)
+        with log, warnings.catch_warnings():
+            warnings.showwarning = show  # type: ignore[assignment]
+            # Ops that Jittor compiled without jt_stream may leave the process flushing subnormals.
+            warnings.filterwarnings("ignore", "The value of the smallest subnormal")
             return int(options.run(options))
     except (OSError, ValueError, MemoryError, ImportError, FloatingPointError) as error:
-        print(f"jt-stream: {error}", file=sys.stderr)
+        print(f"jt-stream: {describe(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -38,6 +38,10 @@ def add_device(parser: Any) -> None:
     )
 
 
+def add_verbose(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="show Jittor's log")
+
+
 def _add_resources(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("machine")
     group.add_argument("--memory", metavar="SIZE", help="a budget, such as 4GB, for the process")
@@ -65,6 +69,13 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     resolution = parser.add_argument_group("resolution").add_mutually_exclusive_group()
     resolution.add_argument("--mpp", type=float, help="resample to these micrometres per pixel")
     resolution.add_argument("--level", type=int, help="read this level of the pyramid (0)")
+    add, switch = (
+        parser.add_argument_group("where files leave doubt").add_argument,
+        argparse.BooleanOptionalAction,
+    )
+    add("--alpha", action=switch, help="the last of 2 or 4 bands is alpha, and is laid on white")
+    add("--channel-axis", type=int, choices=(0, -1), help="of a saved array")
+    add("--orient", action=switch, help="turn images and masks as their tags ask viewers to")
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:

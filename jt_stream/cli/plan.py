@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
 from ..images import Image
 from ..images.base import cache_bytes
+from ..models.config import Config
 from ..ops.function import trainable
 from ..stream.exec.device import current_device
 from ..stream.module import Stream, engine_of, keep_tile
@@ -29,7 +30,7 @@ TRIAL_SIDE = 1024
 
 
 def run(image: Image, settings: Settings, out: Path) -> None:
-    model = Classifier(settings.model, None, image.shape[0], settings.head, 2)
+    model = Classifier(settings.model, Config(), image.shape[0], settings.head, 2)
     model.set_live_norms(settings.norms == "live")
     jt.sync(model.parameters())
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}

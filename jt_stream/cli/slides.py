@@ -16,6 +16,7 @@ from ..train.run.folder import Folder, replacing
 from ..train.run.prepare import prepare
 from ..train.run.settings import Settings
 from .device import start
+from .errors import describe
 
 if TYPE_CHECKING:
     from ..train.run.predictor import Predictor
@@ -40,8 +41,14 @@ def train(options: argparse.Namespace) -> int:
 def require_place(path: Path, *inputs: Path) -> None:
     if not path.parent.is_dir() or path.is_dir():
         raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+    if any(_is_same(path, other) for other in inputs):
         raise ValueError(f"{path} is also an input. Choose another name for the result.")
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    if path.exists() and other.exists():
+        return path.samefile(other)
+    return path.resolve() == other.resolve()
 
 
 def _require_new(path: Path, overwrite: bool) -> None:
@@ -64,13 +71,16 @@ def _predictor(options: argparse.Namespace, masked: bool) -> Predictor:
 
 
 def predict(options: argparse.Namespace) -> int:
-    Folder(options.folder).description()
+    run = Folder(options.folder)
+    run.description()
     out, files = options.out or options.folder / "predictions.csv", options.files
     masks = options.masks or [options.mask] * len(files)
     if len(masks) != len(files):
         raise ValueError(f"there are {len(files)} files and {len(masks)} masks. Give one for each.")
+    if options.embeddings and _is_same(out, options.embeddings):
+        raise ValueError(f"the table and --embeddings are both {out}. Give each its own name.")
     for path in filter(None, (out, options.embeddings)):
-        require_place(path, *files, *filter(None, masks))
+        require_place(path, *files, *filter(None, masks), *run.own_files)
         _require_new(path, options.overwrite)
     predictor, embeddings, failures = _predictor(options, any(masks)), {}, 0
     with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
@@ -84,9 +94,9 @@ def predict(options: argparse.Namespace) -> int:
                 cells = [prediction.label, *prediction.probabilities.values(), ""]
                 embeddings[str(file)] = prediction.embedding
             except (OSError, ValueError, MemoryError) as error:
-                tqdm.write(f"jt-stream: skipped {file}: {error}", sys.stderr)
+                tqdm.write(f"jt-stream: skipped {file}: {describe(error)}", sys.stderr)
                 cells, failures = (
-                    [*[""] * (1 + len(classes)), str(error).partition("\n")[0]],
+                    [*[""] * (1 + len(classes)), describe(error).partition("\n")[0]],
                     failures + 1,
                 )
             table.write(csv_line([str(file), *cells]))
@@ -101,10 +111,17 @@ def predict(options: argparse.Namespace) -> int:
 
 
 def explain(options: argparse.Namespace) -> int:
-    Folder(options.folder).description().intake.open(options.file)
+    run = Folder(options.folder)
+    description = run.description()
+    description.intake.open(options.file, description.settings.choices)
     out = options.out or options.folder / f"{options.file.stem}_explained.png"
-    require_picture(out, *filter(None, (options.file, options.mask)))
-    _require_new(out, options.overwrite)
+    inputs = *filter(None, (options.file, options.mask)), *run.own_files
+    require_picture(out, *inputs)
+    maps = "saliency", "attention" if description.settings.head == "attention" else "activation"
+    tiffs = [Path(f"{out.with_suffix('')}_{name}.tif") for name in maps if options.tiff]
+    for path in (out, *tiffs):
+        require_place(path, *inputs)
+        _require_new(path, options.overwrite)
     explanation = _predictor(options, bool(options.mask)).explain(
         options.file, options.label, options.mask
     )

@@ -5,33 +5,61 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import warnings
 from pathlib import Path
 
 from .array import open_npy
-from .base import Image
+from .base import Choices, Image, Raster
+from .colours import as_picture
+from .labels import as_labels
+from .other_files import not_an_image
 from .picture import open_picture
 from .resample import at_resolution
 from .slide import open_slide
 from .tiff import open_tiff
+from .views import Turned
 
 __all__ = ["Image", "open_image"]
 
+#: For each orientation: what a viewer does, and that as a transposition and then two flips.
+ORIENTATIONS = {
+    2: ("mirrored", False, (False, True)),
+    3: ("turned upside down", False, (True, True)),
+    4: ("mirrored", False, (True, False)),
+    5: ("transposed", True, (False, False)),
+    6: ("turned to the right", True, (False, True)),
+    7: ("transposed", True, (True, True)),
+    8: ("turned to the left", True, (True, False)),
+}
+
 
 def open_image(
-    path: str | os.PathLike[str], level: int | None = None, mpp: float | None = None
+    path: str | os.PathLike[str],
+    level: int | None = None,
+    mpp: float | None = None,
+    *,
+    labels: bool = False,
+    alpha: bool | None = None,
+    channel_axis: int | None = None,
+    orient: bool | None = None,
 ) -> Image:
     """Open a slide, a TIFF, a PNG, a JPEG or a .npy file. The content decides, not the suffix.
 
     The result has `.shape` (C, H, W), `.dtype`, `.mpp` and `.read(top, left, height, width)`. It is
     at full resolution, at a `level` of the file's pyramid, or resampled to `mpp` micrometres per
-    pixel. A PNG or JPEG is decoded whole, now; all else is read piece by piece.
+    pixel. A PNG or JPEG is decoded whole, now; all else is read piece by piece. With `labels`, it
+    has the stored numbers or palette indices, which are never scaled, recoloured or blended.
+
+    Where a file leaves doubt, a warning says what was assumed, and an argument settles it: whether
+    the last of two or four bands is `alpha`; the `channel_axis`, 0 or -1, of a saved array; and
+    whether to `orient` the pixels as the file asks viewers to.
     """
     if level is not None and mpp is not None:
         raise ValueError("pass level or mpp, not both")
     if mpp is not None and not (isinstance(mpp, numbers.Real) and 0 < mpp < math.inf):
         raise ValueError(f"mpp must be a positive number of micrometres per pixel, not {mpp!r}")
     file = Path(path)
-    levels = open_levels(file)
+    levels = open_levels(file, Choices(alpha, channel_axis, orient), labels)
     if mpp is not None:
         return at_resolution(levels[0], mpp)
     if level is not None and not (isinstance(level, numbers.Integral) and 0 <= level < len(levels)):
@@ -39,21 +67,42 @@ def open_image(
     return levels[level or 0]
 
 
-def open_levels(file: Path, raw: bool = False) -> list[Image]:
-    """From the finest. `raw` is for masks: stored numbers, not colours, and 0 where transparent."""
-    with file.open("rb") as stream:  # a missing or unreadable file raises the system's own error
-        start = stream.read(8)
-    levels = (
-        open_npy(file, start)
-        or open_picture(file, raw)
-        or open_slide(file)
-        or open_tiff(file, start, raw)
-    )
-    if not levels:
-        raise ValueError(
-            f"{file} is not a PNG, a JPEG or a slide, nor a TIFF or .npy file, or its header is "
-            "damaged. Convert it to one of these, or pass its pixels as a NumPy array."
-        )
+def open_levels(file: Path, choices: Choices, labels: bool = False) -> list[Image]:
+    """From the finest."""
+    check_choices(choices)
+    raster, levels = _raster(file, choices), []
+    for level in raster.levels:
+        level._coding = (level._numbers or level)._coding = raster.coding
+        level._place_in(raster.levels[0], raster.spacing)
+        levels.append(as_labels(level) if labels else as_picture(level))
+        levels[-1]._is_labels, levels[-1]._spacing = bool(labels), level._spacing
+    if turn := ORIENTATIONS.get(raster.orientation):
+        if choices.orient:
+            levels = [Turned(level, *turn[1:]) for level in levels]
+        elif choices.orient is None:
+            warnings.warn(
+                f"{file} is read as stored, but viewers show it {turn[0]}, and a mask drawn there "
+                "will not line up. Pass orient=True (--orient) for what they show, or False "
+                "(--no-orient) to confirm this.",
+                stacklevel=3,
+            )
     for index, image in enumerate(levels):
         image._coarser = levels[index + 1 :]
     return levels
+
+
+def check_choices(choices: Choices) -> None:
+    for name in ("alpha", "orient"):
+        if (value := getattr(choices, name)) not in (None, True, False):
+            raise ValueError(f"{name} must be True, False or None, not {value!r}")
+    if choices.channel_axis not in (None, 0, -1, 2):
+        raise ValueError(f"channel_axis must be 0, -1 or None, not {choices.channel_axis!r}")
+
+
+def _raster(file: Path, choices: Choices) -> Raster:
+    with file.open("rb") as stream:  # a missing or unreadable file raises the system's own error
+        start = stream.read(8)
+    for reader in (open_npy, open_slide, open_picture, open_tiff):  # a MIRAX slide starts as a JPEG
+        if raster := reader(file, start, choices):
+            return raster
+    raise not_an_image(file)

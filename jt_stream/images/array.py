@@ -1,8 +1,9 @@
-"""Pixels that lie uncompressed in a file: .npy, and the plainest TIFFs."""
+"""Images that are arrays, in memory or in a .npy file, and the axis that holds their channels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import MAX_CHANNELS, Image, damaged
+from .base import MAX_CHANNELS, Choices, Coding, Image, Raster, damaged
+
+#: An axis this many times shorter than both others is beyond doubt the channels.
+FEWER = 2
 
 
 class ArrayImage(Image):
@@ -27,31 +31,47 @@ class ArrayImage(Image):
         )
 
 
-def open_npy(path: Path, start: bytes) -> list[Image]:
-    if not start.startswith(b"\x93NUMPY"):
-        return []
+def warn_of_axis(path: Path, shape: Sequence[int], axis: int) -> None:
+    other = -1 - axis
+    warnings.warn(
+        f"{path} holds an array of shape {tuple(shape)}, and is read as {shape[axis]} channels. "
+        f"Say so with channel_axis={axis} (--channel-axis {axis}), or pass {other} for "
+        f"{shape[other]} channels.",
+        stacklevel=2,
+    )
 
-    def pixels() -> NDArray[Any]:
+
+def open_npy(path: Path, start: bytes, choices: Choices) -> Raster | None:
+    if not start.startswith(b"\x93NUMPY"):
+        return None
+
+    def load() -> NDArray[Any]:
         try:
             array = np.load(path, mmap_mode="r", allow_pickle=False)
         except (ValueError, EOFError, SyntaxError, TokenError) as error:
             raise damaged(path, error) from error
-        return _channels_first(path, array)
+        return array[0] if array.ndim == 4 and len(array) == 1 else array
 
-    return [ArrayImage(path, pixels)]
+    axis = _channel_axis(path, load(), choices.channel_axis)
+    image = ArrayImage(path, lambda: np.moveaxis(np.atleast_3d(load()), axis, 0))
+    return Raster([image], Coding(alpha=bool(choices.alpha) and image.shape[0] in (2, 4)))
 
 
-def _channels_first(path: Path, array: NDArray[Any]) -> NDArray[Any]:
-    if array.ndim == 4 and len(array) == 1:
-        array = array[0]
-    if array.ndim == 2:
-        array = array[None]
-    elif array.ndim == 3 and array.shape[2] < array.shape[0]:
-        array = array.transpose(2, 0, 1)
-    clear = array.ndim == 3 and (len(array) == 1 or len(array) < min(array.shape[1:]))
-    if not clear or len(array) > MAX_CHANNELS or array.dtype.kind not in "buif":
-        raise ValueError(
-            f"{path} holds {array.dtype} of shape {array.shape}. An image is numbers of shape "
-            "(H, W), (C, H, W) or (H, W, C), with fewer channels than rows and columns."
-        )
-    return array
+def _channel_axis(path: Path, array: NDArray[Any], chosen: int | None) -> int:
+    shape = array.shape
+    if array.dtype.kind in "buif" and len(shape) == 2:
+        return -1
+    if array.dtype.kind in "buif" and len(shape) == 3:
+        if chosen is not None:
+            return chosen
+        axis = -1 if shape[2] < shape[0] else 0
+        channels, side = shape[axis], min(shape[1], shape[-1 - axis])
+        if channels == 1 or channels < min(side, MAX_CHANNELS + 1):
+            if channels > 1 and FEWER * channels > side:
+                warn_of_axis(path, shape, axis)
+            return axis
+    raise ValueError(
+        f"{path} holds {array.dtype} of shape {shape}. An image is numbers of shape (H, W), "
+        "(C, H, W) or (H, W, C), with fewer channels than rows and columns unless channel_axis "
+        "(--channel-axis) is 0 or -1."
+    )

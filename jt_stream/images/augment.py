@@ -25,7 +25,7 @@ def augment(image: Image, seed: int | Sequence[int], kinds: Collection[str] = DE
     """A view of an opened image, with changes of these `kinds` that follow from the `seed`.
 
     They are "flips", quarter "turns", "colour" and, for 8-bit RGB, H&E "stain". One seed flips and
-    turns any two images alike, so a mask can follow its slide.
+    turns any two images alike, so a mask can follow its slide. Labels are only flipped and turned.
     """
     check_kinds(kinds, image)
     rng = np.random.default_rng(seed)
@@ -36,7 +36,7 @@ def augment(image: Image, seed: int | Sequence[int], kinds: Collection[str] = DE
     down, across = bool(flips[0]) ^ (quarters in (1, 2)), bool(flips[1]) ^ (quarters in (2, 3))
     if quarters % 2 or down or across:
         image = Turned(image, bool(quarters % 2), (down, across))
-    if "stain" not in kinds and "colour" not in kinds:
+    if image._is_labels or ("stain" not in kinds and "colour" not in kinds):
         return image
     stain = _stain_matrix(rng) if "stain" in kinds else None
     colour = _colour_change(rng, image) if "colour" in kinds else None
@@ -46,7 +46,9 @@ def augment(image: Image, seed: int | Sequence[int], kinds: Collection[str] = DE
 def check_kinds(kinds: Collection[str], image: Image | None = None) -> None:
     if isinstance(kinds, str) or not set(kinds) <= set(KINDS):
         raise ValueError(f"augmentations are a list from {', '.join(KINDS)}, not {kinds!r}")
-    if "stain" in kinds and image and (image.shape[0], image.dtype) != (3, np.uint8):
+    if "stain" not in kinds or not image or image._is_labels:
+        return
+    if (image.shape[0], image.dtype) != (3, np.uint8):
         raise ValueError(f"stain augmentation needs 8-bit RGB, which {image.path} is not")
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -28,6 +29,38 @@ def beyond_limits(channels: int, height: int, width: int) -> str | None:
     )
 
 
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """How a file's stored numbers stand for colours."""
+
+    #: Red, green, blue and perhaps opacity, in rows, for each index.
+    palette: NDArray[np.uint8] | None = None
+    #: Of a sample that does not fill its dtype.
+    bits: int | None = None
+    #: Whether 0 is white.
+    inverted: bool = False
+    #: Whether the last band is opacity, and whether the others are multiplied by it.
+    alpha: bool = False
+    premultiplied: bool = False
+    #: The numbers of the one colour that is transparent.
+    transparent: tuple[int, ...] | None = None
+    nodata: float | None = None
+    #: Whether compression has changed the numbers.
+    lossy: bool = False
+    #: Whether the picture has an alpha band as a band like any other.
+    keeps_alpha: bool = False
+    #: Why the numbers make no picture, if they do not.
+    problem: str | None = None
+
+
+class Choices(NamedTuple):
+    """The arguments of `open_image` that settle what a file leaves open."""
+
+    alpha: bool | None = None
+    channel_axis: int | None = None
+    orient: bool | None = None
+
+
 class Image(ABC):
     """An image file from which rectangles can be read."""
 
@@ -37,6 +70,12 @@ class Image(ABC):
     _coarser: Sequence[Image] = ()
     #: What it may come to hold of decoded pixels.
     _cache_bytes = 0
+    #: The stored numbers under its pixels, unless those are the numbers, and what they stand for.
+    _numbers: Image | None = None
+    _coding = Coding()
+    _is_labels = False
+    #: The part of a slide that was scanned: where it starts and stops, as shares of each side.
+    _bounds: tuple[tuple[float, float], ...] | None = None
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         channels, height, width = map(int, shape)
@@ -75,11 +114,15 @@ class Image(ABC):
         return f"<image {self.path}, shape {self.shape}, {self.dtype}>"
 
 
-def flatten(picture: PIL.Image.Image, background: str) -> PIL.Image.Image:
-    """An RGBA or LA picture laid over a background colour."""
-    flat = PIL.Image.new(picture.mode[:-1], picture.size, background)
-    flat.paste(picture, mask=picture)
-    return flat
+class Raster(NamedTuple):
+    """What a reader finds in a file."""
+
+    #: The stored numbers, from the finest level.
+    levels: Sequence[Image]
+    coding: Coding = Coding()
+    spacing: tuple[float, float] | None = None
+    #: As TIFF and EXIF number it.
+    orientation: int = 1
 
 
 def channels_first(picture: PIL.Image.Image) -> NDArray[Any]:
@@ -106,14 +149,6 @@ def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.rint(values).clip(least, full_scale(dtype)).astype(dtype)
 
 
-def on_white(pixels: NDArray[Any], premultiplied: bool = False) -> NDArray[Any]:
-    """CHW pixels whose last channel is alpha, without it."""
-    white = full_scale(pixels.dtype)
-    alpha = pixels[-1] / np.float32(white)
-    colour = pixels[:-1] if premultiplied else pixels[:-1] * alpha
-    return rounded(colour + white * (1 - alpha), pixels.dtype)
-
-
 def spacing_from_density(density: Sequence[float], unit: float) -> tuple[float, float] | None:
     """From pixels per `unit` micrometres, across and down."""
     if not unit or not all(float(count) > unit / COARSEST_STATED for count in density):
@@ -121,7 +156,7 @@ def spacing_from_density(density: Sequence[float], unit: float) -> tuple[float, 
     return unit / float(density[1]), unit / float(density[0])
 
 
-def damaged(path: Path, error: Exception) -> ValueError:
+def damaged(path: Path, error: Exception | str) -> ValueError:
     return ValueError(f"{path} is damaged or incomplete ({error}). Copy it again from its source.")
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,10 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL import ImageFilter
 
+from .array import ArrayImage
 from .base import Image, full_scale
+from .colours import colour_bands, has_transparency, is_visible
+from .labels import is_coloured, is_marked
 from .resample import thumbnail
 from .views import Mapped
 
@@ -22,6 +28,8 @@ TISSUE_STEP = 16
 DIMMEST_GLASS, MARGIN, BLACK = 0.8, 0.08, 0.02
 #: Proportions of a mask and its image that are this close count as the same.
 ALIKE = 0.05
+#: A share of a mask that is too small to doubt its meaning for.
+SPECKS = 0.01
 
 
 class NothingKept(ValueError):
@@ -29,14 +37,46 @@ class NothingKept(ValueError):
 
 
 def read_mask(image: Image) -> NDArray[np.bool_]:
-    """True where a channel is not zero."""
+    """True where the image's numbers are not zero, or where black is drawn on transparency."""
+    coding = image._coding
+    marked = _anywhere(image, lambda pixels: is_marked(coding, pixels))
+    if not has_transparency(coding):
+        return marked
+    visible = _anywhere(image, lambda pixels: is_visible(coding, pixels))
+    zeros, clear = (visible & ~marked).sum(), (~visible).sum()
+    if not marked.any():
+        is_drawn, in_doubt = clear > 0, 0 < clear < SPECKS * zeros
+    else:  # black beside other colours is a pen like them, and beside grey it is the number 0
+        in_doubt = clear > zeros > SPECKS * marked.sum()
+        is_drawn = in_doubt and (
+            coding.palette is not None
+            or _anywhere(image, lambda p: is_coloured(colour_bands(coding, p))).any()
+        )
+    if in_doubt:
+        warnings.warn(
+            f"the mask {image.path} is transparent in places and zero in others. Its zeros are "
+            f"{'kept, as drawn' if is_drawn else 'left out too'}. To leave no doubt, save it as "
+            "white on black.",
+            stacklevel=2,
+        )
+    return visible if is_drawn else marked
 
-    def covered(pixels: NDArray[Any]) -> NDArray[np.float32]:
-        return pixels.any(0, keepdims=True).astype(np.float32)
 
-    finest, *coarser = (Mapped(level, covered) for level in (image, *image._coarser))
+def _anywhere(image: Image, test: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[np.bool_]:
+    """At low resolution, where any stored pixel passes the test."""
+    finest, *coarser = (
+        Mapped(level._numbers or level, lambda pixels: test(pixels)[None].astype(np.float32))
+        for level in (image, *image._coarser)
+    )
     finest._coarser = coarser
     return thumbnail(finest, MASK_SIDE)[0] > 0
+
+
+def as_image(path: Path, mask: NDArray[np.bool_]) -> Image:
+    """A mask that has been `placed`, in a form that augmentation can turn."""
+    image = ArrayImage(path, mask[None].astype(np.uint8).view)
+    image._is_labels, image._bounds = True, ((0, 1), (0, 1))
+    return image
 
 
 def find_tissue(image: Image) -> NDArray[np.bool_]:
@@ -67,11 +107,64 @@ def find_tissue(image: Image) -> NDArray[np.bool_]:
     )
 
 
-def require_fit(mask: NDArray[np.bool_], size: tuple[int, ...], name: str, image: Any) -> None:
-    (height, width), (rows, columns) = size, mask.shape
-    if abs(rows * width - columns * height) > ALIKE * rows * width + max(height, width):
+def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArray[np.bool_]:
+    """The mask that was read from `origin`, checked, and over the whole of the image.
+
+    A mask may cover just the scanned part of a slide, which is all that some viewers show.
+    """
+    size, bounds = tuple(image.shape)[-2:], getattr(image, "_bounds", None)
+    if bounds and not getattr(origin, "_bounds", None) and _is_cropped(mask, size, bounds, name):
+        mask = _on_canvas(mask, size, bounds)
+    if not _fits(mask.shape, size):
         raise ValueError(
-            f"{name} is {rows} x {columns}, which is not in proportion to {height} x {width}"
+            "{} is {} x {}, which is not in proportion to {} x {}".format(name, *mask.shape, *size)
         )
     if not mask.any():
-        raise NothingKept(f"{image} is all background: {name} is zero everywhere")
+        raise NothingKept(
+            f"{getattr(image, 'path', 'the image')} is all background: {name} is zero everywhere, "
+            "or transparent or nodata"
+        )
+    return mask
+
+
+def _misfit(shape: Sequence[int], size: Sequence[float]) -> float:
+    """By how many of its pixels a mask is out of proportion."""
+    return abs(shape[0] * size[1] - shape[1] * size[0]) / max(size)
+
+
+def _fits(shape: Sequence[int], size: Sequence[float]) -> bool:
+    return _misfit(shape, size) <= ALIKE * shape[0] * size[1] / max(size) + 1
+
+
+def _is_cropped(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any, name: str) -> bool:
+    scanned = [length * (stop - start) for length, (start, stop) in zip(size, bounds, strict=True)]
+    if not (_fits(mask.shape, scanned) and _fits(mask.shape, size)):
+        return _fits(mask.shape, scanned)
+
+    def evidence(own: Sequence[float]) -> tuple[bool, bool]:
+        """Whether the mask has just these proportions, and a size that a pyramid's level has."""
+        step = 2 ** round(np.log2(max(own) / max(mask.shape)))
+        return _misfit(mask.shape, own) <= 1, abs(max(own) / step - max(mask.shape)) <= 1
+
+    if evidence(scanned) != evidence(size):
+        return evidence(scanned) > evidence(size)
+    cropped = _misfit(mask.shape, scanned) < _misfit(mask.shape, size) - 1
+    warnings.warn(
+        f"{name} fits both the slide's whole canvas and its scanned part, and is laid over the "
+        f"{'latter' if cropped else 'former'}. To leave no doubt, make it 1/32 of what it shows.",
+        stacklevel=2,
+    )
+    return cropped
+
+
+def _on_canvas(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any) -> NDArray[np.bool_]:
+    scale = min(MASK_SIDE / max(size), 1)
+    canvas = np.zeros([max(round(length * scale), 1) for length in size], bool)
+    rows, columns = (
+        slice(first := min(round(start * n), n - 1), max(round(stop * n), first + 1))
+        for (start, stop), n in zip(bounds, canvas.shape, strict=True)
+    )
+    part = canvas[rows, columns]
+    picture = PIL.Image.fromarray(mask.astype(np.float32))
+    part[...] = np.asarray(picture.resize(list(part.shape[::-1]), PIL.Image.Resampling.BOX)) > 0
+    return canvas

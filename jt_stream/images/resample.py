@@ -1,8 +1,9 @@
-"""An image at another size or resolution, by a triangle filter as wide as the larger pixel."""
+"""An image at another size or resolution."""
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def _filter(pixels: NDArray[Any], places: NDArray[Any], weights: NDArray[Any], a
     return total
 
 
-class Resampled(View):
+class _Scaled(View):
     def __init__(self, source: Image, size: tuple[int, int]) -> None:
         super().__init__(source, (source.shape[0], *size), source.dtype)
         self._scales = source.shape[1] / size[0], source.shape[2] / size[1]
@@ -53,6 +54,34 @@ class Resampled(View):
         for y, x, rows, columns in rectangles(height, width, side):
             result[:, y : y + rows, x : x + columns] = self._part(top + y, left + x, rows, columns)
         return result
+
+    @abstractmethod
+    def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]: ...
+
+
+class Nearest(_Scaled):
+    """Each pixel is the source's that lies under its centre."""
+
+    def __init__(self, source: Image, size: tuple[int, int]) -> None:
+        super().__init__(source, size)
+        self._numbers = source._numbers and Nearest(source._numbers, size)
+
+    def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
+        rows, columns = (
+            (2 * np.arange(start, start + count) + 1) * self._source.shape[a] // (2 * self.shape[a])
+            for a, start, count in ((1, top, height), (2, left, width))
+        )
+        top, left = rows[0], columns[0]
+        pixels = self._source.read(top, left, rows[-1] + 1 - top, columns[-1] + 1 - left)
+        return pixels.take(rows - top, 1).take(columns - left, 2)
+
+
+class Resampled(_Scaled):
+    """By a triangle filter as wide as the larger pixel."""
+
+    def __init__(self, source: Image, size: tuple[int, int]) -> None:
+        super().__init__(source, size)
+        self._numbers = Nearest(source._numbers or source, size)
 
     def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         rows, down = _taps(top, height, self._scales[0], self._source.shape[1])
@@ -89,7 +118,14 @@ def at_resolution(image: Image, mpp: float) -> Image:
         )
     sides = zip(image.shape[1:], image._spacing, strict=True)
     height, width = (max(round(length * spacing / mpp), 1) for length, spacing in sides)
-    return resized(image, (height, width), CLOSE_ENOUGH)
+    result = resized(image, (height, width), CLOSE_ENOUGH)
+    if result is image:
+        return image
+    # The levels of a pyramid are often averages, so labels come from the finest.
+    if image._is_labels:
+        return Nearest(image, result.shape[1:])
+    result._numbers = Nearest(image._numbers or image, result.shape[1:])
+    return result
 
 
 def thumbnail(image: Image, side: int) -> NDArray[Any]:

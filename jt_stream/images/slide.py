@@ -1,21 +1,35 @@
-"""Whole-slide images, through OpenSlide."""
+"""Whole-slide images, through OpenSlide wherever that gives the stored pixels."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openslide
+import PIL.Image
 from numpy.typing import NDArray
 
-from .base import Image, channels_first, damaged, flatten
+from .base import Choices, Image, Raster, channels_first, damaged
 from .blocks import CACHE_BYTES, BlockImage
+from .tiff import SIGNATURES, raster_of, reading
+from .tiff_pages import Pages
+from .views import Mapped
 
 #: Above level 0, OpenSlide's pixels depend on where a read starts, so reads keep to one grid.
 BLOCK = 512
 UINT8 = np.dtype(np.uint8)
+
+
+def _failure(path: Path, error: Exception) -> ValueError:
+    if any(word in str(error).lower() for word in ("unsupported", "not supported")):
+        return ValueError(
+            f"{path} is a kind of slide that OpenSlide does not read ({error}). Export it from "
+            "its scanner's software as a tiled TIFF."
+        )
+    return damaged(path, error)
 
 
 def _region(
@@ -29,9 +43,11 @@ def _region(
     try:
         region = slide.read_region(corner[::-1], level, size[::-1])
     except openslide.OpenSlideError as error:
-        raise damaged(path, error) from error
+        raise _failure(path, error) from error
     colour = slide.properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
-    return channels_first(flatten(region, f"#{colour}"))
+    flat = PIL.Image.new("RGB", region.size, f"#{colour}")
+    flat.paste(region, mask=region)
+    return channels_first(flat)
 
 
 class _Finest(Image):
@@ -46,26 +62,72 @@ class _Finest(Image):
 
 
 def _block(
-    path: Path, slide: openslide.OpenSlide, level: int, _: int, row: int, column: int
+    path: Path, slide: openslide.OpenSlide, level: int, size: tuple[int, int], *place: int
 ) -> NDArray[Any]:
-    step = BLOCK * slide.level_downsamples[level]
-    return _region(path, slide, level, (round(row * step), round(column * step)), (BLOCK, BLOCK))
+    top, left = (
+        round(index * side * slide.level_downsamples[level])
+        for index, side in zip(place[1:], size, strict=True)
+    )
+    return _region(path, slide, level, (top, left), size)
 
 
-def open_slide(path: Path) -> list[Image]:
-    """Nothing for a plain tiled TIFF, of which OpenSlide would keep 8 bits of three channels."""
-    if openslide.OpenSlide.detect_format(path) in (None, "generic-tiff"):
-        return []
+def open_slide(path: Path, start: bytes, choices: Choices) -> Raster | None:
+    """Nothing for a TIFF of which OpenSlide would keep only 8 bits of three channels."""
+    vendor = openslide.OpenSlide.detect_format(path)
+    if vendor in (None, "generic-tiff"):
+        return None
+    pages: list[Pages] = []
+    if start.startswith(SIGNATURES) and vendor != "hamamatsu":
+        with reading(path) as file:
+            tiled = [page for own in file.pages if (page := own.aspage()).is_tiled]
+            key = max(tiled, key=lambda page: page.size)
+            is_rgb = key.bitspersample == 8 and key.dtype == UINT8 and key.samplesperpixel in (1, 3)
+            if vendor == "aperio":
+                pages = [Pages(path, [page], 1) for page in tiled]
+            if pages and not is_rgb:
+                return raster_of(pages, _aperio_spacing(key.description), choices)
+        if not is_rgb:
+            return None
     try:
         slide = openslide.OpenSlide(path)
     except openslide.OpenSlideError as error:
-        raise damaged(path, error) from error
-    levels: list[Image] = [_Finest(path, slide)]
-    for level, size in list(enumerate(slide.level_dimensions))[1:]:
-        decode = functools.partial(_block, path, slide, level)
-        levels.append(BlockImage(path, (3, *size[::-1]), UINT8, (3, BLOCK, BLOCK), decode))
+        raise _failure(path, error) from error
+    levels = [_Finest(path, slide)] + [
+        _level(path, slide, level, pages) for level in range(1, slide.level_count)
+    ]
+    for image in levels:
+        image._bounds = _bounds(slide)
     names = openslide.PROPERTY_NAME_MPP_Y, openslide.PROPERTY_NAME_MPP_X
     down, across = (float(slide.properties.get(name, 0)) for name in names)
-    for image in levels:
-        image._place_in(levels[0], (down, across) if down > 0 and across > 0 else None)
-    return levels
+    return Raster(levels, spacing=(down, across) if down > 0 and across > 0 else None)
+
+
+def _level(path: Path, slide: openslide.OpenSlide, level: int, pages: list[Pages]) -> Image:
+    """OpenSlide takes places in level 0, and blurs a level in which they fall between pixels."""
+    size, block = slide.level_dimensions[level][::-1], functools.partial(_block, path, slide, level)
+    stored = next((own for own in pages if own.shape[1:] == size), None)
+    if stored is None:
+        return BlockImage(
+            path, (3, *size), UINT8, (3, BLOCK, BLOCK), functools.partial(block, (BLOCK, BLOCK))
+        )
+    tile, bands = (stored.key.tilelength, stored.key.tilewidth), stored.shape[0]
+    image = stored.image(lambda *place: block(tile, *place)[:bands])
+    return image if bands == 3 else Mapped(image, lambda pixels: pixels.repeat(3, 0))
+
+
+def _bounds(slide: openslide.OpenSlide) -> tuple[tuple[float, float], ...] | None:
+    spans = []
+    for start, extent, length in zip(
+        "yx", ("height", "width"), slide.dimensions[::-1], strict=True
+    ):
+        first = int(slide.properties.get(f"openslide.bounds-{start}", 0))
+        stop = first + int(slide.properties.get(f"openslide.bounds-{extent}", length))
+        spans.append((max(first / length, 0), min(stop / length, 1)))
+    return None if list(itertools.chain(*spans)) == [0, 1, 0, 1] else tuple(spans)
+
+
+def _aperio_spacing(description: str) -> tuple[float, float] | None:
+    fields = (field.partition("=") for field in description.split("|"))
+    stated = next((value for name, _, value in fields if name.strip() == "MPP"), "0")
+    mpp = float(stated.replace(",", "."))
+    return (mpp, mpp) if mpp > 0 else None

@@ -2,6 +2,7 @@
 
 Each function takes `(weights=None, *, num_classes, in_channels=3, new_head=False)`; see `create`.
 A classifier also has `forward_features(x)`, which gives a map of `num_features` channels.
+Every model has the `mean` and `std` that its weights expect.
 """
 
 from .catalogue import builder as _builder

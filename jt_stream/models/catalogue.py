@@ -11,7 +11,8 @@ import jittor as jt
 
 from ..ops.arguments import integers
 from . import convnext, mobile, stock, unet_layers
-from .weights import load_weights, read_weights
+from .config import Config, configure, read_config
+from .weights import CONFIG, FILE, load_weights, locate, read_weights
 
 
 class Entry(NamedTuple):
@@ -21,6 +22,11 @@ class Entry(NamedTuple):
     #: The names, in the model, of the first convolution and of the last layer.
     stem: str
     head: str
+
+    @property
+    def architecture(self) -> str | None:
+        """timm's name for it."""
+        return self.repository and self.repository.removeprefix("timm/").partition(".")[0]
 
 
 def _resnet(depth: int) -> Entry:
@@ -69,27 +75,39 @@ def create(
     `weights` is None for random ones, "imagenet" for timm's, a repository on the Hugging Face Hub,
     a safetensors file, or a folder with a `model.safetensors`. Every key must be there and fit,
     except that `new_head` leaves the last layer random, and RGB filters are spread over any other
-    number of `in_channels`.
+    number of `in_channels`. A config.json beside the weights sets the padding and the norms' eps,
+    and the model's `mean` and `std` are those that its input should be normalised with.
     """
     if name not in CATALOGUE:
         raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
     entry = CATALOGUE[name]
     (classes,) = integers("num_classes", num_classes, (1,), least=1)
     (channels,) = integers("in_channels", in_channels, (1,), least=1)
-    if weights == "imagenet" and not (weights := entry.repository):
+    published = weights == "imagenet"  # these all have the usual configuration
+    if published and not (weights := entry.repository):
         raise ValueError(f"{name} has no published weights. Pass a file of your own, or none.")
-    arrays = None if weights is None else read_weights(weights)
+    path = None if weights is None else locate(weights, with_config=not published)
+    arrays, config = None if path is None else read_weights(path), Config()
+    if path and not published and path.with_name(CONFIG).is_file():
+        config = read_config(path.with_name(CONFIG), entry.architecture, certain=path.name == FILE)
     model = entry.build(classes, channels)
     if arrays is not None:
         load_weights(model, arrays, str(weights), entry.stem, entry.head, new_head)
+    configure(model, config, channels)
     return model
 
 
-def backbone(name: str, weights: str | None, channels: int) -> jt.Module:
-    """A classifier without the layers that follow its `forward_features`."""
+def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
+    """A classifier without the layers that follow its `forward_features`.
+
+    It has the weights and configuration of a `source`, or random weights and a given one.
+    """
     if name not in (names := [key for key, entry in CATALOGUE.items() if entry.repository]):
         raise ValueError(f"there is no backbone {name!r}. Choose from {', '.join(names)}.")
+    weights = source if isinstance(source, str) else None
     model = create(name, weights, num_classes=1, in_channels=channels, new_head=True)
+    if isinstance(source, Config):
+        configure(model, source, channels)
     delattr(model, CATALOGUE[name].head.partition(".")[0])
     if isinstance(model, mobile.MobileNetV3):
         del model.conv_head

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,28 @@ from numpy.typing import NDArray
 
 from ..ops.function import from_numpy
 
-FILE = "model.safetensors"
+FILE, CONFIG = "model.safetensors", "config.json"
 Arrays = Mapping[str, NDArray[Any]]
 
 
-def read_weights(source: str | os.PathLike[str]) -> Arrays:
+def locate(source: str | os.PathLike[str], with_config: bool) -> Path:
+    """The safetensors file. That of a repository is downloaded, with its config.json beside it."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"weights must be 'imagenet', a repository or a path, not {source!r}")
     path = Path(source)
     named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
     if named and not path.exists() and path.suffix != ".safetensors":
-        path = _download(str(source))
+        path = _download(str(source), with_config)
     path = path / FILE if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no {path}. Weights are 'imagenet', a repository such as "
             f"'timm/resnet18.a1_in1k', a safetensors file, or a folder with a {FILE}."
         )
+    return path
+
+
+def read_weights(path: Path) -> Arrays:
     try:
         return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, TypeError) as error:
@@ -41,16 +47,32 @@ def read_weights(source: str | os.PathLike[str]) -> Arrays:
         ) from error
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, with_config: bool) -> Path:
     import huggingface_hub  # slow to import
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, FILE))
+        path = Path(huggingface_hub.hf_hub_download(repository, FILE))
+        try:
+            if with_config:
+                huggingface_hub.hf_hub_download(repository, CONFIG)
+        except LocalEntryNotFoundError:
+            warnings.warn(
+                f"cannot get {CONFIG} of {repository}, so the usual padding, eps, mean and std are "
+                "assumed. Load it once with a connection.",
+                stacklevel=4,
+            )
+        except EntryNotFoundError:  # the repository has none
+            pass
+    except Warning:
+        raise
     except Exception as error:
         raise OSError(
-            f"cannot get {FILE} of {repository} from the Hugging Face Hub: "
-            f"{str(error).strip().splitlines()[0]}\nDownload it elsewhere and pass its path."
+            f"cannot get {repository} from the Hugging Face Hub: "
+            f"{str(error).strip().splitlines()[0]}\nDownload its {FILE} and {CONFIG} elsewhere, "
+            "and pass their folder."
         ) from error
+    return path
 
 
 def load_weights(

@@ -8,7 +8,7 @@ import itertools
 import tempfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jittor as jt
@@ -35,9 +35,11 @@ from .plan.memory.policy import Budget, fitted, without_budget
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
 from .storage import arenas
+from .storage.classes import check_classes
 from .storage.masks import mask_from
-from .storage.source import Source, image_source, target_source
+from .storage.source import Source, image_source
 from .storage.store import Stores
+from .targets import trace_target
 from .trace.proxy import is_proxy
 from .trace.tracer import DenseLoss, Trace, trace
 
@@ -55,6 +57,8 @@ class Engine:
     scratch: str | None
     mask: Any
     shared: bool
+    #: Values of earlier targets that named no class, and were warned of.
+    _excused: set[float] = field(default_factory=set)
 
     def call(
         self,
@@ -73,13 +77,16 @@ class Engine:
         with in_place_scope(), contextlib.nullcontext() if out is None else jt.no_grad():
             pixels = image_source(image, self.mean, self.std)
             handle = None if gradient is None else pixels.send_gradient_to(gradient)
-            sources, wide, dense = {"image": pixels}, self._compute_dtype(pixels), None
-            if loss is not None:
-                labels = sources["target"] = target_source(target)
-                seen = wide if "float" in labels.dtype else "int32"
-                has_channels = isinstance(target, Image) or target.ndim == 4
-                dense = DenseLoss(loss, _input(labels.shape, wide, labels), seen, has_channels)
-            traced = self._trace(_input(pixels.shape, wide, pixels), dense, out, mask is not None)
+            sources, wide = {"image": pixels}, self._compute_dtype(pixels)
+
+            def trace_with(labels: Source | None) -> Trace:
+                dense = _dense_loss(loss, target, labels, wide) if labels else None
+                return self._trace(_input(pixels.shape, wide, pixels), dense, out, mask is not None)
+
+            if loss is None:
+                traced = trace_with(None)
+            else:
+                traced, sources["target"] = trace_target(target, trace_with)
             kept = None if mask is None else mask_from(mask, image)
             for source in sources.values():
                 source.mask = kept
@@ -87,8 +94,16 @@ class Engine:
             chosen = self._schedule(traced.graph, kept is not None, cache)
             if group.size > 1:
                 chosen = _agreed(group, chosen, list(sources.values()), kept)
+            if loss is not None:
+                self._check_classes(traced, sources["target"], chosen.tile)
             results = self._run(chosen, traced, sources, kept, group, cache)
             return traced.restore(results), handle
+
+    def _check_classes(self, traced: Trace, target: Source, tile: Sequence[int]) -> None:
+        uses = [use for use in traced.class_uses if use.is_direct and target.shape[1] == 1]
+        if uses:  # of a loss with several terms, the cross-entropy knows best what is left out
+            use = max(uses, key=lambda use: (use.ignore_index is not None, use.divides))
+            check_classes(target, tile, use.classes, use.ignore_index, use.divides, self._excused)
 
     def _run(
         self,
@@ -179,6 +194,12 @@ def _check_call(image: Any, target: Any, loss: Any, out: Any) -> None:
         raise ValueError(
             "out shares memory with an input, which later tiles still read. Use another array."
         )
+
+
+def _dense_loss(loss: Any, target: Any, source: Source, wide: str) -> DenseLoss:
+    seen = wide if "float" in source.dtype else "int32"
+    has_channels = isinstance(target, Image) or target.ndim == 4
+    return DenseLoss(loss, _input(source.shape, wide, source), seen, has_channels)
 
 
 def _input(shape: tuple[int, ...], wide: str, source: Source | None = None) -> Node:

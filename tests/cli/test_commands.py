@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
 import pytest
@@ -56,6 +57,27 @@ def test_a_gpu_that_is_not_there_is_one_line():
     run = command("demo", "--device", "cuda", CUDA_VISIBLE_DEVICES="")
     assert run.returncode == 1
     assert "no NVIDIA GPU is visible" in run.stderr and run.stderr.count("\n") == 1
+
+
+def test_jittors_log_shows_only_when_asked_for(tmp_path):
+    (tmp_path / "model.py").write_text(
+        """
+import os, numpy, jittor
+os.write(2, b"\\nCompiling Operators(1/2)\\rCompiling Operators(2/2)\\r\\n[e 1229 failed\\n")
+(jittor.ones(3).exp() * 2).sync()
+assert numpy.float32(1e-30) * numpy.float32(1e-10) > 0, "subnormals are flushed"
+"""
+    )
+    quiet, verbose = (command("check", f"{tmp_path}/model.py:Net", *v) for v in ([], ["--verbose"]))
+    compiling, error, refusal = quiet.stderr.splitlines()
+    assert "compiling" in compiling and "failed" in error and "has no Net" in refusal
+    assert not quiet.stdout and "[i " in verbose.stderr and "Operators" in verbose.stderr
+
+
+def test_running_out_of_memory_is_said(monkeypatch, capsys):
+    monkeypatch.setattr("jt_stream.images.open_image", mock.Mock(side_effect=MemoryError))
+    assert main(["demo", "--image", "a.png"]) == 1
+    assert "jt-stream: out of memory" in capsys.readouterr().err
 
 
 def test_bad_numbers_are_usage_errors(capsys):

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 import jt_stream as js
-from jt_stream.images import blocks, tiff
+from jt_stream.images import blocks, tiff_pages
 
 H, W = 70, 101
 
@@ -48,7 +48,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_tiff(name, rng, tmp_path, monkeypatch):
-    monkeypatch.setattr(tiff, "RAW_SIDE", 32)
+    monkeypatch.setattr(tiff_pages, "RAW_SIDE", 32)
     channels, dtype, settings = LAYOUTS[name]
     want, path = values(rng, channels, dtype), tmp_path / "Schnitt é 1.TIFF"
     first = settings.get("planarconfig") == "separate" or "metadata" in settings
@@ -67,7 +67,8 @@ def test_colours_become_plain(rng, tmp_path):
     assert_reads(path, (grey > 99) * np.uint8(255))
     for alpha, stored in (("unassalpha", (0, 100, 255, 51)), ("assocalpha", (0, 20, 51, 51))):
         tifffile.imwrite(path, np.full((H, W, 4), stored, np.uint8), extrasamples=[alpha])
-        assert js.open_image(path).read(5, 5, 1, 1).ravel().tolist() == [204, 224, 255]
+        with pytest.warns(UserWarning, match="laid on white"):
+            assert js.open_image(path).read(5, 5, 1, 1).ravel().tolist() == [204, 224, 255]
 
 
 def test_jpeg_tiles_are_rgb(tmp_path):
@@ -110,11 +111,24 @@ def test_an_ome_pyramid_and_its_resolution(rng, tmp_path):
     assert_reads(path, fine[:, ::2, ::2], mpp=0.65)
 
 
+def in_ome(size, unit):
+    sizes = {f"PhysicalSize{a}{k}": v for a in "XY" for k, v in (("", size), ("Unit", unit))}
+    return {"ome": True, "metadata": sizes}
+
+
 @pytest.mark.parametrize(
     ("settings", "mpp"),
     [
         ({"resolution": (40_000, 40_000), "resolutionunit": "centimeter"}, 0.25),
         ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "um"}}, 0.5),
+        ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "microns"}}, 0.5),
+        ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "Micrometers"}}, 0.5),
+        ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "\\u00B5m"}}, 0.5),
+        ({"resolution": (2e6, 2), "imagej": True, "metadata": {"unit": "m", "yunit": "um"}}, 0.5),
+        ({"resolution": (2, 2), "imagej": True, "metadata": {"unit": "pixels"}}, None),
+        (in_ome(2**-21, "m"), 1e6 * 2**-21),
+        (in_ome(5000, "Å"), 0.5),
+        (in_ome(0.5, "µm"), 0.5),
         ({"resolution": (72, 72), "resolutionunit": "inch"}, None),
         ({}, None),
     ],
@@ -182,7 +196,7 @@ def test_files_that_are_not_one_flat_image(rng, tmp_path, monkeypatch):
     tifffile.imwrite(path, pixels, imagej=True, metadata={"axes": "ZYX"})
     with pytest.raises(ValueError, match="is a stack along Z"):
         js.open_image(path)
-    monkeypatch.setattr(tiff, "MAX_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(tiff_pages, "MAX_BLOCK_BYTES", 1000)
     tifffile.imwrite(path, pixels[0], rowsperstrip=H, compression="zlib")
     with pytest.raises(ValueError, match=r"must be decoded 14,140 bytes at a time.*vips"):
         js.open_image(path)

@@ -1,35 +1,14 @@
-import struct
-import zlib
-
 import numpy as np
 import PIL.Image
 import pytest
 
 import jt_stream as js
+from tests.image_files import png, whole
 
 
 @pytest.fixture
 def rgb(rng):
     return rng.integers(0, 256, (30, 41, 3), np.uint8)
-
-
-def whole(image):
-    return image.read(0, 0, *image.shape[1:])
-
-
-def png(width, height, depth, colour, rows=b""):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", header)
-        + chunk(b"IDAT", zlib.compress(rows))
-        + chunk(b"IEND", b"")
-    )
 
 
 def test_real_slide(slide_path):
@@ -99,11 +78,23 @@ def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
     [
         (b"", "is not a PNG, a JPEG or a slide"),
         (b"file,label\n", "is not a PNG, a JPEG or a slide"),
+        (png(8, 8, 8, 0, bytes(9 * 7)), "its data ends early"),
+        (png(8, 8, 8, 0, bytes(9 * 8), interlaced=True), "its data ends early"),
+        (png(32_000, 32_000, 8, 2), "its data ends early"),
         (png(64, 64, 8, 2, bytes(range(256)) * 8)[:-30], "damaged or incomplete"),
         (png(9, 9, 16, 2, bytes(7)), "damaged or incomplete"),
         (png(10**6, 10**6, 8, 2), "must be decoded whole"),
     ],
-    ids=["empty", "text", "truncated", "short 16-bit colour", "vast"],
+    ids=[
+        "empty",
+        "text",
+        "short",
+        "interlaced",
+        "header",
+        "truncated",
+        "short 16-bit colour",
+        "vast",
+    ],
 )
 def test_bad_files_are_named(content, message, tmp_path):
     (tmp_path / "bad.png").write_bytes(content)

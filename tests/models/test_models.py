@@ -1,5 +1,7 @@
 """`js.models` against timm itself, on weights that timm saves."""
 
+import json
+
 import jittor as jt
 import numpy as np
 import pytest
@@ -17,9 +19,11 @@ from tests.whole import assert_agree, in_jittor, randomise
 CLASSIFIERS = [name for name, entry in CATALOGUE.items() if entry.repository]
 
 
-def saved_by_timm(timm, name, folder):
+def saved_by_timm(timm, name, folder, repository=None):
     torch.manual_seed(0)
-    model = timm.create_model(CATALOGUE[name].repository.removeprefix("timm/"), num_classes=5)
+    repository = repository or CATALOGUE[name].repository.removeprefix("timm/")
+    model = timm.create_model(repository, num_classes=5)
+    timm.models._hub.save_config_for_hf(model, folder / "config.json")
     for key, value in model.state_dict().items():  # no zero or unit value may hide a fault
         if value.ndim == 1:
             value.uniform_(0.5, 1.0) if key.endswith(("weight", "var")) else value.normal_(0, 0.2)
@@ -39,6 +43,25 @@ def test_a_streamed_training_step_matches_timm(name, timm, tmp_path, rng):
         got = {ours.timm_name(key) if "." in key else key: value for key, value in got.items()}
     assert_agree(got, want, JITTOR_CONSTANTS)
     assert js.Stream(ours).plan(pixels.shape).output_shape == (2, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [("efficientnet_b0", "tf_efficientnet_b0"), ("mobilenet_v3_large", "tf_mobilenetv3_large_100")],
+)
+def test_weights_from_tensorflow(name, repository, timm, tmp_path, rng):
+    theirs = saved_by_timm(timm, name, tmp_path, repository).eval()
+    ours, pixels = js.models.create(name, tmp_path, num_classes=5), rng.normal(size=(1, 3, 70, 101))
+    with jt.no_grad(), torch.no_grad():
+        got = js.Stream(js.freeze_norm_stats(ours), 64)(pixels)
+        assert_close(got, theirs(torch.tensor(pixels)).numpy(), TOLERANCE["float32"])
+
+
+def test_the_published_weights_need_no_configuration(timm):
+    usual = js.models.unet()
+    for name in CLASSIFIERS:
+        stated = timm.get_pretrained_cfg(CATALOGUE[name].repository.removeprefix("timm/"))
+        assert (usual.mean, usual.std) == (stated.mean, stated.std)
 
 
 def test_published_weights_from_the_hub(timm, rng):
@@ -110,6 +133,28 @@ def test_a_new_head_and_a_grey_stem(arrays, tmp_path):
     assert_close(model.conv_stem.weight, arrays["conv_stem.weight"].sum(1, keepdims=True), 0)
     assert model.classifier.weight.shape[0] == 2
     assert model.bn1.running_var.is_stop_grad() and not model.bn1.weight.is_stop_grad()
+
+
+def test_what_a_configuration_says(arrays, tmp_path):
+    def load(config, name="model.safetensors", **settings):
+        safetensors.numpy.save_file(arrays, tmp_path / name)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return js.models.mobilenet_v3_small(tmp_path / name, num_classes=5, **settings)
+
+    own = {"architecture": "mobilenetv3_small_100"}
+    miil = own | {"pretrained_cfg": {"mean": [0, 0, 0], "std": [1, 2, 3]}}
+    assert (load(miil).mean, load(miil, "tuned.safetensors").std) == ((0, 0, 0), (1, 2, 3))
+    assert load(miil, in_channels=1).std == (2,)
+    assert load(own | {"model_args": {"bn_eps": 0.01, "drop_rate": 0.1}}).bn1.eps == 0.01
+    assert load({"architecture": "resnetblur50"}, "other.safetensors").bn1.eps == 1e-5
+    for config, message in (
+        ({"architecture": "resnetblur50"}, "describes resnetblur50, which computes otherwise"),
+        (own | {"model_args": {"act_layer": "gelu"}}, "act_layer"),
+        (own | {"pretrained_cfg": {"std": [0]}}, "not a model's configuration"),
+        ([], "not a model's configuration"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            load(config)
 
 
 def test_sources_that_are_not_weights(tmp_path):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...images.array import ArrayImage
 from ...images.base import Image
-from ...images.masks import find_tissue, read_mask, require_fit
+from ...images.masks import find_tissue, placed, read_mask
 from ..plan.mask import Mask
 
 TISSUE = "tissue"
@@ -20,7 +20,8 @@ TISSUE = "tissue"
 def mask_from(mask: Any, image: Any) -> Mask:
     """The mask that a user's argument means, for an image that has been checked."""
     if isinstance(mask, str) and mask == TISSUE:
-        pixels, name = find_tissue(_opened(image)), "the tissue mask"
+        mask = _opened(image)
+        pixels, name = find_tissue(mask), "the tissue mask"
     elif isinstance(mask, Image):
         pixels, name = read_mask(mask), f"the mask {mask.path}"
     elif isinstance(mask, np.ndarray | jt.Var):
@@ -29,8 +30,7 @@ def mask_from(mask: Any, image: Any) -> Mask:
         raise TypeError(
             f'mask must be "{TISSUE}", an array, or the result of js.open_image, not {mask!r}'
         )
-    require_fit(pixels, tuple(image.shape)[-2:], name, getattr(image, "path", "the image"))
-    return Mask(pixels)
+    return Mask(placed(pixels, mask, image, name))
 
 
 def _opened(image: Any) -> Image:

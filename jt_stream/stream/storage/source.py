@@ -28,6 +28,9 @@ class Source:
 
     def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
         self.name, self.shape, self.dtype = name, _shape(pixels), _dtype(pixels)
+        self.description = (
+            f"the {name} {pixels.path}" if isinstance(pixels, Image) else f"the {name}"
+        )
         self.read_as = self.dtype if self.dtype in LOADED else "float32"
         self.scale = np.broadcast_to(scale, self.shape[1])
         #: A scale and a shift for each channel.
@@ -79,12 +82,12 @@ class Source:
         )
         return self.shape, *(zlib.crc32(self._read(self._on_host(), p).data) for p in patches)
 
+    def stored(self, region: Region) -> NDArray[Any]:
+        """A region in its own dtype, for a look that is no part of a pass."""
+        return _part(self._on_host(), region)
+
     def _read(self, pixels: Any, region: Region) -> NDArray[Any]:
-        if isinstance(pixels, Image):
-            values = pixels.read(*region.corner, *region.shape)[None]
-        else:
-            values = pixels[region.slices]
-        values = np.ascontiguousarray(values, self.read_as)
+        values = np.ascontiguousarray(_part(pixels, region), self.read_as)
         if self.mask and values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             kept = self.mask.kept(self.shape[2:], region)
             values = np.where(finite | kept, values, values.dtype.type(0))
@@ -95,6 +98,12 @@ class Source:
                 "again. Leave the array alone until the gradients are taken, or pass a copy."
             )
         return values
+
+
+def _part(pixels: Any, region: Region) -> NDArray[Any]:
+    if isinstance(pixels, Image):
+        return pixels.read(*region.corner, *region.shape)[None]
+    return pixels[region.slices]
 
 
 def _shape(pixels: Any) -> tuple[int, ...]:

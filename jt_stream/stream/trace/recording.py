@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jittor as jt
 
@@ -29,6 +29,17 @@ class Refusal(Exception):
     """What a layer does that cannot be streamed, and what to do about it."""
 
 
+class ClassUse(NamedTuple):
+    """A call that takes class numbers from the target."""
+
+    classes: int
+    ignore_index: int | None
+    #: Whether it divides by the pixels that name a class.
+    divides: bool
+    #: Whether it gets the target's own values, with no arithmetic between.
+    is_direct: bool
+
+
 @dataclass
 class Recording:
     #: Whether a mask will leave positions out of the statistics.
@@ -42,6 +53,7 @@ class Recording:
     refusals: list[Refusal] = field(default_factory=list)
     #: Summaries that move running statistics.
     effects: list[Value] = field(default_factory=list)
+    class_uses: list[ClassUse] = field(default_factory=list)
 
     def keep(self, item: Any) -> int:
         self.objects.append(item)

@@ -19,7 +19,7 @@ from . import rules  # noqa: F401  (importing them registers them)
 from .outputs import Outputs
 from .proxy import RULES, Proxy, is_proxy
 from .record import record_pointwise, with_rule
-from .recording import RECORDING, UNKNOWN_MEND, Recording, Refusal, Value
+from .recording import RECORDING, UNKNOWN_MEND, ClassUse, Recording, Refusal, Value
 
 _PLAIN = (jt.Var, str, int, float, type(None))
 
@@ -30,6 +30,7 @@ class Trace(NamedTuple):
     objects: Sequence[Any]
     #: Turns the values of the graph's outputs into what the module returned.
     restore: Callable[[Sequence[Any]], Any]
+    class_uses: Sequence[ClassUse]
 
 
 class DenseLoss(NamedTuple):
@@ -79,7 +80,7 @@ def _trace(
             None if isinstance(item, jt.Var) and index not in used else item
             for index, item in enumerate(recording.objects)
         ]
-        return Trace(graph, objects, outputs.restore)
+        return Trace(graph, objects, outputs.restore, recording.class_uses)
     finally:
         RECORDING.reset(token)
         recording.objects.clear()  # a later sync would compute its lazy Vars, however large

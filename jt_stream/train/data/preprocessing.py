@@ -15,14 +15,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ...images import Image, open_image, open_levels
-from ...images.array import ArrayImage
 from ...images.augment import check_kinds
-from ...images.base import STREAMED_DTYPES, cache_bytes, full_scale
-from ...images.masks import NothingKept, find_tissue, read_mask, require_fit
+from ...images.base import STREAMED_DTYPES, Choices, cache_bytes, full_scale
+from ...images.masks import NothingKept, as_image, find_tissue, placed, read_mask
 from ...images.resample import at_resolution
+from .fingerprints import Watched, fingerprint
 from .labels import Problems, Slide
 
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 #: Resolutions this close count as one.
 ALIKE = 0.05
 #: Images that are not 8-bit RGB are normalised by the central pixels of this many slides.
@@ -42,6 +41,12 @@ class Reading(Protocol):
     def mask(self) -> str | None: ...
     @property
     def augment(self) -> tuple[str, ...]: ...
+    @property
+    def choices(self) -> Choices: ...
+
+
+def open_slide(path: Path, settings: Reading) -> Image:
+    return usable(open_image(path, settings.level, settings.mpp, **settings.choices._asdict()))
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Intake:
 
     channels: int
     dtype: str
+    #: Empty until the run starts, if they are to be those that the weights expect.
     mean: Sequence[float]
     std: Sequence[float]
     mpp: float | None
@@ -57,8 +63,8 @@ class Intake:
     #: The resolution that the training slides had at that level, if they stated and shared one.
     seen_mpp: float | None
 
-    def open(self, path: Path) -> Image:
-        image = self._at_resolution(path)
+    def open(self, path: Path, choices: Choices = Choices()) -> Image:  # noqa: B008
+        image = self._at_resolution(path, choices)
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
             raise ValueError(
                 f"{path} has {image.shape[0]} channel(s) of {image.dtype}, and this run takes "
@@ -66,12 +72,12 @@ class Intake:
             )
         return usable(image)
 
-    def _at_resolution(self, path: Path) -> Image:
+    def _at_resolution(self, path: Path, choices: Choices) -> Image:
         if self.seen_mpp is None:
-            return open_image(path, self.level, self.mpp)
-        levels = open_levels(path)
+            return open_image(path, self.level, self.mpp, **choices._asdict())
+        levels = open_levels(path, choices)
         if levels[0].mpp is None:
-            return open_image(path, self.level) if self.level else levels[0]
+            return open_image(path, self.level, **choices._asdict()) if self.level else levels[0]
         alike = (x for x in levels if x.mpp and abs(x.mpp / self.seen_mpp - 1) <= ALIKE)
         return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
 
@@ -89,16 +95,14 @@ def usable(image: Image) -> Image:
     return image
 
 
-def open_mask(source: str | Path | None, image: Image) -> Image | None:
+def open_mask(source: str | Path | None, image: Image, orient: bool | None = None) -> Image | None:
     """The slide's tissue or a file, as an image of one channel that augmentation can turn."""
     if source is None:
         return None
     if source == "tissue":
-        pixels, name = find_tissue(image), "its tissue mask"
-    else:
-        pixels, name = read_mask(open_levels(Path(source), raw=True)[0]), f"the mask {source}"
-    require_fit(pixels, image.shape[1:], name, image.path)
-    return ArrayImage(image.path, pixels[None].astype(np.uint8).view)
+        return as_image(image.path, placed(find_tissue(image), image, image, "its tissue mask"))
+    mask = open_image(source, labels=True, orient=orient)
+    return as_image(image.path, placed(read_mask(mask), mask, image, f"the mask {source}"))
 
 
 class PackedMask(NamedTuple):
@@ -111,7 +115,7 @@ class PackedMask(NamedTuple):
         flat = np.unpackbits(
             np.frombuffer(zlib.decompress(self.bits), np.uint8), count=math.prod(self.shape)
         )
-        return ArrayImage(path, flat.reshape(self.shape).view)
+        return as_image(path, flat.reshape(self.shape[1:]) > 0)
 
 
 class Header(NamedTuple):
@@ -122,6 +126,9 @@ class Header(NamedTuple):
     #: The share of the slide that its mask keeps. A slide at 0 is left out.
     kept: float
     mask: PackedMask | None
+    file: Watched
+    #: Of the slide, and of its mask if that is a file.
+    fingerprints: list[str]
 
     @property
     def work(self) -> int:
@@ -133,11 +140,12 @@ def survey(slides: Sequence[Slide], settings: Reading, problems: Problems) -> di
     headers = {}
     for slide in tqdm(slides, "opening slides", leave=False, delay=2, disable=None):
         try:
-            image = usable(open_image(slide.path, settings.level, settings.mpp))
+            file, image = Watched(slide.path), open_slide(slide.path, settings)
             check_kinds(settings.augment, image)
-            kept = _kept(slide.mask or settings.mask, image)
+            kept = _kept(slide.mask or settings.mask, image, settings.choices.orient)
+            prints = [file.fingerprint, *([fingerprint(slide.mask)] if slide.mask else [])]
             headers[slide.row] = Header(
-                image.shape, image.dtype.name, image.mpp, cache_bytes(image), *kept
+                image.shape, image.dtype.name, image.mpp, cache_bytes(image), *kept, file, prints
             )
         except (OSError, ValueError) as error:
             problems.add(slide.row, str(error))
@@ -149,9 +157,11 @@ def survey(slides: Sequence[Slide], settings: Reading, problems: Problems) -> di
     return headers
 
 
-def _kept(source: str | Path | None, image: Image) -> tuple[float, PackedMask | None]:
+def _kept(
+    source: str | Path | None, image: Image, orient: bool | None
+) -> tuple[float, PackedMask | None]:
     try:
-        mask = open_mask(source, image)
+        mask = open_mask(source, image, orient)
     except NothingKept:
         return 0.0, None
     if mask is None:
@@ -173,14 +183,14 @@ def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: R
                 "pixel. Pass --mpp to bring them to one resolution.",
                 stacklevel=2,
             )
-    mean, std = IMAGENET if (channels, dtype) == (3, "uint8") else _statistics(training, settings)
-    return Intake(channels, dtype, list(mean), list(std), settings.mpp, settings.level, seen)
+    mean, std = ([], []) if (channels, dtype) == (3, "uint8") else _statistics(training, settings)
+    return Intake(channels, dtype, mean, std, settings.mpp, settings.level, seen)
 
 
 def _statistics(slides: Sequence[Slide], settings: Reading) -> tuple[list[float], list[float]]:
     means, variances = [], []
     for slide in slides[:: -(-len(slides) // SAMPLED)]:
-        image = open_image(slide.path, settings.level, settings.mpp)
+        image = open_slide(slide.path, settings)
         _, height, width = image.shape
         side = int(SAMPLE_SIDE / np.sqrt(max(image.shape[0] / 4, 1)))
         rows, columns = min(height, side), min(width, side)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -21,7 +23,7 @@ from ..data.preprocessing import Intake
 from ..tasks.objective import Objective
 from .settings import Settings
 
-VERSION = 1
+VERSION = 2
 RUN, LAST, BEST = "run.json", "last.safetensors", "best.safetensors"
 #: What is being written waits in this subfolder.
 PARTIAL = ".partial"
@@ -39,6 +41,10 @@ class Description:
     slides: list[list[Any]]
     #: The tile in use, whether given or chosen: another would round differently.
     tile: int | None = None
+    #: How the backbone differs from the usual one of its name. Format 1 lacks these two.
+    backbone: dict[str, Any] = dataclasses.field(default_factory=dict)
+    #: By each slide's name, those of its files as the run started with them.
+    fingerprints: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -70,6 +76,12 @@ class Folder:
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
+
+    @property
+    def own_files(self) -> list[Path]:
+        """What training wrote, and no result may replace."""
+        names = RUN, LAST, BEST, "metrics.csv", "split.csv", "curves.png"
+        return [self.path / name for name in names]
 
     def is_empty(self) -> bool:
         return not self.path.exists() or set(os.listdir(self.path)) <= {PARTIAL}
@@ -118,23 +130,34 @@ class Folder:
 
     def save(self, name: str, arrays: Arrays, progress: Mapping[str, Any]) -> None:
         header = {"progress": json.dumps({"version": VERSION, **progress})}
+        header["checksum"] = _checksum(arrays, header["progress"])
         with self.replacing(name) as draft:
             safetensors.numpy.save_file(dict(arrays), draft, header)
             shutil.copymode(self.path / RUN, draft)  # safetensors makes its files private
 
     def load(self, name: str) -> tuple[Arrays, dict[str, Any]]:
         with self._reading(name), safetensors.safe_open(self.path / name, "numpy") as file:
-            progress = self._current(name, file.metadata()["progress"])
-            return {key: file.get_tensor(key) for key in file.keys()}, progress  # noqa: SIM118
+            header = file.metadata()
+            progress = self._current(name, header["progress"])
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            has_none = json.loads(header["progress"])["version"] == 1 and "checksum" not in header
+            if not has_none and header["checksum"] != _checksum(arrays, header["progress"]):
+                raise self._damaged(name, "its checksum does not match")
+        return arrays, progress
 
     def _current(self, name: str, text: str) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(text)
-        if (version := content.pop("version")) != VERSION:
+        if (version := content.pop("version")) not in range(1, VERSION + 1):
             raise ValueError(
-                f"{self.path / name} is in format {version}, and this jt_stream reads {VERSION}. "
-                "Update jt_stream."
+                f"{self.path / name} is in format {version}, and this jt_stream reads up to "
+                f"{VERSION}. Update jt_stream."
             )
         return content
+
+    def _damaged(self, name: str, cause: str) -> ValueError:
+        return ValueError(
+            f"{self.path / name} is damaged ({cause}). Copy it again from its source."
+        )
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
@@ -148,6 +171,12 @@ class Folder:
             json.JSONDecodeError,
             safetensors.SafetensorError,
         ) as error:
-            raise ValueError(
-                f"{self.path / name} is damaged ({error!r}). Copy it again from its source."
-            ) from error
+            raise self._damaged(name, repr(error)) from error
+
+
+def _checksum(arrays: Arrays, progress: str) -> str:
+    digest = hashlib.sha256(progress.encode())
+    for key, array in sorted(arrays.items()):
+        digest.update(f"{key} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ...analysis.heatmap import Explanation, ScratchImages
 from ...analysis.saliency import saliency
 from ...images import Image
+from ...models.config import Config
 from ...stream.module import Stream
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
@@ -60,11 +61,12 @@ class Predictor:
         settings, self._intake = description.settings, description.intake
         self._objective, self._attends = description.objective, settings.head == "attention"
         self.classes = tuple(self._objective.classes)
-        self._mask = settings.mask
+        self._mask, self._choices = settings.mask, settings.choices
         #: Whether masks from files were used that a new slide does not get by itself.
         self.trained_with_masks = not self._mask and any(mask for *_, mask in description.slides)
+        config = Config(**description.backbone)
         model = Classifier(
-            settings.model, None, self._intake.channels, settings.head, self._objective.outputs
+            settings.model, config, self._intake.channels, settings.head, self._objective.outputs
         )
         model.restore(folder.load(name)[0])
         model.set_live_norms(False)
@@ -81,8 +83,9 @@ class Predictor:
         self._plain, self._mapped = Stream(model, **common), Stream(mapped, **common)
 
     def _open(self, path: Pathlike, mask: Pathlike | None) -> tuple[Image, Image | None]:
-        image = self._intake.open(Path(path))
-        return image, open_mask(self._mask if mask is None else os.fspath(mask), image)
+        image = self._intake.open(Path(path), self._choices)
+        source = self._mask if mask is None else os.fspath(mask)
+        return image, open_mask(source, image, self._choices.orient)
 
     def predict(self, path: Pathlike, mask: Pathlike | None = None) -> Prediction:
         """`mask` is a file or "tissue", and by default as in training."""

@@ -56,11 +56,14 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
         [slide.name, list(slide.target), side, slide.mask and slide.mask.name]
         for slide, side in pairs
     ]
+    prints = {s.name: headers[s.row].fingerprints for s in labels.slides if s.row in headers}
     if not earlier:
         targets = np.array([slide.target for slide in slides["train"]])
         objective = Objective.of(labels, targets, settings.class_weights == "balanced")
         intake = intake_for(slides["train"], list(headers.values()), settings)
-        return Prepared(folder, Description(settings, intake, objective, listed), slides, headers)
+        description = Description(settings, intake, objective, listed, fingerprints=prints)
+        return Prepared(folder, description, slides, headers)
+    _require_same_files(labels, earlier, prints, folder)
     if listed != earlier.slides or list(labels.classes) != earlier.objective.classes:
         raise ValueError(
             f"{table} has other slides, labels or splits than when {folder.path} was started. "
@@ -70,9 +73,31 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
         getattr(settings, name) == getattr(earlier.settings, name) for name in ("tile", "memory")
     )
     description = dataclasses.replace(
-        earlier, settings=settings, tile=earlier.tile if chosen else None
+        earlier, settings=settings, fingerprints=prints, tile=earlier.tile if chosen else None
     )
     return Prepared(folder, description, slides, headers)
+
+
+def _require_same_files(
+    labels: Labels, earlier: Description, prints: dict[str, list[str]], folder: Folder
+) -> None:
+    changed = [
+        path.name
+        for slide in labels.slides
+        for path, now, then in zip(
+            filter(None, (slide.path, slide.mask)),
+            prints.get(slide.name, ()),
+            earlier.fingerprints.get(slide.name, ()),
+            strict=False,
+        )
+        if now != then
+    ]
+    if changed:
+        more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
+        raise ValueError(
+            f"these files were replaced since {folder.path} was started: "
+            f"{', '.join(changed[:8])}{more}. Restore them, or start a new run."
+        )
 
 
 def _sides(labels: Labels, fold: tuple[int, int] | None, blank: set[int]) -> list[str]:

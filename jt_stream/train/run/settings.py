@@ -7,7 +7,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ...images import check_choices
 from ...images.augment import DEFAULT, check_kinds
+from ...images.base import Choices
 
 HEADS = ("mean", "max", "attention")
 #: Settings that may differ when a run is resumed.
@@ -42,9 +44,13 @@ class Settings:
     memory: str | int | None = None
     scratch: str | None = None
     checkpoint_every: float = 60.0
+    alpha: bool | None = None
+    channel_axis: int | None = None
+    orient: bool | None = None
 
     def __post_init__(self) -> None:
         check_kinds(self.augment)
+        check_choices(self.choices)
         for name in ("weights", "scratch"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
@@ -77,6 +83,10 @@ class Settings:
     def _require(self, name: str, sound: bool, wanted: str) -> None:
         if not sound:
             raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+    @property
+    def choices(self) -> Choices:
+        return Choices(self.alpha, self.channel_axis, self.orient)
 
     @property
     def live_norms(self) -> bool:

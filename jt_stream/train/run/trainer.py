@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jittor as jt
@@ -17,6 +17,7 @@ import numpy as np
 import sklearn.metrics  # noqa: F401  (now, so that a budget of memory counts it)
 
 from ...images.augment import augment
+from ...models.config import Config, config_of
 from ...ops import ranks
 from ...ops.function import from_numpy, trainable
 from ...stream.module import Stream
@@ -63,7 +64,7 @@ class Training:
             self._set_up(resumed)
             self.reporter = None
             if not jt.rank:
-                self.folder.describe(dataclasses.replace(self.prepared.description, tile=self.tile))
+                self._describe()
                 self.reporter = Reporter(self.prepared, self.progress.epoch, self._done())
                 stack.enter_context(self.reporter).write(self.progress.history)
             if not resumed:
@@ -77,10 +78,17 @@ class Training:
     def _set_up(self, resumed: bool) -> None:
         settings = self.settings
         jt.set_global_seed(settings.seed, different_seed_for_mpi=False)
-        weights = None if resumed or settings.weights == "none" else settings.weights
+        source = Config(**self.prepared.description.backbone)
         self.model = Classifier(
-            settings.model, weights, self.intake.channels, settings.head, self.objective.outputs
+            settings.model,
+            source if resumed or settings.weights == "none" else settings.weights,
+            self.intake.channels,
+            settings.head,
+            self.objective.outputs,
         )
+        if not self.intake.mean:
+            backbone = self.model.backbone
+            self.intake = dataclasses.replace(self.intake, mean=backbone.mean, std=backbone.std)
         self.learned = {name: p for name, p in self.model.named_parameters() if trainable(p)}
         jt.sync(self.model.parameters())
         self.tile = self._choose_tile()
@@ -92,6 +100,12 @@ class Training:
         self._start_stage(arrays)
         ranks.gather(None)  # all have read the checkpoint
         self.saved_at = time.monotonic()
+
+    def _describe(self) -> None:
+        config = config_of(self.model.backbone)
+        backbone = {"norm_eps": config.norm_eps, "same_padding": config.same_padding}
+        settled: dict[str, Any] = {"intake": self.intake, "tile": self.tile, "backbone": backbone}
+        self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
 
     def _choose_tile(self) -> int:
         """One tile for all slides, which suits the largest. Refuses a run that cannot fit."""
@@ -173,12 +187,14 @@ class Training:
                 batch.x[position],
                 (self.settings.seed, self.progress.epoch, batch.y[position]),
             )
-            scores = self._scores(slide, seed)
-            loss, grad = self._loss(slide, scores.numpy()[0])
-            seeded = (scores * from_numpy(grad[None] / len(batch.x), "float32")).sum()
-            for total, part in zip(batch.output, jt.grad(seeded, parameters, False), strict=True):
-                total += part.numpy()
-            del scores, seeded, part  # with them go the slide's seams
+            with self._watching(slide):
+                scores = self._scores(slide, seed)
+                loss, grad = self._loss(slide, scores.numpy()[0])
+                seeded = (scores * from_numpy(grad[None] / len(batch.x), "float32")).sum()
+                parts = jt.grad(seeded, parameters, False)
+                for total, part in zip(batch.output, parts, strict=True):
+                    total += part.numpy()
+            del scores, seeded, parts, part  # with them go the slide's seams
             batch.loss += loss
             self._advance([slide], training=True)
 
@@ -218,14 +234,21 @@ class Training:
         own = set(self._own(slides))
         self._advance([slide for i, slide in enumerate(slides) if i not in own], training)
 
+    @contextlib.contextmanager
+    def _watching(self, slide: Slide) -> Iterator[None]:
+        """Checked afterwards, and also if the slide then fails to read."""
+        try:
+            yield
+        finally:
+            self.prepared.headers[slide.row].file.require_unchanged()
+
     def _scores(self, slide: Slide, seed: Sequence[int] | None = None) -> jt.Var:
-        image = self.intake.open(slide.path)
+        image = self.intake.open(slide.path, self.settings.choices)
         packed = self.prepared.headers[slide.row].mask
         mask = packed.open(slide.path) if packed else None
         if seed:
-            kinds = set(self.settings.augment)
-            image = augment(image, seed, kinds)
-            mask = mask and augment(mask, seed, kinds & {"flips", "turns"})
+            image = augment(image, seed, self.settings.augment)
+            mask = mask and augment(mask, seed, self.settings.augment)
         return self.stream(image, mask=mask)["scores"]
 
     def _loss(self, slide: Slide, scores: Any) -> tuple[float, Any]:
@@ -247,7 +270,7 @@ class Training:
                 if name not in self.learned:
                     p.assign(from_numpy(ranks.broadcast(p.numpy()), "float32"))
         for position in self._own(slides):
-            with jt.no_grad():
+            with self._watching(slides[position]), jt.no_grad():
                 values = self._scores(slides[position]).numpy()[0]
             found[position] = values, self._loss(slides[position], values)[0]
             self._advance([slides[position]], training=False)

@@ -10,6 +10,7 @@ from jittor import nn
 from numpy.typing import NDArray
 
 from ...models.catalogue import backbone
+from ...models.config import Config
 from ...ops.function import from_numpy
 from ...ops.pooling import AttentionPool, shared_max, softmax_pool
 from ...stream.module import Stream, engine_of, keep_tile
@@ -45,9 +46,9 @@ class Classifier(jt.Module):
     mapped = False
 
     def __init__(
-        self, model: str, weights: str | None, channels: int, head: str, outputs: int
+        self, model: str, source: str | Config, channels: int, head: str, outputs: int
     ) -> None:
-        self.backbone = backbone(model, weights, channels)
+        self.backbone = backbone(model, source, channels)
         self.head = Head(head, self.backbone.num_features, outputs)
 
     def execute(self, x: jt.Var) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import PIL.Image
 import pytest
 import tifffile
 
@@ -12,35 +11,6 @@ from jt_stream.train.data.preprocessing import Intake, open_mask
 
 INSIDE = np.arange(24).reshape(4, 6) % 5 == 0
 SLIDE = ArrayImage(Path("a"), np.broadcast_to(np.uint8(0), (3, 128, 192)).view)
-
-
-def with_palette(path):
-    picture = PIL.Image.fromarray(INSIDE.astype(np.uint8))
-    picture.putpalette([255, 255, 255, 0, 0, 0])
-    picture.save(path, "PNG")
-
-
-def with_alpha(colour, alpha):
-    pixels = np.dstack(np.broadcast_arrays(colour, colour, colour, alpha)).astype(np.uint8) * 255
-    return lambda path: PIL.Image.fromarray(pixels).save(path, "PNG")
-
-
-WRITERS = {
-    "grey": lambda path: PIL.Image.fromarray(INSIDE.astype(np.uint8)).save(path, "PNG"),
-    "palette with white as 0": with_palette,
-    "black on transparent": with_alpha(0, INSIDE),
-    "white on opaque black": with_alpha(INSIDE, 1),
-    "boolean TIFF": lambda path: tifffile.imwrite(path, INSIDE),
-    "white is zero": lambda path: tifffile.imwrite(
-        path, INSIDE * np.uint8(9), photometric="miniswhite"
-    ),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_a_mask_is_its_numbers_and_not_its_colours(name, tmp_path):
-    WRITERS[name](tmp_path / "mask")
-    np.testing.assert_array_equal(open_mask(tmp_path / "mask", SLIDE).read(0, 0, 4, 6)[0], INSIDE)
 
 
 @pytest.mark.parametrize(

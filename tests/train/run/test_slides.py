@@ -16,10 +16,14 @@ import PIL.Image
 import pytest
 import safetensors.numpy
 import tifffile
+import torch
 
 import jt_stream as js
 from jt_stream.cli.main import main
 from jt_stream.train.run.folder import Folder
+from jt_stream.train.run.prepare import prepare
+from jt_stream.train.run.trainer import Training
+from tests.compare import TOLERANCE, assert_close
 
 FLAGS = ("--epochs", 3, "--batch", 2, "--mpp", 1, "--tile", 96, "--head-lr", 0.01)
 FLAGS += ("--head", "max", "--augment", "flips,turns,colour,stain", "--checkpoint-every", 0)
@@ -210,9 +214,65 @@ def test_resuming_needs_the_same_table_and_a_known_format(study, trained, tmp_pa
         (study / "labels.csv").read_text().replace("0.tif;clear", "0.tif;lesion")
     )
     assert run("train", study / "other.csv", "--out", trained, "--resume") == 1
-    (tmp_path / "run.json").write_text('{"version": 2}')
+    (tmp_path / "run.json").write_text('{"version": 99}')
     assert run("predict", tmp_path, study / "slide 0.tif") == 1
-    assert re.search("other slides, labels or splits.*\n.*in format 2", capsys.readouterr().err)
+    assert re.search("other slides, labels or splits.*\n.*in format 99", capsys.readouterr().err)
+
+
+def test_a_damaged_checkpoint_is_refused(study, trained, tmp_path, capsys):
+    for name in ("run.json", "best.safetensors"):
+        shutil.copy(trained / name, tmp_path)
+    with (tmp_path / "best.safetensors").open("r+b") as file:
+        file.seek(-9_000_000, os.SEEK_END)
+        file.write(bytes(64))
+    assert run("predict", tmp_path, study / "slide 0.tif") == 1
+    assert "best.safetensors is damaged (its checksum" in capsys.readouterr().err
+    assert not (tmp_path / "predictions.csv").exists()
+
+
+def test_a_replaced_slide_is_noticed_and_a_copied_one_is_not(study, trained, tmp_path, capsys):
+    for path in (*study.glob("*.tif"), study / "labels.csv"):
+        shutil.copy(path, tmp_path)
+    table, out = tmp_path / "labels.csv", tmp_path / "run"
+    out.mkdir(), shutil.copy(trained / "run.json", out)
+    prepared = prepare(table, Folder(out), True, {})
+    os.utime(tmp_path / "slide 2.tif")
+    write_slide(tmp_path / "slide 3.tif", 99, True)
+    with pytest.raises(ValueError, match=r"slide 3\.tif was replaced during the run"):
+        Training(prepared).run()
+    assert run("train", table, "--out", out, "--resume") == 1
+    assert re.search(r"were replaced since .*: slide 3\.tif\. ", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("predict", "--out", "p.csv", "--embeddings", "./p.csv"), "are both"),
+        (("predict", "--embeddings", "run/predictions.csv"), "are both"),
+        (("predict", "--embeddings", "run/best.safetensors", "--overwrite"), "is also an input"),
+        (("explain", "--out", "run/curves.png", "--overwrite"), "is also an input"),
+        (("explain", "--out", "x.png", "--tiff"), "x_activation.tif exists"),
+    ],
+)
+def test_no_result_destroys_a_file(flags, message, study, trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    os.symlink(trained, "run"), (tmp_path / "x_activation.tif").touch()
+    assert run(flags[0], "run", study / "slide 0.tif", *flags[1:]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_run_keeps_the_configuration_of_its_weights(study, timm, tmp_path):
+    name = "tf_mobilenetv3_small_100"
+    theirs = timm.create_model(name).eval()
+    timm.models._hub.save_for_hf(theirs, tmp_path / "weights", safe_serialization=True)
+    settings = {"model": "mobilenet_v3_small", "weights": tmp_path / "weights", "mpp": 2, "lr": 0}
+    js.train.fit(study / "labels.csv", tmp_path / "run", epochs=1, **settings)
+    shutil.rmtree(tmp_path / "weights")
+    js.train.fit(study / "labels.csv", tmp_path / "run", epochs=1, resume=True)
+    got = js.train.Predictor(tmp_path / "run").predict(study / "slide 1.tif").embedding
+    pixels = js.open_image(study / "slide 1.tif", mpp=2).read(0, 0, 70, 90)
+    features = theirs.forward_features(torch.tensor(pixels[None]) / 127.5 - 1)
+    assert_close(got, features.mean((0, 2, 3)).detach().numpy(), TOLERANCE["float32"])
 
 
 def test_a_run_that_lost_its_last_checkpoint_keeps_its_best(study, trained, tmp_path, capsys):

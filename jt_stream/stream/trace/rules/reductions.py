@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jittor import nn
 from ....intercept.interceptor import primitives
 from ....ops.pooling import shared_max, softmax_pool
 from ...ir import ops
+from ...ir.graph import ancestry
 from ..proxy import Proxy, is_map
 from ..record import (
     record_pointwise,
@@ -19,7 +21,7 @@ from ..record import (
     require_nchw,
     rule,
 )
-from ..recording import GLOBAL_MEND, recording, refuse
+from ..recording import GLOBAL_MEND, ClassUse, Value, recording, refuse
 from .layout import Packing
 
 OPERATIONS = {
@@ -28,6 +30,10 @@ OPERATIONS = {
     "maximum": ("max", "reduce_maximum"),
     "minimum": ("min", "reduce_minimum"),
 }
+#: Replayed calls that hand a target's values on as they are.
+KEEP_VALUES = re.compile(
+    r"(as_target|getitem|reshape|transposed?|clone|copy|cast|u?int(8|16|32|64)|float(32|64))\("
+)
 
 
 def _dimensions(dim: Any = (), keepdims: Any = False, **named: Any) -> tuple[list[int], bool]:
@@ -110,10 +116,26 @@ def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
     return record_reducer(ops.SoftmaxPool(), [x, scores], x.value.shape[:2], x.value.dtype)
 
 
+def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: bool) -> None:
+    def is_target(value: Value) -> bool:
+        return isinstance(value.op, ops.Input) and value.op.name == "target"
+
+    def keeps_values(op: ops.Op | None) -> bool:
+        return op == ops.Clamp() or (
+            isinstance(op, ops.PointwiseOp) and bool(KEEP_VALUES.match(op.text))
+        )
+
+    first, *between = ancestry([labels.value], lambda value: value.operands)
+    if any(map(is_target, (first, *between))):
+        is_direct = is_target(first) and all(keeps_values(value.op) for value in between)
+        recording().class_uses.append(ClassUse(count, ignore_index, divides, is_direct))
+
+
 @rule(nn.one_hot)
 def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
     if num_classes < 1:
         refuse("counts the classes in a mask that is never whole. Pass num_classes.")
+    _note_classes(x, num_classes, None, divides=False)
     return (x.unsqueeze(-1) == jt.arange(num_classes)).cast(x.dtype)
 
 
@@ -141,10 +163,12 @@ def _cross_entropy(
     if tuple(target.shape) not in ((batch, height, width), (batch, 1, height, width)):
         refuse(
             f"takes one class number per pixel, as a target of shape {(batch, height, width)}, and "
-            f"gets {tuple(target.shape)}. Save a mask in grey, at the size of the output."
+            f"gets {tuple(target.shape)}. Save a mask in grey or with a palette, at the size "
+            "of the output."
         )
     if weight is not None and tuple(weight.shape) != (classes,):
         refuse(f"has {classes} classes, and weights of shape {tuple(weight.shape)}.")
+    _note_classes(target, classes, ignore_index, divides=reduction == "mean")
     labels = target if target.ndim == 4 else target.unsqueeze(1)
     numbers = [-(2**30) if number == ignore_index else number for number in range(classes)]
     chosen = (labels == jt.array(numbers).reshape([1, -1, 1, 1])).cast(output.dtype)

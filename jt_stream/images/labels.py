@@ -1,0 +1,81 @@
+"""Stored numbers as labels, which are never scaled, recoloured or blended."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .base import Coding, Image, rectangles
+from .colours import colour_bands, is_visible, rescales
+from .views import Mapped
+
+#: The side of the pieces in which an image is searched.
+PIECE = 1024
+
+
+def as_labels(image: Image) -> Image:
+    """The numbers or palette indices under an opened image, or under a view of one.
+
+    Where an alpha band is 0, so are they. Black that is drawn on transparency is 1.
+    """
+    numbers, coding = image._numbers or image, image._coding
+    if image._is_labels:
+        return image
+    if coding.alpha and _is_black_on_clear(numbers):
+        return Mapped(numbers, lambda pixels: is_visible(coding, pixels)[None].astype(np.uint8))
+    if coding.alpha:
+        return Mapped(numbers, lambda pixels: pixels[:-1] * is_visible(coding, pixels))
+    if numbers.dtype.kind == "b":
+        return Mapped(numbers, lambda pixels: pixels.astype(np.uint8))
+    return numbers
+
+
+def as_classes(image: Image) -> Image:
+    """The labels of an image, in one band if it is grey that was saved as RGB."""
+    labels = as_labels(image)
+    if labels.shape[0] == 3 and not _occurs(labels, is_coloured):
+        return Mapped(labels, lambda pixels: pixels[:1])
+    return labels
+
+
+def shows_other_units(image: Image) -> bool:
+    """Whether it is a picture whose palette or bit depth a user's arithmetic may count on."""
+    return not image._is_labels and rescales(image._coding) and not image._coding.inverted
+
+
+def warn_if_lossy(image: Image) -> None:
+    if image._coding.lossy:
+        warnings.warn(
+            f"{image.path} has JPEG compression, which changes the numbers along every edge. Save "
+            "labels as PNG, or as TIFF with deflate.",
+            stacklevel=2,
+        )
+
+
+def is_marked(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each pixel, whether it has a number other than 0, and is neither nodata nor clear."""
+    bands = colour_bands(coding, pixels)
+    marked: NDArray[np.bool_] = ((bands != 0) & (bands == bands)).any(0)
+    if coding.nodata is not None:
+        marked &= (bands != coding.nodata).any(0)
+    return marked & is_visible(coding, pixels)
+
+
+def is_coloured(pixels: NDArray[Any]) -> NDArray[np.bool_]:
+    return (pixels != pixels[:1]).any(0)
+
+
+def _is_black_on_clear(numbers: Image) -> bool:
+    coding = numbers._coding
+    return not _occurs(numbers, functools.partial(is_marked, coding)) and _occurs(
+        numbers, lambda pixels: ~is_visible(coding, pixels)
+    )
+
+
+def _occurs(image: Image, test: Callable[[NDArray[Any]], NDArray[Any]]) -> bool:
+    return any(test(image.read(*part)).any() for part in rectangles(*image.shape[1:], PIECE))

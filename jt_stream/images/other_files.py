@@ -1,0 +1,70 @@
+"""Says what a file is that is no image of ours, and what to do with it."""
+
+from __future__ import annotations
+
+import mimetypes
+from pathlib import Path
+
+A_TABLE = "A table of slides goes to `jt-stream train`, as CSV; here, name one image."
+AN_OUTLINE = "Draw its shapes into a PNG or TIFF, white on black, and pass that."
+A_VOLUME = "Save one plane of it as a TIFF."
+CONVERT = "Convert it to one of these, for example with `vips tiffsave IN OUT.tif --tile`."
+#: What a file is and its mend, by the bytes at an offset. The first that fits counts.
+SIGNATURES = (
+    (344, (b"n+1\0", b"ni1\0"), "a NIfTI volume", A_VOLUME),
+    (4, (b"n+2\0", b"ni2\0"), "a NIfTI volume", A_VOLUME),
+    (128, (b"DICM",), "a DICOM file that is no whole-slide image", A_VOLUME),
+    (0, (b"NRRD",), "an NRRD volume", A_VOLUME),
+    (0, (b"\x89HDF",), "an HDF5 file", "Save the image in it as a TIFF."),
+    (0, (b"%PDF",), "a PDF document", CONVERT),
+    (4, (b"jP  ",), "a JPEG 2000 image", CONVERT),
+    (8, (b"WEBP",), "a WebP image", CONVERT),
+    (0, (b"GIF8",), "a GIF image", CONVERT),
+)
+SUFFIXES = (
+    ((".xlsx", ".xlsm", ".xls"), "an Excel workbook", A_TABLE),
+    ((".ods",), "a spreadsheet", A_TABLE),
+    ((".csv", ".tsv"), "a CSV table", A_TABLE),
+    ((".geojson",), "GeoJSON", AN_OUTLINE),
+    ((".shp", ".gpkg", ".kml", ".qpdata"), "a file of shapes", AN_OUTLINE),
+    ((".xml",), "XML", AN_OUTLINE),
+    ((".nii", ".nii.gz"), "a NIfTI volume", A_VOLUME),
+    ((".npz",), "an archive of arrays", "Save the image in it as a .npy file."),
+    ((".safetensors", ".pt", ".pth", ".pkl"), "a file of weights", "Here, name an image."),
+)
+#: For files under any name: what they hold near their start.
+CONTENTS = (
+    ((b'"Feature', b'"coordinates"'), "GeoJSON", AN_OUTLINE),
+    ((b"xl/",), "an Excel workbook", A_TABLE),
+)
+
+
+def not_an_image(path: Path) -> ValueError:
+    kind, mend = _identify(path)
+    return ValueError(
+        f"{path} is not a PNG, a JPEG or a slide, nor a TIFF or .npy file. It is {kind}. {mend}"
+    )
+
+
+def _identify(path: Path) -> tuple[str, str]:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    if not start:
+        return "empty", "Copy it again from its source."
+    for offset, signatures, kind, mend in SIGNATURES:
+        if start.startswith(signatures, offset):
+            return kind, mend
+    for suffixes, kind, mend in SUFFIXES:
+        if path.name.lower().endswith(suffixes):
+            return kind, mend
+    for parts, kind, mend in CONTENTS:
+        if any(part in start for part in parts):
+            return kind, mend
+    if start.startswith((b"PK\3\4", b"\x1f\x8b")):
+        return "an archive", "Unpack it first."
+    if min(start) >= ord("\t"):
+        return "text, such as a CSV table or a web page", "Here, name an image."
+    named = mimetypes.guess_type(path.name)[0]
+    if named in (None, "image/png", "image/jpeg", "image/tiff"):
+        return "of an unknown format", CONVERT
+    return f"named as {named}", CONVERT

@@ -1,0 +1,115 @@
+"""What timm's config.json says of weights, beyond their names and shapes."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jittor as jt
+from jittor import nn
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+#: Before and after a model's name in timm, these say where its weights came from and no more.
+ORIGINS = "(tf_|tv_|ssl_|swsl_|gluon_)?{}(_ns|_ap|_miil|_miil_in21k|_v1b|(_384)?_in22(k|ft1k))?"
+#: Arguments of timm's models that change no feature, or only the shapes of the weights.
+HARMLESS = re.compile(r"num_classes|in_chans|drop_\w*rate|pretrained|bn_momentum|zero_init_last")
+
+
+class Config(NamedTuple):
+    """`norm_eps` is None for the model's own."""
+
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    norm_eps: float | None = None
+    same_padding: bool = False
+
+
+def read_config(path: Path, architecture: str | None, certain: bool) -> Config:
+    """Unless it is `certain` to go with the weights, a file about another model is passed over."""
+    try:
+        content = json.loads(path.read_bytes())
+        name, arguments = content.get("architecture"), dict(content.get("model_args") or {})
+        stated = content | content.get("pretrained_cfg", {})
+        mean, std = (_numbers(stated.get(key, getattr(Config(), key))) for key in ("mean", "std"))
+        eps = arguments.pop("bn_eps", None)
+        if min(std) <= 0 or not (eps is None or eps > 0):
+            raise ValueError("std and bn_eps must be positive")
+    except (ValueError, TypeError, AttributeError) as error:
+        if not certain:
+            return Config()
+        raise ValueError(f"{path} is not a model's configuration ({error}).") from error
+    known = isinstance(name, str) and re.fullmatch(ORIGINS.format(architecture), name)
+    if not (certain or known):
+        return Config()
+    from_tensorflow = bool(known) and name.startswith("tf_")
+    padding = arguments.pop("pad_type", "same" if from_tensorflow else "")
+    arguments = {key: value for key, value in arguments.items() if not HARMLESS.fullmatch(key)}
+    if arguments.get("global_pool", "avg") == "avg":
+        arguments.pop("global_pool", None)
+    if padding not in ("", "same"):
+        arguments["pad_type"] = padding
+    if (name and architecture and not known) or arguments:
+        raise ValueError(
+            f"{path} describes {name}{f' with {arguments}' if arguments else ''}, which computes "
+            f"otherwise than {architecture}. Choose the model that these weights are for."
+        )
+    return Config(mean, std, eps or (1e-3 if from_tensorflow else None), padding == "same")
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    numbers = tuple(map(float, values))
+    if not (numbers and all(map(math.isfinite, numbers))):
+        raise ValueError("mean and std must be lists of numbers")
+    return numbers
+
+
+class SameConv(nn.Conv):
+    """Pads as TensorFlow does: by what the input's size needs, and any odd pixel at the end."""
+
+    def execute(self, x: jt.Var) -> jt.Var:
+        pads = []
+        for axis in (1, 0):
+            stride, length = self.stride[axis], x.shape[axis + 2]
+            total = max(self.kernel_size[axis] - (length % stride or stride), 0)
+            pads += [total // 2, total - total // 2]
+        return super().execute(nn.pad(x, pads))
+
+
+def configure(model: jt.Module, config: Config, channels: int) -> None:
+    """Also gives the model a `mean` and `std` for each input channel."""
+    for layer in model.modules():
+        if config.norm_eps and isinstance(layer, nn.BatchNorm):
+            layer.eps = config.norm_eps
+        if config.same_padding:
+            _pad_as_tensorflow(layer.layers if isinstance(layer, nn.Sequential) else vars(layer))
+    model._config = config
+    model.mean, model.std = (_for_channels(values, channels) for values in config[:2])
+
+
+def config_of(model: jt.Module) -> Config:
+    config: Config = model._config
+    return config
+
+
+def _pad_as_tensorflow(layers: Any) -> None:
+    """At stride 1, that is the usual padding."""
+    strided: Mapping[str, nn.Conv] = {
+        name: conv
+        for name, conv in layers.items()
+        if type(conv) is nn.Conv and max(conv.stride) > 1
+    }
+    for name, conv in strided.items():
+        shape = conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride
+        layers[name] = same = SameConv(*shape, groups=conv.groups, bias=False)
+        same.weight, same.bias = conv.weight, conv.bias
+
+
+def _for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    """As the first layer's filters are spread."""
+    if channels == 1:
+        return (sum(values) / len(values),)
+    return tuple(values[i % len(values)] for i in range(channels))
