@@ -118,9 +118,12 @@ def pytorch(pipe, network, folder, layout=None):
 
         return step
 
-    layout = layout or min(
-        LAYOUTS, key=lambda own: min(timeit.repeat(stepper(own, TRIAL_SIDE), number=1, repeat=2))
-    )
+    if not layout:  # in turns, as a shared machine's speed drifts
+        trials = [
+            (min(timeit.repeat(stepper(own, TRIAL_SIDE), number=1, repeat=2)), own)
+            for own in LAYOUTS * 2
+        ]
+        layout = min(trials)[1]
 
     def facts():
         gradients = {key: p.grad.numpy() for key, p in model.named_parameters()}
