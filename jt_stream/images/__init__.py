@@ -54,12 +54,17 @@ def open_image(
     the last of two or four bands is `alpha`; the `channel_axis`, 0 or -1, of a saved array; and
     whether to `orient` the pixels as the file asks viewers to.
     """
+    return open_at(Path(path), level, mpp, Choices(alpha, channel_axis, orient), labels)
+
+
+def open_at(
+    file: Path, level: int | None, mpp: float | None, choices: Choices, labels: bool = False
+) -> Image:
     if level is not None and mpp is not None:
         raise ValueError("pass level or mpp, not both")
     if mpp is not None and not (isinstance(mpp, numbers.Real) and 0 < mpp < math.inf):
         raise ValueError(f"mpp must be a positive number of micrometres per pixel, not {mpp!r}")
-    file = Path(path)
-    levels = open_levels(file, Choices(alpha, channel_axis, orient), labels)
+    levels = open_levels(file, choices, labels)
     if mpp is not None:
         return at_resolution(levels[0], mpp)
     if level is not None and not (isinstance(level, numbers.Integral) and 0 <= level < len(levels)):
@@ -84,7 +89,7 @@ def open_levels(file: Path, choices: Choices, labels: bool = False) -> list[Imag
                 f"{file} is read as stored, but viewers show it {turn[0]}, and a mask drawn there "
                 "will not line up. Pass orient=True (--orient) for what they show, or False "
                 "(--no-orient) to confirm this.",
-                stacklevel=3,
+                stacklevel=4,
             )
     for index, image in enumerate(levels):
         image._coarser = levels[index + 1 :]

@@ -17,6 +17,7 @@ MAX_CHANNELS, MAX_SIDE, MAX_PIXELS = 1024, 2**24, 2**40
 STREAMED_DTYPES = ("uint8", "uint16", "int16", "float16", "float32", "float64")
 #: Pixels of more micrometres than this are a program's default for print, such as 72 or 600 dpi.
 COARSEST_STATED = 40
+PRINT_UNITS = 1e3, 1e4, 25_400
 
 
 def beyond_limits(channels: int, height: int, width: int) -> str | None:
@@ -59,6 +60,9 @@ class Choices(NamedTuple):
     alpha: bool | None = None
     channel_axis: int | None = None
     orient: bool | None = None
+    #: Reads a TIFF as runs of format 1 were trained: alpha as it is marked, pages as the channels,
+    #: and samples of a few bits unscaled.
+    by_tags: bool = False
 
 
 class Image(ABC):
@@ -151,7 +155,8 @@ def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def spacing_from_density(density: Sequence[float], unit: float) -> tuple[float, float] | None:
     """From pixels per `unit` micrometres, across and down."""
-    if not unit or not all(float(count) > unit / COARSEST_STATED for count in density):
+    least = unit / COARSEST_STATED if unit in PRINT_UNITS else 0
+    if not unit or not all(float(count) > least for count in density):
         return None
     return unit / float(density[1]), unit / float(density[0])
 

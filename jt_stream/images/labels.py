@@ -43,9 +43,10 @@ def as_classes(image: Image) -> Image:
     return labels
 
 
-def shows_other_units(image: Image) -> bool:
-    """Whether it is a picture whose palette or bit depth a user's arithmetic may count on."""
-    return not image._is_labels and rescales(image._coding) and not image._coding.inverted
+def has_other_units(image: Image) -> bool:
+    """Whether it is a picture whose values are on another scale than its labels."""
+    coding = image._coding
+    return not image._is_labels and (rescales(coding) or coding.inverted or coding.alpha)
 
 
 def warn_if_lossy(image: Image) -> None:

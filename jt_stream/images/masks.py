@@ -15,7 +15,7 @@ from PIL import ImageFilter
 from .array import ArrayImage
 from .base import Image, full_scale
 from .colours import colour_bands, has_transparency, is_visible
-from .labels import is_coloured, is_marked
+from .labels import is_coloured, is_marked, warn_if_lossy
 from .resample import thumbnail
 from .views import Mapped
 
@@ -39,18 +39,21 @@ class NothingKept(ValueError):
 def read_mask(image: Image) -> NDArray[np.bool_]:
     """True where the image's numbers are not zero, or where black is drawn on transparency."""
     coding = image._coding
+    warn_if_lossy(image)
     marked = _anywhere(image, lambda pixels: is_marked(coding, pixels))
     if not has_transparency(coding):
         return marked
     visible = _anywhere(image, lambda pixels: is_visible(coding, pixels))
     zeros, clear = (visible & ~marked).sum(), (~visible).sum()
+    in_doubt = clear > SPECKS * zeros and zeros > SPECKS * marked.sum()
     if not marked.any():
-        is_drawn, in_doubt = clear > 0, 0 < clear < SPECKS * zeros
+        is_drawn, in_doubt = clear > 0, 0 < clear < zeros / 10
+    elif coding.palette is not None:
+        is_drawn = in_doubt and (clear > zeros or coding.palette[:3, 0].any())
     else:  # black beside other colours is a pen like them, and beside grey it is the number 0
-        in_doubt = clear > zeros > SPECKS * marked.sum()
-        is_drawn = in_doubt and (
-            coding.palette is not None
-            or _anywhere(image, lambda p: is_coloured(colour_bands(coding, p))).any()
+        is_drawn = in_doubt and clear > zeros
+        is_drawn = (
+            is_drawn and _anywhere(image, lambda p: is_coloured(colour_bands(coding, p))).any()
         )
     if in_doubt:
         warnings.warn(

@@ -45,7 +45,7 @@ def open_picture(path: Path, start: bytes, choices: Choices) -> Raster | None:
         with (PngImageFile if start.startswith(PNG) else JpegImageFile)(path) as file:
             pixels, coding = _decode(path, file, choices.alpha is not False)
             spacing = spacing_from_density(file.info.get("dpi", (0, 0)), 25_400)
-            orientation = PIL.Image.Image.getexif(file).get(Base.Orientation, 1)
+            orientation = _orientation(file)
     except (OSError, SyntaxError, EOFError, zlib.error, imagecodecs.PngError) as error:
         if "cannot handle" in str(error):  # such as 12 bits
             raise ValueError(f"{path} is a kind of JPEG that is not read. {TO_TIFF}") from error
@@ -53,6 +53,13 @@ def open_picture(path: Path, start: bytes, choices: Choices) -> Raster | None:
     image = ArrayImage(path, pixels.view)
     image._cache_bytes = COPIES_WHILE_DECODING * pixels.nbytes
     return Raster([image], coding, spacing, orientation)
+
+
+def _orientation(file: PIL.Image.Image) -> int:
+    try:
+        return int(PIL.Image.Image.getexif(file).get(Base.Orientation, 1))
+    except (OSError, SyntaxError, ValueError, TypeError, struct.error):  # viewers pass it over too
+        return 1
 
 
 def _decode(path: Path, file: Any, transparency: bool) -> tuple[NDArray[Any], Coding]:

@@ -41,10 +41,10 @@ def open_tiff(path: Path, start: bytes, choices: Choices) -> Raster | None:
         return None
     with reading(path) as file:
         # A label or an overview may come before the scan.
-        sizes = [series.size for series in file.series]
+        sizes = [series.size * (not series.keyframe.is_mask) for series in file.series]
         series = file.series[number := sizes.index(max(sizes))]
-        _require_all_planes(file)
-        as_rows = _has_channels_last(path, series, choices.channel_axis)
+        _require_all_planes(path, file)
+        as_rows = not choices.by_tags and _has_channels_last(path, series, choices.channel_axis)
         levels = [_pages(path, level, as_rows) for level in series.levels]
         if (count := sizes.count(series.size)) > 1:
             warnings.warn(
@@ -59,7 +59,7 @@ def raster_of(
     levels: Sequence[Pages], spacing: tuple[float, float] | None, choices: Choices
 ) -> Raster:
     key, images = levels[0].key, list(map(_stored, levels))
-    coding = coding_of(key, images[-1], choices.alpha)
+    coding = coding_of(key, images[-1], choices)
     return Raster(images, coding, spacing, int(key.tags.valueof(ORIENTATION, 1)))
 
 
@@ -75,7 +75,7 @@ def _stored(pages: Pages) -> Image:
     return image
 
 
-def _require_all_planes(file: tifffile.TiffFile) -> None:
+def _require_all_planes(path: Path, file: tifffile.TiffFile) -> None:
     """Where a description names more planes than there are, tifffile goes by those it finds."""
     key, found = file.series[0].keyframe, sum(series.size for series in file.series)
     stated = int((file.imagej_metadata or {}).get("images", 0))
@@ -84,8 +84,13 @@ def _require_all_planes(file: tifffile.TiffFile) -> None:
             tifffile.tifffile.shaped_description_metadata(key.shaped_description)["shape"]
         )
         stated = math.prod(shape) // key.size if shape[-key.ndim :] == key.shape else 0
-    if found < stated * key.size // (key.samplesperpixel if file.is_imagej else 1):
-        raise EOFError(f"it has {found // key.size} of its {stated} planes")
+    if found >= stated * key.size // (key.samplesperpixel if file.is_imagej else 1):
+        return
+    lack = f"it has {found // key.size} of the {stated} planes that its description names"
+    if file.filehandle.size > sum(key.databytecounts) * (found / key.size + 0.5) + 4096:
+        raise EOFError(lack)
+    # The description may have been copied from the file that this plane was taken from.
+    warnings.warn(f"{path} may be incomplete: {lack}.", stacklevel=2)
 
 
 def _has_channels_last(path: Path, series: Any, chosen: int | None) -> bool:
@@ -96,8 +101,10 @@ def _has_channels_last(path: Path, series: Any, chosen: int | None) -> bool:
         return False
     if chosen is not None:
         return chosen != 0
+    if series.axes.endswith(("YXC", "YXS")):
+        return True
     last = FEWER * shape[2] <= min(shape[:2])
-    if last or (shape[0] >= min(shape[1:]) and "C" not in series.axes):
+    if last or (FEWER * shape[0] > min(shape[1:]) and "C" not in series.axes):
         warn_of_axis(path, shape, -last)
     return last
 

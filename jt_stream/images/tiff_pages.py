@@ -28,8 +28,8 @@ RAW_SIDE = 512
 FAX = COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4
 #: FillOrder, T4Options and T6Options.
 FAX_TAGS = 266, 292, 293
-#: In a JPEG 2000 codestream, the place of the second component's horizontal step.
-CHROMA_STEP = 46
+#: How a JPEG 2000 codestream starts, and the place of its second component's horizontal step.
+CODESTREAM, CHROMA_STEP = b"\xff\x4f\xff\x51", 46
 
 Decode = Callable[[int, int, int], NDArray[Any]]
 
@@ -70,6 +70,10 @@ class Pages:
             raise EOFError(f"it has {size:,} bytes, and needs {max(ends):,}")
         self._is_raw = all(p.is_contiguous for p in pages) and key.is_final and key.dtype != bool
         self._decode = functools.partial(key.decode, jpegheader=key.jpegheader)  # reads the file
+        # Other programs than Aperio's use this number for any JPEG 2000.
+        self._is_ycbcr = key.compression == COMPRESSION.APERIO_JP2000_YCBC and (
+            key.photometric == PHOTOMETRIC.YCBCR or key.parent.is_svs
+        )
         self.is_sparse = not all(all(page.databytecounts) for page in pages)
         if self._is_raw:
             self._block = samples, min(RAW_SIDE, height), min(RAW_SIDE, width)
@@ -82,8 +86,14 @@ class Pages:
 
     def image(self, missing: Decode | float) -> Image:
         """`missing` is the value of blocks that a sparse file leaves out, or it gives them."""
+        block: Any
         block, decode = self._block, self._raw if self._is_raw else self._decoder(missing)
-        if self._as_rows:
+        if self._as_rows and self._is_raw and set(np.diff(self._starts)) == {self.key.nbytes}:
+            block, decode = (
+                (self.shape[0], *(min(RAW_SIDE, n) for n in self.shape[1:])),
+                self._raw_rows,
+            )
+        elif self._as_rows:
             block, decode = (self.shape[0], 1, self.shape[2]), functools.partial(self._row, decode)
         elif self.key.photometric == PHOTOMETRIC.YCBCR and self.key.shaped[0] == 3:
             block, decode = (3, *block[1:]), functools.partial(_from_planes, decode)
@@ -101,15 +111,18 @@ class Pages:
         return page[: self.shape[2], : self.shape[0]].T[:, None]
 
     def _raw(self, plane: int, row: int, column: int) -> NDArray[Any]:
-        key = self.key
-        page, plane = divmod(plane, key.shaped[0])
-        dtype = key.dtype.newbyteorder(key.parent.byteorder)
+        page, plane = divmod(plane, self.key.shaped[0])
+        return _square(self._mapped(page, self.key.shaped)[plane, 0], row, column)
+
+    def _raw_rows(self, _: int, row: int, column: int) -> NDArray[Any]:
+        return _square(self._mapped(0, (*self.shape[1:], self.shape[0])), row, column)
+
+    def _mapped(self, page: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        dtype = self.key.dtype.newbyteorder(self.key.parent.byteorder)
         try:
-            stored = np.memmap(self._path, dtype, "r", self._starts[page], key.shaped)[plane, 0]
+            return np.memmap(self._path, dtype, "r", self._starts[page], shape)
         except ValueError as error:
             raise damaged(self._path, error) from error
-        rows, columns = (slice(i * RAW_SIDE, (i + 1) * RAW_SIDE) for i in (row, column))
-        return np.array(stored[rows, columns].transpose(2, 0, 1), key.dtype, order="C")
 
     def _decoder(self, missing: Decode | float) -> Decode:
         key, descriptor = self.key, os.open(self._path, os.O_RDONLY)
@@ -139,7 +152,7 @@ class Pages:
         block = self._decode(data, index, jpegtables=page.jpegtables)[0]
         pixels = np.ascontiguousarray(block[0].transpose(2, 0, 1))
         # OpenJPEG turns YCbCr into RGB only where the chroma is subsampled.
-        if self.key.compression == COMPRESSION.APERIO_JP2000_YCBC and len(pixels) == 3:
+        if self._is_ycbcr and len(pixels) == 3 and data.startswith(CODESTREAM):
             return from_ycbcr(pixels) if data[CHROMA_STEP] == 1 else pixels
         return pixels
 
@@ -156,6 +169,13 @@ class Pages:
         with TiffImagePlugin.TiffImageFile(io.BytesIO(file.getvalue() + data)) as strip:
             strip.im = PIL.Image.new("1", strip.size).im  # or Pillow's limit on size would apply
             return channels_first(strip.convert("L")) > 0
+
+
+def _square(stored: NDArray[Any], row: int, column: int) -> NDArray[Any]:
+    """A block of an (H, W, C) array."""
+    rows, columns = (slice(i * RAW_SIDE, (i + 1) * RAW_SIDE) for i in (row, column))
+    dtype = stored.dtype.newbyteorder("=")
+    return np.array(stored[rows, columns].transpose(2, 0, 1), dtype, order="C")
 
 
 def _from_planes(decode: Decode, plane: int, row: int, column: int) -> NDArray[Any]:

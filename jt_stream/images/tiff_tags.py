@@ -12,19 +12,21 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
-from .base import Coding, Image, spacing_from_density
+from .base import Choices, Coding, Image, spacing_from_density
 from .colours import stored_white
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 #: Alpha is judged from this many pieces of this side, or more until one is not blank.
 PIECES, PIECE = 16, 256
+#: The share of what is drawn that may be only partly opaque.
+SOFT_EDGES = 0.1
 MICROMETRES = {
     name: length
     for length, names in {
         1e-6: "pm",
         1e-4: "å \\u00c5 angstrom",
         1e-3: "nm nanometer nanometre",
-        1: "μm um \\u00b5m micron micrometer micrometre",
+        1: "μm um \\u00b5m \\u03bcm micron micrometer micrometre",
         1e3: "mm millimeter millimetre",
         1e4: "cm centimeter centimetre",
         1e5: "dm",
@@ -41,10 +43,11 @@ UNITS: dict[int, float] = {
 }
 
 
-def coding_of(key: Any, coarsest: Image, alpha: bool | None) -> Coding:
+def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
     """`key` is the image's first page."""
     kind, dtype = key.photometric, key.dtype
     packed = isinstance(key.bitspersample, int) and key.bitspersample < 8 * dtype.itemsize
+    packed &= dtype.kind == "b" or not choices.by_tags
     coding = Coding(
         palette=_palette(key.colormap) if kind == PHOTOMETRIC.PALETTE else None,
         bits=key.bitspersample if packed and dtype.kind in "bu" else None,
@@ -54,16 +57,14 @@ def coding_of(key: Any, coarsest: Image, alpha: bool | None) -> Coding:
         lossy=key.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG),
     )
     has_alpha = coarsest.shape[0] in (2, 4) and kind != PHOTOMETRIC.SEPARATED
-    # GDAL marks the fourth band of most 8-bit scenes as alpha, though it is near infrared.
-    is_scene = key.is_geotiff or GDAL_METADATA in key.tags or GDAL_NODATA in key.tags
-    if alpha is not None:
-        has_alpha &= alpha
+    if choices.alpha is not None:
+        has_alpha &= choices.alpha
     elif has_alpha:
         marked = len(key.extrasamples) == 1 and key.extrasamples[0] != EXTRASAMPLE.UNSPECIFIED
         has_alpha = marked and coarsest.shape[0] == key.samplesperpixel
-        has_alpha = has_alpha and _judge_alpha(key, coarsest, coding, is_scene)
+        has_alpha = has_alpha and (choices.by_tags or _judge_alpha(key, coarsest, coding))
     problem = _problem(key, coarsest.shape[0] - has_alpha, packed)
-    keeps = is_scene and alpha is None
+    keeps = key.is_geotiff and choices.alpha is None
     return dataclasses.replace(coding, alpha=has_alpha, keeps_alpha=keeps, problem=problem)
 
 
@@ -89,17 +90,20 @@ def _problem(key: Any, bands: int, packed: bool) -> str | None:
     return None
 
 
-def _judge_alpha(key: Any, image: Image, coding: Coding, is_scene: bool) -> bool:
-    """Whether a band that is marked as alpha is that. tifffile marks any fourth band so."""
+def _judge_alpha(key: Any, image: Image, coding: Coding) -> bool:
+    """Whether a band that is marked as alpha is that. tifffile and GDAL mark any fourth band so."""
     colours, band = _sample(image)
     visible = band[band != 0]
-    is_mostly_opaque = bool(2 * (visible == stored_white(coding, image.dtype)).sum() > visible.size)
-    if is_scene or (is_mostly_opaque and not _varies(colours[:, band == 0])):
-        return is_mostly_opaque
-    is_wash = visible.size > 0 and not _varies(visible[None]) and visible[0] > 15
+    partial = np.mean(visible != stored_white(coding, image.dtype)) if visible.size else 1
     by_default = key.parent.is_shaped or key.software.startswith("tifffile")
+    by_default = by_default or GDAL_METADATA in key.tags or GDAL_NODATA in key.tags
+    is_opaque = bool(partial < (SOFT_EDGES if by_default or key.is_geotiff else 0.5))
+    is_sure = is_opaque and not (by_default and partial) and not _varies(colours[:, band == 0])
+    if is_sure or key.is_geotiff:
+        return is_opaque
+    is_wash = visible.size > 0 and not _varies(visible[None]) and visible[0] > 15
     meant = coding.premultiplied or (image.dtype == np.uint8 and (is_wash or not by_default))
-    is_alpha = is_mostly_opaque or (meant and visible.size > 0)
+    is_alpha = bool(is_opaque or (meant and (visible.size or not _varies(colours))))
     if is_alpha:
         reading = "It is laid on white and dropped. Pass alpha=False (--no-alpha) to keep it"
     else:

@@ -89,7 +89,7 @@ def create(
     path = None if weights is None else locate(weights, with_config=not published)
     arrays, config = None if path is None else read_weights(path), Config()
     if path and not published and path.with_name(CONFIG).is_file():
-        config = read_config(path.with_name(CONFIG), entry.architecture, certain=path.name == FILE)
+        config = read_config(path.with_name(CONFIG), entry.architecture, path.name == FILE)
     model = entry.build(classes, channels)
     if arrays is not None:
         load_weights(model, arrays, str(weights), entry.stem, entry.head, new_head)

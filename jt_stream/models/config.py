@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,24 +29,28 @@ class Config(NamedTuple):
     same_padding: bool = False
 
 
-def read_config(path: Path, architecture: str | None, certain: bool) -> Config:
-    """Unless it is `certain` to go with the weights, a file about another model is passed over."""
+def read_config(path: Path, architecture: str | None, is_theirs: bool) -> Config:
+    """A file about another model is passed over, unless it surely `is_theirs`, the weights'."""
     try:
         content = json.loads(path.read_bytes())
-        name, arguments = content.get("architecture"), dict(content.get("model_args") or {})
-        stated = content | content.get("pretrained_cfg", {})
+        name = content.get("architecture") if isinstance(content, dict) else None
+        known = isinstance(name, str) and re.fullmatch(ORIGINS.format(architecture), name)
+        from_timm = isinstance(content, dict) and bool(content.get("pretrained_cfg"))
+        if not known and not (is_theirs and from_timm):
+            if is_theirs:
+                warnings.warn(f"{path} is not timm's, and is passed over.", stacklevel=3)
+            return Config()
+        arguments = dict(content.get("model_args") or {})
+        stated = content | (content.get("pretrained_cfg") or {})
         mean, std = (_numbers(stated.get(key, getattr(Config(), key))) for key in ("mean", "std"))
         eps = arguments.pop("bn_eps", None)
         if min(std) <= 0 or not (eps is None or eps > 0):
             raise ValueError("std and bn_eps must be positive")
-    except (ValueError, TypeError, AttributeError) as error:
-        if not certain:
+    except (ValueError, TypeError) as error:
+        if isinstance(error, json.JSONDecodeError) and not is_theirs:
             return Config()
         raise ValueError(f"{path} is not a model's configuration ({error}).") from error
-    known = isinstance(name, str) and re.fullmatch(ORIGINS.format(architecture), name)
-    if not (certain or known):
-        return Config()
-    from_tensorflow = bool(known) and name.startswith("tf_")
+    from_tensorflow = bool(known) and str(name).startswith("tf_")
     padding = arguments.pop("pad_type", "same" if from_tensorflow else "")
     arguments = {key: value for key, value in arguments.items() if not HARMLESS.fullmatch(key)}
     if arguments.get("global_pool", "avg") == "avg":

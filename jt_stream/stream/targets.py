@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from ..images.base import Image
-from ..images.labels import as_classes, as_labels, shows_other_units, warn_if_lossy
+from ..images.labels import as_classes, as_labels, has_other_units, warn_if_lossy
 from .errors import UnstreamableError
 from .storage.source import Source, target_source
 from .trace.tracer import Trace
@@ -23,13 +24,29 @@ def trace_target(target: Any, trace: Callable[[Source], Trace]) -> tuple[Trace, 
         labels = target_source(as_classes(target))
         if labels.shape == given.shape or not (traced := trace(labels)).class_uses:
             raise
+    else:
+        if not traced.class_uses:
+            return traced, given
+        if _computes(traced) and has_other_units(target):  # as in `target // 255`
+            _warn_of_units(target, "a picture, in which white is the greatest value")
+            return traced, given
+        labels = target_source(as_labels(target))
+        if (labels.shape, labels.dtype) != (given.shape, given.dtype):
+            traced = trace(labels)
+    if not _computes(traced):
         warn_if_lossy(target)
-        return traced, labels
-    computes = not any(use.is_direct for use in traced.class_uses)
-    if not traced.class_uses or (computes and shows_other_units(target)):  # as in `target // 255`
-        return traced, given
-    if not computes:
-        warn_if_lossy(target)
-    labels = target_source(as_labels(target))
-    same = (labels.shape, labels.dtype) == (given.shape, given.dtype)
-    return traced if same else trace(labels), labels
+    elif has_other_units(target):
+        _warn_of_units(target, "its stored numbers")
+    return traced, labels
+
+
+def _computes(traced: Trace) -> bool:
+    return not any(use.is_direct for use in traced.class_uses)
+
+
+def _warn_of_units(target: Image, reading: str) -> None:
+    warnings.warn(
+        f"the loss computes its classes from {target.path}, which is read as {reading}. To leave "
+        "no doubt, open it with labels=True and write the loss for the stored numbers.",
+        stacklevel=7,
+    )

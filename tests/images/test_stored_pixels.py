@@ -30,10 +30,10 @@ def assert_is(path, want, **settings):
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16", "float32"])
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("fourth", ["varied", "blank", "mostly nodata"])
+@pytest.mark.parametrize("fourth", ["varied", "blank", "mostly nodata", "saturated"])
 def test_a_fourth_band_that_tifffile_marks_as_alpha(dtype, last, fourth, rng, path):
     want = rng.integers(100, 250, (4, H, W)).astype(dtype)
-    want[3, : {"varied": 0, "blank": H, "mostly nodata": 60}[fourth]] = 0
+    want[3, : {"varied": 0, "blank": H}.get(fourth, 50)] = 255 * (fourth == "saturated")
     settings = {"photometric": "rgb", "planarconfig": "contig" if last else "separate"}
     tifffile.imwrite(path, want.transpose(1, 2, 0) if last else want, **settings)
     with pytest.warns(UserWarning, match="marks band 4 as alpha.*it is kept"):
@@ -187,6 +187,32 @@ def test_planes_behind_one_directory(settings, rng, path):
     path.write_bytes(path.read_bytes()[: -H * W * 3])
     with pytest.raises(ValueError, match="damaged or incomplete"):
         js.open_image(path)
+
+
+def test_a_stated_channel_axis(rng, path):
+    tifffile.imwrite(path, array := rng.random((25, 30, 20)), metadata={"axes": "YXC"})
+    assert_is(path, array.transpose(2, 0, 1))
+
+
+def test_jpeg_2000_under_aperios_number_in_another_file(rng, path):
+    want = rng.integers(0, 256, (3, H, W), np.uint8)
+    tifffile.imwrite(path, want.transpose(1, 2, 0), compression=33003, photometric="rgb")
+    assert_is(path, want)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["PNG", "JPEG"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbagegarbage", b"Exif\0\0II*\0\x08"])
+def test_bad_exif_spoils_no_picture(name, exif, path):
+    PIL.Image.new("L", (W, H)).save(path, name, exif=exif, dpi=(72, 72))
+    assert js.open_image(path).shape == (1, H, W)
+
+
+def test_a_plane_that_kept_the_description_of_its_stack(path):
+    description = "ImageJ=1.53\nimages=3\nchannels=3\n"
+    tifffile.imwrite(path, np.zeros((H, W), np.uint8), description=description, metadata=None)
+    with pytest.warns(UserWarning, match="1 of the 3 planes"):
+        assert js.open_image(path).shape == (1, H, W)
 
 
 def test_a_second_image_is_not_dropped_quietly(path):

@@ -146,12 +146,14 @@ def test_what_a_configuration_says(arrays, tmp_path):
     assert (load(miil).mean, load(miil, "tuned.safetensors").std) == ((0, 0, 0), (1, 2, 3))
     assert load(miil, in_channels=1).std == (2,)
     assert load(own | {"model_args": {"bn_eps": 0.01, "drop_rate": 0.1}}).bn1.eps == 0.01
-    assert load({"architecture": "resnetblur50"}, "other.safetensors").bn1.eps == 1e-5
+    blurred = miil | {"architecture": "resnetblur50"}
+    with pytest.warns(UserWarning, match="is not timm's"):
+        assert load({"architecture": "mobilenet_v3_small", "mean": 0.5}).mean[0] == 0.485
+    assert load(blurred, "other.safetensors").bn1.eps == 1e-5
     for config, message in (
-        ({"architecture": "resnetblur50"}, "describes resnetblur50, which computes otherwise"),
+        (blurred, "describes resnetblur50, which computes otherwise"),
         (own | {"model_args": {"act_layer": "gelu"}}, "act_layer"),
         (own | {"pretrained_cfg": {"std": [0]}}, "not a model's configuration"),
-        ([], "not a model's configuration"),
     ):
         with pytest.raises(ValueError, match=message):
             load(config)

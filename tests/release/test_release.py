@@ -1,5 +1,6 @@
 """What release 0.1.0 offered and wrote keeps working. `record.py` made the files in `0.1.0/`."""
 
+import dataclasses
 import functools
 import json
 import tarfile
@@ -7,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 
+from jt_stream.train.run.folder import Folder
+from tests.image_files import whole, write_packed_tiff
 from tests.release import record, surface
 
 RELEASE = Path(__file__).parent / "0.1.0"
@@ -96,6 +100,15 @@ def test_its_run_resumes_to_the_same(tmp_path):
     for got, expected in zip(history, results["history"], strict=True):
         np.testing.assert_allclose([got[key] for key in expected], [*expected.values()], **CLOSE)
     assert_same_predictions(record.predictions(tmp_path, "last"), results["resumed"])
+
+
+def test_its_run_reads_a_tiff_as_it_did(folder, rng, tmp_path):
+    intake, path = Folder(folder / "run").description().intake, tmp_path / "a.tif"
+    tifffile.imwrite(path, rng.integers(0, 256, (40, 40, 4), np.uint8))
+    assert intake.open(path).shape == (3, 40, 40)
+    write_packed_tiff(path, numbers := rng.integers(0, 4096, (40, 40)), 12)
+    grey = dataclasses.replace(intake, channels=1, dtype="uint16")
+    np.testing.assert_array_equal(whole(grey.open(path))[0], numbers)
 
 
 def test_its_streaming_cnn_takes_the_same_step(folder):

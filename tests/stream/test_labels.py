@@ -108,6 +108,11 @@ def test_black_beside_other_marks_is_in_doubt(tmp_path):
         with pytest.warns(UserWarning, match="transparent in places and zero in others"):
             got = kept(np.zeros((1, 3, *SIZE), np.uint8), js.open_image(tmp_path / "mask"))
         np.testing.assert_array_equal(got, want)
+    indices = np.where(INSIDE, 1, 2 * (np.arange(48) > 40))
+    picture(indices, palette=[*RED, *WHITE, 0, 255, 0], transparency=1)(tmp_path / "mask")
+    with pytest.warns(UserWarning, match="zeros are kept"):
+        got = kept(np.zeros((1, 3, *SIZE), np.uint8), js.open_image(tmp_path / "mask"))
+    np.testing.assert_array_equal(got, ~INSIDE)
 
 
 @pytest.mark.parametrize("canvas", [(512, 320), (320, 480)], ids=["other", "same proportions"])
@@ -166,14 +171,25 @@ def test_a_target_of_cross_entropy_is_its_numbers(name, scores, tmp_path):
         )
 
 
+def divided(output, target):
+    return nn.cross_entropy_loss(output, target // 255)
+
+
 def test_a_picture_stays_one_under_another_loss_or_arithmetic(scores, tmp_path):
     TARGETS["palette"][0](path := tmp_path / "a")
     colours = np.reshape(COLOURS, (-1, 3))[CLASSES].transpose(2, 0, 1)
     want = ((scores - colours) ** 2).mean()
     assert streamed(scores, js.open_image(path), nn.mse_loss) == pytest.approx(want)
-    picture(INSIDE)(path)
-    got = streamed(scores, js.open_image(path), lambda y, t: nn.cross_entropy_loss(y, t // 255))
-    assert got == cross_entropy(scores, ONES[None])
+    for name, want in (("one bit", ONES), ("boolean TIFF", 1 - ONES)):
+        TARGETS[name][0](path)
+        with pytest.warns(UserWarning, match="is read as a picture"):
+            got = streamed(scores, js.open_image(path), divided)
+        assert got == cross_entropy(scores, want[None])
+    TARGETS["palette"][0](path)
+    with pytest.warns(UserWarning, match="is read as its stored numbers"):
+        assert streamed(scores, js.open_image(path), divided) == cross_entropy(
+            scores, CLASSES[None] // 255
+        )
 
 
 def test_labels_are_only_flipped_turned_and_picked(scores, tmp_path):

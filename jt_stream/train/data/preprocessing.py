@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from tqdm.auto import tqdm
 
-from ...images import Image, open_image, open_levels
+from ...images import Image, open_at, open_image, open_levels
 from ...images.augment import check_kinds
 from ...images.base import STREAMED_DTYPES, Choices, cache_bytes, full_scale
 from ...images.masks import NothingKept, as_image, find_tissue, placed, read_mask
@@ -45,8 +45,9 @@ class Reading(Protocol):
     def choices(self) -> Choices: ...
 
 
-def open_slide(path: Path, settings: Reading) -> Image:
-    return usable(open_image(path, settings.level, settings.mpp, **settings.choices._asdict()))
+def open_slide(path: Path, settings: Reading, by_tags: bool = False) -> Image:
+    choices = settings.choices._replace(by_tags=by_tags)
+    return usable(open_at(path, settings.level, settings.mpp, choices))
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,11 @@ class Intake:
     level: int | None
     #: The resolution that the training slides had at that level, if they stated and shared one.
     seen_mpp: float | None
+    #: Whether the run was started in format 1. See `Choices`.
+    by_tags: bool = False
 
     def open(self, path: Path, choices: Choices = Choices()) -> Image:  # noqa: B008
-        image = self._at_resolution(path, choices)
+        image = self._at_resolution(path, choices._replace(by_tags=self.by_tags))
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
             raise ValueError(
                 f"{path} has {image.shape[0]} channel(s) of {image.dtype}, and this run takes "
@@ -74,10 +77,10 @@ class Intake:
 
     def _at_resolution(self, path: Path, choices: Choices) -> Image:
         if self.seen_mpp is None:
-            return open_image(path, self.level, self.mpp, **choices._asdict())
+            return open_at(path, self.level, self.mpp, choices)
         levels = open_levels(path, choices)
         if levels[0].mpp is None:
-            return open_image(path, self.level, **choices._asdict()) if self.level else levels[0]
+            return open_at(path, self.level, None, choices) if self.level else levels[0]
         alike = (x for x in levels if x.mpp and abs(x.mpp / self.seen_mpp - 1) <= ALIKE)
         return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
 
@@ -135,12 +138,14 @@ class Header(NamedTuple):
         return math.ceil(self.shape[1] * self.shape[2] * self.kept)
 
 
-def survey(slides: Sequence[Slide], settings: Reading, problems: Problems) -> dict[int, Header]:
+def survey(
+    slides: Sequence[Slide], settings: Reading, problems: Problems, by_tags: bool = False
+) -> dict[int, Header]:
     """Opens every slide and mask. The headers are by row."""
     headers = {}
     for slide in tqdm(slides, "opening slides", leave=False, delay=2, disable=None):
         try:
-            file, image = Watched(slide.path), open_slide(slide.path, settings)
+            file, image = Watched(slide.path), open_slide(slide.path, settings, by_tags)
             check_kinds(settings.augment, image)
             kept = _kept(slide.mask or settings.mask, image, settings.choices.orient)
             prints = [file.fingerprint, *([fingerprint(slide.mask)] if slide.mask else [])]

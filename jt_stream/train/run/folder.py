@@ -123,6 +123,7 @@ class Folder:
             raise FileNotFoundError(f"{self.path} has no {RUN}, so it is not a run's folder")
         with self._reading(RUN):
             content = self._current(RUN, (self.path / RUN).read_text("utf-8-sig"))
+            content["intake"].setdefault("by_tags", True)  # format 1
             parts = {"settings": Settings, "intake": Intake, "objective": Objective}
             return Description(
                 **content | {key: kind(**content[key]) for key, kind in parts.items()}

@@ -42,9 +42,8 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
     problems = Problems(table)
     labels = parse_labels(table, settings.task, settings.label_column, problems)
     report_divided_patients(labels, problems, bool(settings.fold))
-    headers = survey(
-        [slide for slide in labels.slides if slide.split != "test"], settings, problems
-    )
+    used = [slide for slide in labels.slides if slide.split != "test"]
+    headers = survey(used, settings, problems, bool(earlier and earlier.intake.by_tags))
     problems.report()
     blank = {row for row, header in headers.items() if not header.kept}
     sides = _sides(labels, settings.fold, blank)
