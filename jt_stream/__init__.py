@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .analysis.per_sample import clipped_grads, per_sample_grads, per_sample_norms
     from .analysis.saliency import saliency
     from .images import open_image
-    from .images.masks import find_tissue
+    from .images.tissue import find_tissue
     from .ops.accelerate import accelerate
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
@@ -53,7 +53,7 @@ _HOMES = {
     "accelerate": ".ops.accelerate",
     "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
-    "find_tissue": ".images.masks",
+    "find_tissue": ".images.tissue",
     "open_image": ".images",
     **dict.fromkeys(
         ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".analysis.per_sample"

@@ -1,4 +1,4 @@
-"""Low-resolution masks: read from an image, or found as the tissue on a slide."""
+"""Low-resolution masks: read from an image, and laid over another."""
 
 from __future__ import annotations
 
@@ -10,22 +10,16 @@ from typing import Any
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
-from PIL import ImageFilter
 
 from .array import ArrayImage
-from .base import Image, full_scale
+from .base import Image
 from .colours import colour_bands, has_transparency, is_visible
 from .labels import is_coloured, is_marked, warn_if_lossy
 from .resample import thumbnail
 from .views import Mapped
 
-#: The longest side at which a mask is held, and tissue is looked for.
-MASK_SIDE, TISSUE_SIDE = 4096, 2048
-#: The fewest pixels of the image to one of its thumbnail, along a side.
-TISSUE_STEP = 16
-#: Glass is as bright as the brightest hundredth of the slide, and at least this. Tissue is darker
-#: by a margin in some channel. Scanners leave black where they did not scan.
-DIMMEST_GLASS, MARGIN, BLACK = 0.8, 0.08, 0.02
+#: The longest side at which a mask is held.
+MASK_SIDE = 4096
 #: Proportions of a mask and its image that are this close count as the same.
 ALIKE = 0.05
 #: A share of a mask that is too small to doubt its meaning for.
@@ -80,34 +74,6 @@ def as_image(path: Path, mask: NDArray[np.bool_]) -> Image:
     image = ArrayImage(path, mask[None].astype(np.uint8).view)
     image._is_labels, image._bounds = True, ((0, 1), (0, 1))
     return image
-
-
-def find_tissue(image: Image) -> NDArray[np.bool_]:
-    """A low-resolution mask of what is not glass on a bright-field slide, from its thumbnail."""
-    if not isinstance(image, Image):
-        raise TypeError(
-            f"find_tissue takes the result of js.open_image, not {type(image).__name__}"
-        )
-    side = min(max(max(image.shape[1:]) // TISSUE_STEP, 64), TISSUE_SIDE)
-    pixels = (
-        thumbnail(image, side) / np.float32(full_scale(image.dtype))
-        if image.shape[0] in (1, 3)
-        else None
-    )
-    if pixels is None or not (pixels.min() >= 0 and pixels.max() <= 1.001):
-        raise ValueError(
-            f"tissue is found in grey or RGB pixels from black to white, and {image.path} is not "
-            "such. Pass a mask of your own."
-        )
-    darkest = pixels.min(0)
-    glass = max(float(np.percentile(darkest, 99)), DIMMEST_GLASS)
-    found = PIL.Image.fromarray(
-        ((darkest < glass - MARGIN) & (pixels.max(0) > BLACK)).astype(np.uint8)
-    )
-    # Specks go, and the rest grows by a pixel.
-    return (
-        np.asarray(found.filter(ImageFilter.MedianFilter(3)).filter(ImageFilter.MaxFilter(3))) > 0
-    )
 
 
 def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArray[np.bool_]:

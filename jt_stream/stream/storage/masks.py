@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from ...images.array import ArrayImage
 from ...images.base import Image
-from ...images.masks import find_tissue, placed, read_mask
+from ...images.masks import placed, read_mask
+from ...images.tissue import find_tissue
 from ..plan.mask import Mask
 
 TISSUE = "tissue"
