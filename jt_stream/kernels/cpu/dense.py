@@ -13,20 +13,30 @@ constexpr I NV = 3, PANEL = NV * L;        // a register tile is MR channels x P
 constexpr I PIXELS = 10 * 96 / sizeof(T);  // most pixels of a task, before rounding to panels
 constexpr I DEPTH = 192;                   // filter elements per pass; PIXELS x DEPTH stays in L2
 
-// c = a b plus what came `before`, if anything, for b of [depth][PANEL] and c of [MR][PANEL].
+// c = a b plus what came `before`, if anything, for b of [depth][PANEL] and c of [MR][PANEL], in
+// the first V vectors of each row.
+template <int V>
 INLINE void multiply(T* c, const T* before, const T* const (&a)[MR], const T* b, I depth) {
-    Vec sums[MR][NV] = {};
+    Vec sums[MR][V] = {};
     _Pragma("GCC unroll 2") for (I d = 0; d < depth; d++, b += PANEL) {
-        Vec pixels[NV];
-        UNROLL for (int v = 0; v < NV; v++) pixels[v] = load(b + v * L);
+        Vec pixels[V];
+        UNROLL for (int v = 0; v < V; v++) pixels[v] = load(b + v * L);
         UNROLL for (int m = 0; m < MR; m++) {
             const Vec weight = splat(a[m][d]);
-            UNROLL for (int v = 0; v < NV; v++) sums[m][v] += weight * pixels[v];
+            UNROLL for (int v = 0; v < V; v++) sums[m][v] += weight * pixels[v];
         }
     }
     if (before)
-        UNROLL for (int i = 0; i < MR * NV; i++) sums[i / NV][i % NV] += load(before + i * L);
-    UNROLL for (int i = 0; i < MR * NV; i++) store(c + i * L, sums[i / NV][i % NV]);
+        UNROLL for (int i = 0; i < MR * V; i++)
+            sums[i / V][i % V] += load(before + i / V * PANEL + i % V * L);
+    UNROLL for (int i = 0; i < MR * V; i++)
+        store(c + i / V * PANEL + i % V * L, sums[i / V][i % V]);
+}
+
+// For a last panel with at most 2 L pixels, which is all that the deep maps of a small tile have.
+NOINLINE void multiply_few(T* c, const T* before, const T* const (&a)[MR], const T* b, I depth,
+                           I pixels) {
+    pixels > L ? multiply<2>(c, before, a, b, depth) : multiply<1>(c, before, a, b, depth);
 }
 """
 
@@ -227,8 +237,12 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
                         sources.step(1), weights.step(1);
                         T* const partial =
                             passes > 1 ? sums + (m - top) * pixels + i * MR * PANEL : tile;
-                        multiply(finishing ? tile : partial, first ? partial : nullptr, rows,
-                                 packed + i * apart, length);
+                        T *const into = finishing ? tile : partial;
+                        const T* const seen = packed + i * apart;
+                        const T* const before = first ? partial : nullptr;
+                        const I rest = count - i * PANEL;
+                        if (rest > 2 * L) multiply<NV>(into, before, rows, seen, length);
+                        else multiply_few(into, before, rows, seen, length, rest);
                         if (finishing)
                             outlet.put<WORK>(epilogue, i, g * M + m, least(MR, M - m), tile,
                                              last ? top - m : MR, last ? pixels : 0);
