@@ -24,13 +24,16 @@ def timed_step(model, image, **settings):
     """After two small steps that compile. Also gives the optimiser."""
     import jittor as jt
 
+    from jt_stream.stream.counters import counting
+
     stream = js.Stream(model, mean=0.5, std=0.25, **settings)
     optimizer, label = jt.optim.SGD(model.parameters(), 0), jt.array([1])
     patch = np.random.default_rng(0).integers(0, 256, (1, 3, 256, 256), np.uint8)
     for pixels, mask in ((patch, np.tri(8)), (patch, np.tri(8)), (image, None)):
         start = time.perf_counter()
-        optimizer.step(jt.nn.cross_entropy_loss(stream(pixels, mask=mask), label))
-        jt.sync_all()
+        with counting() as done:
+            optimizer.step(jt.nn.cross_entropy_loss(stream(pixels, mask=mask), label))
+            jt.sync_all()
     seconds, plan = time.perf_counter() - start, stream.plan(image.shape)
     return {
         "seconds": seconds,
@@ -38,6 +41,7 @@ def timed_step(model, image, **settings):
         "tile": plan.tile[0],
         "tiles": int(np.prod(plan.tiles)),
         "scratch": plan.scratch_bytes,
+        "recomputed": done["backward tiles"],
     }, optimizer
 
 
@@ -45,18 +49,13 @@ def small_step(path, head, mask):
     import jittor as jt
 
     from jt_stream.cli.demo.network import WIDTHS, small_backbone
-    from jt_stream.stream.counters import counting
 
     jt.set_global_seed(0)
     pool = jt.nn.AdaptiveMaxPool2d(1) if head == "max" else jt.nn.AdaptiveAvgPool2d(1)
     model = jt.nn.Sequential(small_backbone(3), pool, jt.nn.Flatten(), jt.nn.Linear(WIDTHS[-1], 2))
     image = js.open_image(path)
-    with counting() as done:
-        run = timed_step(model, image, tile=TILE, mask=mask)[0]
-    return run | {
-        "recomputed": done["backward tiles"],
-        "kept": float(js.find_tissue(image).mean()) if mask else 1,
-    }
+    run = timed_step(model, image, tile=TILE, mask=mask)[0]
+    return run | {"kept": float(js.find_tissue(image).mean()) if mask else 1}
 
 
 def resnet_step(side, settings, folder=None):
