@@ -63,6 +63,19 @@ def test_the_switch_and_float64_are_direct(monkeypatch, rng):
     assert not fast_layers(js.Stream(module), (3, 99, 99))
 
 
+def test_a_norm_over_the_image_sees_no_fast_rounding(monkeypatch, rng):
+    module = nn.Sequential(nn.Conv(16, 24, 3), nn.BatchNorm(24, affine=False))
+    stream, found = js.Stream(randomise(module, rng, "float32"), 40), []
+    pixels, upstream = rng.normal(size=(1, 16, 50, 70)), rng.normal(size=(1, 24, 48, 68))
+    for switch in "10":
+        monkeypatch.setenv("JT_STREAM_WINOGRAD", switch)
+        assert fast_layers(stream, pixels.shape) == int(switch)
+        y = stream(pixels)
+        found.append([y.numpy(), to_array(gradients(y, upstream, [module[0].weight])[0])])
+    np.testing.assert_array_equal(found[0][0], found[1][0])
+    assert_close(found[0][1], found[1][1], TOLERANCE["float32"])
+
+
 def test_cells_are_whole_blocks_where_that_costs_little(rng):
     def step(tile):
         return str(js.Stream(network(rng), tile).plan((3, 999, 999))).split(" pixels apart")[0][-3:]

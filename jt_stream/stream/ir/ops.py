@@ -99,8 +99,9 @@ class Convolution(Op):
     window: Window
     groups: int = 1
     bounds: Bounds = UNBOUNDED
-    #: Whether all three passes go by Winograd's algorithm, in every tile.
+    #: Whether it goes by Winograd's algorithm, in every tile, and whether only its gradients do.
     winograd: bool = False
+    direct_forward: bool = False
     #: Whether its weight is a one for each channel, so that nothing need be multiplied by it.
     shifts_only: bool = False
 

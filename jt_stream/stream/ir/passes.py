@@ -135,9 +135,12 @@ def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:
     """Mark each convolution that `suits(window, groups, channels read, output shape, dtype)`.
 
     Those that feed a maximum over the image stay direct. Winograd's algorithm rounds equal windows
-    differently, and each tie of a maximum gets the whole gradient.
+    differently, and each tie of a maximum gets the whole gradient. Those that feed a norm over
+    the image keep a direct forward pass: the norm magnifies rounding, which then flips ReLUs.
     """
     nodes = list(graph.nodes)
+    norms = [i for i, node in enumerate(nodes) if isinstance(node.op, ops.Moments)]
+    normalised = set(ancestry(norms, lambda index: nodes[index].inputs))
     peaks = [i for i, node in enumerate(nodes) if isinstance(node.op, ops.Max | ops.FirstMax)]
     direct = set(ancestry(peaks, lambda index: nodes[index].inputs))
     for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
@@ -145,7 +148,10 @@ def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:
             chosen = suits(
                 op.window, op.groups, nodes[inputs[0]].spec.shape[1], spec.shape, spec.dtype
             )
-            nodes[index] = nodes[index]._replace(op=dataclasses.replace(op, winograd=chosen))
+            op = dataclasses.replace(
+                op, winograd=chosen, direct_forward=chosen and index in normalised
+            )
+            nodes[index] = nodes[index]._replace(op=op)
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 

@@ -56,7 +56,9 @@ def residual(inputs: Inputs, out: TileBuffer) -> Any:
 @forward.register
 def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     epilogue = Epilogue(out.view, scope.constant(1), residual(inputs, out), bounds=op.bounds)
-    _Filters(op, scope).forward(inputs[0].view, _window(op.window, inputs[0]), epilogue)
+    direct = convolution.Filters(scope.constant(0), op.groups)
+    filters = direct if op.direct_forward else _Filters(op, scope)
+    filters.forward(inputs[0].view, _window(op.window, inputs[0]), epilogue)
     scope.program.counts["pixels convolved"] += out.region.area * scope.stage.batch
 
 
