@@ -17,6 +17,8 @@ from tests.pytorch import EPS, in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
 
 CLASSIFIERS = [name for name, entry in CATALOGUE.items() if entry.repository]
+#: These have the blocks of a smaller one.
+LARGER = "resnet34", "mobilenet_v3_large"
 
 
 def saved_by_timm(timm, name, folder, repository=None):
@@ -31,7 +33,9 @@ def saved_by_timm(timm, name, folder, repository=None):
     return model.double()
 
 
-@pytest.mark.parametrize("name", CLASSIFIERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LARGER)) for n in CLASSIFIERS]
+)
 def test_a_streamed_training_step_matches_timm(name, timm, tmp_path, rng):
     theirs, pixels = saved_by_timm(timm, name, tmp_path), rng.normal(size=(2, 3, 69, 101))
     ours = getattr(js.models, name)(tmp_path, num_classes=5)
@@ -47,7 +51,10 @@ def test_a_streamed_training_step_matches_timm(name, timm, tmp_path, rng):
 
 @pytest.mark.parametrize(
     ("name", "repository"),
-    [("efficientnet_b0", "tf_efficientnet_b0"), ("mobilenet_v3_large", "tf_mobilenetv3_large_100")],
+    [
+        ("efficientnet_b0", "tf_efficientnet_b0"),
+        pytest.param("mobilenet_v3_large", "tf_mobilenetv3_large_100", marks=pytest.mark.slow),
+    ],
 )
 def test_weights_from_tensorflow(name, repository, timm, tmp_path, rng):
     theirs = saved_by_timm(timm, name, tmp_path, repository).eval()
