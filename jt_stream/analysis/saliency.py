@@ -47,7 +47,7 @@ def saliency(
         engine = dataclasses.replace(engine, dtype="bfloat16")
     parameters = stream.parameters()
     with jt.enable_grad(), substituted(parameters, [p.clone().stop_grad() for p in parameters]):
-        result, handle = engine.call(image, target, loss, gradient=out, mask=mask)
+        result, handle = engine.call([image], target=target, loss=loss, gradient=out, mask=mask)
         jt.grad((score or _largest)(result).sum(), [handle], False)
     return out
 

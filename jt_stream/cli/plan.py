@@ -35,7 +35,7 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     jt.sync(model.parameters())
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
     stream, process = Stream(model, **resources), psutil.Process().memory_info().rss
-    plan = engine_of(stream).schedule((1, *image.shape), cache_bytes(image))
+    plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
     resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
     print(f"{'resolution':<17}{resolution}\n{plan}")
     total = process + step_bytes(plan, current_device()) + cache_bytes(image)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jittor as jt
 
+from .aliases import find_aliases
 from .sites import Site, find_sites
 
 Rule = Callable[..., Any]
@@ -54,6 +55,7 @@ class Interceptor:
     def __init__(self, applies: Callable[[Sequence[Any], Mapping[str, Any]], bool]) -> None:
         self._applies = applies
         self._replacements: dict[int, Rule] = {}
+        self._otherwise: Rule | None = None
 
     def rule(self, *functions: Any, always: bool = False) -> Callable[[Rule], Rule]:
         """Register `body(function, *args, **kwargs)`, with `always` for every call."""
@@ -71,10 +73,17 @@ class Interceptor:
             self._replacements.setdefault(id(function), self._dispatcher(function, body, False))
         return body
 
+    def otherwise(self, body: Rule) -> Rule:
+        """Register what makes the calls that no rule applies to."""
+        self._otherwise = body
+        return body
+
     def _dispatcher(self, function: Any, body: Rule, always: bool) -> Rule:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             if always or self._applies(args, kwargs):
                 return body(function, *args, **kwargs)
+            if self._otherwise:
+                return self._otherwise(function, *args, **kwargs)
             return function(*args, **kwargs)
 
         dispatch.__name__ = function.__name__  # Jittor knows `jt.float32` as a dtype by its name
@@ -86,15 +95,20 @@ class Interceptor:
 
     @contextlib.contextmanager
     def active(
-        self, owners: Iterable[Any], objects: Mapping[int, Any] | None = None
+        self,
+        owners: Iterable[Any],
+        objects: Mapping[int, Any] | None = None,
+        callers: Iterable[Any] = (),
     ) -> Iterator[Patch]:
         """Put the rules in place in these classes, Python modules and layers.
 
-        `objects` has further replacements, such as for parameters, by the id of the original.
+        `objects` has further replacements, such as for parameters, by the id of the original. The
+        rules also take the place of the aliases that the code of the `callers` can reach.
         """
         replacements = {**self._replacements, **(objects or {})}
         with _PATCHING:
-            patch = Patch(find_sites(owners, replacements.keys()), replacements)
+            sites = find_sites(owners, replacements.keys()) + find_aliases(callers, replacements)
+            patch = Patch(sites, replacements)
             try:
                 patch.apply()
                 yield patch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Set
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import jittor as jt
@@ -14,7 +15,7 @@ class Site(NamedTuple):
     """One name of a class, Python module or layer."""
 
     put: Callable[[str, Any], None]
-    name: str
+    name: Any
     original: Any
 
 
@@ -44,6 +45,19 @@ def _members(owner: Any) -> list[dict[str, Any]]:
     return [getattr(owner, "__dict__", {})]
 
 
+def class_setter(owner: type) -> Callable[[str, Any], None]:
+    """A function in C++ does not become a method, so neither may what takes its place."""
+    unbound = {
+        name for name, value in vars(owner).items() if isinstance(value, BuiltinFunctionType)
+    }
+
+    def put(name: str, value: Any) -> None:
+        is_static = name in unbound and isinstance(value, FunctionType)
+        setattr(owner, name, staticmethod(value) if is_static else value)
+
+    return put
+
+
 def find_sites(owners: Iterable[Any], ids: Set[int]) -> list[Site]:
     """The names under which these owners hold the objects with these ids."""
     found = []
@@ -51,7 +65,6 @@ def find_sites(owners: Iterable[Any], ids: Set[int]) -> list[Site]:
         for members in _members(owner):
             if ids.isdisjoint(map(id, members.values())):
                 continue
-            is_class = isinstance(owner, type)
-            put = functools.partial(setattr, owner) if is_class else members.__setitem__
+            put = class_setter(owner) if isinstance(owner, type) else members.__setitem__
             found += [Site(put, *item) for item in list(members.items()) if id(item[1]) in ids]
     return found

@@ -1,9 +1,11 @@
-"""Kernels that treat each pixel alone: smooth activations, LayerNorm over channels and dropout.
+"""Kernels that treat each pixel alone: activations, LayerNorm, dropout, and work across planes.
 
 With a gradient `dy`, the first two give the input's gradient in place of the result.
 """
 
 from __future__ import annotations
+
+import jittor as jt
 
 from .launch import FLOATS, Written, allocate, launch_anywhere
 from .operands import Epilogue, Pair, View
@@ -143,6 +145,61 @@ void drop(Map x, I top, I left, I first, I second, I threshold, T gain, Epilogue
     each_vector(epilogue, Dropped{x, top, left, first, second, threshold, gain});
 }
 """
+
+ACROSS_PLANES = r"""
+struct Gathered {
+    Map x;
+    const int32_t *ends, *sources;
+    DEVICE Vec operator()(At p) const {
+        const I from = ends[p.c], to = ends[p.c + 1];
+        Vec sum = splat(0);
+        for (I i = from; i < to; i++) p.c = sources[i], sum += grab(x, p);
+        return sum;
+    }
+};
+
+void gather(Map x, const int32_t* ends, const int32_t* sources, Epilogue epilogue) {
+    each_vector(epilogue, Gathered{x, ends, sources});
+}
+
+struct Multiplied {
+    Map a, b;
+    int rows, inner, columns;
+    bool a_turned, b_turned;
+    DEVICE Vec operator()(At p) const {
+        const int plane = p.c, column = plane % columns, line = plane / columns;
+        const int row = line % rows, group = line / rows;
+        At q = p;
+        p.c = I(group) * rows * inner + (a_turned ? row : row * inner);
+        q.c = I(group) * inner * columns + (b_turned ? column * inner : column);
+        Vec sum = splat(0);
+        for (int k = 0; k < inner; k++, p.c += a_turned ? rows : 1, q.c += b_turned ? 1 : columns)
+            sum += grab(a, p) * grab(b, q);
+        return sum;
+    }
+};
+
+void multiply(Map a, Map b, int rows, int inner, int columns, bool a_turned, bool b_turned,
+              Epilogue epilogue) {
+    each_vector(epilogue, Multiplied{a, b, rows, inner, columns, a_turned, b_turned});
+}
+"""
+
+
+def gather(x: View, ends: jt.Var, sources: jt.Var, epilogue: Epilogue) -> None:
+    """Channel c of the one sample is the sum of the channels `sources[ends[c] : ends[c + 1]]`."""
+    launch_anywhere(ACROSS_PLANES, "gather", x.dtype, x, ends, sources, epilogue)
+
+
+def multiply(
+    a: View, b: View, sizes: tuple[int, int, int], turned: tuple[bool, bool], epilogue: Epilogue
+) -> None:
+    """At each pixel of the one sample, multiply the matrices that the channels hold, pair by pair.
+
+    `sizes` are the rows, the inner length and the columns. One that is `turned` is stored
+    transposed.
+    """
+    launch_anywhere(ACROSS_PLANES, "multiply", a.dtype, a, b, *sizes, *turned, epilogue)
 
 
 def activate(x: View, kind: str, epilogue: Epilogue, dy: View | None = None) -> None:

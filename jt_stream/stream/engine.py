@@ -15,7 +15,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.base import MAX_SIDE, Image
+from ..images.base import Image
 from ..intercept.nests import leaves
 from ..kernels import winograd
 from ..kernels.launch import FLOATS, in_place_scope
@@ -25,9 +25,8 @@ from .exec.executor import Executor
 from .exec.forward import Execution
 from .exec.process_group import ProcessGroup
 from .exec.tiles import Tiles
+from .inputs import Inputs, placeholders, tiled
 from .ir.graph import Graph
-from .ir.layout import Layout, TensorSpec
-from .ir.node import Node
 from .ir.ops import Input, Reducer
 from .ir.passes import choose_winograd, optimise
 from .plan.mask import Mask
@@ -37,11 +36,10 @@ from .plan.schedule import Schedule, schedule
 from .storage import arenas
 from .storage.classes import check_classes
 from .storage.masks import mask_from
-from .storage.source import Source, image_source
+from .storage.source import Source
 from .storage.store import Stores
 from .targets import trace_target
-from .trace.proxy import is_proxy
-from .trace.tracer import DenseLoss, Trace, trace
+from .trace.tracer import Call, Trace, survey, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +60,9 @@ class Engine:
 
     def call(
         self,
-        image: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
         target: Any = None,
         loss: Callable[[Any, jt.Var], Any] | None = None,
         out: Any = None,
@@ -70,24 +70,27 @@ class Engine:
         gradient: NDArray[Any] | None = None,
     ) -> tuple[Any, jt.Var | None]:
         """The result, and a Var whose gradient, when taken, adds the image's to `gradient`."""
-        _check_call(image, target, loss, out)
+        _check_call((args, kwargs), target, loss, out)
         mask, group = self.mask if mask is None else mask, ProcessGroup(self.shared)
         if gradient is not None and group.size > 1:
             raise ValueError("saliency does not share an image. Leave distribute= out for it.")
         with in_place_scope(), contextlib.nullcontext() if out is None else jt.no_grad():
-            pixels = image_source(image, self.mean, self.std)
-            handle = None if gradient is None else pixels.send_gradient_to(gradient)
-            sources, wide = {"image": pixels}, self._compute_dtype(pixels)
+            inputs = Inputs(args, kwargs or {}, self.mean, self.std)
+            handle = None if gradient is None else inputs.sources[0].send_gradient_to(gradient)
+            sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
 
             def trace_with(labels: Source | None) -> Trace:
-                dense = _dense_loss(loss, target, labels, wide) if labels else None
-                return self._trace(_input(pixels.shape, wide, pixels), dense, out, mask is not None)
+                dense = labels and tiled(
+                    labels, wide, isinstance(target, Image) or target.ndim == 4
+                )
+                call = Call(self.module, *inputs.traced(wide), loss, dense)
+                return self._trace(call, out, mask is not None)
 
             if loss is None:
                 traced = trace_with(None)
             else:
                 traced, sources["target"] = trace_target(target, trace_with)
-            kept = None if mask is None else mask_from(mask, image)
+            kept = None if mask is None else mask_from(mask, inputs.image)
             for source in sources.values():
                 source.mask = kept
             cache = sum(source.cache_bytes for source in sources.values())
@@ -121,17 +124,28 @@ class Engine:
         waiting = self.require_fit(chosen, trains, tiles.share)
         sizes = chosen.arena_bytes(trains), chosen.retained_bytes
         lease = arenas.Lease(self, *sizes, exact=self.budget is not None)
-        by_stage = {i: sources[s.op.name] for i, s in enumerate(stages) if isinstance(s.op, Input)}
+        names = {i: s.op.name for i, s in enumerate(stages) if isinstance(s.op, Input)}
+        by_stage = {i: sources[name] for i, name in names.items() if name in sources}
         stores = Stores(waiting, self._folder)
         execution = Execution(chosen, traced.objects, by_stage, tiles, stores, lease, group)
         return Executor(execution).run()
 
-    def schedule(self, shape: tuple[int, ...], cache: int = 0) -> Schedule:
-        """For an NCHW image of this shape, whose reader holds `cache` bytes."""
+    def schedule(self, *shapes: tuple[int, ...], cache: int = 0) -> Schedule:
+        """For inputs of these shapes, NCHW for images, whose readers hold `cache` bytes."""
         with in_place_scope():
-            image, masked = _input(shape, self._compute_dtype(None)), self.mask is not None
-            graph = self._trace(image, None, None, masked).graph
+            masked = self.mask is not None
+            graph = self._trace(self._call_on(shapes), None, masked).graph
             return self._for_training(self._schedule(graph, masked, cache), cache)
+
+    def obstacles(self, *shapes: tuple[int, ...]) -> list[str]:
+        """The messages of all the refusals that can be found for inputs of these shapes."""
+        with in_place_scope():
+            return survey(self._call_on(shapes), self.mask is not None)
+
+    def _call_on(self, shapes: Sequence[tuple[int, ...]]) -> Call:
+        wide = self._compute_dtype(None)
+        inputs = Inputs(placeholders(shapes, wide), {}, np.zeros(1), np.ones(1))
+        return Call(self.module, *inputs.traced(wide))
 
     def _for_training(self, plain: Schedule, cache: int) -> Schedule:
         return self.budget.spend(plain, current_device(), cache) if self.budget else plain
@@ -145,12 +159,8 @@ class Engine:
     def _folder(self) -> str:
         return self.scratch or tempfile.gettempdir()
 
-    def _trace(self, image: Node, dense: DenseLoss | None, out: Any, masked: bool) -> Trace:
-        if max(size := image.spec.layout.size) > MAX_SIDE:
-            raise ValueError(
-                f"the image is {size[0]} x {size[1]}; the limit is {MAX_SIDE:,} a side"
-            )
-        traced = trace(self.module, image, dense, out, masked)
+    def _trace(self, call: Call, out: Any, masked: bool) -> Trace:
+        traced = trace(call, out, masked)
         graph = optimise(traced.graph, self.dtype or traced.graph.dtype)
         return traced._replace(graph=choose_winograd(graph, winograd.suits))
 
@@ -164,15 +174,17 @@ class Engine:
             self.budget.measure(current_device(), ranks.on_this_machine())
         return self.budget.choose(scheduler, self.tile, current_device(), cache)
 
-    def _compute_dtype(self, source: Source | None) -> str:
+    def _compute_dtype(self, inputs: Inputs | None) -> str:
         floats = {str(p.dtype) for p in self.module.parameters() if p.dtype.is_float()}
         if halves := floats - {"float32", "float64"}:
             raise TypeError(
                 f"parameters must be float32 or float64, not {min(halves)}. Call module.float32(), "
                 f"and pass dtype={min(halves)!r} to Stream for activations of that type."
             )
-        if source and (source.is_var or not floats):
-            floats.add(source.dtype)  # an array is narrowed to the module's dtype, as by jt.array
+        # An array is narrowed to the module's dtype, as by jt.array.
+        floats |= {
+            own.dtype for own in (inputs.sources if inputs else ()) if own.is_var or not floats
+        }
         wide = "float64" if "float64" in floats else "float32"
         if self.dtype and FLOATS[self.dtype][1] != wide:
             needed = FLOATS[self.dtype][1]
@@ -183,34 +195,15 @@ class Engine:
         return wide
 
 
-def _check_call(image: Any, target: Any, loss: Any, out: Any) -> None:
-    if is_proxy(image):
-        raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
+def _check_call(inputs: Any, target: Any, loss: Any, out: Any) -> None:
     if (target is None) != (loss is None) or not (loss is None or callable(loss)):
         raise TypeError("pass both target= and loss=, a function of (output, target), or neither")
-    sides = out, (image, target)
+    sides = out, (inputs, target)
     arrays = [[x for x in leaves(side) if isinstance(x, np.ndarray)] for side in sides]
     if any(itertools.starmap(np.may_share_memory, itertools.product(*arrays))):
         raise ValueError(
             "out shares memory with an input, which later tiles still read. Use another array."
         )
-
-
-def _dense_loss(loss: Any, target: Any, source: Source, wide: str) -> DenseLoss:
-    seen = wide if "float" in source.dtype else "int32"
-    has_channels = isinstance(target, Image) or target.ndim == 4
-    return DenseLoss(loss, _input(source.shape, wide, source), seen, has_channels)
-
-
-def _input(shape: tuple[int, ...], wide: str, source: Source | None = None) -> Node:
-    var = source.var if source else None
-    op = Input(
-        source.name if source else "image",
-        source.read_as if source else wide,
-        bool(source and source.requires_grad),
-    )
-    stopped = var is not None and var.dtype.is_float() and var.is_stop_grad()
-    return Node(op, TensorSpec(wide, Layout.of(shape, (2, 3))), stopped=stopped)
 
 
 def _agreed(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jittor as jt
+import numpy as np
 
 from ..images.base import MAX_SIDE
 from ..kernels.launch import FLOATS
@@ -24,6 +26,8 @@ from .plan.schedule import Schedule
 #: The attributes that belong to a Stream itself, besides those with two leading underscores, in
 #: which Jittor keeps hooks.
 _OWN = ("_engine", "_may_warn", "_requires_grad")
+#: Stands for the first input when all are passed by name.
+_BY_NAME = object()
 
 
 class Stream(jt.Module):
@@ -82,30 +86,48 @@ class Stream(jt.Module):
             shared=distribute is not None,
         )
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_by_name = not args and "image" not in kwargs and type(self).execute is Stream.execute
+        return super().__call__(*((_BY_NAME,) if is_by_name and kwargs else args), **kwargs)
+
     def execute(
         self,
         image: Any,
-        *,
+        *inputs: Any,
         target: Any = None,
         loss: Callable[[Any, jt.Var], Any] | None = None,
         out: Any = None,
         mask: Any = None,
+        **named: Any,
     ) -> Any:
-        """`module(image)`, or with a `target` that is read like the image, `loss(that, target)`.
+        """`module(image, *inputs, **named)`, or with a `target`, `loss(that, target)`.
 
-        With `out`, an array or memory map, the result is written there and has no gradient. `mask`
-        is "tissue", or an array or opened image of any resolution. Positions that it leaves out are
-        zero in returned maps, count in no pooling, statistic or loss, and are not computed.
+        Every image among the arguments is read tile by tile, as is the target. With `out`, an
+        array or memory map, the result is written there and has no gradient. `mask` is "tissue", or
+        an array or opened image of any resolution. Positions that it leaves out are zero in
+        returned maps, count in no pooling, statistic or loss, and are not computed.
         """
+        module = self._engine.module
         if self._may_warn and out is None and not jt.flags.no_grad:
             self._may_warn = False
-            _warn_if_frozen(self._engine.module)
-        return self._engine.call(image, target, loss, out, mask)[0]
+            _warn_if_frozen(module)
+        if target is not None and loss is None and _takes(module, "target"):
+            named["target"], target = target, None
+        if mask is not None and _takes(module, "mask"):
+            warnings.warn(
+                "mask= chooses what the Stream computes, and does not reach the module. "
+                "To give that its own mask, pass it by position.",
+                stacklevel=4,
+            )
+        args = inputs if image is _BY_NAME else (image, *inputs)
+        return self._engine.call(args, named, target=target, loss=loss, out=out, mask=mask)[0]
 
-    def plan(self, shape: Sequence[int]) -> Plan:
-        """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary."""
-        sizes = integers("shape", shape, (3, 4), least=1)
-        return Plan(self._engine.schedule((1, *sizes)[-4:]))
+    def plan(self, shape: Sequence[int], *shapes: Sequence[int]) -> Plan:
+        """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary.
+
+        `shapes` are those of the module's further inputs.
+        """
+        return Plan(self._engine.schedule(*input_shapes(shape, *shapes)))
 
     def unwrap(self) -> jt.Module:
         """The module that is streamed: the very object, not a copy."""
@@ -155,6 +177,20 @@ class Stream(jt.Module):
         return self
 
 
+def input_shapes(*shapes: Any) -> list[tuple[int, ...]]:
+    """The shapes that a user gives, singly or in a list, with a batch axis for each image."""
+    if len(shapes) == 1 and isinstance(shapes[0], list | tuple) and np.ndim(shapes[0][:1]) == 2:
+        shapes = tuple(shapes[0])
+    found = [
+        integers("shape", own, (1, 2, 3, 4) if i else (3, 4), 1) for i, own in enumerate(shapes)
+    ]
+    return [(1, *own) if len(own) == 3 else own for own in found]
+
+
+def _takes(module: jt.Module, name: str) -> bool:
+    return name in inspect.signature(module.execute).parameters
+
+
 def engine_of(stream: Stream) -> Engine:
     """For our own packages, which need more of a call or a plan than `Stream` shows."""
     return stream._engine
@@ -180,5 +216,5 @@ def _warn_if_frozen(module: jt.Module) -> None:
             "the streamed module has nothing to train, though an optimiser holds its parameters. "
             "module.eval() stops all gradients in Jittor: to train with fixed norm statistics use "
             "module.train() and js.freeze_norm_stats(module); for inference use jt.no_grad().",
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -108,7 +108,7 @@ class StreamingCNN:
             print(stream.plan(image.shape))
         if self._saliency and not jt.flags.no_grad:
             total = np.zeros((1, *image.shape)[-4:], np.float32)
-            output, handle = engine_of(stream).call(pixels, gradient=total)
+            output, handle = engine_of(stream).call([pixels], gradient=total)
             self._image_grad = total, handle
         else:
             output = stream(pixels)

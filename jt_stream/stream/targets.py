@@ -48,5 +48,5 @@ def _warn_of_units(target: Image, reading: str) -> None:
     warnings.warn(
         f"the loss computes its classes from {target.path}, which is read as {reading}. To leave "
         "no doubt, open it with labels=True and write the loss for the stored numbers.",
-        stacklevel=7,
+        stacklevel=8,
     )

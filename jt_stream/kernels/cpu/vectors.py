@@ -18,7 +18,7 @@ template <class E> INLINE T widen(E half) {
     const E lanes[L] = {half};
     return load(lanes)[0];
 }
-INLINE T element(const Map& map, I at) { return widen(map.data[at]); }
+template <class E> INLINE T element(const View<E>& map, I at) { return widen(map.data[at]); }
 INLINE T lane(Vec v, int i) { return v[i]; }
 template <class Value> INLINE Vec per_lane(Value value) {
     Vec v;

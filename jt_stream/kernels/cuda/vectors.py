@@ -7,7 +7,7 @@ struct At { I n, c, y, x, count; };
 template <class E> DEVICE Vec grab(const View<E>& map, At p) {
     return T(map.data[map.at(p.n, p.c, p.y, p.x)]);
 }
-DEVICE T element(const Map& map, I at) { return T(map.data[at]); }
+template <class E> DEVICE T element(const View<E>& map, I at) { return T(map.data[at]); }
 DEVICE Vec load(const T* p) { return *p; }
 DEVICE void store(T* p, Vec v) { *p = v; }
 DEVICE Vec splat(T value) { return value; }

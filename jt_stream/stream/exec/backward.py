@@ -161,7 +161,7 @@ class _BackwardVisit(Visit):
         elif kind == "gradient":
             self._back.later[part].store.read(self.tile, of, into)
         elif kind == "upstream":
-            self._back.seeds[of].fill(self.cells[of], into)
+            self._back.seeds[of].fill(self.cells.pop(of), into)
         elif kind == "masked places":
             places = np.arange(into.size, dtype=np.int32).reshape(into.shape)
             into[...] = np.where(self.cells[of].kept, places, -1)  # type: ignore[arg-type]
@@ -173,6 +173,8 @@ class _BackwardVisit(Visit):
         if kind == "seam gradients out":
             if size := _without_zeros(array, step):
                 back.seam_grads.put(neighbour(self.tile, of, -1), of, array[:size])
+        elif kind == "values":
+            self.cells[of] = self.cells[of]._replace(values=array.copy())
         elif of in back.source_grads:
             source = self.sweep.execution.sources[of]
             total = back.source_grads[of].data if source.gradient is None else source.gradient

@@ -9,6 +9,7 @@ import jittor as jt
 from ...ops.function import cast, derived
 from ..ir import ops
 from ..ir.graph import ancestry
+from ..storage.source import Source
 from ..storage.store import Store
 from .forward import Execution, ForwardPass
 from .function import Mailbox, PhaseFunction
@@ -41,6 +42,9 @@ class Executor:
         makers, self._makers[number] = self._makers[number], {}
         if phase.stores:
             stored |= dict.fromkeys(phase.stores, execution.stores.maps())
+        for index in set(phase.sources) - execution.sources.keys():
+            (var,) = self._constants(execution.schedule.stages[index].node)
+            execution.sources[index] = Source("constant", var)
         handovers = [own for own in execution.schedule.handovers if own.maker == number]
         sweep, later = ForwardPass(execution, number, stored), [Mailbox() for _ in handovers]
         results = PhaseFunction(sweep, {k: mailbox for k, (mailbox, _) in makers.items()}, later)(

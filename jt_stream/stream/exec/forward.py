@@ -37,8 +37,8 @@ class Execution(NamedTuple):
     schedule: Schedule
     #: The Vars, functions and arrays that the graph names.
     objects: Sequence[Any]
-    #: By stage.
-    sources: Mapping[int, Source]
+    #: By stage. One that reads a constant is added when that is known.
+    sources: dict[int, Source]
     tiles: Tiles
     stores: Stores
     lease: Lease
@@ -59,7 +59,7 @@ class Visit:
     def add_cell(self, reducer: int, region: Region) -> tuple[int, int]:
         """Returns the reducer, with the count of kept positions that its program depends on."""
         cell = self.cells[reducer] = Cell(region, self.sweep.execution.tiles.kept(reducer, region))
-        on_host = isinstance(self.sweep.stages[reducer].op, ops.Output | ops.FirstMax)
+        on_host = isinstance(self.sweep.stages[reducer].op, ops.Output | ops.Bins)
         return reducer, 0 if cell.kept is None or on_host else cell.count
 
     def load(self, name: Name, into: NDArray[Any]) -> None:

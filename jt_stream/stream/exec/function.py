@@ -44,6 +44,8 @@ class PhaseFunction(FirstOrder):
         with jt.no_grad():
             constants = self._constants()
             variables = [var for own in constants.values() for var in own.values]
+            sources = (sweep.execution.sources[index] for index in sweep.phase.sources)
+            variables += [source.var for source in sources if source.name == "constant"]
             group.require_alike("weights and random numbers", variables)
             for reducer in sweep.reducers.values():
                 reducer.start(tiles.selected, group)

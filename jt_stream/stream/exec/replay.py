@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jittor as jt
 
 from ..ir.ops import PointwiseGroup
+from ..plan.stages import Stage
 
 Vars = Sequence[jt.Var]
 
 
-def replay(group: PointwiseGroup, objects: Sequence[Any], maps: Vars, constants: Vars) -> jt.Var:
+def replay(stage: Stage, objects: Sequence[Any], maps: Vars, constants: Vars) -> jt.Var:
+    """Within the group, a map may have its planes in any shape."""
+    assert isinstance(stage.op, PointwiseGroup)
     values, taken = list(maps), 0
-    for op, operands, count, stopped, _ in group.program:
+    for op, operands, count, stopped, _ in stage.op.program:
         own = constants[taken : taken + count]
         result = objects[op.function]([values[index] for index in operands], own)
         values.append(result.stop_grad() if stopped else result)
         taken += count
-    return values[-1].cast(maps[0].dtype)
+    result = values[-1].cast(maps[0].dtype)
+    *planes, height, width = result.shape
+    if planes != [stage.batch, stage.channels] and math.prod(planes) == stage.planes:
+        return result.reshape([stage.batch, stage.channels, height, width])
+    return result
 
 
 def replay_backward(
-    group: PointwiseGroup,
+    stage: Stage,
     objects: Sequence[Any],
     operands: tuple[Vars, Vars],
     upstream: jt.Var,
@@ -33,7 +41,7 @@ def replay_backward(
     with jt.enable_grad():
         # Fresh leaves, so that this inner graph has no link to the caller's.
         maps, constants = ([var.detach() for var in part] for part in operands)
-        loss = (replay(group, objects, maps, constants) * upstream).sum()
+        loss = (replay(stage, objects, maps, constants) * upstream).sum()
         leaves = [var for var, own in zip((*maps, *constants), wanted, strict=True) if own]
         found = iter(jt.grad(loss, leaves, False))
         del loss  # or a later sync might compute it

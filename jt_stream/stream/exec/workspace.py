@@ -13,7 +13,7 @@ from ...kernels import memory, winograd
 from ...kernels.launch import allocate
 from ...kernels.native import CallTable, Linkage
 from ...kernels.operands import Buffer
-from ...ops.function import cast
+from ...ops.function import cast, from_numpy
 from ..counters import COUNTS
 from ..plan.memory.arena import Name
 from ..plan.stages import Stage
@@ -96,6 +96,8 @@ class Workspace:
             self._vars[name] = self.constants[name.of].values[name.part]
         elif name.kind == "total":
             self._vars[name] = self.totals[name[1:]] = memory.zeros(buffer.shape, buffer.dtype)
+        elif name.kind == "table":
+            self._vars[name] = from_numpy(self._stages[name.of].op.table(name.part), buffer.dtype)
         elif name.kind == "arranged":
             self._vars[name] = winograd.arrange(self.constants[name.of].values[0], bool(name.part))
         elif name not in self._vars:
@@ -118,16 +120,17 @@ class Workspace:
         return {buffer.slot: allocate(buffer.shape, buffer.dtype) for buffer in step.buffers}
 
     def _replay(self, step: Replay) -> dict[Any, jt.Var]:
-        group: Any = self._stages[step.stage].op
+        stage = self._stages[step.stage]
+        group: Any = stage.op
         maps = [self._replayed[buffer.slot] for buffer in step.maps]
         constants, wanted = self.constants[step.stage]
         results: Sequence[Any]
         if step.upstream is None:
-            results = [replay(group, self._objects, maps, constants)]
+            results = [replay(stage, self._objects, maps, constants)]
         else:
             upstream = self._replayed[step.upstream.slot]
             wanted = *(buffer is not None for buffer in step.results), *wanted
-            results = replay_backward(group, self._objects, (maps, constants), upstream, wanted)
+            results = replay_backward(stage, self._objects, (maps, constants), upstream, wanted)
             for position, grad in enumerate(results[len(maps) :]):
                 if grad is not None:
                     self._add(step.stage, position, cast(grad, "float64"))

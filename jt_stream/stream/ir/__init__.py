@@ -1,1 +1,1 @@
-"""The graph: named operations, tensor specs and layouts, and passes over it. No Jittor."""
+"""The graph: named operations, tensor specs, layouts, and passes over it. No Jittor."""

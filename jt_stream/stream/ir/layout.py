@@ -1,137 +1,146 @@
-"""`Layout`: where a map's rows and columns are among its dimensions, and `TensorSpec`."""
+"""`Layout`: where a map's rows and columns are in the shape that a module sees.
+
+Each dimension is a product of factors, outermost first, as in `[2, h=4*w=5, 6]`. A spatial axis is
+one factor, and the others count the map's *planes*. Reshaping and permuting change only this.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-#: Of the last spatial axes.
-AXIS_NAMES = "dhw"
-ITEMSIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+class Place(NamedTuple):
+    """A spatial axis is a factor of the dimension `dim`. Those before it multiply to `outer`."""
+
+    axis: int
+    dim: int
+    outer: int
+    size: int
 
 
 class Factor(NamedTuple):
-    """A part of a dimension: the spatial axis `axis`, or with None, samples and channels."""
-
+    dim: int
     size: int
+    #: None if it counts planes.
     axis: int | None = None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each dimension as a product of factors, outermost first: `(n, c, h, w)`, `(n, h*w, c)`."""
-
-    dims: tuple[tuple[Factor, ...], ...]
+    shape: tuple[int, ...]
+    #: By axis. An axis of length 1 could be anywhere, and `of` gives it no place.
+    places: tuple[Place, ...] = ()
 
     @classmethod
-    def of(cls, shape: Sequence[int], spatial: Sequence[int] = ()) -> Layout:
-        """With the spatial axes as these dimensions."""
-        axes = {dim: axis for axis, dim in enumerate(spatial)}
-        return cls(tuple((Factor(int(n), axes.get(dim)),) for dim, n in enumerate(shape)))
+    def of(cls, shape: Iterable[int], places: Iterable[Place]) -> Layout:
+        return cls(tuple(map(int, shape)), tuple(sorted(p for p in places if p.size > 1)))
+
+    @classmethod
+    def planar(cls, shape: Sequence[int]) -> Layout:
+        """Of (samples, channels, *size)."""
+        return cls.of(shape, (Place(axis, axis + 2, 1, n) for axis, n in enumerate(shape[2:])))
 
     @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(math.prod(factor.size for factor in dim) for dim in self.dims)
+    def dims(self) -> frozenset[int]:
+        """The dimensions that hold a spatial axis."""
+        return frozenset(place.dim for place in self.places)
 
-    @cached_property
-    def _places(self) -> list[tuple[int, int, int]]:
-        """For each spatial axis: its dimension, the elements before it, and its size."""
-        found, before = {}, 1
-        for dim, factors in enumerate(self.dims):
-            for size, axis in factors:
-                if axis is not None:
-                    found[axis] = dim, before, size
-                before *= size
-        return [found[axis] for axis in sorted(found)]
-
-    @cached_property
-    def spatial(self) -> tuple[int, ...]:
-        """The dimension of each spatial axis. A summary has none."""
-        return tuple(dim for dim, _, _ in self._places)
-
-    @cached_property
+    @property
     def size(self) -> tuple[int, ...]:
-        """The length of each spatial axis."""
-        return tuple(size for _, _, size in self._places)
+        """The rows and the columns."""
+        sizes = {place.axis: place.size for place in self.places}
+        return sizes.get(0, 1), sizes.get(1, 1)
 
-    @property
-    def is_apart(self) -> bool:
-        """Whether each spatial axis is a dimension of its own."""
-        return all(len(self.dims[dim]) == 1 for dim in self.spatial)
+    @cached_property
+    def lead(self) -> tuple[int, ...]:
+        """The shape of one pixel."""
+        lengths = list(self.shape)
+        for place in self.places:
+            lengths[place.dim] //= place.size
+        return tuple(lengths)
 
-    @property
-    def is_flattened(self) -> bool:
-        """Whether one dimension is all spatial axes and nothing else."""
-        return len(set(self.spatial)) == 1 and len(self.dims[self.spatial[0]]) == len(self.size) > 1
+    @cached_property
+    def factors(self) -> tuple[Factor, ...]:
+        """In order. One that counts planes, perhaps of size 1, is on each side of every axis."""
+        found = []
+        for dim, length in enumerate(self.shape):
+            done = 1
+            for outer, size, axis in sorted((*p[2:], p.axis) for p in self.places if p.dim == dim):
+                found += Factor(dim, outer // done), Factor(dim, size, axis)
+                done = outer * size
+            found.append(Factor(dim, length // done))
+        return tuple(found)
 
-    @property
-    def is_planar(self) -> bool:
-        """Whether it is (samples, channels, *size), as kernels take it."""
-        return self.is_apart and self.spatial == tuple(range(2, len(self.dims))) != ()
+    def position(self, axis: int) -> int:
+        """Of a spatial axis among the `factors`."""
+        return [factor.axis for factor in self.factors].index(axis)
 
-    @property
-    def values_per_pixel(self) -> int:
-        return math.prod(self.shape) // math.prod(self.size)
+    def is_apart(self, dim: int) -> bool:
+        """Whether a dimension is one spatial axis and nothing else."""
+        return any(p.dim == dim and p.size == self.shape[dim] for p in self.places)
+
+    def agrees(self, other: Layout) -> bool:
+        """Whether the same indices name the same pixel in both."""
+        return self.places == other.places and all(
+            self.shape[dim] == other.shape[dim] for dim in self.dims
+        )
+
+    def with_lead(self, shape: Sequence[int]) -> Layout:
+        """With the lengths of `shape` in the dimensions that hold no spatial axis."""
+        lengths = (self.shape[dim] if dim in self.dims else n for dim, n in enumerate(shape))
+        return Layout.of(lengths, self.places)
+
+    def moved(self, shape: Iterable[int], dims: Sequence[int] | Mapping[int, int]) -> Layout:
+        """In a new shape, where each of our dimensions has become the one in `dims`."""
+        return Layout.of(shape, (place._replace(dim=dims[place.dim]) for place in self.places))
 
     def permute(self, order: Sequence[int]) -> Layout:
-        return Layout(tuple(self.dims[dim] for dim in order))
+        return self.moved((self.shape[dim] for dim in order), {d: i for i, d in enumerate(order)})
+
+    def _before(self, place: Place) -> int:
+        return math.prod(self.shape[: place.dim]) * place.outer
 
     def reshape(self, shape: Sequence[int]) -> Layout | None:
-        """The layout of the same elements in a new shape, or None if that splits a spatial axis."""
-        starts = [1, *itertools.accumulate(shape, operator.mul)]
-
-        def holds(dim: int, before: int, size: int) -> bool:
-            return not before % starts[dim] and not starts[dim + 1] % (before * size)
-
-        homes: list[int] = []
-        for old, before, size in self._places:
-            fits = [dim for dim in range(len(shape)) if holds(dim, before, size)]
-            if not fits:
+        """The layout of the same elements in a new shape, or None if that cuts a spatial axis."""
+        starts, places = [1, *itertools.accumulate(shape, operator.mul)], []
+        for place in self.places:
+            before = self._before(place)
+            dim = sum(start <= before for start in starts) - 1
+            if before % starts[dim] or starts[dim + 1] % (before * place.size):
                 return None
-            # An axis of length 1 fits in several places. It takes a dimension of its own, as far
-            # from the end as it was, or else joins the other spatial axes.
-            distance = len(self.dims) - old
-            if own := [dim for dim in fits if shape[dim] == size and dim not in homes]:
-                homes.append(min(own, key=lambda dim: abs(len(shape) - dim - distance)))
-            else:
-                homes.append(max(fits, key=lambda d: sum(holds(d, *p[1:]) for p in self._places)))
-        dims = []
-        for dim, length in enumerate(shape):
-            factors, done = [], starts[dim]
-            inside = [(*self._places[a][1:], a) for a, home in enumerate(homes) if home == dim]
-            for before, size, axis in sorted(inside):
-                factors += [Factor(before // done)] * (before > done) + [Factor(size, axis)]
-                done = before * size
-            rest = starts[dim] * length // done
-            dims.append((*factors, Factor(rest)) if rest > 1 or not factors else tuple(factors))
-        return Layout(tuple(dims))
+            places.append(place._replace(dim=dim, outer=before // starts[dim]))
+        return Layout.of(shape, places)
+
+    def blocks_in(self, shape: Sequence[int]) -> dict[int, int]:
+        """For each spatial axis that a new shape cuts evenly, the length of the blocks."""
+        blocks = {}
+        for place in self.places:
+            before = self._before(place)
+            cut = next(n for n in itertools.accumulate(shape, operator.mul) if n > before)
+            if cut < before * place.size and not before * place.size % cut:
+                blocks[place.axis] = before * place.size // cut
+        return blocks
+
+    def coarser(self, blocks: Mapping[int, int]) -> Layout:
+        """With one position for each block, whose pixels count planes. Every axis keeps a place."""
+        sizes = (p._replace(size=p.size // blocks.get(p.axis, 1)) for p in self.places)
+        return Layout(self.shape, tuple(sizes))
+
+    def finer(self, blocks: Mapping[int, int]) -> Layout:
+        """The reverse of `coarser`."""
+        sizes = (p._replace(size=p.size * blocks.get(p.axis, 1)) for p in self.places)
+        return Layout.of(self.shape, sizes)
 
     def __str__(self) -> str:
-        def text(factor: Factor) -> str:
-            size, axis = factor
-            return str(size) if axis is None else f"{AXIS_NAMES[axis - len(self.size)]}={size}"
+        def text(dim: int) -> str:
+            own = [f for f in self.factors if f.dim == dim and f.size > 1]
+            names = (f"{f.size}" if f.axis is None else f"{'hw'[f.axis]}={f.size}" for f in own)
+            return "*".join(names) or "1"
 
-        return "[" + ", ".join("*".join(map(text, dim)) for dim in self.dims) + "]"
-
-
-class TensorSpec(NamedTuple):
-    """The type of a map, which has spatial axes, or of a constant or summary, which has none."""
-
-    dtype: str
-    layout: Layout
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.layout.shape
-
-    @property
-    def is_map(self) -> bool:
-        return bool(self.layout.spatial)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}{self.layout}"
+        return "[" + ", ".join(map(text, range(len(self.shape)))) + "]"

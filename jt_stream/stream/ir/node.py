@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .layout import TensorSpec
 from .ops import Op
+from .spec import TensorSpec
 
 
 class Node(NamedTuple):

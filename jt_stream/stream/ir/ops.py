@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from .tables import Array, Bands, Picks
+
 Sizes = tuple[int, ...]
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
@@ -38,6 +40,10 @@ class Window(NamedTuple):
 class Op:
     #: The names of its constants, of which any may be absent.
     roles: ClassVar[tuple[str, ...]] = ()
+
+    def table(self, number: int) -> Array:
+        """One of the arrays that its kernels read."""
+        raise NotImplementedError
 
 
 def bounds_of(op: Op) -> Bounds:
@@ -81,11 +87,15 @@ class FoldBias(Op):
 
 @dataclass(frozen=True)
 class Input(Op):
-    """The image, or a target. Its pixels arrive in the dtype `read_as`."""
+    """An image, a target, or its one constant. Its pixels arrive in the dtype `read_as`."""
 
     name: str
     read_as: str
-    requires_grad: bool
+    requires_grad: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return self.name.startswith("image")
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ class Convolution(Op):
 
 @dataclass(frozen=True)
 class TransposedConvolution(Op):
-    """A convolution's input gradient, as a forward pass. Upsampling is one with fixed filters."""
+    """A convolution's input gradient, as a forward pass."""
 
     roles = ("weight",)
     window: Window
@@ -161,6 +171,83 @@ class Dropout(Op):
 @dataclass(frozen=True)
 class MaxPool(Op):
     window: Window
+
+
+@dataclass(frozen=True)
+class Winners(Op):
+    """The tap, in raster order, that wins each window of a max-pool."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class Unpool(Op):
+    """Puts each value of the first input where the second, the `Winners` of `pool`, points.
+
+    As in Jittor, that place is `row * widths[0] + column` in the pool's input, and is read as
+    `row * widths[1] + column` of the result. It counts only if it lies in the value's own `window`.
+    """
+
+    window: Window
+    pool: Window
+    widths: Sizes
+
+
+@dataclass(frozen=True)
+class Unfold(Op):
+    """Gives each channel one plane for each tap of the window. The padding is `fill`."""
+
+    window: Window
+    fill: float = 0.0
+
+
+@dataclass(frozen=True)
+class Fold(Op):
+    """The gradient of `Unfold`, as a forward pass."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """A linear map along each axis that has bands."""
+
+    bands: tuple[Bands | None, ...]
+
+    def table(self, number: int) -> Array:
+        """Each axis has four: the spans and the weights, and those for the gradient."""
+        bands = self.bands[number // 4]
+        assert bands
+        bands = bands.transposed if number & 2 else bands
+        return bands.weights if number & 1 else bands.spans
+
+    @property
+    def axes(self) -> list[int]:
+        """In the order of the passes. Those down the rows are cheaper, and get the larger map."""
+        rows = self.bands[0]
+        found = [axis for axis, bands in enumerate(self.bands) if bands]
+        return found[::-1] if rows and len(rows) > rows.size else found
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Picks planes, which are counted through all samples."""
+
+    planes: Picks
+
+    def table(self, number: int) -> Array:
+        """The ends and the sources, and those for the gradient."""
+        picks = self.planes.transposed if number & 2 else self.planes
+        return picks.sources if number & 1 else picks.ends
+
+
+@dataclass(frozen=True)
+class PixelProduct(Op):
+    """At each pixel, products of matrices of `rows` x `inner` and `inner` x `columns` planes."""
+
+    rows: int
+    inner: int
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -243,8 +330,22 @@ class Output(Reducer):
 
 
 @dataclass(frozen=True)
-class FirstMax(Reducer):
-    """Each plane's maximum, as a max-pool takes it: the first in raster order gets the gradient."""
+class Bins(Reducer):
+    """A pool into few windows, however large: their "sum", "mean", "max" or "first" maximum.
+
+    Each tie of a "max" gets the whole gradient. Of a "first", only the first in raster order does.
+    """
+
+    kind: str
+    kernel: Sizes
+    stride: Sizes
+
+
+@dataclass(frozen=True)
+class Product(Reducer):
+    """In each group of planes, the sum over all pixels of each first one times each second one."""
+
+    groups: int
 
 
 @dataclass(frozen=True)
@@ -271,6 +372,11 @@ class Max(Reducer):
 @dataclass(frozen=True)
 class Min(Max):
     pass
+
+
+@dataclass(frozen=True)
+class SoftmaxShift(Max):
+    """The maximum that a softmax subtracts. Its ties do not matter."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from . import ops
@@ -14,7 +14,7 @@ from .ops import UNBOUNDED
 
 def optimise(graph: Graph, stored: str) -> Graph:
     """All passes, in order. The maps that kernels read are stored in the dtype `stored`."""
-    return set_storage(fuse(group_pointwise(skip_copies(graph))), stored)
+    return set_storage(fuse(group_pointwise(graph)), stored)
 
 
 def _rebuilt(graph: Graph, nodes: Sequence[Node]) -> Graph:
@@ -27,20 +27,6 @@ def _rebuilt(graph: Graph, nodes: Sequence[Node]) -> Graph:
         tuple(map(new, graph.effects)),
         graph.dtype,
     )
-
-
-def skip_copies(graph: Graph) -> Graph:
-    """Read the original in place of a copy, unless the copy stops a gradient."""
-    nodes: list[Node] = []
-
-    def original(index: int) -> int:
-        node = nodes[index]
-        is_copy = node.op == ops.Clamp() and node.stopped <= nodes[node.inputs[0]].stopped
-        return node.inputs[0] if is_copy else index
-
-    for node in graph.nodes:
-        nodes.append(node._replace(inputs=tuple(map(original, node.inputs))))
-    return _rebuilt(graph, nodes)
 
 
 def group_pointwise(graph: Graph) -> Graph:
@@ -58,7 +44,7 @@ def group_pointwise(graph: Graph) -> Graph:
         program = []
         for op, spec, operands, constants, stopped in (old[index] for index in members):
             assert isinstance(op, ops.PointwiseOp)
-            own, width = tuple(places[index] for index in operands), spec.layout.values_per_pixel
+            own, width = tuple(places[index] for index in operands), spec.planes
             program.append(ops.Instruction(op, own, len(constants), stopped, width))
         return old[last]._replace(
             op=ops.PointwiseGroup(tuple(program)),
@@ -131,17 +117,23 @@ def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None
     return first._replace(op=op, constants=(weight, bias))
 
 
+def _minds_ties(op: ops.Op) -> bool:
+    if isinstance(op, ops.Bins):
+        return op.kind in ("max", "first")
+    return isinstance(op, ops.Max | ops.Winners) and not isinstance(op, ops.SoftmaxShift)
+
+
 def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:
     """Mark each convolution that `suits(window, groups, channels read, output shape, dtype)`.
 
-    Those that feed a maximum over the image stay direct. Winograd's algorithm rounds equal windows
-    differently, and each tie of a maximum gets the whole gradient. Those that feed a norm over
-    the image keep a direct forward pass: the norm magnifies rounding, which then flips ReLUs.
+    Those that feed a maximum over the image, or a pool's indices, stay direct: Winograd's algorithm
+    rounds equal windows differently, which breaks their ties. Those that feed a norm over the
+    image keep a direct forward pass: the norm magnifies rounding, which then flips ReLUs.
     """
     nodes = list(graph.nodes)
     norms = [i for i, node in enumerate(nodes) if isinstance(node.op, ops.Moments)]
     normalised = set(ancestry(norms, lambda index: nodes[index].inputs))
-    peaks = [i for i, node in enumerate(nodes) if isinstance(node.op, ops.Max | ops.FirstMax)]
+    peaks = [i for i, node in enumerate(nodes) if _minds_ties(node.op)]
     direct = set(ancestry(peaks, lambda index: nodes[index].inputs))
     for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
         if isinstance(op, ops.Convolution) and index not in direct:
@@ -158,14 +150,22 @@ def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:
 def set_storage(graph: Graph, stored: str) -> Graph:
     """Give each map the dtype in which tiles hold it.
 
-    A kernel needs all its maps in one dtype. Other maps stay wide, so that losses and labels are
-    not rounded.
+    Most kernels need all their maps in one dtype, which is narrow if one of them comes from an
+    image. Other maps stay wide, so that losses and labels are not rounded.
     """
-    narrow = {0}
+    seen: set[int] = set()
+    joined: dict[int, set[int]] = defaultdict(set)
     for index, node in enumerate(graph.nodes):
-        any_dtypes = isinstance(node.op, ops.PointwiseGroup | ops.Reducer)
-        if node.inputs and (isinstance(node.op, ops.SoftmaxPool) or not any_dtypes):
-            narrow.update((index, *node.inputs))
+        is_image = isinstance(node.op, ops.Input) and node.op.is_image
+        if is_image or seen.intersection(node.inputs):
+            seen.add(index)
+        any_dtypes = isinstance(node.op, ops.PointwiseGroup | ops.Resample | ops.Reducer)
+        for source in node.inputs if isinstance(node.op, ops.SoftmaxPool) or not any_dtypes else ():
+            joined[index].add(source)
+            joined[source].add(index)
+    narrow = fresh = {0} | seen.intersection(joined)
+    while fresh := {other for index in fresh for other in joined[index]} - narrow:
+        narrow = narrow | fresh
 
     def held(index: int, node: Node) -> Node:
         if not node.spec.is_map or isinstance(node.op, ops.Reducer):

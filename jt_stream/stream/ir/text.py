@@ -17,7 +17,7 @@ def format_graph(nodes: Sequence[Node], phases: Sequence[int], outputs: Sequence
     for node, phase in zip(nodes, phases, strict=True):
         constants = [None if index is None else names[index] for index in node.constants]
         if isinstance(node.op, ops.Constant):
-            names.append(node.op.name or f"const{node.spec.layout}")
+            names.append(node.op.name or f"const{list(node.spec.shape)}")
         elif isinstance(node.op, ops.FoldWeight | ops.FoldBias):
             first, scale, shift = (*constants, None)[:3]
             first = f"({first})" if " + " in str(first) else first
@@ -38,7 +38,7 @@ def format_graph(nodes: Sequence[Node], phases: Sequence[int], outputs: Sequence
 def _call(node: Node, inputs: Sequence[str], constants: Sequence[str | None]) -> str:
     op = node.op
     if isinstance(op, ops.Input):
-        return op.name
+        return f"as_map({constants[0]})" if constants else op.name
     if isinstance(op, ops.SummaryOp | ops.PointwiseOp):
         return _filled(op.text, inputs, constants)
     if isinstance(op, ops.PointwiseGroup):
@@ -70,7 +70,11 @@ def _attributes(op: ops.Op) -> Iterator[str]:
     """Those of an operation's attributes that differ from their defaults."""
     for field in dataclasses.fields(op):
         value = getattr(op, field.name)
-        if isinstance(value, ops.Window):
+        if field.name == "bands":
+            yield from (f"{'hw'[axis]}={bands}" for axis, bands in enumerate(value) if bands)
+        elif field.name == "pool":
+            continue
+        elif isinstance(value, ops.Window):
             point = ops.Window.point(len(value.kernel))
             for name, own, usual in zip(value._fields, value, point, strict=True):
                 if own != usual or name == "kernel":

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
 
 from ..ir import ops
+from ..ir.tables import Bands
 from .regions import NOTHING, Span
 
 
@@ -106,10 +111,71 @@ class TransposedMap(WindowMap):
         return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))
 
 
+def nominal(ratio: Fraction) -> Fraction:
+    """The whole factor, up or down, that a ratio of two sizes is near. Odd sides leave them off."""
+    larger = max(ratio, 1 / ratio)
+    power = Fraction(2 ** round(math.log2(larger)))
+    whole = power if larger.denominator > 1 and 0.8 < larger / power < 1.25 else round(larger)
+    return Fraction(whole) if ratio >= 1 else 1 / Fraction(whole)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BandMap(WindowMap):
+    """Each output reads its own band. Beyond both ends, they go on at their mean distance."""
+
+    bands: Bands
+
+    @cached_property
+    def _line(self) -> tuple[int, int, Fraction]:
+        """The first output that reads anything, where that ends, and the inputs per output."""
+        bands = self.bands
+        reading = np.flatnonzero(bands.starts < bands.stops)
+        first, last = map(int, reading[[0, -1]]) if reading.size else (0, len(bands) - 1)
+        return first, int(bands.stops[first]), Fraction(bands.size, last + 1 - first)
+
+    @property
+    def pitch(self) -> Fraction:
+        return nominal(self._line[2])
+
+    @property
+    def width(self) -> int:
+        return int(self.bands.weights.shape[1])
+
+    @property
+    def scales(self) -> tuple[int, int]:
+        return 0, 0  # its kernels get both corners when they run
+
+    def reach(self, stop: int) -> int:
+        (first, end, slope), bands = self._line, self.bands
+        if stop <= first:
+            return end + math.ceil((stop - 1 - first) * slope)
+        if stop > len(bands):
+            return bands.size + math.ceil((stop - len(bands)) * slope)
+        return int(bands.stops[stop - 1])
+
+    def frontier(self, known: int) -> int:
+        (first, end, slope), bands = self._line, self.bands
+        if known < end:
+            return first + 1 + (known - end) // slope
+        if known >= bands.size:
+            return len(bands) + (known - bands.size) // slope
+        return int(bands.stops.searchsorted(np.int32(known), "right"))
+
+    def need(self, span: Span, size: int) -> Span:
+        if not span.size:
+            return NOTHING
+        return Span(int(self.bands.starts[span.start]), int(self.bands.stops[span.stop - 1]))
+
+
+_SPREADING = ops.TransposedConvolution | ops.Fold | ops.Unpool
+
+
 def axis_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
     """An operation's map for each spatial axis. All its inputs share them."""
-    if isinstance(op, ops.Convolution | ops.MaxPool | ops.TransposedConvolution):
-        kind = TransposedMap if isinstance(op, ops.TransposedConvolution) else WindowMap
+    if isinstance(op, ops.Resample):
+        return tuple(BandMap(bands=bands) if bands else WindowMap() for bands in op.bands)
+    if isinstance(op, ops.Convolution | ops.MaxPool | ops.Winners | ops.Unfold | _SPREADING):
+        kind = TransposedMap if isinstance(op, _SPREADING) else WindowMap
         axes = zip(*op.window, strict=True)
         return tuple(kind((k - 1) * dilation + 1, step, pad) for k, step, dilation, pad in axes)
     if isinstance(op, ops.ConstantPad):

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..ir.ops import by_winograd
+from ..ir.ops import Input, by_winograd
+from .axis_maps import BandMap, nominal
 from .regions import NOTHING, Boxes, Region, Span, Tile, hull
 from .stages import Stage
 
@@ -100,6 +101,9 @@ def _fields(stages: Sequence[Stage], axis: int) -> list[tuple[Fraction, Fraction
     """Each map's stride and receptive field, in pixels of the image; 0 if it does not see it."""
     fields = [(Fraction(1), Fraction(1))]
     for stage in stages[1:]:
+        if isinstance(stage.op, Input) and stage.op.is_image:
+            fields.append((nominal(Fraction(stages[0].size[axis], stage.size[axis])),) * 2)
+            continue
         axis_map = stage.axis_maps[axis]
         stride, field = (
             max((fields[i][k] for i in stage.inputs), default=Fraction(0)) for k in (0, 1)
@@ -112,7 +116,9 @@ def _frontiers(stages: Sequence[Stage], axis: int, pixels: int) -> list[int]:
     """How far each map follows from the image's first `pixels`, were all maps endless."""
     known: list[int] = []
     for stage in stages:
-        if stage.inputs:
+        # A source is there to be read at any time, and one that is stretched could be ahead by far.
+        stretches = stage.inputs and isinstance(stage.axis_maps[axis], BandMap)
+        if stage.inputs and not (stretches and not stages[stage.inputs[0]].inputs):
             known.append(stage.axis_maps[axis].frontier(min(known[i] for i in stage.inputs)))
         else:
             known.append(-(-pixels * stage.size[axis] // stages[0].size[axis]))
@@ -135,10 +141,16 @@ def _step(stages: Sequence[Stage], axis: int, tile: int) -> int:
     """The pixels from one cut to the next.
 
     That is whole positions of every map, and where it costs little of the tile, whole blocks of
-    Winograd's too.
+    Winograd's too. A resized map has no period to keep to, so the step does not grow for one.
     """
     strides = [stride for stride, _ in _fields(stages, axis)]
-    coarsest = math.ceil(max(strides))
+    resized: set[int] = set()
+    for index, stage in enumerate(stages):
+        if stage.inputs and (
+            isinstance(stage.axis_maps[axis], BandMap) or resized.intersection(stage.inputs)
+        ):
+            resized.add(index)
+    coarsest = math.ceil(max(s for i, s in enumerate(strides) if s <= tile or i not in resized))
     blocked = (s for s, stage in zip(strides, stages, strict=True) if s and by_winograd(stage.op))
     units = (math.lcm(coarsest, (WINOGRAD_BLOCK * stride).numerator) for stride in blocked)
     unit = max((unit for unit in units if tile % unit <= tile // 8), default=coarsest)

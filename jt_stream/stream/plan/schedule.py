@@ -12,7 +12,7 @@ import numpy as np
 
 from ..ir import ops
 from ..ir.graph import Graph
-from ..ir.layout import ITEMSIZES
+from ..ir.spec import ITEMSIZES
 from .grid import cut
 from .memory.arena import ArenaLayout, Arenas, Envelope, envelopes
 from .memory.retention import Retention, work
@@ -31,7 +31,7 @@ THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 14_000
 @functools.lru_cache(64)
 def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
     """`limit` is the bytes of stored maps that may wait in memory."""
-    rank = len(graph.nodes[0].spec.layout.size)
+    rank = len(graph.nodes[0].spec.size)
     return Schedule(graph, masked, (tile,) * rank if isinstance(tile, int) else tile, limit)
 
 
@@ -108,6 +108,15 @@ class Schedule:
         return sum(math.prod(spec.shape) for spec in specs) * self._wide
 
     @cached_property
+    def held_bytes(self) -> int:
+        """Of the constants that vary over space, and of pools' bins with their float64 sums."""
+        nodes = self.graph.nodes
+        read = (node for node in nodes if isinstance(node.op, ops.Input) and node.constants)
+        pooled = (node for node in nodes if isinstance(node.op, ops.Bins | ops.Product))
+        sizes = (sum(math.prod(node.spec.shape) for node in own) for own in (read, pooled))
+        return 2 * self._wide * next(sizes) + 40 * next(sizes)
+
+    @cached_property
     def constant_bytes(self) -> int:
         shapes = (shape for stage in self.stages for shape in stage.constants if shape)
         return sum(map(math.prod, shapes)) * self._wide
@@ -126,10 +135,13 @@ class Schedule:
         # Folded weights, float64 sums and the gradients handed back; Winograd's two arrangements.
         weights = self.constant_bytes * 2 + self.constant_bytes // self._wide * 8
         weights += sum(8 * math.prod(s.constants[0] or ()) for s in stages if ops.by_winograd(s.op))
+        resampled = (b for s in stages if isinstance(s.op, ops.Resample) for b in s.op.bands if b)
+        weights += sum(4 * (bands.weights.nbytes + 8 * bands.size) for bands in resampled)
         # What is noted of each tile: where its seams and stored maps are, and its masked cells.
         notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
         notes *= math.prod(self.grid.counts)
-        whole = self.waiting(True).resident + 2 * self.output_bytes + weights + notes
+        whole = self.waiting(True).resident + 2 * self.output_bytes + self.held_bytes
+        whole += weights + notes
         return self.arena_bytes(True) + self.retained_bytes + beside + reading + whole
 
     def unplanned_bytes(self, threads: int) -> int:
@@ -144,8 +156,8 @@ class Schedule:
     def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
         """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""
         inputs = sum(self.stages[index].planes for index in stage.inputs)
-        if isinstance(stage.op, ops.Output | ops.FirstMax):
-            return inputs * math.prod(size.cell) * self._wide
+        if isinstance(stage.op, ops.Output | ops.Bins):
+            return inputs * math.prod(size.cell) * self._wide * (1 + isinstance(stage.op, ops.Bins))
         if not isinstance(stage.op, ops.PointwiseGroup):
             return 0
         # Jittor fuses most of a group away. A few maps of the widest and their gradients remain.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..ir import ops
 from ..ir.graph import Graph
-from ..ir.layout import ITEMSIZES
+from ..ir.spec import ITEMSIZES
 from .axis_maps import WindowMap, axis_maps
 
 
@@ -48,21 +48,20 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
             continue
         inputs, reduces = tuple(places[i] for i in node.inputs), isinstance(node.op, ops.Reducer)
         spec = graph.nodes[node.inputs[0]].spec if reduces else node.spec
-        assert spec.layout.is_planar
-        assert (
-            len(inputs) < 2 or not hasattr(node.op, "window") or node.op.window.covers_own_position
-        )
+        if isinstance(node.op, ops.Convolution):
+            assert len(inputs) < 2 or node.op.window.covers_own_position
+        constants = node.constants if inputs else ()  # a source reads its own tile by tile
         places[index] = len(stages)
         stages.append(
             Stage(
-                spec.layout.size,
+                spec.size,
                 inputs,
-                axis_maps(node.op, len(spec.layout.size)),
+                axis_maps(node.op, len(spec.size)),
                 node.op,
                 spec.shape[0],
                 0 if reduces else spec.shape[1],
                 spec.dtype,
-                tuple(None if i is None else graph.nodes[i].spec.shape for i in node.constants),
+                tuple(None if i is None else graph.nodes[i].spec.shape for i in constants),
                 graph.requires_grad[index],
                 graph.phases[index] - reduces,
                 index,

@@ -122,23 +122,23 @@ def _require_pixels(name: str, pixels: Any) -> None:
         )
 
 
-def image_source(image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
-    _require_pixels("image", image)
+def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
+    _require_pixels(name, image)
     shape, dtype = _shape(image), _dtype(image)
     if len(shape) != 4 or min(shape) < 1:
         raise ValueError(
-            f"the image must have shape (N, C, H, W) with no empty axis, not {shape}. "
+            f"the {name} must have shape (N, C, H, W) with no empty axis, not {shape}. "
             "For an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
         )
     if dtype not in STREAMED_DTYPES:
-        raise TypeError(f"the image must be one of {', '.join(STREAMED_DTYPES)}, not {dtype}")
-    for name, vector in (("mean", mean), ("std", std)):
+        raise TypeError(f"the {name} must be one of {', '.join(STREAMED_DTYPES)}, not {dtype}")
+    for role, vector in (("mean", mean), ("std", std)):
         if vector.size not in (1, shape[1]):
             raise ValueError(
-                f"{name} has {vector.size} values, but the image, of NCHW shape {shape}, "
+                f"{role} has {vector.size} values, but the {name}, of NCHW shape {shape}, "
                 f"has {shape[1]} channels"
             )
-    return Source("image", image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
+    return Source(name, image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
 
 
 def target_source(target: Any) -> Source:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jittor as jt
 import numpy as np
 
 from ...intercept.nests import leaves, substitute
-from ...ops.function import cast, derived
 from ..ir.ops import Output
+from .planes import arrangement, floats, planes, unpacking
 from .proxy import Proxy, is_map, is_proxy
 from .recording import Value, recording
-from .rules.layout import Packing
+from .views import settled
 
 
 class _Part(NamedTuple):
@@ -24,12 +23,12 @@ class _Part(NamedTuple):
 
 
 class Outputs:
-    def __init__(self, result: Any, out: Any, dtype: str) -> None:
+    def __init__(self, result: Any, out: Any) -> None:
         """`out` is None, or mirrors the `result` with an array or None in the place of each map."""
         self._result = result
         arrays = _arrays_for(result, out)
         self._parts = [
-            _part(leaf, array, dtype)
+            _part(leaf, array)
             for leaf, array in zip(leaves(result), arrays, strict=True)
             if is_proxy(leaf)
         ]
@@ -50,15 +49,15 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
     sequences = isinstance(result, list | tuple) and isinstance(out, list | tuple)
     if sequences and len(result) == len(out):
         return [array for pair in zip(result, out, strict=True) for array in _arrays_for(*pair)]
-    if not (is_map(result) and isinstance(out, np.ndarray)):
+    if not (is_proxy(result) and isinstance(out, np.ndarray)):
         raise TypeError(
             "out must mirror what the module returns, with a NumPy array or memory map for each "
             f"map that is to be written and None for the rest. It has a {type(out).__name__} for "
             f"{result}."
         )
-    if out.shape != result.value.shape or not out.flags.writeable:
+    if out.shape != result.layout.shape or not out.flags.writeable:
         raise ValueError(
-            f"out must be a writable array of the output's shape, {result.value.shape}, not a "
+            f"out must be a writable array of the output's shape, {result.layout.shape}, not a "
             f"{'writable' if out.flags.writeable else 'read-only'} one of shape {out.shape}"
         )
     if out.dtype.kind not in ("f" if "float" in result.value.dtype else "fiub"):
@@ -69,15 +68,19 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
     return [out]
 
 
-def _part(leaf: Proxy, array: Any, wide: str) -> _Part:
+def _part(leaf: Proxy, array: Any) -> _Part:
+    def write(result: Any) -> Any:
+        array[...] = result.numpy()
+        return array
+
     if not is_map(leaf):
-        return _Part(leaf.value, lambda result: result)
-    packing, dtype = Packing.of(leaf.value), leaf.value.dtype
-    planes = packing.pack(leaf, wide).value
-
-    def restore(y: jt.Var) -> jt.Var:
-        return derived(cast(packing.unpack(y), dtype), y)
-
-    op = Output(None if array is None else recording().keep(array.transpose(packing.order)))
-    value = Value(op, planes.spec._replace(dtype=dtype), (planes,))
-    return _Part(value, restore if array is None else lambda _: array)
+        return _Part(leaf.value, (lambda result: result) if array is None else write)
+    leaf = settled(leaf)
+    source = floats(planes(leaf))
+    spec = source.spec._replace(dtype=leaf.value.dtype)
+    if array is None:
+        return _Part(Value(Output(), spec, (source,)), unpacking(leaf))
+    sizes, order = arrangement(leaf.layout)
+    missing = [axis - 2 for axis, n in enumerate(source.size) if n == 1]
+    by_planes = np.expand_dims(array.reshape(sizes).transpose(order), missing)
+    return _Part(Value(Output(recording().keep(by_planes)), spec, (source,)), lambda _: array)

@@ -9,17 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jittor as jt
+import numpy as np
 
 from ...intercept.interceptor import Interceptor
 from ...intercept.nests import leaves
 from ...intercept.stand_in import StandIn
-from .recording import UNKNOWN_MEND, Value, refuse
-
-#: The streaming rules, for calls with a proxy among their arguments.
-RULES = Interceptor(lambda args, kwargs: any(map(is_proxy, leaves((args, kwargs)))))
+from ..ir.layout import Layout
+from ..ir.tables import Array
+from .obstacles import note_obstacle
+from .recording import UNKNOWN_MEND, Refusal, Value, recording, refuse
 
 
 def is_proxy(value: Any) -> bool:
@@ -30,11 +31,46 @@ def is_map(value: Any) -> bool:
     return is_proxy(value) and value.value.spec.is_map
 
 
+def forwarded(value: Any) -> Any:
+    """The proxy that was stored in a Var, if one was, and otherwise the value itself."""
+    adoption = type(value) is jt.Var and recording().adopted.get(id(value))
+    return adoption.proxy if adoption else value
+
+
+#: The streaming rules, for calls with a proxy among their arguments.
+RULES = Interceptor(lambda *call: any(is_proxy(forwarded(leaf)) for leaf in leaves(call)))
+
+
+class Selection(NamedTuple):
+    """The note of `x[mask]`, which is held as the whole of x."""
+
+    mask: Proxy
+
+
 class Proxy(StandIn):
+    """A map's `value` is planar. The module sees it in the `layout`.
+
+    `order` has the shape of one pixel, and the number of each element's plane, or -1 for a zero.
+    None stands for all planes in turn. A `note` says how the proxy came about, for the rules that
+    can then do better than to read its value.
+    """
+
     interceptor = RULES
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
+    def __init__(
+        self,
+        value: Value,
+        layout: Layout | None = None,
+        order: Array | None = None,
+        note: Any = None,
+    ) -> None:
+        whole = Layout.planar if value.spec.is_map else Layout
+        self.value, self.layout = value, layout or whole(value.shape)
+        self.order, self.note = order, note
+
+    def copy_handle(self) -> Proxy:
+        """The same value, which an `assign` to either leaves in the other."""
+        return Proxy(self.value, self.layout, self.order, self.note)
 
     @staticmethod
     def refuse_method(name: str, *args: Any) -> NoReturn:
@@ -42,7 +78,9 @@ class Proxy(StandIn):
 
     @property
     def shape(self) -> jt.NanoVector:
-        return jt.NanoVector(self.value.shape)
+        if isinstance(self.note, Selection):
+            refuse_selection()
+        return jt.NanoVector(self.layout.shape)
 
     @property
     def dtype(self) -> jt.NanoString:
@@ -50,12 +88,12 @@ class Proxy(StandIn):
 
     @property
     def ndim(self) -> int:
-        return len(self.value.shape)
+        return len(self.shape)
 
     @property
     def data(self) -> Any:
         """Only for `x.data.shape`, which ShuffleNet reads."""
-        return _ShapeOnly(shape=self.value.shape)
+        return _ShapeOnly(shape=tuple(self.shape))
 
     @property
     def requires_grad(self) -> bool:
@@ -70,13 +108,15 @@ class Proxy(StandIn):
         return self.ndim
 
     def numel(self) -> int:
-        return math.prod(self.value.shape)
+        return math.prod(self.shape)
 
     def is_stop_grad(self) -> bool:
         return self.value.stopped
 
     def stop_grad(self) -> Proxy:
-        self.value.stop()
+        self.value.stopped = True
+        if not isinstance(self.note, Selection):
+            self.note = None
         return self
 
     def detach(self) -> Proxy:
@@ -84,16 +124,16 @@ class Proxy(StandIn):
         return result
 
     def start_grad(self) -> Proxy:
-        self.value = self.detach().value
+        vars(self).update(vars(self.detach()))
         self.value.stopped = False
         return self
 
     def assign(self, other: Any) -> Proxy:
-        if not is_proxy(other):
-            refuse(f"overwrites a map with something that is not from the image. {UNKNOWN_MEND}")
+        if not is_proxy(other := forwarded(other)):
+            other = jt.ternary(jt.zeros_like(self, "bool"), self, other)
         if self.value.stopped:  # as Jittor does
-            other.value.stop()
-        self.value = other.value
+            other.stop_grad()
+        vars(self).update(vars(other))
         return self
 
     def _hint(self, *_: Any) -> Proxy:
@@ -103,9 +143,16 @@ class Proxy(StandIn):
     stop_fuse = out_hint = sync = _hint
 
     def __repr__(self) -> str:
-        return f"<traced Var {self.value.dtype}{list(self.value.shape)}, without values>"
+        return f"<traced Var {self.value.dtype}{list(self.layout.shape)}, without values>"
 
     __hash__ = object.__hash__
+
+
+def refuse_selection() -> NoReturn:
+    refuse(
+        "selects by values from the image, so its shape is unknown. Arithmetic, sum(), mean() and "
+        "assignment by the same mask stream. For the rest, multiply by the condition."
+    )
 
 
 def _reads_values(*_: Any, **__: Any) -> NoReturn:
@@ -114,6 +161,20 @@ def _reads_values(*_: Any, **__: Any) -> NoReturn:
         "computation in Jittor operations, with no branch on values, and return what you want to "
         "see."
     )
+
+
+def _reader(made_up: Callable[[Proxy], Any]) -> Callable[..., Any]:
+    """A method that is refused. A survey goes on with what is `made_up`."""
+
+    def read(self: Proxy, *_: Any, **__: Any) -> Any:
+        try:
+            _reads_values()
+        except Refusal as refusal:
+            if not note_obstacle(refusal):
+                raise
+        return made_up(self)
+
+    return read
 
 
 class _ShapeOnly(SimpleNamespace):
@@ -142,5 +203,7 @@ for _name in (
 for _name in ARITHMETIC:
     setattr(Proxy, f"__r{_name}__", Proxy.method(f"__r{_name}__"))
     setattr(Proxy, f"__i{_name}__", _in_place(_name))
-for _name in ("numpy", "fetch_sync", "item", "__array__", "__bool__", "__int__", "__float__"):
-    setattr(Proxy, _name, _reads_values)
+for _name in ("numpy", "fetch_sync", "__array__"):
+    setattr(Proxy, _name, _reader(lambda x: np.broadcast_to(np.float32(1), x.layout.shape)))
+for _name, _one in {"item": 1.0, "__bool__": True, "__int__": 1, "__float__": 1.0}.items():
+    setattr(Proxy, _name, _reader(lambda _, one=_one: one))  # type: ignore[misc]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import jittor as jt
 
-from ..ir.layout import Layout, TensorSpec
-from ..ir.ops import Op
+from ..ir.ops import Op, PointwiseOp
+from ..ir.spec import TensorSpec
 
 UNKNOWN_MEND = (
     "Write it with supported operations, declare its layer with js.register_layer (see "
@@ -42,11 +42,15 @@ class ClassUse(NamedTuple):
 
 @dataclass
 class Recording:
+    #: Of arithmetic.
+    dtype: str = "float32"
     #: Whether a mask will leave positions out of the statistics.
     masked: bool = False
-    #: Whether a pool over a whole map may become a summary, and whether one did.
-    may_summarise: bool = True
-    summarised: bool = False
+    module: jt.Module | None = None
+    #: In a survey, which goes on after each refusal, their messages.
+    obstacles: list[str] | None = None
+    #: How many rules are running.
+    depth: int = 0
     #: The Vars, functions and arrays that operations name by their index.
     objects: list[Any] = field(default_factory=list)
     #: Kept in case the module catches them.
@@ -54,6 +58,17 @@ class Recording:
     #: Summaries that move running statistics.
     effects: list[Value] = field(default_factory=list)
     class_uses: list[ClassUse] = field(default_factory=list)
+    #: Of all maps so far.
+    sizes: set[tuple[int, ...]] = field(default_factory=set)
+    #: The planes that were gathered from maps, so that it is done once.
+    gathered: dict[Any, Value] = field(default_factory=dict)
+    #: By `Var.id`, what a proxy would have as its `note`.
+    notes: dict[int, Any] = field(default_factory=dict)
+    #: By Python's `id`, the Vars in which something from the image was stored.
+    adopted: dict[int, Any] = field(default_factory=dict)
+    #: Python's `id` of each Var that the module held at the start, and the next `Var.id` then.
+    held: set[int] = field(default_factory=set)
+    first_id: int = 0
 
     def keep(self, item: Any) -> int:
         self.objects.append(item)
@@ -76,15 +91,16 @@ def refuse(reason: str) -> NoReturn:
 
 @dataclass(eq=False)
 class Value:
-    """A map, a summary or a constant. Without an `op`, it is its one input in another layout."""
+    """A map, a summary or a constant. Without an `op`, it is an *alias* of its one input.
+
+    An alias costs nothing, and lets a view of a map stop its own gradient.
+    """
 
     op: Op | None
     spec: TensorSpec
     inputs: tuple[Value, ...] = ()
     constants: tuple[Value | None, ...] = ()
     stopped: bool = field(default_factory=lambda: bool(jt.flags.no_grad))
-    #: For a map with its channels last, the same map as NCHW, which our kernels can take.
-    twin: Value | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,33 +111,21 @@ class Value:
         return self.spec.dtype
 
     @property
-    def layout(self) -> Layout:
-        """Refuses a map whose rows and columns are merged. `spec.layout` does not."""
-        if not self.spec.layout.is_apart:
-            refuse(
-                "merges the rows and columns, and then does more than a sum, mean or extreme over "
-                "them. Leave those two axes whole."
-            )
-        return self.spec.layout
-
-    @property
-    def spatial(self) -> tuple[int, ...]:
-        return self.layout.spatial
-
-    @property
-    def size(self) -> tuple[int, int]:
-        height, width = self.layout.size
-        return height, width
-
-    @property
-    def is_nchw(self) -> bool:
-        return self.spec.layout.is_planar
+    def size(self) -> tuple[int, ...]:
+        return self.spec.size
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return *self.inputs, *filter(None, self.constants)
 
-    def stop(self) -> None:
-        self.stopped = True
-        if self.twin:
-            self.twin.stop()
+    @property
+    def root(self) -> Value:
+        """What it is an alias of, or itself."""
+        value = self
+        while value.op is None:
+            (value,) = value.inputs
+        return value
+
+    @property
+    def is_replayed(self) -> bool:
+        return isinstance(self.root.op, PointwiseOp)

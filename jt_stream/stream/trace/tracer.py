@@ -1,25 +1,31 @@
-"""Runs an unmodified module on a proxy, to learn what it does to an image of one shape."""
+"""Runs an unmodified module on proxies, to learn what it does to images of one shape."""
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jittor as jt
 
-from ...intercept.nests import leaves
+from ...intercept.nests import leaves, substitute
 from ...intercept.sites import owners_of
 from ..errors import UnstreamableError
+from ..ir import ops
 from ..ir.graph import Graph, ancestry
+from ..ir.layout import Layout
 from ..ir.node import Node
-from ..ir.ops import Constant
 from . import rules  # noqa: F401  (importing them registers them)
+from .obstacles import message
 from .outputs import Outputs
-from .proxy import RULES, Proxy, is_proxy
-from .record import record_pointwise, with_rule
-from .recording import RECORDING, UNKNOWN_MEND, ClassUse, Recording, Refusal, Value
+from .planes import planes, replayed
+from .proxy import RULES, Proxy, forwarded, is_map, is_proxy, refuse_selection
+from .record import Invocation, with_rule
+from .recording import RECORDING, ClassUse, Recording, Refusal, Value, recording
+from .selections import is_selection
+from .stores import check_adoptions, stores_of
 
 _PLAIN = (jt.Var, str, int, float, type(None))
 
@@ -33,106 +39,131 @@ class Trace(NamedTuple):
     class_uses: Sequence[ClassUse]
 
 
-class DenseLoss(NamedTuple):
-    """`loss(output, target)`, for a target that is read tile by tile."""
+@dataclass(frozen=True, eq=False)
+class Tiled:
+    """An argument that is read tile by tile."""
 
-    loss: Callable[[Any, jt.Var], Any]
-    target: Node
-    #: The target as the loss sees it.
-    dtype: str
-    has_channels: bool
+    node: Node
+    #: As the module or the loss sees it, if it is no picture.
+    dtype: str | None = None
+    has_channels: bool = True
 
-    def apply(self, output: Any) -> Any:
-        dtype, has_channels = self.dtype, self.has_channels
-
-        def as_target(v: jt.Var) -> jt.Var:  # being replayed also keeps it in full precision
-            return (v if has_channels else v[:, 0]).cast(dtype)
-
-        return with_rule(self.loss)(output, record_pointwise(as_target, Proxy(_value(self.target))))
-
-
-def _value(node: Node) -> Value:
-    assert not node.operands
-    return Value(node.op, node.spec, stopped=node.stopped)
+    def proxy(self, value: Value) -> Proxy:
+        recording().sizes.add(value.size)
+        if not (dtype := self.dtype):
+            return Proxy(value)
+        # Being replayed also keeps it in full precision.
+        call = Invocation(lambda maps, _: maps[0].cast(dtype), "as_target(<map 0>)", ())
+        shape = value.shape if self.has_channels else (value.shape[0], *value.size)
+        layout = Layout.planar(value.shape).reshape(shape)
+        return Proxy(replayed(call, [value], value.shape[:2], dtype), layout)
 
 
-def trace(module: jt.Module, image: Node, dense: DenseLoss | None, out: Any, masked: bool) -> Trace:
-    """The graph of `module(image)`, or of the dense loss of that. `out` is as `Stream` takes it."""
-    first = Recording(masked)
-    try:
-        return _trace(module, image, dense, out, first)
-    except (UnstreamableError, TypeError):
-        if not first.summarised:
-            raise
-    # What follows a pool over the whole map may need it as a map of one pixel.
-    return _trace(module, image, dense, out, Recording(masked, may_summarise=False))
+class Call(NamedTuple):
+    """`module(*args, **kwargs)`, or `loss(that, target)`."""
+
+    module: jt.Module
+    #: The args and kwargs.
+    arguments: Any
+    #: The argument by which tiles are cut.
+    image: Tiled
+    loss: Callable[[Any, jt.Var], Any] | None = None
+    target: Tiled | None = None
 
 
-def _trace(
-    module: jt.Module, image: Node, dense: DenseLoss | None, out: Any, recording: Recording
-) -> Trace:
-    token, source = RECORDING.set(recording), _value(image)
-    try:
-        outputs = Outputs(_run(module, source, dense, recording), out, image.spec.dtype)
-        graph = _freeze(source, outputs.values, recording.effects)
-        used = {node.op.var for node in graph.nodes if isinstance(node.op, Constant)}
+def trace(call: Call, out: Any, masked: bool) -> Trace:
+    """The graph of a call. `out` is as `Stream` takes it."""
+    with _recorded(Recording(call.image.node.spec.dtype, masked, call.module)) as state:
+        image, result = _run(call, state)
+        outputs = Outputs(result, out)
+        graph = _freeze(image, outputs.values, state.effects)
+        used = {node.op.var for node in graph.nodes if isinstance(node.op, ops.Constant)}
         objects = [
             None if isinstance(item, jt.Var) and index not in used else item
-            for index, item in enumerate(recording.objects)
+            for index, item in enumerate(state.objects)
         ]
-        return Trace(graph, objects, outputs.restore, recording.class_uses)
+        return Trace(graph, objects, outputs.restore, state.class_uses)
+
+
+def survey(call: Call, masked: bool) -> list[str]:
+    """The message of each refusal, as far as the module can be followed past them."""
+    found: list[str] = []
+    with _recorded(Recording(call.image.node.spec.dtype, masked, call.module, found)) as state:
+        try:
+            _run(call, state)
+        except UnstreamableError as error:
+            if not found or isinstance(error.__cause__, Refusal):  # or it met something made up
+                found.append(str(error))
+    return list(dict.fromkeys(found))
+
+
+@contextlib.contextmanager
+def _recorded(state: Recording) -> Iterator[Recording]:
+    token = RECORDING.set(state)
+    try:
+        yield state
     finally:
         RECORDING.reset(token)
-        recording.objects.clear()  # a later sync would compute its lazy Vars, however large
+        # A later sync would compute their lazy Vars, however large.
+        state.objects.clear()
+        state.notes.clear()
 
 
-def _run(module: jt.Module, image: Value, dense: DenseLoss | None, recording: Recording) -> Any:
+def _run(call: Call, state: Recording) -> tuple[Value, Any]:
+    """The image's value, and the result."""
+    tiled = [x for x in leaves((call.arguments, call.target)) if isinstance(x, Tiled)]
+    values = {x: Value(x.node.op, x.node.spec, stopped=x.node.stopped) for x in tiled}
+    (args, kwargs), target = substitute(
+        (call.arguments, call.target), lambda x: x.proxy(values[x]) if isinstance(x, Tiled) else x
+    )
+    module, loss = call.module, call.loss
     try:
-        with RULES.active(owners_of(module, dense and dense.loss)):
-            result = module(Proxy(image))
-            result = dense.apply(result) if dense else result
-        if recording.refusals:  # the module caught it, and may have gone another way than usual
-            raise recording.refusals[0]
+        with stores_of(module, state):
+            with RULES.active(owners_of(module, loss), callers=(module, loss)):
+                result = module(*args, **kwargs)
+                result = with_rule(loss)(result, target) if loss else result
+            result = substitute(result, forwarded)
+            check_adoptions()
+        if state.refusals:  # the module caught it, and may have gone another way than usual
+            raise state.refusals[0]
         _check_result(result)
     except Exception as error:
-        message = f"Cannot stream {_culprit(module, error)}: {_reason(error)}"
+        text = message(module, error, list(traceback.walk_tb(error.__traceback__)))
         _forget_locals(error)
-        raise UnstreamableError(message) from error
-    finally:
-        _forget_proxies(module)
-    return result
+        raise UnstreamableError(text) from error
+    return values[call.image], result
 
 
 def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) -> Graph:
     places: dict[Value, int] = {}
     nodes: list[Node] = []
     for value in ancestry([image, *outputs, *effects], lambda value: value.operands):
-        assert value.op is not None, "a merged layout is only ever reduced"
         inputs = tuple(places[source] for source in value.inputs)
-        constants = tuple(None if c is None else places[c] for c in value.constants)
-        places[value] = len(nodes)
-        nodes.append(Node(value.op, value.spec, inputs, constants, value.stopped))
+        op = value.op or _stopping(value, nodes[inputs[0]])
+        places[value] = len(nodes) if op else inputs[0]
+        if op:
+            constants = tuple(None if c is None else places[c] for c in value.constants)
+            nodes.append(Node(op, value.spec, inputs, constants, value.stopped))
     place = places.__getitem__
     return Graph(tuple(nodes), tuple(map(place, outputs)), tuple(map(place, effects)), image.dtype)
 
 
-def _forget_proxies(module: jt.Module) -> None:
-    """Jittor would take one that a layer kept for a parameter."""
-    for layer in module.modules():
-        for name in [name for name, value in vars(layer).items() if is_proxy(value)]:
-            setattr(layer, name, None)
-            warnings.warn(
-                f"{type(layer).__name__}.{name} is set to None: what a streamed layer keeps of the "
-                "image has no values. Return it from the module to get them.",
-                stacklevel=2,
-            )
+def _stopping(alias: Value, source: Node) -> ops.Op | None:
+    """The copy that an alias needs, if it ends a gradient."""
+    if not alias.stopped or source.stopped or jt.flags.no_grad or "float" not in alias.dtype:
+        return None
+    if alias.is_replayed:
+        return ops.PointwiseOp(recording().keep(lambda maps, _: maps[0].clone()), "clone(<map 0>)")
+    return ops.Clamp()
 
 
 def _check_result(result: Any) -> None:
     parts = leaves(result)
     for part in parts:
-        if is_proxy(part):
-            part.value.layout  # noqa: B018  (this refuses merged rows and columns)
+        if is_selection(part):
+            refuse_selection()
+        elif is_map(part):
+            planes(part)  # which refuses a pool's indices
         elif not isinstance(part, _PLAIN):
             raise Refusal(
                 f"returns a {type(part).__name__}. Return Vars, alone or in tuples, lists and "
@@ -147,25 +178,3 @@ def _forget_locals(error: Exception) -> None:
     traceback.clear_frames(error.__traceback__)
     for frame, _ in traceback.walk_tb(error.__traceback__):
         frame.f_locals  # noqa: B018  (reading it refreshes the copy that the last read left)
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Refusal):
-        return f"it {error}"
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    reason = str(error).partition("Failed reason")[2]
-    if "Wrong inputs arguments" in str(error) and (not reason or "is_type<" in reason):
-        return f"`{frame.line}` uses an operation that has no streaming rule. {UNKNOWN_MEND}"
-    return f"{type(error).__name__}: {str(error) or frame.line}"
-
-
-def _culprit(module: jt.Module, error: Exception) -> str:
-    """The innermost layer that was running."""
-    paths = {id(layer): path for path, layer in reversed(module.named_modules())}
-    name = type(module).__name__
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        layer = frame.f_locals.get("self")
-        path = paths.get(id(layer))
-        if path and not path.rpartition(".")[2].startswith("_"):
-            name = f"layer '{path}' ({type(layer).__name__})"
-    return name

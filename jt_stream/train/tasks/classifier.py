@@ -74,7 +74,7 @@ class Classifier(jt.Module):
 def settle(stream: Stream, shape: tuple[int, ...], cache: int, share: float) -> int:
     """Keep to the tile for training on this shape from now on, if such a step can be taken."""
     engine = engine_of(stream)
-    schedule = engine.schedule((1, *shape), cache)
+    schedule = engine.schedule((1, *shape), cache=cache)
     keep_tile(stream, schedule)
     engine.require_fit(schedule, True, share)
     return schedule.tile[0]

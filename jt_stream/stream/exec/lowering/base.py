@@ -49,6 +49,12 @@ class Scope(NamedTuple):
         """The float64 sum of a constant's gradient over the tiles."""
         return self.program.outside(Name("total", self.number, position), shape, "float64")
 
+    def table(self, number: int) -> Buffer:
+        """The buffer of one of the operation's own arrays."""
+        array = self.stage.op.table(number)
+        dtype = self.wide if array.dtype.kind == "f" else "int32"
+        return self.program.outside(Name("table", self.number, number), array.shape, dtype)
+
     def outside(self, kind: str, part: int, shape: tuple[int, ...]) -> Buffer:
         return self.program.outside(Name(kind, self.number, part), shape, self.wide)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 from ....kernels import pixels, planes
 from ....kernels.operands import Epilogue, View
 from ...ir import ops
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, pass_on, write_grad
+from .tile_buffer import TileBuffer, one_sample, pass_on, to_one_sample, write_grad
 from .windows import residual
 
 
@@ -76,3 +78,47 @@ def _scale_back(
     if any(scope.wanted):
         x, shape = inputs[0].crop(grad.region).view, (scale or shift).shape
         planes.apply_grad(x, grad.view, centre, scope.total(0, shape), scope.total(1, shape), True)
+
+
+def _pick(scope: Scope, x: TileBuffer, back: bool, to: Epilogue) -> None:
+    tables = scope.table(2 * back), scope.table(2 * back + 1)
+    pixels.gather(one_sample(x.view), *tables, to_one_sample(to))
+
+
+@forward.register
+def _gather(op: ops.Gather, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    _pick(scope, inputs[0].crop(out.region), False, Epilogue(out.view))
+
+
+@backward.register
+def _gather_back(
+    op: ops.Gather, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    write_grad(inputs[0], grad.region, targets(0), lambda to: _pick(scope, grad, True, to))
+
+
+@forward.register
+def _multiply(op: ops.PixelProduct, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    a, b = (one_sample(x.crop(out.region).view) for x in inputs)
+    sizes = op.rows, op.inner, op.columns
+    pixels.multiply(a, b, sizes, (False, False), Epilogue(one_sample(out.view)))
+
+
+@backward.register
+def _multiply_back(
+    op: ops.PixelProduct, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    a, b, dy = (one_sample(x.crop(grad.region).view) for x in (*inputs, grad))
+
+    def write(number: int, to: Epilogue) -> None:
+        if number:
+            pixels.multiply(
+                a, dy, (op.inner, op.rows, op.columns), (True, False), to_one_sample(to)
+            )
+        else:
+            pixels.multiply(
+                dy, b, (op.rows, op.columns, op.inner), (False, True), to_one_sample(to)
+            )
+
+    for number, x in enumerate(inputs):
+        write_grad(x, grad.region, targets(number), functools.partial(write, number))

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import functools
 
-from ....kernels import planes
+from ....kernels import convolution, planes
 from ....kernels.copy import convert
 from ....kernels.launch import allocate
-from ....kernels.operands import Buffer, Epilogue, View
+from ....kernels.operands import Buffer, Epilogue, View, Window
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region
 from ..program import Load, Save
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, pass_on, write_grad
+from .tile_buffer import TileBuffer, one_sample, pass_on, write_grad
+
+POINT = Window((1, 1))
 
 
 @forward.register
-def _hand_over(
-    op: ops.Output | ops.FirstMax, scope: Scope, inputs: Inputs, out: TileBuffer
-) -> None:
+def _hand_over(op: ops.Output | ops.Bins, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     x = inputs[0]
     if x.region != out.region or x.view.dtype != scope.wide:
         x = x.like(out.region, scope.wide)
@@ -29,10 +29,13 @@ def _hand_over(
 
 @backward.register
 def _take_back(
-    op: ops.Output | ops.FirstMax, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Output | ops.Bins, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,) = inputs
     upstream = x.like(grad.region, scope.wide)
+    if isinstance(op, ops.Bins) and op.kind == "max":  # the host finds the ties by their values
+        convert(x.crop(grad.region).view, Epilogue(upstream.view))
+        scope.program.add(Save(Name("values", scope.number), (upstream.buffer,)))
     scope.program.add(Load(Name("upstream", scope.number), upstream.buffer))
     pass_on(upstream.cast(x.view.dtype), x, targets(0))
 
@@ -53,14 +56,19 @@ def _measure(op: ops.Reducer, x: View, *others: View) -> list[Buffer]:
     return planes.sums(x, squares=isinstance(op, ops.Moments))
 
 
+def _counted(scope: Scope, inputs: Inputs, cell: Region) -> list[TileBuffer]:
+    """The inputs' cells, or the positions that a mask keeps of them, in one row."""
+    cells = [x.crop(cell) for x in inputs]
+    if not scope.kept:
+        return cells
+    row = Region.at((0, 0), (1, scope.kept))
+    places = _places(scope, "kept places", row)
+    return [x.picked(places, row) for x in cells]
+
+
 @forward.register
 def _gather(op: ops.Reducer, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    cells = [x.crop(out.region) for x in inputs]
-    if scope.kept:  # those positions, in one row
-        row = Region.at((0, 0), (1, scope.kept))
-        places = _places(scope, "kept places", row)
-        cells = [x.picked(places, row) for x in cells]
-    measures = _measure(op, *(x.view for x in cells))
+    measures = _measure(op, *(x.view for x in _counted(scope, inputs, out.region)))
     scope.program.add(Save(Name("measure", scope.number), tuple(measures)))
 
 
@@ -91,3 +99,35 @@ def _scatter(
             pass_on(part.picked(places, cell), x, target)
         else:
             write_grad(x, cell, target, write)
+
+
+# A product over pixels is the filter gradient of a 1 x 1 convolution, whose two other passes give
+# its own gradients. It is wide: the weights of a softmax over an image are too small for half.
+
+
+def _filter_shape(op: ops.Product, first: View, second: View) -> tuple[int, ...]:
+    return first.channels, second.channels // op.groups, 1, 1
+
+
+@forward.register
+def _multiply(op: ops.Product, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    a, b = (one_sample(x.cast(scope.wide).view) for x in _counted(scope, inputs, out.region))
+    sums, unused = allocate(_filter_shape(op, a, b), "float64"), allocate((a.channels,), "float64")
+    convolution.filter_grad(b, a, POINT, sums, unused, False)
+    scope.program.add(Save(Name("measure", scope.number), (sums,)))
+
+
+@backward.register
+def _multiply_back(
+    op: ops.Product, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    cell = grad.region
+    a, b = (one_sample(x.crop(cell).cast(scope.wide).view) for x in inputs)
+    filters = convolution.Filters(scope.outside("seed", 0, _filter_shape(op, a, b)), op.groups)
+    places = _places(scope, "masked places", cell) if scope.kept else None
+    for number, x in enumerate(inputs):
+        if target := targets(number):
+            part = x.like(cell, scope.wide)
+            write, other = (filters.input_grad, a) if number else (filters.forward, b)
+            write(other, POINT, Epilogue(one_sample(part.view)))
+            pass_on((part.picked(places, cell) if places else part).cast(x.view.dtype), x, target)

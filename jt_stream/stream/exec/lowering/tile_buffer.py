@@ -72,6 +72,20 @@ class TileBuffer(NamedTuple):
         return result
 
 
+def one_sample(view: View) -> View:
+    """A view of all channels, with the planes of all samples as the channels of one."""
+    batch, channels, *size = view.var.shape
+    assert view.channels == channels
+    return view._replace(
+        var=view.var._replace(shape=(1, batch * channels, *size)), channels=batch * channels
+    )
+
+
+def to_one_sample(target: Epilogue) -> Epilogue:
+    out, add, gate = (view and one_sample(view) for view in (target.out, target.add, target.gate))
+    return target._replace(out=out, add=add, gate=gate)  # type: ignore[arg-type]
+
+
 def pass_on(grad: TileBuffer, source: TileBuffer, target: Epilogue | None) -> None:
     """Give an input the gradient of a part of it, and zero for the rest."""
     if target:

@@ -25,7 +25,8 @@ def _padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
     return tuple(own + sign * shift for own, shift in zip(pad, x.region.corner, strict=True))
 
 
-def _window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
+def local_window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
+    """The window as seen from there too. With the sign -1, x holds the windows' results."""
     return kernel_window(window._replace(pad=_padding(window.pad, x, sign)))
 
 
@@ -58,7 +59,7 @@ def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer
     epilogue = Epilogue(out.view, scope.constant(1), residual(inputs, out), bounds=op.bounds)
     direct = convolution.Filters(scope.constant(0), op.groups)
     filters = direct if op.direct_forward else _Filters(op, scope)
-    filters.forward(inputs[0].view, _window(op.window, inputs[0]), epilogue)
+    filters.forward(inputs[0].view, local_window(op.window, inputs[0]), epilogue)
     scope.program.counts["pixels convolved"] += out.region.area * scope.stage.batch
 
 
@@ -66,7 +67,7 @@ def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer
 def _convolve_back(
     op: ops.Convolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    window = _window(op.window, inputs[0])
+    window = local_window(op.window, inputs[0])
     if len(inputs) > 1:
         pass_on(grad, inputs[1], targets(1))
     if target := targets(0):
@@ -79,7 +80,7 @@ def _convolve_back(
 def _spread(op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     (x,) = inputs
     if x.region.area:
-        _Filters(op, scope).input_grad(x.view, _window(op.window, x, -1), Epilogue(out.view))
+        _Filters(op, scope).input_grad(x.view, local_window(op.window, x, -1), Epilogue(out.view))
     else:
         out.filled(0)
 
@@ -89,7 +90,7 @@ def _spread_back(
     op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,) = inputs
-    window = _window(op.window, x, -1)
+    window = local_window(op.window, x, -1)
     if target := targets(0):
         _Filters(op, scope).forward(grad.view, window, target)
     if scope.wanted[0] and x.region.area:
@@ -120,7 +121,7 @@ def _codes(op: ops.MaxPool, scope: Scope, cell: TileBuffer) -> Buffer:
 
 @forward.register
 def _pool(op: ops.MaxPool, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    window, codes = _window(op.window, inputs[0]), _codes(op, scope, out)
+    window, codes = local_window(op.window, inputs[0]), _codes(op, scope, out)
     max_pool.forward(inputs[0].view, window, Epilogue(out.view), codes, scope.differentiated)
 
 
@@ -130,7 +131,7 @@ def _pool_back(
 ) -> None:
     if target := targets(0):
         max_pool.input_grad(
-            grad.view, _codes(op, scope, grad), _window(op.window, inputs[0]), target
+            grad.view, _codes(op, scope, grad), local_window(op.window, inputs[0]), target
         )
 
 

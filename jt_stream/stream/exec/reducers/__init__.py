@@ -7,15 +7,17 @@ from typing import Any
 
 from ...ir import ops
 from ...plan.schedule import Schedule
-from . import outputs, statistics
+from . import bins, outputs, statistics
 from .base import HostReducer
 
 _KINDS: dict[type, type[HostReducer]] = {
-    ops.FirstMax: statistics.FirstMax,
+    ops.Bins: bins.Bins,
+    ops.Product: statistics.Product,
     ops.Sum: statistics.Sum,
     ops.Mean: statistics.Sum,
     ops.Max: statistics.Extreme,
     ops.Min: statistics.Extreme,
+    ops.SoftmaxShift: statistics.Extreme,
     ops.SharedMax: statistics.SharedMax,
     ops.Moments: statistics.Moments,
     ops.SoftmaxPool: statistics.SoftmaxPool,

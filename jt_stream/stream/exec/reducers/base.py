@@ -9,7 +9,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...ir.layout import TensorSpec
+from ...ir.spec import TensorSpec
 from ...plan.regions import Region
 from ...plan.stages import Stage
 from ..process_group import ProcessGroup
@@ -19,6 +19,8 @@ class Cell(NamedTuple):
     region: Region
     #: The positions that a mask keeps, or None for all.
     kept: NDArray[np.bool_] | None
+    #: In the backward pass, for a reducer that asks for them.
+    values: NDArray[Any] | None = None
 
     @property
     def count(self) -> int:  # type: ignore[override]

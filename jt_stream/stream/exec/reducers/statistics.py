@@ -140,39 +140,25 @@ class SharedMax(Extreme):
         return _Peak(top, sum(part.ties * (part.largest == top) for part in (first, second)))
 
 
-class FirstMax(Statistic):
-    """A measure is each plane's largest value, and its place in the raster order of the map."""
-
+class Product(Statistic):
     def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
-        planes = measures[0].reshape(self.source.planes, -1)
-        first = planes.argmax(1)  # NaN counts as the greatest value
-        inside = np.array(np.unravel_index(first, cell.region.shape))
-        places = np.ravel_multi_index((*(inside.T + cell.region.corner).T,), self.source.size)
-        return planes[np.arange(len(planes)), first], places
+        return measures[0].copy(), cell.count
 
     def join(self, first: Any, second: Any) -> Any:
-        values, places = (np.stack(pair) for pair in zip(first, second, strict=True))
-        order = places.argsort(0)
-        best = np.take_along_axis(order, np.take_along_axis(values, order, 0).argmax(0)[None], 0)
-        return tuple(np.take_along_axis(part, best, 0)[0] for part in (values, places))
+        return first[0] + second[0], first[1] + second[1]
 
     def result(self) -> jt.Var:
         return self._result(self.whole[0])
 
+    def magnitude(self, upstream: jt.Var) -> float:
+        """A term is no larger than it would be if the terms had random signs."""
+        sums, count = self.whole
+        return super().magnitude(upstream) * float(np.abs(sums).max()) / math.sqrt(count)
+
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
-        grad = numbers(upstream).ravel() * loss_scale
-        places = np.array(np.unravel_index(self.whole[1], self.source.size)).T
-
-        def winners(cell: Region) -> Array:
-            starts, stops = np.transpose(cell)
-            return np.flatnonzero(((places >= starts) & (places < stops)).all(1) & (grad != 0))
-
-        def fill(cell: Cell, into: Array) -> None:
-            into[...], planes = 0, winners(cell.region)
-            inside = (places[planes] - cell.region.corner).T
-            into.reshape(-1, *cell.region.shape)[(planes, *inside)] = grad[planes]
-
-        return Seed(lambda cell: bool(winners(cell).size), fill=fill)
+        grad = numbers(upstream).reshape(self.whole[0].shape) * loss_scale
+        some = bool(grad.any())
+        return Seed(lambda _: some, [from_numpy(grad, self.wide)])
 
 
 class _Spread(NamedTuple):

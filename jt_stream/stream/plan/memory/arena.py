@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir import ops
-from ...ir.layout import ITEMSIZES
+from ...ir.spec import ITEMSIZES
 from ..grid import Grid, seam_part
 from ..phases import Phase
 from ..stages import Stage
@@ -157,8 +157,19 @@ class Arenas:
         stage, cell, wide = self._stages[index], self._sizes[index].cell, self._wide
         op, first = stage.op, self._stages[stage.inputs[0]]
         copies = sum(self._bytes(source, cell) for source in stage.inputs)
-        if isinstance(op, ops.Output | ops.FirstMax):
+        if isinstance(op, ops.Output | ops.Bins):
             return self._bytes(stage.inputs[0], cell, wide) + copies * backward
+        if isinstance(op, ops.Product):  # wide cells, their gradients, masked ones, and the sums
+            widened = sum(self._bytes(source, cell, wide) for source in stage.inputs)
+            sums = 8 * first.planes * (self._stages[stage.inputs[1]].planes // op.groups)
+            extra = copies + 2 * widened if backward else aligned(sums) + aligned(8 * first.planes)
+            return widened + extra + (aligned(4 * math.prod(cell)) + copies) * self._masked
+        if isinstance(op, ops.Resample):  # the map between its passes
+            between = list(self._sizes[stage.inputs[0]].held)
+            between[op.axes[0]] = cell[op.axes[0]]
+            return self._bytes(index, between, wide) * (len(op.axes) > 1)
+        if isinstance(op, ops.Gather | ops.PixelProduct):
+            return copies * backward
         if isinstance(op, ops.Reducer):
             picked = aligned(4 * math.prod(cell)) + copies if self._masked else 0
             return picked + (copies if backward else 3 * aligned(8 * first.planes))

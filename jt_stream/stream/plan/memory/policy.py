@@ -147,7 +147,8 @@ def fitted(
 ) -> Waiting:
     """What waits where, if a `share` of the tiles writes to the folder. Refuses what cannot fit."""
     waiting = schedule.waiting(training)
-    need = schedule.peak_bytes if training else schedule.output_bytes + waiting.resident
+    whole = schedule.output_bytes + schedule.held_bytes + waiting.resident
+    need = schedule.peak_bytes if training else whole
     host = psutil.virtual_memory().total + psutil.swap_memory().total
     budgets = {"machine": (need, host)}
     if device.is_card and device.card_bytes:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from ...ir import ops
 from ...ir.graph import ancestry
-from ...ir.layout import ITEMSIZES
+from ...ir.spec import ITEMSIZES
 from ..grid import Grid
 from ..phases import Phase
 from ..stages import Stage
@@ -18,7 +18,9 @@ from .arena import ALIGNMENT, Name, aligned, code_itemsize
 
 #: The work of moving one value through memory, and for each value of the other kinds of map.
 MOVE = 24
-VALUE_WORK = {ops.PointwiseGroup: 200, ops.Activation: 60, ops.ChannelNorm: 80, ops.MaxPool: 80}
+VALUE_WORK = {ops.PointwiseGroup: 200, ops.Activation: 60} | dict.fromkeys(
+    (ops.ChannelNorm, ops.MaxPool, ops.Winners, ops.Unpool, ops.Fold, ops.Resample), 80
+)
 #: What Winograd's algorithm takes of a direct convolution's time.
 WINOGRAD_SHARE = 0.4
 
@@ -31,6 +33,8 @@ def work(stage: Stage) -> float:
         if isinstance(stage.op, ops.TransposedConvolution):
             each /= math.prod(stage.op.window.stride)
         each *= WINOGRAD_SHARE if ops.by_winograd(stage.op) else 1
+    elif isinstance(stage.op, ops.PixelProduct):
+        each = 4 * stage.op.inner
     return (each + MOVE) * stage.planes * math.prod(stage.size)
 
 

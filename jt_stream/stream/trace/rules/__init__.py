@@ -1,5 +1,17 @@
 """How each Jittor function is streamed. Importing this registers the rules."""
 
-from . import layers, norms, pixels, primitives, reductions, resampling
-
-__all__ = ["layers", "norms", "pixels", "primitives", "reductions", "resampling"]
+from . import (  # noqa: F401
+    assignment,
+    convolutions,
+    elementwise,
+    indexing,
+    joining,
+    losses,
+    norms,
+    pixels,
+    pools,
+    products,
+    reductions,
+    reindex,
+    shapes,
+)

@@ -12,14 +12,12 @@ from ....kernels.operands import Pair
 from ....ops.arguments import Size, pair
 from ....ops.function import substituted
 from ...ir import ops
+from ..dispatch import rule
+from ..planes import kernel_value
 from ..proxy import Proxy, is_map
-from ..record import (
-    constant,
-    record_node,
-    require_nchw,
-    rule,
-)
+from ..record import constant
 from ..recording import recording, refuse
+from .convolutions import planar_floats
 
 Layer = TypeVar("Layer", bound=type)
 
@@ -49,10 +47,9 @@ def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
 
 
 def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) -> Proxy:
-    if not all(map(is_map, maps)) or len({x.value.size for x in maps}) > 1:
+    if not all(map(is_map, maps)) or len({x.layout.shape[2:] for x in maps}) > 1:
         refuse("is registered, so it must be called with maps of one size and nothing else.")
-    for x in maps:
-        require_nchw(x.value)
+    values = list(map(planar_floats, maps))
     held = _variables(layer)
 
     def run(inputs: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
@@ -68,7 +65,8 @@ def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) ->
     text = f"{type(layer).__name__}({', '.join(f'<map {i}>' for i in operands)})"
     op = ops.PointwiseOp(recording().keep(run), text)
     program = (ops.Instruction(op, operands, len(held), False, shape[0] * shape[1]),)
-    return record_node(ops.PointwiseGroup(program, reach), maps, [*map(constant, held)], shape[1])
+    group = ops.PointwiseGroup(program, reach)
+    return Proxy(kernel_value(group, values, [*map(constant, held)], shape[1]))
 
 
 def _variables(layer: jt.Module) -> list[jt.Var]:

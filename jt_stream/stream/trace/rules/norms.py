@@ -11,29 +11,20 @@ from ....kernels.launch import on_gpu
 from ....ops.function import derived, float32_value, from_numpy
 from ....ops.normalise import Coefficients, Grouping
 from ...ir import ops
+from .. import views
+from ..dispatch import rule
+from ..planes import FLOATS, kernel_value, on_channels, planes
 from ..proxy import Proxy, is_map
-from ..record import (
-    Invocation,
-    constant,
-    parts_of,
-    record_node,
-    record_reducer,
-    record_summary,
-    require_nchw,
-    rule,
-    summary,
-)
+from ..record import Invocation, constant, parts_of, record_reducer, record_summary, summary
 from ..recording import UNKNOWN_MEND, Value, recording, refuse
-from .layers import record_affine
-from .layout import on_planes, planar
+from .convolutions import affine
 
 
 def _normalise(
-    x: Proxy, grouping: Grouping, weight: Any, bias: Any, eps: float
-) -> tuple[Proxy, Value]:
+    x: Value, grouping: Grouping, weight: Any, bias: Any, eps: float
+) -> tuple[Value, Value]:
     """The result, and the moments behind it. `weight` and `bias` are numbers or per channel."""
-    require_nchw(x.value)
-    planes, dtype = x.value.shape[:2], x.value.dtype
+    planes, dtype = x.shape[:2], x.dtype
     if planes[1] % grouping.groups:
         refuse(f"cannot split {planes[1]} channels into {grouping.groups} groups.")
     parameters = []
@@ -53,7 +44,7 @@ def _normalise(
     )
     scale, shift, centre = parts_of(summary(call), [(planes, dtype)] * 3)
     constants = scale.value, shift.value, centre.stop_grad().value
-    return record_node(ops.Scale(), [x], constants), moments
+    return kernel_value(ops.Scale(), [x], constants), moments
 
 
 @rule(nn.BatchNorm.execute, summaries=True)
@@ -62,16 +53,17 @@ def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Proxy) -> Any:
         result = record_summary(execute, layer, x)
         recording().effects.append(result.value)
         return result
-    if not layer.is_train and not x.value.is_nchw:
+    if 1 in x.layout.dims:
         return execute(layer, x)
     if x.shape[1] != layer.running_mean.shape[0]:
         refuse(
             f"normalises {layer.running_mean.shape[0]} channels, but its input has {x.shape[1]}."
         )
-    return _on_batch_statistics(layer, x) if layer.is_train else _on_running_statistics(layer, x)
+    record = _on_batch_statistics if layer.is_train else _on_running_statistics
+    return on_channels(views.settled(x), 1, lambda value: record(layer, value))
 
 
-def _on_batch_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
+def _on_batch_statistics(layer: nn.BatchNorm, x: Value) -> Value:
     grouping = Grouping(x.shape[1], across_samples=True)
     result, moments = _normalise(x, grouping, layer.weight, layer.bias, layer.eps)
 
@@ -87,7 +79,7 @@ def _on_batch_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
     return result
 
 
-def _on_running_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
+def _on_running_statistics(layer: nn.BatchNorm, x: Value) -> Value:
     variance = layer.running_var + layer.eps
     deviation = jt.sqrt(variance)
     if on_gpu() and variance.dtype == "float64":  # Jittor's root is float32 there; refine it
@@ -97,24 +89,36 @@ def _on_running_statistics(layer: nn.BatchNorm, x: Proxy) -> Proxy:
     sources = layer.weight, layer.running_var, layer.running_mean
     path = layer.running_mean.name().removesuffix("running_mean")
     scale = derived(scale, *sources).name(f"{path}scale")
-    return record_affine(x, scale, derived(shift, layer.bias, *sources).name(f"{path}shift"))
+    return affine(x, scale, derived(shift, layer.bias, *sources).name(f"{path}shift"))
+
+
+def _in_groups(x: Proxy, groups: int, weight: Any, bias: Any, eps: float) -> Proxy | None:
+    """On our kernels, if x is samples, channels and pixels, and nothing more."""
+    x = views.settled(x)
+    if x.value.dtype not in FLOATS or x.layout.dims & {0, 1} or set(x.layout.lead[2:]) != {1}:
+        return None
+    value = planes(x, x.layout.shape[:2])
+    return Proxy(_normalise(value, Grouping(groups), weight, bias, eps)[0], x.layout)
 
 
 @rule(nn.group_norm)
 def _group_norm(
-    _: Any, x: Proxy, num_groups: int, weight: Any = 1, bias: Any = 0, eps: float = 1e-5
-) -> Proxy:
-    return _normalise(x, Grouping(num_groups), weight, bias, eps)[0]
+    function: Any, x: Proxy, num_groups: int, weight: Any = 1, bias: Any = 0, eps: float = 1e-5
+) -> Any:
+    result = _in_groups(x, num_groups, weight, bias, eps)
+    return function(x, num_groups, weight, bias, eps) if result is None else result
 
 
-@rule(nn.GroupNorm.execute)
-def _group_norm_layer(_: Any, layer: nn.GroupNorm, x: Proxy) -> Any:
-    return _group_norm(None, x, layer.num_groups, layer.weight, layer.bias, layer.eps)
+@rule(nn.GroupNorm.execute, nn.InstanceNorm.execute)
+def _group_norm_layer(execute: Any, layer: Any, x: Proxy) -> Any:
+    groups = getattr(layer, "num_groups", x.shape[1])
+    result = _in_groups(x, groups, layer.weight, layer.bias, layer.eps)
+    return execute(layer, x) if result is None else result
 
 
 @rule(nn.instance_norm)
 def _instance_norm(
-    _: Any,
+    function: Any,
     x: Proxy,
     running_mean: Any = None,
     running_var: Any = None,
@@ -123,23 +127,16 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    return _group_norm(None, x, x.shape[1], weight, bias, eps)
-
-
-@rule(nn.InstanceNorm.execute)
-def _instance_norm_layer(_: Any, layer: nn.InstanceNorm, x: Proxy) -> Any:
-    return _group_norm(None, x, x.shape[1], layer.weight, layer.bias, layer.eps)
+    result = _in_groups(x, x.shape[1], weight, bias, eps)
+    return function(x, None, None, weight, bias, momentum, eps) if result is None else result
 
 
 def _over_channels(x: Proxy, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-    """LayerNorm on our kernel, if x has its channels last and the norm is over them alone."""
-    if planar(x) is None or x.value.is_nchw or tuple(shape) != (x.shape[3],):
+    """LayerNorm on our kernel, if it is over a last dimension without rows and columns."""
+    if x.value.dtype not in FLOATS or x.ndim - 1 in x.layout.dims or tuple(shape) != (x.shape[-1],):
         return None
-
-    def standardise(y: Proxy) -> Proxy:
-        return record_node(ops.ChannelNorm(float32_value(eps)), [y])
-
-    result: Any = on_planes(x, standardise)
+    op = ops.ChannelNorm(float32_value(eps))
+    result: Any = on_channels(x, x.ndim - 1, lambda value: kernel_value(op, [value]))
     if isinstance(weight, jt.Var) or weight != 1:
         result = result * weight
     return result + bias if isinstance(bias, jt.Var) or bias != 0 else result

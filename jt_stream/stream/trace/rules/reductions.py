@@ -1,10 +1,9 @@
-"""Streaming rules for sums, means and extremes over the image, pooling heads and dense losses."""
+"""Streaming rules for sums, means and extremes, and what is made of them: variance and softmax."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jittor as jt
@@ -13,71 +12,122 @@ from jittor import nn
 from ....intercept.interceptor import primitives
 from ....ops.pooling import shared_max, softmax_pool
 from ...ir import ops
-from ...ir.graph import ancestry
-from ..proxy import Proxy, is_map
-from ..record import (
-    record_pointwise,
-    record_reducer,
-    require_nchw,
-    rule,
-)
-from ..recording import GLOBAL_MEND, ClassUse, Value, recording, refuse
-from .layout import Packing
+from .. import views
+from ..dispatch import rule
+from ..planes import arrangement, floats, planes, reordered
+from ..pointwise import record_replay, replay_dims
+from ..proxy import Proxy
+from ..record import record_reducer, record_summary
+from ..recording import GLOBAL_MEND, recording, refuse
+from .convolutions import planar_floats
+from .elementwise import Factors
+from .pools import record_bins
+from .products import contracted
 
 OPERATIONS = {
     "add": ("sum", "reduce_add"),
     "mean": ("mean",),
     "maximum": ("max", "reduce_maximum"),
     "minimum": ("min", "reduce_minimum"),
+    "multiply": ("prod", "product", "reduce_multiply"),
+    "logical_and": ("all_", "reduce_logical_and"),
+    "logical_or": ("any_", "reduce_logical_or"),
 }
-#: Replayed calls that hand a target's values on as they are.
-KEEP_VALUES = re.compile(
-    r"(as_target|getitem|reshape|transposed?|clone|copy|cast|u?int(8|16|32|64)|float(32|64))\("
-)
+_REDUCERS = {"add": ops.Sum, "mean": ops.Mean, "maximum": ops.Max, "minimum": ops.Min}
 
 
-def _dimensions(dim: Any = (), keepdims: Any = False, **named: Any) -> tuple[list[int], bool]:
+def _dimensions(
+    x: Proxy, dim: Any = (), keepdims: Any = False, **named: Any
+) -> tuple[set[int], bool]:
     """Jittor takes each of the two under two names."""
     dim, keepdims = named.pop("dims", dim), named.pop("keepdim", keepdims)
     if named:
         raise TypeError(f"unexpected argument {min(named)!r}")
-    return list(dim) if hasattr(dim, "__len__") else [dim], bool(keepdims)
-
-
-def _reduce(operation: str, x: Proxy, dims: Sequence[int], keepdims: bool) -> Proxy | None:
-    """The summary, if this reduces over the rows and columns both."""
-    value, rank = x.value, x.ndim
+    dims, rank = list(dim) if hasattr(dim, "__len__") else [dim], x.ndim
     if any(not -rank <= dim < rank for dim in dims):
         refuse(f"reduces axes {tuple(dims)} of a map that has {rank}.")
-    reduced = {dim % rank for dim in dims} or set(range(rank))
-    spatial, merged = value.spec.layout.spatial, value.op is None
-    if not reduced.issuperset(spatial):
-        return None
-    others = [axis for axis in range(rank) if axis not in spatial]
-    kept = [1 if axis in reduced else n for axis, n in enumerate(value.shape)]
-    shape = kept if keepdims else [kept[axis] for axis in others if axis not in reduced]
-    dtype, count = value.dtype, math.prod(value.shape[axis] for axis in reduced)
-    if "float" not in dtype and operation == "mean":
-        dtype = "float32"
-    elif "float" not in dtype and operation == "add":  # Jittor's int32 would overflow on a slide
-        dtype = "int64" if dtype == "int64" or count * 255 >= 2**31 else "int32"
-    elif dtype == "bool":
-        dtype = "int32"
-    kind = {"add": ops.Sum, "mean": ops.Mean, "maximum": ops.Max, "minimum": ops.Min}[operation]
-    lead = tuple(value.shape[axis] for axis in others)
-    op = kind(lead, tuple(i for i, axis in enumerate(others) if axis in reduced))
-    source = value.inputs[0] if merged else value
-    planes = Packing.of(source).pack(Proxy(source), "float32")
-    if merged and value.stopped:
-        planes = planes.clone().stop_grad()
-    return record_reducer(op, [planes], shape or (1,), dtype)
+    return {dim % rank for dim in dims} or set(range(rank)), bool(keepdims)
+
+
+def _shape(x: Proxy, dims: Collection[int], keepdims: bool) -> list[int]:
+    lengths = enumerate(x.layout.shape)
+    return [1 if dim in dims else n for dim, n in lengths if keepdims or dim not in dims] or [1]
+
+
+def _reduce(operation: str, x: Proxy, dims: set[int], keepdims: bool) -> Any:
+    shape = _shape(x, dims, keepdims)
+    is_product = operation == "add" and isinstance(x.note, Factors)
+    if is_product and (result := contracted(*x.note, dims)) is not None:
+        return result.reshape(shape)
+    if dims.isdisjoint(x.layout.dims) and (x.layout.places or operation not in _REDUCERS):
+        return _per_pixel(lambda v, own: v.reduce(operation, own), operation, x, dims, shape)
+    if operation in ("logical_and", "logical_or"):
+        extreme = "minimum" if operation == "logical_and" else "maximum"
+        return _reduce(extreme, x != 0, dims, keepdims) != 0
+    if operation not in _REDUCERS:
+        refuse(f"reduces over the rows or columns by {operation}. Sum, mean, max and min stream.")
+    x = views.settled(x)
+    if dims >= x.layout.dims:
+        return _over_image(_REDUCERS[operation], x, dims, shape)
+    return _along_one_axis(operation, x, dims).reshape(shape)
+
+
+def _per_pixel(
+    reduce: Any, name: str, x: Proxy, dims: Collection[int], shape: Sequence[int]
+) -> Any:
+    def call(v: jt.Var, own: list[int]) -> Any:
+        return reduce(v, own)
+
+    call.__name__, kept = {"add": "sum"}.get(name, name), x.layout.with_lead(_shape(x, dims, True))
+    own = [replay_dims(x.layout).index(dim) for dim in sorted(dims)]
+    return views.reshape(record_replay(call, x.layout, kept, (x, own), {}), shape)
+
+
+def _result_dtype(kind: type, x: Proxy, dims: Collection[int]) -> str:
+    dtype, count = x.value.dtype, math.prod(x.layout.shape[dim] for dim in dims)
+    if "float" not in dtype and kind is ops.Mean:
+        return "float32"
+    if "float" not in dtype and kind is ops.Sum:  # Jittor's int32 would overflow on a slide
+        return "int64" if dtype == "int64" or count * 255 >= 2**31 else "int32"
+    return "int32" if dtype == "bool" else dtype
+
+
+def _over_image(kind: type, x: Proxy, dims: Collection[int], shape: Sequence[int]) -> Any:
+    seen = replay_dims(x.layout)
+    lead = tuple(x.layout.lead[dim] for dim in seen)
+    op = kind(lead, tuple(i for i, dim in enumerate(seen) if dim in dims))
+    return record_reducer(op, [floats(planes(x))], shape, _result_dtype(kind, x, dims))
+
+
+def _along_one_axis(operation: str, x: Proxy, dims: Collection[int]) -> Any:
+    """The result, a row or a column, is a summary."""
+    if recording().masked and operation != "add":
+        refuse(
+            f"takes the {operation} along one axis of the image, of which the mask may leave "
+            "nothing. Reduce both axes at once, or use adaptive pooling."
+        )
+    (axis,) = (place.axis for place in x.layout.places if place.dim in dims)
+    sides = [n if own == axis else 1 for own, n in enumerate(x.value.size)]
+    source, name = -x if operation == "minimum" else x, {"add": "sum", "mean": "mean"}
+    bins = record_bins(floats(planes(source)), name.get(operation, "max"), sides, sides)
+    places = [place for place in x.layout.places if place.axis != axis]
+    thin = x.layout.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
+    (sizes, order), dtype = arrangement(thin), _result_dtype(_REDUCERS[operation], x, dims)
+
+    def finish(v: jt.Var) -> jt.Var:
+        back = sorted(range(len(order)), key=order.__getitem__)
+        v = reordered(
+            -v if operation == "minimum" else v, [sizes[i] for i in order], back, thin.shape
+        )
+        return v.reduce(operation, sorted(dims), True).cast(dtype)
+
+    return record_summary(finish, bins)
 
 
 def _reduction_rule(operation: str, *names: str) -> None:
     @rule(*primitives(*names))
-    def _named(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
-        result = _reduce(operation, x, *_dimensions(*args, **kwargs))
-        return record_pointwise(function, x, *args, **kwargs) if result is None else result
+    def _named(_: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+        return _reduce(operation, x, *_dimensions(x, *args, **kwargs))
 
 
 for _operation, _names in OPERATIONS.items():
@@ -85,100 +135,76 @@ for _operation, _names in OPERATIONS.items():
 
 
 @rule(*primitives("reduce"))
-def _any_reduction(function: Any, x: Proxy, op: Any, *args: Any, **kwargs: Any) -> Any:
-    operation = {"sum": "add", "max": "maximum", "min": "minimum"}.get(str(op), str(op))
-    if operation in OPERATIONS:
-        result = _reduce(operation, x, *_dimensions(*args, **kwargs))
-        if result is not None:
-            return result
-    return record_pointwise(function, x, op, *args, **kwargs)
+def _any_reduction(_: Any, x: Proxy, op: Any, *args: Any, **kwargs: Any) -> Any:
+    operation = next((own for own, names in OPERATIONS.items() if str(op) in names), str(op))
+    return _reduce(operation, x, *_dimensions(x, *args, **kwargs))
 
 
-@rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
-def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
-    if layer.output_size not in (1, (1, 1), [1, 1]):
-        refuse(f"pools to {layer.output_size} cells, where only 1 streams. {GLOBAL_MEND}")
-    return execute(layer, x)
+@rule(*primitives("arg_reduce"))
+def _arg_reduce(function: Any, x: Proxy, op: str, dim: int, keepdims: bool) -> Any:
+    dims, _ = _dimensions(x, dim)
+    if dims & x.layout.dims:
+        refuse(f"asks where along the rows or columns the {op} is. {GLOBAL_MEND}")
+    shape = _shape(x, dims, keepdims)
+    return tuple(
+        _per_pixel(lambda v, own, i=i: function(v, op, own[0], False)[i], name, x, dims, shape)
+        for i, name in enumerate((f"arg{op}", str(op)))
+    )
 
 
-@rule(jt.var, jt.std)
-def _spread(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Any:
-    result = function(x, *args, **kwargs)
-    if recording().masked and not is_map(result):
-        refuse(f"calls {function.__name__}, which counts masked pixels too. Write it with mean().")
-    return result
+def _squares(x: Any, dims: Any, keepdims: bool) -> tuple[Any, Any]:
+    """The sum of squared deviations, and the number of pixels in it, of those that a mask keeps."""
+    squares = (x - x.mean(dims, keepdims=True)).sqr()
+    return squares.sum(dims, keepdims), jt.ones_like(x).sum(dims, keepdims)
+
+
+@rule(jt.var)
+def _variance(
+    function: Any,
+    x: Proxy,
+    dim: Any = None,
+    dims: Any = None,
+    unbiased: bool = False,
+    keepdims: bool = False,
+) -> Any:
+    own, _ = _dimensions(x, dims or () if dim is None else dim)
+    if not (recording().masked and own & x.layout.dims):
+        return function(x, dim, dims, unbiased, keepdims)
+    squares, count = _squares(x, sorted(own), keepdims)
+    return squares / (count - int(unbiased))
+
+
+@rule(jt.std)
+def _deviation(function: Any, x: Proxy, dim: int | None = None, keepdim: bool = False) -> Any:
+    own, _ = _dimensions(x, () if dim is None else dim)
+    if not (recording().masked and own & x.layout.dims):
+        return function(x, dim, keepdim)
+    squares, count = _squares(x, sorted(own), keepdim and dim is not None)
+    return (squares / (count - 1)).maximum(1e-6).sqrt()
+
+
+@rule(nn.softmax)
+def _softmax(function: Any, x: Any, dim: Any = None, log: bool = False) -> Any:
+    dims, _ = _dimensions(x, () if dim is None else dim)
+    if not (x.layout.places and dims >= x.layout.dims and x.dtype.is_float()):
+        return function(x, dim, log)
+    x = views.settled(x)
+    shifted = x - _over_image(ops.SoftmaxShift, x, dims, _shape(x, dims, True)).stop_grad()
+    # What a mask leaves out may be larger than all that it keeps, and must not overflow.
+    weights = (jt.minimum(30.0, shifted) if recording().masked else shifted).exp()
+    total = weights.sum(sorted(dims), keepdims=True)
+    return shifted - total.log() if log else weights / total
 
 
 @rule(softmax_pool)
 def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
-    require_nchw(x.value)
-    require_nchw(scores.value)
-    return record_reducer(ops.SoftmaxPool(), [x, scores], x.value.shape[:2], x.value.dtype)
-
-
-def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: bool) -> None:
-    def is_target(value: Value) -> bool:
-        return isinstance(value.op, ops.Input) and value.op.name == "target"
-
-    def keeps_values(op: ops.Op | None) -> bool:
-        return op == ops.Clamp() or (
-            isinstance(op, ops.PointwiseOp) and bool(KEEP_VALUES.match(op.text))
-        )
-
-    first, *between = ancestry([labels.value], lambda value: value.operands)
-    if any(map(is_target, (first, *between))):
-        is_direct = is_target(first) and all(keeps_values(value.op) for value in between)
-        recording().class_uses.append(ClassUse(count, ignore_index, divides, is_direct))
-
-
-@rule(nn.one_hot)
-def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
-    if num_classes < 1:
-        refuse("counts the classes in a mask that is never whole. Pass num_classes.")
-    _note_classes(x, num_classes, None, divides=False)
-    return (x.unsqueeze(-1) == jt.arange(num_classes)).cast(x.dtype)
+    value = planar_floats(x)
+    return record_reducer(
+        ops.SoftmaxPool(), [value, planar_floats(scores)], value.shape[:2], value.dtype
+    )
 
 
 @rule(shared_max)
 def _shared_max(_: Any, x: Proxy) -> Proxy:
-    require_nchw(x.value)
-    planes = x.value.shape[:2]
-    return record_reducer(ops.SharedMax(planes, ()), [x], planes, x.value.dtype)
-
-
-@rule(nn.cross_entropy_loss)
-def _cross_entropy(
-    _: Any,
-    output: Any,
-    target: Any,
-    weight: jt.Var | None = None,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
-) -> Any:
-    """Along the channels of each pixel. A label that names no class is left out, as in Jittor."""
-    if not (is_map(output) and is_map(target)):
-        refuse("compares a map with a Var held whole. Pass the mask to the Stream as target=.")
-    require_nchw(output.value)
-    batch, classes, height, width = output.shape
-    if tuple(target.shape) not in ((batch, height, width), (batch, 1, height, width)):
-        refuse(
-            f"takes one class number per pixel, as a target of shape {(batch, height, width)}, and "
-            f"gets {tuple(target.shape)}. Save a mask in grey or with a palette, at the size "
-            "of the output."
-        )
-    if weight is not None and tuple(weight.shape) != (classes,):
-        refuse(f"has {classes} classes, and weights of shape {tuple(weight.shape)}.")
-    _note_classes(target, classes, ignore_index, divides=reduction == "mean")
-    labels = target if target.ndim == 4 else target.unsqueeze(1)
-    numbers = [-(2**30) if number == ignore_index else number for number in range(classes)]
-    chosen = (labels == jt.array(numbers).reshape([1, -1, 1, 1])).cast(output.dtype)
-    if weight is not None:
-        chosen = chosen * weight.cast(output.dtype).reshape([1, -1, 1, 1])
-    shifted = output - output.max(1, keepdims=True).stop_grad()
-    surprise = shifted.exp().sum(1, keepdims=True).log() - shifted
-    loss = (surprise * chosen).sum(1, keepdims=True)
-    if reduction not in ("sum", "mean"):
-        return loss.reshape(target.shape)
-    if reduction == "sum":
-        return loss.sum()
-    return loss.sum() / chosen.sum(1, keepdims=True).sum()
+    value = planar_floats(x)
+    return record_reducer(ops.SharedMax(value.shape[:2], ()), [value], value.shape[:2], value.dtype)

@@ -1,0 +1,114 @@
+"""Lowers the operations that change a map's grid: resampling, unfolding, folding and unpooling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ....kernels import resample, unfold
+from ....kernels.copy import copy
+from ....kernels.operands import Epilogue, View
+from ...ir import ops
+from ...plan.regions import Region
+from .base import Inputs, Scope, Targets, backward, forward
+from .tile_buffer import TileBuffer
+from .windows import kernel_window, local_window
+
+
+def _passes(op: ops.Resample, scope: Scope, x: TileBuffer, back: bool, target: Epilogue) -> None:
+    """From x to the target, which have one length along each axis without bands."""
+    corners = scope.variables("held", scope.stage.inputs[0]), scope.variables("cell")
+    ours, theirs = corners[::-1] if back else corners
+    axes = op.axes[::-1] if back else op.axes
+    for axis in axes:
+        shape = list(x.region.shape)
+        shape[axis] = (target.out.height, target.out.width)[axis]
+        result = None if axis == axes[-1] else x.like(Region.at((0, 0), shape), scope.wide)
+        tables = (scope.table(4 * axis + 2 * back + part) for part in (0, 1))
+        to = Epilogue(result.view) if result else target
+        resample.resample(x.view, axis, next(tables), next(tables), (ours[axis], theirs[axis]), to)
+        x = result or x
+
+
+def _part_read(op: ops.Resample, x: TileBuffer, cell: Region) -> Region:
+    """All that is held along the axes with bands, and the cell along the others."""
+    spans = zip(op.bands, x.region, cell, strict=True)
+    return Region(held if bands else own for bands, held, own in spans)
+
+
+@forward.register
+def _resample(op: ops.Resample, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    (x,) = inputs
+    if x.region.area:
+        _passes(op, scope, x.crop(_part_read(op, x, out.region)), False, Epilogue(out.view))
+    else:
+        out.filled(0)
+
+
+@backward.register
+def _resample_back(
+    op: ops.Resample, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    (x,) = inputs
+    if not (target := targets(0)):
+        return
+    part = _part_read(op, x, grad.region)
+    if part != x.region and not target.add:  # the rest has no gradient
+        copy(target.out.crop(0, 0, 0, 0), Epilogue(target.out))
+
+    def cropped(view: View | None) -> Any:
+        return view and TileBuffer(view, x.region).crop(part).view
+
+    out, add, gate = map(cropped, (target.out, target.add, target.gate))
+    _passes(op, scope, grad, True, target._replace(out=out, add=add, gate=gate))
+
+
+@forward.register
+def _unfold(op: ops.Unfold, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    unfold.unfold(inputs[0].view, local_window(op.window, inputs[0]), Epilogue(out.view), op.fill)
+
+
+@backward.register
+def _unfold_back(
+    op: ops.Unfold, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        unfold.fold(grad.view, local_window(op.window, inputs[0]), target)
+
+
+@forward.register
+def _fold(op: ops.Fold, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    unfold.fold(inputs[0].view, local_window(op.window, inputs[0], -1), Epilogue(out.view))
+
+
+@backward.register
+def _fold_back(
+    op: ops.Fold, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        unfold.unfold(grad.view, local_window(op.window, inputs[0], -1), target)
+
+
+@forward.register
+def _winners(op: ops.Winners, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    unfold.winners(inputs[0].view, local_window(op.window, inputs[0]), Epilogue(out.view))
+
+
+def _put(op: ops.Unpool, scope: Scope, x: View, taps: View, back: bool, to: Epilogue) -> None:
+    values, winners = (scope.variables("held", source) for source in scope.stage.inputs)
+    cell, (old, new) = scope.variables("cell"), op.widths
+    corners = (cell, winners, values) if back else (values, winners, cell)
+    windows = kernel_window(op.window), kernel_window(op.pool)
+    unfold.unpool(x, taps, windows, (old, new), corners, back, to)
+
+
+@forward.register
+def _unpool(op: ops.Unpool, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    _put(op, scope, inputs[0].view, inputs[1].view, False, Epilogue(out.view))
+
+
+@backward.register
+def _unpool_back(
+    op: ops.Unpool, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    if target := targets(0):
+        _put(op, scope, grad.view, inputs[1].view, True, target)

@@ -1,0 +1,90 @@
+"""Sorts a call's arguments into those that are read tile by tile, and those passed as they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ..images.base import MAX_SIDE, Image
+from ..intercept.nests import leaves, substitute
+from ..ops.function import from_numpy
+from .ir.node import Node
+from .ir.ops import Input
+from .ir.spec import TensorSpec
+from .storage.source import Source, image_source
+from .trace.proxy import is_proxy
+from .trace.tracer import Tiled
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, jt.Var | np.ndarray):
+        return value.ndim == 4 and math.prod(tuple(value.shape)[2:]) > 1
+    return isinstance(value, Image)
+
+
+class Inputs:
+    """An argument is an image if it is opened, or has four axes and more than one pixel."""
+
+    def __init__(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], mean: NDArray[Any], std: NDArray[Any]
+    ) -> None:
+        self._nest = tuple(args), dict(kwargs)
+        given = leaves(self._nest)
+        if any(map(is_proxy, given)):
+            raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
+        self._places = [i for i, value in enumerate(given) if _is_image(value)] or [0]
+        #: The first image, to which a mask belongs.
+        self.image = given[self._places[0]] if given else None
+        self.sources = [image_source("image", self.image, mean, std)]
+        for number, place in enumerate(self._places[1:], 2):
+            dtype = str(given[place].dtype)
+            if dtype.startswith(("bool", "int")) and not isinstance(given[place], Image):
+                self.sources.append(Source(f"input {number}", given[place]))
+            else:
+                self.sources.append(image_source(f"image {number}", given[place], mean, std))
+
+    def traced(self, wide: str) -> tuple[Any, Tiled]:
+        """The args and kwargs for a trace in the dtype `wide`, and the largest image among them."""
+        images = {
+            place: tiled(own, wide) for place, own in zip(self._places, self.sources, strict=True)
+        }
+        places = iter(range(len(leaves(self._nest))))
+
+        def argument(value: Any) -> Any:
+            if (place := next(places)) in images:
+                return images[place]
+            if not isinstance(value, np.ndarray):
+                return value
+            return (
+                from_numpy(value, wide) if value.dtype.kind == "f" else jt.array(value)
+            ).stop_grad()
+
+        pictures = (image for image in images.values() if not image.dtype)
+        largest = max(pictures, key=lambda image: math.prod(image.node.spec.size))
+        return substitute(self._nest, argument), largest
+
+
+def tiled(source: Source, wide: str, has_channels: bool = True) -> Tiled:
+    if max(size := source.shape[2:]) > MAX_SIDE:
+        raise ValueError(
+            f"the {source.name} is {size[0]} x {size[1]}; the limit is {MAX_SIDE:,} a side"
+        )
+    op, var = Input(source.name, source.read_as, source.requires_grad), source.var
+    stopped = var is not None and var.dtype.is_float() and var.is_stop_grad()
+    node = Node(op, TensorSpec(wide, source.shape, True), stopped=stopped)
+    if op.is_image:
+        return Tiled(node)
+    is_mask = source.dtype == "bool" and source.name != "target"
+    return Tiled(
+        node, "bool" if is_mask else wide if "float" in source.dtype else "int32", has_channels
+    )
+
+
+def placeholders(shapes: Sequence[Sequence[int]], wide: str) -> list[NDArray[Any]]:
+    """Arrays of these shapes that take no memory."""
+    return [np.broadcast_to(np.zeros((), wide), shape) for shape in shapes]

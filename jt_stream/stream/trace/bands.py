@@ -1,0 +1,95 @@
+"""Jittor's resizing as bands, with its coordinates rounded to float32 as it rounds them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ir import ops
+from ..ir.tables import Array, Bands
+from .planes import floats, kernel_value, moved
+from .recording import Value, refuse
+
+MODES = ("nearest", "bilinear", "bicubic", "area")
+#: The slope of Keys' cubic at 1.
+CUBIC = -0.75
+
+
+def _line(steps: Array, slope: float, offset: float = 0) -> Array:
+    """Rounded once, as by a fused multiply-add."""
+    exact: Array = steps * float(np.float32(slope)) + float(np.float32(offset))
+    return exact.astype(np.float32)
+
+
+def _coordinates(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> Array:
+    steps, ratio = np.arange(new, dtype=np.float64), old / new
+    if align_corners:
+        return _line(steps, (old - 1) / max(1, new - 1))
+    if mode == "bicubic":
+        return _line(steps + 0.5, ratio, -0.5)
+    if mode == "nearest":
+        return _line(steps, ratio)
+    found = _line(steps, ratio, 0 if tf_mode else ratio * 0.5 - 0.5)
+    return found.clip(0, old - 1) if new > old else found
+
+
+def _cubic(distance: Array) -> Array:
+    near = ((CUBIC + 2) * distance - (CUBIC + 3)) * distance**2 + 1
+    return np.where(distance <= 1, near, (((distance - 5) * distance + 8) * distance - 4) * CUBIC)
+
+
+@functools.lru_cache(256)
+def resizing(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> Bands:
+    if mode == "area":
+        ends = np.arange(new + 1)[:, None] * old
+        starts, stops = ends[:-1] // new, -(-ends[1:] // new)
+        taps = starts + np.arange((stops - starts).max())
+        return Bands.of(old, np.where(taps < stops, taps, -1), 1 / (stops - starts))
+    coordinates = _coordinates(old, new, mode, align_corners, tf_mode)[:, None]
+    whole = np.floor(coordinates)
+    first, part = whole.astype(np.int64), coordinates - whole
+    if mode == "nearest":
+        return Bands.of(old, first)
+    if mode == "bilinear":
+        return Bands.of(old, first + np.arange(2), np.hstack([1 - part, part]))
+    offsets = np.arange(-1, 3)
+    return Bands.of(old, (first + offsets).clip(0, old - 1), _cubic(np.abs(offsets - part)))
+
+
+@functools.lru_cache(64)
+def repeating(length: int) -> Bands:
+    """From one position to all."""
+    return Bands.of(1, np.zeros((length, 1), np.int64))
+
+
+def resampled(value: Value, bands: Sequence[Bands | None]) -> Value:
+    """For bands that only move values."""
+    size = [len(own) if own else n for own, n in zip(bands, value.size, strict=True)]
+    return moved(ops.Resample(tuple(bands)), value, size) if any(bands) else value
+
+
+def resize(
+    value: Value,
+    size: Sequence[int],
+    mode: str = "nearest",
+    align_corners: bool = False,
+    tf_mode: bool = False,
+) -> Value:
+    """The arguments are those of `jt.nn.resize`."""
+    if mode not in MODES or (mode == "area" and align_corners):
+        refuse(
+            f"resizes with mode={mode!r} and align_corners={align_corners}, which Jittor does not "
+            "have. Use nearest, bilinear or bicubic, or area without align_corners."
+        )
+    sides = [(old, int(new)) for old, new in zip(value.size, size, strict=True)]
+    if min(size) < 1 or (mode == "area" and any(new > old for old, new in sides)):
+        refuse(f"resizes {value.size} to {tuple(size)}, which {mode} resizing cannot do.")
+    settings = mode, bool(align_corners), bool(tf_mode)
+    bands = tuple(None if old == new else resizing(old, new, *settings) for old, new in sides)
+    if not any(bands):
+        return Value(None, value.spec, (value,))
+    if mode == "nearest":
+        return resampled(value, bands)
+    return kernel_value(ops.Resample(bands), [floats(value)], size=[new for _, new in sides])

@@ -1,0 +1,115 @@
+"""Registers streaming rules, and decides for each intercepted call what records it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jittor as jt
+
+from ...intercept.interceptor import Rule
+from ...intercept.nests import leaves, substitute
+from ..ir import ops
+from ..ir.layout import Layout
+from ..ir.spec import TensorSpec
+from .obstacles import note_obstacle
+from .origins import REPEATABLE, note_call
+from .planes import front_of
+from .proxy import RULES, Proxy, forwarded, is_map, is_proxy
+from .record import plain_spec
+from .recording import UNKNOWN_MEND, Refusal, Value, recording, refuse
+from .selections import is_selection, on_selections
+from .spread import on_summaries
+
+
+@contextlib.contextmanager
+def _inside() -> Iterator[bool]:
+    """Gives whether the module itself made the call, and not a rule."""
+    state = recording()
+    state.depth += 1
+    try:
+        yield state.depth == 1
+    finally:
+        state.depth -= 1
+
+
+def _dispatcher(body: Rule, summaries: bool, selections: bool) -> Rule:
+    def on_proxies(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if recording().adopted:
+            args, kwargs = substitute((args, kwargs), forwarded)
+        operands = leaves((args, kwargs))
+        with _inside() as is_outermost:
+            try:
+                if not selections and any(map(is_selection, operands)):
+                    return on_selections(function, *args, **kwargs)
+                if summaries or any(map(is_map, operands)):
+                    return body(function, *args, **kwargs)
+                return on_summaries(function, *args, **kwargs)
+            except Refusal as refusal:
+                if not (is_outermost and note_obstacle(refusal)):
+                    raise
+            return _made_up(function, args, kwargs)
+
+    return on_proxies
+
+
+def rule(
+    *functions: Any, summaries: bool = False, selections: bool = False
+) -> Callable[[Rule], Rule]:
+    """Register a rule for calls of these functions on a map. It gets the function first.
+
+    A call on summaries alone is recorded whole, unless the rule takes `summaries` as well. One on
+    `selections` is likewise kept from it.
+    """
+
+    def register(body: Rule) -> Rule:
+        RULES.rule(*functions)(_dispatcher(body, summaries, selections))
+        return body
+
+    return register
+
+
+def _no_rule(function: Any, /, *_: Any, **__: Any) -> None:
+    refuse(f"calls {function.__name__}, which has no streaming rule. {UNKNOWN_MEND}")
+
+
+RULES.default(_dispatcher(_no_rule, False, False))
+
+
+@RULES.otherwise
+def _on_vars(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ not in REPEATABLE:  # its steps may be
+        return function(*args, **kwargs)
+    with _inside() as is_outermost:
+        result = function(*args, **kwargs)
+        if is_outermost:
+            note_call(function, args, kwargs, result)
+    return result
+
+
+def _made_up(function: Any, args: Any, kwargs: Any) -> Any:
+    """For a survey to go on with: proxies in the shapes that a refused call would give."""
+    layouts = [x.layout for x in leaves((args, kwargs)) if is_map(x)]
+
+    def blank(x: Any) -> Any:
+        return jt.empty(x.layout.shape, x.dtype) if is_proxy(x) else x
+
+    def proxy(var: Any) -> Any:
+        if type(var) is not jt.Var:
+            return var
+        shape, dtype = tuple(var.shape), str(var.dtype)
+        layout = next((own for own in layouts if own.shape == shape), None)
+        if (
+            not layout
+            and len(shape) == 4
+            and any(own == Layout.planar(own.shape) for own in layouts)
+        ):
+            layout = Layout.planar(shape)
+        if not layout or len(layout.places) < 2 or min(shape) < 1:
+            return Proxy(Value(ops.Op(), plain_spec(shape, dtype)))
+        spec = TensorSpec(dtype, (*front_of(layout.lead), *layout.size), True)
+        return Proxy(Value(ops.Op(), spec), layout)
+
+    args, kwargs = substitute((args, kwargs), blank)
+    return substitute(function(*args, **kwargs), proxy)

@@ -1,0 +1,117 @@
+"""Notes how large constants and summaries grew from small ones, such as a grid from two ranges.
+
+Jittor is lazy, so they are not computed yet. When one meets a map, `spread` repeats its steps on
+maps, and it never is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jittor as jt
+
+from ...intercept.nests import leaves, substitute
+from .proxy import ARITHMETIC, COMPARISONS, Proxy, is_proxy
+from .record import constant
+from .recording import recording
+
+#: The primitives that combine equal places of their operands, after broadcasting.
+ELEMENTWISE = frozenset(
+    """
+    unary cast bool int8 int16 int32 int64 uint8 float32 float64 abs negative logical_not
+    bitwise_not log exp sqrt round floor ceil round_int floor_int ceil_int sin asin arcsin sinh
+    asinh arcsinh tan atan arctan tanh atanh arctanh cos acos arccos cosh acosh arccosh sigmoid erf
+    erfinv safe_clip binary add subtract sub multiply mul divide div floor_divide mod pow maximum
+    minimum less less_equal greater greater_equal equal not_equal logical_and logical_or logical_xor
+    bitwise_and bitwise_or bitwise_xor ternary ternary_out_hint __neg__ __abs__
+    """.split()  # noqa: SIM905
+    + [f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")]
+    + [f"__{name}__" for name in COMPARISONS]
+)
+RESHAPES = frozenset(["reshape", "clone", "copy", "getitem"])
+_GROWING = ELEMENTWISE | {"broadcast", "broadcast_var", "resize", "index", "empty"}
+REPEATABLE = _GROWING | RESHAPES | {"transpose", "concat"}
+#: A Var with fewer values than this is simply computed.
+FEW_VALUES = 256
+
+
+@dataclass(eq=False)
+class Origin:
+    """A call, whose Vars are held as summaries. If it has several results, `part` says which."""
+
+    function: Any
+    args: Any
+    kwargs: dict[str, Any]
+    part: int
+    #: The maps that were made of it.
+    spread: dict[Any, Proxy | None] = field(default_factory=dict)
+
+
+class Parent(NamedTuple):
+    """The note of `holder[index]`. Jittor passes an assignment to its items on to the holder."""
+
+    holder: Any
+    index: int  # type: ignore[assignment]
+    #: What the holder had then.
+    version: Any
+
+    @classmethod
+    def of(cls, holder: Any, index: Any) -> Parent | None:
+        (index, *more) = index if type(index) is tuple and index else (index,)
+        return cls(holder, index, version_of(holder)) if type(index) is int and not more else None
+
+
+def version_of(var: Any) -> Any:
+    return var.value if is_proxy(var) else var.id
+
+
+def note_of(var: Any) -> Any:
+    if is_proxy(var):
+        return var.note
+    note, module = recording().notes.get(var.id), recording().module
+    # A parameter that is made on the first call needs a gradient of its own.
+    if note and module is not None and not var.is_stop_grad():
+        return None if any(var is parameter for parameter in module.parameters()) else note
+    return note
+
+
+def held(var: Any) -> Any:
+    """A summary that is the Var or summary as it is now."""
+    if is_proxy(var):
+        return var.copy_handle()
+    return Proxy(constant(var), note=note_of(var)) if isinstance(var, jt.Var) else var
+
+
+def _adds_axes_only(index: Any) -> bool:
+    entries = index if type(index) is tuple else (index,)
+    return all(e is None or e is ... or (type(e) is slice and e == slice(None)) for e in entries)
+
+
+def note_call(function: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
+    """Note the origin of a call's results, if they grew or come from something that did."""
+    name, note = function.__name__, None
+    if name not in REPEATABLE:
+        return
+    results = [own for own in leaves(result) if isinstance(own, jt.Var)]
+    operands = [own for own in leaves((args, kwargs)) if isinstance(own, jt.Var)]
+    if name.startswith("broadcast"):
+        operands = operands[:1]  # another gives only its shape
+    if name == "getitem" and not _adds_axes_only(args[1]):
+        note = Parent.of(*args[:2])
+    elif results and (is_proxy(results[0]) or results[0].numel() >= FEW_VALUES):
+        grew = name in _GROWING and all(own.numel() < results[0].numel() for own in operands)
+        if grew or any(isinstance(note_of(own), Origin) for own in operands):
+            call = substitute((args, kwargs), held)
+            for part, own in enumerate(results):
+                _put(own, Origin(function, *call, part))
+    if note:
+        _put(results[0], note)
+
+
+def _put(var: Any, note: Any) -> None:
+    if is_proxy(var):
+        var.note = note
+    else:
+        recording().notes[var.id] = note

@@ -1,0 +1,186 @@
+"""From a proxy in any layout to the planar values that kernels and replays read, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+
+from ...ops.function import cast, derived
+from ..ir import ops
+from ..ir.layout import Layout
+from ..ir.spec import TensorSpec
+from ..ir.tables import Array, Picks
+from .proxy import Proxy
+from .record import Invocation, constant, record_reducer, record_summary
+from .recording import GLOBAL_MEND, Value, recording, refuse
+
+#: The most values that one pixel of a map may have.
+MAX_PLANES = 2**22
+FLOATS = ("float32", "float64")
+
+#: The samples and channels into which a value's planes are divided.
+Front = tuple[int, ...]
+
+
+def order_of(x: Proxy) -> Array:
+    return np.arange(x.value.spec.planes).reshape(x.layout.lead) if x.order is None else x.order
+
+
+def require_few_planes(layout: Layout) -> None:
+    if math.prod(layout.lead) > MAX_PLANES:
+        refuse(
+            f"makes a map of shape {layout}, with {math.prod(layout.lead):,} values a pixel, "
+            f"where the limit is {MAX_PLANES:,}. {GLOBAL_MEND}"
+        )
+
+
+def view(x: Proxy, layout: Layout, order: Array | None) -> Proxy:
+    """The same planes, seen in another way."""
+    require_few_planes(layout)
+    order = None if order is None else order.reshape(layout.lead)
+    return Proxy(Value(None, x.value.spec, (x.value,)), layout, order)
+
+
+def front_of(lead: Sequence[int]) -> Front:
+    return lead[0], math.prod(lead[1:])
+
+
+def replayed(call: Invocation, inputs: Sequence[Value], front: Front, dtype: str) -> Value:
+    """A function of each pixel. It gets and gives planes in any shape, then rows and columns."""
+    op = ops.PointwiseOp(recording().keep(call.function), call.text)
+    spec = TensorSpec(dtype, (*front, *inputs[0].size), True)
+    return Value(op, spec, tuple(inputs), call.constants)
+
+
+def shaped(v: jt.Var, planes: Sequence[int]) -> jt.Var:
+    """In a replay, a map with its planes in this shape. A reshape ends Jittor's fusion."""
+    *own, height, width = v.shape
+    return v if own == list(planes) else v.reshape([*planes, height, width])
+
+
+def as_dtype(value: Value, dtype: str) -> Value:
+    if value.dtype == dtype:
+        return value
+    call = Invocation(lambda maps, _: maps[0].cast(dtype), f"cast(<map 0>, {dtype})", ())
+    return replayed(call, [value], value.shape[:2], dtype)
+
+
+def floats(value: Value) -> Value:
+    """As kernels take it."""
+    return value if value.dtype in FLOATS else as_dtype(value, recording().dtype)
+
+
+def gathered(value: Value, order: Array | None, front: Front | None = None) -> Value:
+    """A value with the planes `order` in turn. Without a `front`, any will do."""
+    if isinstance(value.root.op, ops.Winners):
+        refuse(
+            "uses a pool's indices for more than unpooling. Pass them to MaxUnpool2d as they are."
+        )
+    every = np.arange(count := value.spec.planes)
+    same = order is None or np.array_equal(order.ravel(), every)
+    if same and front in (None, value.shape[:2]):
+        return value
+    order = every if order is None else order
+    front, picks = front or front_of(order.shape), Picks.of(count, order)
+    if (key := (value, front, picks)) not in recording().gathered:
+        if value.is_replayed:  # staying in the replay keeps its dtype and precision
+            call = _regroup() if same else _pick(order.reshape(front), count)
+            result = replayed(call, [value], front, value.dtype)
+        else:
+            spec = value.spec._replace(shape=(*front, *value.size))
+            result = Value(ops.Gather(picks), spec, (value,))
+        result.stopped = False  # it may first be asked for under `no_grad`
+        recording().gathered[key] = result
+    return recording().gathered[key]
+
+
+def _regroup() -> Invocation:
+    return Invocation(lambda maps, _: maps[0].clone(), "reshape(<map 0>)", ())
+
+
+def _pick(order: Array, count: int) -> Invocation:
+    def pick(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> jt.Var:
+        v = shaped(maps[0], [count])
+        shape, indexes = [*order.shape, v.shape[1], v.shape[2]], ["@e0(i0, i1)", "i2", "i3"]
+        return v.reindex(shape, indexes, extras=list(constants))
+
+    numbers = constant(jt.array(np.ascontiguousarray(order, np.int32)), "planes")
+    return Invocation(pick, "pick(<map 0>)", (numbers,))
+
+
+def planes(x: Proxy, front: Front | None = None) -> Value:
+    """The planes of a map, in the order of its layout."""
+    return gathered(x.value, x.order, front)
+
+
+def kernel_value(
+    op: ops.Op,
+    inputs: Sequence[Value],
+    constants: Sequence[Value | None] = (),
+    channels: int | None = None,
+    size: Sequence[int] | None = None,
+) -> Value:
+    """The result has the first input's channels and size unless others are given."""
+    first = inputs[0]
+    shape = (first.shape[0], channels or first.shape[1], *(size or first.size))
+    recording().sizes.add(shape[2:])
+    return Value(
+        op, first.spec._replace(shape=tuple(map(int, shape))), tuple(inputs), tuple(constants)
+    )
+
+
+def moved(op: ops.Op, value: Value, size: Sequence[int], channels: int | None = None) -> Value:
+    """For a kernel that only moves values, and so serves for any dtype."""
+    return as_dtype(kernel_value(op, [floats(value)], (), channels, size), value.dtype)
+
+
+def on_channels(x: Proxy, dim: int, record: Callable[[Value], Value]) -> Proxy:
+    """Apply `record` to a value whose channels are a dimension of x that holds no spatial axis."""
+    order = np.moveaxis(order_of(x), dim, -1)
+    *others, count = order.shape
+    result = record(floats(gathered(x.value, order, (math.prod(others), count))))
+    order = np.moveaxis(np.arange(result.spec.planes).reshape(*others, -1), -1, dim)
+    return Proxy(result, x.layout.with_lead(order.shape), order)
+
+
+def arrangement(layout: Layout) -> tuple[list[int], list[int]]:
+    """A shape that has each spatial axis apart, and the order that then puts them last."""
+    factors = [factor for factor in layout.factors if factor.size > 1]
+    order = sorted(
+        range(len(factors)), key=lambda i: (factors[i].axis is not None, factors[i].axis or 0)
+    )
+    return [factor.size for factor in factors], order
+
+
+def reordered(v: jt.Var, shape: Sequence[int], order: Sequence[int], new: Sequence[int]) -> jt.Var:
+    """`v.reshape(shape).transpose(order).reshape(new)`, without the steps that change nothing."""
+    if list(order) != sorted(order):
+        v = v.reshape(list(shape)).transpose(list(order))
+    return v if list(v.shape) == list(new) else v.reshape(list(new))
+
+
+def unpacking(x: Proxy) -> Callable[[jt.Var], jt.Var]:
+    """What turns the whole of a map's `planes` into the Var that the module would have."""
+    (sizes, order), shape, dtype = arrangement(x.layout), x.layout.shape, x.value.dtype
+
+    def unpack(v: jt.Var) -> jt.Var:
+        whole = reordered(v, [sizes[i] for i in order], np.argsort(order).tolist(), shape)
+        return derived(cast(whole, dtype), v)
+
+    return unpack
+
+
+def assembled(x: Proxy) -> Any:
+    """A small map as a summary."""
+    if recording().masked and math.prod(x.value.size) > 1:
+        refuse(
+            f"needs the whole of a map of shape {x.layout}, of which the mask leaves parts out. "
+            "Use adaptive pooling, or no mask."
+        )
+    value = floats(planes(x))
+    whole = record_reducer(ops.Output(), [value], value.shape, recording().dtype)
+    return record_summary(unpacking(x), whole)

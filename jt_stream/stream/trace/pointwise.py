@@ -1,0 +1,149 @@
+"""Brings operands to one layout, and records the calls that Jittor replays on each cell."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jittor as jt
+import numpy as np
+
+from ...intercept.interceptor import Rule
+from ...intercept.nests import leaves, substitute
+from ..ir.layout import Layout
+from . import views
+from .planes import assembled, front_of, planes, replayed, require_few_planes, shaped
+from .proxy import Proxy, is_map
+from .record import as_var, take_apart, try_out
+from .recording import GLOBAL_MEND, refuse
+from .spread import Uniform, aligned, spread, varies
+
+
+def require_one_size(maps: Sequence[Proxy]) -> None:
+    if len(sizes := sorted({"{} x {}".format(*x.value.size) for x in maps})) > 1:
+        refuse(
+            f"combines maps of different sizes, {' and '.join(sizes)}. Resize, pad or crop them to "
+            "one size."
+        )
+
+
+def broadcast_shape(operands: Sequence[Any]) -> tuple[int, ...]:
+    shapes = [tuple(x.shape) for x in operands]
+    with contextlib.suppress(ValueError):
+        return np.broadcast_shapes(*shapes)
+    require_one_size([x for x in operands if is_map(x)])
+    refuse(
+        f"combines shapes {' and '.join(map(str, shapes))}, which do not broadcast. Look for a "
+        "stray or missing axis, or a Var that was made for another size of image."
+    )
+
+
+def _refuse_places(first: Layout, second: Layout) -> NoReturn:
+    if first.dims.isdisjoint(second.dims):
+        refuse(
+            f"pairs each pixel with every other, as attention between all pixels does: {first} "
+            f"meets {second}. Attend within windows, or to a pooled summary. Otherwise: "
+            f"{GLOBAL_MEND}"
+        )
+    refuse(
+        f"combines {first} with {second}, whose rows and columns, h and w, do not line up. Look "
+        "for a stray axis of length 1, or a missing permute."
+    )
+
+
+def common_layout(maps: Sequence[Proxy], shape: Sequence[int]) -> Layout:
+    """In each spatial axis, the finest of these maps, which have the rank of the shape."""
+    places = sorted((place for x in maps for place in x.layout.places), key=lambda p: p.size)
+    return Layout.of(shape, {place.axis: place for place in places}.values())
+
+
+def conformed(x: Any, layout: Layout) -> Any:
+    """A map with the layout's spatial axes, or a constant or summary that is 1 long there."""
+    if is_map(x) and isinstance(x.note, Uniform):
+        x = x.note.small
+    if is_map(x):
+        x = views.lifted(x, len(layout.shape))
+        axes = {place.axis for place in x.layout.places}
+        if any(p.axis not in axes and x.layout.shape[p.dim] == 1 for p in layout.places):
+            x = assembled(x)  # a single row or column
+        elif (result := views.refined(x, layout.places)) is None:
+            _refuse_places(x.layout, layout.with_lead(layout.shape))
+        else:
+            return result
+    if varies(x, layout):
+        x = spread(x, layout)
+        return x.note.small if isinstance(x.note, Uniform) else x
+    return x
+
+
+def as_map(x: Any, layout: Layout) -> Proxy:
+    """`conformed`, as a map in any case. It keeps its lengths in the other dimensions."""
+    result = conformed(x, layout)
+    if not is_map(result):
+        result = spread(result, layout)
+    return views.expand(result, aligned(x.shape, len(layout.shape)))
+
+
+def align(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
+    """The operands `conformed` and `compact`, with a map among them, and the result's layout."""
+    shape = broadcast_shape(operands)
+    maps = [x for x in operands if is_map(x)]
+    leading = [x for x in maps if not isinstance(x.note, Uniform)] or maps[:1]
+    leading = [views.lifted(x, len(shape)) for x in leading]
+    layout = common_layout(leading, shape)
+    for x in leading:  # before anything large is made of them
+        for own in x.layout.places:
+            if own[:3] not in [place[:3] for place in layout.places]:
+                _refuse_places(
+                    x.layout, next(y.layout for y in leading if not y.layout.agrees(x.layout))
+                )
+    require_few_planes(layout)
+    found = [conformed(x, layout) for x in operands]
+    if not any(map(is_map, found)):
+        found[0] = spread(found[0], layout)
+    return [views.compact(x) if is_map(x) else x for x in found], layout
+
+
+def replay_dims(layout: Layout) -> list[int]:
+    """The dimensions that a replay sees, before the rows and columns."""
+    return [dim for dim, n in enumerate(layout.lead) if n > 1 or dim not in layout.dims]
+
+
+def record_replay(function: Rule, layout: Layout, result: Layout, args: Any, kwargs: Any) -> Proxy:
+    """Record a call on operands that are `conformed` to a layout, and come in its `replay_dims`."""
+    call, dims = take_apart(function, args, kwargs), replay_dims(layout)
+    leads = [[x.layout.lead[dim] for dim in dims] for x in call.maps]
+    wholes = [aligned(value.shape, len(layout.shape)) for value in call.constants]
+    shapes = [(*(whole[dim] for dim in dims), 1, 1) for whole in wholes]
+    inner = call.function
+
+    def run(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
+        given = (
+            v if aligned(v.shape, len(shape)) == shape else v.reshape(shape)
+            for v, shape in zip(constants, shapes, strict=True)
+        )
+        return inner(list(map(shaped, maps, leads)), list(given))
+
+    call = call._replace(function=run)
+    probes = [jt.empty([*lead, 2, 2], x.dtype) for lead, x in zip(leads, call.maps, strict=True)]
+    dtype = try_out(call, probes).dtype
+    return Proxy(replayed(call, list(map(planes, call.maps)), front_of(result.lead), dtype), result)
+
+
+def record_aligned(function: Rule, operands: Sequence[Any], layout: Layout, call: Any) -> Proxy:
+    """Record a `call`, as (args, kwargs), with the `align`ed operands in the place of its Vars."""
+    given = iter(operands)
+    args, kwargs = substitute(call, lambda x: next(given) if isinstance(x, jt.Var) else x)
+    rank = len(layout.shape)
+    small = layout.with_lead(np.broadcast_shapes(*(aligned(x.shape, rank) for x in operands)))
+    result = record_replay(function, small, small, args, kwargs)
+    return result if small == layout else views.expand(result, layout.shape)
+
+
+def record_pointwise(function: Rule, /, *args: Any, **kwargs: Any) -> Proxy:
+    """Record `function(*args, **kwargs)`, which combines equal places of its operands."""
+    call = substitute((args, kwargs), as_var)
+    return record_aligned(
+        function, *align([x for x in leaves(call) if isinstance(x, jt.Var)]), call
+    )

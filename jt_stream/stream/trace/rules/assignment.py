@@ -1,0 +1,163 @@
+"""Streaming rules for assignment: to a whole Var, by a mask, to channels and to regions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+
+from ....intercept.interceptor import VAR_ATTRIBUTES, primitives
+from ...ir.layout import Layout, Place
+from ...ir.tables import Bands
+from .. import bands, views
+from ..dispatch import rule
+from ..origins import Parent, note_of, version_of
+from ..planes import assembled, order_of, planes, view
+from ..pointwise import as_map, broadcast_shape, conformed
+from ..proxy import ARITHMETIC, Proxy, forwarded, is_map, is_proxy, refuse_selection
+from ..record import as_var, reshaped
+from ..recording import UNKNOWN_MEND, refuse
+from ..selections import is_selection, whole
+from ..spread import aligned, on_summaries, spread, spread_to
+from ..stores import store
+from . import indexing
+from .indexing import ALL
+from .joining import Pieces, pieced
+
+
+@rule(*primitives("assign", "update"), summaries=True)
+def _assign(_: Any, target: Any, v: Any) -> Any:
+    return store(target, v)
+
+
+@rule(*primitives(*(f"__i{name}__" for name in ARITHMETIC)), summaries=True)
+def _in_place(function: Any, target: Any, other: Any) -> Any:
+    return store(target, Proxy.method(function.__name__.replace("i", "", 1))(target, other))
+
+
+@rule(
+    *primitives("numpy", "fetch_sync", "item", "detach", "stop_grad", "start_grad", "is_stop_grad"),
+    summaries=True,
+    selections=True,
+)
+def _of_adopted(function: Any, x: Proxy, *args: Any) -> Any:
+    return getattr(x, function.__name__)(*args)
+
+
+@rule(VAR_ATTRIBUTES["__setitem__"], summaries=True, selections=True)
+def _assign_items(_: Any, x: Any, slices: Any, value: Any) -> Any:
+    parent, result = note_of(x), _setitem(None, x, slices, value)
+    if (
+        isinstance(parent, Parent)
+        and version_of(holder := forwarded(parent.holder)) == parent.version
+    ):
+        holder[parent.index] = result
+        result.note = Parent.of(forwarded(holder), parent.index)
+    return store(x, result)
+
+
+@rule(*primitives("setitem"), summaries=True, selections=True)
+def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> Any:
+    given, y = slices if type(slices) is tuple else (slices,), as_var(y)
+    if is_selection(x):
+        refuse_selection()
+    masks = [entry for entry in given if indexing.is_mask(entry)]
+    if any(map(is_proxy, masks)) or (masks and is_map(x) and max(mask.ndim for mask in masks) > 1):
+        return _by_mask(x, given, y)
+    if is_selection(y):
+        refuse_selection()
+    if not any(map(is_map, (x, y, *given))):
+        return on_summaries(VAR_ATTRIBUTES["setitem"], x, slices, y, op)
+    if str(op) != "void":
+        refuse(f"scatters into a map with op={op!r}. {UNKNOWN_MEND}")
+    entries = indexing.entries_of(slices, x.ndim)
+    y = y if isinstance(y, jt.Var) else jt.array(y).stop_grad()
+    while y.ndim > indexing.destinations(entries)[1] and y.ndim > 1 and y.shape[0] == 1:
+        y = y.squeeze(0)
+    if not is_map(x):
+        if len(y.layout.places) < 2:
+            return _setitem(function, x, slices, assembled(y))
+        x = spread_to(x, _layout_around(x.shape, entries, y))
+    return _replaced(x, entries, y)
+
+
+def _by_mask(x: Any, given: Sequence[Any], y: Any) -> Any:
+    (at, mask), *more = [(i, entry) for i, entry in enumerate(given) if indexing.is_mask(entry)]
+    others = [entry for entry in given if entry is not mask]
+    if more or not all(e is ... or (isinstance(e, slice) and e == ALL) for e in others):
+        refuse_selection()
+    start = x.ndim - mask.ndim - len(given[at + 1 :]) if any(e is ... for e in given[:at]) else at
+    if tuple(mask.shape) != tuple(x.shape)[start : start + mask.ndim]:
+        refuse(f"assigns to shape {tuple(x.shape)} by a mask of shape {tuple(mask.shape)}.")
+    y = whole(y, mask)
+    y = (y if isinstance(y, jt.Var) else jt.array(y).stop_grad()).cast(x.dtype)
+    shape = (1,) * start + tuple(mask.shape) + (1,) * (x.ndim - start - mask.ndim)
+    return jt.ternary(as_var(mask).reshape(shape), y, x)
+
+
+def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> Layout:
+    """For a Var of this shape, into which these entries put the map y."""
+    dims, rank = indexing.destinations(entries)
+    sources, y = {new: old for old, new in dims.items()}, views.lifted(views.settled(y), rank)
+    if not y.layout.dims <= sources.keys():
+        refuse(f"spreads the rows or columns of {y.layout} over a list of places. Use slices.")
+    places: list[Place] = []
+    for place in y.layout.places:
+        dim = sources[place.dim]
+        size = shape[dim] if y.layout.is_apart(place.dim) else place.size
+        places.append(place._replace(dim=dim, size=size))
+    return Layout.of(shape, places)
+
+
+def _replaced(x: Proxy, entries: Sequence[Any], y: Any) -> Proxy:
+    x, ranges, rest = indexing.spatial_ranges(
+        x if isinstance(x.note, Pieces) else views.settled(x), entries
+    )
+    for dim in x.layout.dims:  # a single row keeps its dimension
+        if isinstance(rest[at := indexing.by_dimension(rest)[dim]], int):
+            rest[at] = ALL
+            dims, rank = indexing.destinations(rest)
+            y = y.reshape(aligned(y.shape, rank - 1)).unsqueeze(dims[dim])
+    places = indexing.picked(np.arange(order_of(x).size).reshape(x.layout.lead), rest)
+    if not places.size:
+        return view(x, x.layout, x.order)
+    layout = indexing.picked_layout(x.layout, rest, places.shape)
+    region = views.resized(layout, [len(own) for own in ranges])
+    if broadcast_shape([y, jt.empty(region.shape)]) != region.shape:
+        refuse(f"assigns shape {tuple(y.shape)} to a part of shape {region.shape}.")
+    y = y if y.dtype == x.dtype else y.cast(x.dtype)
+    if region != layout:
+        old = view(x, layout, order_of(x).ravel()[places])
+        y = jt.ternary(_inside(layout, ranges), _placed(y, region, layout, ranges), old)
+    y = views.expand(as_map(y, layout), layout.shape)
+    values, owners, numbers = Pieces.of(x)
+    owners, numbers = owners.copy(), numbers.copy()
+    owners.flat[places], numbers.flat[places] = len(values), order_of(y)
+    return pieced(Pieces((*values, y.value), owners, numbers), x.layout, x.value.dtype)
+
+
+def _inside(layout: Layout, ranges: Sequence[range]) -> Any:
+    """Whether each pixel is in the ranges."""
+    found: Any = None
+    for axis, dim, _, size in layout.places:
+        if len(ranges[axis]) < size:
+            line = reshaped(
+                as_var(np.isin(np.arange(size), ranges[axis])),
+                [-1, *[1] * (len(layout.shape) - 1 - dim)],
+            )
+            found = spread(line, layout) if found is None else jt.logical_and(found, line)
+    return found
+
+
+def _placed(y: Any, region: Layout, layout: Layout, ranges: Sequence[range]) -> Any:
+    """y, which has the size of the ranges, in their place in the layout."""
+    if not is_map(y := conformed(y, region)):
+        return y
+    tables = []
+    for own, size in zip(ranges, layout.size, strict=True):
+        taps = np.full((size, 1), -1)
+        taps[own, 0] = np.arange(len(own))
+        tables.append(Bands.of(len(own), taps) if len(own) < size else None)
+    return Proxy(bands.resampled(planes(y), tables), layout.with_lead(y.layout.shape))

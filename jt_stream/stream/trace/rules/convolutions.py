@@ -1,0 +1,170 @@
+"""Streaming rules for convolutions, plain and transposed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from jittor import nn
+from jittor.depthwise_conv import DepthwiseConv
+
+from ....kernels.operands import Window
+from ....ops.arguments import Geometry, Size, check_var, geometry, pair
+from ....ops.convolution import convolve
+from ...ir import ops
+from ...ir.layout import Layout
+from ..dispatch import rule
+from ..planes import kernel_value, on_channels
+from ..proxy import Proxy, is_map
+from ..record import constant, reshaped
+from ..recording import UNKNOWN_MEND, Value, refuse
+from ..views import planar
+
+POINT = Window((1, 1))
+
+
+def convolved(
+    x: Value,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    groups: int = 1,
+    shape: Geometry | None = None,
+    shifts_only: bool = False,
+) -> Value:
+    """Without a `shape`, the filters are 1 x 1."""
+    channels, outs = x.shape[1], weight.shape[0]
+    if weight.shape[1] * groups != channels or outs % groups:
+        refuse(
+            f"has filters of shape {tuple(weight.shape)} in {groups} group(s), which take "
+            f"{weight.shape[1] * groups} channels, but its input has {channels}."
+        )
+    _check_bias(bias, outs)
+    constants = constant(weight), None if bias is None else constant(bias)
+    window, size = shape or (POINT, x.size)
+    op = ops.Convolution(ops.Window(*window), groups, shifts_only=shifts_only)
+    return kernel_value(op, [x], constants, outs, size)
+
+
+def _check_bias(bias: jt.Var | None, outs: int) -> None:
+    if bias is not None and tuple(bias.shape) != (outs,):
+        refuse(f"has {outs} filters but a bias of shape {tuple(bias.shape)}.")
+
+
+def window_sum(x: Value, shape: Geometry, weight: float = 1.0) -> Value:
+    channels = x.shape[1]
+    filters = jt.array(np.full((channels, 1, *shape.window.kernel), weight), "float64").stop_grad()
+    return convolved(x, filters, None, channels, shape)
+
+
+def affine(x: Value, scale: jt.Var | None, shift: jt.Var | None) -> Value:
+    """`x * scale + shift`, each with one value per channel."""
+    channels = x.shape[1]
+    factors = jt.ones([channels], x.dtype).stop_grad() if scale is None else scale
+    weight = reshaped(factors, [channels, 1, 1, 1])
+    bias = None if shift is None else reshaped(shift, [channels])
+    return convolved(x, weight, bias, channels, shifts_only=scale is None)
+
+
+def planar_floats(x: Proxy) -> Value:
+    if not x.value.dtype.startswith("float"):
+        refuse(f"slides a window over a {x.value.dtype} map. Cast it to a float type first.")
+    return planar(x)
+
+
+def _require_held(x: Any, *filters: Any) -> None:
+    if not is_map(x) or any(map(is_map, filters)):
+        refuse(f"convolves with filters that are a map. {UNKNOWN_MEND}")
+
+
+@rule(convolve)
+def _convolve(
+    _: Any, x: Proxy, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
+) -> Proxy:
+    _require_held(x, weight, bias)
+    is_point = shape == (POINT, x.layout.shape[2:]) and 1 not in x.layout.dims
+    if is_point and x.layout != Layout.planar(x.layout.shape):  # as a Conv1d on tokens has it
+        return on_channels(x, 1, lambda value: convolved(value, weight, bias, groups))
+    return Proxy(convolved(planar_floats(x), weight, bias, groups, shape))
+
+
+@rule(nn.conv2d)
+def _conv2d(
+    _: Any,
+    x: Proxy,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Proxy:
+    check_var("x", x, "N, C, H, W")
+    check_var("weight", weight, "O, C / groups, KH, KW")
+    shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
+    result: Proxy = _convolve(None, x, weight, bias, groups, shape)
+    return result
+
+
+@rule(nn.Conv.execute)
+def _conv_layer(_: Any, layer: nn.Conv, x: Proxy) -> Any:
+    settings = layer.stride, layer.padding, layer.dilation, layer.groups
+    return _conv2d(None, x, layer.weight, layer.bias, *settings)
+
+
+@rule(jt.Function.__call__)
+def _function(_: Any, function: jt.Function, *args: Any) -> Any:
+    if type(function) is DepthwiseConv:
+        x, weight = args
+        settings = function.stride, function.padding, function.dilation, x.shape[1]
+        return _conv2d(None, x, weight, None, *settings)
+    refuse(
+        f"calls {type(function).__name__}, a jt.Function or backward hook whose gradient cannot be "
+        f"seen into. {UNKNOWN_MEND}"
+    )
+
+
+@rule(nn.conv_transpose)
+def _conv_transpose(
+    _: Any,
+    input: Proxy,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> Proxy:
+    _require_held(input, weight, bias)
+    x = planar_floats(input)
+    check_var("weight", weight, "C, O / groups, KH, KW")
+    channels, outs = x.shape[1], weight.shape[1] * groups
+    if weight.shape[0] != channels or channels % groups:
+        refuse(
+            f"has filters of shape {tuple(weight.shape)} in {groups} group(s), but its input has "
+            f"{channels} channels."
+        )
+    _check_bias(bias, outs)
+    window = Window(
+        (weight.shape[2], weight.shape[3]),
+        pair("stride", stride),
+        pair("dilation", dilation),
+        pair("padding", padding, least=0),
+    )
+    extra = pair("output_padding", output_padding, least=0)
+    size = [
+        (n - 1) * window.stride[a] + window.extent(a) - 2 * window.pad[a] + extra[a]
+        for a, n in enumerate(x.size)
+    ]
+    if min(size) < 1:
+        refuse(f"has padding {window.pad}, which leaves nothing of its output.")
+    op = ops.TransposedConvolution(ops.Window(*window), groups)
+    y = kernel_value(op, [x], [constant(weight)], outs, size)
+    return Proxy(y if bias is None else affine(y, None, bias))
+
+
+@rule(nn.ConvTranspose.execute)
+def _conv_transpose_layer(_: Any, layer: nn.ConvTranspose, x: Proxy) -> Any:
+    settings = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
+    return _conv_transpose(None, x, layer.weight, layer.bias, *settings)

@@ -1,0 +1,160 @@
+"""Streaming rules for indexing: slices of rows and columns, any index of the rest, and masks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+
+from ....intercept.interceptor import VAR_ATTRIBUTES, primitives
+from ....kernels.operands import Window
+from ....ops.arguments import Geometry
+from ...ir import ops
+from ...ir.layout import Layout
+from ...ir.tables import Array
+from .. import views
+from ..dispatch import rule
+from ..origins import Parent
+from ..planes import as_dtype, floats, moved, order_of, planes, view
+from ..proxy import Proxy, is_map, is_proxy, refuse_selection
+from ..recording import GLOBAL_MEND, UNKNOWN_MEND, refuse
+from ..selections import select
+from ..spread import on_summaries
+from .convolutions import window_sum
+
+ALL = slice(None)
+
+
+def is_mask(entry: Any) -> bool:
+    return isinstance(entry, jt.Var | np.ndarray) and str(entry.dtype) == "bool"
+
+
+def entries_of(index: Any, rank: int) -> list[Any]:
+    """A slice, an int or an array for each dimension, and None for each new one."""
+    entries: list[Any] = []
+    for entry in index if type(index) is tuple else (index,):
+        if is_proxy(entry) or isinstance(entry, str):
+            refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
+        if isinstance(entry, jt.Var | np.ndarray | list):
+            array = np.asarray(entry.numpy() if isinstance(entry, jt.Var) else entry)
+            entries += np.nonzero(array) if array.dtype == bool else [array]
+        else:
+            is_plain = entry is None or entry is ... or isinstance(entry, slice)
+            entries.append(entry if is_plain else operator.index(entry))
+    missing = rank - sum(entry is not None and entry is not ... for entry in entries)
+    if missing < 0:
+        refuse(f"indexes a map of {rank} axes with {rank - missing} entries.")
+    at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+    entries[at : at + 1] = [ALL] * missing
+    return entries
+
+
+def by_dimension(entries: Sequence[Any]) -> list[int]:
+    """Where each dimension's entry is."""
+    return [i for i, entry in enumerate(entries) if entry is not None]
+
+
+def destinations(entries: Sequence[Any]) -> tuple[dict[int, int], int]:
+    """The dimension that each sliced one becomes, and the rank of the result."""
+    kept = [i for i, entry in enumerate(entries) if not isinstance(entry, int)]
+    arrays = [at for at, i in enumerate(kept) if isinstance(entries[i], np.ndarray)]
+    if arrays and arrays[-1] - arrays[0] >= len(arrays):
+        refuse(
+            "indexes with lists on axes that are not neighbours. Index them one after the other."
+        )
+    more = max((entries[kept[at]].ndim for at in arrays), default=0) - len(arrays)
+    found = {
+        dim: kept.index(i) + more * (bool(arrays) and kept.index(i) > arrays[0])
+        for dim, i in enumerate(by_dimension(entries))
+        if isinstance(entries[i], slice)
+    }
+    return found, len(kept) + more
+
+
+def picked(array: Array, entries: Sequence[Any]) -> Array:
+    """As Jittor indexes, for which an int is no array."""
+    result = array[tuple(ALL if isinstance(e, np.ndarray) else e for e in entries)]
+    rest = (e if isinstance(e, np.ndarray) else ALL for e in entries if not isinstance(e, int))
+    return np.atleast_1d(np.asarray(result)[tuple(rest)])
+
+
+def spatial_ranges(x: Proxy, entries: Sequence[Any]) -> tuple[Proxy, list[range], list[Any]]:
+    """x with the axes apart that are cut, what is taken of each, and the entries for the rest."""
+    rest, cut = list(entries), {}
+    for dim in x.layout.dims:
+        at, every = by_dimension(entries)[dim], range(x.shape[dim])
+        if isinstance(entry := entries[at], np.ndarray):
+            refuse(f"picks rows or columns by a list. Use slices. Otherwise: {GLOBAL_MEND}")
+        own = every[entry] if isinstance(entry, slice) else range(every[entry], every[entry] + 1)
+        rest[at] = ALL if isinstance(entry, slice) else 0
+        if own != every:
+            cut[dim] = own
+    x = views.apart(x, cut)
+    ranges = [range(n) for n in x.value.size]
+    for place in (place for place in x.layout.places if place.dim in cut):
+        own = ranges[place.axis] = cut[place.dim]
+        if not x.layout.is_apart(place.dim):
+            refuse(
+                f"slices axis {place.dim} of {x.layout}, in which the rows or columns are merged "
+                f"with others, as for a class token. Slice before flattening. Otherwise: "
+                f"{GLOBAL_MEND}"
+            )
+        if not own or own.step < 0:
+            refuse(f"takes the rows or columns {own}. Slices must run forwards and not be empty.")
+    return x, ranges, rest
+
+
+def subsampled(x: Proxy, ranges: Sequence[range]) -> Proxy:
+    if (size := tuple(map(len, ranges))) == x.value.size:
+        return x
+    (rows, columns), value = ranges, planes(x)
+    if rows.step == columns.step == 1:
+        result = moved(ops.ConstantPad((-rows.start, -columns.start), 0.0), value, size)
+    else:
+        window = Window((1, 1), (rows.step, columns.step), pad=(-rows.start, -columns.start))
+        shape = Geometry(window, (len(rows), len(columns)))
+        result = as_dtype(window_sum(floats(value), shape), value.dtype)
+    return Proxy(result, views.resized(x.layout, size))
+
+
+def picked_layout(layout: Layout, entries: Sequence[Any], lead: Sequence[int]) -> Layout:
+    """After entries that leave the rows and columns whole, and give one pixel this shape."""
+    dims, shape = destinations(entries)[0], list(lead)
+    for dim in layout.dims:
+        shape[dims[dim]] = layout.shape[dim]
+    return layout.moved(shape, dims)
+
+
+@rule(*primitives("getitem"), VAR_ATTRIBUTES["__getitem__"], summaries=True)
+def _getitem(function: Any, x: Any, slices: Any, return_x: int | None = None) -> Any:
+    if return_x is not None:  # how `split` calls it
+        return _getitem(function, x, slices), x
+    given = slices if type(slices) is tuple else (slices,)
+    if any(is_mask(entry) and is_proxy(entry) for entry in given):
+        if len(given) > 1 or tuple(given[0].shape) != tuple(x.shape):
+            refuse_selection()
+        return select(x, given[0])
+    if not is_map(x):
+        if any(map(is_map, given)):
+            refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
+        return on_summaries(function, x, slices)
+    whole, ranges, rest = spatial_ranges(x, entries_of(slices, x.ndim))
+    part = subsampled(whole, ranges)
+    destinations(rest)
+    order = picked(order_of(part), rest)
+    layout = picked_layout(part.layout, rest, order.shape)
+    if not order.size:
+        return jt.empty(layout.shape, x.dtype)
+    result = view(part, layout, order)
+    result.note = Parent.of(x, slices)
+    return result
+
+
+@rule(*primitives("where", "candidate"), summaries=True)
+def _where(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function.__name__ == "where" and len(args) == 3:
+        return jt.ternary(*args)
+    refuse_selection()

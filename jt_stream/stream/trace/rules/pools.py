@@ -1,0 +1,180 @@
+"""Streaming rules for pools, unpooling and resizing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jittor import nn
+
+from ....kernels.operands import Window
+from ....ops.arguments import Geometry, pair
+from ....ops.max_pool import pool, stock_geometry
+from ...ir import ops
+from .. import bands
+from ..dispatch import rule
+from ..planes import assembled, kernel_value
+from ..proxy import Proxy, is_map
+from ..record import record_reducer
+from ..recording import GLOBAL_MEND, Value, recording, refuse
+from ..spread import LARGEST_SUMMARY
+from ..views import MAX_BLOCK, planar
+from .convolutions import planar_floats, window_sum
+
+#: A pool over a whole map of more pixels than this becomes a summary, so that the map can be cut.
+LARGEST_WINDOW_POOL = 9
+#: The taps that bfloat16 can count.
+MAX_INDEXED_TAPS = 256
+
+
+class Indices(NamedTuple):
+    """The note of a pool's indices, which are held as the winning taps."""
+
+    window: ops.Window
+    width: int
+
+
+def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int]) -> Any:
+    axes = zip(x.size, kernel, stride, strict=True)
+    shape = *x.shape[:2], *((n - length) // step + 1 for n, length, step in axes)
+    return record_reducer(ops.Bins(kind, tuple(kernel), tuple(stride)), [x], shape, x.dtype)
+
+
+def _as_bins(x: Proxy, window: Window, size: Sequence[int]) -> bool:
+    """Whether a pool has so few and large windows that it is better taken as a summary."""
+    whole = x.layout.shape[2:]
+    if recording().masked:
+        if tuple(window.kernel) == whole != (1, 1) == tuple(size):
+            refuse(
+                "has a window as large as the map, which counts masked pixels too. Use adaptive "
+                "pooling."
+            )
+        return False
+    axes = zip(whole, size, window.kernel, window.stride, strict=True)
+    if any(window.pad) or window.dilation != (1, 1):
+        return False
+    if any((count - 1) * stride + kernel > n for n, count, kernel, stride in axes):
+        return False
+    if math.prod(size) == 1:
+        return math.prod(window.kernel) > LARGEST_WINDOW_POOL
+    return math.prod(size) <= LARGEST_SUMMARY and max(window.kernel) > MAX_BLOCK // 2
+
+
+@rule(pool)
+def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
+    value, window = planar_floats(x), ops.Window(*shape.window)
+    if not return_indices and _as_bins(x, *shape):
+        return record_bins(value, "first", window.kernel, window.stride)
+    result = Proxy(kernel_value(ops.MaxPool(window), [value], size=shape.size))
+    if not return_indices:
+        return result
+    if math.prod(window.kernel) > MAX_INDEXED_TAPS:
+        refuse(
+            f"returns the indices of maxima over windows of {window.kernel}, where the limit is "
+            f"{MAX_INDEXED_TAPS} pixels. Set return_indices=False."
+        )
+    winners = kernel_value(ops.Winners(window), [value], size=shape.size)
+    winners.spec, winners.stopped = winners.spec._replace(dtype="int32"), True
+    return result, Proxy(winners, note=Indices(window, value.size[1]))
+
+
+@rule(nn.Pool.execute)
+def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
+    value = planar_floats(x)
+    if layer.op not in ("maximum", "minimum", "mean", "add"):
+        refuse(f"pools with op={layer.op!r}. Use maximum, minimum, mean or add.")
+    window = Window(layer.kernel_size, layer.stride, pad=layer.padding)
+    is_whole = tuple(window.kernel) == value.size and not any(window.pad)
+    shape = Geometry(window, (1, 1)) if is_whole else stock_geometry(layer, x)
+    if layer.op == "maximum":
+        return _max_pool(None, x, shape, bool(layer.return_indices))
+    if layer.op == "minimum":
+        return -_max_pool(None, -x, shape, False)
+    if _as_bins(x, *shape):
+        return record_bins(
+            value, {"add": "sum"}.get(layer.op, "mean"), window.kernel, window.stride
+        )
+    if layer.op == "add":
+        return Proxy(window_sum(value, shape))
+    return Proxy(_average(layer, value, shape))
+
+
+def _average(layer: nn.Pool, x: Value, shape: Geometry) -> Value:
+    window = shape.window
+    counted = bool(layer.count_include_pad) or not layer.ceil_mode  # as Jittor has it
+    if counted and x.dtype == "float32":
+        return window_sum(x, shape, 1 / math.prod(window.kernel))
+    if not counted and any(
+        (shape.size[a] - 1) * window.stride[a] - window.pad[a] >= x.size[a]
+        or window.pad[a] >= window.kernel[a]
+        for a in (0, 1)
+    ):
+        refuse(
+            "averages a window that holds no pixel, and so divides by zero. Use ceil_mode=False, "
+            "or padding that counts."
+        )
+    average = ops.Average(ops.Window(*window), x.size, counted, bool(layer.ceil_mode))
+    return kernel_value(average, [window_sum(x, shape)])
+
+
+@rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
+def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
+    """Jittor's bins all have one size, and overlap by what the map's length leaves over."""
+    wanted = layer.output_size
+    wanted = (wanted, wanted) if isinstance(wanted, int) else tuple(wanted)
+    if wanted == (1, 1) or getattr(layer, "return_indices", False):
+        return execute(layer, x)
+    value, is_mean = planar_floats(x), isinstance(layer, nn.AdaptiveAvgPool2d)
+    size = pair("output_size", [own or n for own, n in zip(wanted, value.size, strict=True)])
+    if any(count > n for count, n in zip(size, value.size, strict=True)):
+        refuse(f"pools a map of {value.size} to more bins, {size}. Use a larger image.")
+    stride = value.size[0] // size[0], value.size[1] // size[1]
+    kernel = value.size[0] - (size[0] - 1) * stride[0], value.size[1] - (size[1] - 1) * stride[1]
+    if math.prod(size) <= LARGEST_SUMMARY or max(kernel) > MAX_BLOCK or 1 in size:
+        return record_bins(value, "mean" if is_mean else "max", kernel, stride)
+    if is_mean:
+        return Proxy(
+            window_sum(value, Geometry(Window(kernel, stride), size), 1 / math.prod(kernel))
+        )
+    return execute(layer, x)
+
+
+@rule(nn.MaxUnpool2d.execute)
+def _unpool(_: Any, layer: nn.MaxUnpool2d, x: Proxy, id: Any, output_size: Any = None) -> Proxy:
+    if not (is_map(x) and is_map(id) and isinstance(id.note, Indices)):
+        refuse("unpools by something other than a max-pool's own indices. Pass those as they are.")
+    value, (window, width) = planar_floats(x), id.note
+    if value.shape != id.value.shape:
+        refuse(f"unpools a map of shape {value.shape} by indices of shape {id.value.shape}.")
+    grown = [n * step for n, step in zip(value.size, layer.stride, strict=True)]
+    size = pair("output_size", tuple(output_size or grown)[-2:], most=2**31)
+    if tuple(layer.stride) == tuple(layer.kernel_size):
+        own = ops.Window(tuple(layer.stride), tuple(layer.stride), (1, 1), (0, 0))
+    elif size[1] == width:
+        own = window
+    else:
+        refuse(
+            f"unpools to {size[1]} columns by indices into {width}, which scatters the values over "
+            "the image. Pass the shape of the pool's input as output_size."
+        )
+    op = ops.Unpool(own, window, (width, size[1]))
+    return Proxy(kernel_value(op, [value, id.value], size=size))
+
+
+@rule(nn.resize)
+def _resize(_: Any, img: Proxy, size: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+    value, size = planar(img), pair("size", tuple(size), most=2**31)
+    result = Proxy(bands.resize(value, size, *args, **kwargs))
+    is_coarse = any(old > MAX_BLOCK * new for old, new in zip(value.size, size, strict=True))
+    if is_coarse and math.prod(size) <= LARGEST_SUMMARY and not recording().masked:
+        return assembled(result)  # or each of its pixels would hold back a large part of the image
+    return result
+
+
+@rule(nn.grid_sample, nn.grid_sampler)
+def _grid_sample(*_: Any, **__: Any) -> None:
+    refuse(
+        "samples a map at places that have no bound, as deformable sampling and grid_sample do, so "
+        f"any pixel may need any other. {GLOBAL_MEND}"
+    )

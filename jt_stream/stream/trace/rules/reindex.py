@@ -1,0 +1,171 @@
+"""The streaming rule for `reindex`, from which Jittor and its users write windows and shuffles."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jittor as jt
+import numpy as np
+
+from ....intercept.interceptor import primitives
+from ...ir import ops
+from ...ir.layout import Layout, Place
+from ...ir.tables import Array, Bands
+from .. import bands, views
+from ..dispatch import rule
+from ..index_text import Unreadable, digits_of, evaluate, parse
+from ..planes import moved, order_of, planes, require_few_planes
+from ..proxy import Proxy, is_map
+from ..record import as_var
+from ..recording import UNKNOWN_MEND, Value, refuse
+
+#: The most pixels that a window may span.
+MAX_TAPS = views.MAX_BLOCK**2
+
+
+def _refuse_indexes(indexes: Sequence[Any], why: str) -> NoReturn:
+    refuse(f"calls reindex with {list(indexes)}, which {why}. {UNKNOWN_MEND}")
+
+
+@rule(*primitives("reindex_var"))
+def _by_values(*_: Any, **__: Any) -> None:
+    refuse(
+        "reads a map at places that other Vars give, as deformable sampling does, and those have "
+        f"no bound. {UNKNOWN_MEND}"
+    )
+
+
+@rule(*primitives("reindex"))
+def _reindex(
+    _: Any,
+    x: Proxy,
+    shape: Any = (),
+    indexes: Sequence[Any] = (),
+    overflow_value: float = 0,
+    overflow_conditions: Sequence[str] = (),
+    extras: Sequence[Any] = (),
+) -> Any:
+    if extras or not is_map(x) or any(isinstance(own, jt.Var) for own in (*shape, *indexes)):
+        _by_values()
+    if overflow_conditions:
+        _refuse_indexes(indexes, "has overflow conditions")
+    if len(indexes) != x.ndim:
+        _refuse_indexes(indexes, f"does not name the {x.ndim} axes of the map")
+    shape = tuple(int(n) for n in shape) or x.layout.shape
+    sides = ("x", x.layout.shape), ("y", shape)
+    lengths = {f"{name}shape{dim}": n for name, own in sides for dim, n in enumerate(own)}
+    try:
+        return _reindexed(x, shape, [parse(text, lengths) for text in indexes], overflow_value)
+    except Unreadable:
+        pass
+    _refuse_indexes(indexes, "does not move a window evenly and forwards, as a flip does not")
+
+
+class _Axis(NamedTuple):
+    """How the result's positions along one spatial axis read the map."""
+
+    #: The digit that counts them, if there are several.
+    digit: int | None
+    count: int  # type: ignore[assignment]
+    window: tuple[int, int, int, int] = (1, 1, 1, 0)
+    #: Which of the window's taps each element of a pixel takes.
+    taps: Any = 0
+    #: In place of a window.
+    bands: Bands | None = None
+
+
+def _axis(places: Array, others: Sequence[Array], size: int, fill: float) -> _Axis:
+    """`places` are the indices along the axis, and `others` those of all other dimensions."""
+    free = [d for d, n in enumerate(places.shape) if n > 1 and all(o.shape[d] == 1 for o in others)]
+    digit = max(free, key=places.shape.__getitem__, default=None)
+    first = places if digit is None else places.take([0], digit)
+    steps = np.ones(1, int) if digit is None else np.unique(np.diff(places, axis=digit))
+    count = places.size // first.size
+    if len(steps) == 1 and steps[0] > 0:
+        offsets = first - first.min()
+        dilation = max(int(np.gcd.reduce(offsets.ravel())), 1)
+        window = int(offsets.max()) // dilation + 1, int(steps[0]), dilation, -int(first.min())
+        return _Axis(digit, count, window, offsets // dilation)
+    is_inside = places.min() >= 0 and places.max() < size
+    if first.size > 1 or steps.min() < 0 or not (is_inside or fill == 0):
+        raise Unreadable
+    return _Axis(digit, count, bands=Bands.of(size, places.reshape(-1, 1)))
+
+
+def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
+    value = bands.resampled(value, [axis.bands for axis in axes])
+    window = ops.Window(*zip(*(axis.window for axis in axes), strict=True))
+    size, taps = tuple(axis.count for axis in axes), math.prod(window.kernel)
+    if taps > MAX_TAPS:
+        raise Unreadable
+    if window == ops.Window.point(2) and size == value.size:
+        return Value(None, value.spec, (value,))
+    if window.kernel == window.stride == (1, 1):
+        return moved(ops.ConstantPad(window.pad, float(fill)), value, size)
+    return moved(ops.Unfold(window, float(fill)), value, size, value.shape[1] * taps)
+
+
+def _kept_dims(x: Proxy, shape: Sequence[int], trees: Sequence[ast.expr]) -> dict[int, int] | None:
+    """Where the dimensions with rows and columns go, if they are only passed on."""
+    names = [node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    counters, found = {f"i{dim}": dim for dim in range(len(shape))}, {}
+    for dim in x.layout.dims:
+        name = ast.unparse(trees[dim]).removesuffix(" - 0")
+        if name not in counters or names.count(name) > 1 or shape[counters[name]] != x.shape[dim]:
+            return None
+        found[dim] = counters[name]
+    return found
+
+
+def _reindexed(x: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr], fill: float) -> Any:
+    if (kept := _kept_dims(x, shape, trees)) is not None:
+        layout = x.layout.moved(shape, kept)
+        digits = digits_of(trees, layout.lead)
+        indices = [evaluate(tree, digits) for tree in trees]
+        value, order = Value(None, x.value.spec, (x.value,)), order_of(x)
+        return _picked(value, layout, order, indices, digits, fill)
+    x = views.apart(x, x.layout.dims)
+    if not all(map(x.layout.is_apart, x.layout.dims)):
+        raise Unreadable
+    digits = digits_of(trees, shape)
+    indices, axes = [evaluate(tree, digits) for tree in trees], [_Axis(None, 1)] * 2
+    for axis, dim, _, size in x.layout.places:
+        axes[axis] = _axis(indices[dim], indices[:dim] + indices[dim + 1 :], size, fill)
+    places = [
+        Place(axis, digit // 2, digits[digit - 1] if digit % 2 else 1, digits[digit])
+        for axis, digit in enumerate(own.digit for own in axes)
+        if digit is not None
+    ]
+    value = _windowed(planes(x), axes, fill)
+    order = np.arange(value.spec.planes).reshape(*x.layout.lead, *(axis.window[0] for axis in axes))
+    indices = [np.zeros(1, int) if dim in x.layout.dims else own for dim, own in enumerate(indices)]
+    digits = [1 if i in [axis.digit for axis in axes] else n for i, n in enumerate(digits)]
+    indices += [np.asarray(axis.taps) for axis in axes]
+    return _picked(value, Layout.of(shape, places), order, indices, digits, fill)
+
+
+def _picked(
+    value: Value,
+    layout: Layout,
+    order: Array,
+    indices: Sequence[Array],
+    digits: Sequence[int],
+    fill: float,
+) -> Any:
+    """The planes `order[indices]`, and `fill` where those are out of range."""
+    require_few_planes(layout)
+    inside: Any = True
+    for own, length in zip(indices, order.shape, strict=True):
+        inside = inside & (own >= 0) & (own < length)
+    found = order[tuple(own.clip(0, n - 1) for own, n in zip(indices, order.shape, strict=True))]
+    found = np.broadcast_to(np.where(inside, found, -1), digits).reshape(layout.lead)
+    result = Proxy(value, layout, found)
+    if fill == 0 or inside.all():
+        return result
+    inside = np.broadcast_to(inside, digits).reshape(layout.lead)
+    if any(layout.lead[dim] > 1 for dim in layout.dims):
+        raise Unreadable
+    return jt.ternary(as_var(inside.copy()), result, jt.full([1], fill, value.dtype).stop_grad())

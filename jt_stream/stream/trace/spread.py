@@ -1,0 +1,164 @@
+"""Makes maps of constants and summaries that vary over space, or are to be repeated over it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jittor as jt
+import numpy as np
+
+from ...intercept.nests import substitute
+from ...ops.function import cast
+from ..ir import ops
+from ..ir.layout import Layout
+from ..ir.spec import TensorSpec
+from . import bands, views
+from .origins import ELEMENTWISE, RESHAPES, Origin, note_call, note_of
+from .planes import arrangement, as_dtype, front_of, reordered, view
+from .proxy import Proxy, is_proxy
+from .record import Invocation, constant, record_summary, reshaped, summary, with_rule
+from .recording import Value, recording
+
+#: A summary that is resized to more pixels than this becomes a map.
+LARGEST_SUMMARY = 1024
+
+
+class Uniform(NamedTuple):
+    """The note of a map that repeats a `small` constant or summary of its rank over space."""
+
+    small: Any
+
+
+def aligned(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def varies(operand: Any, layout: Layout) -> bool:
+    """Whether a constant or summary has a length where a map has its rows or columns."""
+    shape = aligned(operand.shape, len(layout.shape))
+    return any(shape[dim] > 1 for dim in layout.dims)
+
+
+def spread(operand: Any, layout: Layout) -> Proxy:
+    """A map with the spatial axes of the `layout`, and elsewhere the operand's lengths."""
+    shape = aligned(operand.shape, len(layout.shape))
+    layout, origin = layout.with_lead(shape), note_of(operand)
+    own = layout.reshape(tuple(operand.shape)) if shape == layout.shape else None
+    if own and own.places and isinstance(origin, Origin):
+        if (key := (own, jt.flags.no_grad)) not in origin.spread:
+            origin.spread[key] = _repeated(origin, own)
+        if (found := origin.spread[key]) is not None:
+            result = view(found, layout, found.order)
+            if isinstance(found.note, Uniform):
+                small = found.note.small
+                small = reshaped(small, aligned(small.shape, len(shape)))
+                result.note = Uniform(small.stop_grad() if operand.is_stop_grad() else small)
+            result.value.stopped |= operand.is_stop_grad()
+            return result
+    return _read(operand, shape, layout)
+
+
+def _read(operand: Any, shape: tuple[int, ...], layout: Layout) -> Proxy:
+    """The operand is held whole, and read tile by tile."""
+    own = Layout.of(shape, (place for place in layout.places if shape[place.dim] > 1))
+    value = _source(operand, own, (*front_of(own.lead), *own.size))
+    sides = zip(own.size, layout.size, strict=True)
+    stretch = [None if stored == size else bands.repeating(size) for stored, size in sides]
+    value = as_dtype(bands.resampled(value, stretch), str(operand.dtype))
+    order = np.broadcast_to(np.arange(value.spec.planes).reshape(own.lead), layout.lead)
+    return Proxy(value, layout, order, None if own.places else Uniform(reshaped(operand, shape)))
+
+
+def _source(operand: Any, layout: Layout, shape: tuple[int, ...]) -> Value:
+    wide = recording().dtype
+
+    def as_planes(_: Any, given: Sequence[jt.Var]) -> jt.Var:
+        (v,) = given
+        if wide == "float32" and v.dtype in ("int32", "int64") and np.abs(v.numpy()).max() > 2**24:
+            raise OverflowError(
+                "a constant that varies over space has integers beyond 2^24, which a float32 tile "
+                "would round. Make it of smaller parts, such as a row and a column."
+            )
+        return cast(reordered(v, *arrangement(layout), shape), wide)
+
+    call = Invocation(as_planes, "as_planes(<constant 0>)", (constant(operand),))
+    whole = summary(call, shape, wide).value
+    return Value(ops.Input("constant", wide), TensorSpec(wide, shape, True), (), (whole,))
+
+
+def broadcast(x: Any, shape: Sequence[int], dims: Sequence[int] = ()) -> tuple[Any, Any]:
+    """The shape in which `jt.broadcast` sees x, and that of its result."""
+    rank = max(len(shape), x.ndim + len(dims))
+    kept = [dim for dim in range(rank) if dim not in [own % rank for own in dims]][-x.ndim :]
+    own = tuple(x.shape[kept.index(dim)] if dim in kept else 1 for dim in range(rank))
+    return own, np.broadcast_shapes(own, aligned(shape, rank))
+
+
+def spread_to(operand: Any, layout: Layout) -> Proxy:
+    """With the whole shape of the layout."""
+    found = spread(operand, layout)
+    result = views.expand(found, layout.shape)
+    result.note = found.note
+    return result
+
+
+def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
+    """The call's result in this layout, from maps of its operands, if it can be had so."""
+    name, args, kwargs = origin.function.__name__, origin.args, origin.kwargs
+    if name in ELEMENTWISE:
+        args, kwargs = substitute((args, kwargs), lambda x: spread(x, layout) if is_proxy(x) else x)
+        result: Proxy = with_rule(origin.function)(*args, **kwargs)
+        return result
+    if name == "empty":
+        dtype = args[1] if len(args) > 1 else kwargs.get("dtype", "float32")
+        return spread_to(jt.zeros([1], dtype).stop_grad(), layout)
+    if name == "index":
+        return _counting(origin, layout)
+    if not args:
+        return None
+    x, *rest = args
+    if name == "concat":
+        if (rest[0] if rest else kwargs.get("dim", 0)) % len(layout.shape) in layout.dims:
+            return None
+        result = with_rule(origin.function)([spread(own, layout) for own in x], *rest, **kwargs)
+        return result
+    if not is_proxy(x):
+        return None
+    if name == "resize":
+        if layout != Layout.planar(layout.shape):
+            return None
+        return Proxy(bands.resize(views.planar(spread(x, Layout.planar(x.shape))), *rest, **kwargs))
+    if name in RESHAPES:
+        own = layout.reshape(x.layout.shape)
+        found = own and spread(x, own)
+        return None if found is None else view(found, layout, found.order)
+    if name == "transpose":
+        dims = [dim % x.ndim for dim in (rest and rest[0]) or range(x.ndim)[::-1]]
+        return views.permute(spread(x, layout.permute(np.argsort(dims).tolist())), dims)
+    own, _ = broadcast(x, layout.shape, rest[1] if len(rest) > 1 else kwargs.get("dims", ()))
+    return spread_to(x.reshape(own), layout)
+
+
+def _counting(origin: Origin, layout: Layout) -> Proxy | None:
+    """`jt.index(shape)` or `jt.index(shape, dim)`."""
+    _, *rest = origin.args or [None]
+    if origin.kwargs or len(rest) > 1 or not all(type(dim) is int for dim in rest):
+        return None
+    dim = (rest[0] if rest else origin.part) % len(layout.shape)
+    shape = [n if own == dim else 1 for own, n in enumerate(layout.shape)]
+    return spread_to(jt.index(shape, dim), layout)
+
+
+def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a call on summaries. A result that has grown to the size of a map becomes one."""
+    result = record_summary(function, *args, **kwargs)
+    note_call(function, args, kwargs, result)
+    if not (is_proxy(result) and isinstance(result.note, Origin) and result.ndim == 4):
+        return result
+    area = math.prod(size := result.layout.shape[2:])
+    is_large = function.__name__ == "resize" and area > LARGEST_SUMMARY
+    if is_large or (min(size) > 1 and size in recording().sizes):
+        return spread(result, Layout.planar(result.layout.shape))
+    return result

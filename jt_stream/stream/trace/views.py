@@ -1,0 +1,164 @@
+"""Reshapes, permutes and broadcasts maps, and moves between a map and its blocks.
+
+A reshape that cuts the rows or columns into blocks, as for attention in windows, gives a *coarser*
+map, with one position for each block and planes for the block's pixels. It is *refined* again when
+a layer needs the pixels side by side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ..ir import ops
+from ..ir.layout import Layout, Place
+from .planes import front_of, gathered, moved, order_of, planes, view
+from .proxy import Proxy
+from .recording import GLOBAL_MEND, Value, recording, refuse
+
+#: The longest side of a block.
+MAX_BLOCK = 64
+
+Blocks = Mapping[int, int]
+
+
+def lifted(x: Proxy, rank: int) -> Proxy:
+    """With dimensions of length 1 in front, as broadcasting sees it."""
+    shape = x.layout.shape
+    return x if len(shape) == rank else reshape(x, (1,) * (rank - len(shape)) + shape)
+
+
+def permute(x: Proxy, dims: Sequence[int]) -> Proxy:
+    return view(x, x.layout.permute(dims), order_of(x).transpose(dims))
+
+
+def expand(x: Proxy, shape: Sequence[int]) -> Proxy:
+    """Broadcast in the dimensions that hold no spatial axis."""
+    layout = x.layout.with_lead(shape)
+    return view(x, layout, np.broadcast_to(order_of(x), layout.lead))
+
+
+def compact(x: Proxy) -> Proxy:
+    """The reverse of `expand`."""
+    if x.order is None or 0 not in x.order.strides:
+        return x
+    steps = enumerate(x.order.strides)
+    order = x.order[tuple(slice(None if step or d in x.layout.dims else 1) for d, step in steps)]
+    return Proxy(x.value, x.layout.with_lead(order.shape), order)
+
+
+def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
+    if (layout := x.layout.reshape(shape)) and not _single_windows(layout):
+        return view(x, layout, x.order)
+    for source in (x, apart(x, x.layout.dims)):
+        blocks = source.layout.blocks_in(shape)
+        coarse = Layout.of(x.layout.shape, source.layout.coarser(blocks).places).reshape(shape)
+        if coarse and max(blocks.values(), default=1) <= MAX_BLOCK:
+            result = _coarsened(source, blocks | _single_windows(coarse, blocks))
+            layout = result.layout.reshape(shape)
+            assert layout
+            return view(result, layout, result.order)
+    refuse(
+        f"reshapes {x.layout} to {tuple(shape)}, which cuts the rows or columns, and not into "
+        f"whole blocks of at most {MAX_BLOCK}. {GLOBAL_MEND}"
+    )
+
+
+def _single_windows(layout: Layout, cut: Collection[int] = ()) -> dict[int, int]:
+    """The axes that are one window long, in (..., windows, rows, windows, columns, ...)."""
+    single = {
+        p.axis: p
+        for p in layout.places
+        if p.axis not in cut and p.dim > 1 and layout.shape[p.dim - 1 : p.dim + 1] == (1, p.size)
+    }
+    starts = [p.dim - (p.axis in single) for p in layout.places if p.axis in (*single, *cut)]
+    if len(layout.shape) < 6 or len(starts) < 2 or starts[1] != starts[0] + 2:
+        return {}
+    return {axis: p.size for axis, p in single.items() if p.size <= MAX_BLOCK // 2}
+
+
+def _window(blocks: Blocks) -> ops.Window:
+    sides = blocks.get(0, 1), blocks.get(1, 1)
+    return ops.Window(sides, sides, (1, 1), (0, 0))
+
+
+def _coarsened(x: Proxy, blocks: Blocks) -> Proxy:
+    if not blocks:
+        return x
+    window, value = _window(blocks), planes(x)
+    size = [n // side for n, side in zip(value.size, window.kernel, strict=True)]
+    result = moved(ops.Unfold(window), value, size, value.shape[1] * math.prod(window.kernel))
+    sizes = [factor.size if factor.axis is None else 1 for factor in x.layout.factors]
+    order = np.arange(result.spec.planes).reshape(*sizes, *window.kernel)
+    for axis in blocks:
+        order = order.swapaxes(x.layout.position(axis), axis - 2)
+    layout = Layout.of(x.layout.shape, x.layout.coarser(blocks).places)
+    return Proxy(result, layout, order.reshape(layout.lead))
+
+
+def refined(x: Proxy, places: Sequence[Place]) -> Proxy | None:
+    """The map with its spatial axes in these places, if they are no more than finer."""
+    if tuple(places) == x.layout.places:
+        return x
+    start = tuple(place._replace(size=x.value.size[place.axis]) for place in places)
+    coarse, fine = Layout(x.layout.shape, start), Layout(x.layout.shape, tuple(places))
+    counted = (math.prod(factor.size for factor in own.factors) for own in (coarse, fine))
+    if not set(x.layout.places) <= set(start) or set(counted) != {math.prod(coarse.shape)}:
+        return None
+    if any(place.size % x.value.size[place.axis] for place in places):
+        return None
+    blocks = {place.axis: place.size // x.value.size[place.axis] for place in places}
+    sizes = [f.size if f.axis is None else blocks[f.axis] for f in fine.factors]
+    order = order_of(x).reshape(*sizes, 1, 1)
+    for axis in blocks:
+        order = order.swapaxes(fine.position(axis), axis - 2)
+    window, (samples, channels) = _window(blocks), front_of(fine.lead)
+    value = gathered(x.value, order, (samples, channels * math.prod(window.kernel)))
+    size = [n * side for n, side in zip(value.size, window.kernel, strict=True)]
+    return Proxy(moved(ops.Fold(window), value, size, channels), fine)
+
+
+def _finest(layout: Layout, dims: Collection[int]) -> tuple[Place, ...]:
+    """Where each axis in these dimensions has taken in the factor that follows it."""
+    inner = {p.axis: layout.factors[layout.position(p.axis) + 1].size for p in layout.places}
+    return layout.finer({p.axis: inner[p.axis] for p in layout.places if p.dim in dims}).places
+
+
+def apart(x: Proxy, dims: Collection[int]) -> Proxy:
+    """Refined as far as can be in these dimensions."""
+    result = refined(x, _finest(x.layout, dims))
+    assert result is not None
+    return result
+
+
+def as_planar(x: Proxy) -> Proxy | None:
+    """In the layout (N, C, H, W), if that is what its dimensions are."""
+    return refined(x, Layout.planar(x.layout.shape).places) if len(x.layout.shape) == 4 else None
+
+
+def settled(x: Proxy) -> Proxy:
+    """With the pixels of its blocks side by side again, where it is plain that they belong so."""
+    if x.layout.places and (result := as_planar(x)) is not None:
+        return result
+    places = _finest(x.layout, x.layout.dims)
+    return apart(x, x.layout.dims) if tuple(p.size for p in places) in recording().sizes else x
+
+
+def planar(x: Proxy) -> Value:
+    """The value of a map whose dimensions must be (N, C, H, W)."""
+    if (result := as_planar(x)) is None:
+        refuse(
+            f"needs a map of shape (N, C, H, W), and gets {x.layout}, where h and w are the rows "
+            "and columns. Reshape or permute it back first."
+        )
+    return planes(result, x.layout.shape[:2])
+
+
+def resized(layout: Layout, size: Sequence[int]) -> Layout:
+    """With the spatial axes at other lengths. Those that change are apart."""
+    shape = list(layout.shape)
+    for place in layout.places:
+        shape[place.dim] = shape[place.dim] // place.size * size[place.axis]
+    return Layout.of(shape, (place._replace(size=size[place.axis]) for place in layout.places))
