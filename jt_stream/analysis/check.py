@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,12 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ..images.base import MAX_SIDE
 from ..intercept.nests import leaves
-from ..ops.arguments import Size, integers
+from ..ops.arguments import Size
 from ..ops.function import derived, from_numpy, substituted, trainable
-from ..stream.module import Stream
+from ..stream.errors import UnstreamableError
+from ..stream.module import Stream, engine_of, input_shapes
 from ..stream.plan.memory.units import format_bytes
 from ..stream.trace.rules.pixels import chance_layers
 
@@ -25,6 +28,11 @@ TOLERANCES = {"float64": 1e-5, "float32": 2e-2}
 #: a gradient, as of a bias before a norm, is zero but for rounding.
 NEGLIGIBLE = {"float64": 1e-2, "float32": 1e-3}
 MAX_WHOLE_BYTES = 2_000_000_000
+SHAPE = (2, 3, 131, 163)
+#: For modules that need a side that their strides divide, the size of ImageNet, or a larger one.
+OTHER_SIZES = (128, 160), (224, 224), (256, 320)
+
+Shapes = list[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -49,28 +57,35 @@ class Report:
 
 def check(
     module: jt.Module,
-    shape: Sequence[int] = (2, 3, 131, 163),
-    *,
+    shape: Sequence[int] = SHAPE,
+    *shapes: Sequence[int],
     tile: Size | None = None,
     dtype: str = "float64",
 ) -> Report:
     """Run the module on a random image of `shape`, streamed and whole, and print how they compare.
 
-    Outputs, all gradients and running statistics are compared, in `dtype`, with dropout and
-    stochastic depth off. `tile` defaults to a third of each side. The module is left as it was.
+    `shapes` are those of further inputs. Outputs, all gradients and running statistics are
+    compared, in `dtype`, with dropout and stochastic depth off. The tile follows from the module,
+    as does the image if the usual one does not suit it. A module that cannot be streamed raises
+    `UnstreamableError`, with all the obstacles that can be found. The module is left as it was.
     """
     if dtype not in TOLERANCES:
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
-    shape = (1, *integers("shape", shape, (3, 4), least=1))[-4:]
-    stream = Stream(module, tile or (-(-shape[2] // 3), -(-shape[3] // 3)))
-    if (need := stream.plan(shape).whole_image_bytes) > MAX_WHOLE_BYTES:
+    given = input_shapes(shape, *shapes)
+    others = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES] if given == [SHAPE] else []
+    given = _suitable(module, [given, *others])
+    stream = Stream(module, tile or _tile(module, given))
+    plan = stream.plan(*given)
+    if (need := plan.whole_image_bytes) > MAX_WHOLE_BYTES:
         raise ValueError(
-            f"the whole-image run at {shape} would take {format_bytes(need)} or more, and the "
+            f"the whole-image run at {given[0]} would take {format_bytes(need)} or more, and the "
             f"limit is {format_bytes(MAX_WHOLE_BYTES)}. A few hundred pixels a side are enough."
         )
-    pixels = np.random.default_rng(0).normal(size=shape)
+    print(" and ".join(map(str, given)), "in {} x {} tiles".format(*plan.tiles), flush=True)
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=own) for own in given]
     with _without_chance(module), jt.enable_grad():
-        got, want = (_results(run, module, pixels, dtype) for run in (stream, module))
+        got, want = (_results(run, module, inputs, dtype) for run in (stream, module))
     errors = {}
     for kind, expected in zip(got, want, strict=True):
         sizes = {name: float(np.linalg.norm(array)) for name, array in expected.items()}
@@ -80,6 +95,32 @@ def check(
     report = Report(errors, TOLERANCES[dtype])
     print(report)
     return report
+
+
+def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> Shapes:
+    """The first inputs that stream, with several positions of the coarsest map if any have."""
+    stream, obstacles, small = Stream(module), [], []
+    for shapes in choices:
+        if found := engine_of(stream).obstacles(*shapes):
+            obstacles.append(found)
+        elif 3 * max(stream.plan(*shapes).stride) <= min(shapes[0][2:]):
+            return shapes
+        else:
+            small.append(shapes)
+    if small:
+        return small[-1]
+    raise UnstreamableError("\n".join(min(obstacles, key=len)))
+
+
+def _tile(module: jt.Module, shapes: Shapes) -> tuple[int, ...]:
+    """About a third of the way that tiles must go, which a wide receptive field makes longer."""
+    plan, tile = Stream(module, MAX_SIDE).plan(*shapes), []
+    sides = max((own[2:] for own in shapes if len(own) == 4), key=math.prod)
+    for side, stride, field in zip(sides, plan.stride, plan.receptive_field, strict=True):
+        unit = math.ceil(stride)
+        most = max((side - 1) // unit * unit, 1)  # a tile as long as the side would cut nothing
+        tile.append(min(math.ceil((side + field / 2) / 3 / unit) * unit, most))
+    return tuple(tile)
 
 
 @contextlib.contextmanager
@@ -92,15 +133,16 @@ def _without_chance(module: jt.Module) -> Iterator[None]:
 
 
 def _results(
-    run: Callable[[jt.Var], Any], module: jt.Module, pixels: NDArray[Any], dtype: str
+    run: Callable[..., Any], module: jt.Module, inputs: Sequence[NDArray[Any]], dtype: str
 ) -> list[dict[str, NDArray[Any]]]:
     """The outputs, the gradients and the running statistics, each by name."""
     named = {name: p for name, p in module.named_parameters() if p.dtype.is_float()}
     copies = [derived(from_numpy(p.numpy(), dtype), p) for p in named.values()]
     with substituted(list(named.values()), copies):
-        image = from_numpy(pixels, dtype)
-        targets = {"image": image} | {name: p for name, p in named.items() if trainable(p)}
-        outputs = [part for part in leaves(run(image)) if isinstance(part, jt.Var)]
+        given = [from_numpy(own, dtype) for own in inputs]
+        targets = {f"input {i}" if i > 1 else "image": x for i, x in enumerate(given, 1)}
+        targets |= {name: p for name, p in named.items() if trainable(p)}
+        outputs = [part for part in leaves(run(*given)) if isinstance(part, jt.Var)]
         jt.sync(outputs)
         rng = np.random.default_rng(1)
         terms = [y * from_numpy(rng.normal(size=tuple(y.shape)), dtype) for y in outputs]

@@ -14,10 +14,10 @@ from ..analysis.check import check
 from ..models import create
 
 
-def run(model: str, shape: Sequence[int], tile: int | None, dtype: str) -> int:
+def run(model: str, shapes: Sequence[Sequence[int]], tile: int | None, dtype: str) -> int:
     path, colon, name = model.rpartition(":")
-    module = _from_file(Path(path), name) if colon else create(model, in_channels=shape[-3])
-    return int(not check(module, shape, tile=tile, dtype=dtype))
+    module = _from_file(Path(path), name) if colon else create(model, in_channels=shapes[0][-3])
+    return int(not check(module, *shapes, tile=tile, dtype=dtype))
 
 
 def _from_file(path: Path, name: str) -> jt.Module:

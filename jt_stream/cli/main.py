@@ -70,8 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         help="of the random image (2 3 131 163)",
     )
     check.add_argument(
-        "--tile", type=between(1, 8192), help="side of a tile (a third of the image)"
+        "--input",
+        type=between(1, 8192),
+        nargs="+",
+        action="append",
+        metavar="N",
+        help="the shape of a further input, such as 2 1 or 2 3 66 82; may be repeated",
     )
+    check.add_argument("--tile", type=between(1, 8192), help="side of a tile (to suit the model)")
     check.add_argument("--dtype", choices=("float64", "float32"), default="float64")
     for command in commands.choices.values():
         flags.add_verbose(command)
@@ -104,7 +110,8 @@ def _check(options: argparse.Namespace) -> int:
     import_jittor()
     from . import check
 
-    return check.run(options.model, options.shape, options.tile, options.dtype)
+    shapes = options.shape, *(options.input or ())
+    return check.run(options.model, shapes, options.tile, options.dtype)
 
 
 def _doctor(_: argparse.Namespace) -> int:

@@ -56,7 +56,7 @@ def on_host(var: jt.Var) -> NDArray[Any]:
 @contextlib.contextmanager
 def substituted(variables: Sequence[jt.Var], values: Iterable[jt.Var]) -> Iterator[None]:
     """Whoever holds one of `variables` sees its new value inside. What they assign is dropped."""
-    pairs = list(zip(variables, map(snapshot, values), strict=True))
+    pairs = [(a, snapshot(b).name(a.name())) for a, b in zip(variables, values, strict=True)]
     for variable, other in pairs:
         variable.swap(other)
     try:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import tempfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..intercept.nests import leaves
 from ..kernels import winograd
 from ..kernels.launch import FLOATS, in_place_scope
 from ..ops import ranks
+from ..ops.function import substituted
 from .exec.device import current_device
 from .exec.executor import Executor
 from .exec.forward import Execution
@@ -132,15 +133,22 @@ class Engine:
 
     def schedule(self, *shapes: tuple[int, ...], cache: int = 0) -> Schedule:
         """For inputs of these shapes, NCHW for images, whose readers hold `cache` bytes."""
-        with in_place_scope():
+        with self._dry_run():
             masked = self.mask is not None
             graph = self._trace(self._call_on(shapes), None, masked).graph
             return self._for_training(self._schedule(graph, masked, cache), cache)
 
     def obstacles(self, *shapes: tuple[int, ...]) -> list[str]:
         """The messages of all the refusals that can be found for inputs of these shapes."""
-        with in_place_scope():
+        with self._dry_run():
             return survey(self._call_on(shapes), self.mask is not None)
+
+    @contextlib.contextmanager
+    def _dry_run(self) -> Iterator[None]:
+        """What the module assigns to its Vars meanwhile, such as a count of batches, is dropped."""
+        parameters = self.module.parameters()
+        with in_place_scope(), substituted(parameters, parameters):
+            yield
 
     def _call_on(self, shapes: Sequence[tuple[int, ...]]) -> Call:
         wide = self._compute_dtype(None)

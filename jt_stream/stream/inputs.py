@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..images.base import MAX_SIDE, Image
+from ..images.labels import is_labels
 from ..intercept.nests import leaves, substitute
 from ..ops.function import from_numpy
 from .ir.node import Node
@@ -19,6 +20,9 @@ from .ir.spec import TensorSpec
 from .storage.source import Source, image_source
 from .trace.proxy import is_proxy
 from .trace.tracer import Tiled
+
+#: A further input of one of these dtypes is no picture, and is read as it is.
+_NUMBERS = ("bool", "int8", "int32", "int64")
 
 
 def _is_image(value: Any) -> bool:
@@ -42,11 +46,13 @@ class Inputs:
         self.image = given[self._places[0]] if given else None
         self.sources = [image_source("image", self.image, mean, std)]
         for number, place in enumerate(self._places[1:], 2):
-            dtype = str(given[place].dtype)
-            if dtype.startswith(("bool", "int")) and not isinstance(given[place], Image):
-                self.sources.append(Source(f"input {number}", given[place]))
-            else:
-                self.sources.append(image_source(f"image {number}", given[place], mean, std))
+            image = given[place]
+            if is_labels(image) if isinstance(image, Image) else str(image.dtype) in _NUMBERS:
+                self.sources.append(Source(f"input {number}", image))
+                continue
+            is_alike = image.shape[-3] == self.sources[0].shape[1]
+            own = (mean, std) if is_alike else (np.zeros(1), np.ones(1))
+            self.sources.append(image_source(f"image {number}", image, *own))
 
     def traced(self, wide: str) -> tuple[Any, Tiled]:
         """The args and kwargs for a trace in the dtype `wide`, and the largest image among them."""

@@ -18,9 +18,8 @@ CUBIC = -0.75
 
 
 def _line(steps: Array, slope: float, offset: float = 0) -> Array:
-    """Rounded once, as by a fused multiply-add."""
-    exact: Array = steps * float(np.float32(slope)) + float(np.float32(offset))
-    return exact.astype(np.float32)
+    """With no rounding between its two steps, as by a fused multiply-add."""
+    return steps * float(np.float32(slope)) + float(np.float32(offset))
 
 
 def _coordinates(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> Array:
@@ -43,19 +42,26 @@ def _cubic(distance: Array) -> Array:
 @functools.lru_cache(256)
 def resizing(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> Bands:
     if mode == "area":
-        ends = np.arange(new + 1)[:, None] * old
-        starts, stops = ends[:-1] // new, -(-ends[1:] // new)
+        # Its compiler multiplies by the reciprocal, so that some bins take in one pixel more.
+        ends = (np.arange(new + 1)[:, None] * old).astype(np.float32) * np.float32(1 / new)
+        starts, stops = np.floor(ends[:-1]).astype(int), np.ceil(ends[1:]).astype(int)
         taps = starts + np.arange((stops - starts).max())
         return Bands.of(old, np.where(taps < stops, taps, -1), 1 / (stops - starts))
     coordinates = _coordinates(old, new, mode, align_corners, tf_mode)[:, None]
-    whole = np.floor(coordinates)
-    first, part = whole.astype(np.int64), coordinates - whole
+    whole = np.floor(rounded := coordinates.astype(np.float32))
+    first, part = whole.astype(np.int64), rounded - whole
     if mode == "nearest":
         return Bands.of(old, first)
     if mode == "bilinear":
         return Bands.of(old, first + np.arange(2), np.hstack([1 - part, part]))
-    offsets = np.arange(-1, 3)
+    offsets, part = np.arange(-1, 3), coordinates - whole  # its compiler fuses that step too
     return Bands.of(old, (first + offsets).clip(0, old - 1), _cubic(np.abs(offsets - part)))
+
+
+@functools.lru_cache(64)
+def averaging(length: int, kernel: int, stride: int) -> Bands:
+    starts = np.arange(0, length - kernel + 1, stride)
+    return Bands.of(length, starts[:, None] + np.arange(kernel), 1 / kernel)
 
 
 @functools.lru_cache(64)

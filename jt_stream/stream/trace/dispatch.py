@@ -14,7 +14,7 @@ from ..ir import ops
 from ..ir.layout import Layout
 from ..ir.spec import TensorSpec
 from .obstacles import note_obstacle
-from .origins import REPEATABLE, note_call
+from .origins import REPEATABLE, name_of, note_call
 from .planes import front_of
 from .proxy import RULES, Proxy, forwarded, is_map, is_proxy
 from .record import plain_spec
@@ -79,7 +79,7 @@ RULES.default(_dispatcher(_no_rule, False, False))
 
 @RULES.otherwise
 def _on_vars(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if function.__name__ not in REPEATABLE:  # its steps may be
+    if name_of(function) not in REPEATABLE:  # its steps may be
         return function(*args, **kwargs)
     with _inside() as is_outermost:
         result = function(*args, **kwargs)

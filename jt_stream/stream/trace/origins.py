@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any
 
 import jittor as jt
 
 from ...intercept.nests import leaves, substitute
 from .proxy import ARITHMETIC, COMPARISONS, Proxy, is_proxy
-from .record import constant
+from .record import constant, reshaped
 from .recording import recording
 
 #: The primitives that combine equal places of their operands, after broadcasting.
@@ -33,6 +34,8 @@ ELEMENTWISE = frozenset(
 RESHAPES = frozenset(["reshape", "clone", "copy", "getitem"])
 _GROWING = ELEMENTWISE | {"broadcast", "broadcast_var", "resize", "index", "empty"}
 REPEATABLE = _GROWING | RESHAPES | {"transpose", "concat"}
+#: Its decorator hides its name. In a list, it is not intercepted.
+_CONCAT = [jt.concat]
 #: A Var with fewer values than this is simply computed.
 FEW_VALUES = 256
 
@@ -49,28 +52,29 @@ class Origin:
     spread: dict[Any, Proxy | None] = field(default_factory=dict)
 
 
-class Parent(NamedTuple):
-    """The note of `holder[index]`. Jittor passes an assignment to its items on to the holder."""
-
-    holder: Any
-    index: int  # type: ignore[assignment]
-    #: What the holder had then.
-    version: Any
-
-    @classmethod
-    def of(cls, holder: Any, index: Any) -> Parent | None:
-        (index, *more) = index if type(index) is tuple and index else (index,)
-        return cls(holder, index, version_of(holder)) if type(index) is int and not more else None
+class Item:
+    """The note of `holder[3]`. Jittor may pass an assignment to its items on to the holder."""
 
 
-def version_of(var: Any) -> Any:
-    return var.value if is_proxy(var) else var.id
+def item_note(index: Any) -> Item | None:
+    entries = index if type(index) is tuple else (index,)
+    return Item() if len(entries) == 1 and isinstance(entries[0], Integral) else None
+
+
+def name_of(function: Any) -> str:
+    return "concat" if function in _CONCAT else str(function.__name__)
+
+
+def is_computed(var: jt.Var) -> bool:
+    return ":s1:" in var.debug_msg()
 
 
 def note_of(var: Any) -> Any:
     if is_proxy(var):
         return var.note
     note, module = recording().notes.get(var.id), recording().module
+    if isinstance(note, Origin) and is_computed(var):  # and perhaps written to, through `data`
+        return None
     # A parameter that is made on the first call needs a gradient of its own.
     if note and module is not None and not var.is_stop_grad():
         return None if any(var is parameter for parameter in module.parameters()) else note
@@ -91,7 +95,7 @@ def _adds_axes_only(index: Any) -> bool:
 
 def note_call(function: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
     """Note the origin of a call's results, if they grew or come from something that did."""
-    name, note = function.__name__, None
+    name, note = name_of(function), None
     if name not in REPEATABLE:
         return
     results = [own for own in leaves(result) if isinstance(own, jt.Var)]
@@ -99,7 +103,7 @@ def note_call(function: Any, args: Sequence[Any], kwargs: Any, result: Any) -> N
     if name.startswith("broadcast"):
         operands = operands[:1]  # another gives only its shape
     if name == "getitem" and not _adds_axes_only(args[1]):
-        note = Parent.of(*args[:2])
+        note = item_note(args[1])
     elif results and (is_proxy(results[0]) or results[0].numel() >= FEW_VALUES):
         grew = name in _GROWING and all(own.numel() < results[0].numel() for own in operands)
         if grew or any(isinstance(note_of(own), Origin) for own in operands):
@@ -115,3 +119,10 @@ def _put(var: Any, note: Any) -> None:
         var.note = note
     else:
         recording().notes[var.id] = note
+
+
+def in_shape(operand: Any, shape: Sequence[int]) -> Any:
+    """A constant or a summary in another shape, with its origin."""
+    result = reshaped(operand, shape)
+    note_call(jt.reshape, (operand,), {}, result)
+    return result

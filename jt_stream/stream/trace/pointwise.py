@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -17,7 +19,7 @@ from .planes import assembled, front_of, planes, replayed, require_few_planes, s
 from .proxy import Proxy, is_map
 from .record import as_var, take_apart, try_out
 from .recording import GLOBAL_MEND, refuse
-from .spread import Uniform, aligned, spread, varies
+from .spread import LARGEST_SUMMARY, Uniform, aligned, spread, varies
 
 
 def require_one_size(maps: Sequence[Proxy]) -> None:
@@ -40,7 +42,8 @@ def broadcast_shape(operands: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _refuse_places(first: Layout, second: Layout) -> NoReturn:
-    if first.dims.isdisjoint(second.dims):
+    pairs = itertools.product(first.places, second.places)
+    if any(a.axis == b.axis and first.shape[b.dim] == 1 == second.shape[a.dim] for a, b in pairs):
         refuse(
             f"pairs each pixel with every other, as attention between all pixels does: {first} "
             f"meets {second}. Attend within windows, or to a pooled summary. Otherwise: "
@@ -85,11 +88,25 @@ def as_map(x: Any, layout: Layout) -> Proxy:
     return views.expand(result, aligned(x.shape, len(layout.shape)))
 
 
+def _few_as_summaries(operands: Sequence[Any], rank: int) -> Sequence[Any]:
+    """Where each pixel of one map meets all of a smaller one with few, that becomes a summary."""
+    maps = sorted(filter(is_map, operands), key=lambda x: math.prod(x.value.size))
+    few, many = (math.prod(x.value.size) for x in (maps[0], maps[-1]))
+    if few < many and 1 < few <= LARGEST_SUMMARY:
+        small, large = (views.lifted(x, rank).layout for x in (maps[0], maps[-1]))
+        if small.dims.isdisjoint(large.dims):
+            return [assembled(x) if x is maps[0] else x for x in operands]
+    return operands
+
+
 def align(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
     """The operands `conformed` and `compact`, with a map among them, and the result's layout."""
     shape = broadcast_shape(operands)
+    operands = _few_as_summaries(operands, len(shape))
     maps = [x for x in operands if is_map(x)]
-    leading = [x for x in maps if not isinstance(x.note, Uniform)] or maps[:1]
+    leading = [x for x in maps if not isinstance(x.note, Uniform)]
+    if all(len(x.layout.places) < 2 for x in leading):
+        leading += [x for x in maps if isinstance(x.note, Uniform)][:1]
     leading = [views.lifted(x, len(shape)) for x in leading]
     layout = common_layout(leading, shape)
     for x in leading:  # before anything large is made of them
@@ -98,7 +115,6 @@ def align(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
                 _refuse_places(
                     x.layout, next(y.layout for y in leading if not y.layout.agrees(x.layout))
                 )
-    require_few_planes(layout)
     found = [conformed(x, layout) for x in operands]
     if not any(map(is_map, found)):
         found[0] = spread(found[0], layout)
@@ -133,6 +149,7 @@ def record_replay(function: Rule, layout: Layout, result: Layout, args: Any, kwa
 
 def record_aligned(function: Rule, operands: Sequence[Any], layout: Layout, call: Any) -> Proxy:
     """Record a `call`, as (args, kwargs), with the `align`ed operands in the place of its Vars."""
+    require_few_planes(layout)
     given = iter(operands)
     args, kwargs = substitute(call, lambda x: next(given) if isinstance(x, jt.Var) else x)
     rank = len(layout.shape)

@@ -150,8 +150,8 @@ class Proxy(StandIn):
 
 def refuse_selection() -> NoReturn:
     refuse(
-        "selects by values from the image, so its shape is unknown. Arithmetic, sum(), mean() and "
-        "assignment by the same mask stream. For the rest, multiply by the condition."
+        "selects by values from the image, so its shape is unknown. Arithmetic, sum, mean, max, "
+        "min and assignment by the same mask stream. For the rest, multiply by the condition."
     )
 
 

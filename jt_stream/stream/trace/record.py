@@ -161,8 +161,16 @@ def _pick(index: int, _: Any, held: Any) -> jt.Var:
     return [part for part in leaves(held) if isinstance(part, jt.Var)][index]
 
 
+def _as_it_is(layer: jt.Module) -> jt.Module:
+    """With the same Vars, and settings that the module can no longer change."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer))
+    return twin
+
+
 def record_summary(function: Rule, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call on summaries. It is made once, when they are known, so it may do anything."""
+    args = tuple(_as_it_is(arg) if isinstance(arg, jt.Module) else arg for arg in args)
     call = take_apart(function, args, kwargs)
     layers = [arg for arg in args if isinstance(arg, jt.Module)]
     parameters = [parameter for layer in layers for parameter in layer.parameters()]

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jittor as jt
 
 from ...intercept.nests import leaves, substitute
-from ..ir import ops
+from ...ops.function import trainable
 from .origins import ELEMENTWISE
 from .planes import order_of
-from .proxy import Proxy, Selection, is_proxy, refuse_selection
+from .proxy import Proxy, Selection, is_map, is_proxy, refuse_selection
 from .record import with_rule
-from .recording import Value
+from .recording import Value, refuse
+from .spread import spread
+
+#: What each is taken by, and the value that does not change it.
+_REDUCTIONS = dict.fromkeys(["sum", "add", "mean"], ("add", 0.0))
+_REDUCTIONS |= {"max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
 
 def is_selection(x: Any) -> bool:
@@ -20,19 +26,30 @@ def is_selection(x: Any) -> bool:
 
 
 def select(x: Any, mask: Proxy) -> Proxy:
-    """The ones elsewhere keep what is computed there out of the gradient of x."""
+    """The ones elsewhere keep what is computed there, even NaN, out of the gradient of x."""
     result: Proxy = jt.ternary(mask, x, jt.ones([1], x.dtype).stop_grad())
     result.note = Selection(mask.copy_handle())
     return result
 
 
+def covering(mask: Any, x: Any, start: int = 0) -> Any:
+    """A mask for the dimensions of x from `start` on, in the whole shape of x."""
+    shape = tuple(x.shape)
+    if tuple(mask.shape) != shape[start : start + mask.ndim]:
+        refuse(f"indexes shape {shape} by a mask of shape {tuple(mask.shape)}.")
+    own = (1,) * start + tuple(mask.shape) + (1,) * (len(shape) - start - mask.ndim)
+    mask = mask if mask.ndim == len(shape) else mask.reshape(own)
+    mask = spread(mask, x.layout) if is_map(x) and not is_map(mask) else mask
+    return mask if own == shape else mask.broadcast(shape)
+
+
 def _same(a: Value, b: Value) -> bool:
     """Whether two values are one, or were computed alike, as the masks in `x[x > 0] = y[x > 0]`."""
     a, b = a.root, b.root
-    if not (isinstance(a.op, ops.PointwiseOp) and isinstance(b.op, ops.PointwiseOp)) or a is b:
+    if a is b or not a.operands:
         return a is b
-    pairs = zip(a.operands, b.operands, strict=False)
-    return (a.op.text, a.spec) == (b.op.text, b.spec) and all(_same(*pair) for pair in pairs)
+    kinds = [(getattr(own.op, "text", own.op), own.spec, len(own.operands)) for own in (a, b)]
+    return kinds[0] == kinds[1] and all(map(_same, a.operands, b.operands))
 
 
 def whole(x: Any, mask: Any) -> Any:
@@ -50,11 +67,16 @@ def whole(x: Any, mask: Any) -> Any:
 def on_selections(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, mask = function.__name__, next(filter(is_selection, leaves((args, kwargs)))).note.mask
     args, kwargs = substitute((args, kwargs), lambda x: whole(x, mask))
-    if name in ELEMENTWISE or name == "clone":
+    if name in ELEMENTWISE or name in ("clone", "clamp"):
+        args = tuple(whole(select(x, mask), mask) if trainable(x) else x for x in args)
         result = with_rule(function)(*args, **kwargs)
         result.note = Selection(mask)
         return result
-    if name not in ("sum", "mean") or len(args) > 1 or kwargs:
+    x, *rest = args
+    name = str(rest.pop(0)) if name == "reduce" and rest else name
+    if name not in _REDUCTIONS or rest or kwargs:
         refuse_selection()
-    total = jt.ternary(mask, args[0], jt.zeros([1], args[0].dtype).stop_grad()).sum()
-    return total if name == "sum" else total / mask.float32().cast(total.dtype).sum()
+    operation, neutral = _REDUCTIONS[name]
+    x = x if x.dtype.is_float() or name in ("sum", "add") else x.float32()
+    result = jt.ternary(mask, x, jt.array([neutral], x.dtype).stop_grad()).reduce(operation)
+    return result / mask.cast(x.dtype).sum().maximum(1) if name == "mean" else result

@@ -12,10 +12,10 @@ import numpy as np
 from ...intercept.nests import substitute
 from ...ops.function import cast
 from ..ir import ops
-from ..ir.layout import Layout
+from ..ir.layout import Layout, Place
 from ..ir.spec import TensorSpec
 from . import bands, views
-from .origins import ELEMENTWISE, RESHAPES, Origin, note_call, note_of
+from .origins import ELEMENTWISE, RESHAPES, Origin, in_shape, name_of, note_call, note_of
 from .planes import arrangement, as_dtype, front_of, reordered, view
 from .proxy import Proxy, is_proxy
 from .record import Invocation, constant, record_summary, reshaped, summary, with_rule
@@ -106,7 +106,7 @@ def spread_to(operand: Any, layout: Layout) -> Proxy:
 
 def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
     """The call's result in this layout, from maps of its operands, if it can be had so."""
-    name, args, kwargs = origin.function.__name__, origin.args, origin.kwargs
+    name, args, kwargs = name_of(origin.function), origin.args, origin.kwargs
     if name in ELEMENTWISE:
         args, kwargs = substitute((args, kwargs), lambda x: spread(x, layout) if is_proxy(x) else x)
         result: Proxy = with_rule(origin.function)(*args, **kwargs)
@@ -138,7 +138,7 @@ def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
         dims = [dim % x.ndim for dim in (rest and rest[0]) or range(x.ndim)[::-1]]
         return views.permute(spread(x, layout.permute(np.argsort(dims).tolist())), dims)
     own, _ = broadcast(x, layout.shape, rest[1] if len(rest) > 1 else kwargs.get("dims", ()))
-    return spread_to(x.reshape(own), layout)
+    return spread_to(in_shape(x, own), layout)
 
 
 def _counting(origin: Origin, layout: Layout) -> Proxy | None:
@@ -155,10 +155,22 @@ def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call on summaries. A result that has grown to the size of a map becomes one."""
     result = record_summary(function, *args, **kwargs)
     note_call(function, args, kwargs, result)
-    if not (is_proxy(result) and isinstance(result.note, Origin) and result.ndim == 4):
-        return result
-    area = math.prod(size := result.layout.shape[2:])
-    is_large = function.__name__ == "resize" and area > LARGEST_SUMMARY
-    if is_large or (min(size) > 1 and size in recording().sizes):
-        return spread(result, Layout.planar(result.layout.shape))
+    if is_proxy(result) and isinstance(result.note, Origin):
+        layout = _as_a_map(result.layout.shape, function.__name__ == "resize")
+        return spread(result, layout) if layout else result
     return result
+
+
+def _as_a_map(shape: tuple[int, ...], is_resized: bool) -> Layout | None:
+    """Where the rows and columns are in a shape, if it is plain that it has them."""
+    size, known = shape[2:], recording().sizes
+    most = LARGEST_SUMMARY if is_resized else math.inf if shape[1:3] in known else 256 * 256
+    if len(shape) == 4 and min(size) > 1 and (size in known or math.prod(size) > most):
+        return Layout.planar(shape)
+    for height, width in sorted(own for own in known if math.prod(own) > 4 * LARGEST_SUMMARY):
+        for dim, length in enumerate(shape):
+            if shape[dim : dim + 2] == (height, width):
+                return Layout.of(shape, [Place(0, dim, 1, height), Place(1, dim + 1, 1, width)])
+            if length == height * width:
+                return Layout.of(shape, [Place(0, dim, 1, height), Place(1, dim, height, width)])
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import jittor as jt
@@ -13,13 +14,13 @@ from ...ir.layout import Layout, Place
 from ...ir.tables import Bands
 from .. import bands, views
 from ..dispatch import rule
-from ..origins import Parent, note_of, version_of
+from ..origins import Item, note_of
 from ..planes import assembled, order_of, planes, view
 from ..pointwise import as_map, broadcast_shape, conformed
-from ..proxy import ARITHMETIC, Proxy, forwarded, is_map, is_proxy, refuse_selection
+from ..proxy import ARITHMETIC, Proxy, is_map, refuse_selection
 from ..record import as_var, reshaped
 from ..recording import UNKNOWN_MEND, refuse
-from ..selections import is_selection, whole
+from ..selections import covering, is_selection, whole
 from ..spread import aligned, on_summaries, spread, spread_to
 from ..stores import store
 from . import indexing
@@ -48,14 +49,12 @@ def _of_adopted(function: Any, x: Proxy, *args: Any) -> Any:
 
 @rule(VAR_ATTRIBUTES["__setitem__"], summaries=True, selections=True)
 def _assign_items(_: Any, x: Any, slices: Any, value: Any) -> Any:
-    parent, result = note_of(x), _setitem(None, x, slices, value)
-    if (
-        isinstance(parent, Parent)
-        and version_of(holder := forwarded(parent.holder)) == parent.version
-    ):
-        holder[parent.index] = result
-        result.note = Parent.of(forwarded(holder), parent.index)
-    return store(x, result)
+    if isinstance(note_of(x), Item) and not indexing.is_mask(slices):
+        refuse(
+            "assigns to an item of an item, as `y[0][1] = ...` does, which Jittor only sometimes "
+            "passes on to y. Write `y[0, 1] = ...`, or clone the item first."
+        )
+    return store(x, _setitem(None, x, slices, value))
 
 
 @rule(*primitives("setitem"), summaries=True, selections=True)
@@ -63,8 +62,7 @@ def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> An
     given, y = slices if type(slices) is tuple else (slices,), as_var(y)
     if is_selection(x):
         refuse_selection()
-    masks = [entry for entry in given if indexing.is_mask(entry)]
-    if any(map(is_proxy, masks)) or (masks and is_map(x) and max(mask.ndim for mask in masks) > 1):
+    if indexing.selects(x, given):
         return _by_mask(x, given, y)
     if is_selection(y):
         refuse_selection()
@@ -86,15 +84,19 @@ def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> An
 def _by_mask(x: Any, given: Sequence[Any], y: Any) -> Any:
     (at, mask), *more = [(i, entry) for i, entry in enumerate(given) if indexing.is_mask(entry)]
     others = [entry for entry in given if entry is not mask]
-    if more or not all(e is ... or (isinstance(e, slice) and e == ALL) for e in others):
+    if more or any(e is None or isinstance(e, jt.Var | np.ndarray | list) for e in others):
         refuse_selection()
+    if not all(e is ... or e == ALL for e in others):  # so take the part that they name first
+        plain = *given[:at], *[ALL] * mask.ndim, *given[at + 1 :]
+        rest = [e if e is mask or e is ... else ALL for e in given if not isinstance(e, Integral)]
+        return _setitem(None, x, plain, _by_mask(x[plain], rest, y))
     start = x.ndim - mask.ndim - len(given[at + 1 :]) if any(e is ... for e in given[:at]) else at
-    if tuple(mask.shape) != tuple(x.shape)[start : start + mask.ndim]:
-        refuse(f"assigns to shape {tuple(x.shape)} by a mask of shape {tuple(mask.shape)}.")
-    y = whole(y, mask)
-    y = (y if isinstance(y, jt.Var) else jt.array(y).stop_grad()).cast(x.dtype)
-    shape = (1,) * start + tuple(mask.shape) + (1,) * (x.ndim - start - mask.ndim)
-    return jt.ternary(as_var(mask).reshape(shape), y, x)
+    is_vector = not is_map(y) and 0 < getattr(y, "ndim", 0) <= x.ndim - start - mask.ndim
+    mask = covering(as_var(mask), x, start)
+    y = y if is_vector and not is_selection(y) else whole(y, mask)
+    return jt.ternary(
+        mask, (y if isinstance(y, jt.Var) else jt.array(y).stop_grad()).cast(x.dtype), x
+    )
 
 
 def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> Layout:

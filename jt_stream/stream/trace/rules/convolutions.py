@@ -7,7 +7,6 @@ from typing import Any
 import jittor as jt
 import numpy as np
 from jittor import nn
-from jittor.depthwise_conv import DepthwiseConv
 
 from ....kernels.operands import Window
 from ....ops.arguments import Geometry, Size, check_var, geometry, pair
@@ -110,18 +109,6 @@ def _conv2d(
 def _conv_layer(_: Any, layer: nn.Conv, x: Proxy) -> Any:
     settings = layer.stride, layer.padding, layer.dilation, layer.groups
     return _conv2d(None, x, layer.weight, layer.bias, *settings)
-
-
-@rule(jt.Function.__call__)
-def _function(_: Any, function: jt.Function, *args: Any) -> Any:
-    if type(function) is DepthwiseConv:
-        x, weight = args
-        settings = function.stride, function.padding, function.dilation, x.shape[1]
-        return _conv2d(None, x, weight, None, *settings)
-    refuse(
-        f"calls {type(function).__name__}, a jt.Function or backward hook whose gradient cannot be "
-        f"seen into. {UNKNOWN_MEND}"
-    )
 
 
 @rule(nn.conv_transpose)

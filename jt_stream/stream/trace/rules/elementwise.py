@@ -25,7 +25,16 @@ from ..recording import Value
 from ..spread import aligned, spread_to
 from .convolutions import affine
 
-rule(*primitives(*ELEMENTWISE))(record_pointwise)
+rule(*primitives(*ELEMENTWISE), jt.isnan, jt.isinf, jt.isfinite)(record_pointwise)
+
+
+@rule(*primitives("unary", "cast", "bool", "int32", "float32", "float64"))
+def _cast(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Proxy:
+    """To its own dtype, Jittor returns the Var itself."""
+    wanted = next(iter((*args, *kwargs.values())), function)
+    if str(getattr(wanted, "__name__", wanted)) == x.value.dtype:
+        return x.copy_handle()
+    return record_pointwise(function, x, *args, **kwargs)
 
 
 class Factors(NamedTuple):
@@ -92,7 +101,7 @@ def _either_way(function: Any, x: Any, y: Any, role: str) -> Proxy:
         for own in (a, b)
     )
     if role == "scale" and grew and a.dtype == b.dtype and result.value.dtype in FLOATS:
-        result.note = None if result.value.stopped else Factors(held(a), held(b))
+        result.note = None if result.value.stopped else Factors(held(x), held(y))
     return result
 
 
@@ -108,6 +117,12 @@ def _multiply(function: Any, x: Any, y: Any) -> Proxy:
 
 def _clamp(x: Proxy, low: float = -math.inf, high: float = math.inf) -> Proxy:
     return on_planes(x, ops.Clamp((float32_value(low), float32_value(high))))
+
+
+@rule(jt.clamp, summaries=True)
+def _clamp_both(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """It has a rule so that selections can take it: it asks for their length."""
+    return function(*args, **kwargs)
 
 
 def _clamp_rule(name: str, bound: str) -> None:

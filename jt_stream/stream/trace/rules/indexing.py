@@ -17,13 +17,15 @@ from ...ir.layout import Layout
 from ...ir.tables import Array
 from .. import views
 from ..dispatch import rule
-from ..origins import Parent
+from ..origins import item_note
 from ..planes import as_dtype, floats, moved, order_of, planes, view
 from ..proxy import Proxy, is_map, is_proxy, refuse_selection
+from ..record import as_var
 from ..recording import GLOBAL_MEND, UNKNOWN_MEND, refuse
-from ..selections import select
+from ..selections import covering, select
 from ..spread import on_summaries
 from .convolutions import window_sum
+from .lookups import looked_up
 
 ALL = slice(None)
 
@@ -32,13 +34,19 @@ def is_mask(entry: Any) -> bool:
     return isinstance(entry, jt.Var | np.ndarray) and str(entry.dtype) == "bool"
 
 
+def selects(x: Any, index: Sequence[Any]) -> bool:
+    """Whether an index has a mask that comes from the image, or lies over it."""
+    masks = [entry for entry in index if is_mask(entry)]
+    return any(is_proxy(mask) or (is_map(x) and mask.ndim > 1) for mask in masks)
+
+
 def entries_of(index: Any, rank: int) -> list[Any]:
     """A slice, an int or an array for each dimension, and None for each new one."""
     entries: list[Any] = []
     for entry in index if type(index) is tuple else (index,):
         if is_proxy(entry) or isinstance(entry, str):
             refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
-        if isinstance(entry, jt.Var | np.ndarray | list):
+        if isinstance(entry, jt.Var | np.ndarray | list | tuple | range):
             array = np.asarray(entry.numpy() if isinstance(entry, jt.Var) else entry)
             entries += np.nonzero(array) if array.dtype == bool else [array]
         else:
@@ -61,17 +69,15 @@ def destinations(entries: Sequence[Any]) -> tuple[dict[int, int], int]:
     """The dimension that each sliced one becomes, and the rank of the result."""
     kept = [i for i, entry in enumerate(entries) if not isinstance(entry, int)]
     arrays = [at for at, i in enumerate(kept) if isinstance(entries[i], np.ndarray)]
-    if arrays and arrays[-1] - arrays[0] >= len(arrays):
-        refuse(
-            "indexes with lists on axes that are not neighbours. Index them one after the other."
-        )
-    more = max((entries[kept[at]].ndim for at in arrays), default=0) - len(arrays)
-    found = {
-        dim: kept.index(i) + more * (bool(arrays) and kept.index(i) > arrays[0])
-        for dim, i in enumerate(by_dimension(entries))
-        if isinstance(entries[i], slice)
-    }
-    return found, len(kept) + more
+    rank = max((entries[kept[at]].ndim for at in arrays), default=0)
+    # The arrays' dimensions take their place if they are neighbours, and otherwise come first.
+    first = arrays[0] if arrays and arrays[-1] - arrays[0] < len(arrays) else 0
+    found = {}
+    for dim, i in enumerate(by_dimension(entries)):
+        if isinstance(entries[i], slice):
+            at = kept.index(i)
+            found[dim] = at - sum(own < at for own in arrays) + rank * (at >= first)
+    return found, len(kept) - len(arrays) + rank
 
 
 def picked(array: Array, entries: Sequence[Any]) -> Array:
@@ -133,23 +139,24 @@ def _getitem(function: Any, x: Any, slices: Any, return_x: int | None = None) ->
     if return_x is not None:  # how `split` calls it
         return _getitem(function, x, slices), x
     given = slices if type(slices) is tuple else (slices,)
-    if any(is_mask(entry) and is_proxy(entry) for entry in given):
-        if len(given) > 1 or tuple(given[0].shape) != tuple(x.shape):
+    if selects(x, given):
+        if len(given) > 1:
             refuse_selection()
-        return select(x, given[0])
+        return select(x, covering(as_var(given[0]), x))
     if not is_map(x):
+        if len(given) == 1 and is_map(given[0]):
+            return looked_up(x, given[0])
         if any(map(is_map, given)):
             refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
         return on_summaries(function, x, slices)
     whole, ranges, rest = spatial_ranges(x, entries_of(slices, x.ndim))
     part = subsampled(whole, ranges)
-    destinations(rest)
     order = picked(order_of(part), rest)
     layout = picked_layout(part.layout, rest, order.shape)
     if not order.size:
         return jt.empty(layout.shape, x.dtype)
     result = view(part, layout, order)
-    result.note = Parent.of(x, slices)
+    result.note = item_note(slices)
     return result
 
 

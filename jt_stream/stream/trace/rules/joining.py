@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from ...ir.layout import Layout
 from ...ir.tables import Array
 from .. import views
 from ..dispatch import rule
-from ..planes import FLOATS, as_dtype, gathered, kernel_value, order_of, replayed, shaped
+from ..planes import FLOATS, as_dtype, assembled, gathered, kernel_value, order_of, replayed, shaped
 from ..pointwise import as_map, common_layout, require_one_size
 from ..proxy import Proxy, is_map
 from ..record import Invocation
 from ..recording import GLOBAL_MEND, Value, refuse
+from ..spread import LARGEST_SUMMARY, Uniform
 
 
 class Pieces(NamedTuple):
@@ -80,6 +82,9 @@ def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Any:
     if len(arr) == 1:
         return arr[0].clone()
     if any(dim in x.layout.dims for x in maps):
+        is_flat = rank == 2 or (len(maps) > 1 and not any(x.layout.is_apart(dim) for x in maps))
+        if is_flat and all(math.prod(x.value.size) <= LARGEST_SUMMARY for x in maps):
+            return jt.concat([assembled(x) if is_map(x) else x for x in arr], dim)
         return _padded(arr, dim)
     dtypes = (str(x.dtype) for x in arr)
     dtype = str(functools.reduce(functools.partial(jt.binary_dtype_infer, "add"), dtypes))
@@ -94,14 +99,13 @@ def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Any:
 def _padded(arr: Sequence[Any], dim: int) -> Any:
     """A map with constants, or rows or columns of its own, at its sides."""
     starts = np.cumsum([0, *(x.shape[dim] for x in arr)]).tolist()
-    main = max(range(len(arr)), key=lambda i: arr[i].shape[dim] * is_map(arr[i]))
+    read = [i for i, y in enumerate(arr) if is_map(y) and not isinstance(y.note, Uniform)]
+    main = max(read or [i for i, y in enumerate(arr) if is_map(y)], key=lambda i: arr[i].shape[dim])
     x = views.apart(arr[main], [dim])
-    if not x.layout.is_apart(dim) or any(
-        is_map(y) and y.shape[dim] > 1 for y in (*arr[:main], *arr[main + 1 :])
-    ):
+    if not x.layout.is_apart(dim) or any(arr[i].shape[dim] > 1 for i in read if i != main):
         refuse(
             f"concatenates on axis {dim} of {x.layout}, which puts far pixels side by side, as a "
-            f"roll or a class token does. Join along the channels. Otherwise: {GLOBAL_MEND}"
+            f"roll or a joint list of tokens does. Join the channels. Otherwise: {GLOBAL_MEND}"
         )
     result = jt.nn.pad(
         x, [0, 0] * (x.ndim - 1 - dim) + [starts[main], starts[-1] - starts[main + 1]]

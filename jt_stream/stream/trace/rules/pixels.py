@@ -24,11 +24,11 @@ from .elementwise import on_planes, suits_kernels
 
 def _activation_rule(kind: str, *functions: Any) -> None:
     @rule(*functions)
-    def _activate(function: Any, *args: Any) -> Any:
-        x = args[-1]  # a layer comes before it
+    def _activate(function: Any, *args: Any, **kwargs: Any) -> Any:
+        x = (*args, *kwargs.values())[-1]  # a layer comes before it
         if suits_kernels(x):
             return on_planes(x, ops.Activation(kind))
-        return record_pointwise(function, *args)
+        return record_pointwise(function, *args, **kwargs)
 
 
 _activation_rule("gelu", nn.gelu, nn.GELU.execute)

@@ -12,6 +12,7 @@ from ....kernels.operands import Window
 from ....ops.arguments import Geometry, pair
 from ....ops.max_pool import pool, stock_geometry
 from ...ir import ops
+from ...ir.tables import Bands
 from .. import bands
 from ..dispatch import rule
 from ..planes import assembled, kernel_value
@@ -28,11 +29,11 @@ LARGEST_WINDOW_POOL = 9
 MAX_INDEXED_TAPS = 256
 
 
-class Indices(NamedTuple):
-    """The note of a pool's indices, which are held as the winning taps."""
+class Resized(NamedTuple):
+    """The note of a resized map."""
 
-    window: ops.Window
-    width: int
+    source: Value
+    bands: tuple[Bands | None, ...]
 
 
 def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int]) -> Any:
@@ -76,7 +77,7 @@ def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
         )
     winners = kernel_value(ops.Winners(window), [value], size=shape.size)
     winners.spec, winners.stopped = winners.spec._replace(dtype="int32"), True
-    return result, Proxy(winners, note=Indices(window, value.size[1]))
+    return result, Proxy(winners)
 
 
 @rule(nn.Pool.execute)
@@ -131,21 +132,23 @@ def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
         refuse(f"pools a map of {value.size} to more bins, {size}. Use a larger image.")
     stride = value.size[0] // size[0], value.size[1] // size[1]
     kernel = value.size[0] - (size[0] - 1) * stride[0], value.size[1] - (size[1] - 1) * stride[1]
-    if math.prod(size) <= LARGEST_SUMMARY or max(kernel) > MAX_BLOCK or 1 in size:
+    if math.prod(size) <= LARGEST_SUMMARY or 1 in size or (max(kernel) > MAX_BLOCK and not is_mean):
         return record_bins(value, "mean" if is_mean else "max", kernel, stride)
     if is_mean:
-        return Proxy(
-            window_sum(value, Geometry(Window(kernel, stride), size), 1 / math.prod(kernel))
-        )
+        means = tuple(map(bands.averaging, value.size, kernel, stride))
+        return Proxy(kernel_value(ops.Resample(means), [value], size=size))
     return execute(layer, x)
 
 
 @rule(nn.MaxUnpool2d.execute)
 def _unpool(_: Any, layer: nn.MaxUnpool2d, x: Proxy, id: Any, output_size: Any = None) -> Proxy:
-    if not (is_map(x) and is_map(id) and isinstance(id.note, Indices)):
+    winners = id.value.root if is_map(x) and is_map(id) else None
+    is_whole = winners and id.order is None and id.layout == Proxy(winners).layout
+    if not (is_whole and winners and isinstance(winners.op, ops.Winners)):
         refuse("unpools by something other than a max-pool's own indices. Pass those as they are.")
-    value, (window, width) = planar_floats(x), id.note
-    if value.shape != id.value.shape:
+    value, window, width = planar_floats(x), winners.op.window, winners.inputs[0].size[1]
+    is_short = any(own < n for own, n in zip(id.value.size, value.size, strict=True))
+    if is_short or value.shape[:2] != id.value.shape[:2]:
         refuse(f"unpools a map of shape {value.shape} by indices of shape {id.value.shape}.")
     grown = [n * step for n, step in zip(value.size, layer.stride, strict=True)]
     size = pair("output_size", tuple(output_size or grown)[-2:], most=2**31)
@@ -166,9 +169,11 @@ def _unpool(_: Any, layer: nn.MaxUnpool2d, x: Proxy, id: Any, output_size: Any =
 def _resize(_: Any, img: Proxy, size: Sequence[int], *args: Any, **kwargs: Any) -> Any:
     value, size = planar(img), pair("size", tuple(size), most=2**31)
     result = Proxy(bands.resize(value, size, *args, **kwargs))
+    note = result.note = Resized(value, getattr(result.value.op, "bands", (None, None)))
     is_coarse = any(old > MAX_BLOCK * new for old, new in zip(value.size, size, strict=True))
     if is_coarse and math.prod(size) <= LARGEST_SUMMARY and not recording().masked:
-        return assembled(result)  # or each of its pixels would hold back a large part of the image
+        result = assembled(result)  # or each of its pixels would hold back much of the image
+        result.note = note
     return result
 
 

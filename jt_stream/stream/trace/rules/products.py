@@ -14,6 +14,7 @@ from ...ir import ops
 from ...ir.tables import Array
 from .. import views
 from ..dispatch import rule
+from ..origins import in_shape
 from ..planes import (
     FLOATS,
     assembled,
@@ -22,10 +23,11 @@ from ..planes import (
     kernel_value,
     order_of,
     reordered,
+    require_few_planes,
 )
 from ..pointwise import align, broadcast_shape
 from ..proxy import Proxy, is_map
-from ..record import as_var, rearranged, record_reducer, record_summary, reshaped
+from ..record import as_var, rearranged, record_reducer, record_summary
 from ..recording import Value, refuse
 from ..spread import aligned
 from .convolutions import convolved
@@ -73,6 +75,9 @@ def contracted(a: Any, b: Any, dims: Collection[int]) -> Any:
     roles, over_pixels = _Roles(shapes[0], shapes[1], dims), layout.dims.intersection(dims)
     if over_pixels and not (is_map(b) and over_pixels == layout.dims):
         return None
+    require_few_planes(
+        layout.with_lead([1 if d in dims else n for d, n in enumerate(layout.shape)])
+    )
     if over_pixels:
         return _over_pixels(a, b, roles).broadcast(
             [1 if d in dims else n for d, n in enumerate(layout.shape)]
@@ -166,7 +171,7 @@ def _summed_product(a: Any, b: Any, dim: int) -> Any:
 
 def _inserted(x: Any, dim: int) -> Any:
     shape = *list(x.shape)[:dim], 1, *list(x.shape)[dim:]
-    return views.reshape(x, shape) if is_map(x) else reshaped(x, shape)
+    return views.reshape(x, shape) if is_map(x) else in_shape(x, shape)
 
 
 @rule(nn.matmul)

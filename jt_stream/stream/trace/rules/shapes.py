@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import jittor as jt
+import numpy as np
 from jittor import nn
 
 from ....intercept.interceptor import primitives
 from ...ir import ops
+from ...ir.layout import Place
 from .. import views
 from ..dispatch import rule
-from ..planes import moved, planes, view
+from ..origins import in_shape
+from ..planes import assembled, kernel_value, moved, planes, view
 from ..pointwise import align, as_map
 from ..proxy import Proxy, is_map
-from ..record import reshaped
 from ..recording import GLOBAL_MEND, refuse
 from ..spread import broadcast, on_summaries, spread_to
 
@@ -48,11 +50,13 @@ def _transpose(_: Any, x: Proxy, axes: Sequence[int] = ()) -> Proxy:
 def _broadcast(_: Any, x: Any, shape: Any = None, dims: Sequence[int] = (), y: Any = None) -> Proxy:
     like = y if shape is None else shape
     own, whole = broadcast(x, tuple(like.shape if isinstance(like, jt.Var) else like), dims)
-    x = views.reshape(x, own) if is_map(x) else reshaped(x, own)
+    x = views.reshape(x, own) if is_map(x) else in_shape(x, own)
     if not is_map(x):
         return spread_to(x, views.lifted(like, len(whole)).layout.with_lead(whole))
-    if is_map(like) and len(x.layout.places) < len(like.layout.places):
+    if len(x.layout.places) < 2 and is_map(like):
         x = as_map(x, align([x, like])[1])
+    elif len(x.layout.places) < 2 and max(np.divide(whole, own)[2:], default=1) > views.MAX_BLOCK:
+        return assembled(x).broadcast(whole)  # its pixels are what is repeated
     return views.expand(x, whole)
 
 
@@ -73,12 +77,25 @@ def _roll(function: Any, x: Proxy, shifts: Any, dims: Any = None) -> Any:
     axes = range(len(steps)) if dims is None else (dims,) if isinstance(dims, int) else dims
     axes = [axis % x.ndim for axis in axes]
     rolled = {a: step for a, step in zip(axes, steps, strict=True) if step % x.shape[a]}
-    if x.layout.dims.intersection(rolled):
-        refuse(
-            "calls roll on the rows or columns, as shifted windows do, which joins opposite edges "
-            f"of the image. Pad and crop to shift. Otherwise: {GLOBAL_MEND}"
-        )
-    return function(x, tuple(rolled.values()), tuple(rolled))
+    for place in x.layout.places:
+        if place.dim in rolled:
+            x = _shifted(x, place, rolled.pop(place.dim))
+    return function(x, tuple(rolled.values()), tuple(rolled)) if rolled else x.clone()
+
+
+def _shifted(x: Proxy, place: Place, step: int) -> Proxy:
+    """A roll that brings only padding round is a shift."""
+    root, step = x.value.root, step % place.size
+    if isinstance(op := root.op, ops.ConstantPad) and x.layout.is_apart(place.dim):
+        before = op.pad[place.axis]
+        after = place.size - before - root.inputs[0].size[place.axis]
+        if step <= after or (step := step - place.size) >= -before:
+            pad = tuple(step * (axis == place.axis) for axis in (0, 1))
+            return Proxy(kernel_value(ops.ConstantPad(pad, op.fill), [x.value]), x.layout, x.order)
+    refuse(
+        "calls roll on the rows or columns, as shifted windows do, which joins opposite edges "
+        f"of the image. Pad and crop to shift. Otherwise: {GLOBAL_MEND}"
+    )
 
 
 @rule(nn.pad)
