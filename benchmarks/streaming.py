@@ -18,6 +18,7 @@ LIVE_CHECKED = 2048  # a side at which float64 fits in memory
 TABLES = {
     "streaming": {"ResNet-18": (3072,), "MobileNetV2": (3072,)},
     "live_norms": {LIVE: (4096,)},
+    "mixing": {"DeepLab-style": (2047,), "token-style": (2048,)},
     "convnext": {"ConvNeXt-T": (1536, 4096)},
 }
 #: For each network, the tile that is compared with the usual one, on an image of this side.
@@ -61,6 +62,10 @@ def train(network, size, streamed, steps, gradient_file, tile=TILE):
     elif network == "ConvNeXt-T":
         m = js.models.convnext_tiny()
         backbone, width = nn.Sequential(m.stem, m.stages), m.num_features
+    elif network in TABLES["mixing"]:
+        import mixing
+
+        backbone, width = mixing.NETWORKS[network](), mixing.CLASSES
     else:
         backbone, width = models.mobilenet_v2().features, 1280
     rng = np.random.default_rng(0)

@@ -77,6 +77,9 @@ def _pool(layer, x, stock=nn.Pool.execute):
         # Jittor's gradient of a mean has a float32 factor in every dtype.
         return total * share, lambda dy: backward(dy * np.float32(share))
 
+    if layer.return_indices:
+        settings = layer.kernel_size, layer.stride, _sides(layer), (1, 1)
+        return InNumpy(function)(x), reference.max_pool(to_array(x), *settings)[1]
     return InNumpy(function)(x)
 
 
@@ -90,19 +93,58 @@ def _pad(x, padding, mode="constant"):
     return InNumpy(function)(x)
 
 
-def _resize(x, size, mode):
-    """As a matrix for each axis. Bilinear resizing holds the value at the border."""
+def resize_matrix(old, new, mode, align_corners=False):
+    """Along one axis. As in Jittor, the ratio and each coordinate are float32 numbers."""
+    single = np.float32
+    ratio = float(single((old - 1) / max(new - 1, 1) if align_corners else old / new))
+    matrix = np.zeros((new, old + 1))  # the last column is beyond the map
+    for i in range(new):
+        if align_corners or mode == "nearest":
+            at = i * ratio
+        elif mode == "bicubic":
+            at = (i + 0.5) * ratio - 0.5
+        else:
+            at = min(max(i * ratio + float(single(old / new / 2 - 0.5)), 0), old - (new > old))
+        left = int(np.floor(single(at)))
+        if mode == "nearest":
+            matrix[i, left] = 1
+        elif mode == "bilinear":
+            matrix[i, left : left + 2] = single(1) - single(single(at) - left), single(at) - left
+        for tap in range(left - 1, left + 3) if mode == "bicubic" else ():
+            t = abs(tap - at)
+            weight = 1.25 * t**3 - 2.25 * t**2 + 1 if t <= 1 else -0.75 * (t - 1) * (t - 2) ** 2
+            matrix[i, min(max(tap, 0), old - 1)] += weight
+    return matrix[:, :old]
+
+
+def _by_matrices(x, down, across):
+    return InNumpy(lambda x: (down @ x @ across.T, lambda dy: [down.T @ dy @ across]))(x)
+
+
+def _resize(x, size, *settings):
+    sides = zip(list(x.shape)[2:], size, strict=True)
+    return _by_matrices(x, *(resize_matrix(old, new, *settings) for old, new in sides))
+
+
+def _adaptive_mean(layer, x, stock=nn.AdaptiveAvgPool2d.execute):
+    if not isinstance(layer.output_size, tuple):
+        return stock(layer, x)
 
     def matrix(old, new):
-        centres = (np.arange(new) + 0.5) * old / new - 0.5
-        distances = np.abs(centres.clip(0, old - 1)[:, None] - np.arange(old))
-        return np.maximum(1 - distances, 0) if mode == "bilinear" else 1.0 * (distances < 0.5)
+        places = np.arange(old) - np.arange(new)[:, None] * (old // new)
+        inside = (places >= 0) & (places < old - (new - 1) * (old // new))
+        return inside / inside.sum(1, keepdims=True)
 
-    def function(x):
-        down, across = map(matrix, x.shape[2:], size)
-        return down @ x @ across.T, lambda dy: [down.T @ dy @ across]
+    return _by_matrices(x, *map(matrix, list(x.shape)[2:], layer.output_size))
 
-    return InNumpy(function)(x)
+
+def _unpool(_, x, indices, size):
+    """For indices into a map of this size."""
+    planes = np.arange(x.shape[0] * x.shape[1]).reshape(*list(x.shape)[:2], 1, 1)
+    where = indices + planes * size[2] * size[3]
+    return InNumpy(
+        lambda x: (reference.scatter(tuple(size), where, x), lambda dy: [dy.ravel()[where]])
+    )(x)
 
 
 @contextlib.contextmanager
@@ -115,6 +157,8 @@ def numpy_layers():
         mock.patch.object(nn.Conv, "execute", _conv),
         mock.patch.object(nn.ConvTranspose, "execute", _transposed),
         mock.patch.object(nn.Pool, "execute", _pool),
+        mock.patch.object(nn.AdaptiveAvgPool2d, "execute", _adaptive_mean),
+        mock.patch.object(nn.MaxUnpool2d, "execute", _unpool),
         mock.patch.object(nn, "pad", _pad),
         mock.patch.object(nn, "resize", _resize),
         jt.flag_scope(no_fuse=1),
@@ -203,5 +247,5 @@ class Net(jt.Module):
         self._function = function
         vars(self).update(members)
 
-    def execute(self, x):
-        return self._function(self, x)
+    def execute(self, *args, **kwargs):
+        return self._function(self, *args, **kwargs)

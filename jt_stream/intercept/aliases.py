@@ -7,7 +7,8 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jittor as jt
@@ -63,8 +64,18 @@ def _replaced(value: Any, replacements: dict[int, Any]) -> Any:
     return tuple(new) if type(value) is tuple else staticmethod(*new)
 
 
-def _is_library(name: Any) -> bool:
-    return str(name).partition(".")[0] in _LIBRARIES
+@functools.cache
+def _is_library(name: str | None) -> bool:
+    """Of installed modules, only those that import from Jittor can hold a model."""
+    if str(name).partition(".")[0] in _LIBRARIES:
+        return True
+    members = getattr(sys.modules.get(str(name)), "__dict__", {})
+    if not {"site-packages", "dist-packages"} & set(Path(members.get("__file__") or "").parts):
+        return False
+    kinds = BuiltinFunctionType, FunctionType, type
+    homes = [value.__name__ for value in members.values() if type(value) is ModuleType]
+    homes += [str(value.__module__) for value in members.values() if type(value) in kinds]
+    return not any(home.startswith("jittor") for home in homes)
 
 
 def _parts(owner: Any) -> list[Any]:
@@ -122,7 +133,10 @@ def _of_function(function: FunctionType) -> Iterator[Namespace]:
         modules = [value for _, value in members if isinstance(value, ModuleType)]
         modules += [sys.modules[name] for name in names if name in sys.modules]
         for module in modules:
-            if not _is_library(module.__name__) and all(vars(module) is not own for own in spaces):
+            is_package = hasattr(module, "__path__") and module.__name__ not in _LIBRARIES
+            if (is_package or not _is_library(module.__name__)) and all(
+                vars(module) is not own for own in spaces
+            ):
                 spaces.append(vars(module))
 
 

@@ -43,7 +43,8 @@ def read_weights(path: Path) -> Arrays:
     except (safetensors.SafetensorError, TypeError) as error:
         raise ValueError(
             f"{path} is not a whole safetensors file in float16, float32 or float64 ({error}). "
-            "Pickled checkpoints are never opened: save the state with safetensors."
+            "Pickled checkpoints are never opened: save the state with safetensors, as "
+            "docs/models.md shows."
         ) from error
 
 

@@ -10,6 +10,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.cli.main import main
+from tests.whole import Net
 
 SHAPE = (2, 3, 23, 31)
 PAGE = (Path(__file__).parents[2] / "docs/layers.md").read_text()
@@ -84,3 +85,28 @@ def test_a_registered_layer_must_keep_the_size():
 def test_a_large_image_is_refused():
     with pytest.raises(ValueError, match="A few hundred pixels"):
         js.check(nn.Conv(3, 64, 3), (1, 3, 9000, 9000))
+
+
+def test_the_command_lists_every_obstacle(tmp_path, capsys):
+    (tmp_path / "net.py").write_text(
+        "import jittor as jt\n"
+        "class Net(jt.Module):\n"
+        "    def execute(self, x, age):\n"
+        "        x = x.roll(2, 3) * age.mean()\n"
+        "        print(x.mean().item())\n"
+        "        return x.flatten(2).transpose(1, 2) @ x.flatten(2)\n"
+    )
+    assert main(["check", f"{tmp_path}/net.py:Net", "--input", "2", "1"]) == 1
+    listed = "calls roll.*net.py:4.*reads the values.*net.py:5.*all pixels.*net.py:6"
+    assert re.search(listed, capsys.readouterr().err, re.DOTALL)
+
+
+def test_several_inputs():
+    module = Net(lambda _, a, b, gain: (a + b) * gain.reshape(-1, 1, 1, 1))
+    report = js.check(module, SHAPE, SHAPE, (2,))
+    assert report and {"gradient of input 2", "gradient of input 3"} < report.errors.keys()
+
+
+def test_the_image_and_the_tile_suit_the_module(capsys):
+    assert js.check(Net(lambda _, x: x.reshape(2, 3, -1, 32, x.shape[3]).sum(3)))
+    assert re.match(r"\(2, 3, 128, 160\) in [2-4] x [2-4] tiles", capsys.readouterr().out)

@@ -8,7 +8,9 @@ import pytest
 from jittor import models, nn
 
 import jt_stream as js
-from tests.compare import TOLERANCE, to_var
+from tests import mixed
+from tests.compare import JITTOR_CONSTANTS, TOLERANCE, to_var
+from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, assert_same, in_jittor, numpy_layers, randomise, results
 
 
@@ -70,6 +72,13 @@ def test_phases_and_their_kernels(on_cuda, dtype, rng):
         with on_cuda():
             got = in_jittor(stream, module, pixels, wide)
     assert_agree(got, want, TOLERANCE[dtype or wide])
+
+
+def test_resizing_unpooling_and_attention(on_cuda, rng):
+    module, pixels = mixed.network(rng), mixed.pixels(rng)
+    with on_cuda():
+        got = in_jittor(js.Stream(module, (18, 24)), module, pixels)
+    assert_agree(got, in_pytorch(mixed.reference(), tensors(module), pixels), JITTOR_CONSTANTS)
 
 
 def small_network(rng):

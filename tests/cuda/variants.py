@@ -5,7 +5,18 @@ from unittest import mock
 
 import jittor as jt
 
-from jt_stream.kernels import batches, border, convolution, copy, launch, max_pool, pixels, planes
+from jt_stream.kernels import (
+    batches,
+    border,
+    convolution,
+    copy,
+    launch,
+    max_pool,
+    pixels,
+    planes,
+    resample,
+    unfold,
+)
 from jt_stream.kernels.operands import Epilogue, View, Window
 
 #: The depthwise filters that the benchmarks time, as (kernel, stride).
@@ -64,6 +75,13 @@ def _launch_all(dtype, forms):
     border.average(x, (0, 0), window, (4, 4), epilogue, (0, 0), False, False)
     pixels.activate(x, "gelu", epilogue)
     pixels.drop(x, (0, 0), (0, 0), 0.5, epilogue)
+    numbers = jt.empty((4, 2), "int32")
+    pixels.gather(x, numbers, numbers, epilogue)
+    pixels.multiply(x, x, (1, 1, 1), (False, False), epilogue)
+    for other in {"float32": ("float32", "float16", "bfloat16")}.get(dtype, (dtype, computed)):
+        resample.resample(view(other), 0, numbers, jt.empty((4, 2), computed), (0, 0), epilogue)
+    unfold.unfold(x, window, epilogue)
+    unfold.unpool(x, x, (window, window), (4, 4), ((0, 0),) * 3, False, epilogue)
     planes.apply(x, None, None, None, epilogue)
     planes.attention_grad(x, x, jt.empty((1, 4), computed), False, epilogue)
     with (

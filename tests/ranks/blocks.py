@@ -10,7 +10,7 @@ from jittor import nn
 
 from jt_stream.ops import ranks
 from jt_stream.stream.counters import counting
-from tests import masked
+from tests import masked, mixed
 from tests.compare import HALF_NETWORK, JITTOR_CONSTANTS
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
@@ -28,6 +28,13 @@ for mask, tile in ((masked.blobs(), 8), (None, 12)):
         assert_agree(in_jittor(stream, module, pixels), want, JITTOR_CONSTANTS)
     plan = stream.plan(pixels.shape)
     assert 0 < done["forward tiles"] / plan.phases < 0.7 * np.prod(plan.tiles)
+
+other, levels = mixed.network(rng), mixed.pixels(rng)
+assert_agree(
+    in_jittor(js.Stream(other, 9, mask=masked.blobs(), distribute="blocks"), other, levels),
+    in_pytorch(mixed.reference(masked.blobs()), tensors(other), levels),
+    JITTOR_CONSTANTS,
+)
 
 shared = js.Stream(module, 12, distribute="blocks")
 shared(pixels, out=[out := np.full((2, 3, 16, 21), np.nan), None, None, None, None])

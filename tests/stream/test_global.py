@@ -14,7 +14,7 @@ from jt_stream.ops.activations import hard_swish
 from jt_stream.ops.pooling import shared_max
 from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close, to_array, to_var
 from tests.pytorch import EPS, in_pytorch, tensors
-from tests.whole import Net, assert_agree, in_jittor, randomise
+from tests.whole import Net, assert_agree, in_jittor, randomise, resize_matrix
 
 C, SHAPE, TILES = 4, (2, 4, 23, 31), [(5, 9), 64]
 SPACE = [2, 3]
@@ -75,7 +75,14 @@ def upsampling(factors, mode):
     def ours(x):
         return nn.interpolate(x, (x.shape[2] * factors[0], x.shape[3] * factors[1]), mode=mode)
 
-    return lambda: ours, lambda p, x: F.interpolate(x, scale_factor=factors, mode=mode)
+    def theirs(_, x):
+        sides = zip(x.shape[2:], factors, strict=True)
+        down, across = (torch.tensor(resize_matrix(n, n * k, mode)) for n, k in sides)
+        exact = F.interpolate(x, scale_factor=factors, mode=mode)
+        torch.testing.assert_close(down @ x @ across.T, exact, atol=1e-4, rtol=0)
+        return down @ x @ across.T
+
+    return lambda: ours, theirs
 
 
 def image_pooling(x):

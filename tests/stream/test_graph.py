@@ -77,24 +77,25 @@ def regrouped(draw, shape):
 
 @given(st.data())
 def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(data):
-    shape = data.draw(st.lists(st.integers(1, 4), min_size=3, max_size=5))
-    layout, places = Layout.of(shape, range(2, len(shape))), list(np.indices(shape)[2:])
+    shape = data.draw(st.lists(st.integers(1, 4), min_size=4, max_size=4))
+    layout, places = Layout.planar(shape), list(np.indices(shape)[2:])
     for _ in range(3):
         order = data.draw(st.permutations(range(len(layout.shape))))
         layout, places = layout.permute(order), [own.transpose(order) for own in places]
         new = data.draw(regrouped(shape))
         if reshaped := layout.reshape(new):
             layout, places = reshaped, [own.reshape(new) for own in places]
-        factors = [factor for dim in layout.dims for factor in dim]
+        factors = layout.factors
         digits = np.indices([factor.size for factor in factors])
         assert layout.size == tuple(shape[2:])
-        for digit, (_, axis) in zip(digits, factors, strict=True):
+        for digit, (*_, axis) in zip(digits, factors, strict=True):
             assert axis is None or (digit.reshape(layout.shape) == places[axis]).all()
 
 
 def test_layouts_of_tokens_and_of_split_rows():
-    planar = Layout.of((2, 6, 4, 5), (2, 3))
+    planar = Layout.planar((2, 6, 4, 5))
     tokens = planar.reshape((2, 6, 20)).permute((0, 2, 1))
-    assert str(tokens) == "[2, h=4*w=5, 6]" and tokens.is_flattened and not tokens.is_apart
+    assert str(tokens) == "[2, h=4*w=5, 6]" and not tokens.is_apart(1)
     assert tokens.reshape((2, 4, 5, 6)) == planar.permute((0, 2, 3, 1))
-    assert planar.reshape((12, 1, 4, 5)).is_planar and planar.reshape((2, 6, 2, 10)) is None
+    assert planar.reshape((12, 1, 4, 5)) == Layout.planar((12, 1, 4, 5))
+    assert planar.reshape((2, 6, 2, 10)) is None

@@ -9,6 +9,7 @@ from jittor import nn
 import jt_stream as js
 from jt_stream.stream.counters import counting
 from jt_stream.stream.exec import loss_scale
+from tests import mixed
 from tests.compare import HALF_NETWORK, TOLERANCE
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
@@ -46,6 +47,14 @@ def compare(rng, dtype, tolerance, size=1.0, used=(0, 1)):
 def test_results_are_within_the_rounding_of_the_dtype(dtype, rng):
     stream = compare(rng, dtype, HALF_NETWORK.get(dtype, TOLERANCE["float32"]))
     assert {str(y.dtype) for y in stream(np.zeros(SHAPE, np.uint8))} == {"float32"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_resizing_unpooling_and_attention(dtype, rng):
+    module, pixels = mixed.network(rng, "float32"), mixed.pixels(rng)
+    want = in_pytorch(mixed.reference(), tensors(module), pixels)
+    got = in_jittor(js.Stream(module, 12, dtype=dtype), module, pixels, "float32")
+    assert_agree(got, want, HALF_NETWORK[dtype])
 
 
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**30])

@@ -13,7 +13,7 @@ from jt_stream.intercept.nests import leaves
 from tests.compare import TOLERANCE, assert_close, to_array, to_var
 from tests.whole import Net
 
-PAGE = (Path(__file__).parents[2] / "docs/layers.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/layers.md").read_text().partition("\n## ")[0]
 ROWS = [line.split(" | ") for line in PAGE.splitlines() if line.startswith("| ")][2:]
 
 

@@ -11,7 +11,7 @@ from jittor import nn
 import jt_stream as js
 from jt_stream.stream.counters import counting
 from jt_stream.stream.plan.shares import region_of, share_out
-from tests import masked
+from tests import masked, mixed
 from tests.compare import JITTOR_CONSTANTS, assert_close
 from tests.pytorch import in_pytorch, stretched, tensors
 from tests.whole import Net, assert_agree, in_jittor, randomise
@@ -26,6 +26,13 @@ def test_statistics_pooling_and_attention_see_kept_positions_alone(tile, rng):
         want,
         JITTOR_CONSTANTS,
     )
+
+
+@pytest.mark.parametrize("mask", [masked.blobs(), None], ids=["blobs", "all"])
+def test_bins_products_and_variances_see_kept_positions_alone(mask, rng):
+    module, pixels = mixed.network(rng), mixed.pixels(rng)
+    want = in_pytorch(mixed.reference(mask), tensors(module), pixels)
+    assert_agree(in_jittor(js.Stream(module, 9, mask=mask), module, pixels), want, JITTOR_CONSTANTS)
 
 
 def test_a_dense_loss_and_a_written_output(rng, tmp_path):
@@ -90,10 +97,10 @@ def test_refusals(mask, shape, message):
 
 @pytest.mark.parametrize(
     "spread",
-    [lambda x: x.std(), lambda x: jt.var(x, dims=[2, 3]), nn.AvgPool2d(8), js.nn.MaxPool2d(8)],
+    [lambda x: x.mean(2), lambda x: x.max(3), nn.AvgPool2d(8), js.nn.MaxPool2d(8)],
 )
 def test_what_would_count_masked_pixels_is_refused(spread):
-    with pytest.raises(js.UnstreamableError, match="counts masked pixels"):
+    with pytest.raises(js.UnstreamableError, match=r"counts masked pixels|the mask may leave"):
         js.Stream(nn.Sequential(spread))(np.ones((1, 1, 8, 8), np.float32), mask=np.eye(2))
 
 

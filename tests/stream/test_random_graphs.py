@@ -104,11 +104,70 @@ class Builder:
             layer = nn.ConvTranspose(channels, channels, kernel, stride, padding, groups=groups)
             self.apply(layer, size=tuple(n - 2 * p for n, p in zip(grown, padding, strict=True)))
 
-    def upsample(self):
-        factor, mode = self.choose(2, 3), self.choose("nearest", "bilinear")
-        size = tuple(n * factor for n in self.maps[-1][2])
-        if max(size) < 100:
-            self.apply(lambda x: nn.resize(x, size, mode), size=size)
+    def resize(self):
+        size = tuple(
+            self.draw(st.integers(1, min(3 * n + 1, max(n, 80)))) for n in self.maps[-1][2]
+        )
+        settings = self.choose("nearest", "bilinear", "bicubic"), self.choose(False, True)
+        self.apply(lambda x: nn.resize(x, size, *settings), size=size)
+
+    def pyramid(self):
+        size = self.maps[-1][2]
+        pool = nn.AdaptiveAvgPool2d(tuple(self.draw(st.integers(min(n, 2), n)) for n in size))
+        if pool.output_size != (1, 1):
+            self.apply(lambda x: x + nn.resize(pool(x), size, "bilinear"))
+
+    def unpooled(self):
+        size, (kernel, stride, padding) = self.maps[-1][2], self.choose((2, 2, 0), (3, 2, 1))
+        pool = nn.MaxPool2d(kernel, stride, padding, return_indices=True)
+        if min(size) > kernel:
+            self.apply(lambda x: nn.MaxUnpool2d(kernel, stride)(*pool(x), x.shape))
+
+    def tokens(self):
+        _, channels, size = self.maps[-1]
+        there = lambda x: x.flatten(2).transpose(1, 2)  # noqa: E731
+        back = lambda t: t.reshape(-1, *size, channels).permute(0, 3, 1, 2)  # noqa: E731
+        self.apply(nn.Sequential(there, nn.Linear(channels, channels), back))
+
+    def product(self):
+        def attend(x):
+            flat = x.flatten(2)
+            return (nn.bmm(flat, flat.transpose(1, 2) / 256).tanh() @ flat).reshape(x.shape)
+
+        self.apply(attend)
+
+    def windows(self):
+        _, channels, (height, width) = self.maps[-1]
+        rows, columns = self.draw(pairs([2, 3]))
+        size = height + -height % rows, width + -width % columns
+        cut = -1, channels, size[0] // rows, size[1] // columns, rows, columns
+
+        def attend(x):
+            x = nn.pad(x, (0, size[1] - width, 0, size[0] - height))
+            y = x.reshape(*cut[:3], rows, cut[3], columns).permute(0, 2, 4, 3, 5, 1)
+            t = y.reshape(-1, rows * columns, channels)
+            t = (t @ t.transpose(1, 2)).tanh() @ t
+            return t.reshape(y.shape).permute(0, 5, 1, 3, 2, 4).reshape(x.shape)
+
+        self.apply(attend, size=size)
+
+    def assigned(self):
+        def to_channel(x):
+            y = x.clone()
+            y[:, :1] = x[:, -1:].tanh()
+            return y
+
+        def by_mask(x):
+            y = x.clone()
+            y[y > 0.25] = 0
+            return y
+
+        self.apply(self.choose(to_channel, by_mask))
+
+    def constant(self):
+        _, channels, size = self.maps[-1]
+        shape = self.choose((1, channels, *size), (1, 1, size[0], 1), (1, 1, 1, size[1]))
+        self.apply(Net(lambda self, x: x + self.code, code=jt.ones(shape)))
 
     def permuted(self):
         """Per-pixel work in another order of the axes."""
@@ -171,7 +230,8 @@ def random_network(draw, without=(), sides=(1, 2, 5, 12, 23, 31, 40)):
         "norm",
         "statistic",
         "transposed",
-        "upsample",
+        *("resize", "resize", "pyramid", "unpooled", "tokens", "product", "windows"),
+        *("assigned", "constant"),
         "permuted",
         "folded",
         "activation",
@@ -199,7 +259,7 @@ def test_random_networks_match_the_whole_image(data):
 @given(st.data())
 def test_kept_positions_are_those_of_the_whole_image(data):
     with jt.flag_scope(no_fuse=1), poisoned_arenas():
-        module, image, size = random_network(data.draw, without=["statistic"])
+        module, image, size = random_network(data.draw, without=["statistic", "pyramid", "product"])
         rng, step = (
             np.random.default_rng(data.draw(st.integers(0, 99))),
             data.draw(st.integers(1, 6)),
@@ -255,4 +315,4 @@ def test_the_measured_peak_is_within_the_plans(data):
     step()  # programs are lowered once
     arenas.release()  # so that it is counted
     planned = stream.plan(pixels.shape).peak_bytes
-    assert planned / 4 < measured_peak(step) <= planned + OVERHEAD
+    assert planned / 4 < measured_peak(step) <= planned + OVERHEAD, stream.plan(pixels.shape).graph

@@ -12,6 +12,7 @@ import jt_stream as js
 from tests.whole import Net
 
 HUGE = (1, 3, 100_001, 80_003)  # nothing of this size could be computed by mistake
+OLD = jt.zeros(1)
 
 
 class Custom(jt.Function):
@@ -21,31 +22,22 @@ class Custom(jt.Function):
 
 def swallowing(_, x):
     try:
-        return x - x.mean(2, keepdims=True)
+        return x.flip(2)
     except Exception:
         return x
 
 
 def assigning(_, x):
-    x[:, 0] = 0
+    x[0][1] = 0
     return x
 
 
 REFUSED = {
-    "adaptive pool": (lambda: nn.AdaptiveAvgPool2d(7), "only 1 streams"),
-    "aligned corners": (lambda: nn.Upsample(2, "bilinear", True), "align_corners=True"),
-    "bicubic": (lambda: nn.Upsample(2, "bicubic"), "Use nearest or bilinear"),
-    "fractional factor": (lambda: nn.Upsample(1.5), "by a whole factor"),
     "wrong transposed channels": (lambda: nn.ConvTranspose(5, 4, 2, 2), "has 4 channels"),
     "wrong groups": (lambda: nn.GroupNorm(3, 6), "4 channels into 3 groups"),
-    "wrong shuffle": (lambda: nn.PixelShuffle(3), "shuffles 9 channels"),
-    "flatten": (nn.Flatten, "merges or splits the rows or columns"),
-    "linear over columns": (lambda: nn.Linear(80_001, 2), "across pixels"),
-    "layer norm over columns": (lambda: nn.LayerNorm(80_001), "mixes different pixels"),
-    "pool indices": (
-        lambda: nn.MaxPool2d(2, return_indices=True),
-        r"\(MaxPool2d\).*return_indices",
-    ),
+    "wrong shuffle": (lambda: nn.PixelShuffle(3), "divided by upscale_factor"),
+    "linear over columns": (lambda: nn.Linear(100, 2), "80001 values against 100"),
+    "too many bins": (lambda: nn.AdaptiveAvgPool2d(10**6), "to more bins"),
     "wrong channels": (lambda: nn.Conv(5, 4, 1), "take 5 channels, but its input has 4"),
     "wrong norm channels": (lambda: nn.BatchNorm(5, is_train=False), "normalises 5 channels"),
     "stream in a stream": (
@@ -54,27 +46,39 @@ REFUSED = {
     ),
 }
 FUNCTIONS = {
-    "merged axes": (lambda _, x: x.flatten(2).exp(), "merges the rows and columns"),
+    "attention": (
+        lambda _, x: x.flatten(2).transpose(1, 2) @ x.flatten(2),
+        "attention between all pixels",
+    ),
+    "attention in rows": (lambda _, x: x.transpose(2, 3) @ x, "attention between all pixels"),
+    "roll": (lambda _, x: x.roll((3, 3), (2, 3)), "calls roll"),
+    "roll past the padding": (lambda _, x: nn.pad(x, (2, 2)).roll(3, 3), "calls roll"),
+    "sampling": (lambda _, x: nn.grid_sample(x, x[:, :2].permute(0, 2, 3, 1)), "deformable"),
+    "class token": (lambda _, x: jt.concat([jt.ones(1, 4, 1), x.flatten(2)], 2), "tokens"),
+    "large blocks": (lambda _, x: x.reshape(1, 4, 3, -1, 80_001), "blocks of at most 64"),
+    "stray axis": (lambda _, x: x - x[..., None], "stray"),
+    "pool indices": (
+        lambda _, x: nn.max_pool2d(x, 2, return_indices=True)[1] + 1,
+        "more than unpooling",
+    ),
+    "map in an old Var": (lambda _, x: operator.iadd(OLD, x), "there before the call"),
     "branch on a mean": (lambda _, x: x if x.mean() > 0 else -x, "reads the values"),
-    "added to in place": (lambda _, x: operator.iadd(jt.zeros(1), x.mean()), "stores something"),
-    "selection": (lambda _, x: (m := x.mean([2, 3]))[m > 0], "Multiply by the condition"),
-    "stored mean": (lambda _, x: jt.zeros(1).assign(x.mean()), "stores something"),
-    "row maximum": (lambda _, x: x.max(3, keepdims=True), "mixes different pixels"),
-    "spatial softmax": (lambda _, x: nn.softmax(x, 2), "mixes different pixels"),
-    "spatial concat": (lambda _, x: jt.concat([x, x], 3), "mixes different pixels"),
-    "flip": (lambda _, x: x.flip(3), "reindex, which has no streaming rule"),
+    "selection": (lambda _, x: x[x > 0].reshape(-1, 2), "multiply by the condition"),
+    "two selections": (lambda _, x: x[x > 0] + x[x > 1], "multiply by the condition"),
+    "place of a maximum": (lambda _, x: x.argmax(3), "where along the rows"),
+    "spatial concat": (lambda _, x: jt.concat([x, x], 3), "far pixels side by side"),
+    "flip": (lambda _, x: x.flip(3), "as a flip"),
     "backward slice": (lambda _, x: x[..., ::-1], "must run forwards"),
-    "one row": (lambda _, x: x[:, :, 3], "by index"),
+    "listed rows": (lambda _, x: x[:, :, [3, 1]], "by a list"),
     "circular": (lambda _, x: nn.pad(x, (1, 1, 1, 1), "circular"), "not local"),
-    "noise": (lambda _, x: x + jt.random(x.shape), "must not vary over rows or columns"),
-    "ramp": (lambda _, x: x * jt.arange(x.shape[3]), "must not vary over rows or columns"),
-    "transposed window": (lambda _, x: nn.max_pool2d(x.transpose(2, 3), 2), "back to NCHW"),
-    "unequal sizes": (lambda _, x: x + x[:, :, :1], "different sizes"),
+    "constant of another size": (lambda _, x: x + jt.ones(7, 7), "another size of image"),
+    "transposed window": (lambda _, x: nn.max_pool2d(x.transpose(2, 3), 2), "permute it back"),
+    "unequal sizes": (lambda _, x: x + x[:, :, :2], "different sizes"),
     "values": (lambda _, x: x * x.numpy().max(), "reads the values"),
     "data": (lambda _, x: x * x.data[0, 0, 0, 0], "reads the values"),
     "branch": (lambda _, x: x if x > 0 else -x, "reads the values"),
     "numpy": (lambda _, x: np.asarray(x), "reads the values"),
-    "assignment": (assigning, "no streaming rule"),
+    "assignment": (assigning, "item of an item"),
     "inline code": (
         lambda _, x: jt.code(x.shape, x.dtype, [x], cpu_src=";"),
         "code.*no streaming rule",
@@ -94,8 +98,19 @@ def test_refusal_names_the_layer_and_the_cause(name):
     jt.sync_all()  # the error, still held, must not keep a map of the image's size pending
 
 
+def test_a_refusal_names_the_users_line():
+    with pytest.raises(js.UnstreamableError, match=r"test_refusals.py:\d+: x\[0\]\[1\] = 0$"):
+        js.Stream(Net(assigning)).plan(HUGE)
+
+
+def test_a_loss_with_a_stray_axis():
+    image, target = np.zeros((1, 1, 9, 9), np.float32), np.zeros((1, 9, 9), np.float32)
+    with pytest.raises(js.UnstreamableError, match="stray axis"):
+        js.Stream(nn.ReLU())(image, target=target, loss=lambda y, t: (y - t[..., None]).mean())
+
+
 def test_a_refusal_that_the_module_catches_still_counts():
-    with pytest.raises(js.UnstreamableError, match="mixes different pixels"):
+    with pytest.raises(js.UnstreamableError, match="flip"):
         js.Stream(Net(swallowing)).plan(HUGE)
 
 
@@ -109,7 +124,7 @@ def test_a_square_map_cannot_be_added_to_its_transpose():
     [
         (lambda *_: jt.ones(1), "nothing that is computed from the image"),
         (lambda _, x: types.SimpleNamespace(x=x), "returns a SimpleNamespace"),
-        (lambda _, x: x.flatten(2), "merges the rows and columns"),
+        (lambda _, x: x[x > 0], "its shape is unknown"),
     ],
 )
 def test_bad_results(function, message):
@@ -119,10 +134,11 @@ def test_bad_results(function, message):
 
 def test_a_refused_classifier_is_left_as_it_was():
     model = models.vgg11_bn()
+    model.avgpool = nn.Identity()
     before = dict(vars(nn.Conv)), dict(vars(jt.Var)), dict(vars(jt))
     statistics = model.features[1].running_mean.id
     with pytest.raises(
-        js.UnstreamableError, match=r"layer 'avgpool'.*End the streamed module before"
+        js.UnstreamableError, match=r"layer 'classifier.0'.*size of image that it was made for"
     ):
         js.Stream(model).plan(HUGE)
     assert model.features[1].running_mean.id == statistics

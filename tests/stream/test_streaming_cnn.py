@@ -47,11 +47,11 @@ def test_forward_and_backward(enabled, module, image):
 
 
 def test_disable_runs_what_cannot_be_streamed(image):
-    net = js.StreamingCNN(nn.Sequential(lambda x: x.mean(2)), TILE)
+    net = js.StreamingCNN(nn.Sequential(lambda x: x.flip(2)), TILE)
     with pytest.raises(js.UnstreamableError):
         net.forward(image)
     net.disable()
-    assert_close(net.forward(image), to_array(image).mean(2), EXACT)
+    assert_close(net.forward(image), to_array(image)[:, :, ::-1], EXACT)
 
 
 def test_backward_uses_the_image_and_weights_it_is_called_with(module, image, rng):

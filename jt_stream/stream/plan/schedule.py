@@ -157,7 +157,8 @@ class Schedule:
         """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""
         inputs = sum(self.stages[index].planes for index in stage.inputs)
         if isinstance(stage.op, ops.Output | ops.Bins):
-            return inputs * math.prod(size.cell) * self._wide * (1 + isinstance(stage.op, ops.Bins))
+            has_copy = isinstance(stage.op, ops.Bins) and (self.masked or stage.op.kind == "max")
+            return inputs * math.prod(size.cell) * self._wide * (1 + has_copy)
         if not isinstance(stage.op, ops.PointwiseGroup):
             return 0
         # Jittor fuses most of a group away. A few maps of the widest and their gradients remain.

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jittor as jt
-import numpy as np
 
 from ...intercept.interceptor import Rule
 from ...intercept.nests import leaves, substitute
@@ -19,7 +17,7 @@ from .planes import assembled, front_of, planes, replayed, require_few_planes, s
 from .proxy import Proxy, is_map
 from .record import as_var, take_apart, try_out
 from .recording import GLOBAL_MEND, refuse
-from .spread import LARGEST_SUMMARY, Uniform, aligned, spread, varies
+from .spread import LARGEST_SUMMARY, Uniform, aligned, broadcast_together, spread, varies
 
 
 def require_one_size(maps: Sequence[Proxy]) -> None:
@@ -32,8 +30,8 @@ def require_one_size(maps: Sequence[Proxy]) -> None:
 
 def broadcast_shape(operands: Sequence[Any]) -> tuple[int, ...]:
     shapes = [tuple(x.shape) for x in operands]
-    with contextlib.suppress(ValueError):
-        return np.broadcast_shapes(*shapes)
+    if shape := broadcast_together(shapes):
+        return shape
     require_one_size([x for x in operands if is_map(x)])
     refuse(
         f"combines shapes {' and '.join(map(str, shapes))}, which do not broadcast. Look for a "
@@ -152,8 +150,7 @@ def record_aligned(function: Rule, operands: Sequence[Any], layout: Layout, call
     require_few_planes(layout)
     given = iter(operands)
     args, kwargs = substitute(call, lambda x: next(given) if isinstance(x, jt.Var) else x)
-    rank = len(layout.shape)
-    small = layout.with_lead(np.broadcast_shapes(*(aligned(x.shape, rank) for x in operands)))
+    small = layout.with_lead(aligned(broadcast_shape(operands), len(layout.shape)))
     result = record_replay(function, small, small, args, kwargs)
     return result if small == layout else views.expand(result, layout.shape)
 

@@ -19,7 +19,7 @@ from .origins import ELEMENTWISE, RESHAPES, Origin, in_shape, name_of, note_call
 from .planes import arrangement, as_dtype, front_of, reordered, view
 from .proxy import Proxy, is_proxy
 from .record import Invocation, constant, record_summary, reshaped, summary, with_rule
-from .recording import Value, recording
+from .recording import Value, recording, refuse
 
 #: A summary that is resized to more pixels than this becomes a map.
 LARGEST_SUMMARY = 1024
@@ -33,6 +33,17 @@ class Uniform(NamedTuple):
 
 def aligned(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def broadcast_together(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
+    """NumPy's function fails on shapes with more elements than it can count."""
+    rank = max(map(len, shapes))
+    lengths = [set(own) - {1} for own in zip(*(aligned(s, rank) for s in shapes), strict=True)]
+    return (
+        None
+        if any(len(own) > 1 for own in lengths)
+        else tuple(max(own, default=1) for own in lengths)
+    )
 
 
 def varies(operand: Any, layout: Layout) -> bool:
@@ -93,7 +104,9 @@ def broadcast(x: Any, shape: Sequence[int], dims: Sequence[int] = ()) -> tuple[A
     rank = max(len(shape), x.ndim + len(dims))
     kept = [dim for dim in range(rank) if dim not in [own % rank for own in dims]][-x.ndim :]
     own = tuple(x.shape[kept.index(dim)] if dim in kept else 1 for dim in range(rank))
-    return own, np.broadcast_shapes(own, aligned(shape, rank))
+    if not (whole := broadcast_together([own, shape])):
+        refuse(f"broadcasts shape {tuple(x.shape)} to {tuple(shape)}, which it does not fit.")
+    return own, whole
 
 
 def spread_to(operand: Any, layout: Layout) -> Proxy:

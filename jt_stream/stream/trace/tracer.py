@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -118,6 +119,7 @@ def _run(call: Call, state: Recording) -> tuple[Value, Any]:
     )
     module, loss = call.module, call.loss
     try:
+        _check_arguments(module, args, kwargs)
         with stores_of(module, state):
             with RULES.active(owners_of(module, loss), callers=(module, loss)):
                 result = module(*args, **kwargs)
@@ -155,6 +157,20 @@ def _stopping(alias: Value, source: Node) -> ops.Op | None:
     if alias.is_replayed:
         return ops.PointwiseOp(recording().keep(lambda maps, _: maps[0].clone()), "clone(<map 0>)")
     return ops.Clamp()
+
+
+def _check_arguments(module: jt.Module, args: Sequence[Any], kwargs: Any) -> None:
+    if type(module).__call__ is not jt.Module.__call__:  # a hook may change them
+        return
+    signature = inspect.signature(module.execute, follow_wrapped=False)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise Refusal(
+            f"gets other inputs than it takes: {type(module).__name__}.execute takes "
+            f"({', '.join(signature.parameters)}), and is called with {len(args) + len(kwargs)}: "
+            f"{error}. A target goes in target=, and a plan or check takes a shape for each."
+        ) from None
 
 
 def _check_result(result: Any) -> None:

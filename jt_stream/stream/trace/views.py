@@ -140,7 +140,8 @@ def as_planar(x: Proxy) -> Proxy | None:
 
 def settled(x: Proxy) -> Proxy:
     """With the pixels of its blocks side by side again, where it is plain that they belong so."""
-    if x.layout.places and (result := as_planar(x)) is not None:
+    is_plain = x.layout.places or x.layout.shape[2:] in recording().sizes
+    if is_plain and (result := as_planar(x)) is not None:
         return result
     places = _finest(x.layout, x.layout.dims)
     return apart(x, x.layout.dims) if tuple(p.size for p in places) in recording().sizes else x

@@ -127,7 +127,7 @@ def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
     if wanted == (1, 1) or getattr(layer, "return_indices", False):
         return execute(layer, x)
     value, is_mean = planar_floats(x), isinstance(layer, nn.AdaptiveAvgPool2d)
-    size = pair("output_size", [own or n for own, n in zip(wanted, value.size, strict=True)])
+    size = pair("output_size", [own or n for own, n in zip(wanted, value.size, strict=True)], 2**31)
     if any(count > n for count, n in zip(size, value.size, strict=True)):
         refuse(f"pools a map of {value.size} to more bins, {size}. Use a larger image.")
     stride = value.size[0] // size[0], value.size[1] // size[1]
