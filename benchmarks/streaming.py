@@ -103,7 +103,7 @@ def train(network, size, streamed, steps, gradient_file, tile=TILE):
         }
 
     for _ in range(2):  # the first two steps compile different things
-        step(image(96, 128))
+        step(image(128, 256) if network == "token-style" else image(96, 128))  # whole windows
     for parameter in parameters:  # so that the gradients compared are of the very same weights
         parameter.assign(jt.array(initial.pop(0)))
     known, pixels, times, resident = compiled(), image(size, size), [], []

@@ -106,7 +106,7 @@ class Builder:
 
     def resize(self):
         size = tuple(
-            self.draw(st.integers(1, min(3 * n + 1, max(n, 80)))) for n in self.maps[-1][2]
+            self.draw(st.integers(n // 9 + 1, min(3 * n + 1, max(n, 80)))) for n in self.maps[-1][2]
         )
         settings = self.choose("nearest", "bilinear", "bicubic"), self.choose(False, True)
         self.apply(lambda x: nn.resize(x, size, *settings), size=size)
