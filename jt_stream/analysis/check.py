@@ -72,8 +72,8 @@ def check(
     if dtype not in TOLERANCES:
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
     given = input_shapes(shape, *shapes)
-    others = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES] if given == [SHAPE] else []
-    given = _suitable(module, [given, *others])
+    others: list[Shapes] = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES]
+    given = _suitable(module, [given, *others] if given == [SHAPE] else [given])
     stream = Stream(module, tile or _tile(module, given))
     plan = stream.plan(*given)
     if (need := plan.whole_image_bytes) > MAX_WHOLE_BYTES:
@@ -109,7 +109,8 @@ def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> Shapes:
             small.append(shapes)
     if small:
         return small[-1]
-    raise UnstreamableError("\n".join(min(obstacles, key=len)))
+    fewest = min(obstacles, key=len)
+    raise UnstreamableError("\n".join(fewest))
 
 
 def _tile(module: jt.Module, shapes: Shapes) -> tuple[int, ...]:

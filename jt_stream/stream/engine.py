@@ -81,9 +81,8 @@ class Engine:
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
 
             def trace_with(labels: Source | None) -> Trace:
-                dense = labels and tiled(
-                    labels, wide, isinstance(target, Image) or target.ndim == 4
-                )
+                has_channels = isinstance(target, Image) or getattr(target, "ndim", 0) == 4
+                dense = tiled(labels, wide, has_channels) if labels else None
                 call = Call(self.module, *inputs.traced(wide), loss, dense)
                 return self._trace(call, out, mask is not None)
 

@@ -68,7 +68,7 @@ class Layout:
     @cached_property
     def factors(self) -> tuple[Factor, ...]:
         """In order. One that counts planes, perhaps of size 1, is on each side of every axis."""
-        found = []
+        found: list[Factor] = []
         for dim, length in enumerate(self.shape):
             done = 1
             for outer, size, axis in sorted((*p[2:], p.axis) for p in self.places if p.dim == dim):

@@ -67,7 +67,7 @@ def _split(node: ast.AST) -> tuple[str, int] | None:
 def digits_of(trees: Sequence[ast.expr], shape: Sequence[int]) -> list[int]:
     """Each dimension as an outer and an inner digit, where the expressions divide its counter."""
     splits = {found for tree in trees for node in ast.walk(tree) if (found := _split(node))}
-    digits = []
+    digits: list[int] = []
     for dim, length in enumerate(shape):
         own = (n for name, n in splits if name == f"i{dim}" and n > 0 and length % n == 0)
         digits += length // (inner := max(own, default=1)), inner

@@ -107,9 +107,9 @@ def note_call(function: Any, args: Sequence[Any], kwargs: Any, result: Any) -> N
     elif results and (is_proxy(results[0]) or results[0].numel() >= FEW_VALUES):
         grew = name in _GROWING and all(own.numel() < results[0].numel() for own in operands)
         if grew or any(isinstance(note_of(own), Origin) for own in operands):
-            call = substitute((args, kwargs), held)
+            args, kwargs = substitute((args, kwargs), held)
             for part, own in enumerate(results):
-                _put(own, Origin(function, *call, part))
+                _put(own, Origin(function, args, kwargs, part))
     if note:
         _put(results[0], note)
 

@@ -145,7 +145,7 @@ def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
         return Proxy(bands.resize(views.planar(spread(x, Layout.planar(x.shape))), *rest, **kwargs))
     if name in RESHAPES:
         own = layout.reshape(x.layout.shape)
-        found = own and spread(x, own)
+        found = spread(x, own) if own else None
         return None if found is None else view(found, layout, found.order)
     if name == "transpose":
         dims = [dim % x.ndim for dim in (rest and rest[0]) or range(x.ndim)[::-1]]

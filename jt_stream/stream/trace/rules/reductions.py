@@ -12,6 +12,7 @@ from jittor import nn
 from ....intercept.interceptor import primitives
 from ....ops.pooling import shared_max, softmax_pool
 from ...ir import ops
+from ...ir.layout import Layout
 from .. import views
 from ..dispatch import rule
 from ..planes import arrangement, floats, planes, reordered
@@ -54,10 +55,10 @@ def _shape(x: Proxy, dims: Collection[int], keepdims: bool) -> list[int]:
     return [1 if dim in dims else n for dim, n in lengths if keepdims or dim not in dims] or [1]
 
 
-def _reduce(operation: str, x: Proxy, dims: set[int], keepdims: bool) -> Any:
+def _reduce(operation: str, x: Any, dims: set[int], keepdims: bool) -> Any:
     shape = _shape(x, dims, keepdims)
     is_product = operation == "add" and isinstance(x.note, Factors)
-    if is_product and (result := contracted(*x.note, dims)) is not None:
+    if is_product and (result := contracted(x.note.first, x.note.second, dims)) is not None:
         return result.reshape(shape)
     if dims.isdisjoint(x.layout.dims) and (x.layout.places or operation not in _REDUCERS):
         return _per_pixel(lambda v, own: v.reduce(operation, own), operation, x, dims, shape)
@@ -99,7 +100,7 @@ def _over_image(kind: type, x: Proxy, dims: Collection[int], shape: Sequence[int
     return record_reducer(op, [floats(planes(x))], shape, _result_dtype(kind, x, dims))
 
 
-def _along_one_axis(operation: str, x: Proxy, dims: Collection[int]) -> Any:
+def _along_one_axis(operation: str, x: Any, dims: Collection[int]) -> Any:
     """The result, a row or a column, is a summary."""
     if recording().masked and operation != "add":
         refuse(
@@ -111,7 +112,7 @@ def _along_one_axis(operation: str, x: Proxy, dims: Collection[int]) -> Any:
     source, name = -x if operation == "minimum" else x, {"add": "sum", "mean": "mean"}
     bins = record_bins(floats(planes(source)), name.get(operation, "max"), sides, sides)
     places = [place for place in x.layout.places if place.axis != axis]
-    thin = x.layout.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
+    thin = Layout.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
     (sizes, order), dtype = arrangement(thin), _result_dtype(_REDUCERS[operation], x, dims)
 
     def finish(v: jt.Var) -> jt.Var:

@@ -12,7 +12,7 @@ from jittor import nn
 
 from ....intercept.interceptor import primitives
 from ...ir import ops
-from ...ir.layout import Place
+from ...ir.layout import Layout, Place
 from .. import views
 from ..dispatch import rule
 from ..origins import in_shape
@@ -105,35 +105,27 @@ def _pad(
     if len(padding) % 2 or len(padding) > 2 * x.ndim:
         refuse(f"pads a map of shape {x.layout.shape} by {tuple(padding)}. Give two sides an axis.")
     x, sides = views.settled(x), [int(n) for n in padding] + [0] * (2 * x.ndim - len(padding))
-    dims = {place.axis: place.dim for place in x.layout.places}
-    if x.layout == x.layout.planar(x.layout.shape) and x.ndim == 4:
+    dims = {p.axis: p.dim for p in x.layout.places if x.layout.is_apart(p.dim)}
+    if is_planar := x.ndim == 4 and x.layout == Layout.planar(x.layout.shape):
         dims = {0: 2, 1: 3}  # also where they are 1 long
-    own = [[0, 0], [0, 0]]
+    spatial = [[0, 0], [0, 0]]
     for axis, dim in dims.items():
-        if x.shape[dim] == x.value.size[axis]:
-            at = 2 * (x.ndim - 1 - dim)
-            own[axis], sides[at : at + 2] = sides[at : at + 2], [0, 0]
-    if any(sides) or not any(own[0] + own[1]):
-        x = function(x, sides, mode, value) if any(sides) else x.clone()
-    if not any(own[0] + own[1]):
+        at = 2 * (x.ndim - 1 - dim)
+        spatial[axis], sides[at : at + 2] = sides[at : at + 2], [0, 0]
+    x = function(x, sides, mode, value) if any(sides) else x.clone()
+    if not any(map(any, spatial)):
         return x
-    size = [n + sum(pair) for n, pair in zip(x.value.size, own, strict=True)]
-    result = moved(_padding(x.value.size, own, mode, value), planes(x), size)
-    shape = list(x.layout.shape)
-    for axis, dim in dims.items():
-        shape[dim] += sum(own[axis])
-    if dims == {0: 2, 1: 3} and x.ndim == 4 and x.layout.lead[2:] == (1, 1):
-        return Proxy(result, x.layout.planar(shape))
-    return Proxy(result, views.resized(x.layout, size))
+    size = [n + sum(pair) for n, pair in zip(x.value.size, spatial, strict=True)]
+    result = moved(_padding(x.value.size, spatial, mode, value), planes(x), size)
+    layout = Layout.planar([*x.layout.shape[:2], *size]) if is_planar else None
+    return Proxy(result, layout or views.resized(x.layout, size))
 
 
 def _padding(size: ops.Sizes, sides: Sequence[Sequence[int]], mode: str, value: float) -> ops.Op:
     if mode not in ("constant", "reflect", "replicate"):
         refuse(f"pads in {mode} mode, which is not local. Use constant, reflect or replicate.")
-    told, before = (
-        "a {} x {} map by ".format(*size) + str((*sides[1], *sides[0])),
-        (sides[0][0], sides[1][0]),
-    )
+    (top, bottom), (left, right) = sides
+    told, before = f"a {size[0]} x {size[1]} map by {(left, right, top, bottom)}", (top, left)
     if any(n + sum(pair) < 1 for n, pair in zip(size, sides, strict=True)):
         refuse(f"pads {told}, which leaves nothing of it.")
     if mode == "constant":
