@@ -9,7 +9,10 @@ from jittor import models, nn
 import jt_stream as js
 from jt_stream.kernels import launch
 from jt_stream.kernels.operands import View
+from tests import mixed
 from tests.compare import (
+    HALF_NETWORK,
+    JITTOR_CONSTANTS,
     TOLERANCE,
     assert_close,
     integers_from,
@@ -17,9 +20,10 @@ from tests.compare import (
 )
 from tests.ops import test_convolution, test_depthwise, test_max_pool
 from tests.ops.test_winograd import compare as winograd_against_numpy
+from tests.pytorch import in_pytorch, tensors
 from tests.rig.programs import Cpu
 from tests.shapes import DENSE_CHANNELS, NARROW_SQUARES, SMALL_CASES, SMALL_POINTWISE, cases
-from tests.whole import assert_same, randomise, results
+from tests.whole import assert_agree, assert_same, in_jittor, randomise, results
 
 # 64 bytes is AVX-512's layout and 16 that of SSE and NEON; the compiler emulates either.
 MACHINES = [("float32", None), ("float16", 64), ("float64", 16)]
@@ -104,3 +108,14 @@ def test_the_rig_reports_a_stray_read(tmp_path):
     with pytest.raises(AssertionError, match="heap-buffer-overflow"):
         rig.execute(call)
     rig.close()
+
+
+@pytest.mark.slow
+def test_resizing_unpooling_and_attention(machine, rng):
+    dtype, sanitised = machine
+    wide = "float64" if dtype == "float64" else "float32"
+    module, pixels = mixed.network(rng, wide), mixed.pixels(rng)
+    with sanitised():
+        got = in_jittor(js.Stream(module, (18, 24), dtype=dtype), module, pixels, wide)
+    tolerance = HALF_NETWORK.get(dtype, max(TOLERANCE[dtype], JITTOR_CONSTANTS))
+    assert_agree(got, in_pytorch(mixed.reference(), tensors(module), pixels), tolerance)

@@ -241,6 +241,18 @@ def small_maps(m, x):
     return tokens(x) @ keys.transpose(1, 2), jt.concat(bins, 1)
 
 
+def convolved_windows(m, x):
+    b, c, h, w = x.shape
+    y = x.view(b, c, h // 3, 3, w // 3, 3).permute(0, 2, 4, 1, 3, 5).reshape(-1, c, 3, 3)
+    y = nn.conv2d(m.mix(y), m.mix.weight[:, :2], None, 1, 1, groups=2)
+    return y.view(b, h // 3, w // 3, c, 3, 3).permute(0, 3, 1, 4, 2, 5).reshape(x.shape)
+
+
+def summed_into(m, x):
+    b, _, h, w = x.shape
+    return x.reindex_reduce("add", [b, 2, h // 2, w + 1], ["i0", "i1 / 2", "i2 / 2", "i3 + 2"])
+
+
 def weighted(m, x):
     weights = np.random.default_rng(0).random(list(x.shape)[2:])
     return (x * jt.array(weights, x.dtype)).sum([2, 3])
@@ -295,6 +307,12 @@ SPELLINGS = RESIZES | {
     "listed channels": lambda m, x: (
         x[:, (2, 1, 0)] + x.view(2, 2, 2, *list(x.shape)[2:])[[1], :, [0]][:, :1]
     ),
+    "convolved windows": convolved_windows,
+    "transposed": lambda m, x: nn.conv2d(
+        x.transpose(2, 3), m.mix.weight[..., 1:], None, (1, 2), (0, 1)
+    ),
+    "fold": lambda m, x: nn.fold(nn.unfold(x, 3, 1, 1, 2).tanh(), list(x.shape)[2:], 3, 1, 1, 2),
+    "summed into": summed_into,
     "hand-written norm": hand_written_norm,
     "variance": lambda m, x: x / (x.var(dims=[2, 3], keepdims=True) + 1) + x.std(),
     "aliases": closing_over(jt.concat, jt.exp),

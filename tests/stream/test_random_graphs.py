@@ -78,7 +78,9 @@ class Builder:
 
     def pool(self):
         kernel, stride, padding, _, size = self.window([1, 2, 3], [1], lambda k: k // 2)
-        self.apply(nn.Pool(kernel, stride, padding, op=self.choose("maximum", "mean")), size=size)
+        layer = nn.Pool(kernel, stride, padding, op=self.choose("maximum", "mean"))
+        if kernel != self.maps[-1][2]:  # which a mask refuses
+            self.apply(layer, size=size)
 
     def pad(self):
         height, width = self.maps[-1][2]
@@ -110,6 +112,7 @@ class Builder:
         )
         settings = self.choose("nearest", "bilinear", "bicubic"), self.choose(False, True)
         self.apply(lambda x: nn.resize(x, size, *settings), size=size)
+        self.constant(everywhere=True)  # or rounding would decide between equal values in a pool
 
     def pyramid(self):
         size = self.maps[-1][2]
@@ -121,6 +124,7 @@ class Builder:
         size, (kernel, stride, padding) = self.maps[-1][2], self.choose((2, 2, 0), (3, 2, 1))
         pool = nn.MaxPool2d(kernel, stride, padding, return_indices=True)
         if min(size) > kernel:
+            self.constant(everywhere=True)
             self.apply(lambda x: nn.MaxUnpool2d(kernel, stride)(*pool(x), x.shape))
 
     def tokens(self):
@@ -164,9 +168,10 @@ class Builder:
 
         self.apply(self.choose(to_channel, by_mask))
 
-    def constant(self):
+    def constant(self, everywhere=False):
         _, channels, size = self.maps[-1]
-        shape = self.choose((1, channels, *size), (1, 1, size[0], 1), (1, 1, 1, size[1]))
+        shapes = (1, channels, *size), (1, 1, size[0], 1), (1, 1, 1, size[1])
+        shape = shapes[0] if everywhere else self.choose(*shapes)
         self.apply(Net(lambda self, x: x + self.code, code=jt.ones(shape)))
 
     def permuted(self):

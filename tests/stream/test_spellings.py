@@ -13,7 +13,7 @@ from tests.whole import Net, assert_agree, in_jittor
 
 #: Each new chain of ops costs Jittor seconds, so the rest are slow tests.
 QUICK = {"aliases", "to channels", "to a region", "into zeros", "accumulating", "coordinates"}
-QUICK |= {"up, bilinear", "down, bilinear", "factor 1.5", "up, nearest"}
+QUICK |= {"up, nearest", "fold", "transposed"}
 QUICK |= {"channel attention", "einsum", "expanded factors", "detached view", "hand-written norm"}
 #: These hold something of the image's size, or are made for small maps.
 WHOLE = {"by a constant mask", "weight map", "small maps"}
@@ -47,9 +47,10 @@ def test_it_holds_nothing_of_the_size_of_the_image(name, rng):
 def test_resizing_follows_the_float32_coordinates_of_jittor(name, rng):
     image = to_var(rng.normal(size=(1, 1, 5, 7001)), "float64")
     module = Net(RESIZES[name], mix=nn.Identity())
-    # A bicubic weight has terms up to 15, and Jittor's compiler rounds the coordinates in it apart.
+    # A bicubic weight has terms up to 15. There and in tf_mode, Jittor's compiler rounds each use
+    # of a coordinate in its own way.
     rough = 2.0**-24 * (15 if "aligned" in name else 7001)
-    tolerance = 4 * rough if "bicubic" in name else TOLERANCE["float64"]
+    tolerance = 4 * rough if "bicubic" in name or name == "tf_mode" else TOLERANCE["float64"]
     assert_close(js.Stream(module, 500)(image), module(image), tolerance)
 
 

@@ -16,9 +16,9 @@ from ...ir.layout import Layout
 from ..dispatch import rule
 from ..planes import kernel_value, on_channels
 from ..proxy import Proxy, is_map
-from ..record import constant, reshaped
+from ..record import constant, rearranged, reshaped
 from ..recording import UNKNOWN_MEND, Value, refuse
-from ..views import planar
+from ..views import permute, planar
 
 POINT = Window((1, 1))
 
@@ -79,12 +79,36 @@ def _require_held(x: Any, *filters: Any) -> None:
 @rule(convolve)
 def _convolve(
     _: Any, x: Proxy, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
-) -> Proxy:
+) -> Any:
     _require_held(x, weight, bias)
     is_point = shape == (POINT, x.layout.shape[2:]) and 1 not in x.layout.dims
     if is_point and x.layout != Layout.planar(x.layout.shape):  # as a Conv1d on tokens has it
         return on_channels(x, 1, lambda value: convolved(value, weight, bias, groups))
+    if x.layout.dims == {0}:
+        return _within_windows(x, weight, bias, groups, shape)
+    if [place.dim for place in x.layout.places] == [3, 2]:  # so turn the filters instead
+        turned = Geometry(Window(*(own[::-1] for own in shape.window)), shape.size[::-1])
+        filters = rearranged(weight, lambda v: v.transpose(0, 1, 3, 2))
+        y = convolved(planar_floats(permute(x, (0, 1, 3, 2))), filters, bias, groups, turned)
+        return permute(Proxy(y), (0, 1, 3, 2))
     return Proxy(convolved(planar_floats(x), weight, bias, groups, shape))
+
+
+def _within_windows(x: Any, weight: Any, bias: Any, groups: int, shape: Geometry) -> Any:
+    """For a map whose samples are windows, so that all its other dimensions count planes."""
+    (kernel, stride, dilation, pad), size = shape
+    outs, ins = weight.shape[0], weight.shape[1]
+    if ins * groups != x.shape[1] or outs % groups:
+        refuse(
+            f"has filters of shape {tuple(weight.shape)}, but its input has {x.shape[1]} channels."
+        )
+    places = [f"i{4 + a} * {stride[a]} + i{6 + a} * {dilation[a]} - {pad[a]}" for a in (0, 1)]
+    taps = x.reindex(
+        [x.shape[0], groups, 1, ins, *size, *kernel], ["i0", f"i1 * {ins} + i3", *places]
+    )
+    filters = reshaped(weight, [groups, outs // groups, ins, 1, 1, *kernel])
+    y = (taps * filters).sum([3, 6, 7]).reshape([x.shape[0], outs, *size])
+    return y if bias is None else y + reshaped(bias, [outs, 1, 1])
 
 
 @rule(nn.conv2d)

@@ -1,8 +1,10 @@
-"""The streaming rule for `reindex`, from which Jittor and its users write windows and shuffles."""
+"""Streaming rules for `reindex` and its reverse, in which windows and shuffles are written."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -13,21 +15,22 @@ import numpy as np
 from ....intercept.interceptor import primitives
 from ...ir import ops
 from ...ir.layout import Layout, Place
-from ...ir.tables import Array, Bands
+from ...ir.tables import Array, Bands, Picks
 from .. import bands, views
 from ..dispatch import rule
 from ..index_text import Unreadable, digits_of, evaluate, parse
-from ..planes import moved, order_of, planes, require_few_planes
+from ..planes import as_dtype, floats, front_of, moved, order_of, planes, require_few_planes
 from ..proxy import Proxy, is_map
 from ..record import as_var
 from ..recording import UNKNOWN_MEND, Value, refuse
 
 #: The most pixels that a window may span.
 MAX_TAPS = views.MAX_BLOCK**2
+_UNEVEN = "does not move a window evenly and forwards, as a flip does not"
 
 
 def _refuse_indexes(indexes: Sequence[Any], why: str) -> NoReturn:
-    refuse(f"calls reindex with {list(indexes)}, which {why}. {UNKNOWN_MEND}")
+    refuse(f"reindexes by {list(indexes)}, which {why}. {UNKNOWN_MEND}")
 
 
 @rule(*primitives("reindex_var"))
@@ -55,13 +58,36 @@ def _reindex(
     if len(indexes) != x.ndim:
         _refuse_indexes(indexes, f"does not name the {x.ndim} axes of the map")
     shape = tuple(int(n) for n in shape) or x.layout.shape
-    sides = ("x", x.layout.shape), ("y", shape)
+    with contextlib.suppress(Unreadable):
+        return _reindexed(x, shape, _parsed(indexes, x.layout.shape, shape), overflow_value)
+    _refuse_indexes(indexes, _UNEVEN)
+
+
+@rule(*primitives("reindex_reduce"))
+def _reindex_reduce(
+    _: Any,
+    y: Proxy,
+    op: str,
+    shape: Sequence[int],
+    indexes: Sequence[str],
+    overflow_conditions: Sequence[str] = (),
+    extras: Sequence[Any] = (),
+) -> Proxy:
+    if extras or not is_map(y):
+        _by_values()
+    if overflow_conditions or str(op) != "add" or len(indexes) != len(shape):
+        _refuse_indexes(indexes, f"is no plain sum into {len(shape)} axes")
+    shape = tuple(int(n) for n in shape)
+    with contextlib.suppress(Unreadable):
+        return _folded(y, shape, _parsed(indexes, shape, y.layout.shape))
+    _refuse_indexes(indexes, _UNEVEN)
+
+
+def _parsed(indexes: Sequence[str], x: Sequence[int], y: Sequence[int]) -> list[ast.expr]:
+    """x is the shape that is indexed, and y the one that is counted through."""
+    sides = ("x", x), ("y", y)
     lengths = {f"{name}shape{dim}": n for name, own in sides for dim, n in enumerate(own)}
-    try:
-        return _reindexed(x, shape, [parse(text, lengths) for text in indexes], overflow_value)
-    except Unreadable:
-        pass
-    _refuse_indexes(indexes, "does not move a window evenly and forwards, as a flip does not")
+    return [parse(text, lengths) for text in indexes]
 
 
 class _Axis(NamedTuple):
@@ -95,12 +121,16 @@ def _axis(places: Array, others: Sequence[Array], size: int, fill: float) -> _Ax
     return _Axis(digit, count, bands=Bands.of(size, places.reshape(-1, 1)))
 
 
-def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
-    value = bands.resampled(value, [axis.bands for axis in axes])
+def _window(axes: Sequence[_Axis]) -> ops.Window:
     window = ops.Window(*zip(*(axis.window for axis in axes), strict=True))
-    size, taps = tuple(axis.count for axis in axes), math.prod(window.kernel)
-    if taps > MAX_TAPS:
+    if math.prod(window.kernel) > MAX_TAPS:
         raise Unreadable
+    return window
+
+
+def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
+    value, window = bands.resampled(value, [axis.bands for axis in axes]), _window(axes)
+    size, taps = tuple(axis.count for axis in axes), math.prod(window.kernel)
     if window == ops.Window.point(2) and size == value.size:
         return Value(None, value.spec, (value,))
     if window.kernel == window.stride == (1, 1):
@@ -147,6 +177,48 @@ def _reindexed(x: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr], fill
     return _picked(value, Layout.of(shape, places), order, indices, digits, fill)
 
 
+def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Proxy:
+    """Each plane is added to the tap of a window at which it points, and the windows are folded."""
+    digits = digits_of(trees, y.layout.shape)
+    indices = [evaluate(tree, digits) for tree in trees]
+    counted = [digit for digit, n in enumerate(digits) if n > 1]
+    y = views.reshape(y, [digits[digit] for digit in counted] or [1])
+    axes, places, lengths = [_Axis(None, 1)] * 2, [], list(shape)
+    for place in y.layout.places:
+        digit = counted[place.dim]
+        dims = [dim for dim, own in enumerate(indices) if own.shape[digit] > 1]
+        if len(dims) != 1 or not y.layout.is_apart(place.dim):
+            raise Unreadable
+        # No other digit is free to be taken for the position.
+        taken = np.empty([1 if i == digit else min(n, 2) for i, n in enumerate(digits)])
+        axes[place.axis] = _axis(indices[dims[0]], [taken], shape[dims[0]], 0)
+        places.append(Place(place.axis, dims[0], 1, shape[dims[0]]))
+        lengths[dims[0]], digits[digit] = 1, 1
+    layout, window = Layout.of(shape, places), _window(axes)
+    dims = [place.dim for place in places]
+    if any(axis.bands for axis in axes) or len(set(dims)) < len(dims):
+        raise Unreadable
+    require_few_planes(layout)
+    indices = [np.zeros(1, int) if dim in dims else own for dim, own in enumerate(indices)]
+    targets = np.arange(math.prod(lengths) * math.prod(window.kernel))
+    indices += [np.asarray(axis.taps) for axis in axes]
+    found = np.broadcast_to(_taken(targets.reshape(*lengths, *window.kernel), indices), digits)
+    source, sums = floats(planes(y)), Picks.of(targets.size, found).transposed
+    samples, channels = front_of(lengths)
+    spec = source.spec._replace(shape=(samples, targets.size // samples, *source.size))
+    result = moved(
+        ops.Fold(window), Value(ops.Gather(sums), spec, (source,)), layout.size, channels
+    )
+    return Proxy(as_dtype(result, y.value.dtype), layout)
+
+
+def _taken(order: Array, indices: Sequence[Array]) -> Array:
+    """`order[indices]`, and -1 where those are out of range."""
+    clipped = tuple(own.clip(0, n - 1) for own, n in zip(indices, order.shape, strict=True))
+    inside = functools.reduce(np.logical_and, map(np.equal, clipped, indices))
+    return np.where(inside, order[clipped], -1)
+
+
 def _picked(
     value: Value,
     layout: Layout,
@@ -157,15 +229,14 @@ def _picked(
 ) -> Any:
     """The planes `order[indices]`, and `fill` where those are out of range."""
     require_few_planes(layout)
-    inside: Any = True
-    for own, length in zip(indices, order.shape, strict=True):
-        inside = inside & (own >= 0) & (own < length)
-    found = order[tuple(own.clip(0, n - 1) for own, n in zip(indices, order.shape, strict=True))]
-    found = np.broadcast_to(np.where(inside, found, -1), digits).reshape(layout.lead)
-    result = Proxy(value, layout, found)
+    result = Proxy(
+        value, layout, np.broadcast_to(_taken(order, indices), digits).reshape(layout.lead)
+    )
+    inside = np.broadcast_to(_taken(np.zeros_like(order), indices) == 0, digits).reshape(
+        layout.lead
+    )
     if fill == 0 or inside.all():
         return result
-    inside = np.broadcast_to(inside, digits).reshape(layout.lead)
     if any(layout.lead[dim] > 1 for dim in layout.dims):
         raise Unreadable
     return jt.ternary(as_var(inside.copy()), result, jt.full([1], fill, value.dtype).stop_grad())
