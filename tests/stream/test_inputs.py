@@ -68,3 +68,10 @@ def test_an_input_too_many_or_without_an_image():
         stream(image, image)
     with pytest.raises(TypeError, match="the image must be"):
         stream(x=3)
+
+
+def test_a_warning_of_missing_classes_points_at_the_users_line():
+    image, target = np.ones((1, 2, 4, 4), np.float32), np.eye(4, dtype=np.uint8)[None] * 255
+    with pytest.warns(UserWarning, match="255") as caught:
+        js.Stream(nn.ReLU())(image, target=target, loss=nn.cross_entropy_loss)
+    assert [warning.filename for warning in caught] == [__file__]

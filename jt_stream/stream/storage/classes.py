@@ -39,7 +39,7 @@ def check_classes(
         warnings.warn(
             f"{held}. So {_listed(classes - found)} never occurs, and {_listed(strays)} is left "
             "out of the loss. Number the classes from 0, or confirm this with ignore_index.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 
