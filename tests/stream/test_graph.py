@@ -77,7 +77,7 @@ def regrouped(draw, shape):
 
 @given(st.data())
 def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(data):
-    shape = data.draw(st.lists(st.integers(1, 4), min_size=4, max_size=4))
+    shape = data.draw(st.lists(st.integers(1, 4), min_size=3, max_size=5))
     layout, places = Layout.planar(shape), list(np.indices(shape)[2:])
     for _ in range(3):
         order = data.draw(st.permutations(range(len(layout.shape))))
@@ -87,7 +87,10 @@ def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(da
             layout, places = reshaped, [own.reshape(new) for own in places]
         factors = layout.factors
         digits = np.indices([factor.size for factor in factors])
-        assert layout.size == tuple(shape[2:])
+        assert {p.axis: p.size for p in layout.places} == {
+            axis: n for axis, n in enumerate(shape[2:]) if n > 1
+        }
+        assert len(shape) != 4 or layout.size == tuple(shape[2:])
         for digit, (*_, axis) in zip(digits, factors, strict=True):
             assert axis is None or (digit.reshape(layout.shape) == places[axis]).all()
 

@@ -96,11 +96,16 @@ def test_refusals(mask, shape, message):
 
 
 @pytest.mark.parametrize(
-    "spread",
-    [lambda x: x.mean(2), lambda x: x.max(3), nn.AvgPool2d(8), js.nn.MaxPool2d(8)],
+    ("spread", "message"),
+    [
+        (lambda x: x.mean(2), "the mask may leave"),
+        (lambda x: x.max(3), "the mask may leave"),
+        (nn.AvgPool2d(8), "counts masked pixels"),
+        (js.nn.MaxPool2d(8), "counts masked pixels"),
+    ],
 )
-def test_what_would_count_masked_pixels_is_refused(spread):
-    with pytest.raises(js.UnstreamableError, match=r"counts masked pixels|the mask may leave"):
+def test_what_would_count_masked_pixels_is_refused(spread, message):
+    with pytest.raises(js.UnstreamableError, match=message):
         js.Stream(nn.Sequential(spread))(np.ones((1, 1, 8, 8), np.float32), mask=np.eye(2))
 
 

@@ -28,7 +28,8 @@ from tests.whole import (
 class Builder:
     """Grows a network. Each map is (function of the list of earlier maps, channels, size)."""
 
-    def __init__(self, draw, channels, size):
+    def __init__(self, draw, channels, size, masked):
+        self.masked = masked
         self.draw, self.layers = draw, nn.Sequential()
         self.maps = [(None, channels, size)]
 
@@ -79,7 +80,7 @@ class Builder:
     def pool(self):
         kernel, stride, padding, _, size = self.window([1, 2, 3], [1], lambda k: k // 2)
         layer = nn.Pool(kernel, stride, padding, op=self.choose("maximum", "mean"))
-        if kernel != self.maps[-1][2]:  # which a mask refuses
+        if not (self.masked and kernel == self.maps[-1][2]):  # which a mask refuses
             self.apply(layer, size=size)
 
     def pad(self):
@@ -215,14 +216,14 @@ class Builder:
         return js.freeze_norm_stats(Net(execute, layers=self.layers))
 
 
-def random_network(draw, without=(), sides=(1, 2, 5, 12, 23, 31, 40)):
+def random_network(draw, masked=False, sides=(1, 2, 5, 12, 23, 31, 40)):
     """The module, an image for it, and the size of its output."""
     shape = (
         draw(st.integers(1, 2)),
         draw(st.integers(1, 3)),
         *draw(pairs(sides)),
     )
-    builder = Builder(draw, shape[1], shape[2:])
+    builder = Builder(draw, shape[1], shape[2:], masked)
     kinds = [
         "conv",
         "conv",
@@ -243,6 +244,7 @@ def random_network(draw, without=(), sides=(1, 2, 5, 12, 23, 31, 40)):
         "join",
         "join",
     ]
+    without = ("statistic", "pyramid", "product") if masked else ()
     kinds = [kind for kind in kinds if kind not in without]
     for kind in ["conv", *draw(st.lists(st.sampled_from(kinds), min_size=2, max_size=9))]:
         getattr(builder, kind)()
@@ -264,7 +266,7 @@ def test_random_networks_match_the_whole_image(data):
 @given(st.data())
 def test_kept_positions_are_those_of_the_whole_image(data):
     with jt.flag_scope(no_fuse=1), poisoned_arenas():
-        module, image, size = random_network(data.draw, without=["statistic", "pyramid", "product"])
+        module, image, size = random_network(data.draw, masked=True)
         rng, step = (
             np.random.default_rng(data.draw(st.integers(0, 99))),
             data.draw(st.integers(1, 6)),
