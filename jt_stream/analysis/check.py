@@ -12,13 +12,13 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.base import MAX_SIDE
 from ..intercept.nests import leaves
 from ..ops.arguments import Size
 from ..ops.function import derived, from_numpy, substituted, trainable
 from ..stream.errors import UnstreamableError
 from ..stream.module import Stream, engine_of, input_shapes
 from ..stream.plan.memory.units import format_bytes
+from ..stream.plan.report import Plan
 from ..stream.trace.rules.pixels import chance_layers
 
 #: In float64 the floor is Jittor's, which keeps some constants in float32, such as a mean's factor.
@@ -73,8 +73,8 @@ def check(
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
     given = input_shapes(shape, *shapes)
     others: list[Shapes] = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES]
-    given = _suitable(module, [given, *others] if given == [SHAPE] else [given])
-    stream = Stream(module, tile or _tile(module, given))
+    given, usual = _suitable(module, [given, *others] if given == [SHAPE] else [given])
+    stream = Stream(module, tile or _tile(usual, given))
     plan = stream.plan(*given)
     if (need := plan.whole_image_bytes) > MAX_WHOLE_BYTES:
         raise ValueError(
@@ -97,25 +97,25 @@ def check(
     return report
 
 
-def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> Shapes:
+def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> tuple[Shapes, Plan]:
     """The first inputs that stream, with several positions of the coarsest map if any have."""
     stream, obstacles, small = Stream(module), [], []
     for shapes in choices:
         if found := engine_of(stream).obstacles(*shapes):
             obstacles.append(found)
-        elif 3 * max(stream.plan(*shapes).stride) <= min(shapes[0][2:]):
-            return shapes
+        elif 3 * max((plan := stream.plan(*shapes)).stride) <= min(shapes[0][2:]):
+            return shapes, plan
         else:
-            small.append(shapes)
+            small.append((shapes, plan))
     if small:
         return small[-1]
     fewest = min(obstacles, key=len)
     raise UnstreamableError("\n".join(fewest))
 
 
-def _tile(module: jt.Module, shapes: Shapes) -> tuple[int, ...]:
+def _tile(plan: Plan, shapes: Shapes) -> tuple[int, ...]:
     """About a third of the way that tiles must go, which a wide receptive field makes longer."""
-    plan, tile = Stream(module, MAX_SIDE).plan(*shapes), []
+    tile = []
     sides = max((own[2:] for own in shapes if len(own) == 4), key=math.prod)
     for side, stride, field in zip(sides, plan.stride, plan.receptive_field, strict=True):
         unit = math.ceil(stride)

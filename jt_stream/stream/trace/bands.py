@@ -95,7 +95,7 @@ def resize(
     settings = mode, bool(align_corners), bool(tf_mode)
     bands = tuple(None if old == new else resizing(old, new, *settings) for old, new in sides)
     if not any(bands):
-        return Value(None, value.spec, (value,))
+        return value.alias()
     if mode == "nearest":
         return resampled(value, bands)
     return kernel_value(ops.Resample(bands), [floats(value)], size=[new for _, new in sides])

@@ -56,8 +56,12 @@ class Item:
     """The note of `holder[3]`. Jittor may pass an assignment to its items on to the holder."""
 
 
+def as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if type(index) is tuple else (index,)
+
+
 def item_note(index: Any) -> Item | None:
-    entries = index if type(index) is tuple else (index,)
+    entries = as_tuple(index)
     return Item() if len(entries) == 1 and isinstance(entries[0], Integral) else None
 
 
@@ -89,7 +93,7 @@ def held(var: Any) -> Any:
 
 
 def _adds_axes_only(index: Any) -> bool:
-    entries = index if type(index) is tuple else (index,)
+    entries = as_tuple(index)
     return all(e is None or e is ... or (type(e) is slice and e == slice(None)) for e in entries)
 
 

@@ -79,7 +79,7 @@ def _part(leaf: Proxy, array: Any) -> _Part:
     source = floats(planes(leaf))
     spec = source.spec._replace(dtype=leaf.value.dtype)
     if array is None:
-        return _Part(Value(Output(), spec, (source,)), unpacking(leaf))
+        return _Part(Value(Output(), spec, (source,)), unpacking(leaf.layout, spec.dtype))
     sizes, order = arrangement(leaf.layout)
     missing = [axis - 2 for axis, n in enumerate(source.size) if n == 1]
     by_planes = np.expand_dims(array.reshape(sizes).transpose(order), missing)

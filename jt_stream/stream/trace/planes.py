@@ -42,7 +42,7 @@ def view(x: Proxy, layout: Layout, order: Array | None) -> Proxy:
     """The same planes, seen in another way."""
     require_few_planes(layout)
     order = None if order is None else order.reshape(layout.lead)
-    return Proxy(Value(None, x.value.spec, (x.value,)), layout, order)
+    return Proxy(x.value.alias(), layout, order)
 
 
 def front_of(lead: Sequence[int]) -> Front:
@@ -163,12 +163,12 @@ def reordered(v: jt.Var, shape: Sequence[int], order: Sequence[int], new: Sequen
     return v if list(v.shape) == list(new) else v.reshape(list(new))
 
 
-def unpacking(x: Proxy) -> Callable[[jt.Var], jt.Var]:
+def unpacking(layout: Layout, dtype: str) -> Callable[[jt.Var], jt.Var]:
     """What turns the whole of a map's `planes` into the Var that the module would have."""
-    (sizes, order), shape, dtype = arrangement(x.layout), x.layout.shape, x.value.dtype
+    sizes, order = arrangement(layout)
 
     def unpack(v: jt.Var) -> jt.Var:
-        whole = reordered(v, [sizes[i] for i in order], np.argsort(order).tolist(), shape)
+        whole = reordered(v, [sizes[i] for i in order], np.argsort(order).tolist(), layout.shape)
         return derived(cast(whole, dtype), v)
 
     return unpack
@@ -183,4 +183,4 @@ def assembled(x: Proxy) -> Any:
         )
     value = floats(planes(x))
     whole = record_reducer(ops.Output(), [value], value.shape, recording().dtype)
-    return record_summary(unpacking(x), whole)
+    return record_summary(unpacking(x.layout, x.value.dtype), whole)

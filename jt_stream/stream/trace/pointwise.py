@@ -69,7 +69,7 @@ def conformed(x: Any, layout: Layout) -> Any:
         if any(p.axis not in axes and x.layout.shape[p.dim] == 1 for p in layout.places):
             x = assembled(x)  # a single row or column
         elif (result := views.refined(x, layout.places)) is None:
-            _refuse_places(x.layout, layout.with_lead(layout.shape))
+            _refuse_places(x.layout, layout)
         else:
             return result
     if varies(x, layout):

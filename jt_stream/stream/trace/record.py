@@ -134,15 +134,15 @@ def _probe(value: Value) -> jt.Var:
     return jt.empty(value.shape, value.dtype)
 
 
-class Form:
+class _Form:
     def __init__(self, var: jt.Var) -> None:
         self.shape, self.dtype = list(var.shape), str(var.dtype)
 
 
 def try_out(call: Invocation, maps: Sequence[jt.Var] = ()) -> Any:
-    """The call's results, with a `Form` for each Var. Being lazy, they are never computed."""
+    """The call's results, with a `_Form` for each Var. Being lazy, they are never computed."""
     result = call.function(maps, list(map(_probe, call.constants)))
-    return substitute(result, lambda part: Form(part) if isinstance(part, jt.Var) else part)
+    return substitute(result, lambda part: _Form(part) if isinstance(part, jt.Var) else part)
 
 
 def summary(call: Invocation, shape: Sequence[int] = (), dtype: str = "float32") -> Proxy:
@@ -177,8 +177,8 @@ def record_summary(function: Rule, /, *args: Any, **kwargs: Any) -> Any:
     with substituted(parameters, parameters):  # so that running statistics stay as they are
         forms = try_out(call)
     call = call._replace(constants=(*call.constants, *map(constant, parameters)))
-    if isinstance(forms, Form):
+    if isinstance(forms, _Form):
         return summary(call, forms.shape, forms.dtype)
-    found = [form for form in leaves(forms) if isinstance(form, Form)]
+    found = [form for form in leaves(forms) if isinstance(form, _Form)]
     parts = parts_of(summary(call), [(form.shape, form.dtype) for form in found])
-    return substitute(forms, lambda form: next(parts) if isinstance(form, Form) else form)
+    return substitute(forms, lambda form: next(parts) if isinstance(form, _Form) else form)

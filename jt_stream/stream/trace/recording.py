@@ -118,6 +118,9 @@ class Value:
     def operands(self) -> tuple[Value, ...]:
         return *self.inputs, *filter(None, self.constants)
 
+    def alias(self) -> Value:
+        return Value(None, self.spec, (self,))
+
     @property
     def root(self) -> Value:
         """What it is an alias of, or itself."""

@@ -52,18 +52,27 @@ def compact(x: Proxy) -> Proxy:
 def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
     if (layout := x.layout.reshape(shape)) and not _single_windows(layout):
         return view(x, layout, x.order)
-    for source in (x, apart(x, x.layout.dims)):
-        blocks = source.layout.blocks_in(shape)
-        coarse = Layout.of(x.layout.shape, source.layout.coarser(blocks).places).reshape(shape)
-        if coarse and max(blocks.values(), default=1) <= MAX_BLOCK:
-            result = _coarsened(source, blocks | _single_windows(coarse, blocks))
-            layout = result.layout.reshape(shape)
-            assert layout
-            return view(result, layout, result.order)
-    refuse(
-        f"reshapes {x.layout} to {tuple(shape)}, which cuts the rows or columns, and not into "
-        f"whole blocks of at most {MAX_BLOCK}. {GLOBAL_MEND}"
-    )
+    result = _in_blocks(x, shape)
+    if result is None:
+        result = _in_blocks(apart(x, x.layout.dims), shape)
+    if result is None:
+        refuse(
+            f"reshapes {x.layout} to {tuple(shape)}, which cuts the rows or columns, and not into "
+            f"whole blocks of at most {MAX_BLOCK}. {GLOBAL_MEND}"
+        )
+    return result
+
+
+def _in_blocks(x: Proxy, shape: Sequence[int]) -> Proxy | None:
+    """The reshaped map, if the shape cuts its axes into blocks that are small enough."""
+    blocks = x.layout.blocks_in(shape)
+    coarse = Layout.of(x.layout.shape, x.layout.coarser(blocks).places).reshape(shape)
+    if not coarse or max(blocks.values(), default=1) > MAX_BLOCK:
+        return None
+    result = _coarsened(x, blocks | _single_windows(coarse, blocks))
+    layout = result.layout.reshape(shape)
+    assert layout
+    return view(result, layout, result.order)
 
 
 def _single_windows(layout: Layout, cut: Collection[int] = ()) -> dict[int, int]:

@@ -8,14 +8,13 @@ from typing import Any
 
 import jittor as jt
 import numpy as np
-from numpy.typing import NDArray
 
 from ....ops.function import from_numpy
+from ...ir.tables import Array
 from ...plan.regions import Region
 from ..process_group import ProcessGroup
 from .base import Cell, HostReducer, Seed, numbers
 
-Array = NDArray[Any]
 Index = tuple[Any, ...]
 NOWHERE = np.iinfo(np.int64).max
 

@@ -57,14 +57,18 @@ class Statistic(HostReducer):
         return Seed(reaches or (lambda _: some), rows)
 
 
-class Sum(Statistic):
-    """Or the mean of the positions that are gathered."""
+class _Total(Statistic):
+    """A measure is sums, and the number of positions in them."""
 
     def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
         return measures[0].copy(), cell.count
 
     def join(self, first: Any, second: Any) -> Any:
         return first[0] + second[0], first[1] + second[1]
+
+
+class Sum(_Total):
+    """Or the mean of the positions that are gathered."""
 
     @property
     def _factor(self) -> float:
@@ -140,13 +144,7 @@ class SharedMax(Extreme):
         return _Peak(top, sum(part.ties * (part.largest == top) for part in (first, second)))
 
 
-class Product(Statistic):
-    def measure(self, measures: Sequence[Array], cell: Cell) -> Any:
-        return measures[0].copy(), cell.count
-
-    def join(self, first: Any, second: Any) -> Any:
-        return first[0] + second[0], first[1] + second[1]
-
+class Product(_Total):
     def result(self) -> jt.Var:
         return self._result(self.whole[0])
 

@@ -14,7 +14,7 @@ from ...ir.layout import Layout, Place
 from ...ir.tables import Bands
 from .. import bands, views
 from ..dispatch import rule
-from ..origins import Item, note_of
+from ..origins import Item, as_tuple, note_of
 from ..planes import assembled, order_of, planes, view
 from ..pointwise import as_map, broadcast_shape, conformed
 from ..proxy import ARITHMETIC, Proxy, is_map, refuse_selection
@@ -59,7 +59,7 @@ def _assign_items(_: Any, x: Any, slices: Any, value: Any) -> Any:
 
 @rule(*primitives("setitem"), summaries=True, selections=True)
 def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> Any:
-    given, y = slices if type(slices) is tuple else (slices,), as_var(y)
+    given, y = as_tuple(slices), as_var(y)
     if is_selection(x):
         refuse_selection()
     if indexing.selects(x, given):

@@ -32,17 +32,20 @@ def convolved(
     shifts_only: bool = False,
 ) -> Value:
     """Without a `shape`, the filters are 1 x 1."""
-    channels, outs = x.shape[1], weight.shape[0]
-    if weight.shape[1] * groups != channels or outs % groups:
+    _check_filters(x.shape[1], weight, bias, groups)
+    constants = constant(weight), None if bias is None else constant(bias)
+    window, size = shape or (POINT, x.size)
+    op = ops.Convolution(ops.Window(*window), groups, shifts_only=shifts_only)
+    return kernel_value(op, [x], constants, weight.shape[0], size)
+
+
+def _check_filters(channels: int, weight: jt.Var, bias: jt.Var | None, groups: int) -> None:
+    if weight.shape[1] * groups != channels or weight.shape[0] % groups:
         refuse(
             f"has filters of shape {tuple(weight.shape)} in {groups} group(s), which take "
             f"{weight.shape[1] * groups} channels, but its input has {channels}."
         )
-    _check_bias(bias, outs)
-    constants = constant(weight), None if bias is None else constant(bias)
-    window, size = shape or (POINT, x.size)
-    op = ops.Convolution(ops.Window(*window), groups, shifts_only=shifts_only)
-    return kernel_value(op, [x], constants, outs, size)
+    _check_bias(bias, weight.shape[0])
 
 
 def _check_bias(bias: jt.Var | None, outs: int) -> None:
@@ -98,10 +101,7 @@ def _within_windows(x: Any, weight: Any, bias: Any, groups: int, shape: Geometry
     """For a map whose samples are windows, so that all its other dimensions count planes."""
     (kernel, stride, dilation, pad), size = shape
     outs, ins = weight.shape[0], weight.shape[1]
-    if ins * groups != x.shape[1] or outs % groups:
-        refuse(
-            f"has filters of shape {tuple(weight.shape)}, but its input has {x.shape[1]} channels."
-        )
+    _check_filters(x.shape[1], weight, bias, groups)
     places = [f"i{4 + a} * {stride[a]} + i{6 + a} * {dilation[a]} - {pad[a]}" for a in (0, 1)]
     taps = x.reindex(
         [x.shape[0], groups, 1, ins, *size, *kernel], ["i0", f"i1 * {ins} + i3", *places]

@@ -163,15 +163,6 @@ def _choose(function: Any, cond: Any, x: Any, y: Any) -> Proxy:
     return record_pointwise(function, cond, x, y)
 
 
-def _filled_rule(function: Any, default: float | None) -> None:
-    @rule(function)
-    def _filled(_: Any, x: Proxy, *args: Any, **kwargs: Any) -> Proxy:
-        args = args if default is None else (default, *args)
-        return spread_to(
-            jt.full_like(jt.empty([1], x.dtype), *args, **kwargs).stop_grad(), x.layout
-        )
-
-
-_filled_rule(jt.zeros_like, 0)
-_filled_rule(jt.ones_like, 1)
-_filled_rule(jt.full_like, None)
+@rule(jt.zeros_like, jt.ones_like, jt.full_like)
+def _filled(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Proxy:
+    return spread_to(function(jt.empty([1], x.dtype), *args, **kwargs).stop_grad(), x.layout)

@@ -17,7 +17,7 @@ from ...ir.layout import Layout
 from ...ir.tables import Array
 from .. import views
 from ..dispatch import rule
-from ..origins import item_note
+from ..origins import as_tuple, item_note
 from ..planes import as_dtype, floats, moved, order_of, planes, view
 from ..proxy import Proxy, is_map, is_proxy, refuse_selection
 from ..record import as_var
@@ -43,7 +43,7 @@ def selects(x: Any, index: Sequence[Any]) -> bool:
 def entries_of(index: Any, rank: int) -> list[Any]:
     """A slice, an int or an array for each dimension, and None for each new one."""
     entries: list[Any] = []
-    for entry in index if type(index) is tuple else (index,):
+    for entry in as_tuple(index):
         if is_proxy(entry) or isinstance(entry, str):
             refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
         if isinstance(entry, jt.Var | np.ndarray | list | tuple | range):
@@ -138,7 +138,7 @@ def picked_layout(layout: Layout, entries: Sequence[Any], lead: Sequence[int]) -
 def _getitem(function: Any, x: Any, slices: Any, return_x: int | None = None) -> Any:
     if return_x is not None:  # how `split` calls it
         return _getitem(function, x, slices), x
-    given = slices if type(slices) is tuple else (slices,)
+    given = as_tuple(slices)
     if selects(x, given):
         if len(given) > 1:
             refuse_selection()

@@ -57,7 +57,7 @@ def pieced(pieces: Pieces, layout: Layout, dtype: str) -> Proxy:
 
 def _concatenated(parts: Sequence[Value], channels: int) -> Value:
     if len(parts) == 1:
-        return Value(None, parts[0].spec, (parts[0],))
+        return parts[0].alias()
     if parts[0].dtype in FLOATS:
         return kernel_value(ops.Concat(), parts, channels=channels)
     fronts = [part.shape[:2] for part in parts]

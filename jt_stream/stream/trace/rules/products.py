@@ -75,16 +75,12 @@ def contracted(a: Any, b: Any, dims: Collection[int]) -> Any:
     roles, over_pixels = _Roles(shapes[0], shapes[1], dims), layout.dims.intersection(dims)
     if over_pixels and not (is_map(b) and over_pixels == layout.dims):
         return None
-    require_few_planes(
-        layout.with_lead([1 if d in dims else n for d, n in enumerate(layout.shape)])
-    )
+    shape = [1 if dim in dims else n for dim, n in enumerate(layout.shape)]
+    require_few_planes(layout.with_lead(shape))
     if over_pixels:
-        return _over_pixels(a, b, roles).broadcast(
-            [1 if d in dims else n for d, n in enumerate(layout.shape)]
-        )
+        return _over_pixels(a, b, roles).broadcast(shape)
     value, order = _per_pixel(a, b, roles) if is_map(b) else _by_filters(a, b, roles)
-    result = Proxy(value, layout.with_lead(order.shape), order)
-    return views.expand(result, [1 if dim in dims else n for dim, n in enumerate(layout.shape)])
+    return views.expand(Proxy(value, layout.with_lead(order.shape), order), shape)
 
 
 def _by_filters(x: Proxy, weight: Any, roles: _Roles) -> tuple[Value, Array]:

@@ -15,7 +15,7 @@ from ...ir import ops
 from ...ir.layout import Layout
 from .. import views
 from ..dispatch import rule
-from ..planes import arrangement, floats, planes, reordered
+from ..planes import floats, planes, unpacking
 from ..pointwise import record_replay, replay_dims
 from ..proxy import Proxy
 from ..record import record_reducer, record_summary
@@ -113,13 +113,10 @@ def _along_one_axis(operation: str, x: Any, dims: Collection[int]) -> Any:
     bins = record_bins(floats(planes(source)), name.get(operation, "max"), sides, sides)
     places = [place for place in x.layout.places if place.axis != axis]
     thin = Layout.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
-    (sizes, order), dtype = arrangement(thin), _result_dtype(_REDUCERS[operation], x, dims)
+    unpack, dtype = unpacking(thin, bins.value.dtype), _result_dtype(_REDUCERS[operation], x, dims)
 
     def finish(v: jt.Var) -> jt.Var:
-        back = sorted(range(len(order)), key=order.__getitem__)
-        v = reordered(
-            -v if operation == "minimum" else v, [sizes[i] for i in order], back, thin.shape
-        )
+        v = unpack(-v if operation == "minimum" else v)
         return v.reduce(operation, sorted(dims), True).cast(dtype)
 
     return record_summary(finish, bins)

@@ -132,7 +132,7 @@ def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
     value, window = bands.resampled(value, [axis.bands for axis in axes]), _window(axes)
     size, taps = tuple(axis.count for axis in axes), math.prod(window.kernel)
     if window == ops.Window.point(2) and size == value.size:
-        return Value(None, value.spec, (value,))
+        return value.alias()
     if window.kernel == window.stride == (1, 1):
         return moved(ops.ConstantPad(window.pad, float(fill)), value, size)
     return moved(ops.Unfold(window, float(fill)), value, size, value.shape[1] * taps)
@@ -155,8 +155,7 @@ def _reindexed(x: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr], fill
         layout = x.layout.moved(shape, kept)
         digits = digits_of(trees, layout.lead)
         indices = [evaluate(tree, digits) for tree in trees]
-        value, order = Value(None, x.value.spec, (x.value,)), order_of(x)
-        return _picked(value, layout, order, indices, digits, fill)
+        return _picked(x.value.alias(), layout, order_of(x), indices, digits, fill)
     x = views.apart(x, x.layout.dims)
     if not all(map(x.layout.is_apart, x.layout.dims)):
         raise Unreadable
@@ -232,11 +231,9 @@ def _picked(
     result = Proxy(
         value, layout, np.broadcast_to(_taken(order, indices), digits).reshape(layout.lead)
     )
-    inside = np.broadcast_to(_taken(np.zeros_like(order), indices) == 0, digits).reshape(
-        layout.lead
-    )
-    if fill == 0 or inside.all():
+    if fill == 0 or (inside := _taken(np.zeros_like(order), indices) == 0).all():
         return result
     if any(layout.lead[dim] > 1 for dim in layout.dims):
         raise Unreadable
+    inside = np.broadcast_to(inside, digits).reshape(layout.lead)
     return jt.ternary(as_var(inside.copy()), result, jt.full([1], fill, value.dtype).stop_grad())
