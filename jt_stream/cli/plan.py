@@ -17,9 +17,7 @@ from ..images import Image
 from ..images.base import cache_bytes
 from ..models.config import Config
 from ..ops.function import trainable
-from ..stream.exec.device import current_device
 from ..stream.module import Stream, engine_of, keep_tile
-from ..stream.plan.memory.policy import step_bytes
 from ..stream.plan.memory.units import format_bytes
 from ..stream.plan.schedule import Schedule
 from ..train.run.settings import Settings
@@ -38,8 +36,10 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
     resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
     print(f"{'resolution':<17}{resolution}\n{plan}")
-    total = process + step_bytes(plan, current_device()) + cache_bytes(image)
-    print(f"{'whole process':<17}at most {format_bytes(total)}, with an optimiser", flush=True)
+    place, total = "on the card", engine_of(stream).step_bytes(plan)
+    if not jt.flags.use_cuda:
+        place, total = "whole process", total + process + cache_bytes(image)
+    print(f"{place:<17}at most {format_bytes(total)}, with an optimiser", flush=True)
     _draw(image, plan, out)
     forward, step = (tqdm.format_interval(math.ceil(s)) for s in _estimate(image, stream, plan))
     print(f"{'time':<17}about {step} for a training step and {forward} for a prediction")

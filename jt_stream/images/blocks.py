@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
@@ -45,7 +46,9 @@ class BlockImage(Image):
                     "--tile`.",
                     stacklevel=2,
                 )
-        self._block, self._decode = block, functools.lru_cache(count)(decode)
+        # Threads that want one block wait for the first to decode it.
+        kept = cachetools.cached(cachetools.LRUCache(count), condition=threading.Condition())
+        self._block, self._decode = block, kept(decode)
         self._cache_bytes = count * size
 
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:

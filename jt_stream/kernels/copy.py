@@ -52,6 +52,22 @@ void pick(Map x, const int32_t* places, Epilogue epilogue) {
 """
 
 
+FINITE = r"""
+struct Finite {
+    const double* sums;
+    double* fault;
+    DEVICE void operator()(I i) const { if (sums[i] - sums[i] != 0) *fault = 1; }
+};
+
+void finite(const double* sums, I count, double* fault) { each_index(count, Finite{sums, fault}); }
+"""
+
+
+def flag_overflow(sums: jt.Var, fault: jt.Var) -> None:
+    """Set the one float64 of `fault` to 1 if any of the float64 sums is not finite."""
+    launch_anywhere(FINITE, "finite", "float64", sums, sums.numel(), Written(fault))
+
+
 def pick(x: View, places: jt.Var, epilogue: Epilogue) -> None:
     """Each position takes the pixel of x at its place in raster order, or 0 if that is -1."""
     launch_anywhere(PICK, "pick", x.dtype, x, places, epilogue)

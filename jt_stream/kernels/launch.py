@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import array
 import contextlib
+import ctypes
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -42,6 +44,11 @@ C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
 
 # Jittor builds with -Ofast, which may drop NaN tests and reorder sums differently per loop.
 COMPILER_FLAGS = "-O2 -fno-fast-math -ffp-contract=fast"
+# These take back --use_fast_math, but for its rough functions, which `cuda/vectors.py` goes round.
+NVCC_FLAGS = "--ftz=false --prec-div=true --prec-sqrt=true"
+#: How to link a source that includes one of these headers.
+LIBRARIES = {"<cudnn.h>": "-lcudnn", "<cublas_v2.h>": "-lcublas"}
+INCLUDES = re.compile("^#include .*\n", re.MULTILINE)
 
 
 def on_gpu() -> bool:
@@ -166,15 +173,22 @@ def _single(dtype: str, rank: int) -> jt.Var:
 
 @functools.cache
 def translation_unit(source: str, dtype: str, expression: str, gpu: bool) -> str:
-    """C++ or CUDA that defines `jts::run(reads, writes, numbers)`."""
+    """C++ or CUDA that defines `jts::run(reads, writes, numbers, queue)`.
+
+    Only a tile program on a card has a `Queue`.
+    """
     stored, computed = FLOATS[dtype]
     return f"""
 #define JTS_STORED {stored}
 #define JTS_COMPUTED {C_TYPES[computed]}
 {cuda.COMMON if gpu else cpu.COMMON}
+{"".join(INCLUDES.findall(source))}
 namespace jts {{ namespace {{
-{source}
-void run(void* const* reads, void* const* writes, const double* numbers) {{ {expression}; }}
+{INCLUDES.sub("", source)}
+void run(void* const* reads, void* const* writes, const double* numbers, const void* given) {{
+    {"queue = given ? *(const Queue*)given : Queue{};" if gpu else ""}
+    {expression};
+}}
 }} }}
 """
 
@@ -199,7 +213,7 @@ def _op_source(kernel: Kernel) -> dict[str, str]:
     for (size_t i = 0; i < sizeof numbers; i++)
         ((unsigned char*)numbers)[i] = value(digits[2 * i]) << 4 | value(digits[2 * i + 1]);
     {"" if kernel.on_gpu else "jts::prefer_huge_pages(out0_p, out0->size);"}
-    jts::run(reads, writes, numbers);
+    jts::run(reads, writes, numbers, nullptr);
     """
     header = kernel.text + cuda.JITTOR_MEMORY if kernel.on_gpu else kernel.text
     return {f"{device}_header": header, f"{device}_src": body}
@@ -207,9 +221,14 @@ def _op_source(kernel: Kernel) -> dict[str, str]:
 
 def _op(kernel: Kernel, *operands: Any, data: dict[str, float]) -> list[jt.Var]:
     results: list[jt.Var] = jt.code(*operands, **_op_source(kernel), data=data)
-    if not kernel.on_gpu:
-        results[0].compile_options = {f"FLAGS: {COMPILER_FLAGS} ": 1}
+    results[0].compile_options = {f"FLAGS: {_flags(kernel.source, kernel.on_gpu)} ": 1}
     return results
+
+
+@functools.cache
+def _flags(source: str, gpu: bool) -> str:
+    links = (flag for header, flag in LIBRARIES.items() if header in source)
+    return " ".join([NVCC_FLAGS, *links]) if gpu else COMPILER_FLAGS
 
 
 def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
@@ -271,6 +290,15 @@ def entry_points(kernels: Sequence[Kernel]) -> list[int]:
                 del results
         _ENTRIES.update(zip(new, found.tolist(), strict=True))
     return [_ENTRIES[kernel] for kernel in kernels]
+
+
+def function_address(source: str, name: str, gpu: bool) -> int:
+    """The address of a host function of `source`, for ctypes."""
+    one, found = (("float32", 1),), ctypes.c_void_p()
+    kernel = Kernel(source, "float32", f"*(void**)writes[0] = (void*){name}", gpu, one, one, 1)
+    entry = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(entry_points([kernel])[0])
+    entry(None, (ctypes.c_void_p * 1)(ctypes.addressof(found)), None, None)
+    return found.value or 0
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> jt.Var:

@@ -24,13 +24,13 @@ OPERANDS, NUMBERS = 32, 160
 LOOP = (
     f"constexpr int OPERANDS = {OPERANDS}, NUMBERS = {NUMBERS};"
     + r"""
-typedef void (*Entry)(void* const* reads, void* const* writes, const double* numbers);
+typedef void (*Entry)(void* const* reads, void* const* writes, const double* numbers, void* queue);
 
 // A call's words: its kernel, its counts of reads, writes, numbers and variables, a slot and an
 // offset for each operand, and a position and an index for each variable.
 // Returns the seconds spent in the kernels, or -1 with a message.
 double loop(const I* words, const I* end, const double* numbers, const Entry* entries,
-            char* const* slots, const double* variables, char* message) {
+            char* const* slots, const double* variables, void* queue, char* message) {
     double seconds = 0, own[NUMBERS];
     void* operands[OPERANDS];
     while (words != end) {
@@ -42,7 +42,7 @@ double loop(const I* words, const I* end, const double* numbers, const Entry* en
         for (I i = 0; i < varying; i++, words += 2) own[words[0]] = variables[words[1]];
         seconds -= omp_get_wtime();
         try {
-            entries[kernel](operands, operands + reads, own);
+            entries[kernel](operands, operands + reads, own, queue);
         } catch (const std::exception& error) {
             return strncpy(message, error.what(), 1023), -1;
         }
@@ -50,23 +50,15 @@ double loop(const I* words, const I* end, const double* numbers, const Entry* en
     }
     return seconds;
 }
-
-void locate_loop(void* address) { *(void**)address = (void*)loop; }
 """
 )
-_PLAIN_ENTRY = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)
 
 
 @functools.cache
-def _loop(keeps_gil: bool) -> Callable[..., float]:
-    """Kernels on a card borrow from Jittor's allocator, which no other thread may use meanwhile."""
-    one = (("float32", 1),)
-    kernel = Kernel(LOOP, "float32", "locate_loop(writes[0])", False, one, one, 1)
-    address = ctypes.c_void_p()
-    writes = (ctypes.c_void_p * 1)(ctypes.addressof(address))
-    _PLAIN_ENTRY(launch.entry_points([kernel])[0])(None, writes, None)
-    kind = ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE
-    return kind(ctypes.c_double, *[ctypes.c_void_p] * 7)(address.value or 0)
+def _loop() -> Callable[..., float]:
+    """It runs without the GIL, so that threads read pixels meanwhile."""
+    kind = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 8)
+    return kind(launch.function_address(LOOP, "loop", False))
 
 
 class Symbols:
@@ -85,14 +77,17 @@ def _number(numbers: dict[Any, int], item: Hashable) -> int:
 class Linkage:
     """What the symbols stand for in one run. A slot's address may be set until it is used."""
 
-    def __init__(self, kernels: Sequence[Kernel], slots: Sequence[int], values: Sequence[int]):
+    def __init__(
+        self, kernels: Sequence[Kernel], slots: Sequence[int], values: Sequence[int], queue: int
+    ) -> None:
+        """`queue` is the address of a card's `Queue`, or 0."""
         self.slots = array.array("Q", slots)
         self._arrays = (
             array.array("Q", launch.entry_points(kernels)),
             self.slots,
             array.array("d", values),
         )
-        self.addresses = [own.buffer_info()[0] for own in self._arrays]
+        self.addresses = [*(own.buffer_info()[0] for own in self._arrays), queue]
 
 
 class CallTable:
@@ -114,7 +109,6 @@ class CallTable:
                 own[position] = 0
             numbers += own
         self.functions = tuple(call.function for call in calls)
-        self._keeps_gil = calls[0].kernel.on_gpu
         self._arrays: list[NDArray[Any]] = [np.array(words, np.int64), np.array(numbers, float)]
         start, values = (part.ctypes.data for part in self._arrays)
         self._addresses = start, start + 8 * len(words), values
@@ -126,7 +120,7 @@ class CallTable:
     def run(self, linkage: Linkage) -> float:
         """Make the calls. Returns the seconds spent in the kernels, or on a GPU in launching."""
         message = ctypes.create_string_buffer(1024)
-        seconds = _loop(self._keeps_gil)(*self._addresses, *linkage.addresses, message)
+        seconds = _loop()(*self._addresses, *linkage.addresses, message)
         if seconds < 0:
             raise RuntimeError(f"a kernel failed: {message.value.decode(errors='replace')}")
         return seconds

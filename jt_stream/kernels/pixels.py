@@ -129,20 +129,21 @@ DEVICE uint32_t scramble(uint32_t v) {  // the last step of MurmurHash3
 
 struct Dropped {
     Map x;
-    I top, left, first, second, threshold;
+    I top, left, threshold;
+    const T* draw;
     T gain;
     DEVICE Vec operator()(At p) const {
         const uint32_t plane = p.n * x.C + p.c, y = top + p.y, column = left + p.x;
-        const uint32_t a = scramble(scramble(plane + uint32_t(first)) ^ y);
-        const uint32_t b = scramble(scramble(y + uint32_t(second)) ^ plane);
+        const uint32_t a = scramble(scramble(plane + uint32_t(draw[0] * (1 << 24))) ^ y);
+        const uint32_t b = scramble(scramble(y + uint32_t(draw[1] * (1 << 24))) ^ plane);
         return grab(x, p) * per_lane([&](int i) {
             return I(scramble(scramble(column + i + a) ^ b)) < threshold ? T(0) : gain;
         });
     }
 };
 
-void drop(Map x, I top, I left, I first, I second, I threshold, T gain, Epilogue epilogue) {
-    each_vector(epilogue, Dropped{x, top, left, first, second, threshold, gain});
+void drop(Map x, I top, I left, const T* draw, I threshold, T gain, Epilogue epilogue) {
+    each_vector(epilogue, Dropped{x, top, left, threshold, draw, gain});
 }
 """
 
@@ -215,10 +216,11 @@ def standardise(x: View, eps: float, epilogue: Epilogue, dy: View | None = None)
     launch_anywhere(STANDARDISE, "standardise", x.dtype, *arguments)
 
 
-def drop(x: View, corner: Pair, seed: Pair, share: float, epilogue: Epilogue) -> None:
+def drop(x: View, corner: Pair, draw: jt.Var, share: float, epilogue: Epilogue) -> None:
     """Zero a `share` of the values and scale the rest up.
 
-    Which ones depends on the seed and on their place in the whole map, where x has its `corner`.
+    Which ones depends on the two uniform numbers of `draw`, and on their place in the whole map,
+    where x has its `corner`.
     """
     gain = 1 / (1 - share) if share < 1 else 0.0
-    launch_anywhere(DROP, "drop", x.dtype, x, *corner, *seed, round(share * 2**32), gain, epilogue)
+    launch_anywhere(DROP, "drop", x.dtype, x, *corner, draw, round(share * 2**32), gain, epilogue)

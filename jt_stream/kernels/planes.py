@@ -5,16 +5,19 @@ Numbers that are measured are float64, and numbers that are applied have the com
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import jittor as jt
 
 from .launch import FLOATS, Written, allocate, launch_anywhere, stand_in
 from .operands import Epilogue, View
 
-JOBS = ("SUMS", "EXTREME", "SCALE_GRAD", "SOFTMAX", "PEAK")
+JOBS = ("SUMS", "EXTREME", "SCALE_GRAD", "SOFTMAX", "PEAK", "MAGNITUDE")
 
 MEASURE = r"""
-enum Job { SUMS, EXTREME, SCALE_GRAD, SOFTMAX, PEAK };  // one compiled op does them all
-enum Kind { SUM, SUM_FROM_CORNER, SQUARES, PRODUCT, LARGEST, TIES, WEIGHTS, WEIGHTED };
+enum Job { SUMS, EXTREME, SCALE_GRAD, SOFTMAX, PEAK, MAGNITUDE };  // one compiled op does them all
+enum Kind { SUM, SUM_FROM_CORNER, SQUARES, PRODUCT, LARGEST, SIZE, TIES, WEIGHTS, WEIGHTED };
 
 template <int KIND, class Given> struct Term {
     Map x, y;
@@ -25,6 +28,7 @@ template <int KIND, class Given> struct Term {
         if (KIND == SUM) return v;
         if (KIND == SUM_FROM_CORNER) return v - element(x, x.at(p.n, p.c, 0, 0));
         if (KIND == LARGEST) return v * T(factor);
+        if (KIND == SIZE) return v < 0 ? -v : v;
         if (KIND == TIES) return v == T(given[p.n * x.C + p.c]) ? splat(1) : splat(0);
         if (KIND == WEIGHTS) return exponential(v - T(given[p.n]));
         if (KIND == WEIGHTED) return p.c = 0, v * exponential(grab(y, p) - T(given[p.n]));
@@ -34,7 +38,8 @@ template <int KIND, class Given> struct Term {
 };
 template <int KIND, class Given>
 void measure(Map x, Map y, const Given* given, double factor, bool add, double* results) {
-    each_plane<KIND == LARGEST>(x, Term<KIND, Given>{x, y, given, factor}, add, results);
+    constexpr bool PICKS = KIND == LARGEST || KIND == SIZE;
+    each_plane<PICKS>(x, Term<KIND, Given>{x, y, given, factor}, add, results);
 }
 
 struct Corners {
@@ -55,6 +60,7 @@ void summarise(Map x, Map y, const T* centre, I job, I option, double* a, double
     }
     if (job == EXTREME || job == PEAK) measure<LARGEST>(x, x, none, option, false, a);
     if (job == PEAK) measure<TIES>(x, x, a, 1, false, b);
+    if (job == MAGNITUDE) measure<SIZE>(x, x, none, 1, true, a);
     if (job == SCALE_GRAD) {
         measure<PRODUCT>(x, y, option & 2 ? centre : nullptr, 1, option & 1, a);
         measure<SUM>(y, y, none, 1, option & 1, b);
@@ -84,6 +90,22 @@ void apply(Map x, const T* scale, const T* shift, const T* centre, I has_scale, 
            I has_centre, bool matches, Epilogue epilogue) {
     each_vector(epilogue, Applied{x, has_scale ? scale : nullptr, has_shift ? shift : nullptr,
                               has_centre ? centre : nullptr, matches});
+}
+"""
+
+AIM = r"""
+struct Aim {
+    const double *largest, *ties;
+    T sign, *slope, *centre;
+    DEVICE void operator()(I i) const {
+        centre[i] = largest[i] * sign;
+        if (ties && ties[i] > 1) slope[i] /= ties[i];
+    }
+};
+
+void aim(I planes, const double* largest, const double* ties, I shared, T sign, T* slope,
+         T* centre) {
+    each_index(planes, Aim{largest, shared ? ties : nullptr, sign, slope, centre});
 }
 """
 
@@ -143,6 +165,19 @@ def largest_and_ties(x: View) -> list[jt.Var]:
     results = [per_plane(x), per_plane(x)]
     _summarise(x, x, None, "PEAK", 1, *results)
     return results
+
+
+def aim(measures: Sequence[jt.Var], sign: int, grads: jt.Var) -> jt.Var:
+    """The centre that `apply` matches, from `largest`. With ties, `grads` is divided among them."""
+    centre, planes = allocate(grads.shape, grads.dtype), math.prod(grads.shape)
+    given = measures[0], measures[-1], len(measures) > 1, float(sign)
+    launch_anywhere(AIM, "aim", grads.dtype, planes, *given, Written(grads), Written(centre))
+    return centre
+
+
+def raise_magnitudes(x: View, magnitudes: jt.Var) -> None:
+    """To at least the largest magnitude in each plane. NaN stays."""
+    _summarise(x, x, None, "MAGNITUDE", 0, magnitudes)
 
 
 def softmax_sums(x: View, scores: View) -> list[jt.Var]:

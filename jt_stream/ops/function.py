@@ -10,8 +10,6 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.launch import on_gpu
-
 Grads = Sequence[jt.Var | None]
 
 
@@ -45,12 +43,6 @@ def float32_value(number: float) -> float:
 def from_numpy(array: NDArray[Any], dtype: str) -> jt.Var:
     """A Var with memory, rounded by NumPy: Jittor would compile a cast, or narrow on its own."""
     return jt.array64(np.ascontiguousarray(array, dtype)).sync(False, False)
-
-
-def on_host(var: jt.Var) -> NDArray[Any]:
-    """The values, to read. On a GPU they are a copy, which stays valid if the Var moves back."""
-    values: NDArray[Any] = var.numpy() if on_gpu() else var.data
-    return values
 
 
 @contextlib.contextmanager

@@ -19,9 +19,10 @@ from ..images.base import Image
 from ..intercept.nests import leaves
 from ..kernels import winograd
 from ..kernels.launch import FLOATS, in_place_scope
+from ..kernels.memory import on_card
 from ..ops import ranks
 from ..ops.function import substituted
-from .exec.device import current_device
+from .exec.device import current_card, current_host
 from .exec.executor import Executor
 from .exec.forward import Execution
 from .exec.process_group import ProcessGroup
@@ -31,7 +32,8 @@ from .ir.graph import Graph
 from .ir.ops import Input, Reducer
 from .ir.passes import choose_winograd, optimise
 from .plan.mask import Mask
-from .plan.memory.policy import Budget, fitted, without_budget
+from .plan.memory.card import CardBudget
+from .plan.memory.policy import Budget, fitted, free_bytes, step_bytes, without_budget
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
 from .storage import arenas
@@ -119,8 +121,8 @@ class Engine:
     ) -> list[Any]:
         stages, tiles = chosen.stages, Tiles(chosen, mask, group)
         trains = any(s.requires_grad for s in stages if isinstance(s.op, Reducer))
-        if trains := trains and not jt.flags.no_grad:
-            chosen = self._for_training(chosen, cache)
+        trains = trains and not jt.flags.no_grad
+        chosen = self._spending(chosen, trains, cache)
         waiting = self.require_fit(chosen, trains, tiles.share)
         sizes = chosen.arena_bytes(trains), chosen.retained_bytes
         lease = arenas.Lease(self, *sizes, exact=self.budget is not None)
@@ -135,7 +137,7 @@ class Engine:
         with self._dry_run():
             masked = self.mask is not None
             graph = self._trace(self._call_on(shapes), None, masked).graph
-            return self._for_training(self._schedule(graph, masked, cache), cache)
+            return self._spending(self._schedule(graph, masked, cache), True, cache)
 
     def obstacles(self, *shapes: tuple[int, ...]) -> list[str]:
         """The messages of all the refusals that can be found for inputs of these shapes."""
@@ -154,13 +156,28 @@ class Engine:
         inputs = Inputs(placeholders(shapes, wide), {}, np.zeros(1), np.ones(1))
         return Call(self.module, *inputs.traced(wide))
 
-    def _for_training(self, plain: Schedule, cache: int) -> Schedule:
-        return self.budget.spend(plain, current_device(), cache) if self.budget else plain
+    @functools.cached_property
+    def _card(self) -> CardBudget:
+        host_bytes = free_bytes(current_host()) / ranks.on_this_machine()
+        return CardBudget(self.budget.total if self.budget else None, current_card(), host_bytes)
+
+    def _spending(self, plain: Schedule, training: bool, cache: int) -> Schedule:
+        if on_card():
+            return self._card.spend(plain, training)
+        return (
+            self.budget.spend(plain, current_host(), cache) if self.budget and training else plain
+        )
+
+    def step_bytes(self, chosen: Schedule) -> float:
+        """What a training step with an optimiser adds to the process, or to the card."""
+        return self._card.step_bytes(chosen) if on_card() else step_bytes(chosen)
 
     def require_fit(self, chosen: Schedule, training: bool, share: float) -> Waiting:
         """What waits where, in a pass over a `share` of the tiles. Refuses what cannot fit."""
+        if on_card():
+            self._card.require_fit(chosen, training)
         share *= ranks.on_this_machine()  # they write as much to the same disk
-        return fitted(chosen, training, current_device(), self._folder, share)
+        return fitted(chosen, training, on_card(), self._folder, share)
 
     @property
     def _folder(self) -> str:
@@ -173,13 +190,15 @@ class Engine:
 
     def _schedule(self, graph: Graph, masked: bool, cache: int) -> Schedule:
         scheduler = functools.partial(schedule, graph, masked)
+        if on_card():
+            return self._card.choose(scheduler, self.tile)
         if not self.budget:
-            return without_budget(scheduler, self.tile, current_device())
+            return without_budget(scheduler, self.tile, current_host())
         jt.gc()  # blocks that Jittor keeps from earlier steps would count against the budget
         if not self.budget.is_measured:
             arenas.release()
-            self.budget.measure(current_device(), ranks.on_this_machine())
-        return self.budget.choose(scheduler, self.tile, current_device(), cache)
+            self.budget.measure(current_host(), ranks.on_this_machine())
+        return self.budget.choose(scheduler, self.tile, current_host(), cache)
 
     def _compute_dtype(self, inputs: Inputs | None) -> str:
         floats = {str(p.dtype) for p in self.module.parameters() if p.dtype.is_float()}

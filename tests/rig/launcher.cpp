@@ -26,11 +26,15 @@ static void move(void* to, const void* from, size_t bytes) {
     check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
 }
 
-// A request's scratch is made once, so that timed repeats do not allocate.
-static char* scratch;
+// A request's scratch is made in its first run, so that timed repeats do not allocate.
+static std::vector<char*> scratch;
+static size_t borrowed;
 void* rig_borrow(size_t bytes) {
-    if (!scratch) check(cudaMemset(scratch = take(bytes), 0xff, bytes));
-    return scratch;
+    if (borrowed == scratch.size()) {
+        scratch.push_back(take(bytes));
+        check(cudaMemset(scratch.back(), 0xff, bytes));
+    }
+    return scratch[borrowed++];
 }
 #else
 static char* take(size_t bytes) { return (char*)malloc(bytes); }
@@ -73,6 +77,9 @@ int main() try {
         const std::vector<char> numbers = bytes();
         const Buffers reads, writes;
         const auto run = [&] {
+#ifdef RIG_CUDA
+            borrowed = 0;
+#endif
             rig_run(reads.starts.data(), writes.starts.data(), (const double*)numbers.data());
         };
         run();
@@ -92,7 +99,8 @@ int main() try {
         check(cudaEventDestroy(start)), check(cudaEventDestroy(stop));
 #endif
 #ifdef RIG_CUDA
-        drop(scratch), scratch = nullptr;
+        for (char* block : scratch) drop(block);
+        scratch.clear();
 #endif
         fwrite(&milliseconds, sizeof milliseconds, 1, stdout);
         fflush(stdout);

@@ -31,12 +31,12 @@ SETTINGS = {
 
 
 ENTRY = ctypes.CFUNCTYPE(
-    None, *[ctypes.POINTER(ctypes.c_void_p)] * 2, ctypes.POINTER(ctypes.c_double)
+    None, *[ctypes.POINTER(ctypes.c_void_p)] * 2, ctypes.POINTER(ctypes.c_double), ctypes.c_void_p
 )
 
 GLUE = """
 void rig_run(void* const* reads, void* const* writes, const double* numbers) {
-    jts::run(reads, writes, numbers);
+    jts::run(reads, writes, numbers, nullptr);
 }
 #ifdef RIG_CUDA
 void* rig_borrow(size_t bytes);
@@ -83,7 +83,7 @@ class Rig:
         entries, failures = {}, []
         compiled, run_table = launch.entry_points, native.CallTable.run
 
-        def entry(kernel, reads, writes, numbers):
+        def entry(kernel, reads, writes, numbers, _):
             try:
                 addresses = reads[: len(kernel.reads)] + writes[: len(kernel.writes)]
                 sizes = numbers[kernel.numbers : kernel.numbers + len(addresses)]
@@ -234,7 +234,7 @@ class CudaOnCard(Rig):
             )
 
     def compiler(self):
-        flags = "-x", "cu", f"-arch={self.arch}", "--use_fast_math", "-lineinfo", "-w", "-DRIG_CUDA"
+        flags = "-x", "cu", f"-arch={self.arch}", "-lineinfo", "-w", "-DRIG_CUDA"
         return self.toolkit.nvcc, *flags
 
     def close(self):

@@ -92,7 +92,8 @@ void each_plane(const Map& map, const Term term, bool add, double* results) {
             else for (int i = 0; i < L; i++)
                 total = part[i] > total || part[i] != part[i] ? part[i] : total;
             double& result = results[n * map.C + c];
-            result = add ? result + total : total;
+            if (add && !LARGEST) total += result;
+            if (!add || !LARGEST || total > result || total != total) result = total;
         }
     }
 }

@@ -1,6 +1,6 @@
 """CUDA that every GPU kernel starts with: the launch, tiles of threads and the result's way out.
 
-A kernel is a struct of its arguments with a `run(block)` method. The text is C++14, for CUDA 11.
+A kernel is a struct of its arguments with a `run(block)` method. The text is C++14, for CUDA 11.2.
 """
 
 from ..operands import OPERANDS
@@ -23,6 +23,7 @@ _TYPES = r"""
 #define JTS_LARGEST_GRID 2147483647
 #endif
 
+extern "C" __device__ float __nv_expf(float);  // of libdevice
 extern __shared__ __align__(128) unsigned char jts_shared[];
 
 namespace jts { namespace {
@@ -73,14 +74,22 @@ struct Divider {
 template <class Kernel> __global__ void __launch_bounds__(Kernel::THREADS, Kernel::RESIDENT)
 run_blocks(const Kernel kernel, I first) { kernel.run(first + blockIdx.x); }
 
+// Where the call at hand launches, and what is free of the workspace in its program's arena. A
+// Jittor op has neither, and uses the default stream.
+struct Queue { cudaStream_t stream; char* workspace; size_t bytes; };
+thread_local Queue queue;
+
+inline void require(cudaError_t error) {
+    if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+}
+
 template <class Kernel>
 void launch(Kernel kernel, I blocks, I shared_bytes = 0, int threads = Kernel::THREADS) {
     for (I first = 0; first < blocks; first += JTS_LARGEST_GRID) {
         void* arguments[] = {&kernel, &first};
         const dim3 grid(least(blocks - first, JTS_LARGEST_GRID));
-        const cudaError_t error =
-            cudaLaunchKernel(run_blocks<Kernel>, grid, dim3(threads), arguments, shared_bytes, 0);
-        if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+        require(cudaLaunchKernel(run_blocks<Kernel>, grid, dim3(threads), arguments, shared_bytes,
+                                 queue.stream));
     }
 }
 
@@ -88,12 +97,24 @@ void launch(Kernel kernel, I blocks, I shared_bytes = 0, int threads = Kernel::T
 void* borrow(size_t bytes, size_t& ticket);
 void give_back(void* memory, size_t bytes, size_t ticket);
 
-struct Scratch {
-    size_t bytes, ticket = 0;
-    T* data;
-    explicit Scratch(I count) : bytes(count * sizeof(T)), data((T*)borrow(bytes, ticket)) {}
+// Memory for the length of a scope, on a multiple of 256 bytes.
+template <class E> struct Scratch {
+    const size_t bytes;
+    const bool fits;
+    size_t ticket = 0;
+    E* data;
+    explicit Scratch(I count)
+        : bytes(round_up(most(count, 1) * sizeof(E), 256)), fits(bytes <= queue.bytes) {
+        if (fits) data = (E*)queue.workspace, queue.workspace += bytes, queue.bytes -= bytes;
+        else if (queue.workspace) require(cudaMallocAsync((void**)&data, bytes, queue.stream));
+        else data = (E*)borrow(bytes, ticket);
+    }
     Scratch(const Scratch&) = delete;
-    ~Scratch() { give_back(data, bytes, ticket); }
+    ~Scratch() {
+        if (fits) queue.workspace -= bytes, queue.bytes += bytes;
+        else if (queue.workspace) cudaFreeAsync(data, queue.stream);
+        else give_back(data, bytes, ticket);
+    }
 };
 
 // The threads of a block: `across` x `down` on each of `planes` planes, all powers of two.

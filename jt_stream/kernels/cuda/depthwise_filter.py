@@ -115,7 +115,7 @@ void filter_grad_tiles(Map x, Map dy, Window k, I add, double* dw, double* db) {
     const I each = least(64, ceil_div(tiling.count, ceil_div(BLOCKS_WANTED, dy.C * F::BANDS)));
     const I shares = ceil_div(tiling.count, each);
     const I bytes = most(area(s) * s.planes, s.threads() / WARP * F::SUMS) * sizeof(T);
-    const Scratch partial(shares * dy.C * (KH * KW + 1));
+    const Scratch<T> partial(shares * dy.C * (KH * KW + 1));
     launch(
         F{x, dy, k.top, k.left, tiling, staged, upstream, dy.C / x.C, shares, each, partial.data},
         dy.C * shares * F::BANDS, bytes, s.threads());
@@ -154,7 +154,7 @@ struct OneTap {
 void filter_grad(Map x, Map dy, Window k, I add, double* dw, double* db) {
     const I taps = k.kh * k.kw, shares = ceil_div(dy.N * dy.H * dy.W, OneTap::PIXELS);
     const I blocks = shares * dy.C * (taps + 1);
-    const Scratch partial(blocks);
+    const Scratch<T> partial(blocks);
     launch(OneTap{x, dy, k, taps + 1, k.kw, dy.C, dy.C / x.C, dy.W, dy.H, partial.data}, blocks,
            OneTap::THREADS / WARP * sizeof(T));
     add_shares(partial.data, shares, dy.C, taps, add, dw, db);

@@ -1,16 +1,35 @@
-"""Transfers between the host and a part of a Var on the card."""
+"""The calls of CUDA's runtime by which data is moved."""
 
-TRANSFER = r"""
-enum Job { ADDRESS, UPLOAD, DOWNLOAD, CLEAR };
+ADDRESS = "void address(void* var, I found, float*) { *(void**)found = var; }"
 
-// All are in the order of the default stream. A copy returns when the host's memory is free again.
-void transfer(I job, void* var, I offset, I bytes, I host, float*) {
-    char* const card = (char*)var + offset;
-    cudaError_t error = cudaSuccess;
-    if (job == ADDRESS) *(void**)host = card;
-    if (job == UPLOAD) error = cudaMemcpy(card, (void*)host, bytes, cudaMemcpyHostToDevice);
-    if (job == DOWNLOAD) error = cudaMemcpy((void*)host, card, bytes, cudaMemcpyDeviceToHost);
-    if (job == CLEAR) error = cudaMemsetAsync(card, 0, bytes, 0);
-    if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+SERVE = r"""
+enum Job { STREAM, EVENT, PIN, COPY, CLEAR, RECORD, HOLD, WAIT, FREE_BYTES };
+
+cudaError_t attempt(I job, const I* given, void* result) {
+    void *const a = (void*)given[0], *const b = (void*)given[1];
+    size_t total;
+    switch (job) {
+        case STREAM:
+            return cudaStreamCreateWithFlags((cudaStream_t*)result,
+                                             a ? cudaStreamNonBlocking : cudaStreamDefault);
+        case EVENT:
+            return cudaEventCreateWithFlags((cudaEvent_t*)result,
+                                            cudaEventDisableTiming | cudaEventBlockingSync);
+        case PIN: return cudaMallocHost((void**)result, given[0]);
+        case COPY:
+            return cudaMemcpyAsync(a, b, given[2], cudaMemcpyKind(given[3]),
+                                   (cudaStream_t)given[4]);
+        case CLEAR: return cudaMemsetAsync(a, 0, given[1], nullptr);
+        case RECORD: return cudaEventRecord((cudaEvent_t)a, (cudaStream_t)b);
+        case HOLD: return cudaStreamWaitEvent((cudaStream_t)a, (cudaEvent_t)b, 0);
+        case WAIT: return cudaEventSynchronize((cudaEvent_t)a);
+        default: return cudaMemGetInfo((size_t*)result, &total);
+    }
+}
+
+// Returns what went wrong, or null.
+const char* serve(I job, const I* given, void* result) {
+    const cudaError_t error = attempt(job, given, result);
+    return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 """

@@ -13,7 +13,9 @@ DEVICE void store(T* p, Vec v) { *p = v; }
 DEVICE Vec splat(T value) { return value; }
 DEVICE T lane(Vec v, int) { return v; }
 template <class Value> DEVICE Vec per_lane(Value value) { return value(0); }
-DEVICE Vec exponential(Vec v) { return std::exp(v); }
+DEVICE Vec exponential(Vec v) {  // --use_fast_math would make `expf` the rough `__expf`
+    return sizeof(T) == 8 ? std::exp(double(v)) : __nv_expf(v);
+}
 
 template <class Value> struct OneLane {
     Value value;
@@ -35,34 +37,63 @@ template <class Visit> void each_pixel(const Map& map, Visit visit) {
     each_index(map.N * map.H * map.W, OnePixel<Visit>{visit, map.W, map.H});
 }
 
-// A block owns a plane. Its warps take rows in turn, and their sums meet in a fixed tree.
-template <bool LARGEST, class Term> struct EachPlane {
-    static constexpr int THREADS = 256, RESIDENT = 4;
+// A block owns a range of one plane, in raster order. Its threads' sums meet in a fixed tree.
+template <bool LARGEST, class Term> struct EachRange {
+    static constexpr int THREADS = 256, RESIDENT = 2, RUN = 4;
     Term term;
-    I C, H, W;
+    Divider ranges, channels, width;
+    I area, length;
     bool add;
     double* results;
-    static DEVICE double join(double a, double b) {
+    template <class E> static DEVICE E join(E a, E b) {
         return !LARGEST ? a + b : b > a || b != b ? b : a;
     }
-    DEVICE void run(I plane) const {
-        const I n = plane / C, c = plane % C;
+    DEVICE void run(I block) const {
+        typedef decltype(term(At{})) E;
+        I n = block;
+        const I start = ranges.take(n) * length, end = least(start + length, area);
+        const I c = channels.take(n);
         const int t = threadIdx.x;
-        double total = LARGEST ? -INF : 0, *totals = shared<double>();
-        for (I y = t / WARP; y < H; y += THREADS / WARP)
-            for (I x = t % WARP; x < W; x += WARP) total = join(total, term(At{n, c, y, x, 1}));
+        const E nothing = LARGEST ? -INF : 0;
+        double total = nothing, *totals = shared<double>();
+        for (I first = start + t; first < end; first += RUN * THREADS) {
+            E part = nothing;  // most cards are slow in double precision
+            UNROLL for (int r = 0; r < RUN; r++) {
+                I y = first + r * THREADS;
+                const bool inside = y < end;
+                const I x = width.take(y);
+                part = join<E>(part, inside ? term(At{n, c, y, x, 1}) : nothing);
+            }
+            total = join<double>(total, part);
+        }
         totals[t] = total;
         for (int half = THREADS / 2; half; half /= 2) {
             __syncthreads();  // the upper half is in place
             if (t < half) totals[t] = join(totals[t], totals[t + half]);
         }
-        if (!t) results[plane] = add ? results[plane] + totals[0] : totals[0];
+        if (!t) results[block] = add ? join(results[block], totals[0]) : totals[0];
     }
 };
 template <bool LARGEST, class Term>
+void each_range(Term term, I N, I C, I H, I W, I ranges, bool add, double* results) {
+    typedef EachRange<LARGEST, Term> Kernel;
+    launch(Kernel{term, ranges, C, W, H * W, ceil_div(H * W, ranges), add, results},
+           N * C * ranges, Kernel::THREADS * sizeof(double));
+}
+
+struct OfRanges {
+    const double* parts;
+    I ranges;
+    DEVICE double operator()(At p) const { return parts[p.n * ranges + p.x]; }
+};
+// Few planes are cut into ranges, so that they fill the card too.
+template <bool LARGEST, class Term>
 void each_plane(const Map& map, Term term, bool add, double* results) {
-    typedef EachPlane<LARGEST, Term> Kernel;
-    launch(Kernel{term, map.C, map.H, map.W, add, results}, map.N * map.C,
-           Kernel::THREADS * sizeof(double));
+    const I planes = map.N * map.C;
+    const I ranges = least(ceil_div(BLOCKS_WANTED, most(planes, 1)), map.H * map.W / 4096);
+    if (ranges < 2) return each_range<LARGEST>(term, map.N, map.C, map.H, map.W, 1, add, results);
+    const Scratch<double> parts(planes * ranges);
+    each_range<LARGEST>(term, map.N, map.C, map.H, map.W, ranges, false, parts.data);
+    each_range<LARGEST>(OfRanges{parts.data, ranges}, planes, 1, 1, ranges, 1, add, results);
 }
 """

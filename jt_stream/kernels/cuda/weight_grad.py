@@ -77,7 +77,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
     const I wanted = most(ceil_div(BLOCKS_WANTED / 2, tiles), ceil_div(total, 16384));
     const I each = round_up(ceil_div(total, least(wanted, most(1, (1 << 26) / size))), 256);
     const I shares = ceil_div(total, each);
-    const Scratch partial(shares * size);
+    const Scratch<T> partial(shares * size);
     launch(FilterGrad{x, dy, k, bands, strips, groups, k.kw, k.kh, dy.W, dy.H, M, depth, each,
                       partial.data},
            tiles * shares, PRODUCT_BYTES + COLUMNS * sizeof(Reach));

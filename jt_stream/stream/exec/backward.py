@@ -10,19 +10,18 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.launch import allocate
+from ...kernels.copy import flag_overflow
+from ...kernels.memory import Arena, Draft, HostArena, download, zeros
 from ..counters import COUNTS
 from ..ir import ops
 from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile, neighbour
 from ..storage.arenas import Block
-from ..storage.source import Source
 from ..storage.store import Store
 from .cache import Programs
 from .forward import ForwardPass, Visit
-from .loss_scale import largest
 from .lowering.programs import BackwardTile, BackwardWork, backward_program
-from .program import Save
+from .program import Load, Save
 from .reducers.base import Seed
 from .workspace import Constants
 
@@ -61,9 +60,10 @@ class BackwardPass:
             if reader == sweep.number
         }
         self.source_grads = {
-            index: _zeros_on_host(execution.sources[index], execution.schedule.graph.dtype)
+            index: Draft(tuple(var.shape), execution.schedule.graph.dtype, zeroed=True)
             for index in sweep.phase.sources
             if sweep.stages[index].requires_grad
+            and (var := execution.sources[index].var) is not None
         }
         self.totals: dict[tuple[int, int], jt.Var] = {}
 
@@ -85,7 +85,11 @@ class BackwardPass:
                 needed.update(inputs)
         factors = tuple(self.loss_scale / left.loss_scale for left in self.later)
         return BackwardWork(
-            frozenset(active), frozenset(computed), frozenset(needed - computed), factors
+            frozenset(active),
+            frozenset(computed),
+            frozenset(needed - computed),
+            factors,
+            stages[0].dtype == "float16",
         )
 
     def run(self, constants: Mapping[int, Constants]) -> None:
@@ -127,7 +131,9 @@ class BackwardPass:
             del seams  # before the next block writes
         self.totals = workspace.totals
         for left in self.left.values():
-            left.largest = max(sweep.execution.group.gather(left.largest))
+            sizes = (self.totals[i, 0] for i in left.indices if (i, 0) in self.totals)
+            largest = np.max([0.0, *(download(var).max() for var in sizes)])
+            left.largest = float(np.max(sweep.execution.group.gather(largest)))
 
     def _seeded(self, tile: Tile) -> list[tuple[int, Region]]:
         cells = ((index, self.sweep.execution.tiles.grid.cell(index, tile)) for index in self.seeds)
@@ -140,11 +146,12 @@ class BackwardPass:
         return any(store.keys(tile) for store in stores) or bool(self._seeded(tile))
 
     def is_finite(self) -> bool:
-        arrays = [var.data for var in (*self.totals.values(), *self.source_grads.values())]
-        parts = *arrays, *(left.largest for left in self.left.values())
-        return all(
-            self.sweep.execution.group.gather(all(np.isfinite(part).all() for part in parts))
-        )
+        fault = zeros((1, 1), "float64")
+        for total in self.totals.values():
+            flag_overflow(total, fault)
+        arrays = (draft.array for draft in self.source_grads.values())
+        own = not download(fault).any() and all(np.isfinite(array).all() for array in arrays)
+        return all(self.sweep.execution.group.gather(own))
 
 
 class _BackwardVisit(Visit):
@@ -154,37 +161,40 @@ class _BackwardVisit(Visit):
         super().__init__(back.sweep, tile, pixels, seams)
         self._back = back
 
-    def load(self, name: Name, into: NDArray[Any]) -> None:
-        kind, of, part = name
+    def load(self, step: Load, arena: Arena) -> None:
+        (kind, of, part), buffer = step
         if kind == "seam gradients in":
-            self._back.seam_grads.read(self.tile, of, into)
+            self._back.seam_grads.read(self.tile, of, arena, buffer)
         elif kind == "gradient":
-            self._back.later[part].store.read(self.tile, of, into)
+            self._back.later[part].store.read(self.tile, of, arena, buffer)
         elif kind == "upstream":
-            self._back.seeds[of].fill(self.cells.pop(of), into)
+            with arena.writing(buffer) as into:
+                self._back.seeds[of].fill(self.cells[of], into)
         elif kind == "masked places":
-            places = np.arange(into.size, dtype=np.int32).reshape(into.shape)
-            into[...] = np.where(self.cells[of].kept, places, -1)  # type: ignore[arg-type]
+            kept: Any = self.cells[of].kept
+            places = np.arange(kept.size, dtype=np.int32).reshape(kept.shape)
+            arena.write(buffer, np.where(kept, places, -1))
         else:
-            super().load(name, into)
+            super().load(step, arena)
 
-    def save(self, step: Save, values: Sequence[NDArray[Any]]) -> None:
-        back, (kind, of, _), (array,) = self._back, step.name, values
+    def save(self, step: Save, arena: Arena) -> None:
+        back, (kind, of, _), (buffer,) = self._back, step.name, step.buffers
         if kind == "seam gradients out":
-            if size := _without_zeros(array, step):
-                back.seam_grads.put(neighbour(self.tile, of, -1), of, array[:size])
-        elif kind == "values":
-            self.cells[of] = self.cells[of]._replace(values=array.copy())
+            if isinstance(arena, HostArena):  # to look at a card's, the host would wait for it
+                buffer = buffer._replace(shape=(_without_zeros(arena.view(buffer), step),))
+            if buffer.nbytes:
+                back.seam_grads.put(neighbour(self.tile, of, -1), of, arena, buffer)
         elif of in back.source_grads:
-            source = self.sweep.execution.sources[of]
-            total = back.source_grads[of].data if source.gradient is None else source.gradient
-            scale = (source.scale / back.loss_scale).astype(array.dtype)
-            total[self.grid.held(of, self.tile).slices] += array * scale[:, None, None]
+            source, part = self.sweep.execution.sources[of], self.grid.held(of, self.tile).slices
+            total = back.source_grads[of].array if source.gradient is None else source.gradient
+            scale = (source.scale / back.loss_scale).astype(buffer.dtype)[:, None, None]
+
+            def add(arrays: Sequence[NDArray[Any]]) -> None:
+                total[part] += arrays[0] * scale
+
+            arena.read([buffer], add)
         else:
-            left = back.left[self.sweep.stages[of].phase]
-            left.store.put(self.tile, of, array)
-            if self.sweep.stages[0].dtype == "float16":
-                left.largest = max(left.largest, largest(array))
+            back.left[self.sweep.stages[of].phase].store.put(self.tile, of, arena, buffer)
 
 
 def _without_zeros(seam: NDArray[Any], step: Save) -> int:
@@ -194,9 +204,3 @@ def _without_zeros(seam: NDArray[Any], step: Save) -> int:
         if values[:256].any() or values.any():
             return strip.offset + strip.nbytes
     return 0
-
-
-def _zeros_on_host(source: Source, dtype: str) -> jt.Var:
-    var = allocate(tuple(source.var.shape), dtype)  # type: ignore[union-attr]
-    var.data[...] = 0
-    return var

@@ -1,4 +1,4 @@
-"""What Jittor knows of the device, for the memory policy, which does not import it."""
+"""What Jittor and CUDA know of the device, for the memory policy, which imports neither."""
 
 from __future__ import annotations
 
@@ -6,12 +6,29 @@ import os
 
 import jittor as jt
 
-from ...kernels.launch import on_gpu
-from ..plan.memory.policy import Device
-from ..storage.arenas import spare_bytes
+from ...kernels import bus, card, memory
+from ...ops import ranks
+from ..plan.memory.card import Card
+from ..plan.memory.policy import Host
+from ..storage import arenas
 
 
-def current_device() -> Device:
-    threads = len(os.sched_getaffinity(0))  # OpenMP's default
-    info = jt.get_mem_info()
-    return Device(on_gpu(), info.total_cuda_ram, info.total_cpu_used + spare_bytes(), threads)
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))  # OpenMP's default
+
+
+def current_host() -> Host:
+    return Host(jt.get_mem_info().total_cpu_used + arenas.spare_bytes(), _cores())
+
+
+def current_card() -> Card:
+    """After all that is cached has been given back, which waits for the card."""
+    arenas.release()
+    jt.gc()
+    # Seams that are being spilled have a copy on the card too, and no more than the ring holds.
+    return Card(card.runtime().free_bytes(), memory.WORKSPACE_BYTES + 2 * bus.RING_BYTES)
+
+
+def reading_threads() -> int:
+    """On a CPU the kernels have the cores. A card needs one, for its launches."""
+    return max(_cores() // ranks.on_this_machine() - 1, 1) if memory.on_card() else 1

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.launch import on_gpu
-from ...ops.function import from_numpy
+from ...kernels.memory import Arena, upload
 from ..counters import COUNTS
 from ..ir import ops
 from ..plan.geometry import PhaseGeometry
@@ -24,7 +24,7 @@ from ..storage.store import Store, Stores
 from .cache import Programs
 from .lowering.programs import ForwardTile, PhaseSpec, forward_program
 from .process_group import ProcessGroup
-from .program import Save
+from .program import Load, Save
 from .reducers import reducer_for
 from .reducers.base import Cell
 from .tiles import Tiles
@@ -62,14 +62,15 @@ class Visit:
         on_host = isinstance(self.sweep.stages[reducer].op, ops.Output | ops.Bins)
         return reducer, 0 if cell.kept is None or on_host else cell.count
 
-    def load(self, name: Name, into: NDArray[Any]) -> None:
-        if name.kind == "pixels":
-            into[...] = self._pixels[name.of]
-        elif name.kind == "seams in":
-            self.seams.read(self.tile, name.of, into)
+    def load(self, step: Load, arena: Arena) -> None:
+        (kind, of, _), buffer = step
+        if kind == "pixels":
+            arena.write(buffer, self._pixels[of])
+        elif kind == "kept places":
+            arena.write(buffer, np.flatnonzero(self.cells[of].kept))  # type: ignore[arg-type]
         else:
-            assert name.kind == "map"
-            self.sweep.stored[name.of].read(self.tile, name.of, into)
+            store = self.seams if kind == "seams in" else self.sweep.stored[of]
+            store.read(self.tile, of, arena, buffer)
 
     def corner(self, name: Name) -> int:
         boxes = self.grid.cells if name.kind == "cell" else self.grid.helds
@@ -77,21 +78,16 @@ class Visit:
 
 
 class _ForwardVisit(Visit):
-    def load(self, name: Name, into: NDArray[Any]) -> None:
-        if name.kind == "kept places":
-            into[...] = np.flatnonzero(self.cells[name.of].kept)  # type: ignore[arg-type]
-        else:
-            super().load(name, into)
-
-    def save(self, step: Save, values: Sequence[NDArray[Any]]) -> None:
-        kind, of, _ = step.name
+    def save(self, step: Save, arena: Arena) -> None:
+        (kind, of, _), first = step.name, step.buffers[0]
         if kind == "seams out":
-            self.seams.put(neighbour(self.tile, of, 1), of, values[0])
-            COUNTS["seam bytes"] += values[0].nbytes * (self.seams is self.sweep.seams)
+            self.seams.put(neighbour(self.tile, of, 1), of, arena, first)
+            COUNTS["seam bytes"] += first.nbytes * (self.seams is self.sweep.seams)
         elif kind == "map":
-            self.sweep.stored[of].put(self.tile, of, values[0])
+            self.sweep.stored[of].put(self.tile, of, arena, first)
         else:
-            self.sweep.reducers[of].gather(values, self.cells[of])
+            reducer, cell = self.sweep.reducers[of], self.cells[of]
+            arena.read(step.buffers, lambda measures: reducer.gather(measures, cell))
 
 
 class ForwardPass:
@@ -112,14 +108,14 @@ class ForwardPass:
         self.seams = execution.stores.lasting_seams()
 
     def workspace(
-        self, block: Block, constants: Mapping[int, Constants], seeds: Mapping[Name, jt.Var]
+        self, block: Block, constants: Mapping[int, Constants], given: Mapping[Name, jt.Var]
     ) -> Workspace:
         execution = self.execution
         affines = {
-            Name("affine", index): from_numpy(execution.sources[index].affine, "float64")
+            Name("affine", index): upload(execution.sources[index].affine, "float64")
             for index in self.phase.sources
         }
-        return Workspace(block, self.stages, execution.objects, constants, {**affines, **seeds})
+        return Workspace(block, self.stages, execution.objects, constants, {**affines, **given})
 
     def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
         schedule, steps = self.execution.schedule, self.phase.steps
@@ -148,8 +144,13 @@ class ForwardPass:
 
     def run(self, constants: Mapping[int, Constants]) -> None:
         """Afterwards the reducers have seen every cell of this rank."""
+        running = {
+            Name("running", index): reducer.running
+            for index, reducer in self.reducers.items()
+            if reducer.running is not None
+        }
         with self.execution.lease.block() as block:
-            self._run(self.workspace(block, constants, {}))
+            self._run(self.workspace(block, constants, running))
 
     def _run(self, workspace: Workspace) -> None:
         stores, grid = self.execution.stores, self.execution.tiles.grid
@@ -158,7 +159,7 @@ class ForwardPass:
         seams = self.seams if self.keeps_seams and not block else stores.passing_seams()
         for tile, pixels in self.visit(grid.tiles(), "forward", self.phase.sources):
             if block and tile[0] % block == 0:
-                _copy_from_above(tile, seams, self.seams)
+                self.seams.copy_from(seams, tile, 0)
             visit = _ForwardVisit(self, tile, pixels, seams)
             cells = ((index, grid.cell(index, tile)) for index in self.reducers)
             kept = tuple(visit.add_cell(index, cell) for index, cell in cells if cell.area)
@@ -182,15 +183,9 @@ class ForwardPass:
             if any(map(wanted, block)):
                 seams = stores.lasting_seams(apart=True)
                 for tile, pixels in self.visit(block, "forward again", self.phase.sources):
-                    _copy_from_above(tile, self.seams, seams)
+                    seams.copy_from(self.seams, tile, 0)
                     program = programs.of(self.geometry.of(tile), ForwardTile(again=True))
                     workspace.run(program, _ForwardVisit(self, tile, pixels, seams), key(tile))
                     COUNTS["forward tiles"] += 1
                 yield block, seams
                 del seams
-
-
-def _copy_from_above(tile: Tile, source: Store, target: Store) -> None:
-    if size := source.nbytes(tile, 0):
-        source.read(tile, 0, seam := np.empty(size, np.uint8))
-        target.put(tile, 0, seam)

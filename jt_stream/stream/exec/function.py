@@ -112,8 +112,8 @@ class PhaseFunction(FirstOrder):
         for index in self.sweep.phase.sources:
             total, var = back.source_grads.get(index), execution.sources[index].var
             if total is not None:
-                execution.group.add_up(total)
-            grads.append(None if total is None or var is None else cast(total, var.dtype))
+                execution.group.add_up(total.array)
+            grads.append(None if total is None or var is None else cast(total.finish(), var.dtype))
         for index, own in constants.items():  # each total is freed in turn
             for position, (var, wanted) in enumerate(zip(*own, strict=True)):
                 total = back.totals.pop((index, position), None)

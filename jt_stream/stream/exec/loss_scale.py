@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 #: The largest gradient that enters a phase is brought to about 2^6. Float16 then has room for it to
 #: grow a thousandfold, and keeps all digits of one a million times smaller.
@@ -21,10 +17,3 @@ def loss_scales(sizes: Sequence[float]) -> list[float]:
         return [1.0]
     first = min(ENTRY_BITS - math.frexp(max(sizes))[1], 100)  # a loss scale is a float32
     return [2.0 ** (first - RETREAT_BITS * k) for k in range(TRIES)]
-
-
-def largest(values: NDArray[Any]) -> float:
-    """The greatest magnitude, or infinity if there is a NaN. As integers, they compare quickly."""
-    bits = values.view(f"i{values.itemsize}")
-    greatest = float((bits & np.iinfo(bits.dtype).max).max().view(values.dtype))
-    return math.inf if math.isnan(greatest) else greatest

@@ -9,8 +9,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.memory import download, upload
 from ...ops import ranks
-from ...ops.function import from_numpy, on_host
 
 Item = TypeVar("Item")
 #: Values of each Var that the ranks compare, and by how much rounding on a GPU may part them.
@@ -35,7 +35,7 @@ class ProcessGroup:
         if self.size == 1:
             return
         jt.sync_all()
-        flats = [np.zeros(0) if v is None else on_host(v).ravel() for v in variables]
+        flats = [np.zeros(0) if v is None else download(v).ravel() for v in variables]
         first, *others = self.gather(
             [flat[:: flat.size // SAMPLE + 1].astype(float) for flat in flats]
         )
@@ -50,14 +50,14 @@ class ProcessGroup:
         """The sum of a float64 Var over the ranks. None stands for zeros."""
         if self.size == 1:
             return own
-        total = np.zeros(shape) if own is None else own.numpy().astype(float)
+        total = np.zeros(shape) if own is None else download(own).astype(float)
         ranks.add_up(total)
-        return from_numpy(total, "float64")
+        return upload(total, "float64")
 
-    def add_up(self, var: jt.Var) -> None:
-        """Replace a Var on the host by its sum over the ranks."""
+    def add_up(self, array: NDArray[Any]) -> None:
+        """Replace an array by its sum over the ranks."""
         if self.size > 1:
-            ranks.add_up(var.data)
+            ranks.add_up(array)
 
 
 def _alike(first: Sequence[NDArray[Any]], second: Sequence[NDArray[Any]]) -> bool:

@@ -21,6 +21,7 @@ from ..plan.schedule import Schedule
 from ..plan.selection import Selection
 from ..plan.shares import region_of, share_out
 from ..storage.source import Source
+from .device import reading_threads
 from .process_group import ProcessGroup
 
 PROGRESS_DELAY = 2.0  # seconds before a call shows its bars
@@ -75,7 +76,8 @@ class Tiles:
         delay, start = max(PROGRESS_DELAY - self._worked, 0), time.monotonic()
         hidden = True if self._group.rank else None  # None shows the bar on a terminal only
         with contextlib.ExitStack() as stack:
-            readers = {i: stack.enter_context(source.reader()) for i, source in sources.items()}
+            threads = reading_threads()
+            readers = {i: stack.enter_context(own.reader(threads)) for i, own in sources.items()}
             bar = tqdm(tiles, title, unit="tile", leave=False, delay=delay, disable=hidden)
             for number, tile in enumerate(bar):
                 if wanted(tile):

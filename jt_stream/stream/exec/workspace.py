@@ -7,13 +7,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jittor as jt
-from numpy.typing import NDArray
 
 from ...kernels import memory, winograd
 from ...kernels.launch import allocate
 from ...kernels.native import CallTable, Linkage
 from ...kernels.operands import Buffer
-from ...ops.function import cast, from_numpy
+from ...ops.function import cast
 from ..counters import COUNTS
 from ..plan.memory.arena import Name
 from ..plan.stages import Stage
@@ -32,9 +31,9 @@ class Constants(NamedTuple):
 class Host(Protocol):
     """What a program asks of the pass that runs it, for the tile at hand."""
 
-    def load(self, name: Name, into: NDArray[Any]) -> None: ...
+    def load(self, step: Load, arena: memory.Arena) -> None: ...
 
-    def save(self, step: Save, values: Sequence[NDArray[Any]]) -> None: ...
+    def save(self, step: Save, arena: memory.Arena) -> None: ...
 
     def corner(self, name: Name) -> int: ...
 
@@ -53,7 +52,6 @@ class Workspace:
         self._block, self._arena = block, block.arena
         self._vars = dict(given)
         self._addresses: dict[Name | None, int] = {None: self._arena.address}
-        self._draws: dict[int, list[int]] = {}
         self._replayed: dict[Any, jt.Var] = {}
         #: The float64 sum of each constant's gradient, from the first tile that adds to it.
         self.totals: dict[tuple[int, int], jt.Var] = {}
@@ -67,18 +65,17 @@ class Workspace:
             return buffer._replace(offset=buffer.offset + retained) if buffer.slot else buffer
 
         slots = [addresses.get(slot) or self._bind(program.buffers[slot]) for slot in program.slots]
-        values = [self._variable(name, host) for name in program.variables]
-        linkage, arena = Linkage(program.kernels, slots, values), self._arena
+        values, arena = list(map(host.corner, program.variables)), self._arena
+        linkage = Linkage(program.kernels, slots, values, arena.queue)
         for step in program.steps:
             if isinstance(step, CallTable):
                 COUNTS["kernel seconds"] += step.run(linkage)
                 continue
             start = time.perf_counter()
             if isinstance(step, Load):
-                with arena.writing(step.buffer) as array:
-                    host.load(step.name, array)
+                host.load(step, arena)
             elif isinstance(step, Save):
-                host.save(step, [arena.read(in_arena(buffer)) for buffer in step.buffers])
+                host.save(step._replace(buffers=tuple(map(in_arena, step.buffers))), arena)
             else:
                 fresh = self._reserve(step) if isinstance(step, Reserve) else self._replay(step)
                 for slot, var in fresh.items():
@@ -97,7 +94,8 @@ class Workspace:
         elif name.kind == "total":
             self._vars[name] = self.totals[name[1:]] = memory.zeros(buffer.shape, buffer.dtype)
         elif name.kind == "table":
-            self._vars[name] = from_numpy(self._stages[name.of].op.table(name.part), buffer.dtype)
+            table = self._stages[name.of].op.table(name.part)
+            self._vars[name] = memory.upload(table, buffer.dtype)
         elif name.kind == "arranged":
             self._vars[name] = winograd.arrange(self.constants[name.of].values[0], bool(name.part))
         elif name not in self._vars:
@@ -106,14 +104,6 @@ class Workspace:
         address = self._addresses[name] = memory.address(self._vars[name])
         COUNTS["host seconds"] += time.perf_counter() - start
         return address
-
-    def _variable(self, name: Name, host: Host) -> int:
-        if name.kind != "draw":
-            return host.corner(name)
-        if name.of not in self._draws:
-            uniform: Any = self.constants[name.of].values[0]
-            self._draws[name.of] = [int(u * 2**24) for u in uniform.numpy()]
-        return self._draws[name.of][name.part]
 
     def _reserve(self, step: Reserve) -> dict[Any, jt.Var]:
         self._replayed.clear()

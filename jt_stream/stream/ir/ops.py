@@ -349,29 +349,38 @@ class Product(Reducer):
 
 
 @dataclass(frozen=True)
-class Sum(Reducer):
+class Statistic(Reducer):
+    """One whose cells are joined on the device, as a running statistic of this `kind`."""
+
+    kind: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Sum(Statistic):
     """The sum over each plane. The planes have the shape `lead`, of which `axes` are summed too."""
 
+    kind = "sum"
     lead: Sizes
     axes: Sizes
 
 
 @dataclass(frozen=True)
 class Mean(Sum):
-    pass
+    kind = "mean"
 
 
 @dataclass(frozen=True)
 class Max(Reducer):
     """With the attributes of `Sum`. As in Jittor, each tie gets the whole gradient."""
 
+    sign: ClassVar[int] = 1
     lead: Sizes
     axes: Sizes
 
 
 @dataclass(frozen=True)
 class Min(Max):
-    pass
+    sign = -1
 
 
 @dataclass(frozen=True)
@@ -385,10 +394,14 @@ class SharedMax(Max):
 
 
 @dataclass(frozen=True)
-class Moments(Reducer):
+class Moments(Statistic):
     """The mean and the variance of each plane, as float64 of shape (2, N, C)."""
+
+    kind = "moments"
 
 
 @dataclass(frozen=True)
-class SoftmaxPool(Reducer):
+class SoftmaxPool(Statistic):
     """The mean of the first input, (N, C), under the softmax of the second over all pixels."""
+
+    kind = "softmax"

@@ -36,12 +36,12 @@ def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int
 
 
 @functools.lru_cache(64)
-def _with_retained(plain: Schedule, retained: frozenset[int]) -> Schedule:
-    if retained == plain.retained:
+def _spending(plain: Schedule, retained: frozenset[int], card_room: float) -> Schedule:
+    if (retained, card_room) == (plain.retained, plain.card_room):
         return plain
     other = copy.copy(plain)
-    other.retained = retained
-    for name in ("arenas", "peak_bytes"):
+    other.retained, other.card_room = retained, card_room
+    for name in ("peak_bytes", "arenas")[: 1 + (retained != plain.retained)]:
         vars(other).pop(name, None)
     return other
 
@@ -55,6 +55,8 @@ class Schedule:
         self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid)
         #: The stages whose maps the forward pass leaves for the backward pass.
         self.retained = frozenset[int]()
+        #: The bytes of a card that seams and stored maps may take.
+        self.card_room = 0.0
 
     @cached_property
     def _retention(self) -> Retention:
@@ -62,7 +64,10 @@ class Schedule:
 
     def retaining(self, room: float) -> Schedule:
         """This schedule, with the maps that are most worth that many bytes retained."""
-        return _with_retained(self, self._retention.within(room))
+        return _spending(self, self._retention.within(room), self.card_room)
+
+    def keeping_on_card(self, room: float) -> Schedule:
+        return _spending(self, self.retained, room)
 
     @property
     def retained_bytes(self) -> int:
@@ -95,7 +100,7 @@ class Schedule:
         return [waiting_for(*parts, training, self.limit) for training in (False, True)]
 
     def waiting(self, training: bool) -> Waiting:
-        return self._waiting[training]
+        return self._waiting[training].on_card(self.card_room)
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
@@ -141,7 +146,7 @@ class Schedule:
         notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
         notes *= math.prod(self.grid.counts)
         whole = self.waiting(True).resident + 2 * self.output_bytes + self.held_bytes
-        whole += weights + notes
+        whole += weights + notes + sum(self.waiting(True).card)
         return self.arena_bytes(True) + self.retained_bytes + beside + reading + whole
 
     def unplanned_bytes(self, threads: int) -> int:
@@ -197,6 +202,8 @@ class Schedule:
         }
         if (count := len(self.phases)) > 1:
             rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
+        if any(waiting.card):
+            rows["kept on the card"] = f"{format_bytes(sum(waiting.card))} of seams and maps"
         if self.retained:
             rows["retained maps"] = f"{len(self.retained)}, {format_bytes(self.retained_bytes)}"
         rows["peak memory"] = f"{format_bytes(self.peak_bytes)} predicted for a training step"

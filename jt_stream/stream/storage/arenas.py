@@ -57,11 +57,18 @@ class Lease:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[Block]:
-        """Nobody else gets the block meanwhile. After an error it is freed."""
+        """Nobody else gets the block meanwhile. At the end, all that was read from it has arrived.
+
+        After an error it is freed.
+        """
         block = next(filter(self._fits, _take()), None) or Block(self._size)
         if block.call is not self._call:
             block.clear(self._call, self._arena_bytes)
-        yield block
+        try:
+            yield block
+            block.arena.finish()
+        finally:
+            block.arena.abandon()
         release()
         _SPARE[self._user] = block
 

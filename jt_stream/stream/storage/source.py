@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jittor as jt
@@ -21,6 +22,7 @@ from ..plan.regions import Region, Span
 LOADED = ("uint8", "uint16", "float32", "float64")
 #: Fewer values than this are read from memory at once: a thread would only delay the kernels'.
 QUICK_READ = 2**18
+PART_SIDE = 512
 
 
 class Source:
@@ -54,21 +56,43 @@ class Source:
         return self.var
 
     @contextlib.contextmanager
-    def reader(self) -> Iterator[Callable[..., NDArray[Any]]]:
-        """`read(region, next region)` starts on the latter in a thread, while the caller works."""
+    def reader(self, threads: int) -> Iterator[Callable[..., NDArray[Any]]]:
+        """`read(region, next region)` starts on the latter in threads, while the caller works."""
         pixels, planes = self._on_host(), self.shape[0] * self.shape[1]
-        ahead: dict[Region, Future[NDArray[Any]]] = {}
+        pool = ThreadPoolExecutor(threads, "jt_stream-reader")
+        ahead: dict[Region, Callable[[], NDArray[Any]]] = {}
+
+        def start(region: Region) -> Callable[[], NDArray[Any]]:
+            """Gives the function that waits for the values."""
+            if len(parts := _parts(region, threads)) == 1:
+                return pool.submit(self._read, pixels, region).result
+            values = np.empty((*self.shape[:2], *region.shape), self.read_as)
+
+            def fill(part: Region) -> None:
+                corner = np.subtract(part.corner, region.corner).tolist()
+                values[Region.at(corner, part.shape).slices] = self._read(pixels, part)
+
+            tasks = [pool.submit(fill, part) for part in parts]
+
+            def wait() -> NDArray[Any]:
+                for task in tasks:
+                    task.result()
+                return values
+
+            return wait
 
         def read(region: Region, *following: Region) -> NDArray[Any]:
             if type(pixels) is np.ndarray and region.area * planes < QUICK_READ:
                 return self._read(pixels, region)
-            values = (ahead.get(region) or thread.submit(self._read, pixels, region)).result()
+            values = (ahead.get(region) or start(region))()
             ahead.clear()
-            ahead.update({part: thread.submit(self._read, pixels, part) for part in following})
+            ahead.update({part: start(part) for part in following})
             return values
 
-        with ThreadPoolExecutor(1, "jt_stream-reader") as thread:
+        try:
             yield read
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _on_host(self) -> Any:
         """Asked for anew in each pass: an op between the two may have moved a Var to the GPU."""
@@ -98,6 +122,15 @@ class Source:
                 "again. Leave the array alone until the gradients are taken, or pass a copy."
             )
         return values
+
+
+def _parts(region: Region, threads: int) -> list[Region]:
+    """Enough for the threads, cut where the blocks of most files end."""
+    if threads == 1 or not region.area:
+        return [region]
+    side = PART_SIDE * (1 + (region.area >= threads * (2 * PART_SIDE) ** len(region)))
+    cuts = ([a, *range(a - a % side + side, b, side), b] for a, b in region)
+    return [Region.of(spans) for spans in itertools.product(*map(itertools.pairwise, cuts))]
 
 
 def _part(pixels: Any, region: Region) -> NDArray[Any]:

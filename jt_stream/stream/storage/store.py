@@ -1,44 +1,98 @@
-"""`Store`: buffers that wait for a later tile or phase, in host memory or in scratch files."""
+"""`Store`: buffers that wait for a later tile or phase, on the card, on the host or in files."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, KeysView
+from collections import Counter
+from collections.abc import Callable, Iterator, KeysView, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.bus import CardMemory
+from ...kernels.memory import Arena, CardArena
+from ...kernels.operands import Buffer
 from ..plan.memory.waiting import Waiting
 from ..plan.regions import Tile
 from .scratch import Receipt, ScratchFile
 
+#: The bytes on the card for each kind of store, of all calls whose backward pass is still to come.
+_ON_CARD: Counter[str] = Counter()
+
+
+class _Item:
+    """One that is on its way to the host has no `values` yet."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.copy: CardMemory | None = None
+        self.values: NDArray[Any] | Receipt | None = None
+
+    def settle(self, file: ScratchFile | None, arrays: Sequence[NDArray[Any]]) -> None:
+        self.values = file.put(arrays[0]) if file else np.require(arrays[0], requirements="O")
+        self.copy = None
+
 
 class Store:
-    """Arrays by the tile that will read them and a key: a seam's axis, or a map's stage."""
+    """Buffers by the tile that will read them and a key: a seam's axis, or a map's stage."""
 
-    def __init__(self, file_for: Callable[[Tile, int], ScratchFile | None]) -> None:
-        self._file_for = file_for
-        self._items: dict[Tile, dict[int, NDArray[Any] | Receipt]] = {}
+    def __init__(
+        self, file_for: Callable[[Tile, int], ScratchFile | None], kind: str, room: int
+    ) -> None:
+        """Stores of this `kind` have `room` bytes on a card."""
+        self._file_for, self._kind, self._room = file_for, kind, room
+        self._items: dict[Tile, dict[int, _Item]] = {}
 
-    def put(self, tile: Tile, key: int, values: NDArray[Any]) -> None:
-        """Keeps a copy."""
+    def put(self, tile: Tile, key: int, arena: Arena, buffer: Buffer) -> None:
+        item = self._items.setdefault(tile, {})[key] = _Item(buffer.nbytes)
+        if isinstance(arena, CardArena):
+            stays = _ON_CARD[self._kind] + item.nbytes <= self._room
+            if stays or self._kind != "maps":  # the next tile must not wait for its seam
+                item.copy = arena.copy_out(buffer)
+            if stays:
+                _ON_CARD[self._kind] += item.nbytes
+                weakref.finalize(item, _ON_CARD.subtract, {self._kind: item.nbytes})
+                return
         file = self._file_for(tile, key)
-        self._items.setdefault(tile, {})[key] = file.put(values) if file else values.copy()
+        arena.read([buffer], lambda arrays: item.settle(file, arrays))
+
+    def copy_from(self, other: Store, tile: Tile, key: int) -> None:
+        """Take in another store's seam, if it has one."""
+        if not (item := other._items.get(tile, {}).get(key)):
+            return
+        if not item.copy:
+            seam, item = item.values, _Item(item.nbytes)
+            if isinstance(seam, Receipt):
+                receipt, seam = seam, np.empty(item.nbytes, np.uint8)
+                receipt.read(seam)
+            item.settle(self._file_for(tile, key), [np.asarray(seam)])
+        self._items.setdefault(tile, {})[key] = item
 
     def keys(self, tile: Tile) -> KeysView[int]:
         return self._items.get(tile, {}).keys()
 
     def nbytes(self, tile: Tile, key: int) -> int:
-        """The size of an array, or 0 if there is none."""
+        """The size of a buffer, or 0 if there is none."""
         return self._items[tile][key].nbytes if key in self.keys(tile) else 0
 
-    def read(self, tile: Tile, key: int, into: NDArray[Any]) -> None:
+    def read(self, tile: Tile, key: int, arena: Arena, buffer: Buffer) -> None:
+        """A map is read in a later pass than it was put, and so has arrived."""
         item = self._items[tile][key]
-        if isinstance(item, Receipt):
-            item.read(into)
+        assert item.nbytes == buffer.nbytes
+        if item.copy:
+            if not isinstance(arena, CardArena):
+                raise RuntimeError(
+                    "use_cuda was switched off between a forward and a backward pass"
+                )
+            arena.copy_in(buffer, item.copy)
+        elif isinstance(item.values, Receipt):
+            with arena.writing(buffer) as into:
+                item.values.read(into)
         else:
-            into[...] = item
+            assert item.values is not None
+            arena.write(buffer, item.values)
 
     def drop(self, tile: Tile) -> None:
         self._items.pop(tile, None)
@@ -59,12 +113,12 @@ class Stores:
     def maps(self) -> Store:
         """For maps, or their gradients, between phases."""
         file = self._file() if self.waiting.maps_on_disk else None
-        return Store(lambda *_: file)
+        return Store(lambda *_: file, "maps", self.waiting.card.maps)
 
     def lasting_seams(self, apart: bool = False) -> Store:
         """For the backward pass. Those `apart` give their disk back when they are dropped."""
         file = self._file() if apart and self._seam_file else self._seam_file
-        return Store(lambda *_: file)
+        return Store(lambda *_: file, "seams", self.waiting.card.seams)
 
     def passing_seams(self) -> Store:
         """For the next tiles. A file holds the seams for one row of tiles."""
@@ -76,7 +130,7 @@ class Stores:
             file = files[tile[0]] = files.get(tile[0]) or self._file()
             return file
 
-        return Store(file_for)
+        return Store(file_for, "rows", self.waiting.card.rows)
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[None]:

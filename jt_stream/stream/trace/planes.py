@@ -9,6 +9,7 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
+from ...kernels.memory import upload
 from ...ops.function import cast, derived
 from ..ir import ops
 from ..ir.layout import Layout
@@ -108,7 +109,7 @@ def _pick(order: Array, count: int) -> Invocation:
         shape, indexes = [*order.shape, v.shape[1], v.shape[2]], ["@e0(i0, i1)", "i2", "i3"]
         return v.reindex(shape, indexes, extras=list(constants))
 
-    numbers = constant(jt.array(np.ascontiguousarray(order, np.int32)), "planes")
+    numbers = constant(upload(order, "int32"), "planes")
     return Invocation(pick, "pick(<map 0>)", (numbers,))
 
 

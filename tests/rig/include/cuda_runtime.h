@@ -1,5 +1,6 @@
 // The part of CUDA that our kernels use, on the host. The threads are run by ../threads.cpp.
 #pragma once
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -37,6 +38,9 @@ template <class E> E __shfl_xor_sync(unsigned mask, E value, int bits) {
     return value;
 }
 
+extern "C" inline float __nv_expf(float value) { return std::exp(value); }
+
+typedef struct Stream* cudaStream_t;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorMemoryAllocation };
 enum { cudaMemcpyDefault };
 inline const char* cudaGetErrorString(cudaError_t error) {
@@ -45,7 +49,7 @@ inline const char* cudaGetErrorString(cudaError_t error) {
 
 template <class Kernel>
 cudaError_t cudaLaunchKernel(void (*kernel)(Kernel, int64_t), dim3 grid, dim3 block, void** arguments,
-                             size_t shared, int) {
+                             size_t shared, cudaStream_t) {
     static_assert(sizeof(Kernel) + sizeof(int64_t) <= 4096, "too many bytes of arguments");
     const bool block_fits = block.x >= 1 && block.x <= 1024 && block.x <= Kernel::THREADS;
     if (!block_fits || grid.x < 1 || grid.x > JTS_LARGEST_GRID || shared > 48 << 10)
@@ -59,6 +63,10 @@ inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
     return posix_memalign(memory, 256, bytes) ? cudaErrorMemoryAllocation : cudaSuccess;
 }
 inline cudaError_t cudaFree(void* memory) { return free(memory), cudaSuccess; }
+inline cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t) {
+    return cudaMalloc(memory, bytes);
+}
+inline cudaError_t cudaFreeAsync(void* memory, cudaStream_t) { return cudaFree(memory); }
 inline cudaError_t cudaMemset(void* to, int byte, size_t bytes) {
     return memset(to, byte, bytes), cudaSuccess;
 }

@@ -40,7 +40,7 @@ def _curve_back(
 
 
 def _drop(op: ops.Dropout, scope: Scope, x: TileBuffer, to: Epilogue) -> None:
-    pixels.drop(x.view, scope.variables("cell"), scope.variables("draw"), op.share, to)
+    pixels.drop(x.view, scope.variables("cell"), scope.constant(0), op.share, to)
 
 
 @forward.register

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ....kernels.copy import convert, copy, normalise
 from ....kernels.launch import allocate, recording
 from ....kernels.operands import Epilogue, View
+from ....kernels.planes import raise_magnitudes
 from ...ir import ops
 from ...plan.geometry import StageGeometry
 from ...plan.memory.arena import ArenaLayout, Name
@@ -58,6 +59,8 @@ class BackwardWork(NamedTuple):
     loaded: frozenset[int]
     #: For each later phase that left gradients, what brings them to this pass's loss scale.
     factors: tuple[float, ...]
+    #: Whether the gradients left for earlier phases are measured, for their loss scales.
+    measures: bool
 
 
 class BackwardTile(NamedTuple):
@@ -278,5 +281,9 @@ class _BackwardLowering(_Lowering):
         """The finished gradient of a source, or of an earlier phase's map."""
         if grad := self._grads.pop(index, None):
             is_source = index in self.spec.phase.sources
+            if not is_source and self._tile.work.measures:
+                shape = grad.buffer.shape[:2]
+                sizes = self.program.outside(Name("total", index), shape, "float64")
+                raise_magnitudes(grad.view, sizes)
             buffer = (grad.cast(self.spec.wide) if is_source else grad).buffer
             self.program.add(Save(Name("gradient", index), (buffer,)))

@@ -1,10 +1,11 @@
-"""Lowers reducers: kernels measure a cell for the host, and spread the host's seed over it."""
+"""Lowers reducers: kernels measure a cell, and in the backward pass spread a seed over it."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
-from ....kernels import convolution, planes
+from ....kernels import convolution, planes, statistics
 from ....kernels.copy import convert
 from ....kernels.launch import allocate
 from ....kernels.operands import Buffer, Epilogue, View, Window
@@ -33,9 +34,6 @@ def _take_back(
 ) -> None:
     (x,) = inputs
     upstream = x.like(grad.region, scope.wide)
-    if isinstance(op, ops.Bins) and op.kind == "max":  # the host finds the ties by their values
-        convert(x.crop(grad.region).view, Epilogue(upstream.view))
-        scope.program.add(Save(Name("values", scope.number), (upstream.buffer,)))
     scope.program.add(Load(Name("upstream", scope.number), upstream.buffer))
     pass_on(upstream.cast(x.view.dtype), x, targets(0))
 
@@ -46,14 +44,16 @@ def _places(scope: Scope, kind: str, region: Region) -> Buffer:
     return places
 
 
-def _measure(op: ops.Reducer, x: View, *others: View) -> list[Buffer]:
-    if isinstance(op, ops.SoftmaxPool):
-        return planes.softmax_sums(x, *others)
-    if isinstance(op, ops.SharedMax):
-        return planes.largest_and_ties(x)
-    if isinstance(op, ops.Max):
-        return [planes.largest(x, -1 if isinstance(op, ops.Min) else 1)]
-    return planes.sums(x, squares=isinstance(op, ops.Moments))
+def _peaks(op: ops.Max, x: View) -> list[Buffer]:
+    return (
+        planes.largest_and_ties(x)
+        if isinstance(op, ops.SharedMax)
+        else [planes.largest(x, op.sign)]
+    )
+
+
+def _running(scope: Scope, shape: tuple[int, ...]) -> Buffer:
+    return scope.program.outside(Name("running", scope.number), shape, "float64")
 
 
 def _counted(scope: Scope, inputs: Inputs, cell: Region) -> list[TileBuffer]:
@@ -67,38 +67,70 @@ def _counted(scope: Scope, inputs: Inputs, cell: Region) -> list[TileBuffer]:
 
 
 @forward.register
-def _gather(op: ops.Reducer, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    measures = _measure(op, *(x.view for x in _counted(scope, inputs, out.region)))
+def _find_peaks(op: ops.Max, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    measures = _peaks(op, _counted(scope, inputs, out.region)[0].view)
     scope.program.add(Save(Name("measure", scope.number), tuple(measures)))
 
 
-def _write(op: ops.Reducer, scope: Scope, cells: Inputs, number: int, to: Epilogue) -> None:
-    """The gradient of one input's cell. The host's seeds are laid out as the kernels take them."""
-    x = cells[0].view
-    batch = x.var.shape[0]
-    if isinstance(op, ops.SoftmaxPool):
-        table = scope.outside("seed", 0, (batch, x.channels + 2))
-        planes.attention_grad(x, cells[1].view, table, bool(number), to)
-        return
-    slope, level, centre = (scope.outside("seed", k, (batch, x.channels)) for k in range(3))
-    planes.apply(x, slope, level, centre, to, matches=isinstance(op, ops.Max))
+@forward.register
+def _gather(op: ops.Statistic, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    x, *scores = (cell.view for cell in _counted(scope, inputs, out.region))
+    measures = planes.softmax_sums(x, *scores) if scores else planes.sums(x, op.kind == "moments")
+    running = _running(scope, (x.var.shape[0], x.channels, 3))
+    statistics.join(op.kind, measures, x.height * x.width, running)
+
+
+def _spread(
+    scope: Scope,
+    inputs: Inputs,
+    cell: Region,
+    targets: Targets,
+    write: Callable[[int, Epilogue], None],
+) -> None:
+    """Pass on the gradient of each input's cell, which `write` makes, where a mask keeps it."""
+    places = _places(scope, "masked places", cell) if scope.kept else None
+    for number, x in enumerate(inputs):
+        target = targets(number)
+        if places and target:
+            part = x.like(cell)
+            write(number, Epilogue(part.view))
+            pass_on(part.picked(places, cell), x, target)
+        else:
+            write_grad(x, cell, target, functools.partial(write, number))
+
+
+@backward.register
+def _to_peaks(
+    op: ops.Max, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    """The host has recorded which cells hold an extreme. Within one it is found anew, so that no
+    value of the forward pass is compared with a recomputed one."""
+    x = inputs[0].crop(grad.region).view
+    grads = allocate((x.var.shape[0], x.channels), scope.wide)
+    scope.program.add(Load(Name("upstream", scope.number), grads))
+    centre = planes.aim(_peaks(op, _counted(scope, inputs, grad.region)[0].view), op.sign, grads)
+
+    def write(_: int, to: Epilogue) -> None:
+        planes.apply(x, grads, None, centre, to, matches=True)
+
+    _spread(scope, inputs, grad.region, targets, write)
 
 
 @backward.register
 def _scatter(
-    op: ops.Reducer, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Statistic, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    cell = grad.region
-    cells = [x.crop(cell) for x in inputs]
-    places = _places(scope, "masked places", cell) if scope.kept else None
-    for number, x in enumerate(inputs):
-        write, target = functools.partial(_write, op, scope, cells, number), targets(number)
-        if places and target:
-            part = x.like(cell)
-            write(Epilogue(part.view))
-            pass_on(part.picked(places, cell), x, target)
+    x, *scores = (own.crop(grad.region).view for own in inputs)
+    shape = x.var.shape[0], x.channels + 2 * len(scores)
+
+    def write(number: int, to: Epilogue) -> None:
+        if scores:
+            planes.attention_grad(x, scores[0], scope.outside("seed", 0, shape), bool(number), to)
         else:
-            write_grad(x, cell, target, write)
+            slope, level, centre = (scope.outside("seed", k, shape) for k in range(3))
+            planes.apply(x, slope, level, centre, to)
+
+    _spread(scope, inputs, grad.region, targets, write)
 
 
 # A product over pixels is the filter gradient of a 1 x 1 convolution, whose two other passes give
@@ -112,9 +144,8 @@ def _filter_shape(op: ops.Product, first: View, second: View) -> tuple[int, ...]
 @forward.register
 def _multiply(op: ops.Product, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     a, b = (one_sample(x.cast(scope.wide).view) for x in _counted(scope, inputs, out.region))
-    sums, unused = allocate(_filter_shape(op, a, b), "float64"), allocate((a.channels,), "float64")
-    convolution.filter_grad(b, a, POINT, sums, unused, False)
-    scope.program.add(Save(Name("measure", scope.number), (sums,)))
+    sums, unused = _running(scope, _filter_shape(op, a, b)), scope.total(0, (a.channels,))
+    convolution.filter_grad(b, a, POINT, sums, unused, True)
 
 
 @backward.register

@@ -1,4 +1,4 @@
-"""Reducers on the host: they merge what the tiles measure, and seed the backward pass."""
+"""The host's side of reducers: they give the results, and seed the backward pass."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ...ir import ops
 from ...plan.schedule import Schedule
-from . import bins, outputs, statistics
+from . import bins, extremes, outputs, statistics
 from .base import HostReducer
 
 _KINDS: dict[type, type[HostReducer]] = {
@@ -15,12 +15,9 @@ _KINDS: dict[type, type[HostReducer]] = {
     ops.Product: statistics.Product,
     ops.Sum: statistics.Sum,
     ops.Mean: statistics.Sum,
-    ops.Max: statistics.Extreme,
-    ops.Min: statistics.Extreme,
-    ops.SoftmaxShift: statistics.Extreme,
-    ops.SharedMax: statistics.SharedMax,
     ops.Moments: statistics.Moments,
     ops.SoftmaxPool: statistics.SoftmaxPool,
+    **dict.fromkeys((ops.Max, ops.Min, ops.SoftmaxShift, ops.SharedMax), extremes.Extreme),
 }
 
 

@@ -9,6 +9,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ....kernels.memory import download
 from ...ir.spec import TensorSpec
 from ...plan.regions import Region
 from ...plan.stages import Stage
@@ -19,8 +20,6 @@ class Cell(NamedTuple):
     region: Region
     #: The positions that a mask keeps, or None for all.
     kept: NDArray[np.bool_] | None
-    #: In the backward pass, for a reducer that asks for them.
-    values: NDArray[Any] | None = None
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -34,11 +33,14 @@ class Seed(NamedTuple):
     reaches: Callable[[Region], bool]
     #: What kernels spread over a cell.
     tables: Sequence[jt.Var] = ()
-    #: For a reducer without kernels, writes a cell's gradient to an array.
+    #: Or else, writes to an array a cell's gradient, or that of each of its planes' extremes.
     fill: Any = None
 
 
 class HostReducer:
+    #: What the programs join their cells to, if the host is not to gather them.
+    running: jt.Var | None = None
+
     def __init__(self, op: Any, result: TensorSpec, source: Stage, wide: str) -> None:
         """`source` is its first input, and `wide` the dtype of arithmetic."""
         self.op, self.spec, self.source, self.wide = op, result, source, wide
@@ -67,5 +69,4 @@ class HostReducer:
 
 
 def numbers(var: jt.Var) -> NDArray[np.float64]:
-    values: NDArray[np.float64] = var.numpy().astype(np.float64)
-    return values
+    return download(var).astype(np.float64)

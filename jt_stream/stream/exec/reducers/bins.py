@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jittor as jt
 import numpy as np
 
-from ....ops.function import from_numpy
+from ....kernels.memory import upload
 from ...ir.tables import Array
 from ...plan.regions import Region
 from ..process_group import ProcessGroup
@@ -20,6 +21,11 @@ NOWHERE = np.iinfo(np.int64).max
 
 
 class Bins(HostReducer):
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        #: Of a "max", by cell and part: its maxima, and the packed places of those in the lead.
+        self._marks: dict[tuple[Region, int], tuple[Array, bytes]] = {}
+
     def start(self, selected: bool, group: ProcessGroup) -> None:
         self._adds = self.op.kind in ("sum", "mean")
         self._values = np.full(self.spec.shape, 0.0 if self._adds else -np.inf)
@@ -54,12 +60,15 @@ class Bins(HostReducer):
         values, kept = measures[0], np.ones(cell.region.shape, bool)
         if cell.kept is not None:
             values, kept = np.where(cell.kept, values, 0 if self._adds else -np.inf), cell.kept
-        for bins, inside in self._parts(cell.region):
+        for number, (bins, inside) in enumerate(self._parts(cell.region)):
             part, places = values[inside], None
             if self._adds:
                 found = part.sum(self._axes, np.float64, keepdims=True)
             else:
                 found = part.max(self._axes, keepdims=True)
+            if self.op.kind == "max" and (leads := found >= self._values[bins]).any():
+                marks = np.packbits((part == found) & leads)
+                self._marks[cell.region, number] = found, zlib.compress(marks.data, 1)
             if self.op.kind == "first":  # NaN counts as the greatest value
                 first = np.unravel_index(
                     part.reshape(*found.shape[:2], -1).argmax(2), part.shape[2:]
@@ -89,10 +98,18 @@ class Bins(HostReducer):
         return 1 / np.maximum(self._counts, 1) if self.op.kind == "mean" else np.ones(())
 
     def result(self) -> jt.Var:
-        return from_numpy(np.where(self._counts, self._values * self._factors, 0), self.spec.dtype)
+        return upload(np.where(self._counts, self._values * self._factors, 0), self.spec.dtype)
 
     def magnitude(self, upstream: jt.Var) -> float:
         return float(np.abs(numbers(upstream) * self._factors).max())
+
+    def _ties(self, cell: Region, number: int, bins: Index, shape: tuple[int, ...]) -> Any:
+        """The positions of a cell's part that hold the maximum of their bin."""
+        if (cell, number) not in self._marks:
+            return False
+        found, packed = self._marks[cell, number]
+        marks = np.unpackbits(np.frombuffer(zlib.decompress(packed), "u1"), count=np.prod(shape))
+        return marks.view(bool).reshape(shape) & (found == self._values[bins])
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
         grad = (numbers(upstream) * self._factors * loss_scale).astype(self.wide)
@@ -103,12 +120,12 @@ class Bins(HostReducer):
                 raster = np.ravel_multi_index(
                     tuple(np.mgrid[cell.region.slices[1:]]), self.source.size
                 )
-            for bins, inside in self._parts(cell.region):
+            for number, (bins, inside) in enumerate(self._parts(cell.region)):
                 takes: Any = True
                 if self.op.kind == "first":
                     takes = raster[inside] == self._places[bins]
-                elif cell.values is not None:
-                    takes = cell.values[inside] == self._values[bins]
+                elif self.op.kind == "max":
+                    takes = self._ties(cell.region, number, bins, into[inside].shape)
                 np.add(into[inside], grad[bins], out=into[inside], where=takes)
             if cell.kept is not None:
                 np.copyto(into, 0, where=~cell.kept)

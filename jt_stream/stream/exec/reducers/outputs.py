@@ -10,8 +10,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels.launch import allocate
-from ....ops.function import cast, on_host
+from ....kernels.memory import Draft, download
+from ....ops.function import cast
 from ....ops.ranks import broadcast
 from ...plan.regions import Region
 from ..process_group import ProcessGroup
@@ -26,7 +26,7 @@ def _put(values: NDArray[Any], cell: Cell, part: NDArray[Any]) -> None:
 
 
 class Assembled(HostReducer):
-    """The Var is on the host, until an op needs it on a card."""
+    """It is put together on the host."""
 
     def __init__(self, watches_ties: bool, *parts: Any) -> None:
         super().__init__(*parts)
@@ -34,28 +34,25 @@ class Assembled(HostReducer):
         self._ties: NearTies | None = None
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
-        self._var = allocate(self.spec.shape, self.wide)
-        self._array = self._var.data
-        if selected:
-            self._array[...] = 0
+        self._draft: Any = Draft(self.spec.shape, self.wide, zeroed=selected)
 
     def gather(self, measures: Sequence[NDArray[Any]], cell: Cell) -> None:
-        _put(measures[0], cell, self._array[cell.region.slices])
+        _put(measures[0], cell, self._draft.array[cell.region.slices])
 
     def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
-        group.add_up(self._var)
+        group.add_up(self._draft.array)
 
     def result(self) -> jt.Var:
+        draft, self._draft = self._draft, None
         if self._watches_ties:
-            self._ties = NearTies(self._var.data)
-        var, self._var, self._array = self._var, None, None
-        return var
+            self._ties = NearTies(draft.array)
+        return draft.finish()
 
     def magnitude(self, upstream: jt.Var) -> float:
         return float(upstream.abs().max().item())
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
-        values = on_host(cast(upstream, self.wide))
+        values = download(cast(upstream, self.wide))
         if self._ties:
             self._ties.warn_if_taken(values)
 

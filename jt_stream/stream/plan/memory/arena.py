@@ -146,6 +146,8 @@ class Arenas:
             yield _Life(Name("gradient", index), self._held(index), start, back(first))
             if index in phase.stores or isinstance(op, ops.Input):
                 scratch[back(first)] += self._held(index, 0 if index in made else self._wide)
+            if index in phase.loads:
+                scratch[back(first)] += SPARE
             if isinstance(op, ops.MaxPool) and index in made:
                 size = self._bytes(index, self._sizes[index].cell, code_itemsize(op))
                 yield _Life(Name("codes", index), size, first, back(first))
@@ -159,10 +161,9 @@ class Arenas:
         copies = sum(self._bytes(source, cell) for source in stage.inputs)
         if isinstance(op, ops.Output | ops.Bins):
             return self._bytes(stage.inputs[0], cell, wide) + copies * backward
-        if isinstance(op, ops.Product):  # wide cells, their gradients, masked ones, and the sums
+        if isinstance(op, ops.Product):  # wide cells, their gradients, and masked ones
             widened = sum(self._bytes(source, cell, wide) for source in stage.inputs)
-            sums = 8 * first.planes * (self._stages[stage.inputs[1]].planes // op.groups)
-            extra = copies + 2 * widened if backward else aligned(sums) + aligned(8 * first.planes)
+            extra = (copies + 2 * widened) * backward
             return widened + extra + (aligned(4 * math.prod(cell)) + copies) * self._masked
         if isinstance(op, ops.Resample):  # the map between its passes
             between = list(self._sizes[stage.inputs[0]].held)
@@ -172,6 +173,8 @@ class Arenas:
             return copies * backward
         if isinstance(op, ops.Reducer):
             picked = aligned(4 * math.prod(cell)) + copies if self._masked else 0
+            if backward and isinstance(op, ops.Max):  # which measures its cell again
+                return 2 * picked + copies + 4 * aligned(8 * first.planes)
             return picked + (copies if backward else 3 * aligned(8 * first.planes))
         if isinstance(op, ops.PointwiseGroup):
             narrow = [i for i in (index, *stage.inputs) if ITEMSIZES[self._stages[i].dtype] < wide]

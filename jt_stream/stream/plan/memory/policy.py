@@ -1,4 +1,4 @@
-"""Memory policy: the tile that fits a budget, what goes to disk, and the passes that cannot fit."""
+"""Memory policy on a CPU: the tile that fits a budget. And anywhere, what goes to disk."""
 
 from __future__ import annotations
 
@@ -34,55 +34,46 @@ Side = int | tuple[int, ...]
 Scheduler = Callable[[Side, int], Schedule]
 
 
-class Device(NamedTuple):
-    """Where tiles are computed."""
-
-    is_card: bool
-    #: A card's memory, or 0 if that is unknown.
-    card_bytes: int = 0
+class Host(NamedTuple):
     #: The host memory of Jittor's allocator and of the spare arena, which the next step can use.
     reusable_bytes: int = 0
     threads: int = 1
 
 
-def step_bytes(schedule: Schedule, device: Device) -> float:
-    """What a training step with an optimiser adds to the process, or to the card."""
-    on_host = schedule.waiting(True).resident if device.is_card else 0
+def step_bytes(schedule: Schedule) -> float:
+    """What a training step with an optimiser adds to the process."""
     optimiser = OPTIMISER_COPIES * schedule.constant_bytes
     exact = schedule.retained_bytes
-    return (schedule.peak_bytes - on_host - exact) * SLACK + exact + optimiser + EXTRA
+    return (schedule.peak_bytes - exact) * SLACK + exact + optimiser + EXTRA
 
 
 class Budget:
-    """A limit for the whole process, or on a GPU for the card."""
+    """A limit for the whole process."""
 
     def __init__(self, total: int) -> None:
         self.total, self.is_measured = total, False
         self._taken, self._free = 0, math.inf
 
-    def measure(self, device: Device, processes: int) -> None:
+    def measure(self, host: Host, processes: int) -> None:
         """Note what the process has. Once, so that choices do not wander from step to step."""
-        self.is_measured, self._free = True, _free_bytes(device) / processes
-        self._taken = 0 if device.is_card else psutil.Process().memory_info().rss
+        self.is_measured, self._free = True, free_bytes(host) / processes
+        self._taken = psutil.Process().memory_info().rss
 
-    def _left(self, schedule: Schedule, device: Device, cache: int) -> float:
-        fixed = self._taken + (0 if device.is_card else cache)
-        return self.total - fixed - step_bytes(schedule, device)
+    def _left(self, schedule: Schedule, cache: int) -> float:
+        return self.total - self._taken - cache - step_bytes(schedule)
 
-    def spend(self, plain: Schedule, device: Device, cache: int, free: float = 0) -> Schedule:
+    def spend(self, plain: Schedule, host: Host, cache: int, free: float = 0) -> Schedule:
         """Retain maps in what a step leaves of the budget, and of half the `free` memory."""
-        cache += plain.unplanned_bytes(device.threads)
-        allowed = (free or self._free) / 2 - step_bytes(plain, device)
-        room = min(self._left(plain, device, cache), allowed)
+        cache += plain.unplanned_bytes(host.threads)
+        allowed = (free or self._free) / 2 - step_bytes(plain)
+        room = min(self._left(plain, cache), allowed)
         first = plain.retaining(room)
         # Retained maps leave the arena, which makes room for more.
         freed = max(plain.arena_bytes(True) - first.arena_bytes(True), 0) * SLACK
         options = plain.retaining(room + freed), first
-        return next((own for own in options if self._left(own, device, cache) >= 0), plain)
+        return next((own for own in options if self._left(own, cache) >= 0), plain)
 
-    def choose(
-        self, scheduler: Scheduler, tile: Side | None, device: Device, cache: int
-    ) -> Schedule:
+    def choose(self, scheduler: Scheduler, tile: Side | None, host: Host, cache: int) -> Schedule:
         """The fastest of the largest tiles that fit, beside an image reader that holds `cache`.
 
         A smaller tile has more seams, but leaves room for `spend`.
@@ -95,43 +86,45 @@ class Budget:
                     break
                 for kept in (min(KEPT_IN_MEMORY, self.total // 10), 0):
                     candidate = scheduler(side, kept)
-                    least = min(least, self.total - (left := self._left(candidate, device, cache)))
+                    least = min(least, self.total - (left := self._left(candidate, cache)))
                     if left >= 0:
                         fitting.append(candidate)
                         break
         if fitting:
             # Whatever is free today, since the tile shows in the rounding.
-            return min(fitting, key=lambda own: self.spend(own, device, cache, math.inf).work)
+            return min(fitting, key=lambda own: self.spend(own, host, cache, math.inf).work)
         if least == math.inf:
             scheduler(tile or SIDES[0], 0)  # raises, as even that makes too many tiles
-        enough = math.ceil(least * 1.02 / 1e7) * 10  # another process starts a little differently
-        raise MemoryError(
-            f"a budget of {format_bytes(self.total)} is too small for this module and image"
-            f"{f' at tile {tile}' if tile else ''}. The least that would do is {enough}MB, of "
-            f"which the process already takes {format_bytes(self._taken)}."
-        )
+        taken = f", of which the process already takes {format_bytes(self._taken)}"
+        raise too_small(self.total, tile, least, taken)
 
 
-def without_budget(scheduler: Scheduler, tile: Side | None, device: Device) -> Schedule:
+def too_small(total: int, tile: Side | None, least: float, remark: str = "") -> MemoryError:
+    enough = math.ceil(least * 1.02 / 1e7) * 10  # another process starts a little differently
+    return MemoryError(
+        f"a budget of {format_bytes(total)} is too small for this module and image"
+        f"{f' at tile {tile}' if tile else ''}. The least that would do is {enough}MB{remark}."
+    )
+
+
+def without_budget(scheduler: Scheduler, tile: Side | None, host: Host) -> Schedule:
     """With no tile either, the largest usual one, or a smaller one if that is what fits."""
     if tile:
         return scheduler(tile, KEPT_IN_MEMORY)
-    free, usual = _free_bytes(device), scheduler(USUAL_SIDES[0], KEPT_IN_MEMORY)
+    free, usual = free_bytes(host), scheduler(USUAL_SIDES[0], KEPT_IN_MEMORY)
     if 2 * usual.output_bytes < free:  # or no tile would help
         with contextlib.suppress(TooManyTiles):
             for side in SIDES[SIDES.index(USUAL_SIDES[0]) :]:
                 candidate = scheduler(side, KEPT_IN_MEMORY)
                 held = candidate.arena_bytes(True) + TRAINING_COPIES * candidate.constant_bytes
-                modest = device.is_card or held <= USUAL_BYTES or side <= USUAL_SIDES[1]
-                if modest and step_bytes(candidate, device) <= free:
+                modest = held <= USUAL_BYTES or side <= USUAL_SIDES[1]
+                if modest and step_bytes(candidate) <= free:
                     return candidate
     return usual
 
 
-def _free_bytes(device: Device) -> float:
-    if device.is_card:
-        return device.card_bytes or math.inf
-    return min(psutil.virtual_memory().available, _left_in_container()) + device.reusable_bytes
+def free_bytes(host: Host) -> float:
+    return min(psutil.virtual_memory().available, _left_in_container()) + host.reusable_bytes
 
 
 def _left_in_container() -> float:
@@ -142,26 +135,24 @@ def _left_in_container() -> float:
     return limit - int(psutil.Process().memory_info().rss)
 
 
-def fitted(
-    schedule: Schedule, training: bool, device: Device, folder: str, share: float
-) -> Waiting:
-    """What waits where, if a `share` of the tiles writes to the folder. Refuses what cannot fit."""
+def require_memory(schedule: Schedule, wanted: float, have: float, place: str) -> None:
+    if wanted > have:
+        raise MemoryError(
+            f"this pass needs about {format_bytes(wanted)} and the {place} has "
+            f"{format_bytes(have)}. Seams shrink with a larger tile and a tile's activations "
+            "with a smaller one. An output need not be in memory: pool it inside the module, "
+            f"or pass out= or target=.\n{schedule}"
+        )
+
+
+def fitted(schedule: Schedule, training: bool, on_card: bool, folder: str, share: float) -> Waiting:
+    """What waits where, if a `share` of the tiles writes to the folder. Refuses what the host or
+    its disk cannot hold."""
     waiting = schedule.waiting(training)
     whole = schedule.output_bytes + schedule.held_bytes + waiting.resident
-    need = schedule.peak_bytes if training else whole
     host = psutil.virtual_memory().total + psutil.swap_memory().total
-    budgets = {"machine": (need, host)}
-    if device.is_card and device.card_bytes:
-        on_host = waiting.resident
-        budgets = {"machine": (on_host, host), "GPU": (need - on_host, device.card_bytes)}
-    for place, (wanted, have) in budgets.items():
-        if wanted > have:
-            raise MemoryError(
-                f"this pass needs about {format_bytes(wanted)} and the {place} has "
-                f"{format_bytes(have)}. Seams shrink with a larger tile and a tile's activations "
-                "with a smaller one. An output need not be in memory: pool it inside the module, "
-                f"or pass out= or target=.\n{schedule}"
-            )
+    need = schedule.peak_bytes if training and not on_card else whole
+    require_memory(schedule, need, host, "machine")
     if waiting.on_disk and waiting.on_disk * share > shutil.disk_usage(folder).free:
         # Only now: writing seams costs far less than the forward pass that blocks add.
         leaner = waiting._replace(block=math.isqrt(waiting.tiles[0]), spills_rows=training)

@@ -1,4 +1,4 @@
-"""What waits between tiles and between phases, and whether it does so in memory or on disk."""
+"""What waits between tiles and between phases, and where: on a card, in memory or on disk."""
 
 from __future__ import annotations
 
@@ -9,6 +9,14 @@ from typing import NamedTuple
 from ..grid import Grid, seam_part
 from ..phases import Handover
 from ..stages import Stage
+
+
+class OnCard(NamedTuple):
+    """The bytes that may stay on a card: of seams for the next tiles, of kept seams, of maps."""
+
+    rows: int = 0
+    seams: int = 0
+    maps: int = 0
 
 
 class Waiting(NamedTuple):
@@ -25,6 +33,16 @@ class Waiting(NamedTuple):
     #: pass first sweeps a block forwards again.
     block: int = 0
     spills_rows: bool = True
+    card: OnCard = OnCard()
+
+    def on_card(self, room: float) -> Waiting:
+        """With what fits this room on a card. Each kind of seam does so whole or not at all."""
+        sizes = []
+        for size in (2 * self._row, self.seams * self.training):
+            padded = size + size // 64 + 2**16  # strips are aligned
+            sizes.append(padded if size and padded <= room else 0)
+            room -= sizes[-1]
+        return self._replace(card=OnCard(sizes[0], sizes[1], int(max(min(self.maps, room), 0))))
 
     @property
     def _row(self) -> int:
@@ -37,26 +55,28 @@ class Waiting(NamedTuple):
 
     @property
     def seams_on_disk(self) -> bool:
-        return self.training and self.seams > self.limit // 8
+        return self.training and not self.card.seams and self.seams > self.limit // 8
 
     @property
     def rows_on_disk(self) -> bool:
         """Whether seams, or their gradients, wait on disk for the next row of tiles."""
-        return self.spills_rows and self._row > self.limit // 8
+        return self.spills_rows and not self.card.rows and self._row > self.limit // 8
 
     @property
     def maps_on_disk(self) -> bool:
-        return self.maps > self.limit
+        return self.maps - self.card.maps > self.limit
 
     @property
     def on_disk(self) -> int:
         seams = self._kept * self.seams_on_disk + 2 * self._row * self.rows_on_disk
-        return seams + self.maps * self.maps_on_disk
+        return seams + (self.maps - self.card.maps) * self.maps_on_disk
 
     @property
     def resident_seams(self) -> int:
-        if self.training and not self.seams_on_disk:
+        if self.training and not self.seams_on_disk and not self.card.seams:
             return self.seams
+        if self.card.rows:
+            return 0
         return (
             min(3 * self._row // math.prod(self.tiles[1:]), self._row)
             if self.rows_on_disk
@@ -65,7 +85,8 @@ class Waiting(NamedTuple):
 
     @property
     def resident(self) -> int:
-        return self.resident_seams + (0 if self.maps_on_disk else self.maps)
+        """In the host's memory."""
+        return self.resident_seams + (0 if self.maps_on_disk else self.maps - self.card.maps)
 
 
 def waiting_for(

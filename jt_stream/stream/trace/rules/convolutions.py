@@ -8,6 +8,7 @@ import jittor as jt
 import numpy as np
 from jittor import nn
 
+from ....kernels.memory import upload
 from ....kernels.operands import Window
 from ....ops.arguments import Geometry, Size, check_var, geometry, pair
 from ....ops.convolution import convolve
@@ -55,7 +56,7 @@ def _check_bias(bias: jt.Var | None, outs: int) -> None:
 
 def window_sum(x: Value, shape: Geometry, weight: float = 1.0) -> Value:
     channels = x.shape[1]
-    filters = jt.array(np.full((channels, 1, *shape.window.kernel), weight), "float64").stop_grad()
+    filters = upload(np.full((channels, 1, *shape.window.kernel), weight), "float64")
     return convolved(x, filters, None, channels, shape)
 
 

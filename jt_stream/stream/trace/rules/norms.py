@@ -8,8 +8,9 @@ import jittor as jt
 from jittor import nn
 
 from ....kernels.launch import on_gpu
-from ....ops.function import derived, float32_value, from_numpy
-from ....ops.normalise import Coefficients, Grouping
+from ....kernels.norms import Grouping, follow
+from ....ops.function import cast, derived, float32_value
+from ....ops.normalise import Coefficients
 from ...ir import ops
 from .. import views
 from ..dispatch import rule
@@ -69,10 +70,11 @@ def _on_batch_statistics(layer: nn.BatchNorm, x: Value) -> Value:
 
     def move_running_statistics(_: Any, given: Any) -> None:
         held = layer.running_mean, layer.running_var
-        for running, seen in zip(held, grouping.merge(given[0].numpy()), strict=True):
-            old = running.numpy()
-            moved = old + (seen.reshape(-1) - old) * layer.momentum
-            running.update(from_numpy(moved, str(running.dtype)))
+        with jt.no_grad():
+            moved = follow(given[0], held[0], cast(held[1], held[0].dtype), layer.momentum)
+            jt.sync(moved, False, False)
+        for running, new in zip(held, moved, strict=True):
+            running.update(cast(new, running.dtype))
 
     call = Invocation(move_running_statistics, "move_running_statistics(<constant 0>)", (moments,))
     recording().effects.append(summary(call).value)
