@@ -68,6 +68,7 @@ def check(
     compared, in `dtype`, with dropout and stochastic depth off. The tile follows from the module,
     as does the image if the usual one does not suit it. A module that cannot be streamed raises
     `UnstreamableError`, with all the obstacles that can be found. The module is left as it was.
+    The whole image always runs on the CPU.
     """
     if dtype not in TOLERANCES:
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
@@ -85,7 +86,9 @@ def check(
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=own) for own in given]
     with _without_chance(module), jt.enable_grad():
-        got, want = (_results(run, module, inputs, dtype) for run in (stream, module))
+        got = _results(stream, module, inputs, dtype)
+        with _on_cpu(module):
+            want = _results(module, module, inputs, dtype)
     errors = {}
     for kind, expected in zip(got, want, strict=True):
         sizes = {name: float(np.linalg.norm(array)) for name, array in expected.items()}
@@ -130,6 +133,16 @@ def _without_chance(module: jt.Module) -> Iterator[None]:
         for layer in chance_layers(module):
             undo.callback(setattr, layer, "p", layer.p)
             layer.p = 0
+        yield
+
+
+@contextlib.contextmanager
+def _on_cpu(module: jt.Module) -> Iterator[None]:
+    """On a GPU, Jittor's float32 convolutions round to TF32 and its float64 products fail."""
+    with contextlib.ExitStack() as undo, jt.flag_scope(use_cuda=0):
+        for layer in module.modules():  # one that was built for a GPU has no gradient on a CPU
+            if isinstance(layer, jt.nn.Conv) and "depthwise_conv" in vars(layer):
+                undo.callback(setattr, layer, "depthwise_conv", vars(layer).pop("depthwise_conv"))
         yield
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..runtime import launcher
-from ..runtime.diagnosis import examine
+from ..runtime.diagnosis import examine, why_no_gpu
 from . import options as flags
 from .device import import_jittor, start
 from .errors import describe
@@ -38,6 +38,9 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check the compiler, threads, oneDNN and CUDA")
     doctor.set_defaults(run=_doctor)
+    doctor.add_argument(
+        "--gpu", action="store_true", help="also run each kind of kernel on the GPU, and time it"
+    )
 
     about = "train a small network tile by tile, and compare it with a whole-image run"
     demo = commands.add_parser("demo", help=about, description=about)
@@ -114,14 +117,21 @@ def _check(options: argparse.Namespace) -> int:
     return check.run(options.model, shapes, options.tile, options.dtype)
 
 
-def _doctor(_: argparse.Namespace) -> int:
+def _doctor(options: argparse.Namespace) -> int:
     broken = False
     for subject, state, mend, fatal in examine():
         print(f"{subject:<14}{state}", flush=True)
         if mend:
             print(f"{'':<14}to mend: {mend}")
         broken |= fatal
-    return int(broken)
+    if broken or not options.gpu:
+        return int(broken)
+    if reason := why_no_gpu():
+        raise ValueError(f"--gpu: {reason}")
+    import_jittor()
+    from . import card
+
+    return card.run()
 
 
 def _demo(options: argparse.Namespace) -> int:

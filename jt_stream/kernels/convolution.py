@@ -1,10 +1,15 @@
-"""The choice between the depthwise, Winograd and dense kernels, behind one set of three calls."""
+"""The choice between the convolution kernels, behind one set of three calls.
+
+A *method* is "direct", "winograd", or for cuDNN and cuBLAS, "library" or "tf32".
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jittor as jt
 
-from . import dense, depthwise, weight_grad, winograd
+from . import dense, depthwise, libraries, weight_grad, winograd
 from .launch import on_gpu
 from .operands import Epilogue, View, Window
 
@@ -14,11 +19,20 @@ def _is_depthwise(ins: int, outs: int) -> bool:
     return ins == 1 and (outs <= 8 or on_gpu())
 
 
+def method_for(
+    window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype: str, tf32: bool = False
+) -> str:
+    """The fastest for a convolution that reads `ins` channels."""
+    if libraries.suits(window, groups, ins, out_shape[1], dtype, tf32):
+        return "tf32" if tf32 and dtype == "float32" else "library"
+    return "winograd" if winograd.suits(window, groups, ins, out_shape, dtype) else "direct"
+
+
 class Filters:
     """A convolution's weight, in the maps' compute dtype, and the kernels that apply it."""
 
-    def __init__(self, weight: jt.Var, groups: int, by_winograd: bool = False) -> None:
-        self._weight, self._groups, self._by_winograd = weight, groups, by_winograd
+    def __init__(self, weight: jt.Var, groups: int, method: str = "direct") -> None:
+        self._weight, self._groups, self._method = weight, groups, method
         self._group_size = weight.shape[1], weight.shape[0] // groups
 
     def arranged(self, back: bool) -> jt.Var:
@@ -38,10 +52,13 @@ class Filters:
             self._convolve(dy, window, True, epilogue)
 
     def _convolve(self, source: View, window: Window, back: bool, epilogue: Epilogue) -> None:
-        if self._by_winograd:
+        arguments = source, self._weight, self._groups, window, back, epilogue
+        if self._method == "winograd":
             winograd.convolve(source, self.arranged(back), window, back, epilogue)
+        elif self._method == "direct":
+            dense.convolve(*arguments)
         else:
-            dense.convolve(source, self._weight, self._groups, window, back, epilogue)
+            libraries.convolve(*arguments, self._method == "tf32")
 
 
 def sum_dtype(x: View, dy: View, groups: int) -> str:
@@ -55,13 +72,15 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
 
 
 def filter_grad(
-    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, by_winograd: bool = False
+    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, method: str = "direct"
 ) -> None:
     """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
     outs, ins = dw.shape[0], dw.shape[1]
     if _is_depthwise(ins, outs * ins // x.channels):
         depthwise.filter_grad(x, dy, window, dw, db, add)
-    elif by_winograd:
+    elif method == "winograd":
         winograd.filter_grad(x, dy, window, dw, db, add)
+    elif method != "direct" and libraries.has_filter_grad(window, x.channels // ins, x.dtype):
+        libraries.filter_grad(x, dy, window, dw, db, add, method == "tf32")
     else:
         weight_grad.filter_grad(x, dy, window, dw, db, add)

@@ -169,9 +169,10 @@ def largest_and_ties(x: View) -> list[jt.Var]:
 
 def aim(measures: Sequence[jt.Var], sign: int, grads: jt.Var) -> jt.Var:
     """The centre that `apply` matches, from `largest`. With ties, `grads` is divided among them."""
-    centre, planes = allocate(grads.shape, grads.dtype), math.prod(grads.shape)
+    dtype, planes = str(grads.dtype), math.prod(grads.shape)
+    centre = allocate(tuple(grads.shape), dtype)
     given = measures[0], measures[-1], len(measures) > 1, float(sign)
-    launch_anywhere(AIM, "aim", grads.dtype, planes, *given, Written(grads), Written(centre))
+    launch_anywhere(AIM, "aim", dtype, planes, *given, Written(grads), Written(centre))
     return centre
 
 

@@ -15,14 +15,18 @@ from .retrofit import retrofit
 Model = TypeVar("Model", bound=jt.Module)
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, tf32: bool = False) -> Model:
     """Make the model's `nn.Conv` layers and max-pools use our kernels, and return it.
 
     The change is in place. Parameters, checkpoint keys and, up to rounding, results stay the same.
     A layer runs its stock code for any call that our kernels do not cover, such as one with
-    mixed dtypes. On a GPU, convolutions that are not depthwise stay with cuDNN.
+    mixed dtypes. On a GPU, dense convolutions go to cuDNN in true float32, or with `tf32` stay on
+    Jittor's own calls, which round their inputs to 11 bits.
     """
     retrofit(model, AcceleratedConv)
+    for layer in model.modules():
+        if isinstance(layer, AcceleratedConv):
+            layer.tf32 = tf32
     retrofit(model, AcceleratedPool)
     return model
 
@@ -33,9 +37,11 @@ def _covered(x: jt.Var) -> bool:
 
 
 class AcceleratedConv(jt.nn.Conv):
+    tf32 = False
+
     def execute(self, x: jt.Var) -> jt.Var:
-        for_cudnn = on_gpu() and self.groups != self.in_channels
-        if for_cudnn or not (_covered(x) and self._fits(x)):
+        rounds = self.tf32 and on_gpu() and x.dtype == "float32" and self.groups != self.in_channels
+        if rounds or not (_covered(x) and self._fits(x)):
             return super().execute(x)
         shape = geometry(x, self.kernel_size, self.stride, self.padding, self.dilation)
         return convolve(x, self.weight, self.bias, self.groups, shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jittor as jt
 
-from ..kernels import convolution, winograd
+from ..kernels import convolution
 from ..kernels.copy import narrow
 from ..kernels.launch import FLOATS
 from ..kernels.operands import Epilogue, View, Window
@@ -19,6 +19,24 @@ def convolve(
     return _Convolution(groups, geometry)(x, weight, bias)
 
 
+def convolve_checked(
+    x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, geometry: Geometry
+) -> jt.Var:
+    """For the arguments of Jittor's `conv2d`, with a float64 weight widening x."""
+    require_filters(x, weight, bias, groups)
+    x = cast(x, "float64") if weight.dtype == "float64" else x
+    return convolve(x, weight, bias, groups, geometry)
+
+
+def require_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int) -> None:
+    outs, ins = weight.shape[0], weight.shape[1] * groups
+    if ins != x.shape[1] or outs % groups or (bias is not None and tuple(bias.shape) != (outs,)):
+        raise ValueError(
+            f"filters of shape {tuple(weight.shape)} in {groups} group(s), or their bias, do not "
+            f"fit an input of shape {tuple(x.shape)}"
+        )
+
+
 def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
     """The gradients of the weight and the bias, in float64."""
     empty = x.var.shape[0] * dy.height * dy.width == 0
@@ -27,8 +45,8 @@ def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var,
     db = create([dy.channels], "float64")
     if not empty:
         shape = x.var.shape[0], dy.channels, dy.height, dy.width
-        by_winograd = winograd.suits(window, groups, x.channels, shape, x.dtype)
-        convolution.filter_grad(x, dy, window, dw, db, False, by_winograd)
+        method = convolution.method_for(window, groups, x.channels, shape, x.dtype)
+        convolution.filter_grad(x, dy, window, dw, db, False, method)
     return dw, db
 
 
@@ -61,8 +79,8 @@ class _Convolution(FirstOrder):
         bias = None if bias is None else cast(bias, computed)
         weight = cast(weight, computed)
         y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
-        by_winograd = winograd.suits(self.window, self.groups, x.shape[1], y.shape, str(x.dtype))
-        self.filters = convolution.Filters(weight, self.groups, by_winograd)
+        method = convolution.method_for(self.window, self.groups, x.shape[1], y.shape, str(x.dtype))
+        self.filters = convolution.Filters(weight, self.groups, method)
         if y.numel():
             self.filters.forward(View.of(x), self.window, Epilogue(View.of(y), bias))
         return y

@@ -32,6 +32,7 @@ def prepare() -> None:
     if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
         os.environ.setdefault("use_mkl", "0")
     _choose_device()
+    _choose_card()
     # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
     os.environ.setdefault("cache_name", "default")
     sys.meta_path.insert(0, _Doorman())
@@ -59,6 +60,23 @@ def _choose_device() -> None:
             os.environ.setdefault("cache_name", "cpu")  # or it would hide a later CUDA build
         elif found and found.release >= toolkit.FIRST_ADAPTED:
             _adapt(found)
+
+
+def _choose_card() -> None:
+    """Jittor gives each rank a card only through NCCL, and otherwise all take the first."""
+    on_cpu = os.environ.get("nvcc_path") == "" or not toolkit.has_gpu()
+    chosen = os.environ.get("use_nccl", "1") == "1" or "device_id" in os.environ
+    if on_cpu or chosen or not launcher.under_mpirun() or not (cards := toolkit.visible_cards()):
+        return
+    rank = launcher.local_rank()
+    # With one card named, a scheduler has most likely given this rank its own.
+    if rank >= len(cards) and (len(cards) > 1 or "CUDA_VISIBLE_DEVICES" not in os.environ):
+        warnings.warn(
+            f"jt_stream: this machine has more ranks than GPUs ({len(cards)}), so they share them. "
+            "Give each Stream its part with memory=.",
+            stacklevel=2,
+        )
+    os.environ["CUDA_VISIBLE_DEVICES"] = cards[rank % len(cards)]
 
 
 def _adapt(found: toolkit.Toolkit) -> None:

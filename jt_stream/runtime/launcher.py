@@ -34,6 +34,10 @@ def size() -> int:
     return int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
 
 
+def local_rank() -> int:
+    return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", 0))
+
+
 def abort(status: int) -> NoReturn:
     """An orderly exit would wait in MPI_Finalize for ranks that wait for this one."""
     try:

@@ -41,6 +41,13 @@ def has_gpu() -> bool:
     return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
 
 
+def visible_cards() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. Asking CUDA would fix that variable's value for good."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return named.replace(",", " ").split()
+    return re.findall("GPU-[-0-9a-f]+", output_of("nvidia-smi", "--list-gpus"))
+
+
 def jittor_has_its_own() -> bool:
     """Whether `jittor_utils.install_cuda` has run. Jittor then prefers what that installed."""
     return (Path(os.environ.get("JITTOR_HOME") or Path.home()) / ".cache/jittor/jtcuda").is_dir()

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..images.base import Image
 from ..intercept.nests import leaves
-from ..kernels import winograd
+from ..kernels.convolution import method_for
 from ..kernels.launch import FLOATS, in_place_scope
 from ..kernels.memory import on_card
 from ..ops import ranks
@@ -30,7 +30,7 @@ from .exec.tiles import Tiles
 from .inputs import Inputs, placeholders, tiled
 from .ir.graph import Graph
 from .ir.ops import Input, Reducer
-from .ir.passes import choose_winograd, optimise
+from .ir.passes import choose_methods, optimise
 from .plan.mask import Mask
 from .plan.memory.card import CardBudget
 from .plan.memory.policy import Budget, fitted, free_bytes, step_bytes, without_budget
@@ -58,6 +58,7 @@ class Engine:
     scratch: str | None
     mask: Any
     shared: bool
+    tf32: bool
     #: Values of earlier targets that named no class, and were warned of.
     _excused: set[float] = field(default_factory=set)
 
@@ -186,7 +187,8 @@ class Engine:
     def _trace(self, call: Call, out: Any, masked: bool) -> Trace:
         traced = trace(call, out, masked)
         graph = optimise(traced.graph, self.dtype or traced.graph.dtype)
-        return traced._replace(graph=choose_winograd(graph, winograd.suits))
+        graph = choose_methods(graph, functools.partial(method_for, tf32=self.tf32))
+        return traced._replace(graph=graph)
 
     def _schedule(self, graph: Graph, masked: bool, cache: int) -> Schedule:
         scheduler = functools.partial(schedule, graph, masked)

@@ -41,6 +41,7 @@ class Stream(jt.Module):
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
     for what does not stay in memory, by default the system's temporary one. `mask` is the default
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
+    On a GPU, `memory` counts the card, and `tf32` lets float32 convolutions round to 11 bits.
 
     A module that cannot be streamed exactly raises `UnstreamableError` before any pixel is read.
     The parameters and attributes are the module's own, to read, replace and delete. A subclass
@@ -59,6 +60,7 @@ class Stream(jt.Module):
         scratch: str | os.PathLike[str] | None = None,
         mask: Any = None,
         distribute: str | None = None,
+        tf32: bool = False,
     ) -> None:
         if not isinstance(module, jt.Module) or isinstance(module, jt.Function):
             raise TypeError(
@@ -84,6 +86,7 @@ class Stream(jt.Module):
             folder,
             mask,
             shared=distribute is not None,
+            tf32=bool(tf32),
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

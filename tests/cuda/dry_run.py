@@ -1,24 +1,37 @@
 """Jobs for Jittor's real GPU mode over a runtime that computes nothing. See `test_compile.py`.
 
-Run as `python -m tests.cuda.dry_run LIBRARY JOB`. What a job returns is printed as JSON.
+Run as `python -m tests.cuda.dry_run FOLDER JOB`. What a job returns is printed as JSON.
 """
 
 import ctypes
 import json
+import math
 import sys
+from pathlib import Path
+from unittest import mock
 
-RUNTIME = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)  # before anything loads the real one
+# Before anything loads the real ones, which then supply the calls that these lack.
+STAND_INS = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in Path(sys.argv[1]).glob("lib*")]
 
 import jt_stream as js  # noqa: E402
+from jt_stream.runtime import toolkit  # noqa: E402
+
+for name in ("libcublas.so.*", "libcudnn.so.9"):
+    found = (path for home in toolkit.find().homes for path in home.glob(f"lib*/{name}"))
+    ctypes.CDLL(next(found), ctypes.RTLD_GLOBAL)
 
 # isort: split
 import jittor as jt  # noqa: E402
 import numpy as np  # noqa: E402
-from jittor import nn  # noqa: E402
+from jittor import models, nn  # noqa: E402
 
 from jt_stream.kernels.launch import FLOATS, Written, allocate, launch  # noqa: E402
 from tests.cuda import variants  # noqa: E402
 
+COUNTERS = (
+    *("launches", "own_launches", "library_calls", "inexact_calls"),
+    *("bytes_to_device", "bytes_to_host", "synchronisations"),
+)
 SPILLING = """
 struct Spill {
     static constexpr int THREADS = 256, RESIDENT = 8;
@@ -35,7 +48,13 @@ void keep(const T*, I never, double* numbers) { launch(Spill{numbers}, never); }
 
 
 def counter(name):
-    return ctypes.c_long.in_dll(RUNTIME, name).value
+    return sum(ctypes.c_long.in_dll(library, name).value for library in STAND_INS)
+
+
+def counts(work):
+    before = {name: counter(name) for name in COUNTERS}
+    work()
+    return {name: counter(name) - count for name, count in before.items()}
 
 
 def libraries():
@@ -64,39 +83,59 @@ def without_spills():
     return {"caught": False}
 
 
-def stream():
-    """One training step on a large uint8 image."""
-    module = nn.Sequential(
-        nn.Conv(3, 8, 3, 2, 1, bias=False),
-        nn.Pool(3, 2, 1),
-        nn.Conv(8, 8, 3, 2, 1, groups=8, bias=False),
-    )
-    rng = np.random.default_rng(0)
-    for p in module.parameters():
-        p.assign(jt.array(rng.normal(size=tuple(p.shape))))
-    pixels = rng.integers(0, 256, (1, 3, 6000, 8000), np.uint8)
-    streamed = js.Stream(module, 512)
-    grads = jt.grad(streamed(pixels).sum(), module.parameters(), False)
-    jt.sync(grads)
-    plan = streamed.plan(pixels.shape)
-    counts = ("launches", "bytes_to_device", "bytes_to_host", "device_bytes")
-    found = {name: counter(name) for name in counts}
+def without_chance():
+    """For building layers, since there is no stand-in for cuRAND."""
+    return mock.patch.object(jt, "random", lambda shape, *_, **__: jt.array(np.ones(tuple(shape))))
 
-    try:
-        js.Stream(module, 12000)(np.broadcast_to(np.uint8(0), (1, 3, 12000, 12000)))
-    except MemoryError as error:
-        found["refusal"] = str(error)
-    return found | {
-        "places": [grad.location() for grad in grads],
-        "image": pixels.nbytes,
-        "seams": plan.seam_bytes,
-        "output": plan.output_bytes,
-        "whole": plan.whole_image_bytes,
+
+def resnet(blocks):
+    with jt.flag_scope(use_cuda=0), without_chance():
+        return models.ResNet(models.resnet.BasicBlock, blocks, num_classes=10)
+
+
+def step(module, side, **settings):
+    """The counts of a training step that follows two others, with the sizes to hold them to."""
+    pixels = np.broadcast_to(np.uint8(7), (1, 3, side, side))
+    stream = js.Stream(module, **settings)
+    parameters = [p for p in module.parameters() if not p.is_stop_grad()]
+
+    def train():
+        jt.sync(grads := jt.grad(stream(pixels).sum(), parameters, False))
+        assert {grad.location() for grad in grads} == {"device"}
+
+    train(), train()
+    plan = stream.plan(pixels.shape)
+    sizes = {"image": pixels.nbytes, "parameters": sum(p.nbytes for p in parameters)}
+    return counts(train) | sizes | {"tiles": math.prod(plan.tiles), "peak": counter("device_bytes")}
+
+
+def steps():
+    frozen = [js.freeze_norm_stats(resnet([n] * 4)) for n in (2, 1)]
+    return {
+        "ResNet-18": step(frozen[0], 8192, memory="4GB", dtype="bfloat16"),
+        "ResNet-10": step(frozen[1], 8192, memory="4GB", dtype="bfloat16"),
+        "small tiles": step(frozen[1], 8192, tile=1024, dtype="bfloat16"),
+        "live ResNet-18": step(resnet([2] * 4), 3000, tile=1024, dtype="bfloat16"),
+        "live ResNet-10": step(resnet([1] * 4), 3000, tile=1024, dtype="bfloat16"),
+    }
+
+
+def exact_products():
+    """How often Jittor's own cuDNN and cuBLAS calls would lose precision."""
+
+    with jt.flag_scope(use_cuda=0), without_chance():
+        layers = nn.Conv(3, 3, 1, bias=False), nn.Flatten(), nn.Linear(3, 2, bias=False)
+    module = nn.Sequential(lambda x: x.mean([2, 3], keepdims=True), *layers)
+    wide = jt.array(np.ones((2, 3)), "float64")
+    return {
+        "stock": counts(lambda: nn.matmul_transpose(wide, wide).sync())["inexact_calls"],
+        "check": counts(lambda: js.check(module, (1, 3, 20, 24)))["inexact_calls"],
     }
 
 
 if __name__ == "__main__":
-    ctypes.c_int.in_dll(RUNTIME, "devices").value = 1
+    for library in STAND_INS:
+        ctypes.c_int.in_dll(library, "devices").value = 1
     jt.flags.use_cuda_host_allocator = 1  # as Jittor sets it when it starts with a card
     jt.flags.use_cuda = 1
     print(json.dumps(globals()[sys.argv[2]]()))

@@ -12,6 +12,8 @@ from pathlib import Path
 import jittor as jt
 import pytest
 
+from jt_stream.kernels import launch, pixels
+from jt_stream.kernels.cuda.vectors import VECTORS
 from jt_stream.runtime import machine, toolkit
 
 ROOT = Path(__file__).parents[2]
@@ -24,18 +26,19 @@ def dry_run(tmp_path_factory):
         pytest.skip("there is no nvcc of CUDA 13 or later")
     if problem := toolkit.library_problem(found):
         pytest.skip(f"{problem.cause}: {problem.mend}")
-    folder, name = tmp_path_factory.mktemp("no_card"), f"libcudart.so.{found.release}"
-    (folder / "symbols").write_text(f"{name} {{ global: *; }};")
-    linking = f"-Wl,-soname,{name},--version-script={folder / 'symbols'}"
-    build = [machine.compiler(), "-shared", "-fPIC", linking, ROOT / "tests/rig/no_card.cpp"]
-    subprocess.run([*build, "-o", folder / name], check=True)
+    folder = tmp_path_factory.mktemp("no_card")
+    for name in (f"libcudart.so.{found.release}", f"libcublas.so.{found.release}", "libcudnn.so.9"):
+        (folder / "symbols").write_text(f"{name} {{ global: *; }};")
+        linking = f"-Wl,-Bsymbolic,-soname,{name},--version-script={folder / 'symbols'}"
+        build = [machine.compiler(), "-shared", "-fPIC", linking, ROOT / "tests/rig/no_card.cpp"]
+        subprocess.run([*build, "-o", folder / name], check=True)
 
     def run(job, archs):
         # Host code is not optimised, which halves the time for Jittor's core. Device code is.
         settings = {"nvcc_path": str(found.nvcc), "cuda_archs": archs, "cc_flags": " -O0 "}
         settings |= {"use_mkl": "0", "cache_name": "dry_run/default"}
         settings["cc_path"] = jt.flags.cc_path  # with precompiled headers
-        command = [sys.executable, "-m", "tests.cuda.dry_run", folder / name, job]
+        command = [sys.executable, "-m", "tests.cuda.dry_run", folder, job]
         done = subprocess.run(
             command,
             cwd=ROOT,
@@ -58,13 +61,48 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills(dry_run):
     assert dry_run("without_spills", "80 90") == {"caught": True, "archs": [80, 90]}
 
 
-def test_a_streamed_step_keeps_the_image_and_the_seams_on_the_host(dry_run):
-    found = dry_run("stream", "90")
-    assert found["launches"] > 1000
-    assert found["places"] == ["device", "device"]
-    assert found["device_bytes"] < found["whole"] / 20
-    # The pixels cross twice, as bytes. Seams do too, and their gradients once.
-    # The output is assembled on the host, and with its gradient makes four crossings.
-    moved = 2 * found["image"] + 3 * found["seams"] + 4 * found["output"]
-    assert 0.99 * moved < found["bytes_to_device"] < 1.02 * moved
-    assert "the GPU has 1.1 GB" in found["refusal"]
+@pytest.fixture(scope="module")
+def steps(dry_run):
+    return dry_run("steps", "90")
+
+
+@pytest.mark.parametrize("name", ["ResNet-18", "live ResNet-18"])
+def test_only_the_image_crosses_the_bus(steps, name):
+    found = steps[name]
+    assert found["tiles"] >= 4
+    assert 2 * found["image"] <= found["bytes_to_device"]
+    assert found["bytes_to_device"] <= 2 * found["image"] + found["parameters"]
+    assert found["bytes_to_host"] == 0
+
+
+def test_the_host_waits_no_more_often_with_more_layers_or_tiles(steps):
+    waits = {name: found["synchronisations"] for name, found in steps.items()}
+    assert waits["ResNet-18"] == waits["ResNet-10"] == waits["small tiles"] <= 2, waits
+    assert waits["live ResNet-18"] == waits["live ResNet-10"] <= 2, waits
+
+
+def test_tiles_run_on_the_libraries_and_on_our_stream_within_the_budget(steps):
+    found = steps["ResNet-18"]
+    assert found["library_calls"] >= 3 * 19 * found["tiles"]
+    assert found["own_launches"] > 3 * found["library_calls"]
+    assert found["peak"] < 4e9
+
+
+def test_no_float64_or_tf32_goes_through_jittors_library_calls(dry_run):
+    assert dry_run("exact_products", "90") == {"stock": 1, "check": 0}
+
+
+def test_our_flags_give_the_code_that_nvcc_makes_without_fast_math(dry_run, tmp_path):
+    def ptx(*flags):
+        command = [toolkit.find().nvcc, "-ptx", *flags, tmp_path / "a.cu", "-o", "-"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    calls = "activate(x, x, 0, 0, e), standardise(x, x, 0, 1, 1, e, 0)"
+    source = (
+        f"{VECTORS}{pixels.ACTIVATE}{pixels.STANDARDISE} void f(Map x, Epilogue e) {{{calls};}}"
+    )
+    unit = launch.translation_unit(source, "float32", "f(*(Map*)reads, *(Epilogue*)writes)", True)
+    (tmp_path / "a.cu").write_text(unit + "void* kept = (void*)jts::run;")
+    plain = ptx()
+    assert ptx("--use_fast_math") != plain
+    assert ptx("--use_fast_math", *launch.NVCC_FLAGS.split()) == plain

@@ -5,6 +5,7 @@ from unittest import mock
 import jittor as jt
 import numpy as np
 import pytest
+import torch.nn.functional as F
 from jittor import models, nn
 
 import jt_stream as js
@@ -106,3 +107,42 @@ def test_accelerate(on_cuda, rng):
         want = results(module, module, image)
     with on_cuda():
         assert_same(results(js.accelerate(module), module, image), want, TOLERANCE["float32"])
+
+
+def on_summaries(self, x):
+    y = self.down(self.up(self.conv(x).mean([2, 3], keepdims=True) * self.grid))
+    rows = y.reshape([2, 4, -1])
+    return self.linear(nn.bmm_transpose(rows, rows) @ rows[..., :4])
+
+
+def test_float64_summaries_keep_away_from_jittors_libraries(on_cuda, rng):
+    layers = {
+        "conv": nn.Conv(3, 4, 3),
+        "grid": jt.ones([2, 3]),
+        "up": nn.ConvTranspose(4, 6, (3, 2), (2, 3), (1, 0), (1, 2), groups=2, dilation=(1, 2)),
+        "down": nn.Conv(6, 4, 2),
+        "linear": nn.Linear(4, 3),
+    }
+    module = randomise(Net(on_summaries, **layers), rng)
+    pixels = rng.normal(size=(2, 3, 14, 20))
+
+    def reference(p, x):
+        y = F.conv2d(x, p["conv.weight"], p["conv.bias"]).mean((2, 3), True) * p["grid"]
+        y = F.conv_transpose2d(y, p["up.weight"], p["up.bias"], (2, 3), (1, 0), (1, 2), 2, (1, 2))
+        rows = F.conv2d(y, p["down.weight"], p["down.bias"]).flatten(2)
+        return F.linear(rows @ rows.mT @ rows[..., :4], p["linear.weight"], p["linear.bias"])
+
+    with on_cuda():
+        got = in_jittor(js.Stream(module, 16), module, pixels)
+    assert_agree(got, in_pytorch(reference, tensors(module), pixels))
+
+
+def test_few_large_planes_are_measured_in_ranges(on_cuda, rng):
+    def measures(x):
+        return x.sum([2, 3]), x.max([2, 3]), x.min([2, 3])
+
+    pixels = rng.integers(-999, 999, (1, 2, 97, 131)).astype(float)
+    with on_cuda():
+        got = js.Stream(nn.Sequential(measures), 200)(to_var(pixels, "float64"))
+    for ours, reduce in zip(got, (np.sum, np.max, np.min), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), reduce(pixels, (2, 3)))

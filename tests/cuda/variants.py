@@ -11,10 +11,13 @@ from jt_stream.kernels import (
     convolution,
     copy,
     launch,
+    libraries,
     max_pool,
+    norms,
     pixels,
     planes,
     resample,
+    statistics,
     unfold,
 )
 from jt_stream.kernels.operands import Epilogue, View, Window
@@ -43,6 +46,20 @@ REAL_VALUED = [
 ]
 
 
+def _launch_on_statistics(dtype):
+    running, moments = jt.empty((1, 2, 3), "float64"), jt.empty((2, 1, 2), "float64")
+    table, vector, groups = jt.empty((1, 2), dtype), jt.empty(2, dtype), jt.zeros((2, 1), "int32")
+    statistics.join("sum", [moments], 1, jt.empty((1, 2, 3), "float64"))
+    statistics.result("sum", running, groups, dtype)
+    statistics.seed("sum", running, groups, table, 1, dtype)
+    norms.forward(moments, norms.Grouping(1), vector, vector, 1e-5, dtype)
+    norms.backward(moments, norms.Grouping(1), vector, moments, [table, table])
+    norms.follow(moments, vector, vector, 0.1)
+    copy.flag_overflow(moments, jt.empty((1, 1), "float64"))
+    with mock.patch.object(planes, "allocate", jt.empty):
+        planes.aim([jt.empty((1, 2), "float64")], 1, jt.empty((1, 2), dtype))
+
+
 def _launch_all(dtype, forms):
     def view(kind=dtype):
         return View.of(jt.empty((1, 2, 4, 4), kind))
@@ -56,6 +73,11 @@ def _launch_all(dtype, forms):
         filters.input_grad(x, window, epilogue)
         sums = jt.empty(shape, "float64"), jt.empty(2, "float64")
         convolution.filter_grad(x, x, window, *sums, add=False)
+    if dtype != "float64" and libraries.are_loaded():
+        libraries.convolve(x, jt.empty(shape, computed), 1, window, False, epilogue, False)
+        libraries.filter_grad(x, x, window, *sums, False, False)
+    if dtype == computed:
+        _launch_on_statistics(dtype)
     for code in ("uint8", "int32"):
         max_pool.forward(x, window, epilogue, view(code).var, True)
         max_pool.input_grad(x, view(code).var, window, epilogue)
@@ -74,7 +96,7 @@ def _launch_all(dtype, forms):
     border.extend(x, epilogue, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
     border.average(x, (0, 0), window, (4, 4), epilogue, (0, 0), False, False)
     pixels.activate(x, "gelu", epilogue)
-    pixels.drop(x, (0, 0), (0, 0), 0.5, epilogue)
+    pixels.drop(x, (0, 0), jt.empty(2, computed), 0.5, epilogue)
     numbers = jt.empty((4, 2), "int32")
     pixels.gather(x, numbers, numbers, epilogue)
     pixels.multiply(x, x, (1, 1, 1), (False, False), epilogue)

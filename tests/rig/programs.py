@@ -200,12 +200,18 @@ class Cpu(Rig):
 class CudaOnHost(Rig):
     """The CUDA kernels on the host, under the same sanitisers. It gives no timings.
 
-    Grids are limited to a few blocks, so that the way to launch any number of them is in use.
+    Grids are limited to a few blocks, so that the way to launch any number of them is in use, and
+    the libraries' bands to a few rows.
     """
 
     gpu, runs = True, ((0, 0), (1, 1))
 
-    _flags = f"-I{HERE / 'include'}", "-DJTS_LARGEST_GRID=37", "-DRIG_CUDA"
+    _flags = (
+        f"-I{HERE / 'include'}",
+        "-DJTS_LARGEST_GRID=37",
+        "-DJTS_BAND_BYTES=40000",
+        "-DRIG_CUDA",
+    )
 
     def compiler(self):
         return jt.flags.cc_path, *self._flags, "-std=c++14", "-fno-strict-aliasing", *SANITISE

@@ -81,7 +81,7 @@ def test_the_loop_passes_offsets_and_variables_and_reports_a_failure():
     symbols, out = native.Symbols(), (ctypes.c_double * 3)()
     table = native.CallTable([call(7, 0), call(Variable("v"), 8), call(9, 16)], symbols)
     with pytest.raises(RuntimeError, match="a kernel failed: std::bad_alloc"):
-        table.run(native.Linkage(list(symbols.kernels), [ctypes.addressof(out)], [-1]))
+        table.run(native.Linkage(list(symbols.kernels), [ctypes.addressof(out)], [-1], 0))
     assert list(out) == [7, 0, 0]
     table.run(native.Linkage(list(symbols.kernels), [ctypes.addressof(out)], [8]))
     assert list(out) == [7, 8, 9]

@@ -113,17 +113,9 @@ def _conv2d(
 ) -> jt.Var:
     check_var("x", x, "N, C, H, W")
     check_var("weight", weight, "O, C / groups, KH, KW")
-    outs, ins = weight.shape[0], weight.shape[1] * groups
-    if ins != x.shape[1] or outs % groups or (bias is not None and tuple(bias.shape) != (outs,)):
-        raise ValueError(
-            f"filters of shape {tuple(weight.shape)} in {groups} group(s), or their bias, do not "
-            f"fit an input of shape {tuple(x.shape)}"
-        )
+    convolution.require_filters(x, weight, bias, groups)
     x = cast(x, "float64") if weight.dtype == "float64" else x
     shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
-    if on_gpu() and groups != ins:  # cuDNN runs the layer itself
-        y = nn.conv2d(x, plain(weight), plain(bias), stride, padding, dilation, groups)
-        return _observed(x, y, (weight, bias), partial(_window_gradients, shape.window, groups))
     return convolution.convolve(x, weight, bias, groups, shape)
 
 

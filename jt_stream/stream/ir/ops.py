@@ -51,8 +51,12 @@ def bounds_of(op: Op) -> Bounds:
     return getattr(op, "bounds", UNBOUNDED)
 
 
+def method_of(op: Op) -> str:
+    return getattr(op, "method", "direct")
+
+
 def by_winograd(op: Op) -> bool:
-    return getattr(op, "winograd", False)
+    return method_of(op) == "winograd"
 
 
 # What Jittor holds or computes whole.
@@ -109,8 +113,8 @@ class Convolution(Op):
     window: Window
     groups: int = 1
     bounds: Bounds = UNBOUNDED
-    #: Whether it goes by Winograd's algorithm, in every tile, and whether only its gradients do.
-    winograd: bool = False
+    #: The kernels of every tile, and whether they serve only its gradients.
+    method: str = "direct"
     direct_forward: bool = False
     #: Whether its weight is a one for each channel, so that nothing need be multiplied by it.
     shifts_only: bool = False
@@ -123,6 +127,7 @@ class TransposedConvolution(Op):
     roles = ("weight",)
     window: Window
     groups: int = 1
+    method: str = "direct"
 
 
 @dataclass(frozen=True)

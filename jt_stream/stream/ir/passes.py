@@ -123,27 +123,35 @@ def _minds_ties(op: ops.Op) -> bool:
     return isinstance(op, ops.Max | ops.Winners) and not isinstance(op, ops.SoftmaxShift)
 
 
-def choose_winograd(graph: Graph, suits: Callable[..., bool]) -> Graph:
-    """Mark each convolution that `suits(window, groups, channels read, output shape, dtype)`.
+def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
+    """Give each convolution its `method_for(window, groups, channels read, output shape, dtype)`.
 
-    Those that feed a maximum over the image, or a pool's indices, stay direct: Winograd's algorithm
-    rounds equal windows differently, which breaks their ties. Those that feed a norm over the
-    image keep a direct forward pass: the norm magnifies rounding, which then flips ReLUs.
+    Those that feed a maximum over the image, or a pool's indices, stay direct. Winograd's algorithm
+    rounds equal windows differently, as a library may in tiles of different shapes, and that breaks
+    their ties. Ties that share one gradient are left to the libraries. Convolutions that feed a
+    norm over the image keep a direct forward pass in place of Winograd's: the norm magnifies
+    rounding, which then flips ReLUs.
     """
     nodes = list(graph.nodes)
-    norms = [i for i, node in enumerate(nodes) if isinstance(node.op, ops.Moments)]
-    normalised = set(ancestry(norms, lambda index: nodes[index].inputs))
-    peaks = [i for i, node in enumerate(nodes) if _minds_ties(node.op)]
-    direct = set(ancestry(peaks, lambda index: nodes[index].inputs))
+
+    def feeding(wanted: Callable[[ops.Op], bool]) -> set[int]:
+        found = [index for index, node in enumerate(nodes) if wanted(node.op)]
+        return set(ancestry(found, lambda index: nodes[index].inputs))
+
+    normalised, tied = feeding(lambda op: isinstance(op, ops.Moments)), feeding(_minds_ties)
+    direct = feeding(lambda op: _minds_ties(op) and not isinstance(op, ops.SharedMax))
     for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
-        if isinstance(op, ops.Convolution) and index not in direct:
-            chosen = suits(
-                op.window, op.groups, nodes[inputs[0]].spec.shape[1], spec.shape, spec.dtype
-            )
-            op = dataclasses.replace(
-                op, winograd=chosen, direct_forward=chosen and index in normalised
-            )
-            nodes[index] = nodes[index]._replace(op=op)
+        if index in direct or not isinstance(op, ops.Convolution | ops.TransposedConvolution):
+            continue
+        source, is_transposed = nodes[inputs[0]].spec, isinstance(op, ops.TransposedConvolution)
+        read, written = (spec, source) if is_transposed else (source, spec)
+        method = method_for(op.window, op.groups, read.shape[1], written.shape, spec.dtype)
+        if method == "winograd" and (is_transposed or index in tied):
+            continue
+        op = dataclasses.replace(op, method=method)
+        if isinstance(op, ops.Convolution) and method == "winograd" and index in normalised:
+            op = dataclasses.replace(op, direct_forward=True)
+        nodes[index] = nodes[index]._replace(op=op)
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 

@@ -15,6 +15,7 @@ from ..ir import ops
 from ..ir.layout import Layout, Place
 from ..ir.spec import TensorSpec
 from . import bands, views
+from .exact_products import exact
 from .origins import ELEMENTWISE, RESHAPES, Origin, in_shape, name_of, note_call, note_of
 from .planes import arrangement, as_dtype, front_of, reordered, view
 from .proxy import Proxy, is_proxy
@@ -166,7 +167,7 @@ def _counting(origin: Origin, layout: Layout) -> Proxy | None:
 
 def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call on summaries. A result that has grown to the size of a map becomes one."""
-    result = record_summary(function, *args, **kwargs)
+    result = record_summary(exact(function), *args, **kwargs)
     note_call(function, args, kwargs, result)
     if is_proxy(result) and isinstance(result.note, Origin):
         layout = _as_a_map(result.layout.shape, function.__name__ == "resize")

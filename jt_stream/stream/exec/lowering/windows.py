@@ -34,7 +34,7 @@ class _Filters(convolution.Filters):
     """The pass arranges them, once for all tiles."""
 
     def __init__(self, op: ops.Convolution | ops.TransposedConvolution, scope: Scope) -> None:
-        super().__init__(scope.constant(0), op.groups, ops.by_winograd(op))
+        super().__init__(scope.constant(0), op.groups, op.method)
         self._scope = scope
 
     def arranged(self, back: bool) -> Buffer:
@@ -44,9 +44,7 @@ class _Filters(convolution.Filters):
 def _add_filter_grad(scope: Scope, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
     shape = scope.constant(0).shape  # a missing bias has a total too, which nobody reads
     totals = scope.total(0, shape), scope.total(1, shape[:1])
-    convolution.filter_grad(
-        x.view, grad.view, window, *totals, True, ops.by_winograd(scope.stage.op)
-    )
+    convolution.filter_grad(x.view, grad.view, window, *totals, True, ops.method_of(scope.stage.op))
 
 
 def residual(inputs: Inputs, out: TileBuffer) -> Any:

@@ -30,6 +30,6 @@ def reducer_for(
     if isinstance(stage.op, ops.Output) and stage.op.array is not None:
         return outputs.Written(objects[stage.op.array], *parts)
     if isinstance(stage.op, ops.Output):
-        rounds_apart = any(ops.by_winograd(own.op) for own in schedule.stages[:index])
+        rounds_apart = any(ops.method_of(own.op) != "direct" for own in schedule.stages[:index])
         return outputs.Assembled(rounds_apart and stage.requires_grad and training, *parts)
     return _KINDS[type(stage.op)](*parts)

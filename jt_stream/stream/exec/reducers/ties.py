@@ -1,4 +1,4 @@
-"""Notices a maximum that the caller takes over a returned map, where Winograd has broken its ties.
+"""Notices a maximum that the caller takes over a returned map whose ties rounding has broken.
 
 Inside the module such a maximum keeps its layers direct. Outside, it shows only in the gradient.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels.winograd import SWITCH
+from ....kernels import libraries, winograd
 
 #: Values this near a plane's extreme, as a share of its largest magnitude, may have been ties.
 NEAR = 1e-5
@@ -21,7 +21,7 @@ ADVICE = (
     "the loss takes the maximum or minimum of a streamed map over a flat region. Each tie gets the "
     "whole gradient, and fast convolution rounds equal positions apart, so this gradient differs "
     "from the whole image's. Take the maximum inside the streamed module, or set "
-    f"{SWITCH}=0 in the environment."
+    f"{winograd.SWITCH}=0, or on a GPU {libraries.SWITCH}=0, in the environment."
 )
 
 

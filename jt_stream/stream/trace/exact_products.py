@@ -1,0 +1,104 @@
+"""Stands in on a GPU for the Jittor functions that would lose precision on summaries.
+
+Jittor hands convolutions to cuDNN with TF32 allowed, and float64 to cuDNN and cuBLAS as float32.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jittor as jt
+from jittor import nn
+
+from ...kernels.launch import on_gpu
+from ...kernels.operands import Window
+from ...ops.arguments import Geometry, Size, geometry, pair
+from ...ops.convolution import convolve_checked
+
+
+def conv2d(
+    x: jt.Var,
+    weight: jt.Var,
+    bias: Any = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> jt.Var:
+    shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
+    return convolve_checked(x, weight, bias, groups, shape)
+
+
+def conv_transpose(
+    input: jt.Var,
+    weight: jt.Var,
+    bias: Any = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> jt.Var:
+    """The convolution, with turned filters, of the input with zeros between its pixels."""
+    (batch, ins, *size), (_, outs, rows, columns) = input.shape, weight.shape
+    steps, pads = pair("stride", stride), pair("padding", padding, least=0)
+    window = Window((rows, columns), dilation=pair("dilation", dilation))
+    spread = input.reindex(
+        [batch, ins, *((n - 1) * step + 1 for n, step in zip(size, steps, strict=True))],
+        ["i0", "i1", f"i2 / {steps[0]}", f"i3 / {steps[1]}"],
+        overflow_conditions=[f"i2 % {steps[0]}", f"i3 % {steps[1]}"],
+    )
+    places = f"i0 / {outs} * {ins // groups} + i1", f"i0 % {outs}"
+    turned = weight.reindex(
+        [outs * groups, ins // groups, rows, columns],
+        [*places, f"{rows - 1} - i2", f"{columns - 1} - i3"],
+    )
+    top, left = (window.extent(a) - 1 - pads[a] for a in (0, 1))
+    down, across = pair("output_padding", output_padding, least=0)
+    out = spread.shape[2] + top - pads[0] + down, spread.shape[3] + left - pads[1] + across
+    return convolve_checked(
+        spread, turned, bias, groups, Geometry(window._replace(pad=(top, left)), out)
+    )
+
+
+def _conv_layer(layer: nn.Conv, x: jt.Var) -> jt.Var:
+    settings = layer.stride, layer.padding, layer.dilation, layer.groups
+    return conv2d(x, layer.weight, layer.bias, *settings)
+
+
+def _conv_transpose_layer(layer: nn.ConvTranspose, x: jt.Var) -> jt.Var:
+    settings = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
+    return conv_transpose(x, layer.weight, layer.bias, *settings)
+
+
+def matmul(a: jt.Var, b: jt.Var) -> jt.Var:
+    """Jittor finds a product for cuBLAS only between operands of two axes."""
+    if "float64" not in (str(a.dtype), str(b.dtype)) or min(a.ndim, b.ndim) < 2:
+        return _STOCK["matmul"](a, b)
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"cannot multiply matrices of {tuple(a.shape)} and {tuple(b.shape)}")
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+
+
+def matmul_transpose(a: jt.Var, b: jt.Var) -> jt.Var:
+    if "float64" not in (str(a.dtype), str(b.dtype)):
+        return _STOCK["matmul_transpose" if b.ndim == 2 else "bmm_transpose"](a, b)
+    if a.ndim == 1:
+        return matmul_transpose(a.unsqueeze(0), b).squeeze(0)
+    return matmul(a, b.transpose(*range(b.ndim - 2), b.ndim - 1, b.ndim - 2))
+
+
+_STOCK = {name: getattr(nn, name) for name in ("matmul", "matmul_transpose", "bmm_transpose")}
+_EXACT = {
+    id(nn.conv2d): conv2d,
+    id(nn.conv_transpose): conv_transpose,
+    id(nn.Conv.execute): _conv_layer,
+    id(nn.ConvTranspose.execute): _conv_transpose_layer,
+    id(nn.matmul): matmul,
+    id(nn.matmul_transpose): matmul_transpose,
+    id(nn.bmm_transpose): matmul_transpose,
+}
+
+
+def exact(function: Any) -> Any:
+    return _EXACT.get(id(function), function) if on_gpu() else function
