@@ -5,7 +5,7 @@ WORKERS ?= auto
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 \
 	--dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-cuda lint bench wheelhouse test-gpu bench-gpu
+.PHONY: demo test test-slow test-cuda lint bench wheelhouse test-gpu bench-gpu bench-gpu-steps
 
 demo: .venv/installed
 	$(BIN)/jt-stream demo
@@ -70,7 +70,8 @@ test-gpu: .gpu/ready
 		gpu-memcheck gpu-racecheck
 
 gpu-jittor:
-	$(ON_GPU) $(KERNEL_TESTS) tests/cuda/test_streaming.py --cuda jittor
+	$(ON_GPU) $(KERNEL_TESTS) tests/cuda/test_streaming.py tests/cuda/test_libraries.py \
+		--cuda jittor
 
 gpu-launcher:
 	$(NO_JITTOR) $(ON_GPU) $(KERNEL_TESTS) tests/cuda/test_streaming.py --cuda launcher -n 4
@@ -80,3 +81,6 @@ gpu-memcheck gpu-racecheck: gpu-%:
 
 bench-gpu: .gpu/ready
 	$(if $(LAUNCHER),$(NO_JITTOR)) $(ON_GPU) benchmarks/gpu.py --write $(if $(LAUNCHER),--launcher)
+
+bench-gpu-steps: .gpu/ready
+	$(ON_GPU) benchmarks/gpu_steps.py --write

@@ -6,6 +6,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from unittest import mock
 
 
@@ -60,3 +61,10 @@ def start_peer(serve, *arguments, environment=KEEP_MEMORY):
         return request and ours.recv()
 
     return ask
+
+
+def answer(pipe, step, facts):
+    """Serves "step", which gives its seconds, and "facts"."""
+    while request := pipe.recv():
+        start = time.perf_counter()
+        pipe.send((step(), time.perf_counter() - start)[1] if request == "step" else facts())

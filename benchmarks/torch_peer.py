@@ -54,6 +54,7 @@ def serve(connection, device):
     from torch.nn import functional
 
     torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # as we do not
     torch.set_flush_denormal(True)  # as our kernels do
 
     def timed(run):
@@ -99,9 +100,7 @@ def serve(connection, device):
             connection.send(timed(runs[request]))
         else:
             runs = {layout: prepare(layout, *request) for layout in LAYOUTS}
-            # The answer is in true float32. Times are with PyTorch's default, which allows TF32.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                results = runs[LAYOUTS[0]]()
+            results = runs[LAYOUTS[0]]()
             connection.send([result.detach().cpu().numpy() for result in results])
 
 

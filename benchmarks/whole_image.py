@@ -2,14 +2,13 @@
 
 import statistics
 import tempfile
-import time
 import timeit
 from pathlib import Path
 
 import numpy as np
 import report
 import safetensors.numpy
-from processes import KEEP_MEMORY, peak_memory, start_peer
+from processes import KEEP_MEMORY, answer, peak_memory, start_peer
 from torch_peer import LAYOUTS, import_timm
 
 #: Our name of each network, timm's, and the image's side.
@@ -45,13 +44,6 @@ def inputs(network):
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (1, 3, side, side), np.uint8)
     return pixels, (pixels[:, 0] > 127).astype(np.uint8) if name == "unet" else np.array([1])
-
-
-def answer(pipe, step, facts):
-    """Serves "step", which gives its seconds, and "facts"."""
-    while request := pipe.recv():
-        start = time.perf_counter()
-        pipe.send((step(), time.perf_counter() - start)[1] if request == "step" else facts())
 
 
 def torch_unet():
