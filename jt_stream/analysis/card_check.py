@@ -72,6 +72,14 @@ def _convolution(kernel: int, stride: int, groups: int, dtype: str, side: int) -
     return _passes(lambda: convolve(x, weight, None, groups, shape), [x, weight]), kernels
 
 
+def _blank(dtype: str, side: int) -> Any:
+    """Many equal terms of one sign, as on glass, are the worst case for a float32 sum."""
+    x = from_numpy(np.full((1, 3, 6 * side, 6 * side), np.float32(0.7)), dtype).stop_grad()
+    weight, shape = _noise(dtype, 8, 3, 3, 3), geometry(x, 3, 1, 1, 1)
+    kernels = "cuDNN" if libraries.suits(shape.window, 1, 3, 8, dtype, False) else "ours"
+    return lambda: jt.grad(convolve(x, weight, None, 1, shape).sum(), [weight]), kernels
+
+
 def _width(dtype: str) -> int:
     return int(dtype[-2:])
 
@@ -111,6 +119,7 @@ JOBS: dict[str, tuple[Job, Sequence[str], bool]] = {
     "dense 3x3, no cuDNN": (partial(_convolution, 3, 1, 1), ("float32", "bfloat16"), False),
     "grouped 3x3 stride 2": (partial(_convolution, 3, 2, 4), ("float32", "bfloat16"), True),
     "dense 1x1": (partial(_convolution, 1, 1, 1), tuple(TOLERANCES), True),
+    "blank image": (_blank, ("float32",), True),
     "streamed step": (_streamed, ("float32", "bfloat16"), True),
 }
 

@@ -53,9 +53,8 @@ class Bus:
         self._pinned, self._staging = cuda.pinned(RING_BYTES), CardMemory(RING_BYTES)
         self._ring = np.ctypeslib.as_array((ctypes.c_uint8 * RING_BYTES).from_address(self._pinned))
         self._parts: collections.deque[_Part] = collections.deque()
-        self._events = [cuda.new_event()]
-        cuda.record(self._events[0], self.stream)  # Jittor may still be using that memory
-        cuda.wait(self._events[0])
+        self._event, self._events = cuda.new_event(), list[int]()
+        self._is_cut_short = True  # as Jittor may still be using that memory
 
     def upload(self, values: NDArray[Any], address: int) -> None:
         """Kernels launched afterwards see the values. The array may be changed at once."""
@@ -102,6 +101,11 @@ class Bus:
 
     def _places(self, total: int) -> Iterator[tuple[int, int, int, int]]:
         """Each part's offset, its start in the rings, its size and an event."""
+        # After Ctrl-C within a transfer, a place that looks free may still be in use.
+        for stream in (self._up, self.stream, self._down) if self._is_cut_short else ():
+            self._cuda.record(self._event, stream)
+            self._cuda.wait(self._event)
+        self._is_cut_short = True
         for offset in range(0, total, RING_BYTES // 8):
             size = min(total - offset, RING_BYTES // 8)
             while (start := self._free_place(size)) is None:
@@ -112,6 +116,7 @@ class Bus:
                 size,
                 self._events.pop() if self._events else self._cuda.new_event(),
             )
+        self._is_cut_short = False
 
     def _free_place(self, size: int) -> int | None:
         if not self._parts or len(self._parts) >= MOST_PARTS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 
 import jittor as jt
 
@@ -12,11 +13,11 @@ from .launch import Written, function_address, launch
 
 #: The directions of a copy, as `cudaMemcpyKind` numbers them.
 UP, DOWN, ACROSS = 1, 2, 3
-_STREAM, _EVENT, _PIN, _COPY, _CLEAR, _RECORD, _HOLD, _WAIT, _FREE_BYTES = range(9)
+_STREAM, _EVENT, _PIN, _TAKE, _FREE, _COPY, _CLEAR, _RECORD, _HOLD, _WAIT, _FREE_BYTES = range(11)
 
 
 class Runtime:
-    """Only `wait` blocks, and other threads run meanwhile."""
+    """Other threads run while a call waits."""
 
     def __init__(self) -> None:
         kind = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -30,6 +31,8 @@ class Runtime:
 
     def address(self, var: jt.Var) -> int:
         """Brings the Var to the card. Its `raw_ptr` would take it to the host."""
+        if var.sync(False, False).location() == "device":  # which spares an op for each dtype
+            return int(re.findall(r",([0-9a-f]+)\)\[", var.debug_msg())[-1], 16)
         found, unused = ctypes.c_uint64(), jt.empty([1])
         launch(cuda.ADDRESS, "address", "float32", var, ctypes.addressof(found), Written(unused))
         unused.sync(False, False)
@@ -45,6 +48,19 @@ class Runtime:
     def pinned(self, size: int) -> int:
         """Host memory that the card can copy by itself. It is never freed."""
         return self._call(_PIN, size)
+
+    def take(self, size: int) -> int:
+        """Memory on the card, past Jittor's allocator, which would not give a large block back."""
+        if not (address := self._call(_TAKE, size)):
+            raise MemoryError(
+                f"the GPU has no {size:,} bytes free, though it had when this Stream was first "
+                "called. Make a new Stream, or give it less with memory=."
+            )
+        return address
+
+    def free(self, address: int) -> None:
+        """It waits for the card."""
+        self._call(_FREE, address)
 
     def copy(self, direction: int, target: int, source: int, size: int, stream: int) -> None:
         self._call(_COPY, target, source, size, direction, stream)

@@ -36,6 +36,8 @@ FLOATS = {
 }
 C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
     BFLOAT16_BITS: "Brain",
+    "bool": "bool",
+    "int8": "int8_t",
     "uint8": "uint8_t",
     "uint16": "uint16_t",
     "int32": "int32_t",

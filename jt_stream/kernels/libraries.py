@@ -24,6 +24,7 @@ TOLERANCES = {"float32": 1e-5, "tf32": 2**-9, "float16": 2**-9, "bfloat16": 2**-
 TRIALS = {
     "1 x 1": (Window((1, 1), (2, 1)), 1, 20, 12),
     "dense": (Window((3, 2), (1, 2), (1, 1), (1, 0)), 1, 20, 12),
+    "dilated": (Window((3, 3), (1, 4), (2, 3), (2, 1)), 1, 20, 12),
     "grouped": (Window((3, 3), (2, 1), (1, 1), (1, 1)), 2, 16, 32),
 }
 
@@ -40,7 +41,9 @@ def is_allowed() -> bool:
 
 
 def kind_of(window: Window, groups: int) -> str:
-    return "grouped" if groups > 1 else "1 x 1" if window.kernel == (1, 1) else "dense"
+    if groups > 1 or window.kernel == (1, 1):
+        return "grouped" if groups > 1 else "1 x 1"
+    return "dense" if window.dilation == (1, 1) else "dilated"
 
 
 def suits(window: Window, groups: int, ins: int, outs: int, dtype: str, tf32: bool) -> bool:
@@ -58,18 +61,32 @@ def has_filter_grad(window: Window, groups: int, dtype: str) -> bool:
 
 
 def convolve(
-    source: View, filters: jt.Var, groups: int, window: Window, back: bool, to: Epilogue, tf32: bool
+    source: View,
+    filters: jt.Var,
+    groups: int,
+    window: Window,
+    back: bool,
+    to: Epilogue,
+    tf32: bool,
+    trial: bool = False,
 ) -> None:
     """The forward pass, or going `back`, the input gradient."""
-    arguments = source, filters, groups, window, back, tf32, to
+    arguments = source, filters, groups, window, back, tf32, trial, to
     launch(cuda.CONVOLVE, "library_convolve", source.dtype, *arguments)
 
 
 def filter_grad(
-    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, tf32: bool
+    x: View,
+    dy: View,
+    window: Window,
+    dw: jt.Var,
+    db: jt.Var,
+    add: bool,
+    tf32: bool,
+    trial: bool = False,
 ) -> None:
     """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
-    arguments = x, dy, x.channels // dw.shape[1], window, tf32, add, Written(dw), Written(db)
+    arguments = x, dy, x.channels // dw.shape[1], window, tf32, trial, add, Written(dw), Written(db)
     launch(cuda.FILTER_GRAD, "library_filter_grad", x.dtype, *arguments)
 
 
@@ -108,11 +125,11 @@ def _trial(kind: str, dtype: str, tf32: bool) -> float:
             for source, back, out in ((x, False, y), (dy, True, dx)):
                 given = source, weight, groups, window, back, Epilogue(out)
                 if theirs:
-                    convolve(*given, tf32)
+                    convolve(*given, tf32, trial=True)
                 else:
                     dense.convolve(*given)
             if theirs and has_filter_grad(window, groups, dtype):
-                filter_grad(x, dy, window, *sums, False, tf32)
+                filter_grad(x, dy, window, *sums, False, tf32, trial=True)
             else:
                 weight_grad.filter_grad(x, dy, window, *sums, False)
             sides.append([var.float32().numpy().astype(float) for var in (y.var, dx.var, *sums)])

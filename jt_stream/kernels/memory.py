@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -116,10 +117,11 @@ class CardArena:
     on_card = True
 
     def __init__(self, size: int) -> None:
-        jt.gc()  # or Jittor would keep a smaller arena beside this one
-        self._bus, self._memory = bus(), CardMemory(WORKSPACE_BYTES + size)
-        self.address = self._memory.address + WORKSPACE_BYTES
-        self._queue = (ctypes.c_uint64 * 3)(self._bus.stream, self._memory.address, WORKSPACE_BYTES)
+        jt.gc()
+        self._bus, start = bus(), card.runtime().take(WORKSPACE_BYTES + size)
+        weakref.finalize(self, card.runtime().free, start).atexit = False
+        self.address = start + WORKSPACE_BYTES
+        self._queue = (ctypes.c_uint64 * 3)(self._bus.stream, start, WORKSPACE_BYTES)
         #: The address of the `Queue` of `cuda/common.py`.
         self.queue = ctypes.addressof(self._queue)
         self.finish, self.abandon = self._bus.finish, self._bus.abandon

@@ -40,7 +40,7 @@ from .storage import arenas
 from .storage.classes import check_classes
 from .storage.masks import mask_from
 from .storage.source import Source
-from .storage.store import Stores
+from .storage.store import Stores, bytes_on_card
 from .targets import trace_target
 from .trace.tracer import Call, Trace, survey, trace
 
@@ -164,7 +164,7 @@ class Engine:
 
     def _spending(self, plain: Schedule, training: bool, cache: int) -> Schedule:
         if on_card():
-            return self._card.spend(plain, training)
+            return self._card.spend(plain, training, bytes_on_card())
         return (
             self.budget.spend(plain, current_host(), cache) if self.budget and training else plain
         )

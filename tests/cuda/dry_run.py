@@ -109,15 +109,18 @@ def step(module, side, **settings):
     return counts(train) | sizes | {"tiles": math.prod(plan.tiles), "peak": counter("device_bytes")}
 
 
-def steps():
-    frozen = [js.freeze_norm_stats(resnet([n] * 4)) for n in (2, 1)]
+def frozen_steps():
+    deep, shallow = (js.freeze_norm_stats(resnet([n] * 4)) for n in (2, 1))
     return {
-        "ResNet-18": step(frozen[0], 8192, memory="4GB", dtype="bfloat16"),
-        "ResNet-10": step(frozen[1], 8192, memory="4GB", dtype="bfloat16"),
-        "small tiles": step(frozen[1], 8192, tile=1024, dtype="bfloat16"),
-        "live ResNet-18": step(resnet([2] * 4), 3000, tile=1024, dtype="bfloat16"),
-        "live ResNet-10": step(resnet([1] * 4), 3000, tile=1024, dtype="bfloat16"),
+        "ResNet-18": step(deep, 8192, memory="4GB", dtype="bfloat16"),
+        "ResNet-10": step(shallow, 8192, memory="4GB", dtype="bfloat16"),
+        "small tiles": step(shallow, 8192, tile=1024, dtype="bfloat16"),
     }
+
+
+def live_steps():
+    settings = {"tile": 1024, "memory": "4GB", "dtype": "bfloat16"}
+    return {f"ResNet-{8 * n + 2}": step(resnet([n] * 4), 3000, **settings) for n in (2, 1)}
 
 
 def exact_products():

@@ -61,33 +61,19 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills(dry_run):
     assert dry_run("without_spills", "80 90") == {"caught": True, "archs": [80, 90]}
 
 
-@pytest.fixture(scope="module")
-def steps(dry_run):
-    return dry_run("steps", "90")
-
-
-@pytest.mark.parametrize("name", ["ResNet-18", "live ResNet-18"])
-def test_only_the_image_crosses_the_bus(steps, name):
-    found = steps[name]
-    assert found["tiles"] >= 4
-    assert 2 * found["image"] <= found["bytes_to_device"]
-    assert found["bytes_to_device"] <= 2 * found["image"] + found["parameters"]
-    assert found["bytes_to_host"] == 0
-
-
-def test_the_host_waits_no_more_often_with_more_layers_or_tiles(steps):
-    waits = {name: found["synchronisations"] for name, found in steps.items()}
-    assert waits["ResNet-18"] == waits["ResNet-10"] == waits["small tiles"] <= 2, waits
-    assert waits["live ResNet-18"] == waits["live ResNet-10"] <= 2, waits
-
-
-def test_tiles_run_on_the_libraries_and_on_our_stream_within_the_budget(steps):
+@pytest.mark.parametrize("norms", ["frozen", pytest.param("live", marks=pytest.mark.slow)])
+def test_only_the_image_crosses_the_bus_and_the_host_does_not_wait(dry_run, norms):
+    steps = dry_run(f"{norms}_steps", "90")
     found = steps["ResNet-18"]
-    assert found["library_calls"] >= 3 * 19 * found["tiles"]
+    assert found["tiles"] >= 4 and found["bytes_to_host"] == 0
+    assert 0 <= found["bytes_to_device"] - 2 * found["image"] <= found["parameters"]
+    assert {own["synchronisations"] for own in steps.values()} == {0}
+    assert found["library_calls"] >= 3 * 19 * found["tiles"] / 2
     assert found["own_launches"] > 3 * found["library_calls"]
     assert found["peak"] < 4e9
 
 
+@pytest.mark.slow
 def test_no_float64_or_tf32_goes_through_jittors_library_calls(dry_run):
     assert dry_run("exact_products", "90") == {"stock": 1, "check": 0}
 

@@ -16,7 +16,7 @@ class LateCard:
     """The kernels' stream runs at once, except that what it writes to the ring lands late."""
 
     def __init__(self, free):
-        self.free, self.moved, self.waits = free, collections.Counter(), 0
+        self._free, self.moved = free, collections.Counter()
         self._streams, self._done, self._events, self._pinned = [], [], [], []
 
     def address(self, var):
@@ -34,6 +34,11 @@ class LateCard:
     def pinned(self, size):
         self._pinned.append(np.full(size, 0xFF, np.uint8))
         return self._pinned[-1].ctypes.data
+
+    take = pinned
+
+    def free(self, address):
+        pass
 
     def copy(self, direction, target, source, size, stream):
         self.moved[direction] += size
@@ -59,7 +64,6 @@ class LateCard:
             self._run(*place)
 
     def wait(self, event):
-        self.waits += 1
         self._run(*self._events[event])
 
     def _run(self, stream, count):
@@ -69,7 +73,7 @@ class LateCard:
             self._streams[stream][number] = None
 
     def free_bytes(self):
-        return self.free
+        return self._free
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from jt_stream.kernels import card, memory
 from jt_stream.kernels.operands import Buffer
 from jt_stream.stream.counters import counting
 from jt_stream.stream.exec import tiles
+from jt_stream.stream.module import engine_of
 from jt_stream.stream.plan.memory import card as policy
 from jt_stream.stream.storage import source
 from tests import masked
@@ -25,7 +26,7 @@ from tests.whole import assert_agree, assert_same, in_jittor, numpy_layers, rand
 #: The bytes that may wait on the card, and on the host.
 PLACES = {
     "card": (10**9, 10**9),
-    "card and host": (200_000, 10**9),
+    "card and host": (260_000, 10**9),
     "host": (0, 10**9),
     "disk": (0, 0),
 }
@@ -36,7 +37,9 @@ def waiting_on(place):
     room, host = PLACES[place]
     with (
         late_card() as runtime,
-        mock.patch.object(policy.CardBudget, "spend", lambda _, own, __: own.keeping_on_card(room)),
+        mock.patch.object(
+            policy.CardBudget, "spend", lambda _, own, *__: own.keeping_on_card(room)
+        ),
         mock.patch("jt_stream.stream.engine.free_bytes", return_value=host),
     ):
         yield runtime
@@ -117,17 +120,22 @@ def test_calls_that_await_their_backward_pass_share_the_room(rng):
     module = small_network(rng)
     module.append(lambda x: x.mean([2, 3]))
     pixels = rng.integers(0, 256, (1, 3, 400, 600), np.uint8)
+    with late_card():
+        least = engine_of(js.Stream(module, 64)).step_bytes
+        budget = least(engine_of(js.Stream(module, 64)).schedule(pixels.shape).retaining(0))
+        seams = js.Stream(module, 64).plan(pixels.shape).seam_bytes
     with late_card() as runtime:
-        stream, downloads, outputs = js.Stream(module, 64), [], []
-        for _ in range(3):
+        stream, downloads, outputs = js.Stream(module, 64, memory=budget + 1.5 * seams), [], []
+        for _ in range(4):
             outputs.append(stream(pixels))
             downloads.append(runtime.moved.pop(card.DOWN, 0))
         grads = [jt.grad(y.sum(), module[0].weight).numpy() for y in outputs]
         del outputs
+        runtime.moved.clear()
         stream(pixels)
-        assert downloads[0] == runtime.moved[card.DOWN] == 0
-        assert downloads[2] >= 0.9 * stream.plan(pixels.shape).seam_bytes
-    np.testing.assert_array_equal(grads[0], grads[2])
+        assert downloads[0] == downloads[1] == runtime.moved[card.DOWN] == 0
+        assert downloads[3] >= seams
+    np.testing.assert_array_equal(grads[0], grads[3])
 
 
 def test_the_tile_follows_from_the_free_memory():

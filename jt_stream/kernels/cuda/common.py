@@ -110,6 +110,7 @@ template <class E> struct Scratch {
         else data = (E*)borrow(bytes, ticket);
     }
     Scratch(const Scratch&) = delete;
+    operator E*() const { return data; }
     ~Scratch() {
         if (fits) queue.workspace -= bytes, queue.bytes += bytes;
         else if (queue.workspace) cudaFreeAsync(data, queue.stream);
@@ -250,10 +251,10 @@ JITTOR_MEMORY = r"""
 #include "executor.h"
 namespace jts { namespace {
 void* borrow(size_t bytes, size_t& ticket) {
-    return jittor::exe.temp_allocator->alloc(bytes, ticket);
+    return jittor::exe.allocator->alloc(bytes, ticket);
 }
 void give_back(void* memory, size_t bytes, size_t ticket) {
-    jittor::exe.temp_allocator->free(memory, bytes, ticket);
+    jittor::exe.allocator->free(memory, bytes, ticket);
 }
 } }
 """

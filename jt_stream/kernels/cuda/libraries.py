@@ -49,7 +49,10 @@ struct Bands {
             const I readers = least(ceil_div(reach(rows, k.kh, 1, k.dy), k.sy), y_rows);
             y.H = pass == INPUT_GRAD ? readers : rows;
             x.H = product ? y.H : reach(y.H, k.kh, k.sy, k.dy);
-            if ((x.count() + y.count()) * I(sizeof(S)) <= JTS_BAND_BYTES) {
+            // A filter gradient is one float32 sum over a band, which must not grow long.
+            const I pixels = pass == FILTER_GRAD && !HALF && !tf32 ? 1 << 16 : 1 << 20;
+            const bool short_enough = y.N * y.H * y.W <= pixels || y.N * rows == 1;
+            if (short_enough && (x.count() + y.count()) * I(sizeof(S)) <= JTS_BAND_BYTES) {
                 const I wanted =
                     product ? CUBLAS_BYTES : Cudnn::own().prepare(pass, x, y, k, groups, tf32);
                 if (wanted <= CUDNN_BYTES) return wanted;
@@ -81,7 +84,9 @@ struct Bands {
         return true;
     }
 
-    void report() const {
+    // A trial must not end in comparing our kernel with itself.
+    void report(bool trial) const {
+        if (trial) throw std::runtime_error("the library does not offer one of its passes");
         static bool reported = false;
         if (reported || !(N && cut && y_rows && y.W)) return;
         reported = true;
@@ -95,7 +100,8 @@ struct Bands {
 """
 
 _CONVOLVE = r"""
-void library_convolve(Map source, const T* w, I groups, Window k, I back, I tf32, Epilogue to) {
+void library_convolve(Map source, const T* w, I groups, Window k, I back, I tf32, I trial,
+                      Epilogue to) {
     Bands bands(back ? INPUT_GRAD : FORWARD, back ? to.out : source, back ? source : to.out, k,
                 groups, tf32);
     if (bands.bytes != NOT_OFFERED) {
@@ -105,7 +111,7 @@ void library_convolve(Map source, const T* w, I groups, Window k, I back, I tf32
         const auto after = [&](I top) { unpack(back ? bands.x : bands.y, to, top, bands.rows); };
         if (bands.run(filters.data, before, after)) return;
     }
-    bands.report();
+    bands.report(trial);
     convolve(source, w, groups, k, back, to);
 }
 """
@@ -127,7 +133,8 @@ struct AddBiases {
     }
 };
 
-void library_filter_grad(Map x, Map dy, I groups, Window k, I tf32, I add, double* dw, double* db) {
+void library_filter_grad(Map x, Map dy, I groups, Window k, I tf32, I trial, I add, double* dw,
+                         double* db) {
     Bands bands(FILTER_GRAD, x, dy, k, groups, tf32);
     const PackedFilters& form = bands.filters;
     // The last band may run past dy, and its zeros must not meet what no window holds.
@@ -143,7 +150,7 @@ void library_filter_grad(Map x, Map dy, I groups, Window k, I tf32, I add, doubl
             adds = true;
         });
     }
-    if (!done) return bands.report(), filter_grad(x, dy, groups, k, add, dw, db);
+    if (!done) return bands.report(trial), filter_grad(x, dy, groups, k, add, dw, db);
     const Scratch<double> planes(dy.N * dy.C);
     each_plane<false>(dy, Value{dy}, false, planes.data);
     each_index(dy.C, AddBiases{planes.data, dy.N, dy.C, add != 0, db});

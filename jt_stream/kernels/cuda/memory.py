@@ -3,7 +3,7 @@
 ADDRESS = "void address(void* var, I found, float*) { *(void**)found = var; }"
 
 SERVE = r"""
-enum Job { STREAM, EVENT, PIN, COPY, CLEAR, RECORD, HOLD, WAIT, FREE_BYTES };
+enum Job { STREAM, EVENT, PIN, TAKE, FREE, COPY, CLEAR, RECORD, HOLD, WAIT, FREE_BYTES };
 
 cudaError_t attempt(I job, const I* given, void* result) {
     void *const a = (void*)given[0], *const b = (void*)given[1];
@@ -16,6 +16,9 @@ cudaError_t attempt(I job, const I* given, void* result) {
             return cudaEventCreateWithFlags((cudaEvent_t*)result,
                                             cudaEventDisableTiming | cudaEventBlockingSync);
         case PIN: return cudaMallocHost((void**)result, given[0]);
+        case TAKE:  // gives null if there is no room, and leaves no error behind
+            return cudaMalloc((void**)result, given[0]), cudaGetLastError(), cudaSuccess;
+        case FREE: return cudaFree(a);
         case COPY:
             return cudaMemcpyAsync(a, b, given[2], cudaMemcpyKind(given[3]),
                                    (cudaStream_t)given[4]);

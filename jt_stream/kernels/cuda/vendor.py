@@ -82,7 +82,7 @@ struct Cudnn {
                           handle, w, y, window, x, CUDNN_CONVOLUTION_BWD_DATA_ALGO_1, &bytes)
                     : cudnnGetConvolutionBackwardFilterWorkspaceSize(
                           handle, x, y, window, w, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1, &bytes);
-            if (is_offered(status)) return {forward, I(bytes)};
+            if (status == CUDNN_STATUS_SUCCESS) return {forward, I(bytes)};
             if (pass != FORWARD) break;
         }
         return {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, NOT_OFFERED};

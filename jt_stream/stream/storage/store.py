@@ -22,6 +22,10 @@ from .scratch import Receipt, ScratchFile
 _ON_CARD: Counter[str] = Counter()
 
 
+def bytes_on_card() -> int:
+    return _ON_CARD.total()
+
+
 class _Item:
     """One that is on its way to the host has no `values` yet."""
 
@@ -103,6 +107,7 @@ class Stores:
 
     def __init__(self, waiting: Waiting, folder: str) -> None:
         self.waiting, self._folder = waiting, folder
+        self._room = _ON_CARD + Counter(waiting.card._asdict())
         self._files: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
         self._seam_file = self._file() if waiting.seams_on_disk else None
 
@@ -113,12 +118,12 @@ class Stores:
     def maps(self) -> Store:
         """For maps, or their gradients, between phases."""
         file = self._file() if self.waiting.maps_on_disk else None
-        return Store(lambda *_: file, "maps", self.waiting.card.maps)
+        return Store(lambda *_: file, "maps", self._room["maps"])
 
     def lasting_seams(self, apart: bool = False) -> Store:
         """For the backward pass. Those `apart` give their disk back when they are dropped."""
         file = self._file() if apart and self._seam_file else self._seam_file
-        return Store(lambda *_: file, "seams", self.waiting.card.seams)
+        return Store(lambda *_: file, "seams", self._room["seams"])
 
     def passing_seams(self) -> Store:
         """For the next tiles. A file holds the seams for one row of tiles."""
@@ -130,7 +135,7 @@ class Stores:
             file = files[tile[0]] = files.get(tile[0]) or self._file()
             return file
 
-        return Store(file_for, "rows", self.waiting.card.rows)
+        return Store(file_for, "rows", self._room["rows"])
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[None]:

@@ -63,7 +63,7 @@ CUDNN_CALL cudnnSetConvolution2dDescriptor(Sliding* k, int py, int px, int sy, i
 
 namespace rig {
 
-// Two algorithms take no dilation here, so that the ways round them are in use.
+// One algorithm takes no dilation here, so that the way round it is in use.
 CUDNN_CALL workspace_for(const Tensor* x, const Filter* w, const Sliding* k, const Tensor* y,
                          bool dilates, size_t* bytes) {
     const bool agree =
@@ -125,7 +125,7 @@ CUDNN_CALL cudnnGetConvolutionBackwardDataWorkspaceSize(
 CUDNN_CALL cudnnGetConvolutionBackwardFilterWorkspaceSize(
     cudnnHandle_t, Tensor* x, Tensor* dy, Sliding* k, Filter* dw, cudnnConvolutionBwdFilterAlgo_t,
     size_t* bytes) {
-    return rig::workspace_for(x, dw, k, dy, false, bytes);
+    return rig::workspace_for(x, dw, k, dy, true, bytes);
 }
 CUDNN_CALL cudnnConvolutionForward(cudnnHandle_t, const void* alpha, Tensor* x, const void* in,
                                    Filter* w, const void* filters, Sliding* k,
@@ -143,5 +143,5 @@ CUDNN_CALL cudnnConvolutionBackwardFilter(cudnnHandle_t, const void* alpha, Tens
                                           const void* in, Tensor* dy, const void* out, Sliding* k,
                                           cudnnConvolutionBwdFilterAlgo_t, void* workspace,
                                           size_t bytes, const void* beta, Filter* dw, void* filters) {
-    return rig::contract(1, x, dw, k, dy, {in, filters, out}, false, alpha, beta, workspace, bytes);
+    return rig::contract(1, x, dw, k, dy, {in, filters, out}, true, alpha, beta, workspace, bytes);
 }

@@ -68,12 +68,16 @@ class CardBudget:
             return fitting[0]
         return first if 2 * first.output_bytes > self._total else leanest  # for inference, perhaps
 
-    def spend(self, plain: Schedule, training: bool) -> Schedule:
-        """What the tile leaves keeps seams and stored maps on the card, and then retains maps."""
-        chosen = plain.keeping_on_card((self._total - self.step_bytes(plain, training)) / SLACK)
+    def spend(self, plain: Schedule, training: bool, held: int) -> Schedule:
+        """What the tile leaves keeps seams and stored maps on the card, and then retains maps.
+
+        Earlier calls have `held` bytes there, for backward passes that are still to come.
+        """
+        total = self._total - held * SLACK
+        chosen = plain.keeping_on_card((total - self.step_bytes(plain, training)) / SLACK)
         if not training:
             return chosen
-        most = min(self._total, self._card.free_bytes * RETAINING)
+        most = min(total, self._card.free_bytes * RETAINING)
         return chosen.retaining((most - self.step_bytes(chosen)) / SLACK)
 
     def require_fit(self, schedule: Schedule, training: bool) -> None:

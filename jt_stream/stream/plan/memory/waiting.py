@@ -39,7 +39,8 @@ class Waiting(NamedTuple):
         """With what fits this room on a card. Each kind of seam does so whole or not at all."""
         sizes = []
         for size in (2 * self._row, self.seams * self.training):
-            padded = size + size // 64 + 2**16  # strips are aligned
+            # Strips are aligned, and Jittor gives a seam of a few megabytes up to twice its size.
+            padded = size + min(size, 10**7 * math.prod(self.tiles)) + 2**16
             sizes.append(padded if size and padded <= room else 0)
             room -= sizes[-1]
         return self._replace(card=OnCard(sizes[0], sizes[1], int(max(min(self.maps, room), 0))))
