@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .analysis.saliency import saliency
     from .images import open_image
     from .images.tissue import find_tissue
+    from .images.volumes import open_volume
     from .ops.accelerate import accelerate
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
@@ -38,6 +39,7 @@ __all__ = [
     "models",
     "nn",
     "open_image",
+    "open_volume",
     "ops",
     "per_sample_grads",
     "per_sample_norms",
@@ -55,6 +57,7 @@ _HOMES = {
     "freeze_norm_stats": ".stream.norms",
     "find_tissue": ".images.tissue",
     "open_image": ".images",
+    "open_volume": ".images.volumes",
     **dict.fromkeys(
         ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".analysis.per_sample"
     ),

@@ -1,6 +1,26 @@
-"""Layers on our kernels, and a pooling head that streams."""
+"""Layers on our kernels, a pooling head that streams, and what volumes and signals need."""
 
 from .ops.layers import DepthwiseConv2d, MaxPool2d
+from .ops.other_ranks import (
+    AvgPool1d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose3d,
+    Dropout3d,
+    MaxPool1d,
+    Upsample,
+)
 from .ops.pooling import AttentionPool
 
-__all__ = ["AttentionPool", "DepthwiseConv2d", "MaxPool2d"]
+__all__ = [
+    "AttentionPool",
+    "AvgPool1d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose3d",
+    "DepthwiseConv2d",
+    "Dropout3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "Upsample",
+]

@@ -101,6 +101,7 @@ def test_public_names():
         "find_tissue",
         "freeze_norm_stats",
         "open_image",
+        "open_volume",
         "register_layer",
         "saliency",
         "clipped_grads",
@@ -108,7 +109,10 @@ def test_public_names():
         "per_sample_norms",
     }
     assert {name for name in js.__all__ if callable(getattr(js, name))} == names
-    assert set(js.nn.__all__) == {"AttentionPool", "DepthwiseConv2d", "MaxPool2d"}
+    assert set(js.nn.__all__) == {
+        *("AttentionPool", "DepthwiseConv2d", "MaxPool2d", "Upsample"),
+        *("Conv3d", "ConvTranspose3d", "Dropout3d", "AvgPool1d", "ConvTranspose1d", "MaxPool1d"),
+    }
     assert set(js.train.__all__) == {
         *("Predictor", "augment", "fit", "read_labels"),
         *("Network", "Add", "Concat", "Flatten", "Identity", "Scale", "WeightedAdd"),

@@ -31,6 +31,7 @@ MAX_WHOLE_BYTES = 2_000_000_000
 SHAPE = (2, 3, 131, 163)
 #: For modules that need a side that their strides divide, the size of ImageNet, or a larger one.
 OTHER_SIZES = (128, 160), (224, 224), (256, 320)
+OTHER_RANKS: dict[int | None, tuple[int, ...]] = {1: (2, 1, 2048), 3: (1, 1, 32, 48, 48)}
 
 Shapes = list[tuple[int, ...]]
 
@@ -61,6 +62,7 @@ def check(
     *shapes: Sequence[int],
     tile: Size | None = None,
     dtype: str = "float64",
+    axes: int | None = None,
 ) -> Report:
     """Run the module on a random image of `shape`, streamed and whole, and print how they compare.
 
@@ -68,21 +70,25 @@ def check(
     compared, in `dtype`, with dropout and stochastic depth off. The tile follows from the module,
     as does the image if the usual one does not suit it. A module that cannot be streamed raises
     `UnstreamableError`, with all the obstacles that can be found. The module is left as it was.
-    The whole image always runs on the CPU.
+    The whole image always runs on the CPU. `axes` is as for `Stream.plan`, and alone it chooses a
+    small signal or volume of one channel.
     """
     if dtype not in TOLERANCES:
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
-    given = input_shapes(shape, *shapes)
+    given = input_shapes(
+        OTHER_RANKS.get(axes, SHAPE) if shape is SHAPE else shape, *shapes, axes=axes
+    )
+    rank = len(given[0]) - 2
     others: list[Shapes] = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES]
     given, usual = _suitable(module, [given, *others] if given == [SHAPE] else [given])
     stream = Stream(module, tile or _tile(usual, given))
-    plan = stream.plan(*given)
+    plan = stream.plan(*given, axes=rank)
     if (need := plan.whole_image_bytes) > MAX_WHOLE_BYTES:
         raise ValueError(
             f"the whole-image run at {given[0]} would take {format_bytes(need)} or more, and the "
             f"limit is {format_bytes(MAX_WHOLE_BYTES)}. A few hundred pixels a side are enough."
         )
-    print(" and ".join(map(str, given)), "in {} x {} tiles".format(*plan.tiles), flush=True)
+    print(" and ".join(map(str, given)), f"in {' x '.join(map(str, plan.tiles))} tiles", flush=True)
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=own) for own in given]
     with _without_chance(module), jt.enable_grad():
@@ -106,10 +112,11 @@ def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> tuple[Shapes, Pla
     for shapes in choices:
         if found := engine_of(stream).obstacles(*shapes):
             obstacles.append(found)
-        elif 3 * max((plan := stream.plan(*shapes)).stride) <= min(shapes[0][2:]):
+            continue
+        plan = stream.plan(*shapes, axes=len(shapes[0]) - 2)
+        if 3 * max(plan.stride) <= min(shapes[0][2:]):
             return shapes, plan
-        else:
-            small.append((shapes, plan))
+        small.append((shapes, plan))
     if small:
         return small[-1]
     fewest = min(obstacles, key=len)
@@ -119,7 +126,7 @@ def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> tuple[Shapes, Pla
 def _tile(plan: Plan, shapes: Shapes) -> tuple[int, ...]:
     """About a third of the way that tiles must go, which a wide receptive field makes longer."""
     tile = []
-    sides = max((own[2:] for own in shapes if len(own) == 4), key=math.prod)
+    sides = max((own[2:] for own in shapes if len(own) == len(shapes[0])), key=math.prod)
     for side, stride, field in zip(sides, plan.stride, plan.receptive_field, strict=True):
         unit = math.ceil(stride)
         most = max((side - 1) // unit * unit, 1)  # a tile as long as the side would cut nothing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 
 from ..ops.function import substituted
 from ..stream.module import Stream, engine_of
+from ..stream.storage.source import shape_of
+
+#: The positions of `out` that are cleared at a time.
+BAND = 2**20
 
 
 def saliency(
@@ -24,7 +29,7 @@ def saliency(
     loss: Callable[[Any, jt.Var], Any] | None = None,
     mask: Any = None,
 ) -> NDArray[Any]:
-    """The gradient of `score(stream(image))` by the image's own values, as an (N, C, H, W) array.
+    """The gradient of `score(stream(image))` by the image's own values, as an array (N, C, *size).
 
     `score` defaults to each sample's largest output. The gradient is added up tile by tile in
     `out`, a float32 or float64 array or memory map, if one is given. `target`, `loss` and `mask` go
@@ -32,7 +37,7 @@ def saliency(
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"saliency takes a js.Stream, not {type(stream).__name__}")
-    shape = (1, *getattr(image, "shape", ()))[-4:]
+    shape = shape_of(image) if hasattr(image, "shape") else ()
     if out is None:
         out = np.zeros(shape, np.float32)
     elif not isinstance(out, np.ndarray) or out.shape != shape or out.dtype.char not in "fd":
@@ -40,8 +45,9 @@ def saliency(
     elif isinstance(image, np.ndarray) and np.may_share_memory(out, image):
         raise ValueError("out shares memory with the image. Use another array.")
     else:
-        for top in range(0, shape[2], 64):  # in bands, for a memory map that gives pages back
-            out[:, :, top : top + 64] = 0
+        step = max(BAND // math.prod(shape[3:]), 1)  # for a memory map that gives pages back
+        for top in range(0, shape[2], step):
+            out[:, :, top : top + step] = 0
     engine = engine_of(stream)
     if engine.dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
         engine = dataclasses.replace(engine, dtype="bfloat16")

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
 from ..images import Image
-from ..images.base import cache_bytes
+from ..images.opened import cache_bytes
 from ..models.config import Config
 from ..ops.function import trainable
 from ..stream.module import Stream, engine_of, keep_tile

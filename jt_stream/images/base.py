@@ -163,8 +163,3 @@ def spacing_from_density(density: Sequence[float], unit: float) -> tuple[float, 
 
 def damaged(path: Path, error: Exception | str) -> ValueError:
     return ValueError(f"{path} is damaged or incomplete ({error}). Copy it again from its source.")
-
-
-def cache_bytes(image: Image) -> int:
-    """The most that an image's reader may come to hold of decoded pixels."""
-    return image._cache_bytes

@@ -18,10 +18,6 @@ from .views import Mapped
 PIECE = 1024
 
 
-def is_labels(image: Image) -> bool:
-    return image._is_labels
-
-
 def as_labels(image: Image) -> Image:
     """The numbers or palette indices under an opened image, or under a view of one.
 

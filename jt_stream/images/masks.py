@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -84,16 +85,20 @@ def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArr
     size, bounds = tuple(image.shape)[-2:], getattr(image, "_bounds", None)
     if bounds and not getattr(origin, "_bounds", None) and _is_cropped(mask, size, bounds, name):
         mask = _on_canvas(mask, size, bounds)
-    if not _fits(mask.shape, size):
-        raise ValueError(
-            "{} is {} x {}, which is not in proportion to {} x {}".format(name, *mask.shape, *size)
-        )
+    require_proportion(mask.shape, size, name)
     if not mask.any():
         raise NothingKept(
             f"{getattr(image, 'path', 'the image')} is all background: {name} is zero everywhere, "
             "or transparent or nodata"
         )
     return mask
+
+
+def require_proportion(shape: Sequence[int], size: Sequence[int], name: str) -> None:
+    pairs = (itertools.combinations(own, 2) for own in (shape, size))
+    if not all(map(_fits, *pairs)):
+        ours, theirs = (" x ".join(map(str, own)) for own in (shape, size))
+        raise ValueError(f"{name} is {ours}, which is not in proportion to {theirs}")
 
 
 def _misfit(shape: Sequence[int], size: Sequence[float]) -> float:

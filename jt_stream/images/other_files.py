@@ -7,14 +7,14 @@ from pathlib import Path
 
 A_TABLE = "A table of slides goes to `jt-stream train`, as CSV; here, name one image."
 AN_OUTLINE = "Draw its shapes into a PNG or TIFF, white on black, and pass that."
-A_VOLUME = "Save one plane of it as a TIFF."
+A_VOLUME = "Open a volume with js.open_volume, or save one plane of it as a TIFF."
 CONVERT = "Convert it to one of these, for example with `vips tiffsave IN OUT.tif --tile`."
 #: What a file is and its mend, by the bytes at an offset. The first that fits counts.
 SIGNATURES = (
     (344, (b"n+1\0", b"ni1\0"), "a NIfTI volume", A_VOLUME),
     (4, (b"n+2\0", b"ni2\0"), "a NIfTI volume", A_VOLUME),
     (128, (b"DICM",), "a DICOM file that is no whole-slide image", A_VOLUME),
-    (0, (b"NRRD",), "an NRRD volume", A_VOLUME),
+    (0, (b"NRRD",), "an NRRD volume", "Convert it to NIfTI, for js.open_volume."),
     (0, (b"\x89HDF",), "an HDF5 file", "Save the image in it as a TIFF."),
     (0, (b"%PDF",), "a PDF document", CONVERT),
     (4, (b"jP  ",), "a JPEG 2000 image", CONVERT),

@@ -19,7 +19,9 @@ MOST_ENLARGEMENT = 16
 SOURCE_VALUES = 2**22
 
 
-def _taps(start: int, count: int, scale: float, length: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def triangle_taps(
+    start: int, count: int, scale: float, length: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """The source positions of each output, and their weights. Both have shape (taps, count)."""
     radius, centres = max(scale, 1), (np.arange(start, start + count) + 0.5) * scale - 0.5
     places = (
@@ -31,9 +33,9 @@ def _taps(start: int, count: int, scale: float, length: int) -> tuple[NDArray[An
     return places.clip(0, length - 1), (weights / sum(weights)).astype(np.float32)
 
 
-def _filter(pixels: NDArray[Any], places: NDArray[Any], weights: NDArray[Any], axis: int) -> Any:
+def filtered(pixels: NDArray[Any], places: NDArray[Any], weights: NDArray[Any], axis: int) -> Any:
     """Tap by tap, so that no sum depends on the rectangle, as a matrix product's would."""
-    shaped = weights[:, :, None] if axis == 1 else weights
+    shaped = weights.reshape(*weights.shape, *[1] * (pixels.ndim - 1 - axis))
     total = pixels.take(places[0], axis) * shaped[0]
     for place, weight in zip(places[1:], shaped[1:], strict=True):
         total += pixels.take(place, axis) * weight
@@ -84,11 +86,11 @@ class Resampled(_Scaled):
         self._numbers = Nearest(source._numbers or source, size)
 
     def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        rows, down = _taps(top, height, self._scales[0], self._source.shape[1])
-        columns, across = _taps(left, width, self._scales[1], self._source.shape[2])
+        rows, down = triangle_taps(top, height, self._scales[0], self._source.shape[1])
+        columns, across = triangle_taps(left, width, self._scales[1], self._source.shape[2])
         top, left = rows.min(), columns.min()
         pixels = self._source.read(top, left, rows.max() + 1 - top, columns.max() + 1 - left)
-        pixels = _filter(_filter(pixels, rows - top, down, 1), columns - left, across, 2)
+        pixels = filtered(filtered(pixels, rows - top, down, 1), columns - left, across, 2)
         return rounded(pixels, self.dtype)
 
 

@@ -67,7 +67,7 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
     Per-sample gradients are many short sums, and writing them is most of the work.
     """
     dense = not on_gpu() and not _is_depthwise(x.channels // groups, dy.channels // groups)
-    short = x.var.shape[0] * dy.height * dy.width <= 2**14
+    short = x.samples * dy.height * dy.width <= 2**14
     return "float32" if dense and short and x.dtype == "float32" else "float64"
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jittor as jt
 
 from .cpu import copy as cpu
 from .cuda import copy as cuda
 from .launch import Written, launch, launch_anywhere, on_gpu
-from .operands import Epilogue, Pair, View
+from .operands import Epilogue, View
 
 NORMALISE = r"""
 template <class Pixel> struct Normalised {
@@ -39,15 +41,17 @@ PICK = r"""
 struct Picked {
     Map x;
     const int32_t* places;
-    I width;
+    I height, width;
     DEVICE T operator()(I n, I c, I i, I j) const {
-        const int32_t place = places[i * width + j], row = place / int32_t(x.W);
-        return place < 0 ? 0 : element(x, x.at(n, c, row, place - row * x.W));
+        const int32_t place = places[((x.is_stack ? n * height : 0) + i) * width + j];
+        if (place < 0) return 0;
+        const int32_t row = place / int32_t(x.W), slice = x.is_stack ? row / int32_t(x.H) : 0;
+        return element(x, x.at(x.is_stack ? slice : n, c, row - slice * x.H, place - row * x.W));
     }
 };
 
 void pick(Map x, const int32_t* places, Epilogue epilogue) {
-    each_element(epilogue, Picked{x, places, epilogue.out.W});
+    each_element(epilogue, Picked{x, places, epilogue.out.H, epilogue.out.W});
 }
 """
 
@@ -73,9 +77,21 @@ def pick(x: View, places: jt.Var, epilogue: Epilogue) -> None:
     launch_anywhere(PICK, "pick", x.dtype, x, places, epilogue)
 
 
-def copy(x: View, epilogue: Epilogue, at: Pair = (0, 0), fill: float = 0.0) -> None:
+def copy(x: View, epilogue: Epilogue, at: Sequence[int] = (), fill: float = 0.0) -> None:
     """Put `x` with its corner `at` a position of the output, and `fill` where it does not reach."""
-    launch((cuda if on_gpu() else cpu).COPY, "copy", x.dtype, x, *at, float(fill), epilogue)
+    (front, *corner), count = (0, 0, 0, *at)[-3:], epilogue.out.samples
+    first, last = (min(max(end, 0), count) for end in (front, front + x.samples))
+
+    def put(part: View, slices: range) -> None:
+        if slices:
+            to = epilogue.through(lambda view: view.take(slices))
+            launch(
+                (cuda if on_gpu() else cpu).COPY, "copy", x.dtype, part, *corner, float(fill), to
+            )
+
+    put(x.take(range(first - front, last - front)), range(first, last))
+    for slices in (range(first), range(last, count)):
+        put(x.nothing(len(slices)), slices)
 
 
 def normalise(pixels: View, affine: jt.Var, out: View) -> None:

@@ -22,7 +22,7 @@ def by_channels(x: View, y: View, window: Window) -> bool:
     6.8 against 14.4 ms; 28 x 28 at stride 2, 5.0 against 10.2; 32 x 32 with a 13 x 13 filter, 7.9
     against 12.2; 14 x 14 to 28 x 28 at stride 1, within 20%. Larger maps leave the cache.
     """
-    small = max(view.height * view.var.shape[3] for view in (x, y)) <= 1024
+    small = max(view.height * view.row for view in (x, y)) <= 1024
     return small and x.channels == y.channels >= 8 and max(map(window.extent, (0, 1))) <= 64
 
 

@@ -13,6 +13,7 @@ import array
 import contextlib
 import ctypes
 import functools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -123,7 +124,7 @@ class Call:
         pointer = f"({element}*){name}[{len(buffers) - 1}]"
         if not isinstance(value, View):
             return pointer
-        return f"View<{element}>({pointer}, {self._integers(*var.shape, *value[1:])})"
+        return f"View<{element}>{{{pointer}, {self._integers(math.prod(var.shape), *value[1:])}}}"
 
     def _epilogue(self, epilogue: Epilogue) -> str:
         # Absent operands are passed as stand-ins, because the operand list is in the compile key.

@@ -7,7 +7,7 @@ each device's `common.py`.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jittor as jt
@@ -42,33 +42,82 @@ class Variable(NamedTuple):
 
 
 class View(NamedTuple):
-    """A range of channels, rows and columns of an NCHW Var or Buffer. Nothing is copied."""
+    """Samples, channels, rows and columns of a Var or Buffer. Nothing is copied.
+
+    A *stack* is a box of a volume. Its samples are the slices, and its channels are the planes of
+    all the volume's samples.
+    """
 
     var: jt.Var
-    first_channel: int
-    top: int
-    left: int
+    #: In elements: where it starts, and the step to the next sample, channel and row.
+    origin: int
+    sample: int
+    plane: int
+    row: int
+    samples: int
     channels: int
     height: int
     width: int
+    is_stack: bool = False
 
     @classmethod
     def of(cls, var: jt.Var) -> View:
-        _, channels, height, width = var.shape
-        return cls(var, 0, 0, 0, channels, height, width)
+        """All of an NCL, NCHW or NCDHW Var."""
+        samples, channels, *size = var.shape
+        *depth, height, width = size if len(size) > 1 else (1, *size)
+        area, plane = height * width, math.prod(size)
+        if depth:
+            return cls(
+                var, 0, area, plane, width, depth[0], samples * channels, height, width, True
+            )
+        return cls(var, 0, channels * plane, plane, width, samples, channels, height, width)
 
     @property
     def dtype(self) -> str:
         name = str(self.var.dtype)
         return "bfloat16" if name == BFLOAT16_BITS else name
 
+    @property
+    def planes(self) -> Pair:
+        """The shape of a table with a number for each plane."""
+        return 1 if self.is_stack else self.samples, self.channels
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """Of one plane."""
+        return (self.samples, self.height, self.width)[not self.is_stack :]
+
     def crop(self, top: int, left: int, height: int, width: int) -> View:
         assert 0 <= top <= top + height <= self.height and 0 <= left <= left + width <= self.width
-        return self._replace(top=self.top + top, left=self.left + left, height=height, width=width)
+        return self._replace(origin=self.origin + top * self.row + left, height=height, width=width)
 
     def select(self, first: int, count: int) -> View:
         assert 0 <= first <= first + count <= self.channels
-        return self._replace(first_channel=self.first_channel + first, channels=count)
+        return self._replace(origin=self.origin + first * self.plane, channels=count)
+
+    def take(self, samples: range) -> View:
+        assert not samples or 0 <= samples[0] <= samples[-1] < self.samples
+        origin, step = self.origin + samples.start * self.sample, samples.step * self.sample
+        return self._replace(origin=origin, sample=step, samples=len(samples))
+
+    def nothing(self, samples: int) -> View:
+        """That many samples without a pixel."""
+        return self._replace(origin=0, sample=0, samples=samples, height=0, width=0)
+
+    def sheets(self, across: int) -> View:
+        """A stack as images: its slices, or across the axis 1, the depth and width of each row."""
+        if across:
+            turned = self._replace(sample=self.row, samples=self.height)
+            return turned._replace(row=self.sample, height=self.samples, is_stack=False)
+        return self._replace(is_stack=False)
+
+    def one_sample(self) -> View:
+        """A view of all channels, with the planes of all samples as the channels of one."""
+        if self.is_stack:
+            return self
+        assert self.sample == self.channels * self.plane
+        count = self.samples * self.channels
+        return self._replace(sample=count * self.plane, samples=1, channels=count)
 
 
 class Window(NamedTuple):
@@ -101,6 +150,11 @@ class Epilogue(NamedTuple):
     gate: View | None = None
     bounds: tuple[float, float] = UNBOUNDED
 
+    def through(self, change: Callable[[View], View]) -> Epilogue:
+        """With each of its views changed alike."""
+        add, gate = (view and change(view) for view in (self.add, self.gate))
+        return self._replace(out=change(self.out), add=add, gate=gate)
+
 
 OPERANDS = r"""
 typedef int64_t I;
@@ -118,10 +172,9 @@ INLINE I round_up(I a, I b) { return ceil_div(a, b) * b; }
 // padding can be named without forming a pointer to it.
 template <class E> struct View {
     E* data;
-    I size, origin, row, plane, sample, N, C, H, W;
-    View(E* data, I n, I c, I h, I w, I channel, I top, I left, I channels, I height, I width)
-        : data(data), size(n * c * h * w), origin((channel * h + top) * w + left), row(w),
-          plane(h * w), sample(c * h * w), N(n), C(channels), H(height), W(width) {}
+    I size, origin, sample, plane, row, N, C, H, W, is_stack;
+    // The place of a sample's channel in a table with a number for each plane.
+    INLINE I number(I n, I c) const { return is_stack ? c : n * C + c; }
     INLINE I at(I n, I c, I y, I x) const { return origin + n * sample + c * plane + y * row + x; }
     INLINE bool holds(I y, I x) const {
         return uint64_t(y) < uint64_t(H) && uint64_t(x) < uint64_t(W);

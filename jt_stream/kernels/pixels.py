@@ -5,12 +5,14 @@ With a gradient `dy`, the first two give the input's gradient in place of the re
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import jittor as jt
 
 from .launch import FLOATS, Written, allocate, launch_anywhere
-from .operands import Epilogue, Pair, View
+from .operands import Epilogue, View
 
-ACTIVATIONS = ("gelu", "silu", "sigmoid", "tanh", "hard_swish")
+ACTIVATIONS = ("gelu", "silu", "sigmoid", "tanh", "hard_swish", "leaky_relu")
 
 ACTIVATE = r"""
 DEVICE Vec logistic(Vec x) { return 1 / (1 + exponential(-x)); }
@@ -67,12 +69,22 @@ template <class Curve> struct Activated {
     }
 };
 
-void activate(Map x, Map dy, I kind, bool back, Epilogue epilogue) {
+struct Leaky {
+    Map x, dy;  // the same, going forwards
+    T leak;
+    DEVICE Vec operator()(At p) const {
+        const Vec v = grab(dy, p);
+        return grab(x, p) > 0 ? v : v * leak;
+    }
+};
+
+void activate(Map x, Map dy, I kind, T leak, bool back, Epilogue epilogue) {
     if (kind == 0) each_vector(epilogue, Activated<Gelu>{x, dy, back});
     if (kind == 1) each_vector(epilogue, Activated<Silu>{x, dy, back});
     if (kind == 2) each_vector(epilogue, Activated<Sigmoid>{x, dy, back});
     if (kind == 3) each_vector(epilogue, Activated<Tanh>{x, dy, back});
     if (kind == 4) each_vector(epilogue, Activated<HardSwish>{x, dy, back});
+    if (kind == 5) each_vector(epilogue, Leaky{x, dy, leak});
 }
 """
 
@@ -129,11 +141,12 @@ DEVICE uint32_t scramble(uint32_t v) {  // the last step of MurmurHash3
 
 struct Dropped {
     Map x;
-    I top, left, threshold;
+    I front, top, left, threshold;
     const T* draw;
     T gain;
     DEVICE Vec operator()(At p) const {
-        const uint32_t plane = p.n * x.C + p.c, y = top + p.y, column = left + p.x;
+        const uint32_t slice = x.is_stack ? scramble(front + p.n + 1) : 0;
+        const uint32_t plane = x.number(p.n, p.c) ^ slice, y = top + p.y, column = left + p.x;
         const uint32_t a = scramble(scramble(plane + uint32_t(draw[0] * (1 << 24))) ^ y);
         const uint32_t b = scramble(scramble(y + uint32_t(draw[1] * (1 << 24))) ^ plane);
         return grab(x, p) * per_lane([&](int i) {
@@ -142,8 +155,8 @@ struct Dropped {
     }
 };
 
-void drop(Map x, I top, I left, const T* draw, I threshold, T gain, Epilogue epilogue) {
-    each_vector(epilogue, Dropped{x, top, left, threshold, draw, gain});
+void drop(Map x, I front, I top, I left, const T* draw, I threshold, T gain, Epilogue epilogue) {
+    each_vector(epilogue, Dropped{x, front, top, left, threshold, draw, gain});
 }
 """
 
@@ -203,24 +216,27 @@ def multiply(
     launch_anywhere(ACROSS_PLANES, "multiply", a.dtype, a, b, *sizes, *turned, epilogue)
 
 
-def activate(x: View, kind: str, epilogue: Epilogue, dy: View | None = None) -> None:
-    arguments = x, dy or x, ACTIVATIONS.index(kind), dy is not None, epilogue
+def activate(
+    x: View, kind: str, epilogue: Epilogue, dy: View | None = None, leak: float = 0
+) -> None:
+    arguments = x, dy or x, ACTIVATIONS.index(kind), float(leak), dy is not None, epilogue
     launch_anywhere(ACTIVATE, "activate", x.dtype, *arguments)
 
 
 def standardise(x: View, eps: float, epilogue: Epilogue, dy: View | None = None) -> None:
     """Give each pixel's channels mean 0 and variance 1."""
     pitch = x.width + -x.width % WIDEST_VECTOR
-    table = allocate((x.var.shape[0], x.height, 4, pitch), FLOATS[x.dtype][1])
+    table = allocate((x.samples, x.height, 4, pitch), FLOATS[x.dtype][1])
     arguments = x, dy or x, dy is not None, float(eps), pitch, epilogue, Written(table)
     launch_anywhere(STANDARDISE, "standardise", x.dtype, *arguments)
 
 
-def drop(x: View, corner: Pair, draw: jt.Var, share: float, epilogue: Epilogue) -> None:
+def drop(x: View, corner: Sequence[int], draw: jt.Var, share: float, epilogue: Epilogue) -> None:
     """Zero a `share` of the values and scale the rest up.
 
     Which ones depends on the two uniform numbers of `draw`, and on their place in the whole map,
     where x has its `corner`.
     """
     gain = 1 / (1 - share) if share < 1 else 0.0
-    launch_anywhere(DROP, "drop", x.dtype, x, *corner, draw, round(share * 2**32), gain, epilogue)
+    arguments = x, *(0, *corner)[-3:], draw, round(share * 2**32), gain, epilogue
+    launch_anywhere(DROP, "drop", x.dtype, *arguments)

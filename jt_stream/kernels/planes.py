@@ -26,37 +26,61 @@ template <int KIND, class Given> struct Term {
     DEVICE Vec operator()(At p) const {
         const Vec v = grab(x, p);
         if (KIND == SUM) return v;
-        if (KIND == SUM_FROM_CORNER) return v - element(x, x.at(p.n, p.c, 0, 0));
+        if (KIND == SUM_FROM_CORNER) return v - element(x, x.at(x.is_stack ? 0 : p.n, p.c, 0, 0));
         if (KIND == LARGEST) return v * T(factor);
         if (KIND == SIZE) return v < 0 ? -v : v;
-        if (KIND == TIES) return v == T(given[p.n * x.C + p.c]) ? splat(1) : splat(0);
-        if (KIND == WEIGHTS) return exponential(v - T(given[p.n]));
-        if (KIND == WEIGHTED) return p.c = 0, v * exponential(grab(y, p) - T(given[p.n]));
-        const Vec centred = given ? v - T(given[p.n * x.C + p.c] * factor) : v;
+        if (KIND == TIES) return v == T(given[x.number(p.n, p.c)]) ? splat(1) : splat(0);
+        if (KIND == WEIGHTS) return exponential(v - T(given[x.number(p.n, p.c)]));
+        if (KIND == WEIGHTED) {
+            p.c /= x.C / y.C;
+            return v * exponential(grab(y, p) - T(given[y.number(p.n, p.c)]));
+        }
+        const Vec centred = given ? v - T(given[x.number(p.n, p.c)] * factor) : v;
         return centred * (KIND == SQUARES ? centred : grab(y, p));
+    }
+};
+// A thread owns a plane of a stack, and joins its slices in turn.
+template <bool PICKS> struct Stacked {
+    const double* parts;
+    I slices, planes;
+    bool add;
+    double* results;
+    DEVICE void operator()(I i) const {
+        double total = add ? results[i] : PICKS ? -double(INF) : 0;
+        for (I n = 0; n < slices; n++) {
+            const double part = parts[n * planes + i];
+            total = !PICKS ? total + part : part > total || part != part ? part : total;
+        }
+        results[i] = total;
     }
 };
 template <int KIND, class Given>
 void measure(Map x, Map y, const Given* given, double factor, bool add, double* results) {
     constexpr bool PICKS = KIND == LARGEST || KIND == SIZE;
-    each_plane<PICKS>(x, Term<KIND, Given>{x, y, given, factor}, add, results);
+    const Term<KIND, Given> term = {x, y, given, factor};
+    if (!x.is_stack) return each_plane<PICKS>(x, term, add, results);
+    const Scratch<double> parts(x.N * x.C);
+    each_plane<PICKS>(x, term, false, parts.data);
+    each_index(x.C, Stacked<PICKS>{parts.data, x.N, x.C, add, results});
 }
 
 struct Corners {
     Map x;
+    I area;
     double* sums;
     DEVICE void operator()(I i) const {
-        sums[i] = double(element(x, x.at(i / x.C, i % x.C, 0, 0))) * (x.H * x.W);
+        sums[i] = double(element(x, x.at(i / x.C, i % x.C, 0, 0))) * area;
     }
 };
 
 void summarise(Map x, Map y, const T* centre, I job, I option, double* a, double* b, double* c) {
     const double* none = nullptr;
+    const I slices = x.is_stack ? x.N : 1, area = slices * x.H * x.W;
     if (job == SUMS && !option) measure<SUM>(x, x, none, 1, false, a);
     if (job == SUMS && option) {  // differences keep a small spread around a large mean accurate
-        each_index(x.N * x.C, Corners{x, a});
+        each_index(x.N / slices * x.C, Corners{x, area, a});
         measure<SUM_FROM_CORNER>(x, x, none, 1, true, a);
-        measure<SQUARES>(x, x, a, 1. / (x.H * x.W), false, b);
+        measure<SQUARES>(x, x, a, 1. / area, false, b);
     }
     if (job == EXTREME || job == PEAK) measure<LARGEST>(x, x, none, option, false, a);
     if (job == PEAK) measure<TIES>(x, x, a, 1, false, b);
@@ -79,7 +103,7 @@ struct Applied {
     const T *scale, *shift, *centre;
     bool matches;
     DEVICE Vec operator()(At p) const {
-        const I i = p.n * x.C + p.c;
+        const I i = x.number(p.n, p.c);
         const T a = scale ? scale[i] : 1, b = shift ? shift[i] : 0, c = centre ? centre[i] : 0;
         const Vec v = grab(x, p);
         return matches ? (v == c ? splat(a) : splat(0)) : (v - c) * a + b;
@@ -117,13 +141,14 @@ struct AttentionGrad {
     const T* table;
     bool of_scores;
     DEVICE Vec operator()(At p) const {
-        const T* row = table + p.n * (x.C + 2);
-        const I channel = p.c;
-        p.c = 0;
+        const I C = x.C / scores.C, channel = p.c % C;
+        if (!of_scores) p.c /= C;
+        const T* row = table + scores.number(p.n, p.c) * (C + 2);
         const Vec weight = exponential(grab(scores, p) - row[0]);
         if (!of_scores) return weight * row[2 + channel];
         Vec sum = splat(0);
-        for (; p.c < x.C; p.c++) sum += grab(x, p) * row[2 + p.c];
+        p.c *= C;
+        for (I c = 0; c < C; c++, p.c++) sum += grab(x, p) * row[2 + c];
         return weight * (sum - row[1]);
     }
 };
@@ -144,7 +169,7 @@ def _summarise(
 
 
 def per_plane(x: View) -> jt.Var:
-    return allocate((x.var.shape[0], x.channels), "float64")
+    return allocate(x.planes, "float64")
 
 
 def sums(x: View, squares: bool = False) -> list[jt.Var]:

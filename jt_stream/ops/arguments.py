@@ -40,11 +40,17 @@ def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tup
     return tuple(map(int, values))
 
 
-def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:
-    values = integers(name, value, (1, 2), least)
+def sizes(name: str, value: Size, rank: int, least: int = 1, most: int = LIMIT) -> tuple[int, ...]:
+    """An int, or one for each of `rank` axes."""
+    values = integers(name, value, (1, rank), least)
     if max(values) > most:
         raise ValueError(f"{name} must be at most {most}, not {value!r}")
-    return values[0], values[-1]
+    return values * (rank // len(values))
+
+
+def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:
+    down, across = sizes(name, value, 2, least, most)
+    return down, across
 
 
 def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:

@@ -39,12 +39,12 @@ def require_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int)
 
 def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
     """The gradients of the weight and the bias, in float64."""
-    empty = x.var.shape[0] * dy.height * dy.width == 0
+    empty = x.samples * dy.height * dy.width == 0
     create = jt.zeros if empty else jt.empty
     dw = create([dy.channels, x.channels // groups, *window.kernel], "float64")
     db = create([dy.channels], "float64")
     if not empty:
-        shape = x.var.shape[0], dy.channels, dy.height, dy.width
+        shape = x.samples, dy.channels, dy.height, dy.width
         method = convolution.method_for(window, groups, x.channels, shape, x.dtype)
         convolution.filter_grad(x, dy, window, dw, db, False, method)
     return dw, db
@@ -55,14 +55,11 @@ def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tu
 
     Short sums may come in float32.
     """
-    batch, outs = dy.var.shape[:2]
+    batch, outs = dy.samples, dy.channels
     shape = [outs, x.channels // groups, *window.kernel]
     if batch * dy.height * dy.width == 0:
         return jt.zeros([batch, *shape], "float64"), jt.zeros([batch, outs], "float64")
-    x, dy = (
-        v._replace(var=v.var.reshape([1, -1, *list(v.var.shape)[2:]]), channels=batch * v.channels)
-        for v in (x, dy)
-    )
+    x, dy = x.one_sample(), dy.one_sample()
     dtype = convolution.sum_dtype(x, dy, batch * groups)
     dw, db = jt.empty([batch * outs, *shape[1:]], dtype), jt.empty([batch * outs], dtype)
     convolution.filter_grad(x, dy, window, dw, db, add=False)

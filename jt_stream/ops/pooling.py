@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import jittor as jt
 from jittor import nn
 
 from .arguments import check_var, integers
 
 
+def spatial_dims(x: jt.Var) -> list[int]:
+    return list(range(2, x.ndim))
+
+
+def per_pixel(layer: Callable[[jt.Var], jt.Var], x: jt.Var) -> jt.Var:
+    """A layer that treats each pixel of an image alone, on a signal or a volume too."""
+    if x.ndim == 4:
+        return layer(x)
+    batch, channels, *size = x.shape
+    return layer(x.reshape([batch, channels, -1, size[-1]])).reshape([batch, -1, *size])
+
+
 def shared_max(x: jt.Var) -> jt.Var:
     """Each plane's maximum. Jittor's counts its gradient once for every pixel of blank glass."""
-    ties = (x == x.max([2, 3], keepdims=True)).cast(x.dtype).stop_grad()
-    return (x * ties).sum([2, 3]) / ties.sum([2, 3])
+    dims = spatial_dims(x)
+    ties = (x == x.max(dims, keepdims=True)).cast(x.dtype).stop_grad()
+    return (x * ties).sum(dims) / ties.sum(dims)
 
 
 def softmax_pool(x: jt.Var, scores: jt.Var) -> jt.Var:
-    """The mean of NCHW `x` under the softmax, over all pixels, of one channel of `scores`."""
-    weights = (scores - scores.max([2, 3], keepdims=True).stop_grad()).exp()
-    return (x * weights).sum([2, 3]) / weights.sum([2, 3])
+    """The mean of `x` under the softmax, over all pixels, of one channel of `scores`."""
+    dims = spatial_dims(x)
+    weights = (scores - scores.max(dims, keepdims=True).stop_grad()).exp()
+    return (x * weights).sum(dims) / weights.sum(dims)
 
 
 class AttentionPool(jt.Module):
-    """Pools (N, C, H, W) to (N, C), weighting each pixel by the softmax of its `scores`.
+    """Pools (N, C, *size) to (N, C), weighting each pixel by the softmax of its `scores`.
 
     Inside a `Stream` the softmax is taken online, so the map is never assembled.
     """
@@ -33,9 +49,10 @@ class AttentionPool(jt.Module):
         self.score = nn.Conv(hidden, 1, 1, bias=False)  # a softmax ignores a shift
 
     def scores(self, x: jt.Var) -> jt.Var:
-        """`score(tanh(value(x)) * sigmoid(gate(x)))`, of shape (N, 1, H, W)."""
-        check_var("x", x, "N, C, H, W")
-        return self.score(self.value(x).tanh() * self.gate(x).sigmoid())
+        """`score(tanh(value(x)) * sigmoid(gate(x)))`, of shape (N, 1, *size)."""
+        layouts = {3: "N, C, L", 5: "N, C, D, H, W"}
+        check_var("x", x, layouts.get(getattr(x, "ndim", 4), "N, C, H, W"))
+        return per_pixel(lambda v: self.score(self.value(v).tanh() * self.gate(v).sigmoid()), x)
 
     def execute(self, x: jt.Var) -> jt.Var:
         return softmax_pool(x, self.scores(x))

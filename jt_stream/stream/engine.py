@@ -15,7 +15,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.base import Image
+from ..images.volumes.base import require_same_place
 from ..intercept.nests import leaves
 from ..kernels.convolution import method_for
 from ..kernels.launch import FLOATS, in_place_scope
@@ -29,17 +29,18 @@ from .exec.process_group import ProcessGroup
 from .exec.tiles import Tiles
 from .inputs import Inputs, placeholders, tiled
 from .ir.graph import Graph
+from .ir.handovers import recall_skips, recompute_cheap_maps
 from .ir.ops import Input, Reducer
 from .ir.passes import choose_methods, optimise
 from .plan.mask import Mask
 from .plan.memory.card import CardBudget
-from .plan.memory.policy import Budget, fitted, free_bytes, step_bytes, without_budget
+from .plan.memory.policy import Budget, disk_free, fitted, free_bytes, step_bytes, without_budget
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
 from .storage import arenas
 from .storage.classes import check_classes
 from .storage.masks import mask_from
-from .storage.source import Source
+from .storage.source import Source, shape_of
 from .storage.store import Stores, bytes_on_card
 from .targets import trace_target
 from .trace.tracer import Call, Trace, survey, trace
@@ -82,22 +83,23 @@ class Engine:
             inputs = Inputs(args, kwargs or {}, self.mean, self.std)
             handle = None if gradient is None else inputs.sources[0].send_gradient_to(gradient)
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
+            rank = inputs.sources[0].rank
+            require_same_place(inputs.image, target)
 
             def trace_with(labels: Source | None) -> Trace:
-                has_channels = isinstance(target, Image) or getattr(target, "ndim", 0) == 4
-                dense = tiled(labels, wide, has_channels) if labels else None
+                dense = tiled(labels, wide, len(shape_of(target)) == rank + 2) if labels else None
                 call = Call(self.module, *inputs.traced(wide), loss, dense)
                 return self._trace(call, out, mask is not None)
 
             if loss is None:
                 traced = trace_with(None)
             else:
-                traced, sources["target"] = trace_target(target, trace_with)
+                traced, sources["target"] = trace_target(target, rank, trace_with)
             kept = None if mask is None else mask_from(mask, inputs.image)
             for source in sources.values():
                 source.mask = kept
             cache = sum(source.cache_bytes for source in sources.values())
-            chosen = self._schedule(traced.graph, kept is not None, cache)
+            chosen = self._schedule(traced.graph, kept is not None, cache, group)
             if group.size > 1:
                 chosen = _agreed(group, chosen, list(sources.values()), kept)
             if loss is not None:
@@ -134,11 +136,13 @@ class Engine:
         return Executor(execution).run()
 
     def schedule(self, *shapes: tuple[int, ...], cache: int = 0) -> Schedule:
-        """For inputs of these shapes, NCHW for images, whose readers hold `cache` bytes."""
+        """For inputs of these shapes, with a batch axis, whose readers hold `cache` bytes."""
         with self._dry_run():
             masked = self.mask is not None
             graph = self._trace(self._call_on(shapes), None, masked).graph
-            return self._spending(self._schedule(graph, masked, cache), True, cache)
+            return self._spending(
+                self._schedule(graph, masked, cache, ProcessGroup(False)), True, cache
+            )
 
     def obstacles(self, *shapes: tuple[int, ...]) -> list[str]:
         """The messages of all the refusals that can be found for inputs of these shapes."""
@@ -190,17 +194,35 @@ class Engine:
         graph = choose_methods(graph, functools.partial(method_for, tf32=self.tf32))
         return traced._replace(graph=graph)
 
-    def _schedule(self, graph: Graph, masked: bool, cache: int) -> Schedule:
-        scheduler = functools.partial(schedule, graph, masked)
+    def _schedule(self, graph: Graph, masked: bool, cache: int, group: ProcessGroup) -> Schedule:
+        """Where the disk is short, cheap maps are computed again and not stored."""
+        usual = self._tiled(recall_skips(graph), masked, cache)
+        if len(usual.phases) == 1:
+            return usual
+        need = usual.waiting(not jt.flags.no_grad).on_disk
+        if not any(group.gather(bool(need) and need > disk_free(self._folder))):
+            return usual
+        return self._tiled(recall_skips(recompute_cheap_maps(graph)), masked, cache)
+
+    def _tile_for(self, rank: int) -> tuple[int, ...] | None:
+        if self.tile and len(self.tile) not in (1, rank):
+            raise ValueError(
+                f"tile={self.tile} has {len(self.tile)} sides, and this input has {rank} spatial "
+                "axes. Pass one side for each, or one int."
+            )
+        return self.tile and (1,) * (rank == 1) + self.tile * (rank // len(self.tile))
+
+    def _tiled(self, graph: Graph, masked: bool, cache: int) -> Schedule:
+        scheduler, tile = functools.partial(schedule, graph, masked), self._tile_for(graph.rank)
         if on_card():
-            return self._card.choose(scheduler, self.tile)
+            return self._card.choose(scheduler, tile)
         if not self.budget:
-            return without_budget(scheduler, self.tile, current_host())
+            return without_budget(scheduler, tile, current_host())
         jt.gc()  # blocks that Jittor keeps from earlier steps would count against the budget
         if not self.budget.is_measured:
             arenas.release()
             self.budget.measure(current_host(), ranks.on_this_machine())
-        return self.budget.choose(scheduler, self.tile, current_host(), cache)
+        return self.budget.choose(scheduler, tile, current_host(), cache)
 
     def _compute_dtype(self, inputs: Inputs | None) -> str:
         floats = {str(p.dtype) for p in self.module.parameters() if p.dtype.is_float()}

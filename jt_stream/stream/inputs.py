@@ -10,29 +10,45 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.base import MAX_SIDE, Image
-from ..images.labels import is_labels
+from ..images.base import MAX_SIDE
+from ..images.opened import Opened, is_labels
+from ..images.volumes.base import Volume, require_same_place
 from ..intercept.nests import leaves, substitute
 from ..ops.function import from_numpy
 from .ir.node import Node
 from .ir.ops import Input
 from .ir.spec import TensorSpec
-from .storage.source import Source, image_source
+from .storage.source import Source, image_source, shape_of
 from .trace.proxy import is_proxy
 from .trace.tracer import Tiled
 
 #: A further input of one of these dtypes is no picture, and is read as it is.
 _NUMBERS = ("bool", "int8", "int32", "int64")
+#: Of a signal. The longest human chromosome has 249 million bases.
+MAX_LENGTH = 2**29
 
 
-def _is_image(value: Any) -> bool:
+def _is_image(value: Any, rank: int) -> bool:
     if isinstance(value, jt.Var | np.ndarray):
-        return value.ndim == 4 and math.prod(tuple(value.shape)[2:]) > 1
-    return isinstance(value, Image)
+        return value.ndim == rank + 2 and math.prod(tuple(value.shape)[2:]) > 1
+    return isinstance(value, Opened)
+
+
+def _rank(given: Sequence[Any]) -> int:
+    """That of what is opened, or of the largest image or volume. Without one, a signal's."""
+    found = [x for x in given if isinstance(x, Opened)]
+    found = found or [x for x in given if _is_image(x, 2) or _is_image(x, 3)]
+    if not found:
+        return 1 if any(_is_image(x, 1) for x in given) else 2
+    if len({isinstance(x, Volume) for x in found}) > 1:
+        raise ValueError(
+            "a call streams images or volumes, not both. Pass the smaller as an array."
+        )
+    return len(max(map(shape_of, found), key=math.prod)) - 2
 
 
 class Inputs:
-    """An argument is an image if it is opened, or has four axes and more than one pixel."""
+    """An argument is streamed if it is opened, or has the call's rank and more than one pixel."""
 
     def __init__(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], mean: NDArray[Any], std: NDArray[Any]
@@ -41,16 +57,18 @@ class Inputs:
         given = leaves(self._nest)
         if any(map(is_proxy, given)):
             raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
-        self._places = [i for i, value in enumerate(given) if _is_image(value)] or [0]
+        rank = _rank(given)
+        self._places = [i for i, value in enumerate(given) if _is_image(value, rank)] or [0]
         #: The first image, to which a mask belongs.
         self.image = given[self._places[0]] if given else None
         self.sources = [image_source("image", self.image, mean, std)]
         for number, place in enumerate(self._places[1:], 2):
             image = given[place]
-            if is_labels(image) if isinstance(image, Image) else str(image.dtype) in _NUMBERS:
+            require_same_place(self.image, image)
+            if is_labels(image) if isinstance(image, Opened) else str(image.dtype) in _NUMBERS:
                 self.sources.append(Source(f"input {number}", image))
                 continue
-            is_alike = image.shape[-3] == self.sources[0].shape[1]
+            is_alike = shape_of(image)[1] == self.sources[0].shape[1]
             own = (mean, std) if is_alike else (np.zeros(1), np.ones(1))
             self.sources.append(image_source(f"image {number}", image, *own))
 
@@ -76,19 +94,19 @@ class Inputs:
 
 
 def tiled(source: Source, wide: str, has_channels: bool = True) -> Tiled:
-    if max(size := source.shape[2:]) > MAX_SIDE:
+    size, most = source.shape[-source.rank :], MAX_LENGTH if source.rank == 1 else MAX_SIDE
+    if max(size) > most:
         raise ValueError(
-            f"the {source.name} is {size[0]} x {size[1]}; the limit is {MAX_SIDE:,} a side"
+            f"the {source.name} is {' x '.join(map(str, size))}; the limit is {most:,} a side"
         )
     op, var = Input(source.name, source.read_as, source.requires_grad), source.var
     stopped = var is not None and var.dtype.is_float() and var.is_stop_grad()
     node = Node(op, TensorSpec(wide, source.shape, True), stopped=stopped)
     if op.is_image:
-        return Tiled(node)
+        return Tiled(node, rank=source.rank)
     is_mask = source.dtype == "bool" and source.name != "target"
-    return Tiled(
-        node, "bool" if is_mask else wide if "float" in source.dtype else "int32", has_channels
-    )
+    dtype = "bool" if is_mask else wide if "float" in source.dtype else "int32"
+    return Tiled(node, dtype, has_channels, source.rank)
 
 
 def placeholders(shapes: Sequence[Sequence[int]], wide: str) -> list[NDArray[Any]]:

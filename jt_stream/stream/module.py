@@ -15,7 +15,7 @@ import numpy as np
 
 from ..images.base import MAX_SIDE
 from ..kernels.launch import FLOATS
-from ..ops.arguments import Size, integers, pair, per_channel
+from ..ops.arguments import Size, integers, per_channel, sizes
 from ..ops.function import trainable
 from .engine import Engine
 from .plan.memory.policy import Budget
@@ -33,9 +33,10 @@ _BY_NAME = object()
 class Stream(jt.Module):
     """Runs `module` on an image tile by tile, with the results and gradients of a whole-image run.
 
-    Call it on a `jt.Var`, a NumPy array or memory map (NCHW), or the result of `open_image`. uint8
+    Call it on a `jt.Var`, a NumPy array or a memory map, of images (N, C, H, W), volumes
+    (N, C, D, H, W) or signals (N, C, L), or on the result of `open_image` or `open_volume`. uint8
     and uint16 pixels are divided by 255 and 65535, and then all become `(x - mean) / std`. `tile`
-    is an int or (rows, columns), in pixels of the image; it sets the memory used, not the result.
+    is an int or one for each axis, in pixels of the image; it sets the memory used, not the result.
     Without one it follows from the module, or from `memory`, such as "2GB" for the whole process.
     What a tile leaves of `memory` retains maps, which the backward pass then need not recompute.
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
@@ -78,7 +79,9 @@ class Stream(jt.Module):
         self._may_warn = True
         self._engine = Engine(
             module,
-            None if tile is None else pair("tile", tile, most=MAX_SIDE),
+            None
+            if tile is None
+            else sizes("tile", tile, len(integers("tile", tile, (1, 2, 3), 1)), most=MAX_SIDE),
             None if memory is None else Budget(parse_bytes(memory)),
             per_channel("mean", mean, 0),
             per_channel("std", std, 1),
@@ -125,12 +128,13 @@ class Stream(jt.Module):
         args = inputs if image is _BY_NAME else (image, *inputs)
         return self._engine.call(args, named, target=target, loss=loss, out=out, mask=mask)[0]
 
-    def plan(self, shape: Sequence[int], *shapes: Sequence[int]) -> Plan:
+    def plan(self, shape: Sequence[int], *shapes: Sequence[int], axes: int | None = None) -> Plan:
         """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary.
 
-        `shapes` are those of the module's further inputs.
+        Five numbers are a volume's. `axes`, the number of spatial ones, says that fewer are those
+        of a volume or a signal. `shapes` are those of the module's further inputs.
         """
-        return Plan(self._engine.schedule(*input_shapes(shape, *shapes)))
+        return Plan(self._engine.schedule(*input_shapes(shape, *shapes, axes=axes)))
 
     def unwrap(self) -> jt.Module:
         """The module that is streamed: the very object, not a copy."""
@@ -180,14 +184,21 @@ class Stream(jt.Module):
         return self
 
 
-def input_shapes(*shapes: Any) -> list[tuple[int, ...]]:
+def input_shapes(*shapes: Any, axes: int | None = None) -> list[tuple[int, ...]]:
     """The shapes that a user gives, singly or in a list, with a batch axis for each image."""
+    if axes not in (None, 1, 2, 3):
+        raise ValueError(
+            f"axes must be 1 for a signal, 2 for an image or 3 for a volume, not {axes!r}"
+        )
     if len(shapes) == 1 and isinstance(shapes[0], list | tuple) and np.ndim(shapes[0][:1]) == 2:
         shapes = tuple(shapes[0])
-    found = [
-        integers("shape", own, (1, 2, 3, 4) if i else (3, 4), 1) for i, own in enumerate(shapes)
+    first = integers("shape", shapes[0], (axes + 1, axes + 2) if axes else (3, 4, 5), 1)
+    rank = axes or max(len(first) - 2, 2)
+    others = [integers("shape", own, (1, 2, 3, 4, 5), 1) for own in shapes[1:]]
+    return [
+        (1, *own) if len(own) == rank + 1 and (rank > 1 or not number) else own
+        for number, own in enumerate([first, *others])
     ]
-    return [(1, *own) if len(own) == 3 else own for own in found]
 
 
 def _takes(module: jt.Module, name: str) -> bool:
@@ -201,7 +212,7 @@ def engine_of(stream: Stream) -> Engine:
 
 def keep_tile(stream: Stream, chosen: Schedule) -> None:
     """Make a stream use this schedule's tile from now on, whatever the image."""
-    stream._engine = dataclasses.replace(stream._engine, tile=chosen.tile)
+    stream._engine = dataclasses.replace(stream._engine, tile=chosen.by_axis(chosen.tile))
 
 
 def _warn_if_frozen(module: jt.Module) -> None:

@@ -8,20 +8,26 @@ from typing import Any
 
 from ..images.base import Image
 from ..images.labels import as_classes, as_labels, has_other_units, warn_if_lossy
+from ..images.volumes.base import Volume
+from ..images.volumes.views import unblended
 from .errors import UnstreamableError
 from .storage.source import Source, target_source
 from .trace.tracer import Trace
 
 
-def trace_target(target: Any, trace: Callable[[Source], Trace]) -> tuple[Trace, Source]:
+def trace_target(target: Any, rank: int, trace: Callable[[Source], Trace]) -> tuple[Trace, Source]:
     """An opened image is read as labels if the loss takes classes from it."""
-    given = target_source(target)
+    given = target_source(target, rank)
+    if isinstance(target, Volume):
+        if not (traced := trace(given)).class_uses or _computes(traced):
+            return traced, given
+        return traced, target_source(unblended(target), rank)
     if not isinstance(target, Image):
         return trace(given), given
     try:
         traced = trace(given)
     except UnstreamableError:  # perhaps for the three channels of a palette's colours
-        labels = target_source(as_classes(target))
+        labels = target_source(as_classes(target), rank)
         if labels.shape == given.shape or not (traced := trace(labels)).class_uses:
             raise
     else:
@@ -30,7 +36,7 @@ def trace_target(target: Any, trace: Callable[[Source], Trace]) -> tuple[Trace, 
         if _computes(traced) and has_other_units(target):  # as in `target // 255`
             _warn_of_units(target, "a picture, in which white is the greatest value")
             return traced, given
-        labels = target_source(as_labels(target))
+        labels = target_source(as_labels(target), rank)
         if (labels.shape, labels.dtype) != (given.shape, given.dtype):
             traced = trace(labels)
     if not _computes(traced):

@@ -244,7 +244,7 @@ struct Ahead {
         add(map.data, at, rows, columns, map.row);
     }
     INLINE void add_planes(const Map& map, I n, I c) {
-        add(map, map.at(n, c, 0, 0), 1, L * map.plane);
+        add(map, map.at(n, c, 0, 0), 1, L * least(map.plane, map.sample));
     }
     INLINE void spread_over(I work) {
         const float share = 256.0f / most(work, 1);

@@ -103,7 +103,8 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
                     // After a channel's last block comes its next sample, or else the next channel.
                     const bool turns = band + 1 == b.bands && n + 1 < dy.N;
                     stencil.look_below(ahead, x, n + turns, o / multiplier - turns, block);
-                    const I below = band + 1 == b.bands ? dy.plane / dy.row : block.y + block.rows;
+                    const I end = least(dy.plane, dy.sample) / dy.row;
+                    const I below = band + 1 == b.bands ? end : block.y + block.rows;
                     ahead.add(dy, dy.at(n + turns, o - turns, below, block.x), least(b.rows, dy.H),
                               block.columns);
                     ahead.spread_over(block.vectors() * (taps + STAGING_WORK) +

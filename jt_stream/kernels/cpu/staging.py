@@ -161,8 +161,8 @@ struct Stencil {
     // Asks for what the block below this one reads. Past the map's end, that is the next channel.
     INLINE void look_below(Ahead& ahead, const Map& map, I n, I c, const Block& b) const {
         const bool last = b.y + b.rows == blocks.H;
-        const I y =
-            last ? map.plane / map.row : (b.y + b.rows + down.reach) * down.step + down.first;
+        const I y = last ? least(map.plane, map.sample) / map.row
+                         : (b.y + b.rows + down.reach) * down.step + down.first;
         ahead.add(map, map.at(n, c, y, b.x * across.step + across.first),
                   least(map.H, (blocks.rows + (last ? down.reach : 0)) * down.step),
                   (b.columns + across.reach) * across.step);

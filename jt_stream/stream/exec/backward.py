@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from ...kernels.copy import flag_overflow
 from ...kernels.memory import Arena, Draft, HostArena, download, zeros
+from ...kernels.operands import Buffer
 from ..counters import COUNTS
 from ..ir import ops
+from ..plan.grid import Grid
 from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile, neighbour
+from ..plan.stages import made_by
 from ..storage.arenas import Block
 from ..storage.store import Store
 from .cache import Programs
@@ -28,13 +31,33 @@ from .workspace import Constants
 
 @dataclass
 class Gradients:
-    """The gradients of the maps `indices` of an earlier phase, times `loss_scale`."""
+    """The gradients of maps of an earlier phase, times `loss_scale`."""
 
     store: Store
     loss_scale: float
-    indices: frozenset[int]
+    grid: Grid
+    #: For the stage that makes each map, the key in the store: itself, or the one that recalls it.
+    keys: Mapping[int, int]
     #: In float16, the greatest that is stored.
     largest: float = 0.0
+
+    def left_for(self, tile: Tile) -> tuple[int, ...]:
+        """The maps that have a gradient there."""
+
+        def has_some(index: int, key: int) -> bool:
+            if key == index:
+                return key in self.store.keys(tile)
+            return bool(self.store.tiles_with(key, self.grid, self.grid.cell(index, tile)))
+
+        return tuple(index for index, key in self.keys.items() if has_some(index, key))
+
+    def read(self, tile: Tile, index: int, arena: Arena, buffer: Buffer) -> None:
+        if (key := self.keys[index]) == index:
+            self.store.read(tile, key, arena, buffer)
+            return
+        regions = self.grid.cell(index, tile), self.grid.held(index, tile)
+        with arena.writing(buffer) as into:
+            self.store.assemble(key, self.grid, *regions, into)
 
 
 class BackwardPass:
@@ -55,7 +78,12 @@ class BackwardPass:
         self.seam_grads = execution.stores.passing_seams()
         #: By the phase that made the maps.
         self.left = {
-            maker: Gradients(execution.stores.maps(), loss_scale, active.intersection(maps))
+            maker: Gradients(
+                execution.stores.maps(),
+                loss_scale,
+                execution.tiles.grid,
+                {made_by(sweep.stages, index): index for index in maps if index in active},
+            )
             for maker, reader, maps in execution.schedule.handovers
             if reader == sweep.number
         }
@@ -70,7 +98,7 @@ class BackwardPass:
     def _choose_work(self, retained: Container[int]) -> BackwardWork:
         """Which maps are read back and which computed again, for the gradients that were given."""
         stages, phase = self.sweep.stages, self.sweep.phase
-        active = {*self.seeds, *(index for left in self.later for index in left.indices)}
+        active = {*self.seeds, *(index for left in self.later for index in left.keys)}
         needed, computed = set[int](), set[int]()
         for index in reversed(phase.steps):
             op, inputs = stages[index].op, stages[index].inputs
@@ -121,7 +149,7 @@ class BackwardPass:
                 own = BackwardTile(
                     work,
                     tuple(visit.add_cell(*pair) for pair in self._seeded(tile)),
-                    tuple(tuple(left.store.keys(tile)) for left in self.later),
+                    tuple(left.left_for(tile) for left in self.later),
                     tuple(self.seam_grads.nbytes(tile, axis) for axis in range(len(tile))),
                 )
                 workspace.run(programs.of(sweep.geometry.of(tile), own), visit, key(tile))
@@ -131,7 +159,7 @@ class BackwardPass:
             del seams  # before the next block writes
         self.totals = workspace.totals
         for left in self.left.values():
-            sizes = (self.totals[i, 0] for i in left.indices if (i, 0) in self.totals)
+            sizes = (self.totals[i, 0] for i in left.keys.values() if (i, 0) in self.totals)
             largest = np.max([0.0, *(download(var).max() for var in sizes)])
             left.largest = float(np.max(sweep.execution.group.gather(largest)))
 
@@ -142,8 +170,8 @@ class BackwardPass:
         ]
 
     def _has_gradient(self, tile: Tile) -> bool:
-        stores = self.seam_grads, *(left.store for left in self.later)
-        return any(store.keys(tile) for store in stores) or bool(self._seeded(tile))
+        arrives = self.seam_grads.keys(tile) or any(left.left_for(tile) for left in self.later)
+        return bool(arrives or self._seeded(tile))
 
     def is_finite(self) -> bool:
         fault = zeros((1, 1), "float64")
@@ -166,7 +194,7 @@ class _BackwardVisit(Visit):
         if kind == "seam gradients in":
             self._back.seam_grads.read(self.tile, of, arena, buffer)
         elif kind == "gradient":
-            self._back.later[part].store.read(self.tile, of, arena, buffer)
+            self._back.later[part].read(self.tile, of, arena, buffer)
         elif kind == "upstream":
             with arena.writing(buffer) as into:
                 self._back.seeds[of].fill(self.cells[of], into)
@@ -187,14 +215,16 @@ class _BackwardVisit(Visit):
         elif of in back.source_grads:
             source, part = self.sweep.execution.sources[of], self.grid.held(of, self.tile).slices
             total = back.source_grads[of].array if source.gradient is None else source.gradient
-            scale = (source.scale / back.loss_scale).astype(buffer.dtype)[:, None, None]
+            scale = (source.scale / back.loss_scale).astype(buffer.dtype)
+            scale = scale.reshape(-1, *[1] * len(self.tile))
 
             def add(arrays: Sequence[NDArray[Any]]) -> None:
                 total[part] += arrays[0] * scale
 
             arena.read([buffer], add)
         else:
-            back.left[self.sweep.stages[of].phase].store.put(self.tile, of, arena, buffer)
+            stage = self.sweep.stages[of]
+            back.left[stage.phase].store.put(self.tile, of, arena, buffer, stage.origin is not None)
 
 
 def _without_zeros(seam: NDArray[Any], step: Save) -> int:

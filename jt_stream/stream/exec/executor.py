@@ -9,6 +9,7 @@ import jittor as jt
 from ...ops.function import cast, derived
 from ..ir import ops
 from ..ir.graph import ancestry
+from ..plan.stages import made_by
 from ..storage.source import Source
 from ..storage.store import Store
 from .forward import Execution, ForwardPass
@@ -56,7 +57,7 @@ class Executor:
             self._learn(sweep.stages[index].node, result)
         tokens = results[len(sweep.reducers) :]
         for (_, reader, maps), mailbox, token in zip(handovers, later, tokens, strict=True):
-            self._stored[reader] |= {index: stored[index] for index in maps}
+            self._stored[reader] |= {i: stored[made_by(sweep.stages, i)] for i in maps}
             self._makers[reader][number] = mailbox, token
 
     def _constants(self, index: int) -> list[jt.Var | None]:

@@ -1,4 +1,4 @@
-"""The forward pass of one phase, in raster order, and what it keeps for the backward pass."""
+"""The forward pass of one phase, tile by tile, and what it keeps for the backward pass."""
 
 from __future__ import annotations
 
@@ -68,6 +68,10 @@ class Visit:
             arena.write(buffer, self._pixels[of])
         elif kind == "kept places":
             arena.write(buffer, np.flatnonzero(self.cells[of].kept))  # type: ignore[arg-type]
+        elif kind == "map" and (origin := self.sweep.stages[of].origin) is not None:
+            held = self.grid.held(of, self.tile)
+            with arena.writing(buffer) as into:
+                self.sweep.stored[of].assemble(origin, self.grid, held, held, into)
         else:
             store = self.seams if kind == "seams in" else self.sweep.stored[of]
             store.read(self.tile, of, arena, buffer)
@@ -84,7 +88,7 @@ class _ForwardVisit(Visit):
             self.seams.put(neighbour(self.tile, of, 1), of, arena, first)
             COUNTS["seam bytes"] += first.nbytes * (self.seams is self.sweep.seams)
         elif kind == "map":
-            self.sweep.stored[of].put(self.tile, of, arena, first)
+            self.sweep.stored[of].put(self.tile, of, arena, first, of in self.sweep.recalled)
         else:
             reducer, cell = self.sweep.reducers[of], self.cells[of]
             arena.read(step.buffers, lambda measures: reducer.gather(measures, cell))
@@ -102,6 +106,7 @@ class ForwardPass:
             if isinstance(self.stages[index].op, ops.Reducer)
         }
         self.retained = tuple(i for i in self.phase.steps if i in execution.schedule.retained)
+        self.recalled = {stage.origin for stage in self.stages}
         trains = any(self.stages[index].requires_grad for index in self.phase.steps)
         self.keeps_seams = trains and not jt.flags.no_grad
         #: The seams that the backward pass starts from.
@@ -155,11 +160,11 @@ class ForwardPass:
     def _run(self, workspace: Workspace) -> None:
         stores, grid = self.execution.stores, self.execution.tiles.grid
         programs = Programs(forward_program, self.spec(workspace, False))
-        block = stores.waiting.block if self.keeps_seams else 0
+        block, outer = stores.waiting.block if self.keeps_seams else 0, stores.waiting.outer
         seams = self.seams if self.keeps_seams and not block else stores.passing_seams()
         for tile, pixels in self.visit(grid.tiles(), "forward", self.phase.sources):
-            if block and tile[0] % block == 0:
-                self.seams.copy_from(seams, tile, 0)
+            if block and tile[outer] % block == 0:
+                self.seams.copy_from(seams, tile, outer)
             visit = _ForwardVisit(self, tile, pixels, seams)
             cells = ((index, grid.cell(index, tile)) for index in self.reducers)
             kept = tuple(visit.add_cell(index, cell) for index, cell in cells if cell.area)
@@ -178,12 +183,13 @@ class ForwardPass:
             yield tiles, self.seams
             return
         programs = Programs(forward_program, self.spec(workspace, False))
-        groups = itertools.groupby(tiles, lambda tile: tile[0] // stores.waiting.block)
+        outer = stores.waiting.outer
+        groups = itertools.groupby(tiles, lambda tile: tile[outer] // stores.waiting.block)
         for block in reversed([list(group) for _, group in groups]):
             if any(map(wanted, block)):
                 seams = stores.lasting_seams(apart=True)
                 for tile, pixels in self.visit(block, "forward again", self.phase.sources):
-                    seams.copy_from(self.seams, tile, 0)
+                    seams.copy_from(self.seams, tile, outer)
                     program = programs.of(self.geometry.of(tile), ForwardTile(again=True))
                     workspace.run(program, _ForwardVisit(self, tile, pixels, seams), key(tile))
                     COUNTS["forward tiles"] += 1

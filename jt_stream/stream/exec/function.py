@@ -119,7 +119,7 @@ class PhaseFunction(FirstOrder):
                 total = back.totals.pop((index, position), None)
                 grads.append(self._gradient(var, total, back.loss_scale) if wanted else None)
         for maker, mailbox in self.earlier.items():
-            mailbox.gradients = back.left[maker] if back.left[maker].indices else None
+            mailbox.gradients = back.left[maker] if back.left[maker].keys else None
             grads.append(_token() if mailbox.gradients else None)
         return grads
 

@@ -24,9 +24,9 @@ def replay(stage: Stage, objects: Sequence[Any], maps: Vars, constants: Vars) ->
         values.append(result.stop_grad() if stopped else result)
         taken += count
     result = values[-1].cast(maps[0].dtype)
-    *planes, height, width = result.shape
-    if planes != [stage.batch, stage.channels] and math.prod(planes) == stage.planes:
-        return result.reshape([stage.batch, stage.channels, height, width])
+    shape, rank = list(result.shape), len(stage.size)
+    if shape[:-rank] != [stage.batch, stage.channels] and math.prod(shape[:-rank]) == stage.planes:
+        return result.reshape([stage.batch, stage.channels, *shape[-rank:]])
     return result
 
 

@@ -97,7 +97,11 @@ class Workspace:
             table = self._stages[name.of].op.table(name.part)
             self._vars[name] = memory.upload(table, buffer.dtype)
         elif name.kind == "arranged":
-            self._vars[name] = winograd.arrange(self.constants[name.of].values[0], bool(name.part))
+            weight: Any = self.constants[name.of].values[0]
+            tap, back = divmod(name.part, 2)
+            self._vars[name] = winograd.arrange(
+                weight[tap] if weight.ndim > 4 else weight, bool(back)
+            )
         elif name not in self._vars:
             return 0
         _require_fit(self._vars[name], buffer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -24,13 +24,15 @@ class Graph:
     effects: tuple[int, ...]
     #: Of arithmetic, weights and results.
     dtype: str
+    #: The spatial axes that the module sees. The maps of a signal, which has one, are one row high.
+    rank: int = 2
 
     @cached_property
     def phases(self) -> tuple[int, ...]:
         """For each node, the first sweep over the image that can use its result."""
         found: list[int] = []
         for node in self.nodes:
-            earliest = max((found[index] for index in node.operands), default=0)
+            earliest = max([node.earliest, *(found[index] for index in node.operands)])
             found.append(earliest + isinstance(node.op, Reducer))
         return tuple(found)
 
@@ -44,6 +46,17 @@ class Graph:
                 leads = not isinstance(node.op, Input) or node.op.requires_grad
             found.append(leads and not node.stopped and "float" in node.spec.dtype)
         return tuple(found)
+
+    def rebuilt(self, nodes: Sequence[Node]) -> Graph:
+        """Of those `nodes` that the outputs and effects need, each after its operands."""
+        order = ancestry([0, *self.outputs, *self.effects], lambda index: nodes[index].operands)
+        new = {old: index for index, old in enumerate(order)}.__getitem__
+        return replace(
+            self,
+            nodes=tuple(nodes[old].renumbered(new) for old in order),
+            outputs=tuple(map(new, self.outputs)),
+            effects=tuple(map(new, self.effects)),
+        )
 
     def __repr__(self) -> str:
         return format_graph(self.nodes, self.phases, self.outputs)

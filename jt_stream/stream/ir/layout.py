@@ -51,11 +51,10 @@ class Layout:
         """The dimensions that hold a spatial axis."""
         return frozenset(place.dim for place in self.places)
 
-    @property
-    def size(self) -> tuple[int, ...]:
-        """The rows and the columns."""
+    def size(self, rank: int) -> tuple[int, ...]:
+        """The length of each of that many spatial axes."""
         sizes = {place.axis: place.size for place in self.places}
-        return sizes.get(0, 1), sizes.get(1, 1)
+        return tuple(sizes.get(axis, 1) for axis in range(rank))
 
     @cached_property
     def lead(self) -> tuple[int, ...]:
@@ -138,9 +137,11 @@ class Layout:
         return Layout.of(self.shape, sizes)
 
     def __str__(self) -> str:
+        axes = "dhw" if any(place.axis == 2 for place in self.places) else "hw"
+
         def text(dim: int) -> str:
             own = [f for f in self.factors if f.dim == dim and f.size > 1]
-            names = (f"{f.size}" if f.axis is None else f"{'hw'[f.axis]}={f.size}" for f in own)
+            names = (f"{f.size}" if f.axis is None else f"{axes[f.axis]}={f.size}" for f in own)
             return "*".join(names) or "1"
 
         return "[" + ", ".join(map(text, range(len(self.shape)))) + "]"

@@ -18,6 +18,8 @@ class Node(NamedTuple):
     constants: tuple[int | None, ...] = ()
     #: Whether `stop_grad` ends the gradient here.
     stopped: bool = False
+    #: The phase before which it is not computed, though its operands would allow that.
+    earliest: int = 0
 
     @property
     def operands(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ needs is named by its place in the trace's table of objects.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from .tables import Array, Bands, Picks
@@ -44,6 +44,20 @@ class Op:
     def table(self, number: int) -> Array:
         """One of the arrays that its kernels read."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SheetOp(Op):
+    """One whose kernels take two axes. In a volume it treats each *sheet* alone.
+
+    Those lie `across` the axis 0 or 1, and the operation's sizes are for the other two.
+    """
+
+    across: int | None = field(default=None, kw_only=True)
+
+
+def across_of(op: Op) -> int | None:
+    return op.across if isinstance(op, SheetOp) else None
 
 
 def bounds_of(op: Op) -> Bounds:
@@ -103,10 +117,19 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
+class Recall(Op):
+    """A map of an earlier phase, read like an image: it has no seams, and may lag by any amount."""
+
+    #: Those of the map.
+    bounds: Bounds = UNBOUNDED
+
+
+@dataclass(frozen=True)
 class Convolution(Op):
     """`clamp(conv(first input) + bias + second input)`. A scale per channel is a 1 x 1 one.
 
     Both inputs are planned through the window, so a second needs one that covers its own position.
+    Filters that are more than one slice deep have that axis first, before (O, C, KH, KW).
     """
 
     roles = "weight", "bias"
@@ -156,6 +179,8 @@ class Scale(Op):
 @dataclass(frozen=True)
 class Activation(Op):
     kind: str
+    #: The slope of a leaky ReLU below zero.
+    leak: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -174,7 +199,7 @@ class Dropout(Op):
 
 
 @dataclass(frozen=True)
-class MaxPool(Op):
+class MaxPool(SheetOp):
     window: Window
 
 
@@ -199,7 +224,7 @@ class Unpool(Op):
 
 
 @dataclass(frozen=True)
-class Unfold(Op):
+class Unfold(SheetOp):
     """Gives each channel one plane for each tap of the window. The padding is `fill`."""
 
     window: Window
@@ -207,14 +232,14 @@ class Unfold(Op):
 
 
 @dataclass(frozen=True)
-class Fold(Op):
+class Fold(SheetOp):
     """The gradient of `Unfold`, as a forward pass."""
 
     window: Window
 
 
 @dataclass(frozen=True)
-class Resample(Op):
+class Resample(SheetOp):
     """A linear map along each axis that has bands."""
 
     bands: tuple[Bands | None, ...]
@@ -279,7 +304,7 @@ class ConstantPad(Op):
 
 
 @dataclass(frozen=True)
-class BorderPad(Op):
+class BorderPad(SheetOp):
     """Reflection or replication around a map of `size`."""
 
     pad: Sizes

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from . import ops
 from .graph import Graph, ancestry
 from .node import Node
 from .ops import UNBOUNDED
+from .sheets import split_into_sheets
 
 
 def optimise(graph: Graph, stored: str) -> Graph:
     """All passes, in order. The maps that kernels read are stored in the dtype `stored`."""
-    return set_storage(fuse(group_pointwise(graph)), stored)
-
-
-def _rebuilt(graph: Graph, nodes: Sequence[Node]) -> Graph:
-    """A graph of those `nodes` that the outputs and effects need, each after its operands."""
-    order = ancestry([0, *graph.outputs, *graph.effects], lambda index: nodes[index].operands)
-    new = {old: index for index, old in enumerate(order)}.__getitem__
-    return Graph(
-        tuple(nodes[old].renumbered(new) for old in order),
-        tuple(map(new, graph.outputs)),
-        tuple(map(new, graph.effects)),
-        graph.dtype,
-    )
+    return set_storage(fuse(group_pointwise(split_into_sheets(graph))), stored)
 
 
 def group_pointwise(graph: Graph) -> Graph:
@@ -42,7 +32,7 @@ def group_pointwise(graph: Graph) -> Graph:
         members = [index for index in behind if index in inner] + [last]
         places = {index: place for place, index in enumerate((*inputs, *members))}
         program = []
-        for op, spec, operands, constants, stopped in (old[index] for index in members):
+        for op, spec, operands, constants, stopped, _ in (old[index] for index in members):
             assert isinstance(op, ops.PointwiseOp)
             own, width = tuple(places[index] for index in operands), spec.planes
             program.append(ops.Instruction(op, own, len(constants), stopped, width))
@@ -53,7 +43,7 @@ def group_pointwise(graph: Graph) -> Graph:
         )
 
     grouped = loose & read
-    return _rebuilt(graph, [group(i) if i in grouped else node for i, node in enumerate(old)])
+    return graph.rebuilt([group(i) if i in grouped else node for i, node in enumerate(old)])
 
 
 def fuse(graph: Graph) -> Graph:
@@ -70,7 +60,7 @@ def fuse(graph: Graph) -> Graph:
                 inputs = nodes[source].inputs + node.inputs[:side] + node.inputs[side + 1 :]
                 nodes[index] = fused._replace(spec=node.spec, inputs=inputs, stopped=node.stopped)
                 break
-    return _rebuilt(graph, nodes)
+    return graph.rebuilt(nodes)
 
 
 def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None:
@@ -145,7 +135,10 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
             continue
         source, is_transposed = nodes[inputs[0]].spec, isinstance(op, ops.TransposedConvolution)
         read, written = (spec, source) if is_transposed else (source, spec)
-        method = method_for(op.window, op.groups, read.shape[1], written.shape, spec.dtype)
+        batch, outs, *depth, height, width = written.shape
+        flat = ops.Window(*(own[-2:] for own in op.window))  # a volume's are applied by slices
+        shape = batch * math.prod(depth), outs, height, width
+        method = method_for(flat, op.groups, read.shape[1], shape, spec.dtype)
         if method == "winograd" and (is_transposed or index in tied):
             continue
         op = dataclasses.replace(op, method=method)

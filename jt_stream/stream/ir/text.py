@@ -71,7 +71,10 @@ def _attributes(op: ops.Op) -> Iterator[str]:
     for field in dataclasses.fields(op):
         value = getattr(op, field.name)
         if field.name == "bands":
-            yield from (f"{'hw'[axis]}={bands}" for axis, bands in enumerate(value) if bands)
+            names = "dw" if ops.across_of(op) else "hw"
+            yield from (f"{names[axis]}={bands}" for axis, bands in enumerate(value) if bands)
+        elif field.name == "across" and value is not None:
+            yield f"across={'dh'[value]}"
         elif field.name == "pool":
             continue
         elif isinstance(value, ops.Window):

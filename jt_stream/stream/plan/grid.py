@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -56,13 +57,23 @@ def seam_part(axis: int, along: int) -> int:
 class Grid:
     """The regions of every stage and tile. `stages` is an index, or a list of them."""
 
-    def __init__(self, axes: Sequence[Axis]) -> None:
-        self.axes = tuple(axes)
+    def __init__(self, axes: Sequence[Axis], order: Sequence[int]) -> None:
+        #: `order` has the axes from the one along which tiles advance most slowly.
+        self.axes, self.order = tuple(axes), tuple(order)
         self.counts = tuple(axis.cells.shape[1] for axis in axes)
 
     def tiles(self) -> list[Tile]:
-        """In raster order, in which each comes after those that send it seams."""
-        return list(itertools.product(*map(range, self.counts)))
+        """In their order, in which each comes after those that send it seams."""
+        return self._in_order(itertools.product(*map(range, self.counts)))
+
+    def _in_order(self, tiles: Iterable[Tile]) -> list[Tile]:
+        return sorted(tiles, key=operator.itemgetter(*self.order))
+
+    def tiles_over(self, stage: int, region: Region) -> Iterator[Tile]:
+        """Those whose cells of a map may meet a region."""
+        spans = ((axis.cells[stage], span) for axis, span in zip(self.axes, region, strict=True))
+        meeting = ((own[:, 0] < span.stop) & (own[:, 1] > span.start) for own, span in spans)
+        return itertools.product(*(np.flatnonzero(own).tolist() for own in meeting))
 
     def cells(self, stages: Any, tile: Tile) -> Boxes:
         return np.stack([a.cells[stages, i] for a, i in zip(self.axes, tile, strict=True)], -2)
@@ -93,7 +104,9 @@ def _region(box: Boxes) -> Region:
 
 
 def _reducers(stages: Sequence[Stage]) -> list[int]:
+    """And the maps that are recalled, of which every position is computed too."""
     read = {source for stage in stages for source in stage.inputs}
+    read -= {stage.origin for stage in stages}
     return [index for index, stage in enumerate(stages) if stage.inputs and index not in read]
 
 
@@ -101,6 +114,9 @@ def _fields(stages: Sequence[Stage], axis: int) -> list[tuple[Fraction, Fraction
     """Each map's stride and receptive field, in pixels of the image; 0 if it does not see it."""
     fields = [(Fraction(1), Fraction(1))]
     for stage in stages[1:]:
+        if stage.origin is not None:
+            fields.append(fields[stage.origin])
+            continue
         if isinstance(stage.op, Input) and stage.op.is_image:
             fields.append((nominal(Fraction(stages[0].size[axis], stage.size[axis])),) * 2)
             continue
@@ -207,15 +223,22 @@ def _cut_axis(stages: Sequence[Stage], axis: int, stops: range) -> Axis:
         cells.append(tuple(own))
         held.append(tuple(reversed(holds)))
     fields = _fields(stages, axis)
-    stride, field = (max(fields[last][k] for last in reducers) for k in (0, 1))
+    lasts = set(reducers) - {stage.origin for stage in stages}
+    stride, field = (max(fields[last][k] for last in lasts) for k in (0, 1))
     return Axis(np.array(cells[::-1]), np.array(held[::-1]), stops.step, stride, math.ceil(field))
 
 
-def cut(stages: Sequence[Stage], tile: Sequence[int]) -> Grid:
+def cut_axis(stages: Sequence[Stage], axis: int, side: int) -> Axis:
+    return _cut_axis(stages, axis, _image_stops(stages, axis, side))
+
+
+def cut(stages: Sequence[Stage], tile: Sequence[int], longest_first: bool = False) -> Grid:
+    """With the axis of most tiles outermost, the fewest seams wait for the next layer of tiles."""
     stops = [_image_stops(stages, axis, side) for axis, side in enumerate(tile)]
     if math.prod(map(len, stops)) > MAX_TILES:
         raise TooManyTiles(
             f"tile={tile} cuts this image into {' x '.join(f'{len(s):,}' for s in stops)} tiles, "
             f"and the limit is {MAX_TILES:,}. Use a larger tile."
         )
-    return Grid([_cut_axis(stages, axis, own) for axis, own in enumerate(stops)])
+    order = sorted(range(len(stops)), key=lambda axis: -len(stops[axis]) * longest_first)
+    return Grid([_cut_axis(stages, axis, own) for axis, own in enumerate(stops)], order)

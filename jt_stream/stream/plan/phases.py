@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .stages import Stage
+from .stages import Stage, made_by
 
 
 class Phase(NamedTuple):
@@ -30,7 +30,7 @@ class Phase(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """The maps that pass from one phase to a later one."""
+    """The maps that pass from one phase to a later one, as that knows them."""
 
     maker: int
     reader: int
@@ -45,7 +45,7 @@ def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple
         if stage.inputs:
             steps[stage.phase].append(index)
         for source in stage.inputs:
-            if not stages[source].inputs:
+            if not stages[made_by(stages, source)].inputs:
                 sources[stage.phase].add(source)
             elif stages[source].phase != stage.phase:
                 passed.setdefault((stages[source].phase, stage.phase), set()).add(source)
@@ -53,7 +53,7 @@ def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple
 
     def phase(number: int) -> Phase:
         loads = {index for h in handovers if h.reader == number for index in h.maps}
-        stores = {index for h in handovers if h.maker == number for index in h.maps}
+        stores = {made_by(stages, i) for h in handovers if h.maker == number for i in h.maps}
         parts = steps[number], sources[number], loads, stores
         return Phase(*(tuple(sorted(part)) for part in parts))
 

@@ -65,6 +65,10 @@ class Region(tuple[Span, ...]):
         """The index of this region in an array whose last axes are the spatial ones."""
         return ..., *(slice(*span) for span in self)
 
+    def within(self, other: Region) -> Region:
+        """Counted from the corner of another."""
+        return Region(Span(a - b, c - b) for (a, c), b in zip(self, other.corner, strict=True))
+
     def overlap(self, other: Region) -> Region:
         return Region(Span(*map(a.clamp, b)) for a, b in zip(self, other, strict=True))
 

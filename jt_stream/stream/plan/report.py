@@ -19,12 +19,17 @@ class Plan:
 
     @property
     def tile(self) -> tuple[int, ...]:
-        return self._schedule.tile
+        return self._schedule.by_axis(self._schedule.tile)
 
     @property
     def tiles(self) -> tuple[int, ...]:
-        """The number of tiles down and across."""
-        return self._schedule.grid.counts
+        """The number of tiles along each axis."""
+        return self._schedule.by_axis(self._schedule.grid.counts)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The spatial axes, counted from 0, from the one along which tiles advance most slowly."""
+        return self._schedule.grid.order if self.graph.rank > 1 else (0,)
 
     @property
     def stride(self) -> tuple[float, ...]:
@@ -34,11 +39,11 @@ class Plan:
     @property
     def receptive_field(self) -> tuple[int, ...]:
         """The pixels that one position sees, leaving out statistics of the whole image."""
-        return tuple(axis.receptive_field for axis in self._schedule.grid.axes)
+        return self._schedule.by_axis(axis.receptive_field for axis in self._schedule.grid.axes)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """The shape of the first output; as NCHW if it is a map."""
+        """The shape of the first output; as (N, C, *size) if it is a map."""
         return self._schedule.output_shapes[0]
 
     @property

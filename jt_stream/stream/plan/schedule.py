@@ -7,12 +7,13 @@ import functools
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from ..ir import ops
 from ..ir.graph import Graph
-from ..ir.spec import ITEMSIZES
+from ..ir.spec import AXIS_NAMES, ITEMSIZES
 from .grid import cut
 from .memory.arena import ArenaLayout, Arenas, Envelope, envelopes
 from .memory.retention import Retention, work
@@ -20,6 +21,7 @@ from .memory.units import format_bytes
 from .memory.waiting import Waiting, waiting_for
 from .phases import split_into_phases
 from .stages import Stage, stages_of
+from .tile_shapes import tile_like
 
 #: The work that a tile spends on each weight and on each byte of seams, as `retention` counts it.
 #: From steps of ResNet-18 and MobileNetV2 at tiles of 128 to 768, on 2 Zen 3 cores.
@@ -27,12 +29,13 @@ WEIGHT_WORK, SEAM_WORK = 100, 200
 #: The scratch of each thread, and what Winograd's kernels add for each channel.
 THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 14_000
 
+Number = TypeVar("Number", bound=float)
+
 
 @functools.lru_cache(64)
 def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
-    """`limit` is the bytes of stored maps that may wait in memory."""
-    rank = len(graph.nodes[0].spec.size)
-    return Schedule(graph, masked, (tile,) * rank if isinstance(tile, int) else tile, limit)
+    """An int is the side of a square tile. `limit` is the bytes of maps that may wait in memory."""
+    return Schedule(graph, masked, tile_like(graph, tile) if isinstance(tile, int) else tile, limit)
 
 
 @functools.lru_cache(64)
@@ -50,7 +53,7 @@ class Schedule:
     def __init__(self, graph: Graph, masked: bool, tile: tuple[int, ...], limit: int) -> None:
         self.graph, self.masked, self.tile, self.limit = graph, masked, tile, limit
         self.stages = stages_of(graph)
-        self.grid = cut(self.stages, tile)
+        self.grid = cut(self.stages, tile, longest_first=graph.rank != 2)
         self.phases, self.handovers = split_into_phases(self.stages)
         self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid)
         #: The stages whose maps the forward pass leaves for the backward pass.
@@ -104,7 +107,15 @@ class Schedule:
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
-        return [self.graph.nodes[index].spec.shape for index in self.graph.outputs]
+        return [self._shape_of(index) for index in self.graph.outputs]
+
+    def _shape_of(self, node: int) -> tuple[int, ...]:
+        spec = self.graph.nodes[node].spec
+        return (*spec.shape[:2], *self.by_axis(spec.size)) if spec.is_map else spec.shape
+
+    def by_axis(self, values: Iterable[Number]) -> tuple[Number, ...]:
+        """Those of the axes that the module sees."""
+        return tuple(values)[-self.graph.rank :]
 
     @cached_property
     def output_bytes(self) -> int:
@@ -152,7 +163,7 @@ class Schedule:
     def unplanned_bytes(self, threads: int) -> int:
         """What the peak leaves out: the image's gradient, and at most, the kernels' own scratch."""
         stages = self.stages
-        learning = (s for s in stages if not s.inputs and s.requires_grad)
+        learning = (s for s in stages if isinstance(s.op, ops.Input) and s.requires_grad)
         blocked = (s for s in stages if ops.by_winograd(s.op))
         widest = max((max(s.channels, stages[s.inputs[0]].channels) for s in blocked), default=0)
         scratch = THREAD_BYTES + WINOGRAD_BYTES * widest
@@ -182,7 +193,7 @@ class Schedule:
     @property
     def stride(self) -> tuple[float, ...]:
         strides = (axis.stride for axis in self.grid.axes)
-        return tuple(int(s) if s.denominator == 1 else float(s) for s in strides)
+        return self.by_axis(int(s) if s.denominator == 1 else float(s) for s in strides)
 
     def __repr__(self) -> str:
         def by(sizes: Iterable[float]) -> str:
@@ -191,15 +202,18 @@ class Schedule:
         def waits(count: int, on_disk: bool) -> str:
             return format_bytes(count) + (", on disk" if on_disk else "")
 
-        axes, waiting = self.grid.axes, self.waiting(True)
+        axes, waiting = self.grid.axes[-self.graph.rank :], self.waiting(True)
+        counts = self.by_axis(self.grid.counts)
         rows = {
-            "image": by(self.graph.nodes[0].spec.shape),
+            "image": by(self._shape_of(0)),
             "output": ", ".join(map(by, self.output_shapes)),
-            "tiles": f"{by(self.grid.counts)}, {by(axis.step for axis in axes)} pixels apart",
+            "tiles": f"{by(counts)}, {by(a.step for a in axes)} pixels apart",
             "receptive field": by(axis.receptive_field for axis in axes),
             "stride": by(self.stride),
             "seams": waits(waiting.seams, waiting.seams_on_disk),
         }
+        if self.graph.rank == 3:
+            rows["order of axes"] = ", ".join(AXIS_NAMES[axis] for axis in self.grid.order)
         if (count := len(self.phases)) > 1:
             rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
         if any(waiting.card):

@@ -69,7 +69,7 @@ class Selection(Grid):
         self, grid: Grid, stages: Sequence[Stage], boxes: Mapping[int, Callable[[Region], Region]]
     ) -> None:
         """`boxes` has, for each reducer, the function from a cell to the box of it that counts."""
-        super().__init__(grid.axes)
+        super().__init__(grid.axes, grid.order)
         if (count := math.prod(self.counts)) * len(stages) > MAX_CELLS:
             raise TooManyTiles(f"{count:,} tiles are too many to mask or share. Use a larger tile.")
         shape = *self.counts, len(self.axes), 2
@@ -77,7 +77,8 @@ class Selection(Grid):
         wanted: dict[int, Boxes] = {}
         read: dict[int, Boxes] = {}
         for index, box in boxes.items():
-            found = np.array([box(grid.cell(index, tile)) for tile in grid.tiles()], np.int32)
+            tiles = np.ndindex(*self.counts)
+            found = np.array([box(grid.cell(index, tile)) for tile in tiles], np.int32)
             wanted[index] = _tidy(found.reshape(shape))
         nothing = np.broadcast_to(EMPTY, shape)
         self._cells, self._held = (np.empty((len(stages), *shape), np.int32) for _ in range(2))
@@ -86,12 +87,22 @@ class Selection(Grid):
             cells, held = self._spread(index, own) if stage.inputs else (nothing, nothing)
             self._held[index] = _hull(held, read.pop(index, nothing))
             self._cells[index] = cells if stage.inputs else self._held[index]
+            if stage.origin is not None:
+                recalled = self._within_hull(stage.origin, self._held[index])
+                wanted[stage.origin] = _hull(wanted.get(stage.origin, nothing), recalled)
             for source in stage.inputs:
                 for needed, readers in ((wanted, own), (read, cells)):
                     needs = _needs(readers, stage, stages[source])
                     needed[source] = _hull(needed.get(source, nothing), needs)
         busy = np.any([is_filled(held) for held in self._held], 0)
-        self._tiles = list(map(tuple, np.argwhere(busy).tolist()))
+        self._tiles = self._in_order(map(tuple, np.argwhere(busy).tolist()))
+
+    def _within_hull(self, index: int, boxes: Boxes) -> Boxes:
+        """The part of each tile's cell that lies in the one box around all of these."""
+        flat = boxes.reshape(-1, *boxes.shape[-2:])
+        around = np.stack([flat[..., 0].min(0), flat[..., 1].max(0)], -1)
+        cells = _crossed([axis.cells[index] for axis in self.axes]).astype(np.int32)
+        return _tidy(overlap(cells, around))
 
     def _spread(self, index: int, wanted: Boxes) -> list[Boxes]:
         """What each tile computes and holds of that which it and the tiles after it want."""

@@ -13,14 +13,15 @@ from .regions import Region, Span
 
 #: For each axis, from and to a share of the side.
 Block = tuple[tuple[float, float], ...]
-#: The mask is looked at in this many places along a side.
-SAMPLES = 1024
+#: The mask is looked at in about this many places.
+SAMPLES = 1024**2
 
 
 def share_out(kept: NDArray[np.bool_] | None, size: Sequence[int], ranks: int) -> list[Block]:
     """Each block is halved across its longest side, which keeps the halos short."""
     kept = np.ones([1] * len(size), bool) if kept is None else kept
-    weights = kept[tuple(slice(None, None, n // SAMPLES + 1) for n in kept.shape)] + 1e-9
+    most = round(SAMPLES ** (1 / len(size)))
+    weights = kept[tuple(slice(None, None, n // most + 1) for n in kept.shape)] + 1e-9
 
     def cut(block: Block, count: int) -> list[Block]:
         if count == 1:

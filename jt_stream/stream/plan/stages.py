@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ir import ops
@@ -29,6 +30,8 @@ class Stage(NamedTuple):
     phase: int = 0
     #: Its index in the graph.
     node: int = 0
+    #: Of a `Recall`, which is a source, the stage whose map it reads.
+    origin: int | None = None
 
     @property
     def planes(self) -> int:
@@ -50,6 +53,7 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
         spec = graph.nodes[node.inputs[0]].spec if reduces else node.spec
         if isinstance(node.op, ops.Convolution):
             assert len(inputs) < 2 or node.op.window.covers_own_position
+        origin, inputs = (inputs[0], ()) if isinstance(node.op, ops.Recall) else (None, inputs)
         constants = node.constants if inputs else ()  # a source reads its own tile by tile
         places[index] = len(stages)
         stages.append(
@@ -65,6 +69,13 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
                 graph.requires_grad[index],
                 graph.phases[index] - reduces,
                 index,
+                origin,
             )
         )
     return tuple(stages)
+
+
+def made_by(stages: Sequence[Stage], index: int) -> int:
+    """The stage that computes a stage's map."""
+    origin = stages[index].origin
+    return index if origin is None else origin

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +13,26 @@ from numpy.typing import NDArray
 
 from ...images.array import ArrayImage
 from ...images.base import Image
-from ...images.masks import placed, read_mask
+from ...images.masks import NothingKept, placed, read_mask, require_proportion
 from ...images.tissue import find_tissue
+from ...images.volumes.base import Volume, is_placed, marked, require_same_place
 from ..plan.mask import Mask
+from .source import shape_of
 
 TISSUE = "tissue"
 
 
 def mask_from(mask: Any, image: Any) -> Mask:
     """The mask that a user's argument means, for an image that has been checked."""
+    if len(size := shape_of(image)[2:]) != 2:
+        return Mask(np.atleast_2d(_over(mask, image, size)))
     if isinstance(mask, str) and mask == TISSUE:
         mask = _opened(image)
         pixels, name = find_tissue(mask), "the tissue mask"
     elif isinstance(mask, Image):
         pixels, name = read_mask(mask), f"the mask {mask.path}"
     elif isinstance(mask, np.ndarray | jt.Var):
-        pixels, name = _plane(mask.numpy() if isinstance(mask, jt.Var) else mask), "the mask"
+        pixels, name = _plane(mask, 2), "the mask"
     else:
         raise TypeError(
             f'mask must be "{TISSUE}", an array, or the result of js.open_image, not {mask!r}'
@@ -43,10 +49,29 @@ def _opened(image: Any) -> Image:
     return ArrayImage(Path("the image"), lambda: pixels[0])
 
 
-def _plane(array: NDArray[Any]) -> NDArray[np.bool_]:
-    if array.ndim < 2 or not array.size or array.size != array.shape[-2] * array.shape[-1]:
+def _over(mask: Any, image: Any, size: Sequence[int]) -> NDArray[np.bool_]:
+    """For a volume or a signal."""
+    if isinstance(mask, Volume) and len(size) == 3:
+        require_same_place(image, mask)
+        pixels = marked(mask)
+    elif isinstance(mask, np.ndarray | jt.Var):
+        pixels = _plane(mask, len(size))
+    else:
+        opened = ", or the result of js.open_volume" * (len(size) == 3)
+        raise TypeError(f"this mask must be an array{opened}, not {mask!r}")
+    if not (is_placed(mask) and is_placed(image)):
+        require_proportion(pixels.shape, size, "the mask")
+    if not pixels.any():
+        raise NothingKept("the mask is zero everywhere")
+    return pixels
+
+
+def _plane(mask: Any, rank: int) -> NDArray[np.bool_]:
+    array = mask.numpy() if isinstance(mask, jt.Var) else mask
+    if array.ndim < rank or not array.size or array.size != math.prod(array.shape[-rank:]):
+        axes = "length" if rank == 1 else "slices, " * (rank == 3) + "rows, columns"
         raise ValueError(
-            f"a mask has shape (rows, columns), not {array.shape}. All images of a call share it."
+            f"a mask has shape ({axes}), not {array.shape}. All images of a call share it."
         )
     if array.dtype.kind not in "buif" or (
         array.dtype.kind == "f" and ((array != 0) & (array != 1)).any()
@@ -54,4 +79,5 @@ def _plane(array: NDArray[Any]) -> NDArray[np.bool_]:
         raise ValueError(
             "a mask is true or false at each pixel. Compare it with a threshold first."
         )
-    return array.reshape(array.shape[-2:]) != 0
+    kept: NDArray[np.bool_] = array.reshape(array.shape[-rank:]) != 0
+    return kept

@@ -27,13 +27,17 @@ class Receipt(NamedTuple):
         assert into.nbytes == self.nbytes
         self.file.read(self.offset, into)
 
+    def mapped(self) -> NDArray[np.uint8]:
+        """Its bytes, of which only those that are touched are read."""
+        return np.memmap(self.file.stream, np.uint8, "r", self.offset, (self.nbytes,))
+
 
 class ScratchFile:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         with self._explained():
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (it lives as we do)
-        self.close = weakref.finalize(self, _discard, self._file)
+            self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (it lives as we do)
+        self.close = weakref.finalize(self, _discard, self.stream)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -46,15 +50,15 @@ class ScratchFile:
 
     def put(self, array: NDArray[Any]) -> Receipt:
         with self._explained():
-            offset = self._file.seek(0, os.SEEK_END)
-            self._file.write(np.ascontiguousarray(array).data)
-            self._file.flush()
+            offset = self.stream.seek(0, os.SEEK_END)
+            self.stream.write(np.ascontiguousarray(array).data)
+            self.stream.flush()
         COUNTS["bytes on disk"] += array.nbytes
         return Receipt(self, offset, array.nbytes)
 
     def read(self, offset: int, into: NDArray[Any]) -> None:
-        self._file.seek(offset)
-        if self._file.readinto(into.data) != into.nbytes:
+        self.stream.seek(offset)
+        if self.stream.readinto(into.data) != into.nbytes:
             raise OSError(f"a scratch file in {self._folder} was cut short while in use")
 
 

@@ -13,7 +13,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.base import STREAMED_DTYPES, Image, cache_bytes, full_scale
+from ...images.base import STREAMED_DTYPES, full_scale
+from ...images.opened import Opened, cache_bytes
 from ...ops.function import cast, derived, snapshot, trainable
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
@@ -23,15 +24,22 @@ LOADED = ("uint8", "uint16", "float32", "float64")
 #: Fewer values than this are read from memory at once: a thread would only delay the kernels'.
 QUICK_READ = 2**18
 PART_SIDE = 512
+#: The names of the spatial axes, by their number.
+SIZES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
 
 class Source:
-    """An NCHW map that is read from outside, as `pixels * scale + shift` per channel."""
+    """A map that is read from outside, as `pixels * scale + shift` per channel.
+
+    A signal, (N, C, L), is one row high.
+    """
 
     def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
-        self.name, self.shape, self.dtype = name, _shape(pixels), _dtype(pixels)
+        self.rank = len(shape_of(pixels)) - 2
+        pixels = _with_axis(pixels, 2) if self.rank == 1 else pixels
+        self.name, self.shape, self.dtype = name, shape_of(pixels), _dtype(pixels)
         self.description = (
-            f"the {name} {pixels.path}" if isinstance(pixels, Image) else f"the {name}"
+            f"the {name} {pixels.path}" if isinstance(pixels, Opened) else f"the {name}"
         )
         self.read_as = self.dtype if self.dtype in LOADED else "float32"
         self.scale = np.broadcast_to(scale, self.shape[1])
@@ -41,7 +49,7 @@ class Source:
         self.requires_grad = trainable(self.var) and not jt.flags.no_grad
         self._pixels = pixels if self.var is None else self.var
         self.is_var = self.var is not None
-        self.cache_bytes = cache_bytes(pixels) if isinstance(pixels, Image) else 0
+        self.cache_bytes = cache_bytes(pixels) if isinstance(pixels, Opened) else 0
         #: An array to which the gradient is added, in place of a Var's.
         self.gradient: NDArray[Any] | None = None
         #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
@@ -52,7 +60,8 @@ class Source:
 
     def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
         """Returns a Var that stands for the pixels in `jt.grad`."""
-        self.var, self.requires_grad, self.gradient = jt.zeros((1, 1)), True, array
+        self.var, self.requires_grad = jt.zeros((1, 1)), True
+        self.gradient = array[:, :, None] if self.rank == 1 else array
         return self.var
 
     @contextlib.contextmanager
@@ -134,13 +143,19 @@ def _parts(region: Region, threads: int) -> list[Region]:
 
 
 def _part(pixels: Any, region: Region) -> NDArray[Any]:
-    if isinstance(pixels, Image):
+    if isinstance(pixels, Opened):
         return pixels.read(*region.corner, *region.shape)[None]
     return pixels[region.slices]
 
 
-def _shape(pixels: Any) -> tuple[int, ...]:
-    return (1, *pixels.shape) if isinstance(pixels, Image) else tuple(pixels.shape)
+def _with_axis(pixels: Any, dim: int) -> Any:
+    if isinstance(pixels, jt.Var):
+        return derived(pixels.unsqueeze(dim), pixels)
+    return pixels[(slice(None),) * dim + (None,)]
+
+
+def shape_of(pixels: Any) -> tuple[int, ...]:
+    return (1, *pixels.shape) if isinstance(pixels, Opened) else tuple(pixels.shape)
 
 
 def _dtype(pixels: Any) -> str:
@@ -148,45 +163,43 @@ def _dtype(pixels: Any) -> str:
 
 
 def _require_pixels(name: str, pixels: Any) -> None:
-    if not isinstance(pixels, Image | jt.Var | np.ndarray):
+    if not isinstance(pixels, Opened | jt.Var | np.ndarray):
         raise TypeError(
-            f"the {name} must be a jt.Var, a NumPy array or the result of js.open_image(path), "
-            f"not {type(pixels).__name__}"
+            f"the {name} must be a jt.Var, a NumPy array or the result of js.open_image(path) "
+            f"or js.open_volume(path), not {type(pixels).__name__}"
         )
 
 
 def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
     _require_pixels(name, image)
-    shape, dtype = _shape(image), _dtype(image)
-    if len(shape) != 4 or min(shape) < 1:
+    shape, dtype = shape_of(image), _dtype(image)
+    if len(shape) - 2 not in SIZES or min(shape) < 1:
         raise ValueError(
-            f"the {name} must have shape (N, C, H, W) with no empty axis, not {shape}. "
-            "For an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
+            f"the {name} must have shape (N, C, H, W), (N, C, D, H, W) or (N, C, L) with no empty "
+            f"axis, not {shape}. For one grey image, pass image[None, None]."
         )
     if dtype not in STREAMED_DTYPES:
         raise TypeError(f"the {name} must be one of {', '.join(STREAMED_DTYPES)}, not {dtype}")
     for role, vector in (("mean", mean), ("std", std)):
         if vector.size not in (1, shape[1]):
             raise ValueError(
-                f"{role} has {vector.size} values, but the {name}, of NCHW shape {shape}, "
-                f"has {shape[1]} channels"
+                f"{role} has {vector.size} values, but the {name}, of shape {shape}, has "
+                f"{shape[1]} channels as (N, C, {SIZES[len(shape) - 2]})"
             )
     return Source(name, image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
 
 
-def target_source(target: Any) -> Source:
+def target_source(target: Any, rank: int) -> Source:
     """Its values are taken as they are."""
     _require_pixels("target", target)
-    shape, dtype = _shape(target), _dtype(target)
-    if len(shape) not in (3, 4) or min(shape) < 1:
+    shape, dtype = shape_of(target), _dtype(target)
+    ranks = (rank,) if isinstance(target, Opened) else (rank, rank - 1)
+    if len(shape) - 2 not in ranks or min(shape) < 1:
+        size = SIZES[rank]
         raise ValueError(
-            "the target must have shape (N, H, W) or (N, C, H, W) with no empty axis, not "
-            f"{shape}. For one mask of shape (H, W), pass mask[None]."
+            f"the target must have shape (N, {size}) or (N, C, {size}) with no empty axis, not "
+            f"{shape}. For one mask of shape ({size}), pass mask[None]."
         )
     if not dtype.startswith(("bool", "int", "uint", "float")):
         raise TypeError(f"the target must hold integers, floats or booleans, not {dtype}")
-    if len(shape) == 3 and isinstance(target, jt.Var):
-        target = derived(target.unsqueeze(1), target)
-    elif len(shape) == 3:
-        target = target[:, None]
-    return Source("target", target)
+    return Source("target", target if len(shape) == rank + 2 else _with_axis(target, 1))

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from ...kernels.bus import CardMemory
 from ...kernels.memory import Arena, CardArena
 from ...kernels.operands import Buffer
+from ..plan.grid import Grid
 from ..plan.memory.waiting import Waiting
-from ..plan.regions import Tile
+from ..plan.regions import Region, Tile
 from .scratch import Receipt, ScratchFile
 
 #: The bytes on the card for each kind of store, of all calls whose backward pass is still to come.
@@ -49,9 +50,12 @@ class Store:
         self._file_for, self._kind, self._room = file_for, kind, room
         self._items: dict[Tile, dict[int, _Item]] = {}
 
-    def put(self, tile: Tile, key: int, arena: Arena, buffer: Buffer) -> None:
+    def put(
+        self, tile: Tile, key: int, arena: Arena, buffer: Buffer, in_parts: bool = False
+    ) -> None:
+        """One that will be read `in_parts` leaves the card."""
         item = self._items.setdefault(tile, {})[key] = _Item(buffer.nbytes)
-        if isinstance(arena, CardArena):
+        if isinstance(arena, CardArena) and not in_parts:
             stays = _ON_CARD[self._kind] + item.nbytes <= self._room
             if stays or self._kind != "maps":  # the next tile must not wait for its seam
                 item.copy = arena.copy_out(buffer)
@@ -98,6 +102,24 @@ class Store:
             assert item.values is not None
             arena.write(buffer, item.values)
 
+    def tiles_with(self, key: int, grid: Grid, region: Region) -> list[Tile]:
+        """Those that have put a part of this region of a map."""
+        tiles = (tile for tile in grid.tiles_over(key, region) if key in self.keys(tile))
+        return [tile for tile in tiles if grid.cell(key, tile).overlap(region).area]
+
+    def assemble(
+        self, key: int, grid: Grid, part: Region, held: Region, into: NDArray[Any]
+    ) -> None:
+        """Fill an array for the region `held` with a `part` of the tiles' cells, and with zeros."""
+        pieces = {t: grid.cell(key, t).overlap(part) for t in self.tiles_with(key, grid, part)}
+        if sum(piece.area for piece in pieces.values()) < held.area:
+            into[...] = 0
+        for tile, piece in pieces.items():
+            values, theirs = self._items[tile][key].values, grid.held(key, tile)
+            values = values.mapped() if isinstance(values, Receipt) else np.asarray(values)
+            array = values.view(into.dtype).reshape(*into.shape[:2], *theirs.shape)
+            into[piece.within(held).slices] = array[piece.within(theirs).slices]
+
     def drop(self, tile: Tile) -> None:
         self._items.pop(tile, None)
 
@@ -130,9 +152,9 @@ class Stores:
         files: weakref.WeakValueDictionary[int, ScratchFile] = weakref.WeakValueDictionary()
 
         def file_for(tile: Tile, axis: int) -> ScratchFile | None:
-            if axis or not self.waiting.rows_on_disk:
+            if axis != self.waiting.outer or not self.waiting.rows_on_disk:
                 return None
-            file = files[tile[0]] = files.get(tile[0]) or self._file()
+            file = files[tile[axis]] = files.get(tile[axis]) or self._file()
             return file
 
         return Store(file_for, "rows", self._room["rows"])

@@ -15,7 +15,7 @@ from ..ir.layout import Layout
 from ..ir.spec import TensorSpec
 from .obstacles import note_obstacle
 from .origins import REPEATABLE, name_of, note_call
-from .planes import front_of
+from .planes import front_of, size_of
 from .proxy import RULES, Proxy, forwarded, is_map, is_proxy
 from .record import plain_spec
 from .recording import UNKNOWN_MEND, Refusal, Value, recording, refuse
@@ -102,13 +102,13 @@ def _made_up(function: Any, args: Any, kwargs: Any) -> Any:
         layout = next((own for own in layouts if own.shape == shape), None)
         if (
             not layout
-            and len(shape) == 4
+            and len(shape) == 2 + recording().axes
             and any(own == Layout.planar(own.shape) for own in layouts)
         ):
             layout = Layout.planar(shape)
-        if not layout or len(layout.places) < 2 or min(shape) < 1:
+        if not layout or len(layout.places) < recording().rank or min(shape) < 1:
             return Proxy(Value(ops.Op(), plain_spec(shape, dtype)))
-        spec = TensorSpec(dtype, (*front_of(layout.lead), *layout.size), True)
+        spec = TensorSpec(dtype, (*front_of(layout.lead), *size_of(layout)), True)
         return Proxy(Value(ops.Op(), spec), layout)
 
     args, kwargs = substitute((args, kwargs), blank)

@@ -14,6 +14,7 @@ from ...kernels.launch import on_gpu
 from ...kernels.operands import Window
 from ...ops.arguments import Geometry, Size, geometry, pair
 from ...ops.convolution import convolve_checked
+from ...ops.volumes import conv3d, conv_transpose3d
 
 
 def conv2d(
@@ -94,6 +95,8 @@ _EXACT = {
     id(nn.conv_transpose): conv_transpose,
     id(nn.Conv.execute): _conv_layer,
     id(nn.ConvTranspose.execute): _conv_transpose_layer,
+    id(nn.conv3d): conv3d,
+    id(nn.conv_transpose3d): conv_transpose3d,
     id(nn.matmul): matmul,
     id(nn.matmul_transpose): matmul_transpose,
     id(nn.bmm_transpose): matmul_transpose,

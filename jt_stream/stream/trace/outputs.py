@@ -81,6 +81,6 @@ def _part(leaf: Proxy, array: Any) -> _Part:
     if array is None:
         return _Part(Value(Output(), spec, (source,)), unpacking(leaf.layout, spec.dtype))
     sizes, order = arrangement(leaf.layout)
-    missing = [axis - 2 for axis, n in enumerate(source.size) if n == 1]
+    missing = [axis - len(source.size) for axis, n in enumerate(source.size) if n == 1]
     by_planes = np.expand_dims(array.reshape(sizes).transpose(order), missing)
     return _Part(Value(Output(recording().keep(by_planes)), spec, (source,)), lambda _: array)

@@ -57,10 +57,14 @@ def replayed(call: Invocation, inputs: Sequence[Value], front: Front, dtype: str
     return Value(op, spec, tuple(inputs), call.constants)
 
 
-def shaped(v: jt.Var, planes: Sequence[int]) -> jt.Var:
+def size_of(layout: Layout) -> tuple[int, ...]:
+    return layout.size(recording().axes)
+
+
+def shaped(v: jt.Var, planes: Sequence[int], axes: int) -> jt.Var:
     """In a replay, a map with its planes in this shape. A reshape ends Jittor's fusion."""
-    *own, height, width = v.shape
-    return v if own == list(planes) else v.reshape([*planes, height, width])
+    shape = [*planes, *list(v.shape)[-axes:]]
+    return v if list(v.shape) == shape else v.reshape(shape)
 
 
 def as_dtype(value: Value, dtype: str) -> Value:
@@ -89,7 +93,7 @@ def gathered(value: Value, order: Array | None, front: Front | None = None) -> V
     front, picks = front or front_of(order.shape), Picks.of(count, order)
     if (key := (value, front, picks)) not in recording().gathered:
         if value.is_replayed:  # staying in the replay keeps its dtype and precision
-            call = _regroup() if same else _pick(order.reshape(front), count)
+            call = _regroup() if same else _pick(order.reshape(front), count, len(value.size))
             result = replayed(call, [value], front, value.dtype)
         else:
             spec = value.spec._replace(shape=(*front, *value.size))
@@ -103,11 +107,11 @@ def _regroup() -> Invocation:
     return Invocation(lambda maps, _: maps[0].clone(), "reshape(<map 0>)", ())
 
 
-def _pick(order: Array, count: int) -> Invocation:
+def _pick(order: Array, count: int, axes: int) -> Invocation:
     def pick(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> jt.Var:
-        v = shaped(maps[0], [count])
-        shape, indexes = [*order.shape, v.shape[1], v.shape[2]], ["@e0(i0, i1)", "i2", "i3"]
-        return v.reindex(shape, indexes, extras=list(constants))
+        v = shaped(maps[0], [count], axes)
+        indexes = ["@e0(i0, i1)", *(f"i{2 + axis}" for axis in range(axes))]
+        return v.reindex([*order.shape, *list(v.shape)[1:]], indexes, extras=list(constants))
 
     numbers = constant(upload(order, "int32"), "planes")
     return Invocation(pick, "pick(<map 0>)", (numbers,))

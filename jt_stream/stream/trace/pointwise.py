@@ -16,12 +16,17 @@ from . import views
 from .planes import assembled, front_of, planes, replayed, require_few_planes, shaped
 from .proxy import Proxy, is_map
 from .record import as_var, take_apart, try_out
-from .recording import GLOBAL_MEND, refuse
+from .recording import GLOBAL_MEND, recording, refuse
 from .spread import LARGEST_SUMMARY, Uniform, aligned, broadcast_together, spread, varies
 
 
 def require_one_size(maps: Sequence[Proxy]) -> None:
-    if len(sizes := sorted({"{} x {}".format(*x.value.size) for x in maps})) > 1:
+    if (
+        len(
+            sizes := sorted({" x ".join(map(str, x.value.size[-recording().rank :])) for x in maps})
+        )
+        > 1
+    ):
         refuse(
             f"combines maps of different sizes, {' and '.join(sizes)}. Resize, pad or crop them to "
             "one size."
@@ -103,7 +108,7 @@ def align(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
     operands = _few_as_summaries(operands, len(shape))
     maps = [x for x in operands if is_map(x)]
     leading = [x for x in maps if not isinstance(x.note, Uniform)]
-    if all(len(x.layout.places) < 2 for x in leading):
+    if all(len(x.layout.places) < recording().rank for x in leading):
         leading += [x for x in maps if isinstance(x.note, Uniform)][:1]
     leading = [views.lifted(x, len(shape)) for x in leading]
     layout = common_layout(leading, shape)
@@ -129,18 +134,20 @@ def record_replay(function: Rule, layout: Layout, result: Layout, args: Any, kwa
     call, dims = take_apart(function, args, kwargs), replay_dims(layout)
     leads = [[x.layout.lead[dim] for dim in dims] for x in call.maps]
     wholes = [aligned(value.shape, len(layout.shape)) for value in call.constants]
-    shapes = [(*(whole[dim] for dim in dims), 1, 1) for whole in wholes]
-    inner = call.function
+    inner, axes = call.function, recording().axes
+    shapes = [(*(whole[dim] for dim in dims), *[1] * axes) for whole in wholes]
 
     def run(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
         given = (
             v if aligned(v.shape, len(shape)) == shape else v.reshape(shape)
             for v, shape in zip(constants, shapes, strict=True)
         )
-        return inner(list(map(shaped, maps, leads)), list(given))
+        return inner([shaped(*pair, axes) for pair in zip(maps, leads, strict=True)], list(given))
 
     call = call._replace(function=run)
-    probes = [jt.empty([*lead, 2, 2], x.dtype) for lead, x in zip(leads, call.maps, strict=True)]
+    probes = [
+        jt.empty([*lead, *[2] * axes], x.dtype) for lead, x in zip(leads, call.maps, strict=True)
+    ]
     dtype = try_out(call, probes).dtype
     return Proxy(replayed(call, list(map(planes, call.maps)), front_of(result.lead), dtype), result)
 

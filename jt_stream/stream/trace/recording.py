@@ -49,6 +49,8 @@ class Recording:
     module: jt.Module | None = None
     #: In a survey, which goes on after each refusal, their messages.
     obstacles: list[str] | None = None
+    #: The spatial axes of the image, as `Graph.rank` counts them.
+    rank: int = 2
     #: How many rules are running.
     depth: int = 0
     #: The Vars, functions and arrays that operations name by their index.
@@ -69,6 +71,11 @@ class Recording:
     #: Python's `id` of each Var that the module held at the start, and the next `Var.id` then.
     held: set[int] = field(default_factory=set)
     first_id: int = 0
+
+    @property
+    def axes(self) -> int:
+        """The spatial axes of each value."""
+        return max(self.rank, 2)
 
     def keep(self, item: Any) -> int:
         self.objects.append(item)

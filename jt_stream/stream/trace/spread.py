@@ -17,7 +17,7 @@ from ..ir.spec import TensorSpec
 from . import bands, views
 from .exact_products import exact
 from .origins import ELEMENTWISE, RESHAPES, Origin, in_shape, name_of, note_call, note_of
-from .planes import arrangement, as_dtype, front_of, reordered, view
+from .planes import arrangement, as_dtype, front_of, reordered, size_of, view
 from .proxy import Proxy, is_proxy
 from .record import Invocation, constant, record_summary, reshaped, summary, with_rule
 from .recording import Value, recording, refuse
@@ -75,8 +75,8 @@ def spread(operand: Any, layout: Layout) -> Proxy:
 def _read(operand: Any, shape: tuple[int, ...], layout: Layout) -> Proxy:
     """The operand is held whole, and read tile by tile."""
     own = Layout.of(shape, (place for place in layout.places if shape[place.dim] > 1))
-    value = _source(operand, own, (*front_of(own.lead), *own.size))
-    sides = zip(own.size, layout.size, strict=True)
+    value = _source(operand, own, (*front_of(own.lead), *size_of(own)))
+    sides = zip(size_of(own), size_of(layout), strict=True)
     stretch = [None if stored == size else bands.repeating(size) for stored, size in sides]
     value = as_dtype(bands.resampled(value, stretch), str(operand.dtype))
     order = np.broadcast_to(np.arange(value.spec.planes).reshape(own.lead), layout.lead)
@@ -178,13 +178,15 @@ def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _as_a_map(shape: tuple[int, ...], is_resized: bool) -> Layout | None:
     """Where the rows and columns are in a shape, if it is plain that it has them."""
     size, known = shape[2:], recording().sizes
-    most = LARGEST_SUMMARY if is_resized else math.inf if shape[1:3] in known else 256 * 256
-    if len(shape) == 4 and min(size) > 1 and (size in known or math.prod(size) > most):
+    most = LARGEST_SUMMARY if is_resized else math.inf if shape[1:-1] in known else 256 * 256
+    axes = recording().axes
+    if len(size) == axes and min(size) > 1 and (size in known or math.prod(size) > most):
         return Layout.planar(shape)
-    for height, width in sorted(own for own in known if math.prod(own) > 4 * LARGEST_SUMMARY):
+    for size in sorted(own for own in known if math.prod(own) > 4 * LARGEST_SUMMARY):
         for dim, length in enumerate(shape):
-            if shape[dim : dim + 2] == (height, width):
-                return Layout.of(shape, [Place(0, dim, 1, height), Place(1, dim + 1, 1, width)])
-            if length == height * width:
-                return Layout.of(shape, [Place(0, dim, 1, height), Place(1, dim, height, width)])
+            if shape[dim : dim + axes] == size:
+                return Layout.of(shape, (Place(a, dim + a, 1, n) for a, n in enumerate(size)))
+            if length == math.prod(size):
+                places = (Place(a, dim, math.prod(size[:a]), n) for a, n in enumerate(size))
+                return Layout.of(shape, places)
     return None

@@ -29,6 +29,10 @@ from .selections import is_selection
 from .stores import check_adoptions, stores_of
 
 _PLAIN = (jt.Var, str, int, float, type(None))
+_AS_A_SIGNAL = (
+    "\n  The input has three axes, and is taken as signals (N, C, L) of {} channels. An image has "
+    "shape (N, C, H, W): for an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
+)
 
 
 class Trace(NamedTuple):
@@ -48,15 +52,16 @@ class Tiled:
     #: As the module or the loss sees it, if it is no picture.
     dtype: str | None = None
     has_channels: bool = True
+    rank: int = 2
 
     def proxy(self, value: Value) -> Proxy:
         recording().sizes.add(value.size)
+        shape = *value.shape[: 1 + self.has_channels], *value.size[-self.rank :]
+        layout = Layout.planar(value.shape).reshape(shape)
         if not (dtype := self.dtype):
-            return Proxy(value)
+            return Proxy(value, layout)
         # Being replayed also keeps it in full precision.
         call = Invocation(lambda maps, _: maps[0].cast(dtype), "as_target(<map 0>)", ())
-        shape = value.shape if self.has_channels else (value.shape[0], *value.size)
-        layout = Layout.planar(value.shape).reshape(shape)
         return Proxy(replayed(call, [value], value.shape[:2], dtype), layout)
 
 
@@ -74,7 +79,7 @@ class Call(NamedTuple):
 
 def trace(call: Call, out: Any, masked: bool) -> Trace:
     """The graph of a call. `out` is as `Stream` takes it."""
-    with _recorded(Recording(call.image.node.spec.dtype, masked, call.module)) as state:
+    with _recorded(call, masked, None) as state:
         image, result = _run(call, state)
         outputs = Outputs(result, out)
         graph = _freeze(image, outputs.values, state.effects)
@@ -89,7 +94,7 @@ def trace(call: Call, out: Any, masked: bool) -> Trace:
 def survey(call: Call, masked: bool) -> list[str]:
     """The message of each refusal, as far as the module can be followed past them."""
     found: list[str] = []
-    with _recorded(Recording(call.image.node.spec.dtype, masked, call.module, found)) as state:
+    with _recorded(call, masked, found) as state:
         try:
             _run(call, state)
         except UnstreamableError as error:
@@ -99,7 +104,8 @@ def survey(call: Call, masked: bool) -> list[str]:
 
 
 @contextlib.contextmanager
-def _recorded(state: Recording) -> Iterator[Recording]:
+def _recorded(call: Call, masked: bool, obstacles: list[str] | None) -> Iterator[Recording]:
+    state = Recording(call.image.node.spec.dtype, masked, call.module, obstacles, call.image.rank)
     token = RECORDING.set(state)
     try:
         yield state
@@ -131,6 +137,7 @@ def _run(call: Call, state: Recording) -> tuple[Value, Any]:
         _check_result(result)
     except Exception as error:
         text = message(module, error, list(traceback.walk_tb(error.__traceback__)))
+        text += _AS_A_SIGNAL.format(call.image.node.spec.shape[1]) * (state.rank == 1)
         _forget_locals(error)
         raise UnstreamableError(text) from error
     return values[call.image], result
@@ -147,7 +154,8 @@ def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) ->
             constants = tuple(None if c is None else places[c] for c in value.constants)
             nodes.append(Node(op, value.spec, inputs, constants, value.stopped))
     place = places.__getitem__
-    return Graph(tuple(nodes), tuple(map(place, outputs)), tuple(map(place, effects)), image.dtype)
+    ends = tuple(map(place, outputs)), tuple(map(place, effects))
+    return Graph(tuple(nodes), *ends, image.dtype, recording().rank)
 
 
 def _stopping(alias: Value, source: Node) -> ops.Op | None:

@@ -89,8 +89,8 @@ def _single_windows(layout: Layout, cut: Collection[int] = ()) -> dict[int, int]
 
 
 def _window(blocks: Blocks) -> ops.Window:
-    sides = blocks.get(0, 1), blocks.get(1, 1)
-    return ops.Window(sides, sides, (1, 1), (0, 0))
+    sides = tuple(blocks.get(axis, 1) for axis in range(recording().axes))
+    return ops.Window.point(len(sides))._replace(kernel=sides, stride=sides)
 
 
 def _coarsened(x: Proxy, blocks: Blocks) -> Proxy:
@@ -102,7 +102,7 @@ def _coarsened(x: Proxy, blocks: Blocks) -> Proxy:
     sizes = [factor.size if factor.axis is None else 1 for factor in x.layout.factors]
     order = np.arange(result.spec.planes).reshape(*sizes, *window.kernel)
     for axis in blocks:
-        order = order.swapaxes(x.layout.position(axis), axis - 2)
+        order = order.swapaxes(x.layout.position(axis), axis - recording().axes)
     layout = Layout.of(x.layout.shape, x.layout.coarser(blocks).places)
     return Proxy(result, layout, order.reshape(layout.lead))
 
@@ -120,9 +120,9 @@ def refined(x: Proxy, places: Sequence[Place]) -> Proxy | None:
         return None
     blocks = {place.axis: place.size // x.value.size[place.axis] for place in places}
     sizes = [f.size if f.axis is None else blocks[f.axis] for f in fine.factors]
-    order = order_of(x).reshape(*sizes, 1, 1)
+    order = order_of(x).reshape(*sizes, *[1] * len(x.value.size))
     for axis in blocks:
-        order = order.swapaxes(fine.position(axis), axis - 2)
+        order = order.swapaxes(fine.position(axis), axis - recording().axes)
     window, (samples, channels) = _window(blocks), front_of(fine.lead)
     value = gathered(x.value, order, (samples, channels * math.prod(window.kernel)))
     size = [n * side for n, side in zip(value.size, window.kernel, strict=True)]
@@ -143,8 +143,24 @@ def apart(x: Proxy, dims: Collection[int]) -> Proxy:
 
 
 def as_planar(x: Proxy) -> Proxy | None:
-    """In the layout (N, C, H, W), if that is what its dimensions are."""
-    return refined(x, Layout.planar(x.layout.shape).places) if len(x.layout.shape) == 4 else None
+    """In the layout (N, C, H, W) or (N, C, D, H, W), if that is what its dimensions are."""
+    is_whole = x.ndim == 2 + len(x.value.size)
+    return refined(x, Layout.planar(x.layout.shape).places) if is_whole else None
+
+
+def is_planar(x: Proxy) -> bool:
+    return x.ndim == 2 + len(x.value.size) and x.layout == Layout.planar(x.layout.shape)
+
+
+def is_turned(x: Proxy) -> bool:
+    """Whether its dimensions are (N, C, W, H), as are those of a signal in Jittor's Conv1d."""
+    places = x.layout.places
+    has_both = x.ndim == 4 and x.layout.shape[2:] == x.value.size[::-1]
+    return has_both and bool(places) and all(place.dim == 3 - place.axis for place in places)
+
+
+def turned(x: Proxy) -> Proxy:
+    return permute(x, (0, 1, 3, 2))
 
 
 def settled(x: Proxy) -> Proxy:
@@ -156,12 +172,13 @@ def settled(x: Proxy) -> Proxy:
     return apart(x, x.layout.dims) if tuple(p.size for p in places) in recording().sizes else x
 
 
-def planar(x: Proxy) -> Value:
-    """The value of a map whose dimensions must be (N, C, H, W)."""
-    if (result := as_planar(x)) is None:
+def planar(x: Proxy, axes: int = 2) -> Value:
+    """The value of a map whose dimensions must be (N, C, H, W), or have a depth with three axes."""
+    if len(x.value.size) != axes or (result := as_planar(x)) is None:
+        mend = "Use its 3-D form on a volume." if len(x.value.size) > axes else ""
         refuse(
-            f"needs a map of shape (N, C, H, W), and gets {x.layout}, where h and w are the rows "
-            "and columns. Reshape or permute it back first."
+            f"needs a map of shape (N, C, {'D, ' * (axes - 2)}H, W), and gets {x.layout}, where h "
+            f"and w are the rows and columns. {mend or 'Reshape or permute it back first.'}"
         )
     return planes(result, x.layout.shape[:2])
 

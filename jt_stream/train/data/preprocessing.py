@@ -16,8 +16,9 @@ from tqdm.auto import tqdm
 
 from ...images import Image, open_at, open_image, open_levels
 from ...images.augment import check_kinds
-from ...images.base import STREAMED_DTYPES, Choices, cache_bytes, full_scale
+from ...images.base import STREAMED_DTYPES, Choices, full_scale
 from ...images.masks import NothingKept, as_image, placed, read_mask
+from ...images.opened import cache_bytes
 from ...images.resample import at_resolution
 from ...images.tissue import find_tissue
 from .fingerprints import Watched, fingerprint

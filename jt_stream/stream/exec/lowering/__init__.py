@@ -1,5 +1,5 @@
 """Turns a phase and one tile's geometry into a tile program. Importing this registers the rules."""
 
-from . import pixels, reducers, replay, resampling, windows
+from . import convolutions, pixels, reducers, replay, resampling, windows
 
-__all__ = ["pixels", "reducers", "replay", "resampling", "windows"]
+__all__ = ["convolutions", "pixels", "reducers", "replay", "resampling", "windows"]

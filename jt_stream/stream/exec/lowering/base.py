@@ -59,8 +59,12 @@ class Scope(NamedTuple):
         return self.program.outside(Name(kind, self.number, part), shape, self.wide)
 
     def variables(self, kind: str, of: int | None = None) -> Any:
-        """A pair of numbers that differ from run to run, as the "cell" corner in the map does."""
-        return tuple(Variable(Name(kind, self.number if of is None else of, i)) for i in (0, 1))
+        """A corner in the whole map, such as the "cell"'s, which differs from run to run.
+
+        It has a number for each axis that the operation sees.
+        """
+        axes = [i for i in range(len(self.stage.axis_maps)) if i != ops.across_of(self.stage.op)]
+        return tuple(Variable(Name(kind, self.number if of is None else of, i)) for i in axes)
 
 
 @functools.singledispatch

@@ -8,16 +8,17 @@ from ....kernels import pixels, planes
 from ....kernels.operands import Epilogue, View
 from ...ir import ops
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, one_sample, pass_on, to_one_sample, write_grad
+from .tile_buffer import TileBuffer, by_sample, pass_on, write_grad
 from .windows import residual
 
 
 def _curve(op: ops.Activation | ops.ChannelNorm, x: View, to: Epilogue, dy: View | None) -> None:
     """The result, or with `dy`, the input's gradient."""
     if isinstance(op, ops.Activation):
-        pixels.activate(x, op.kind, to, dy)
-    else:
-        pixels.standardise(x, op.eps, to, dy)
+        pixels.activate(x, op.kind, to, dy, op.leak)
+        return
+    for own, target, grad in by_sample(x, to, dy):
+        pixels.standardise(own, op.eps, target, grad)
 
 
 @forward.register
@@ -82,7 +83,7 @@ def _scale_back(
 
 def _pick(scope: Scope, x: TileBuffer, back: bool, to: Epilogue) -> None:
     tables = scope.table(2 * back), scope.table(2 * back + 1)
-    pixels.gather(one_sample(x.view), *tables, to_one_sample(to))
+    pixels.gather(x.view.one_sample(), *tables, to.through(View.one_sample))
 
 
 @forward.register
@@ -99,25 +100,25 @@ def _gather_back(
 
 @forward.register
 def _multiply(op: ops.PixelProduct, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    a, b = (one_sample(x.crop(out.region).view) for x in inputs)
+    a, b = (x.crop(out.region).view.one_sample() for x in inputs)
     sizes = op.rows, op.inner, op.columns
-    pixels.multiply(a, b, sizes, (False, False), Epilogue(one_sample(out.view)))
+    pixels.multiply(a, b, sizes, (False, False), Epilogue(out.view.one_sample()))
 
 
 @backward.register
 def _multiply_back(
     op: ops.PixelProduct, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    a, b, dy = (one_sample(x.crop(grad.region).view) for x in (*inputs, grad))
+    a, b, dy = (x.crop(grad.region).view.one_sample() for x in (*inputs, grad))
 
     def write(number: int, to: Epilogue) -> None:
         if number:
             pixels.multiply(
-                a, dy, (op.inner, op.rows, op.columns), (True, False), to_one_sample(to)
+                a, dy, (op.inner, op.rows, op.columns), (True, False), to.through(View.one_sample)
             )
         else:
             pixels.multiply(
-                dy, b, (op.rows, op.columns, op.inner), (False, True), to_one_sample(to)
+                dy, b, (op.rows, op.columns, op.inner), (False, True), to.through(View.one_sample)
             )
 
     for number, x in enumerate(inputs):

@@ -21,9 +21,10 @@ from ...plan.phases import Phase
 from ...plan.regions import Region
 from ...plan.stages import Stage
 from ..program import Load, ProgramBuilder, Save, TileProgram
-from .base import Scope, backward, forward
+from .base import Scope
 from .seams import Seam, send
-from .tile_buffer import TileBuffer
+from .sheets import lower_backward, lower_forward
+from .tile_buffer import TileBuffer, by_sample
 
 Geometry = Mapping[int, StageGeometry]
 
@@ -134,7 +135,7 @@ class _Lowering:
     def cell(self, index: int, held: TileBuffer | None) -> TileBuffer:
         """The cell of a map, counted from its own corner. A reducer's has no memory."""
         cell = self.geometry[index].cell
-        view = held.crop(cell).view if held else View(None, *[0] * 6)
+        view = held.crop(cell).view if held else View(None, 0, 0, 0, 0, 0, 0, 0, 0)
         return TileBuffer(view, Region.at([0] * len(cell), cell.shape))
 
     def load(self, indices: Iterable[int]) -> None:
@@ -146,9 +147,10 @@ class _Lowering:
             if held.region.area and isinstance(op, ops.Input):
                 pixels = allocate(held.buffer.shape, op.read_as)
                 self.program.add(Load(Name("pixels", index), pixels))
-                shape = held.view.channels, 2
+                shape = held.planes[1], 2
                 affine = self.program.outside(Name("affine", index), shape, "float64")
-                normalise(View.of(pixels), affine, held.view)
+                for raw, out in by_sample(View.of(pixels), held.view):
+                    normalise(raw, affine, out)
             elif held.region.area and index not in self.spec.retained:
                 self.program.add(Load(Name("map", index), held.buffer))
 
@@ -161,7 +163,7 @@ class _Lowering:
                 copy(strip.view, Epilogue(held.crop(strip.region).view))
         if self.geometry[index].cell.area:
             scope = self.scope(index, differentiated)
-            forward(scope.stage.op, scope, self.inputs(index), self.cell(index, held))
+            lower_forward(scope, self.inputs(index), self.cell(index, held))
         return held
 
 
@@ -181,7 +183,7 @@ def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> T
                 if index in spec.phase.stores and held.region.area and not tile.again:
                     program.add(Save(Name("map", index), (held.buffer,)))
             elif geometry[index].cell.area and not tile.again:
-                forward(stage.op, own.scope(index), own.inputs(index), own.cell(index, None))
+                lower_forward(own.scope(index), own.inputs(index), own.cell(index, None))
         for seam in leaving:
             seam.save(program)
     return program.finish()
@@ -275,7 +277,7 @@ class _BackwardLowering(_Lowering):
             return Epilogue(out, None, out if adds else None, gate, bounds)
 
         scope = self.scope(index, differentiated=True)
-        backward(stage.op, scope, self.inputs(index), self.cell(index, grad), target)
+        lower_backward(scope, self.inputs(index), self.cell(index, grad), target)
 
     def _hand_on(self, index: int) -> None:
         """The finished gradient of a source, or of an earlier phase's map."""

@@ -14,7 +14,7 @@ from ...plan.memory.arena import Name
 from ...plan.regions import Region
 from ..program import Load, Save
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, one_sample, pass_on, write_grad
+from .tile_buffer import TileBuffer, pass_on, write_grad
 
 POINT = Window((1, 1))
 
@@ -61,7 +61,7 @@ def _counted(scope: Scope, inputs: Inputs, cell: Region) -> list[TileBuffer]:
     cells = [x.crop(cell) for x in inputs]
     if not scope.kept:
         return cells
-    row = Region.at((0, 0), (1, scope.kept))
+    row = Region.at([0] * len(cell), [*[1] * (len(cell) - 1), scope.kept])
     places = _places(scope, "kept places", row)
     return [x.picked(places, row) for x in cells]
 
@@ -74,10 +74,11 @@ def _find_peaks(op: ops.Max, scope: Scope, inputs: Inputs, out: TileBuffer) -> N
 
 @forward.register
 def _gather(op: ops.Statistic, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    x, *scores = (cell.view for cell in _counted(scope, inputs, out.region))
+    cells = _counted(scope, inputs, out.region)
+    x, *scores = (cell.view for cell in cells)
     measures = planes.softmax_sums(x, *scores) if scores else planes.sums(x, op.kind == "moments")
-    running = _running(scope, (x.var.shape[0], x.channels, 3))
-    statistics.join(op.kind, measures, x.height * x.width, running)
+    running = _running(scope, (*cells[0].planes, 3))
+    statistics.join(op.kind, measures, cells[0].region.area, running)
 
 
 def _spread(
@@ -106,7 +107,7 @@ def _to_peaks(
     """The host has recorded which cells hold an extreme. Within one it is found anew, so that no
     value of the forward pass is compared with a recomputed one."""
     x = inputs[0].crop(grad.region).view
-    grads = allocate((x.var.shape[0], x.channels), scope.wide)
+    grads = allocate(inputs[0].planes, scope.wide)
     scope.program.add(Load(Name("upstream", scope.number), grads))
     centre = planes.aim(_peaks(op, _counted(scope, inputs, grad.region)[0].view), op.sign, grads)
 
@@ -121,7 +122,8 @@ def _scatter(
     op: ops.Statistic, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     x, *scores = (own.crop(grad.region).view for own in inputs)
-    shape = x.var.shape[0], x.channels + 2 * len(scores)
+    batch, channels = inputs[0].planes
+    shape = batch, channels + 2 * len(scores)
 
     def write(number: int, to: Epilogue) -> None:
         if scores:
@@ -143,7 +145,7 @@ def _filter_shape(op: ops.Product, first: View, second: View) -> tuple[int, ...]
 
 @forward.register
 def _multiply(op: ops.Product, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    a, b = (one_sample(x.cast(scope.wide).view) for x in _counted(scope, inputs, out.region))
+    a, b = (x.cast(scope.wide).view.one_sample() for x in _counted(scope, inputs, out.region))
     sums, unused = _running(scope, _filter_shape(op, a, b)), scope.total(0, (a.channels,))
     convolution.filter_grad(b, a, POINT, sums, unused, True)
 
@@ -153,12 +155,12 @@ def _multiply_back(
     op: ops.Product, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     cell = grad.region
-    a, b = (one_sample(x.crop(cell).cast(scope.wide).view) for x in inputs)
+    a, b = (x.crop(cell).cast(scope.wide).view.one_sample() for x in inputs)
     filters = convolution.Filters(scope.outside("seed", 0, _filter_shape(op, a, b)), op.groups)
     places = _places(scope, "masked places", cell) if scope.kept else None
     for number, x in enumerate(inputs):
         if target := targets(number):
             part = x.like(cell, scope.wide)
             write, other = (filters.input_grad, a) if number else (filters.forward, b)
-            write(other, POINT, Epilogue(one_sample(part.view)))
+            write(other, POINT, Epilogue(part.view.one_sample()))
             pass_on((part.picked(places, cell) if places else part).cast(x.view.dtype), x, target)

@@ -31,7 +31,7 @@ def _vars(
     column is doubled.
     """
     least = 1 if any(op.reach) else 2
-    region = Region.at(seen.corner, (max(n, least) for n in seen.shape))
+    region = Region.at(seen.corner, (*seen.shape[:-2], *(max(n, least) for n in seen.shape[-2:])))
     slots = (Name(kind, scope.number, part) for part in range(len(maps)))
     return [
         x.like(region, scope.wide, functools.partial(scope.program.outside, slot))
@@ -45,7 +45,7 @@ def _fill(scope: Scope, wholes: Inputs, inputs: Inputs, seen: Region) -> None:
         if whole.region == seen:
             convert(part.view, target)
         else:
-            (height, width), corners = seen.shape, ((0, 0), (0, 0))
+            (height, width), corners = seen.shape[-2:], ((0, 0), (0, 0))
             view = part.cast(scope.wide).view
             extend(view, target, (0, 0), (height, width), corners, reflect=False, back=False)
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ....kernels import resample, unfold
-from ....kernels.copy import copy
 from ....kernels.operands import Epilogue, View
 from ...ir import ops
 from ...plan.regions import Region
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer
+from .tile_buffer import TileBuffer, narrowed
 from .windows import kernel_window, local_window
 
 
@@ -49,17 +46,8 @@ def _resample_back(
     op: ops.Resample, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,) = inputs
-    if not (target := targets(0)):
-        return
-    part = _part_read(op, x, grad.region)
-    if part != x.region and not target.add:  # the rest has no gradient
-        copy(target.out.crop(0, 0, 0, 0), Epilogue(target.out))
-
-    def cropped(view: View | None) -> Any:
-        return view and TileBuffer(view, x.region).crop(part).view
-
-    out, add, gate = map(cropped, (target.out, target.add, target.gate))
-    _passes(op, scope, grad, True, target._replace(out=out, add=add, gate=gate))
+    if target := targets(0):
+        _passes(op, scope, grad, True, narrowed(target, x, _part_read(op, x, grad.region)))
 
 
 @forward.register

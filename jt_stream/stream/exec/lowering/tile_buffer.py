@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ....kernels.copy import convert, copy, pick
@@ -25,22 +25,27 @@ class TileBuffer(NamedTuple):
         cls, batch: int, channels: int, region: Region, dtype: str, allocator: Allocator = allocate
     ) -> TileBuffer:
         """An empty region gets a little memory too, so that kernels can take it."""
-        height, width = region.shape
-        shape = batch, channels, max(height, 1), max(width, 1)
+        shape = batch, channels, *(max(n, 1) for n in region.shape)
         buffer = allocator(shape, BFLOAT16_BITS if dtype == "bfloat16" else dtype)
-        return cls(View(buffer, 0, 0, 0, channels, height, width), region)
+        return cls(_part(View.of(buffer), region.within(region)), region)
 
     @property
     def buffer(self) -> Buffer:
         """All the memory that the view is a part of."""
         return self.view.var
 
+    @property
+    def planes(self) -> tuple[int, int]:
+        """Its samples and channels."""
+        if self.view.is_stack:
+            return self.buffer.shape[0], self.view.channels // self.buffer.shape[0]
+        return self.view.planes
+
     def like(
         self, region: Region | None = None, dtype: str = "", allocator: Allocator = allocate
     ) -> TileBuffer:
         """A new buffer for the same map, by default in the step's scratch."""
-        batch, view = self.buffer.shape[0], self.view
-        return self.new(batch, view.channels, region or self.region, dtype or view.dtype, allocator)
+        return self.new(*self.planes, region or self.region, dtype or self.view.dtype, allocator)
 
     def cast(self, dtype: str) -> TileBuffer:
         """This buffer itself, if it has that dtype."""
@@ -59,10 +64,10 @@ class TileBuffer(NamedTuple):
         return tuple(a.start - b.start for a, b in zip(region, self.region, strict=True))
 
     def crop(self, region: Region) -> TileBuffer:
-        return TileBuffer(self.view.crop(*self.position(region), *region.shape), region)
+        return TileBuffer(_part(self.view, region.within(self.region)), region)
 
     def filled(self, value: float) -> TileBuffer:
-        copy(self.view.crop(0, 0, 0, 0), Epilogue(self.view), fill=value)
+        copy(self.view.nothing(self.view.samples), Epilogue(self.view), fill=value)
         return self
 
     def picked(self, places: Buffer, region: Region) -> TileBuffer:
@@ -72,18 +77,31 @@ class TileBuffer(NamedTuple):
         return result
 
 
-def one_sample(view: View) -> View:
-    """A view of all channels, with the planes of all samples as the channels of one."""
-    batch, channels, *size = view.var.shape
-    assert view.channels == channels
-    return view._replace(
-        var=view.var._replace(shape=(1, batch * channels, *size)), channels=batch * channels
-    )
+def _part(view: View, region: Region) -> View:
+    *depth, rows, columns = region
+    view = view.take(range(*depth[0])) if depth else view
+    return view.crop(rows.start, columns.start, rows.size, columns.size)
 
 
-def to_one_sample(target: Epilogue) -> Epilogue:
-    out, add, gate = (view and one_sample(view) for view in (target.out, target.add, target.gate))
-    return target._replace(out=out, add=add, gate=gate)  # type: ignore[arg-type]
+def by_sample(*operands: Any) -> Iterator[Any]:
+    """Views and epilogues as kernels that tell samples apart take them: stacks one at a time.
+
+    The first is a view of all its samples. None stays None.
+    """
+    count = operands[0].var.shape[0] if operands[0].is_stack else 1
+    for sample in range(count):
+
+        def own(view: View, sample: int = sample) -> View:
+            return view.select(sample * view.channels // count, view.channels // count)
+
+        yield [x and (x.through(own) if isinstance(x, Epilogue) else own(x)) for x in operands]
+
+
+def narrowed(target: Epilogue, source: TileBuffer, part: Region) -> Epilogue:
+    """The epilogue for a part of an input's gradient. The rest gets none."""
+    if part != source.region and not target.add:
+        TileBuffer(target.out, source.region).filled(0)
+    return target.through(lambda view: TileBuffer(view, source.region).crop(part).view)
 
 
 def pass_on(grad: TileBuffer, source: TileBuffer, target: Epilogue | None) -> None:

@@ -1,18 +1,18 @@
-"""Lowers the operations that move values: convolutions, pools, padding and concatenation."""
+"""Lowers the operations that move values: pools, padding and concatenation."""
 
 from __future__ import annotations
 
 import itertools
 from typing import Any
 
-from ....kernels import border, convolution, max_pool, winograd
+from ....kernels import border, max_pool
 from ....kernels.copy import copy
 from ....kernels.launch import allocate
-from ....kernels.operands import Buffer, Epilogue, Window
+from ....kernels.operands import Buffer, Epilogue, View, Window
 from ...ir import ops
 from ...plan.memory.arena import Name
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, pass_on
+from .tile_buffer import TileBuffer, by_sample, pass_on
 
 
 def kernel_window(window: ops.Window) -> Window:
@@ -20,79 +20,19 @@ def kernel_window(window: ops.Window) -> Window:
     return Window(*((down, across) for down, across in window))
 
 
-def _padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
+def local_padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
     """The padding as seen from the cell and from what the tile holds of the input."""
     return tuple(own + sign * shift for own, shift in zip(pad, x.region.corner, strict=True))
 
 
 def local_window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
     """The window as seen from there too. With the sign -1, x holds the windows' results."""
-    return kernel_window(window._replace(pad=_padding(window.pad, x, sign)))
-
-
-class _Filters(convolution.Filters):
-    """The pass arranges them, once for all tiles."""
-
-    def __init__(self, op: ops.Convolution | ops.TransposedConvolution, scope: Scope) -> None:
-        super().__init__(scope.constant(0), op.groups, op.method)
-        self._scope = scope
-
-    def arranged(self, back: bool) -> Buffer:
-        return self._scope.outside("arranged", back, winograd.arranged_shape(self._weight, back))
-
-
-def _add_filter_grad(scope: Scope, x: TileBuffer, grad: TileBuffer, window: Window) -> None:
-    shape = scope.constant(0).shape  # a missing bias has a total too, which nobody reads
-    totals = scope.total(0, shape), scope.total(1, shape[:1])
-    convolution.filter_grad(x.view, grad.view, window, *totals, True, ops.method_of(scope.stage.op))
+    return kernel_window(window._replace(pad=local_padding(window.pad, x, sign)))
 
 
 def residual(inputs: Inputs, out: TileBuffer) -> Any:
     """The view of the second input, if there is one, that an epilogue adds."""
     return inputs[1].crop(out.region).view if len(inputs) > 1 else None
-
-
-@forward.register
-def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    epilogue = Epilogue(out.view, scope.constant(1), residual(inputs, out), bounds=op.bounds)
-    direct = convolution.Filters(scope.constant(0), op.groups)
-    filters = direct if op.direct_forward else _Filters(op, scope)
-    filters.forward(inputs[0].view, local_window(op.window, inputs[0]), epilogue)
-    scope.program.counts["pixels convolved"] += out.region.area * scope.stage.batch
-
-
-@backward.register
-def _convolve_back(
-    op: ops.Convolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
-) -> None:
-    window = local_window(op.window, inputs[0])
-    if len(inputs) > 1:
-        pass_on(grad, inputs[1], targets(1))
-    if target := targets(0):
-        _Filters(op, scope).input_grad(grad.view, window, target)
-    if any(scope.wanted):
-        _add_filter_grad(scope, inputs[0], grad, window)
-
-
-@forward.register
-def _spread(op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    (x,) = inputs
-    if x.region.area:
-        _Filters(op, scope).input_grad(x.view, local_window(op.window, x, -1), Epilogue(out.view))
-    else:
-        out.filled(0)
-
-
-@backward.register
-def _spread_back(
-    op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
-) -> None:
-    (x,) = inputs
-    window = local_window(op.window, x, -1)
-    if target := targets(0):
-        _Filters(op, scope).forward(grad.view, window, target)
-    if scope.wanted[0] and x.region.area:
-        _add_filter_grad(scope, grad, x, window)
 
 
 @forward.register
@@ -113,7 +53,7 @@ def _codes(op: ops.MaxPool, scope: Scope, cell: TileBuffer) -> Buffer:
     dtype = max_pool.code_dtype(kernel_window(op.window))
     if not scope.differentiated:
         return allocate((1, 1, 1, 1), dtype)
-    shape = scope.stage.batch, scope.stage.channels, *cell.region.shape
+    shape = *cell.planes, *cell.region.shape
     return scope.program.placed(Name("codes", scope.number), shape, dtype)
 
 
@@ -156,7 +96,7 @@ def _average_back(
 
 @forward.register
 def _pad(op: ops.ConstantPad, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    copy(inputs[0].view, Epilogue(out.view), _padding(op.pad, inputs[0]), op.fill)
+    copy(inputs[0].view, Epilogue(out.view), local_padding(op.pad, inputs[0]), op.fill)
 
 
 @backward.register
@@ -164,8 +104,7 @@ def _pad_back(
     op: ops.ConstantPad, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     if target := targets(0):
-        top, left = _padding(op.pad, inputs[0])
-        copy(grad.view, target, at=(-top, -left))
+        copy(grad.view, target, at=[-pad for pad in local_padding(op.pad, inputs[0])])
 
 
 def _extend(op: ops.BorderPad, scope: Scope, x: TileBuffer, target: Epilogue, back: bool) -> None:
@@ -187,22 +126,23 @@ def _mirror_back(
         _extend(op, scope, grad, target, back=True)
 
 
-def _channels(inputs: Inputs, joined: TileBuffer) -> list[TileBuffer]:
-    """The part of a concatenation that each input fills."""
-    ends = [0, *itertools.accumulate(x.view.channels for x in inputs)]
-    views = (joined.view.select(start, stop - start) for start, stop in itertools.pairwise(ends))
-    return [TileBuffer(view, joined.region) for view in views]
+def _channels(inputs: Inputs, joined: TileBuffer) -> list[list[View]]:
+    """The part of a concatenation that each input fills, `by_sample`."""
+    ends = itertools.pairwise([0, *itertools.accumulate(x.planes[1] for x in inputs)])
+    return [[view.select(a, b - a) for (view,) in by_sample(joined.view)] for a, b in ends]
 
 
 @forward.register
 def _concat(op: ops.Concat, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    for x, part in zip(inputs, _channels(inputs, out), strict=True):
-        copy(x.view, Epilogue(part.view), at=out.position(x.region))
+    for x, parts in zip(inputs, _channels(inputs, out), strict=True):
+        for (view,), part in zip(by_sample(x.view), parts, strict=True):
+            copy(view, Epilogue(part), at=out.position(x.region))
 
 
 @backward.register
 def _concat_back(
     op: ops.Concat, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    for number, part in enumerate(_channels(inputs, grad)):
-        pass_on(part, inputs[number], targets(number))
+    for number, (x, parts) in enumerate(zip(inputs, _channels(inputs, grad), strict=True)):
+        for (_, target), part in zip(by_sample(x.view, targets(number)), parts, strict=True):
+            pass_on(TileBuffer(part, grad.region), x, target)

@@ -27,15 +27,16 @@ ADVICE = (
 
 class NearTies:
     def __init__(self, values: NDArray[Any]) -> None:
-        """`values` has the spatial axes last, and is not kept."""
+        """`values` is (N, C, *size), and is not kept."""
         #: A doubtful plane, with the packed bits of the positions at its extreme and near it.
         self._doubts: list[tuple[tuple[int, ...], NDArray[np.uint8]]] = []
-        extremes = values.max((-2, -1), keepdims=True), values.min((-2, -1), keepdims=True)
+        axes = tuple(range(2, values.ndim))
+        extremes = values.max(axes, keepdims=True), values.min(axes, keepdims=True)
         margin = NEAR * np.maximum(*map(np.abs, extremes))
         for extreme, is_max in zip(extremes, (True, False), strict=True):
             with np.errstate(invalid="ignore"):
                 near = values > extreme - margin if is_max else values < extreme + margin
-            for plane in map(tuple, np.argwhere(np.count_nonzero(near, (-2, -1)) >= LEAST_TIES)):
+            for plane in map(tuple, np.argwhere(np.count_nonzero(near, axes) >= LEAST_TIES)):
                 tied = values[plane] == extreme[plane]
                 if (missed := near[plane] & ~tied).any():
                     self._doubts.append((plane, np.packbits([tied, missed], -1)))

@@ -167,7 +167,7 @@ class Arenas:
             return widened + extra + (aligned(4 * math.prod(cell)) + copies) * self._masked
         if isinstance(op, ops.Resample):  # the map between its passes
             between = list(self._sizes[stage.inputs[0]].held)
-            between[op.axes[0]] = cell[op.axes[0]]
+            between[op.axes[0] - 2] = cell[op.axes[0] - 2]
             return self._bytes(index, between, wide) * (len(op.axes) > 1)
         if isinstance(op, ops.Gather | ops.PixelProduct):
             return copies * backward

@@ -153,7 +153,7 @@ def fitted(schedule: Schedule, training: bool, on_card: bool, folder: str, share
     host = psutil.virtual_memory().total + psutil.swap_memory().total
     need = schedule.peak_bytes if training and not on_card else whole
     require_memory(schedule, need, host, "machine")
-    if waiting.on_disk and waiting.on_disk * share > shutil.disk_usage(folder).free:
+    if waiting.on_disk and waiting.on_disk * share > disk_free(folder):
         # Only now: writing seams costs far less than the forward pass that blocks add.
         leaner = waiting._replace(block=math.isqrt(waiting.tiles[0]), spills_rows=training)
         waiting = min(waiting, leaner, key=lambda choice: choice.on_disk)
@@ -162,8 +162,12 @@ def fitted(schedule: Schedule, training: bool, on_card: bool, folder: str, share
     return waiting
 
 
+def disk_free(folder: str) -> int:
+    return shutil.disk_usage(folder).free
+
+
 def require_room(folder: str, size: float, advice: str = "") -> None:
-    free = shutil.disk_usage(folder).free
+    free = disk_free(folder)
     if free < size:
         raise OSError(
             f"this pass keeps {format_bytes(size)} of scratch files in {folder}, which has "

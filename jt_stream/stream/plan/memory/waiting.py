@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..grid import Grid, seam_part
 from ..phases import Handover
-from ..stages import Stage
+from ..stages import Stage, made_by
 
 
 class OnCard(NamedTuple):
@@ -20,7 +20,10 @@ class OnCard(NamedTuple):
 
 
 class Waiting(NamedTuple):
-    """The bytes that wait for a later tile or phase. A *row* of tiles has one first number."""
+    """The bytes that wait for a later tile or phase.
+
+    A *row* of tiles has one number along the `outer` axis. That axis is first in `tiles`.
+    """
 
     #: All that a pass sends. Training keeps them for the backward pass.
     seams: int
@@ -34,6 +37,9 @@ class Waiting(NamedTuple):
     block: int = 0
     spills_rows: bool = True
     card: OnCard = OnCard()
+    outer: int = 0
+    #: The part of the maps that is recalled, and so is put together on the host.
+    recalled: int = 0
 
     def on_card(self, room: float) -> Waiting:
         """With what fits this room on a card. Each kind of seam does so whole or not at all."""
@@ -43,7 +49,8 @@ class Waiting(NamedTuple):
             padded = size + min(size, 10**7 * math.prod(self.tiles)) + 2**16
             sizes.append(padded if size and padded <= room else 0)
             room -= sizes[-1]
-        return self._replace(card=OnCard(sizes[0], sizes[1], int(max(min(self.maps, room), 0))))
+        maps = int(max(min(self.maps - self.recalled, room), 0))
+        return self._replace(card=OnCard(sizes[0], sizes[1], maps))
 
     @property
     def _row(self) -> int:
@@ -79,7 +86,7 @@ class Waiting(NamedTuple):
         if self.card.rows:
             return 0
         return (
-            min(3 * self._row // math.prod(self.tiles[1:]), self._row)
+            min(3 * self._row // math.prod(self.tiles[1:2]), self._row)
             if self.rows_on_disk
             else self._row
         )
@@ -107,13 +114,16 @@ def waiting_for(
 
     kept: dict[int, tuple[int, set[int]]] = {}
     for maker, reader, maps in handovers:  # the last reader comes last
-        kept[maker] = reader, kept.get(maker, (0, set()))[1] | set(maps)
+        kept[maker] = reader, kept.get(maker, (0, set()))[1] | {made_by(stages, i) for i in maps}
     if training:
         total = sum(stored(maps) for _, maps in kept.values())
         total += _most_at_once([(h.maker, h.reader, stored(h.maps)) for h in handovers])
     else:
         total = _most_at_once([(maker, last, stored(maps)) for maker, (last, maps) in kept.items()])
-    return Waiting(seams, training, total, grid.counts, limit)
+    recalls = [index for index, stage in enumerate(stages) if stage.origin is not None]
+    recalled = stored({made_by(stages, i) for i in recalls}) + training * stored(recalls)
+    counts = tuple(grid.counts[axis] for axis in grid.order)
+    return Waiting(seams, training, total, counts, limit, outer=grid.order[0], recalled=recalled)
 
 
 def _most_at_once(stays: Sequence[tuple[int, int, int]]) -> int:

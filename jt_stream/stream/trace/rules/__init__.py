@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     lookups,
     losses,
     norms,
+    other_ranks,
     pixels,
     pools,
     products,

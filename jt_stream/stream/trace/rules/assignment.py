@@ -15,11 +15,11 @@ from ...ir.tables import Bands
 from .. import bands, views
 from ..dispatch import rule
 from ..origins import Item, as_tuple, note_of
-from ..planes import assembled, order_of, planes, view
+from ..planes import assembled, order_of, planes, size_of, view
 from ..pointwise import as_map, broadcast_shape, conformed
 from ..proxy import ARITHMETIC, Proxy, is_map, refuse_selection
 from ..record import as_var, reshaped
-from ..recording import UNKNOWN_MEND, refuse
+from ..recording import UNKNOWN_MEND, recording, refuse
 from ..selections import covering, is_selection, whole
 from ..spread import aligned, on_summaries, spread, spread_to
 from ..stores import store
@@ -75,7 +75,7 @@ def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> An
     while y.ndim > indexing.destinations(entries)[1] and y.ndim > 1 and y.shape[0] == 1:
         y = y.squeeze(0)
     if not is_map(x):
-        if len(y.layout.places) < 2:
+        if len(y.layout.places) < recording().rank:
             return _setitem(function, x, slices, assembled(y))
         x = spread_to(x, _layout_around(x.shape, entries, y))
     return _replaced(x, entries, y)
@@ -158,7 +158,7 @@ def _placed(y: Any, region: Layout, layout: Layout, ranges: Sequence[range]) -> 
     if not is_map(y := conformed(y, region)):
         return y
     tables = []
-    for own, size in zip(ranges, layout.size, strict=True):
+    for own, size in zip(ranges, size_of(layout), strict=True):
         taps = np.full((size, 1), -1)
         taps[own, 0] = np.arange(len(own))
         tables.append(Bands.of(len(own), taps) if len(own) < size else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jittor as jt
@@ -10,16 +11,16 @@ from jittor import nn
 
 from ....kernels.memory import upload
 from ....kernels.operands import Window
-from ....ops.arguments import Geometry, Size, check_var, geometry, pair
+from ....ops.arguments import Geometry, Size, check_var, geometry
 from ....ops.convolution import convolve
+from ....ops.windows import transposed_window
 from ...ir import ops
-from ...ir.layout import Layout
 from ..dispatch import rule
 from ..planes import kernel_value, on_channels
 from ..proxy import Proxy, is_map
 from ..record import constant, rearranged, reshaped
 from ..recording import UNKNOWN_MEND, Value, refuse
-from ..views import permute, planar
+from ..views import is_planar, is_turned, planar, turned
 
 POINT = Window((1, 1))
 
@@ -29,15 +30,24 @@ def convolved(
     weight: jt.Var,
     bias: jt.Var | None = None,
     groups: int = 1,
-    shape: Geometry | None = None,
+    shape: tuple[Sequence[ops.Sizes], Sequence[int]] | None = None,
     shifts_only: bool = False,
 ) -> Value:
-    """Without a `shape`, the filters are 1 x 1."""
+    """`shape` is the window and the result's size. Without one, the filters are 1 x 1."""
     _check_filters(x.shape[1], weight, bias, groups)
-    constants = constant(weight), None if bias is None else constant(bias)
-    window, size = shape or (POINT, x.size)
+    constants = _filters(weight), None if bias is None else constant(bias)
+    window, size = shape or (ops.Window.point(len(x.size)), x.size)
     op = ops.Convolution(ops.Window(*window), groups, shifts_only=shifts_only)
     return kernel_value(op, [x], constants, weight.shape[0], size)
+
+
+def _filters(weight: jt.Var) -> Value:
+    """With those of each depth tap together."""
+
+    def by_depth_tap(v: jt.Var) -> jt.Var:
+        return v.transpose(2, 0, 1, 3, 4) if v.shape[2] > 1 else v.squeeze(2)
+
+    return constant(rearranged(weight, by_depth_tap) if weight.ndim == 5 else weight)
 
 
 def _check_filters(channels: int, weight: jt.Var, bias: jt.Var | None, groups: int) -> None:
@@ -54,10 +64,12 @@ def _check_bias(bias: jt.Var | None, outs: int) -> None:
         refuse(f"has {outs} filters but a bias of shape {tuple(bias.shape)}.")
 
 
-def window_sum(x: Value, shape: Geometry, weight: float = 1.0) -> Value:
+def window_sum(
+    x: Value, window: Sequence[ops.Sizes], size: Sequence[int], weight: float = 1.0
+) -> Value:
     channels = x.shape[1]
-    filters = upload(np.full((channels, 1, *shape.window.kernel), weight), "float64")
-    return convolved(x, filters, None, channels, shape)
+    filters = upload(np.full((channels, 1, *window[0]), weight), "float64")
+    return convolved(x, filters, None, channels, (window, size))
 
 
 def affine(x: Value, scale: jt.Var | None, shift: jt.Var | None) -> Value:
@@ -69,13 +81,13 @@ def affine(x: Value, scale: jt.Var | None, shift: jt.Var | None) -> Value:
     return convolved(x, weight, bias, channels, shifts_only=scale is None)
 
 
-def planar_floats(x: Proxy) -> Value:
+def planar_floats(x: Proxy, axes: int = 2) -> Value:
     if not x.value.dtype.startswith("float"):
         refuse(f"slides a window over a {x.value.dtype} map. Cast it to a float type first.")
-    return planar(x)
+    return planar(x, axes)
 
 
-def _require_held(x: Any, *filters: Any) -> None:
+def require_held(x: Any, *filters: Any) -> None:
     if not is_map(x) or any(map(is_map, filters)):
         refuse(f"convolves with filters that are a map. {UNKNOWN_MEND}")
 
@@ -84,18 +96,21 @@ def _require_held(x: Any, *filters: Any) -> None:
 def _convolve(
     _: Any, x: Proxy, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
 ) -> Any:
-    _require_held(x, weight, bias)
+    require_held(x, weight, bias)
     is_point = shape == (POINT, x.layout.shape[2:]) and 1 not in x.layout.dims
-    if is_point and x.layout != Layout.planar(x.layout.shape):  # as a Conv1d on tokens has it
+    if is_point and not is_planar(x):  # as a Conv1d on tokens has it
         return on_channels(x, 1, lambda value: convolved(value, weight, bias, groups))
     if x.layout.dims == {0}:
         return _within_windows(x, weight, bias, groups, shape)
-    if [place.dim for place in x.layout.places] == [3, 2]:  # so turn the filters instead
-        turned = Geometry(Window(*(own[::-1] for own in shape.window)), shape.size[::-1])
-        filters = rearranged(weight, lambda v: v.transpose(0, 1, 3, 2))
-        y = convolved(planar_floats(permute(x, (0, 1, 3, 2))), filters, bias, groups, turned)
-        return permute(Proxy(y), (0, 1, 3, 2))
+    if is_turned(x):  # so turn the filters instead
+        other = [own[::-1] for own in shape.window], shape.size[::-1]
+        filters = rearranged(weight, _turned_filters)
+        return turned(Proxy(convolved(planar_floats(turned(x)), filters, bias, groups, other)))
     return Proxy(convolved(planar_floats(x), weight, bias, groups, shape))
+
+
+def _turned_filters(v: jt.Var) -> jt.Var:
+    return v.transpose(0, 1, 3, 2)
 
 
 def _within_windows(x: Any, weight: Any, bias: Any, groups: int, shape: Geometry) -> Any:
@@ -148,9 +163,18 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Size = 1,
 ) -> Proxy:
-    _require_held(input, weight, bias)
-    x = planar_floats(input)
+    require_held(input, weight, bias)
     check_var("weight", weight, "C, O / groups, KH, KW")
+    settings = stride, padding, output_padding, dilation
+    if not is_turned(input):
+        return Proxy(spread_by(planar_floats(input), weight, bias, groups, *settings))
+    other = (own[::-1] if isinstance(own, tuple | list) else own for own in settings)
+    filters = rearranged(weight, _turned_filters)
+    return turned(Proxy(spread_by(planar_floats(turned(input)), filters, bias, groups, *other)))
+
+
+def spread_by(x: Value, weight: jt.Var, bias: jt.Var | None, groups: int, *settings: Size) -> Value:
+    """A transposed convolution, with the settings that `transposed_window` takes."""
     channels, outs = x.shape[1], weight.shape[1] * groups
     if weight.shape[0] != channels or channels % groups:
         refuse(
@@ -158,22 +182,10 @@ def _conv_transpose(
             f"{channels} channels."
         )
     _check_bias(bias, outs)
-    window = Window(
-        (weight.shape[2], weight.shape[3]),
-        pair("stride", stride),
-        pair("dilation", dilation),
-        pair("padding", padding, least=0),
-    )
-    extra = pair("output_padding", output_padding, least=0)
-    size = [
-        (n - 1) * window.stride[a] + window.extent(a) - 2 * window.pad[a] + extra[a]
-        for a, n in enumerate(x.size)
-    ]
-    if min(size) < 1:
-        refuse(f"has padding {window.pad}, which leaves nothing of its output.")
+    window, size = transposed_window(x.size, tuple(weight.shape)[2:], *settings)
     op = ops.TransposedConvolution(ops.Window(*window), groups)
-    y = kernel_value(op, [x], [constant(weight)], outs, size)
-    return Proxy(y if bias is None else affine(y, None, bias))
+    y = kernel_value(op, [x], [_filters(weight)], outs, size)
+    return y if bias is None else affine(y, None, bias)
 
 
 @rule(nn.ConvTranspose.execute)

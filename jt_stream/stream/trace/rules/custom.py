@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import jittor as jt
 
 from ....intercept.nests import leaves
-from ....kernels.operands import Pair
-from ....ops.arguments import Size, pair
+from ....ops.arguments import Size, integers, sizes
 from ....ops.function import substituted
 from ...ir import ops
 from ..dispatch import rule
@@ -25,10 +24,10 @@ Layer = TypeVar("Layer", bound=type)
 def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
     """Let `Stream` run a layer that it cannot see into, such as one with `jt.code`, tile by tile.
 
-    You promise that `execute` turns NCHW maps of one size into one of that size, and that an output
-    pixel depends only on the inputs within `reach` rows and columns, on the border of the map, and
-    on Vars that the layer holds: not on its place, on chance or on earlier calls. `js.check` tests
-    that promise. Returns the class, so it can be a decorator.
+    You promise that `execute` turns maps (N, C, *size) of one size into one of that size, and that
+    an output pixel depends only on the inputs within `reach` along each axis, on the border of the
+    map, and on Vars that the layer holds: not on its place, on chance or on earlier calls.
+    `js.check` tests that promise. Returns the class, so it can be a decorator.
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, jt.Module)):
         raise TypeError(f"register_layer takes a subclass of jt.Module, not {layer_class!r}")
@@ -37,26 +36,36 @@ def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
             f"{layer_class.__name__} must be a jt.Module with an execute of its own. For a "
             "jt.Function, register the module that calls it."
         )
-    margin = pair("reach", reach, least=0)
+    sizes("reach", reach, len(integers("reach", reach, (1, 2, 3), 0)), least=0)
 
     @rule(vars(layer_class)["execute"])
-    def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Proxy:
-        return _record(execute, layer, maps, margin)
+    def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Any:
+        if all(map(is_map, maps)) and {x.ndim for x in maps} == {3} and recording().rank == 1:
+            rows = [x.unsqueeze(2) for x in maps]
+            return _record(_on_rows(execute), layer, rows, (0, *sizes("reach", reach, 1, 0)))[
+                :, :, 0
+            ]
+        return _record(execute, layer, maps, sizes("reach", reach, recording().axes, least=0))
 
     return layer_class
 
 
-def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: Pair) -> Proxy:
+def _on_rows(execute: Any) -> Any:
+    """A signal's maps are one row high."""
+    return lambda layer, *maps: execute(layer, *(x.squeeze(2) for x in maps)).unsqueeze(2)
+
+
+def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: tuple[int, ...]) -> Any:
     if not all(map(is_map, maps)) or len({x.layout.shape[2:] for x in maps}) > 1:
         refuse("is registered, so it must be called with maps of one size and nothing else.")
-    values = list(map(planar_floats, maps))
+    values = [planar_floats(x, len(reach)) for x in maps]
     held = _variables(layer)
 
     def run(inputs: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
         with substituted(held, constants):
             return execute(layer, *inputs)
 
-    size = 2 * reach[0] + 2, 2 * reach[1] + 3
+    size = tuple(2 * own + 2 + axis for axis, own in enumerate(reach))
     tried = run([jt.zeros([*list(x.shape)[:2], *size], x.dtype) for x in maps], held)
     shape = tuple(tried.shape) if isinstance(tried, jt.Var) else ()
     if shape[:1] + shape[2:] != (maps[0].shape[0], *size):

@@ -21,7 +21,7 @@ from ..planes import FLOATS, kernel_value, planes
 from ..pointwise import align, record_aligned, record_pointwise
 from ..proxy import Proxy, is_map, is_proxy
 from ..record import as_var, constant, rearranged
-from ..recording import Value
+from ..recording import Value, recording
 from ..spread import aligned, spread_to
 from .convolutions import affine
 
@@ -46,7 +46,9 @@ class Factors(NamedTuple):
 
 def suits_kernels(x: Any) -> bool:
     """Beyond images, a replay goes on where it has begun."""
-    return is_map(x) and x.value.dtype in FLOATS and (x.ndim == 4 or not x.value.is_replayed)
+    if not is_map(x) or x.value.dtype not in FLOATS:
+        return False
+    return x.ndim == 2 + recording().rank or not x.value.is_replayed
 
 
 def on_planes(x: Proxy, op: ops.Op, constants: Sequence[Value | None] = ()) -> Proxy:

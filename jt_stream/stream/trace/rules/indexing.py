@@ -10,8 +10,6 @@ import jittor as jt
 import numpy as np
 
 from ....intercept.interceptor import VAR_ATTRIBUTES, primitives
-from ....kernels.operands import Window
-from ....ops.arguments import Geometry
 from ...ir import ops
 from ...ir.layout import Layout
 from ...ir.tables import Array
@@ -116,13 +114,12 @@ def spatial_ranges(x: Proxy, entries: Sequence[Any]) -> tuple[Proxy, list[range]
 def subsampled(x: Proxy, ranges: Sequence[range]) -> Proxy:
     if (size := tuple(map(len, ranges))) == x.value.size:
         return x
-    (rows, columns), value = ranges, planes(x)
-    if rows.step == columns.step == 1:
-        result = moved(ops.ConstantPad((-rows.start, -columns.start), 0.0), value, size)
+    value, pad = planes(x), tuple(-own.start for own in ranges)
+    if (steps := tuple(own.step for own in ranges)) == (1,) * len(size):
+        result = moved(ops.ConstantPad(pad, 0.0), value, size)
     else:
-        window = Window((1, 1), (rows.step, columns.step), pad=(-rows.start, -columns.start))
-        shape = Geometry(window, (len(rows), len(columns)))
-        result = as_dtype(window_sum(floats(value), shape), value.dtype)
+        window = ops.Window.point(len(size))._replace(stride=steps, pad=pad)
+        result = as_dtype(window_sum(floats(value), window, size), value.dtype)
     return Proxy(result, views.resized(x.layout, size))
 
 

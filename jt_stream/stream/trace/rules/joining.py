@@ -62,7 +62,8 @@ def _concatenated(parts: Sequence[Value], channels: int) -> Value:
         return kernel_value(ops.Concat(), parts, channels=channels)
     fronts = [part.shape[:2] for part in parts]
     text = f"concat({', '.join(f'<map {i}>' for i in range(len(parts)))})"
-    call = Invocation(lambda maps, _: jt.concat(list(map(shaped, maps, fronts)), 1), text, ())
+    planar = functools.partial(shaped, axes=len(parts[0].size))
+    call = Invocation(lambda maps, _: jt.concat(list(map(planar, maps, fronts)), 1), text, ())
     return replayed(call, parts, (fronts[0][0], channels), parts[0].dtype)
 
 

@@ -50,7 +50,11 @@ def _cross_entropy(
     reduction: str = "mean",
 ) -> Any:
     """Along the channels of each pixel. A label that names no class is left out, as in Jittor."""
-    if not is_map(output) or output.ndim not in (2, 4) or 1 in output.layout.dims:
+    if (
+        not is_map(output)
+        or output.ndim not in (2, 4, 2 + recording().rank)
+        or 1 in output.layout.dims
+    ):
         refuse(
             "takes cross-entropy of a map of shape (N, classes, H, W) or (pixels, classes), and "
             f"gets {output.layout if is_map(output) else tuple(output.shape)}."

@@ -11,7 +11,7 @@ from jittor.other import code_softmax
 
 from ....intercept.interceptor import primitives
 from ....ops.activations import hard_swish
-from ....ops.function import from_numpy
+from ....ops.function import float32_value, from_numpy
 from ...ir import ops
 from .. import views
 from ..dispatch import rule
@@ -36,6 +36,18 @@ _activation_rule("silu", nn.silu, nn.SiLU.execute)
 _activation_rule("sigmoid", *primitives("sigmoid"))
 _activation_rule("tanh", *primitives("tanh"))
 _activation_rule("hard_swish", hard_swish)
+
+
+@rule(nn.leaky_relu)
+def _leaky_relu(function: Any, x: Any, scale: Any = 0.01) -> Any:
+    if suits_kernels(x) and type(scale) in (int, float):
+        return on_planes(x, ops.Activation("leaky_relu", float32_value(scale)))
+    return function(x, scale)
+
+
+@rule(nn.LeakyReLU.execute)
+def _leaky_relu_layer(_: Any, layer: Any, *args: Any) -> Any:
+    return nn.leaky_relu(*args, *layer.args, **layer.kw)
 
 
 @rule(code_softmax.can_softmax_v1, summaries=True)

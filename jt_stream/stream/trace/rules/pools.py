@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from jittor import nn
 
 from ....kernels.operands import Window
-from ....ops.arguments import Geometry, pair
+from ....ops.arguments import Geometry, pair, sizes
 from ....ops.max_pool import pool, stock_geometry
 from ...ir import ops
 from ...ir.tables import Bands
@@ -20,7 +21,7 @@ from ..proxy import Proxy, is_map
 from ..record import record_reducer
 from ..recording import GLOBAL_MEND, Value, recording, refuse
 from ..spread import LARGEST_SUMMARY
-from ..views import MAX_BLOCK, planar
+from ..views import MAX_BLOCK, is_turned, planar, turned
 from .convolutions import planar_floats, window_sum
 
 #: A pool over a whole map of more pixels than this becomes a summary, so that the map can be cut.
@@ -42,18 +43,18 @@ def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int
     return record_reducer(ops.Bins(kind, tuple(kernel), tuple(stride)), [x], shape, x.dtype)
 
 
-def _as_bins(x: Proxy, window: Window, size: Sequence[int]) -> bool:
+def as_bins(x: Proxy, window: Window | ops.Window, size: Sequence[int]) -> bool:
     """Whether a pool has so few and large windows that it is better taken as a summary."""
-    whole = x.layout.shape[2:]
+    whole, ones = x.layout.shape[2:], (1,) * len(size)
     if recording().masked:
-        if tuple(window.kernel) == whole != (1, 1) == tuple(size):
+        if tuple(window.kernel) == whole != ones == tuple(size):
             refuse(
                 "has a window as large as the map, which counts masked pixels too. Use adaptive "
                 "pooling."
             )
         return False
     axes = zip(whole, size, window.kernel, window.stride, strict=True)
-    if any(window.pad) or window.dilation != (1, 1):
+    if any(window.pad) or window.dilation != ones:
         return False
     if any((count - 1) * stride + kernel > n for n, count, kernel, stride in axes):
         return False
@@ -64,8 +65,11 @@ def _as_bins(x: Proxy, window: Window, size: Sequence[int]) -> bool:
 
 @rule(pool)
 def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
+    if is_turned(x) and not return_indices:
+        other = Geometry(Window(*(own[::-1] for own in shape.window)), shape.size[::-1])
+        return _max_pool(None, turned(x), other, False).transpose(0, 1, 3, 2)
     value, window = planar_floats(x), ops.Window(*shape.window)
-    if not return_indices and _as_bins(x, *shape):
+    if not return_indices and as_bins(x, *shape):
         return record_bins(value, "first", window.kernel, window.stride)
     result = Proxy(kernel_value(ops.MaxPool(window), [value], size=shape.size))
     if not return_indices:
@@ -80,8 +84,19 @@ def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
     return result, Proxy(winners)
 
 
+def _on_turned(record: Any, execute: Any, layer: Any, x: Proxy, *names: str) -> Any:
+    """`record` a layer on a map that `is_turned`, with these of its settings turned too."""
+    twin = copy.copy(layer)
+    for name in names:
+        own = getattr(layer, name)
+        setattr(twin, name, own if isinstance(own, int) else tuple(own)[::-1])
+    return record(execute, twin, turned(x)).transpose(0, 1, 3, 2)
+
+
 @rule(nn.Pool.execute)
-def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
+def _pool_layer(execute: Any, layer: nn.Pool, x: Any) -> Any:
+    if is_turned(x) and not layer.return_indices:
+        return _on_turned(_pool_layer, execute, layer, x, "kernel_size", "stride", "padding")
     value = planar_floats(x)
     if layer.op not in ("maximum", "minimum", "mean", "add"):
         refuse(f"pools with op={layer.op!r}. Use maximum, minimum, mean or add.")
@@ -92,12 +107,12 @@ def _pool_layer(_: Any, layer: nn.Pool, x: Any) -> Any:
         return _max_pool(None, x, shape, bool(layer.return_indices))
     if layer.op == "minimum":
         return -_max_pool(None, -x, shape, False)
-    if _as_bins(x, *shape):
+    if as_bins(x, *shape):
         return record_bins(
             value, {"add": "sum"}.get(layer.op, "mean"), window.kernel, window.stride
         )
     if layer.op == "add":
-        return Proxy(window_sum(value, shape))
+        return Proxy(window_sum(value, *shape))
     return Proxy(_average(layer, value, shape))
 
 
@@ -105,7 +120,7 @@ def _average(layer: nn.Pool, x: Value, shape: Geometry) -> Value:
     window = shape.window
     counted = bool(layer.count_include_pad) or not layer.ceil_mode  # as Jittor has it
     if counted and x.dtype == "float32":
-        return window_sum(x, shape, 1 / math.prod(window.kernel))
+        return window_sum(x, *shape, 1 / math.prod(window.kernel))
     if not counted and any(
         (shape.size[a] - 1) * window.stride[a] - window.pad[a] >= x.size[a]
         or window.pad[a] >= window.kernel[a]
@@ -116,23 +131,32 @@ def _average(layer: nn.Pool, x: Value, shape: Geometry) -> Value:
             "or padding that counts."
         )
     average = ops.Average(ops.Window(*window), x.size, counted, bool(layer.ceil_mode))
-    return kernel_value(average, [window_sum(x, shape)])
+    return kernel_value(average, [window_sum(x, *shape)])
 
 
-@rule(nn.AdaptiveAvgPool2d.execute, nn.AdaptiveMaxPool2d.execute)
+_ADAPTIVE = nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d, nn.AdaptiveMaxPool2d, nn.AdaptiveMaxPool3d
+
+
+@rule(*(kind.execute for kind in _ADAPTIVE))
 def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
     """Jittor's bins all have one size, and overlap by what the map's length leaves over."""
-    wanted = layer.output_size
-    wanted = (wanted, wanted) if isinstance(wanted, int) else tuple(wanted)
-    if wanted == (1, 1) or getattr(layer, "return_indices", False):
+    wanted, axes = layer.output_size, 3 if isinstance(layer, _ADAPTIVE[1::2]) else 2
+    wanted = (wanted,) * axes if isinstance(wanted, int) else tuple(wanted)
+    if set(wanted) == {1} or getattr(layer, "return_indices", False) or axes > len(x.value.size):
         return execute(layer, x)
-    value, is_mean = planar_floats(x), isinstance(layer, nn.AdaptiveAvgPool2d)
-    size = pair("output_size", [own or n for own, n in zip(wanted, value.size, strict=True)], 2**31)
+    if is_turned(x):
+        return _on_turned(_adaptive_pool, execute, layer, x, "output_size")
+    value, is_mean = planar_floats(x, axes), isinstance(layer, _ADAPTIVE[:2])
+    given = [own or n for own, n in zip(wanted, value.size, strict=True)]
+    size = sizes("output_size", given, axes, most=2**31)
     if any(count > n for count, n in zip(size, value.size, strict=True)):
         refuse(f"pools a map of {value.size} to more bins, {size}. Use a larger image.")
-    stride = value.size[0] // size[0], value.size[1] // size[1]
-    kernel = value.size[0] - (size[0] - 1) * stride[0], value.size[1] - (size[1] - 1) * stride[1]
-    if math.prod(size) <= LARGEST_SUMMARY or 1 in size or (max(kernel) > MAX_BLOCK and not is_mean):
+    stride = [n // count for n, count in zip(value.size, size, strict=True)]
+    kernel = [
+        n - (count - 1) * step for n, count, step in zip(value.size, size, stride, strict=True)
+    ]
+    is_flat = any(count == 1 < n for count, n in zip(size, value.size, strict=True))
+    if math.prod(size) <= LARGEST_SUMMARY or is_flat or (max(kernel) > MAX_BLOCK and not is_mean):
         return record_bins(value, "mean" if is_mean else "max", kernel, stride)
     if is_mean:
         means = tuple(map(bands.averaging, value.size, kernel, stride))
@@ -167,6 +191,8 @@ def _unpool(_: Any, layer: nn.MaxUnpool2d, x: Proxy, id: Any, output_size: Any =
 
 @rule(nn.resize)
 def _resize(_: Any, img: Proxy, size: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+    if is_turned(img):
+        return nn.resize(turned(img), tuple(size)[::-1], *args, **kwargs).transpose(0, 1, 3, 2)
     value, size = planar(img), pair("size", tuple(size), most=2**31)
     result = Proxy(bands.resize(value, size, *args, **kwargs))
     note = result.note = Resized(value, getattr(result.value.op, "bands", (None, None)))

@@ -19,7 +19,7 @@ from ..planes import floats, planes, unpacking
 from ..pointwise import record_replay, replay_dims
 from ..proxy import Proxy
 from ..record import record_reducer, record_summary
-from ..recording import GLOBAL_MEND, recording, refuse
+from ..recording import GLOBAL_MEND, Value, recording, refuse
 from .convolutions import planar_floats
 from .elementwise import Factors
 from .pools import record_bins
@@ -70,7 +70,7 @@ def _reduce(operation: str, x: Any, dims: set[int], keepdims: bool) -> Any:
     x = views.settled(x)
     if dims >= x.layout.dims:
         return _over_image(_REDUCERS[operation], x, dims, shape)
-    return _along_one_axis(operation, x, dims).reshape(shape)
+    return _along_some_axes(operation, x, dims).reshape(shape)
 
 
 def _per_pixel(
@@ -100,18 +100,18 @@ def _over_image(kind: type, x: Proxy, dims: Collection[int], shape: Sequence[int
     return record_reducer(op, [floats(planes(x))], shape, _result_dtype(kind, x, dims))
 
 
-def _along_one_axis(operation: str, x: Any, dims: Collection[int]) -> Any:
-    """The result, a row or a column, is a summary."""
+def _along_some_axes(operation: str, x: Any, dims: Collection[int]) -> Any:
+    """The result, such as a row or a projection, is a summary."""
     if recording().masked and operation != "add":
         refuse(
             f"takes the {operation} along one axis of the image, of which the mask may leave "
             "nothing. Reduce both axes at once, or use adaptive pooling."
         )
-    (axis,) = (place.axis for place in x.layout.places if place.dim in dims)
-    sides = [n if own == axis else 1 for own, n in enumerate(x.value.size)]
+    axes = {place.axis for place in x.layout.places if place.dim in dims}
+    sides = [n if own in axes else 1 for own, n in enumerate(x.value.size)]
     source, name = -x if operation == "minimum" else x, {"add": "sum", "mean": "mean"}
     bins = record_bins(floats(planes(source)), name.get(operation, "max"), sides, sides)
-    places = [place for place in x.layout.places if place.axis != axis]
+    places = [place for place in x.layout.places if place.axis not in axes]
     thin = Layout.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
     unpack, dtype = unpacking(thin, bins.value.dtype), _result_dtype(_REDUCERS[operation], x, dims)
 
@@ -194,15 +194,21 @@ def _softmax(function: Any, x: Any, dim: Any = None, log: bool = False) -> Any:
     return shifted - total.log() if log else weights / total
 
 
+def _pooled(x: Proxy) -> Value:
+    """For a pool over all that follows the channels."""
+    x = views.settled(x)
+    if x.layout.dims & {0, 1} or set(x.layout.lead[2:]) != {1}:
+        return planar_floats(x)
+    return floats(planes(x, x.layout.shape[:2]))
+
+
 @rule(softmax_pool)
 def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
-    value = planar_floats(x)
-    return record_reducer(
-        ops.SoftmaxPool(), [value, planar_floats(scores)], value.shape[:2], value.dtype
-    )
+    value = _pooled(x)
+    return record_reducer(ops.SoftmaxPool(), [value, _pooled(scores)], value.shape[:2], value.dtype)
 
 
 @rule(shared_max)
 def _shared_max(_: Any, x: Proxy) -> Proxy:
-    value = planar_floats(x)
+    value = _pooled(x)
     return record_reducer(ops.SharedMax(value.shape[:2], ()), [value], value.shape[:2], value.dtype)

@@ -19,7 +19,16 @@ from ...ir.tables import Array, Bands, Picks
 from .. import bands, views
 from ..dispatch import rule
 from ..index_text import Unreadable, digits_of, evaluate, parse
-from ..planes import as_dtype, floats, front_of, moved, order_of, planes, require_few_planes
+from ..planes import (
+    as_dtype,
+    floats,
+    front_of,
+    moved,
+    order_of,
+    planes,
+    require_few_planes,
+    size_of,
+)
 from ..proxy import Proxy, is_map
 from ..record import as_var
 from ..recording import UNKNOWN_MEND, Value, refuse
@@ -131,9 +140,9 @@ def _window(axes: Sequence[_Axis]) -> ops.Window:
 def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
     value, window = bands.resampled(value, [axis.bands for axis in axes]), _window(axes)
     size, taps = tuple(axis.count for axis in axes), math.prod(window.kernel)
-    if window == ops.Window.point(2) and size == value.size:
+    if window == ops.Window.point(len(axes)) and size == value.size:
         return value.alias()
-    if window.kernel == window.stride == (1, 1):
+    if window.kernel == window.stride == (1,) * len(axes):
         return moved(ops.ConstantPad(window.pad, float(fill)), value, size)
     return moved(ops.Unfold(window, float(fill)), value, size, value.shape[1] * taps)
 
@@ -160,7 +169,7 @@ def _reindexed(x: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr], fill
     if not all(map(x.layout.is_apart, x.layout.dims)):
         raise Unreadable
     digits = digits_of(trees, shape)
-    indices, axes = [evaluate(tree, digits) for tree in trees], [_Axis(None, 1)] * 2
+    indices, axes = [evaluate(tree, digits) for tree in trees], [_Axis(None, 1)] * len(x.value.size)
     for axis, dim, _, size in x.layout.places:
         axes[axis] = _axis(indices[dim], indices[:dim] + indices[dim + 1 :], size, fill)
     places = [
@@ -182,7 +191,7 @@ def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Prox
     indices = [evaluate(tree, digits) for tree in trees]
     counted = [digit for digit, n in enumerate(digits) if n > 1]
     y = views.reshape(y, [digits[digit] for digit in counted] or [1])
-    axes, places, lengths = [_Axis(None, 1)] * 2, [], list(shape)
+    axes, places, lengths = [_Axis(None, 1)] * len(y.value.size), [], list(shape)
     for place in y.layout.places:
         digit = counted[place.dim]
         dims = [dim for dim, own in enumerate(indices) if own.shape[digit] > 1]
@@ -206,7 +215,7 @@ def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Prox
     samples, channels = front_of(lengths)
     spec = source.spec._replace(shape=(samples, targets.size // samples, *source.size))
     result = moved(
-        ops.Fold(window), Value(ops.Gather(sums), spec, (source,)), layout.size, channels
+        ops.Fold(window), Value(ops.Gather(sums), spec, (source,)), size_of(layout), channels
     )
     return Proxy(as_dtype(result, y.value.dtype), layout)
 

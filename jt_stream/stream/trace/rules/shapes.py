@@ -19,7 +19,7 @@ from ..origins import in_shape
 from ..planes import assembled, kernel_value, moved, planes, view
 from ..pointwise import align, as_map
 from ..proxy import Proxy, is_map
-from ..recording import GLOBAL_MEND, refuse
+from ..recording import GLOBAL_MEND, recording, refuse
 from ..spread import broadcast, on_summaries, spread_to
 
 
@@ -53,9 +53,10 @@ def _broadcast(_: Any, x: Any, shape: Any = None, dims: Sequence[int] = (), y: A
     x = views.reshape(x, own) if is_map(x) else in_shape(x, own)
     if not is_map(x):
         return spread_to(x, views.lifted(like, len(whole)).layout.with_lead(whole))
-    if len(x.layout.places) < 2 and is_map(like):
+    is_thin = len(x.layout.places) < recording().rank
+    if is_thin and is_map(like):
         x = as_map(x, align([x, like])[1])
-    elif len(x.layout.places) < 2 and max(np.divide(whole, own)[2:], default=1) > views.MAX_BLOCK:
+    elif is_thin and max(np.divide(whole, own)[2:], default=1) > views.MAX_BLOCK:
         return assembled(x).broadcast(whole)  # its pixels are what is repeated
     return views.expand(x, whole)
 
@@ -90,7 +91,7 @@ def _shifted(x: Proxy, place: Place, step: int) -> Proxy:
         before = op.pad[place.axis]
         after = place.size - before - root.inputs[0].size[place.axis]
         if step <= after or (step := step - place.size) >= -before:
-            pad = tuple(step * (axis == place.axis) for axis in (0, 1))
+            pad = tuple(step * (axis == place.axis) for axis in range(len(op.pad)))
             return Proxy(kernel_value(ops.ConstantPad(pad, op.fill), [x.value]), x.layout, x.order)
     refuse(
         "calls roll on the rows or columns, as shifted windows do, which joins opposite edges "
@@ -106,9 +107,9 @@ def _pad(
         refuse(f"pads a map of shape {x.layout.shape} by {tuple(padding)}. Give two sides an axis.")
     x, sides = views.settled(x), [int(n) for n in padding] + [0] * (2 * x.ndim - len(padding))
     dims = {p.axis: p.dim for p in x.layout.places if x.layout.is_apart(p.dim)}
-    if is_planar := x.ndim == 4 and x.layout == Layout.planar(x.layout.shape):
-        dims = {0: 2, 1: 3}  # also where they are 1 long
-    spatial = [[0, 0], [0, 0]]
+    if is_planar := views.is_planar(x):
+        dims = {dim - 2: dim for dim in range(2, x.ndim)}  # also where they are 1 long
+    spatial = [[0, 0] for _ in x.value.size]
     for axis, dim in dims.items():
         at = 2 * (x.ndim - 1 - dim)
         spatial[axis], sides[at : at + 2] = sides[at : at + 2], [0, 0]
@@ -124,8 +125,8 @@ def _pad(
 def _padding(size: ops.Sizes, sides: Sequence[Sequence[int]], mode: str, value: float) -> ops.Op:
     if mode not in ("constant", "reflect", "replicate"):
         refuse(f"pads in {mode} mode, which is not local. Use constant, reflect or replicate.")
-    (top, bottom), (left, right) = sides
-    told, before = f"a {size[0]} x {size[1]} map by {(left, right, top, bottom)}", (top, left)
+    given, before = tuple(n for pair in sides[::-1] for n in pair), tuple(a for a, _ in sides)
+    told = f"a {' x '.join(map(str, size))} map by {given}"
     if any(n + sum(pair) < 1 for n, pair in zip(size, sides, strict=True)):
         refuse(f"pads {told}, which leaves nothing of it.")
     if mode == "constant":

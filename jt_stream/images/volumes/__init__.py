@@ -1,0 +1,83 @@
+"""Read a box of a volume of any size."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from .arrays import open_npy, open_stack, open_zarr
+from .base import Volume
+from .dicom import Series, is_dicom
+from .nifti import Nifti, is_nifti
+from .views import at_spacing
+
+TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+
+
+def open_volume(
+    path: str | os.PathLike[str],
+    spacing: float | Sequence[float] | None = None,
+    *,
+    labels: bool = False,
+) -> Volume:
+    """Open a NIfTI file, a folder of DICOM slices, an OME-Zarr, a TIFF stack or a .npy file.
+
+    The result has `.shape` (C, D, H, W), `.spacing`, `.affine` and `.read(front, top, left, depth,
+    height, width)`. Voxels are read when they are needed, as float32 after the file's scale and
+    intercept, and keep the file's orientation. `spacing` resamples them to that many millimetres
+    between slices, rows and columns. `labels` are never blended or normalised.
+    """
+    wanted = checked_spacing(spacing)
+    volume = _by_content(Path(path))
+    volume._is_labels = bool(labels)
+    return at_spacing(volume, wanted) if wanted else volume
+
+
+def checked_spacing(spacing: Any) -> tuple[float, ...] | None:
+    if spacing is None:
+        return None
+    given: Any = tuple(spacing) if hasattr(spacing, "__len__") else (spacing,)
+    sound = (isinstance(n, Real) and 0 < float(n) < math.inf for n in given)
+    if len(given) not in (1, 3) or not all(sound):
+        raise ValueError(
+            "spacing must be a positive number of millimetres, or one each for slices, rows and "
+            f"columns, not {spacing!r}"
+        )
+    return tuple(map(float, given)) * (3 // len(given))
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:  # a missing or unreadable file raises the system's own error
+        return file.read(4096)
+
+
+def is_only_a_volume(path: Path) -> bool:
+    """Whether it cannot be an image, as a TIFF or a .npy file can."""
+    return path.is_dir() or is_nifti(_start(path))
+
+
+def _by_content(path: Path) -> Volume:
+    if path.is_dir():
+        if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+            return open_zarr(path)
+        if files := [own for own in sorted(path.iterdir()) if own.is_file() and is_dicom(own)]:
+            return Series(path, files)
+        raise ValueError(
+            f"{path} holds no DICOM slices, and is no OME-Zarr. Name one series' folder."
+        )
+    if is_nifti(start := _start(path)):
+        return Nifti(path)
+    if start.startswith(b"\x93NUMPY"):
+        return open_npy(path)
+    if is_dicom(path):
+        raise ValueError(f"{path} is one DICOM file. Name the folder of its series.")
+    if start.startswith(TIFF):
+        return open_stack(path)
+    raise ValueError(
+        f"{path} is not a NIfTI file, a TIFF stack or a .npy file. Convert a volume to NIfTI, or "
+        "open an image with js.open_image."
+    )

@@ -1,0 +1,140 @@
+"""Volumes that are arrays with named axes: .npy files, TIFF stacks and OME-Zarr."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from ..base import damaged
+from .base import Array, Box, Volume, by_spacing
+from .extra import library
+
+#: In millimetres, under the names that OME, NGFF and ImageJ give them.
+UNITS = {
+    **dict.fromkeys(("nm", "nanometer"), 1e-6),
+    **dict.fromkeys(("µm", "μm", "um", "micron", "microns", "micrometer", "\\u00B5m"), 1e-3),
+    **dict.fromkeys(("mm", "millimeter"), 1.0),
+    **dict.fromkeys(("cm", "centimeter"), 10.0),
+    **dict.fromkeys(("m", "meter"), 1e3),
+}
+#: An axis of a saved array is taken for its channels only up to this length.
+MOST_CHANNELS = 16
+
+
+class ArrayVolume(Volume):
+    """`opened()` gives an array, with one letter of `axes` for each of its own. Z is the depth."""
+
+    def __init__(
+        self, path: Path, opened: Callable[[], Any], axes: str, spacing: Sequence[float] | None
+    ) -> None:
+        array = opened()
+        lengths = dict(zip(axes, array.shape, strict=True))
+        others = {name: n for name, n in lengths.items() if name not in "CZYX" and n > 1}
+        if others or not set("ZYX") <= set(axes) or array.dtype.kind not in "buif":
+            raise ValueError(
+                f"{path} holds {array.dtype} of shape {array.shape}, with the axes {axes}. A "
+                "volume is numbers along Z, Y, X and perhaps C. Save each time point on its own."
+            )
+        super().__init__(path, [lengths.get(name, 1) for name in "CZYX"], by_spacing(spacing))
+        self._opened, self._axes, self._lock = opened, axes, threading.Lock()
+
+    def _read(self, box: Box) -> Array:
+        wanted = {"C": slice(None), **dict(zip("ZYX", box, strict=True))}
+        with self._lock, _decoding(self.path):
+            values = np.array(self._opened()[tuple(wanted.get(name, 0) for name in self._axes)])
+        kept = [name for name in self._axes if name in wanted]
+        values = values.transpose([kept.index(name) for name in "CZYX" if name in kept])
+        return values if "C" in kept else values[None]
+
+
+@contextlib.contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, SyntaxError, TokenError, RuntimeError, KeyError) as error:
+        raise damaged(path, error) from error
+
+
+def in_memory(path: Path, array: Array) -> Volume:
+    """Of (C, D, H, W)."""
+    return ArrayVolume(path, array.view, "CZYX", None)
+
+
+def open_npy(path: Path) -> Volume:
+    def load() -> Array:  # anew each time, so that no page stays resident
+        with _decoding(path):
+            array: Array = np.load(path, mmap_mode="r", allow_pickle=False)
+        return array
+
+    shape = load().shape
+    axes = {3: "ZYX", 4: "CZYX", 5: "NCZYX"}.get(len(shape))
+    if len(shape) == 4 and shape[3] < min(shape[0], 5):
+        axes = "ZYXC" if shape[0] > MOST_CHANNELS else None
+    if not axes:
+        raise ValueError(
+            f"{path} holds an array of shape {shape}. Save a volume as (D, H, W) or (C, D, H, W)."
+        )
+    return ArrayVolume(path, load, axes, None)
+
+
+def _millimetres(sizes: Sequence[Any], units: Sequence[Any]) -> list[float] | None:
+    if None in sizes or not set(units) <= UNITS.keys():
+        return None
+    return [float(size) * UNITS[unit] for size, unit in zip(sizes, units, strict=True)]
+
+
+def open_stack(path: Path) -> Volume:
+    zarr = library("zarr", path)
+    with _decoding(path):
+        file = tifffile.TiffFile(path)
+        series, spacing = file.series[0], _stack_spacing(file)
+        array = zarr.open(series.aszarr(level=0), mode="r")
+    if len(file.series) > 1:
+        raise ValueError(f"{path} holds {len(file.series)} series. Save each in its own file.")
+    axes = series.axes
+    if "Z" not in axes:  # plain pages are slices
+        axes = axes.replace("I", "Z", 1) if "I" in axes else axes.replace("Q", "Z", 1)
+    axes = axes if "C" in axes else axes.replace("S", "C").replace("Q", "C", 1)
+    return ArrayVolume(path, lambda: array, axes, spacing)
+
+
+def _stack_spacing(file: tifffile.TiffFile) -> list[float] | None:
+    if file.ome_metadata:
+        pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
+        given = {} if pixels is None else pixels.attrib
+        units = [given.get(f"PhysicalSize{axis}Unit", "µm") for axis in "ZYX"]
+        return _millimetres([given.get(f"PhysicalSize{axis}") for axis in "ZYX"], units)
+    given = file.imagej_metadata or {}
+    across, down = file.pages.first.resolution
+    units = [given.get(f"{axis}unit", given.get("unit", "")) for axis in ("z", "y", "")]
+    return _millimetres([given.get("spacing", 1), 1 / (down or 1), 1 / (across or 1)], units)
+
+
+def open_zarr(path: Path) -> Volume:
+    """The finest level of an OME-Zarr, from version 0.3 on."""
+    zarr = library("zarr", path)
+    with _decoding(path):
+        group = zarr.open(path, mode="r")
+    described = dict(group.attrs.get("ome", group.attrs)).get("multiscales")
+    if not described or "axes" not in described[0]:
+        raise ValueError(
+            f"{path} is Zarr, but has no OME multiscales with named axes. Open the folder of one "
+            "image, which may lie in it, as 0 does after bioformats2raw."
+        )
+    with _decoding(path):
+        whole, finest = described[0], described[0]["datasets"][0]
+        axes = [own if isinstance(own, dict) else {"name": own} for own in whole["axes"]]
+        steps = (s for own in (whole, finest) for s in own.get("coordinateTransformations", ()))
+        scale = np.prod([np.ones(len(axes)), *(s["scale"] for s in steps if "scale" in s)], 0)
+        names, array = "".join(own["name"][0].upper() for own in axes), group[finest["path"]]
+    found = [names.index(name) for name in "ZYX" if name in names]
+    spacing = _millimetres(scale[found].tolist(), [axes[i].get("unit") for i in found])
+    return ArrayVolume(path, lambda: array, names, spacing)

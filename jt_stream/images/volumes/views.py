@@ -1,0 +1,100 @@
+"""Volumes made from others as they are read. No voxel depends on the box it is read in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..resample import MOST_ENLARGEMENT, filtered, triangle_taps
+from .base import PIECE_VOXELS, Array, Box, Volume, stretched
+
+
+class _View(Volume):
+    def __init__(self, source: Volume, size: Sequence[int], affine: Array | None) -> None:
+        super().__init__(source.path, (source.shape[0], *size), affine, source._is_placed)
+        self._source, self._cache_bytes = source, source._cache_bytes
+        self._is_labels = source._is_labels
+
+
+class Mapped(_View):
+    """`function` treats each voxel alone."""
+
+    def __init__(self, source: Volume, function: Callable[[Array], Array]) -> None:
+        super().__init__(source, source.shape[1:], source._affine)
+        self._function = function
+
+    def _read(self, box: Box) -> Array:
+        return self._function(np.asarray(self._source._read(box), np.float32))
+
+
+class Flipped(_View):
+    """With some of its axes in reverse, for augmentation. It lies nowhere."""
+
+    def __init__(self, source: Volume, flips: Sequence[bool]) -> None:
+        super().__init__(source, source.shape[1:], source._affine)
+        self._flips, self._is_placed = flips, False
+
+    def _read(self, box: Box) -> Array:
+        sides = zip(box, self.shape[1:], self._flips, strict=True)
+        own = tuple(slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides)
+        return np.flip(self._source._read(own), tuple(np.flatnonzero(self._flips) + 1))
+
+
+class Resampled(_View):
+    """Over the same box: by a triangle filter as wide as the larger voxel, or by the `nearest`."""
+
+    def __init__(self, source: Volume, size: Sequence[int], nearest: bool) -> None:
+        affine = source._affine
+        moved = None if affine is None else stretched(affine, source.shape[1:], size)
+        super().__init__(source, size, moved)
+        self._nearest = nearest
+
+    def _taps(self, axis: int, span: slice) -> tuple[Array, Array]:
+        old, new = self._source.shape[axis], self.shape[axis]
+        if not self._nearest and old != new:
+            return triangle_taps(span.start, span.stop - span.start, old / new, old)
+        places = (2 * np.arange(span.start, span.stop)[None] + 1) * old // (2 * new)
+        return places, np.ones(places.shape, np.float32)
+
+    def _read(self, box: Box) -> Array:
+        taps = [self._taps(axis, span) for axis, span in enumerate(box, 1)]
+        needed = tuple(slice(int(places.min()), int(places.max()) + 1) for places, _ in taps)
+        first, middle = box[0], (box[0].start + box[0].stop) // 2
+        if middle > first.start and math.prod(s.stop - s.start for s in needed) > PIECE_VOXELS:
+            halves = slice(first.start, middle), slice(middle, first.stop)
+            return np.concatenate([self._read((half, *box[1:])) for half in halves], 1)
+        values = np.asarray(self._source._read(needed), np.float32)
+        for axis, ((places, weights), span) in enumerate(zip(taps, needed, strict=True), 1):
+            values = filtered(values, places - span.start, weights, axis)
+        return values
+
+
+def at_spacing(volume: Volume, spacing: Sequence[float]) -> Volume:
+    """As near to it as a whole number of voxels allows."""
+    if (own := volume.spacing) is None:
+        raise ValueError(
+            f"{volume.path} does not say how large its voxels are, so it cannot be brought to "
+            f"{tuple(spacing)} mm. Save it with its spacing, as NIfTI, or leave spacing out."
+        )
+    scales = np.divide(own, spacing)
+    if scales.max() > MOST_ENLARGEMENT:
+        raise ValueError(
+            f"{volume.path} has voxels of {' x '.join(f'{n:.3g}' for n in own)} mm, and "
+            f"{tuple(spacing)} would enlarge it more than {MOST_ENLARGEMENT} times. Check both."
+        )
+    size = tuple(max(round(n), 1) for n in scales * volume.shape[1:])
+    return volume if size == volume.shape[1:] else Resampled(volume, size, volume._is_labels)
+
+
+def unblended(volume: Volume) -> Volume:
+    """With numbers of the file alone, as labels have them."""
+    if isinstance(volume, Resampled):
+        return Resampled(volume._source, volume.shape[1:], nearest=True)
+    return volume
+
+
+def windowed(volume: Volume, low: float, high: float) -> Volume:
+    """Clipped to a range of intensities, which becomes 0 to 1."""
+    return Mapped(volume, lambda values: (values.clip(low, high) - low) / (high - low))

@@ -1,0 +1,75 @@
+"""Convolutions of whole volumes, with groups, as sums over depth taps of our 2-D kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jittor as jt
+
+from ..kernels.operands import Window
+from .arguments import Geometry, Size, check_var
+from .convolution import convolve_checked, require_filters
+from .windows import Windows, sliding_window, transposed_window
+
+
+def conv3d(
+    x: jt.Var,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> jt.Var:
+    """The arguments are those of `jt.nn.conv3d`."""
+    check_var("x", x, "N, C, D, H, W")
+    check_var("weight", weight, "O, C / groups, KD, KH, KW")
+    kernel = tuple(weight.shape)[2:]
+    shape = sliding_window(tuple(x.shape)[2:], kernel, stride, padding, dilation)
+    return _by_slices(x, weight, bias, groups, shape)
+
+
+def _by_slices(x: jt.Var, weight: jt.Var, bias: Any, groups: int, shape: Windows) -> jt.Var:
+    require_filters(x, weight, bias, groups)
+    (batch, channels, _, height, width), (depth, rows, columns) = x.shape, shape.size
+    taps, step, gap, pad = (own[0] for own in shape.window)
+    flat = Geometry(Window(*((down, across) for _, down, across in shape.window)), (rows, columns))
+
+    def term(tap: int) -> jt.Var:
+        places = [f"i0 / {depth}", "i1", f"i0 % {depth} * {step} + {tap * gap} - {pad}", "i2", "i3"]
+        slices = x.reindex([batch * depth, channels, height, width], places)
+        return convolve_checked(slices, weight[:, :, tap], None if tap else bias, groups, flat)
+
+    y = sum(map(term, range(1, taps)), term(0))
+    return y.reshape([batch, depth, -1, rows, columns]).transpose(0, 2, 1, 3, 4)
+
+
+def conv_transpose3d(
+    input: jt.Var,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+) -> jt.Var:
+    """The convolution, with turned filters, of the input with zeros between its voxels."""
+    check_var("x", input, "N, C, D, H, W")
+    check_var("weight", weight, "C, O / groups, KD, KH, KW")
+    (batch, channels, *size), (ins, outs, *taps) = input.shape, weight.shape
+    shape = transposed_window(size, taps, stride, padding, output_padding, dilation)
+    kernel, steps, gaps, pads = shape.window
+    spread = input.reindex(
+        [batch, channels, *((n - 1) * step + 1 for n, step in zip(size, steps, strict=True))],
+        ["i0", "i1", *(f"i{dim} / {step}" for dim, step in enumerate(steps, 2))],
+        overflow_conditions=[f"i{dim} % {step}" for dim, step in enumerate(steps, 2)],
+    )
+    channel = f"i0 / {outs} * {ins // groups} + i1", f"i0 % {outs}"
+    turned = weight.reindex(
+        [outs * groups, ins // groups, *kernel],
+        [*channel, *(f"{k - 1} - i{dim}" for dim, k in enumerate(kernel, 2))],
+    )
+    before = tuple((k - 1) * gap - pad for k, gap, pad in zip(kernel, gaps, pads, strict=True))
+    window = kernel, (1, 1, 1), gaps, before
+    return _by_slices(spread, turned, bias, groups, shape._replace(window=window))
