@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ..images.array import ArrayImage
 from ..images.base import Image, rectangles
+from ..images.opened import Opened
 from ..images.pyramid import SIDE, write_pyramid
 from ..images.resample import Resampled, thumbnail
 from ..images.views import Mapped
@@ -55,9 +56,8 @@ class _OnDisk(ArrayImage):
 class ScratchImages:
     """An image's gradient, and the pyramid of its size, in files without names."""
 
-    def __init__(self, image: Image, folder: str) -> None:
-        channels, height, width = image.shape
-        require_room(folder, int(4 * (channels + 1 / 3) * height * width))
+    def __init__(self, image: Opened, folder: str) -> None:
+        require_room(folder, int(4 * (image.shape[0] + 1 / 3) * math.prod(image.shape[1:])))
         self._path, self._folder = image.path, folder
         self.gradient = self._array((1, *image.shape))
 

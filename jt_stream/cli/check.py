@@ -16,7 +16,7 @@ from ..models import create
 
 def run(model: str, shapes: Sequence[Sequence[int]], tile: int | None, dtype: str) -> int:
     path, colon, name = model.rpartition(":")
-    module = _from_file(Path(path), name) if colon else create(model, in_channels=shapes[0][-3])
+    module = _from_file(Path(path), name) if colon else create(model, in_channels=shapes[0][1])
     return int(not check(module, *shapes, tile=tile, dtype=dtype))
 
 

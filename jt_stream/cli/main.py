@@ -73,6 +73,13 @@ def _parser() -> argparse.ArgumentParser:
         help="of the random image (2 3 131 163)",
     )
     check.add_argument(
+        "--volume",
+        type=between(1, 1024),
+        nargs=5,
+        metavar=("N", "C", "D", "H", "W"),
+        help="the shape of a random volume, in place of the image",
+    )
+    check.add_argument(
         "--input",
         type=between(1, 8192),
         nargs="+",
@@ -95,12 +102,12 @@ def _on_slides(options: argparse.Namespace) -> int:
 
 def _plan(options: argparse.Namespace) -> int:
     from ..train.data.preprocessing import open_slide
-    from ..train.run.settings import Settings
-    from .slides import given_settings, require_picture
+    from ..train.run.settings import settings_for
+    from .slides import given_settings, require_picture, stem_of
 
-    settings = Settings(**given_settings(options))
+    settings = settings_for(given_settings(options), [options.file])
     image = open_slide(options.file, settings)
-    out = options.out or Path(f"{options.file.stem}_tiles.png")
+    out = options.out or Path(f"{stem_of(options.file)}_tiles.png")
     require_picture(out, options.file)
     start(options.device)
     from . import plan
@@ -113,7 +120,7 @@ def _check(options: argparse.Namespace) -> int:
     import_jittor()
     from . import check
 
-    shapes = options.shape, *(options.input or ())
+    shapes = options.volume or options.shape, *(options.input or ())
     return check.run(options.model, shapes, options.tile, options.dtype)
 
 

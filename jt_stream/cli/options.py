@@ -57,7 +57,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="resnet18, resnet50, mobilenet_v2, convnext_tiny, ... (resnet18)",
+        help="resnet18, resnet50, mobilenet_v2, convnext_tiny, ... (resnet18, or resnet18_3d)",
     )
     add("--head", choices=("mean", "max", "attention"), help="how the slide is pooled (mean)")
     add(
@@ -69,6 +69,21 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     resolution = parser.add_argument_group("resolution").add_mutually_exclusive_group()
     resolution.add_argument("--mpp", type=float, help="resample to these micrometres per pixel")
     resolution.add_argument("--level", type=int, help="read this level of the pyramid (0)")
+    add = parser.add_argument_group("volumes").add_argument
+    add(
+        "--spacing",
+        type=float,
+        nargs="+",
+        metavar="MM",
+        help="resample to this between slices, rows and columns; one number or three",
+    )
+    add(
+        "--intensity",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="clip to this range, such as -1000 400 for a lung CT",
+    )
     add, switch = (
         parser.add_argument_group("where files leave doubt").add_argument,
         argparse.BooleanOptionalAction,

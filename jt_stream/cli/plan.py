@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
 from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
+from ..analysis.volume_maps import section
 from ..images import Image
-from ..images.opened import cache_bytes
+from ..images.opened import Opened, cache_bytes, read_middle
 from ..models.config import Config
 from ..ops.function import trainable
 from ..stream.module import Stream, engine_of, keep_tile
@@ -23,19 +24,18 @@ from ..stream.plan.schedule import Schedule
 from ..train.run.settings import Settings
 from ..train.tasks.classifier import Classifier
 
-#: A step is timed on about this many pixels from the middle of the image.
-TRIAL_SIDE = 1024
+#: A step is timed on the middle of an image or a volume, at the second side. The first compiles.
+TRIAL_SIDES = {2: (128, 1024), 3: (32, 96)}
 
 
-def run(image: Image, settings: Settings, out: Path) -> None:
+def run(image: Opened, settings: Settings, out: Path) -> None:
     model = Classifier(settings.model, Config(), image.shape[0], settings.head, 2)
     model.set_live_norms(settings.norms == "live")
     jt.sync(model.parameters())
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
     stream, process = Stream(model, **resources), psutil.Process().memory_info().rss
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
-    resolution = f"{image.mpp:.3g} micrometres per pixel" if image.mpp else "not stated"
-    print(f"{'resolution':<17}{resolution}\n{plan}")
+    print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan}")
     place, total = "on the card", engine_of(stream).step_bytes(plan)
     if not jt.flags.use_cuda:
         place, total = "whole process", total + process + cache_bytes(image)
@@ -46,35 +46,46 @@ def run(image: Image, settings: Settings, out: Path) -> None:
     print(f"Wrote {out}")
 
 
-def _estimate(image: Image, stream: Stream, plan: Schedule) -> tuple[float, float]:
+def _resolution(image: Opened) -> str:
+    if isinstance(image, Image):
+        return f"{image.mpp:.3g} micrometres per pixel" if image.mpp else ""
+    return " x ".join(f"{n:.3g}" for n in image.spacing) + " mm" if image.spacing else ""
+
+
+def _estimate(image: Opened, stream: Stream, plan: Schedule) -> tuple[float, float]:
     """Seconds for the forward pass and for both, in proportion to a trial on this machine."""
-    _, height, width = image.shape
     times = []
     keep_tile(stream, plan)
     learned = list(filter(trainable, stream.parameters()))
-    for side in (128, TRIAL_SIDE):  # the first only compiles
-        rows, columns = min(height, side), min(width, side)
+    for side in TRIAL_SIDES[len(image.shape) - 1]:
         start = time.perf_counter()
-        pixels = image.read((height - rows) // 2, (width - columns) // 2, rows, columns)
+        pixels = read_middle(image, side)
         scores = stream(pixels[None])["scores"].sync()
         times.append(time.perf_counter() - start)
         jt.sync(jt.grad(scores.sum(), learned, False))
         times.append(time.perf_counter() - start)
-    share = rows * columns / (height * width)
+    share = pixels.size / math.prod(image.shape)
     return times[-2] / share, times[-1] / share
 
 
-def _draw(image: Image, plan: Schedule, out: Path) -> None:
-    _, height, width = image.shape
+def _draw(image: Opened, plan: Schedule, out: Path) -> None:
+    """Of a volume, the middle slice."""
+    height, width = image.shape[-2:]
     figure = Figure((8, min(max(8 * height / width, 2), 12)), layout="constrained")
     axes = figure.subplots()
-    axes.imshow(displayable(image, THUMBNAIL_SIDE), extent=(0, width, height, 0))
-    down, across = (axis.cells[0, :-1, 1] for axis in plan.grid.axes)
+    if isinstance(image, Image):
+        picture = displayable(image, THUMBNAIL_SIDE)
+    else:
+        picture = section(image, 0, image.shape[1] // 2)
+    axes.imshow(picture, "gray", extent=(0, width, height, 0))
+    down, across = (axis.cells[0, :-1, 1] for axis in plan.grid.axes[-2:])
     style: dict[str, Any] = {
         "color": "tab:green",
         "linewidth": min(20 / max(plan.grid.counts), 1.5),
     }
     axes.hlines(down[down < height], 0, width, **style)
     axes.vlines(across[across < width], 0, height, **style)
-    axes.set_title("{}: {} x {} tiles".format(image.path.name, *plan.grid.counts), parse_math=False)
+    axes.set_title(
+        f"{image.path.name}: {' x '.join(map(str, plan.grid.counts))} tiles", parse_math=False
+    )
     figure.savefig(out, dpi=110)

@@ -114,21 +114,28 @@ def explain(options: argparse.Namespace) -> int:
     run = Folder(options.folder)
     description = run.description()
     description.intake.open(options.file, description.settings.choices)
-    out = options.out or options.folder / f"{options.file.stem}_explained.png"
+    out = options.out or options.folder / f"{stem_of(options.file)}_explained.png"
     inputs = *filter(None, (options.file, options.mask)), *run.own_files
     require_picture(out, *inputs)
     maps = "saliency", "attention" if description.settings.head == "attention" else "activation"
-    tiffs = [Path(f"{out.with_suffix('')}_{name}.tif") for name in maps if options.tiff]
-    for path in (out, *tiffs):
+    suffix = ".nii.gz" if description.settings.on_volumes else ".tif" * options.tiff
+    for path in (out, *(Path(f"{out.with_suffix('')}_{name}{suffix}") for name in maps if suffix)):
         require_place(path, *inputs)
         _require_new(path, options.overwrite)
-    explanation = _predictor(options, bool(options.mask)).explain(
+    explanation: Any = _predictor(options, bool(options.mask)).explain(
         options.file, options.label, options.mask
     )
     explanation.draw(out)
-    written = explanation.write_tiffs(out.with_suffix("")) if options.tiff else []
+    if description.settings.on_volumes:
+        written = explanation.write_niftis(out.with_suffix(""))
+    else:
+        written = explanation.write_tiffs(out.with_suffix("")) if options.tiff else []
     print(explanation.title, *(f"Wrote {path}" for path in (out, *written)), sep="\n")
     return 0
+
+
+def stem_of(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
 
 
 def require_picture(path: Path, *inputs: Path) -> None:

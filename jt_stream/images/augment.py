@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import Image, full_scale, rounded
+from .opened import Opened
 from .views import Mapped, Turned
+from .volumes import views as volume_views
+from .volumes.base import Volume
 
 KINDS = ("flips", "turns", "colour", "stain")
 DEFAULT = ("flips", "turns", "colour")
@@ -21,14 +24,17 @@ BRIGHTNESS, CONTRAST, SATURATION, BALANCE, STAIN = 0.1, 0.1, 0.2, 0.03, 0.2
 _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
-def augment(image: Image, seed: int | Sequence[int], kinds: Collection[str] = DEFAULT) -> Image:
+def augment(image: Opened, seed: int | Sequence[int], kinds: Collection[str] = DEFAULT) -> Opened:
     """A view of an opened image, with changes of these `kinds` that follow from the `seed`.
 
     They are "flips", quarter "turns", "colour" and, for 8-bit RGB, H&E "stain". One seed flips and
     turns any two images alike, so a mask can follow its slide. Labels are only flipped and turned.
+    A volume is flipped along its three axes, is never turned, and has a gain for its colour.
     """
     check_kinds(kinds, image)
     rng = np.random.default_rng(seed)
+    if isinstance(image, Volume):
+        return _augment_volume(image, rng, kinds)
     flips, quarters = (
         rng.integers(2, size=2) * ("flips" in kinds),
         rng.integers(4) * ("turns" in kinds),
@@ -43,7 +49,16 @@ def augment(image: Image, seed: int | Sequence[int], kinds: Collection[str] = DE
     return Mapped(image, functools.partial(_recolour, stain, colour))
 
 
-def check_kinds(kinds: Collection[str], image: Image | None = None) -> None:
+def _augment_volume(volume: Volume, rng: np.random.Generator, kinds: Collection[str]) -> Volume:
+    if "flips" in kinds:
+        volume = volume_views.Flipped(volume, (rng.integers(2, size=3) > 0).tolist())
+    if "colour" not in kinds or volume._is_labels:
+        return volume
+    gain = np.float32(1 + rng.uniform(-BRIGHTNESS, BRIGHTNESS))
+    return volume_views.Mapped(volume, lambda values: values * gain)
+
+
+def check_kinds(kinds: Collection[str], image: Opened | None = None) -> None:
     if isinstance(kinds, str) or not set(kinds) <= set(KINDS):
         raise ValueError(f"augmentations are a list from {', '.join(KINDS)}, not {kinds!r}")
     if "stain" not in kinds or not image or image._is_labels:

@@ -47,7 +47,8 @@ class BlockImage(Image):
                     stacklevel=2,
                 )
         # Threads that want one block wait for the first to decode it.
-        kept = cachetools.cached(cachetools.LRUCache(count), condition=threading.Condition())
+        cache: Any = cachetools.LRUCache(count)
+        kept = cachetools.cached(cache, condition=threading.Condition(), info=True)
         self._block, self._decode = block, kept(decode)
         self._cache_bytes = count * size
 

@@ -1,6 +1,7 @@
 """Networks that stream whole, with the parameters of timm's.
 
 Each function takes `(weights=None, *, num_classes, in_channels=3, new_head=False)`; see `create`.
+Those for volumes have one input channel unless told otherwise.
 A classifier also has `forward_features(x)`, which gives a map of `num_features` channels.
 Every model has the `mean` and `std` that its weights expect.
 """
@@ -16,9 +17,11 @@ mobilenet_v2 = _builder("mobilenet_v2")
 mobilenet_v3_large = _builder("mobilenet_v3_large")
 mobilenet_v3_small = _builder("mobilenet_v3_small")
 resnet18 = _builder("resnet18")
+resnet18_3d = _builder("resnet18_3d", in_channels=1)
 resnet34 = _builder("resnet34")
 resnet50 = _builder("resnet50")
 unet = _builder("unet")
+unet3d = _builder("unet3d", in_channels=1)
 
 __all__ = [
     "convnext_tiny",
@@ -30,7 +33,9 @@ __all__ = [
     "mobilenet_v3_large",
     "mobilenet_v3_small",
     "resnet18",
+    "resnet18_3d",
     "resnet34",
     "resnet50",
     "unet",
+    "unet3d",
 ]

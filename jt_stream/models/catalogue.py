@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jittor as jt
 
 from ..ops.arguments import integers
-from . import convnext, mobile, stock, unet_layers
+from . import convnext, mobile, stock, unet_layers, volumes
 from .config import Config, configure, read_config
 from .weights import CONFIG, FILE, load_weights, locate, read_weights
 
@@ -59,6 +59,8 @@ CATALOGUE = {
         convnext.inception, "timm/inception_next_tiny.sail_in1k", "stem.0", "head.fc2"
     ),
     "unet": Entry(unet_layers.UNet, None, "down.0.0", "head"),
+    "resnet18_3d": _resnet(18)._replace(build=volumes.ResNet18),
+    "unet3d": Entry(volumes.UNet, None, "down.0.0", "head"),
 }
 
 
@@ -75,8 +77,9 @@ def create(
     `weights` is None for random ones, "imagenet" for timm's, a repository on the Hugging Face Hub,
     a safetensors file, or a folder with a `model.safetensors`. Every key must be there and fit,
     except that `new_head` leaves the last layer random, and RGB filters are spread over any other
-    number of `in_channels`. A config.json beside the weights sets the padding and the norms' eps,
-    and the model's `mean` and `std` are those that its input should be normalised with.
+    number of `in_channels`, and an image's filters over the depth of a volume's. A config.json
+    beside the weights sets the padding and the norms' eps, and the model's `mean` and `std` are
+    those that its input should be normalised with.
     """
     if name not in CATALOGUE:
         raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
@@ -114,7 +117,7 @@ def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
     return model
 
 
-def builder(name: str) -> Callable[..., jt.Module]:
-    build = functools.partial(create, name)
+def builder(name: str, **defaults: Any) -> Callable[..., jt.Module]:
+    build = functools.partial(create, name, **defaults)
     build.__doc__ = create.__doc__
     return build

@@ -94,6 +94,7 @@ def load_weights(
     values = {name: arrays[key] for name, key in wanted.items() if key in arrays}
     if (first := f"{stem}.weight") in values:
         values[first] = _for_channels(values[first], parameters[first].shape[1])
+    values = {name: _inflated(value, parameters[name].shape) for name, value in values.items()}
     misshapen = {n: v for n, v in values.items() if v.shape != tuple(parameters[n].shape)}
     shapes = [
         f"{keys[n]} {v.shape}, not {tuple(parameters[n].shape)}" for n, v in misshapen.items()
@@ -110,6 +111,13 @@ def load_weights(
 def _listed(opening: str, items: Sequence[str]) -> list[str]:
     more = f" and {len(items) - 4} more" if len(items) > 4 else ""
     return [f"{opening} {'; '.join(items[:4])}{more}."] if items else []
+
+
+def _inflated(filters: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    """An image's filters for a volume, which respond alike to a stack of copies of the image."""
+    if (filters.ndim, len(shape)) != (4, 5):
+        return filters
+    return np.repeat(filters[:, :, None].astype(np.float32), shape[2], 2) / shape[2]
 
 
 def _for_channels(filters: NDArray[Any], channels: int) -> NDArray[Any]:

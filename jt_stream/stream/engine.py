@@ -199,10 +199,11 @@ class Engine:
         usual = self._tiled(recall_skips(graph), masked, cache)
         if len(usual.phases) == 1:
             return usual
-        need = usual.waiting(not jt.flags.no_grad).on_disk
+        need = usual.waiting(training := not jt.flags.no_grad).on_disk
         if not any(group.gather(bool(need) and need > disk_free(self._folder))):
             return usual
-        return self._tiled(recall_skips(recompute_cheap_maps(graph)), masked, cache)
+        lean = self._tiled(recall_skips(recompute_cheap_maps(graph)), masked, cache)
+        return lean if any(group.gather(lean.waiting(training).on_disk < need)) else usual
 
     def _tile_for(self, rank: int) -> tuple[int, ...] | None:
         if self.tile and len(self.tile) not in (1, rank):

@@ -11,7 +11,7 @@ from jittor import models, nn
 import jt_stream as js
 from tests import mixed
 from tests.compare import JITTOR_CONSTANTS, TOLERANCE, to_var
-from tests.pytorch import in_pytorch, tensors
+from tests.pytorch import EPS, in_pytorch, tensors
 from tests.whole import Net, assert_agree, assert_same, in_jittor, numpy_layers, randomise, results
 
 
@@ -146,3 +146,27 @@ def test_few_large_planes_are_measured_in_ranges(on_cuda, rng):
         got = js.Stream(nn.Sequential(measures), 200)(to_var(pixels, "float64"))
     for ours, reduce in zip(got, (np.sum, np.max, np.min), strict=True):
         np.testing.assert_array_equal(ours.numpy(), reduce(pixels, (2, 3)))
+
+
+def test_a_volume(on_cuda, rng):
+    layers = {
+        "conv": nn.Conv3d(2, 4, 3, (2, 1, 1), 1, bias=False),
+        "norm": nn.InstanceNorm(4),
+        "each": nn.Conv3d(4, 4, 3, 1, 1, groups=4),
+        "up": js.nn.Upsample((5, 6, 9), mode="trilinear"),
+    }
+
+    def execute(self, x):
+        y = nn.MaxPool3d(2)(self.each(nn.leaky_relu(self.norm(self.conv(x)), 0.5)))
+        return self.up(y), y.max([2, 3, 4])
+
+    def reference(p, x):
+        y = F.conv3d(x, p["conv.weight"], None, (2, 1, 1), 1)
+        y = F.leaky_relu(F.group_norm(y, 4, p["norm.weight"], p["norm.bias"], EPS), 0.5)
+        y = F.max_pool3d(F.conv3d(y, p["each.weight"], p["each.bias"], 1, 1, 1, 4), 2)
+        return F.interpolate(y, (5, 6, 9), mode="trilinear"), y.amax((2, 3, 4))
+
+    module, voxels = randomise(Net(execute, **layers), rng), rng.normal(size=(2, 2, 11, 7, 10))
+    with on_cuda():
+        got = in_jittor(js.Stream(module, (8, 8, 6)), module, voxels)
+    assert_agree(got, in_pytorch(reference, tensors(module), voxels))

@@ -16,7 +16,9 @@ from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close, to_var
 from tests.pytorch import EPS, in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
 
-CLASSIFIERS = [name for name, entry in CATALOGUE.items() if entry.repository]
+CLASSIFIERS = [
+    name for name, entry in CATALOGUE.items() if entry.repository and name != "resnet18_3d"
+]
 #: These have the blocks of a smaller one.
 LARGER = "resnet34", "mobilenet_v3_large"
 
@@ -176,3 +178,19 @@ def test_sources_that_are_not_weights(tmp_path):
         js.models.unet("imagenet")
     with pytest.raises(ValueError, match="Choose from resnet18"):
         js.models.create("resnet19")
+
+
+def test_an_images_weights_answer_alike_to_a_stack_of_copies(rng):
+    """In the middle slice, which no padding reaches through the first layer."""
+    try:
+        flat, deep = (
+            js.models.resnet18("imagenet"),
+            js.models.resnet18_3d("imagenet", in_channels=3),
+        )
+    except OSError as error:
+        pytest.skip(str(error))
+    image = torch.tensor(rng.normal(size=(1, 3, 9, 9)), dtype=torch.float32)
+    first, second = (torch.tensor(own.conv1.weight.numpy()) for own in (flat, deep))
+    got = torch.conv3d(image[:, :, None].expand(-1, -1, 7, -1, -1), second)[:, :, 0]
+    np.testing.assert_allclose(got, torch.conv2d(image, first), atol=1e-4)
+    np.testing.assert_array_equal(deep.layer4[0].bn1.running_var, flat.layer4[0].bn1.running_var)

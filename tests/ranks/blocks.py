@@ -10,7 +10,7 @@ from jittor import nn
 
 from jt_stream.ops import ranks
 from jt_stream.stream.counters import counting
-from tests import masked, mixed
+from tests import masked, mixed, small_unet
 from tests.compare import HALF_NETWORK, JITTOR_CONSTANTS
 from tests.pytorch import in_pytorch, tensors
 from tests.whole import assert_agree, in_jittor, randomise
@@ -34,6 +34,12 @@ assert_agree(
     in_jittor(js.Stream(other, 9, mask=masked.blobs(), distribute="blocks"), other, levels),
     in_pytorch(mixed.reference(masked.blobs()), tensors(other), levels),
     JITTOR_CONSTANTS,
+)
+
+unet, voxels = small_unet.network(rng), rng.normal(size=small_unet.SHAPE)
+assert_agree(
+    in_jittor(js.Stream(unet, small_unet.TILE, distribute="blocks"), unet, voxels),
+    in_pytorch(small_unet.reference, tensors(unet), voxels),
 )
 
 shared = js.Stream(module, 12, distribute="blocks")

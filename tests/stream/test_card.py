@@ -17,7 +17,7 @@ from jt_stream.stream.exec import tiles
 from jt_stream.stream.module import engine_of
 from jt_stream.stream.plan.memory import card as policy
 from jt_stream.stream.storage import source
-from tests import masked
+from tests import masked, small_unet
 from tests.compare import JITTOR_CONSTANTS, TOLERANCE
 from tests.pytorch import in_pytorch, tensors
 from tests.rig.card import LateCard, late_card
@@ -165,3 +165,11 @@ def test_threads_read_and_augment_a_file_as_one_does(rng, tmp_path, monkeypatch)
         whole = jt.array(image.read(0, 0, *image.shape[1:])[None] / np.float32(255)).stop_grad()
         want = results(module, module, whole)
     assert_same(results(js.Stream(module, 90), module, image), want, TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("place", ["card", "disk"])
+def test_a_volumes_skips_are_recalled_through_the_host(rng, place):
+    module, voxels = small_unet.network(rng), rng.normal(size=small_unet.SHAPE)
+    with waiting_on(place):
+        got = in_jittor(js.Stream(module, small_unet.TILE), module, voxels)
+    assert_agree(got, in_pytorch(small_unet.reference, tensors(module), voxels))

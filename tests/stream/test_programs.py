@@ -83,7 +83,7 @@ def test_the_loop_passes_offsets_and_variables_and_reports_a_failure():
     with pytest.raises(RuntimeError, match="a kernel failed: std::bad_alloc"):
         table.run(native.Linkage(list(symbols.kernels), [ctypes.addressof(out)], [-1], 0))
     assert list(out) == [7, 0, 0]
-    table.run(native.Linkage(list(symbols.kernels), [ctypes.addressof(out)], [8]))
+    table.run(native.Linkage(list(symbols.kernels), [ctypes.addressof(out)], [8], 0))
     assert list(out) == [7, 8, 9]
 
 

@@ -64,8 +64,10 @@ def _decoding(path: Path) -> Iterator[None]:
 
 
 def in_memory(path: Path, array: Array) -> Volume:
-    """Of (C, D, H, W)."""
-    return ArrayVolume(path, array.view, "CZYX", None)
+    """Of (C, D, H, W). All but floats are labels."""
+    volume = ArrayVolume(path, array.view, "CZYX", None)
+    volume._is_labels = array.dtype.kind != "f"
+    return volume
 
 
 def open_npy(path: Path) -> Volume:

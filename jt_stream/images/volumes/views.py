@@ -30,7 +30,7 @@ class Mapped(_View):
 
 
 class Flipped(_View):
-    """With some of its axes in reverse, for augmentation. It lies nowhere."""
+    """With some of its axes in reverse, for augmentation. Its affine is not checked."""
 
     def __init__(self, source: Volume, flips: Sequence[bool]) -> None:
         super().__init__(source, source.shape[1:], source._affine)

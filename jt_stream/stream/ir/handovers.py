@@ -11,7 +11,7 @@ from .node import Node
 
 #: A map that waits for more phases than this is recalled. A residual block takes two.
 NEAR_PHASES = 2
-#: The multiply-adds for each value up to which a convolution is cheap, as a first layer is.
+#: The multiply-adds for each value up to which a convolution of the image itself is cheap.
 CHEAP_TAPS = 128
 
 
@@ -61,8 +61,8 @@ def recompute_cheap_maps(graph: Graph) -> Graph:
     def is_cheap(index: int) -> bool:
         op, spec, inputs, constants, *_ = old[index]
         if isinstance(op, ops.Convolution):
-            weight = old[constants[0] or 0].spec.shape
-            return len(inputs) == 1 and math.prod(weight) <= CHEAP_TAPS * spec.shape[1]
+            is_first, weight = not any(old[i].inputs for i in inputs), old[constants[0] or 0].spec
+            return is_first and math.prod(weight.shape) <= CHEAP_TAPS * spec.shape[1]
         return len(inputs) == 1 and isinstance(op, ops.Scale | ops.Activation | ops.Clamp)
 
     def chain(index: int) -> list[int]:

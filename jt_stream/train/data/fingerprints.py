@@ -7,10 +7,15 @@ from pathlib import Path
 
 #: A file up to this size is read whole, and a larger one in this many pieces of this size.
 WHOLE, PIECES, PIECE = 2**25, 128, 2**15
+#: About the most files of a folder that are looked at.
+FILES = 64
 
 
 def _parts(path: Path) -> list[Path]:
-    """A MIRAX slide keeps its pixels in a folder beside it."""
+    """A volume may be a folder, and a MIRAX slide keeps its pixels in a folder beside it."""
+    if path.is_dir():
+        files = sorted(own for own in path.rglob("[!.]*") if own.is_file())
+        return files[:: len(files) // FILES + 1]
     folder = path.with_suffix("")
     if path.suffix.lower() == ".mrxs" and folder.is_dir():
         return [path, *sorted(folder.glob("*.[dD][aA][tT]"))]

@@ -139,7 +139,7 @@ def _find(table: Path, name: str, row: int, problems: Problems) -> Path | None:
     """Windows writes backslashes, and macOS stores accents apart from their letters."""
     for spelling in (name, name.replace("\\", "/")):
         for form in (spelling, unicodedata.normalize("NFD", spelling)):
-            if os.path.isfile(path := table.parent / os.path.expanduser(form)):
+            if name and os.path.exists(path := table.parent / os.path.expanduser(form)):
                 return path
     problems.add(row, f"there is no file {table.parent / name}" if name else "names no file")
     return None

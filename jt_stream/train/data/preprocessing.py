@@ -18,16 +18,18 @@ from ...images import Image, open_at, open_image, open_levels
 from ...images.augment import check_kinds
 from ...images.base import STREAMED_DTYPES, Choices, full_scale
 from ...images.masks import NothingKept, as_image, placed, read_mask
-from ...images.opened import cache_bytes
+from ...images.opened import Opened, cache_bytes, read_middle
 from ...images.resample import at_resolution
 from ...images.tissue import find_tissue
+from ...images.volumes import is_only_a_volume
+from ...images.volumes.arrays import in_memory
+from ...images.volumes.base import Volume
 from .fingerprints import Watched, fingerprint
 from .labels import Problems, Slide
+from .volumes import ALIKE, ScanGrid, Scans, open_scan, open_scan_mask
 
-#: Resolutions this close count as one.
-ALIKE = 0.05
 #: Images that are not 8-bit RGB are normalised by the central pixels of this many slides.
-SAMPLED, SAMPLE_SIDE = 32, 1024
+SAMPLED, SAMPLE_SIDE, SAMPLE_DEPTH = 32, 1024, 16
 #: The output stride of every backbone.
 STRIDE = 32
 
@@ -45,9 +47,19 @@ class Reading(Protocol):
     def augment(self) -> tuple[str, ...]: ...
     @property
     def choices(self) -> Choices: ...
+    @property
+    def on_volumes(self) -> bool: ...
+    @property
+    def spacing(self) -> tuple[float, ...] | None: ...
+    @property
+    def intensity(self) -> tuple[float, ...] | None: ...
 
 
-def open_slide(path: Path, settings: Reading, by_tags: bool = False) -> Image:
+def open_slide(path: Path, settings: Reading, by_tags: bool = False) -> Opened:
+    if settings.on_volumes:
+        return open_scan(path, settings.spacing, settings.intensity)
+    if is_only_a_volume(path):
+        raise ValueError(f"{path} is a volume or a folder. For volumes, pass --model resnet18_3d.")
     choices = settings.choices._replace(by_tags=by_tags)
     return usable(open_at(path, settings.level, settings.mpp, choices))
 
@@ -67,15 +79,25 @@ class Intake:
     seen_mpp: float | None
     #: Whether the run was started in format 1. See `Choices`.
     by_tags: bool = False
+    #: Of a run on volumes.
+    scans: Scans | None = None
 
-    def open(self, path: Path, choices: Choices = Choices()) -> Image:  # noqa: B008
-        image = self._at_resolution(path, choices._replace(by_tags=self.by_tags))
+    def __post_init__(self) -> None:
+        if isinstance(self.scans, dict):  # as it is stored
+            object.__setattr__(self, "scans", Scans(**self.scans))
+
+    def open(self, path: Path, choices: Choices = Choices()) -> Opened:  # noqa: B008
+        image: Opened
+        if self.scans:
+            image = self.scans.open(path)
+        else:
+            image = self._at_resolution(path, choices._replace(by_tags=self.by_tags))
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
             raise ValueError(
                 f"{path} has {image.shape[0]} channel(s) of {image.dtype}, and this run takes "
                 f"{self.channels} of {self.dtype}"
             )
-        return usable(image)
+        return usable(image) if isinstance(image, Image) else image
 
     def _at_resolution(self, path: Path, choices: Choices) -> Image:
         if self.seen_mpp is None:
@@ -100,10 +122,14 @@ def usable(image: Image) -> Image:
     return image
 
 
-def open_mask(source: str | Path | None, image: Image, orient: bool | None = None) -> Image | None:
+def open_mask(
+    source: str | Path | None, image: Opened, orient: bool | None = None
+) -> Opened | None:
     """The slide's tissue or a file, as an image of one channel that augmentation can turn."""
     if source is None:
         return None
+    if isinstance(image, Volume):
+        return open_scan_mask(source, image)
     if source == "tissue":
         return as_image(image.path, placed(find_tissue(image), image, image, "its tissue mask"))
     mask = open_image(source, labels=True, orient=orient)
@@ -116,17 +142,20 @@ class PackedMask(NamedTuple):
     shape: tuple[int, ...]
     bits: bytes
 
-    def open(self, path: Path) -> Image:
+    def open(self, path: Path) -> Opened:
         flat = np.unpackbits(
             np.frombuffer(zlib.decompress(self.bits), np.uint8), count=math.prod(self.shape)
         )
+        if len(self.shape) == 4:
+            return in_memory(path, flat.reshape(self.shape))
         return as_image(path, flat.reshape(self.shape[1:]) > 0)
 
 
 class Header(NamedTuple):
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
     dtype: str
     mpp: float | None
+    grid: ScanGrid | None
     cache_bytes: int
     #: The share of the slide that its mask keeps. A slide at 0 is left out.
     kept: float
@@ -137,7 +166,7 @@ class Header(NamedTuple):
 
     @property
     def work(self) -> int:
-        return math.ceil(self.shape[1] * self.shape[2] * self.kept)
+        return math.ceil(math.prod(self.shape[1:]) * self.kept)
 
 
 def survey(
@@ -151,8 +180,11 @@ def survey(
             check_kinds(settings.augment, image)
             kept = _kept(slide.mask or settings.mask, image, settings.choices.orient)
             prints = [file.fingerprint, *([fingerprint(slide.mask)] if slide.mask else [])]
+            mpp, grid = (
+                (image.mpp, None) if isinstance(image, Image) else (None, ScanGrid.of(image))
+            )
             headers[slide.row] = Header(
-                image.shape, image.dtype.name, image.mpp, cache_bytes(image), *kept, file, prints
+                image.shape, image.dtype.name, mpp, grid, cache_bytes(image), *kept, file, prints
             )
         except (OSError, ValueError) as error:
             problems.add(slide.row, str(error))
@@ -165,7 +197,7 @@ def survey(
 
 
 def _kept(
-    source: str | Path | None, image: Image, orient: bool | None
+    source: str | Path | None, image: Opened, orient: bool | None
 ) -> tuple[float, PackedMask | None]:
     try:
         mask = open_mask(source, image, orient)
@@ -173,7 +205,7 @@ def _kept(
         return 0.0, None
     if mask is None:
         return 1.0, None
-    pixels = mask.read(0, 0, *mask.shape[1:])
+    pixels = read_middle(mask, max(mask.shape)) > 0
     return float(pixels.mean()), PackedMask(mask.shape, zlib.compress(np.packbits(pixels).data))
 
 
@@ -191,22 +223,23 @@ def intake_for(training: Sequence[Slide], headers: Sequence[Header], settings: R
                 stacklevel=2,
             )
     mean, std = ([], []) if (channels, dtype) == (3, "uint8") else _statistics(training, settings)
-    return Intake(channels, dtype, mean, std, settings.mpp, settings.level, seen)
+    grids = [header.grid for header in headers if header.grid]
+    scans = Scans.of(grids, settings.spacing, settings.intensity) if grids else None
+    return Intake(channels, dtype, mean, std, settings.mpp, settings.level, seen, scans=scans)
 
 
 def _statistics(slides: Sequence[Slide], settings: Reading) -> tuple[list[float], list[float]]:
     means, variances = [], []
     for slide in slides[:: -(-len(slides) // SAMPLED)]:
         image = open_slide(slide.path, settings)
-        _, height, width = image.shape
-        side = int(SAMPLE_SIDE / np.sqrt(max(image.shape[0] / 4, 1)))
-        rows, columns = min(height, side), min(width, side)
-        pixels = image.read((height - rows) // 2, (width - columns) // 2, rows, columns)
+        values = SAMPLE_SIDE**2 * (1 if isinstance(image, Image) else SAMPLE_DEPTH)
+        side = (values / max(image.shape[0] / 4, 1)) ** (1 / (len(image.shape) - 1))
+        pixels = read_middle(image, int(side)).reshape(image.shape[0], -1)
         if not np.isfinite(pixels).all():
             raise ValueError(
                 f"{slide.path} holds NaN or infinity. Fill those pixels with a number."
             )
-        means.append(pixels.mean((1, 2), np.float64) / full_scale(image.dtype))
-        variances.append(pixels.var((1, 2), np.float64) / full_scale(image.dtype) ** 2)
+        means.append(pixels.mean(1, np.float64) / full_scale(image.dtype))
+        variances.append(pixels.var(1, np.float64) / full_scale(image.dtype) ** 2)
     std = np.sqrt(np.mean(variances, 0) + np.var(means, 0))
     return np.mean(means, 0).tolist(), np.where(std > 0, std, 1).tolist()

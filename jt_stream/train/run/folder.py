@@ -23,7 +23,7 @@ from ..data.preprocessing import Intake
 from ..tasks.objective import Objective
 from .settings import Settings
 
-VERSION = 2
+VERSION = 3
 RUN, LAST, BEST = "run.json", "last.safetensors", "best.safetensors"
 #: What is being written waits in this subfolder.
 PARTIAL = ".partial"
@@ -40,7 +40,7 @@ class Description:
     #: Each slide's name, target, side and mask, as the run started with them.
     slides: list[list[Any]]
     #: The tile in use, whether given or chosen: another would round differently.
-    tile: int | None = None
+    tile: int | list[int] | None = None
     #: How the backbone differs from the usual one of its name. Format 1 lacks these two.
     backbone: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: By each slide's name, those of its files as the run started with them.

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from ...analysis.heatmap import Explanation, ScratchImages
 from ...analysis.saliency import saliency
-from ...images import Image
+from ...analysis.volume_maps import VolumeExplanation
+from ...images.opened import Opened
+from ...images.volumes.base import Volume
 from ...models.config import Config
 from ...stream.module import Stream
 from ...stream.plan.mask import Mask
@@ -82,7 +84,7 @@ class Predictor:
         mapped.mapped = True
         self._plain, self._mapped = Stream(model, **common), Stream(mapped, **common)
 
-    def _open(self, path: Pathlike, mask: Pathlike | None) -> tuple[Image, Image | None]:
+    def _open(self, path: Pathlike, mask: Pathlike | None) -> tuple[Opened, Opened | None]:
         image = self._intake.open(Path(path), self._choices)
         source = self._mask if mask is None else os.fspath(mask)
         return image, open_mask(source, image, self._choices.orient)
@@ -105,7 +107,7 @@ class Predictor:
 
     def explain(
         self, path: Pathlike, label: str | None = None, mask: Pathlike | None = None
-    ) -> Explanation:
+    ) -> Explanation | VolumeExplanation:
         """Where the slide speaks for the class `label`, by default the likeliest."""
         folded = [name.casefold() for name in self.classes]
         if label is not None and label.casefold() not in folded:
@@ -134,6 +136,8 @@ class Predictor:
             title = f"{name}, probability {prediction.probabilities[name]:.3f}"
         else:
             title = f"{prediction.label:.4g}"
+        if isinstance(image, Volume):
+            return VolumeExplanation(title, image, files, evidence, self._attends)
         return Explanation(title, image, files, evidence, self._attends)
 
     def _evidence(
@@ -141,8 +145,8 @@ class Predictor:
     ) -> NDArray[np.float32]:
         maps = result["map"].numpy()[0]
         if self._attends:
-            _, height, width = maps.shape
-            whole = Region.at((0, 0), (height, width))
-            maps = np.where(mask.kept((height, width), whole) if mask else True, maps, -np.inf)
+            size = maps.shape[1:]
+            whole = Region.at([0] * len(size), size)
+            maps = np.where(mask.kept(size, whole) if mask else True, maps, -np.inf)
             return np.exp(maps - maps.max()).astype(np.float32)
         return np.tensordot(weights, maps, 1)[None].astype(np.float32)

@@ -15,7 +15,7 @@ from ..data.preprocessing import intake_for, survey
 from ..data.splits import assign, report_divided_patients
 from ..tasks.objective import Objective
 from .folder import BEST, LAST, RUN, Description, Folder
-from .settings import CHANGEABLE, Settings
+from .settings import CHANGEABLE, Settings, settings_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +38,11 @@ def prepare(table: Path, folder: Folder, resume: bool, given: dict[str, Any]) ->
         raise FileNotFoundError(
             f"{folder.path} cannot resume without its {LAST}. Restore it, or start a new run."
         )
-    settings = _continued(earlier.settings, given) if earlier else Settings(**given)
+    settings = _continued(earlier.settings, given) if earlier else settings_for(given, [])
     problems = Problems(table)
     labels = parse_labels(table, settings.task, settings.label_column, problems)
+    if not earlier:
+        settings = settings_for(given, (slide.path for slide in labels.slides))
     report_divided_patients(labels, problems, bool(settings.fold))
     used = [slide for slide in labels.slides if slide.split != "test"]
     headers = survey(used, settings, problems, bool(earlier and earlier.intake.by_tags))

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ...images import check_choices
 from ...images.augment import DEFAULT, check_kinds
 from ...images.base import Choices
+from ...images.volumes import checked_spacing, is_only_a_volume
 
 HEADS = ("mean", "max", "attention")
 #: Settings that may differ when a run is resumed.
 CHANGEABLE = ("epochs", "memory", "tile", "scratch", "checkpoint_every")
+VOLUME_MODEL = "resnet18_3d"
+FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient")
+FOR_VOLUMES = ("spacing", "intensity")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Settings:
     alpha: bool | None = None
     channel_axis: int | None = None
     orient: bool | None = None
+    spacing: tuple[float, ...] | None = None
+    intensity: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         check_kinds(self.augment)
@@ -79,6 +87,22 @@ class Settings:
         sound = not fold or (list(map(type, fold)) == [int, int] and 1 <= fold[0] <= fold[1] > 1)
         self._require("fold", sound, "K of N, with K from 1 to N and N at least 2")
         self._require("level", self.level is None or self.mpp is None, "left out when mpp is given")
+        self._check_volume_settings()
+
+    def _check_volume_settings(self) -> None:
+        object.__setattr__(self, "spacing", checked_spacing(self.spacing))
+        if self.intensity is not None:
+            object.__setattr__(self, "intensity", ends := tuple(map(float, self.intensity)))
+            is_range = len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf
+            self._require("intensity", is_range, "a low and a higher number")
+        for name in FOR_IMAGES if self.on_volumes else FOR_VOLUMES:
+            kind = "volumes" if self.on_volumes else f"images. For volumes, choose {VOLUME_MODEL}"
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} does not apply to {self.model}, a model for {kind}.")
+
+    @property
+    def on_volumes(self) -> bool:
+        return self.model == VOLUME_MODEL
 
     def _require(self, name: str, sound: bool, wanted: str) -> None:
         if not sound:
@@ -92,3 +116,14 @@ class Settings:
     def live_norms(self) -> bool:
         """Random weights have no statistics to freeze."""
         return self.norms == "live" if self.norms else self.weights == "none"
+
+
+def settings_for(given: Mapping[str, Any], files: Iterable[Path]) -> Settings:
+    """The model is by default one for volumes, if a setting or the first file is for those."""
+    first = next(iter(files), None)
+    if "model" not in given and (
+        any(given.get(name) is not None for name in FOR_VOLUMES)
+        or (first and is_only_a_volume(first))
+    ):
+        return Settings(**given, model=VOLUME_MODEL)
+    return Settings(**given)

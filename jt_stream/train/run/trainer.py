@@ -107,7 +107,7 @@ class Training:
         settled: dict[str, Any] = {"intake": self.intake, "tile": self.tile, "backbone": backbone}
         self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
 
-    def _choose_tile(self) -> int:
+    def _choose_tile(self) -> int | list[int]:
         """One tile for all slides, which suits the largest. Refuses a run that cannot fit."""
         settings, headers = self.settings, self.prepared.headers.values()
         common = {name: getattr(settings, name) for name in ("dtype", "scratch", "memory")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from ...models.catalogue import backbone
 from ...models.config import Config
 from ...ops.function import from_numpy
-from ...ops.pooling import AttentionPool, shared_max, softmax_pool
+from ...ops.pooling import AttentionPool, per_pixel, shared_max, softmax_pool, spatial_dims
 from ...stream.module import Stream, engine_of, keep_tile
 
 
@@ -28,7 +29,7 @@ class Head(jt.Module):
         if self.attention:
             scores = self.attention.scores(x)
             return softmax_pool(x, scores), scores
-        return shared_max(x) if self.kind == "max" else x.mean([2, 3]), None
+        return shared_max(x) if self.kind == "max" else x.mean(spatial_dims(x)), None
 
     def execute(self, x: jt.Var, mapped: bool) -> dict[str, Any]:
         """With `mapped`, also a map of attention scores, or of each output's activation."""
@@ -37,7 +38,8 @@ class Head(jt.Module):
         if mapped:
             weight = self.linear.weight
             filters = weight.reshape([*weight.shape, 1, 1])
-            result["map"] = nn.conv2d(x, filters, self.linear.bias) if scores is None else scores
+            activate = functools.partial(nn.conv2d, weight=filters, bias=self.linear.bias)
+            result["map"] = per_pixel(activate, x) if scores is None else scores
         return result
 
 
@@ -71,10 +73,10 @@ class Classifier(jt.Module):
             parameter.assign(from_numpy(arrays[name], "float32"))
 
 
-def settle(stream: Stream, shape: tuple[int, ...], cache: int, share: float) -> int:
+def settle(stream: Stream, shape: tuple[int, ...], cache: int, share: float) -> int | list[int]:
     """Keep to the tile for training on this shape from now on, if such a step can be taken."""
     engine = engine_of(stream)
     schedule = engine.schedule((1, *shape), cache=cache)
     keep_tile(stream, schedule)
     engine.require_fit(schedule, True, share)
-    return schedule.tile[0]
+    return schedule.tile[0] if len(schedule.tile) == 2 else list(schedule.tile)

@@ -1,0 +1,81 @@
+"""Where a model looks in a volume: drawn on three slices, and written as NIfTI."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..images.volumes import open_volume
+from ..images.volumes.arrays import in_memory
+from ..images.volumes.base import Array, Volume, slabs
+from ..images.volumes.nifti import write_nifti
+from ..images.volumes.views import Resampled
+from .heatmap import SATURATED, ScratchImages
+
+
+def section(volume: Volume, axis: int, position: int) -> Array:
+    """The plane across an axis, of its channel with the greatest magnitude at each voxel."""
+    corner, size = [0, 0, 0], list(volume.shape[1:])
+    corner[axis], size[axis] = position, 1
+    return _strongest(volume.read(*corner, *size)).take(0, axis)
+
+
+def _strongest(values: Array) -> Array:
+    chosen: Array = np.take_along_axis(values, np.abs(values).argmax(0)[None], 0)[0]
+    return chosen
+
+
+class VolumeExplanation:
+    """`gradient` is the (C, D, H, W) saliency, on disk. `evidence` is as for an image."""
+
+    def __init__(
+        self, title: str, volume: Volume, files: ScratchImages, evidence: Array, attends: bool
+    ) -> None:
+        self.title, self.evidence = title, evidence[0]
+        self.gradient = files.gradient[0].view(np.ndarray)
+        self._volume, self._attends = volume, attends
+        self._maps = {
+            "saliency": in_memory(volume.path, self.gradient),
+            "attention" if attends else "activation": in_memory(volume.path, evidence),
+        }
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Save the three planes through the strongest evidence, and each map over them."""
+        size, spacing = self._volume.shape[1:], self._volume.spacing or (1, 1, 1)
+        peak = np.unravel_index(self.evidence.argmax(), self.evidence.shape)
+        figure = Figure((11, 10), layout="constrained")
+        for axis, row in enumerate(figure.subplots(3, 3)):
+            position = int((peak[axis] + 0.5) * size[axis] / self.evidence.shape[axis])
+            down, across = np.delete(spacing, axis)
+            grey = section(self._volume, axis, position)
+            for axes in row:
+                axes.imshow(grey, cmap="gray", aspect=down / across)
+                axes.set_axis_off()
+            row[0].set_title(f"{('slice', 'row', 'column')[axis]} {position}")
+            for axes, (name, own) in zip(row[1:], self._maps.items(), strict=True):
+                values = section(Resampled(own, size, nearest=False), axis, position)
+                top = float(np.quantile(np.abs(values), 1 - SATURATED)) or 1.0
+                if name == "activation":
+                    axes.imshow(values, "RdBu_r", None, down / across, alpha=0.6, clim=(-top, top))
+                else:
+                    axes.imshow(
+                        abs(values), "inferno", None, down / across, alpha=0.6, clim=(0, top)
+                    )
+                axes.set_title(name)
+        figure.suptitle(f"{self._volume.path.name}: {self.title}", parse_math=False)
+        figure.savefig(path, dpi=110)
+
+    def write_niftis(self, stem: str | os.PathLike[str]) -> list[Path]:
+        """Save each map on the file's own grid, with its affine, as STEM_NAME.nii.gz."""
+        paths, original = [], open_volume(self._volume.path)
+        size = original.shape[1:]
+        for name, own in self._maps.items():
+            paths.append(path := Path(f"{os.fspath(stem)}_{name}.nii.gz"))
+            pieces = map(_strongest, slabs(Resampled(own, size, nearest=False)))
+            with path.open("wb") as file:
+                sized = map(np.abs, pieces) if name == "saliency" else pieces
+                write_nifti(file, path, size, original.affine, sized)
+        return paths
