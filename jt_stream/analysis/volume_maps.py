@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -58,12 +59,11 @@ class VolumeExplanation:
             for axes, (name, own) in zip(row[1:], self._maps.items(), strict=True):
                 values = section(Resampled(own, size, nearest=False), axis, position)
                 top = float(np.quantile(np.abs(values), 1 - SATURATED)) or 1.0
-                if name == "activation":
-                    axes.imshow(values, "RdBu_r", None, down / across, alpha=0.6, clim=(-top, top))
-                else:
-                    axes.imshow(
-                        abs(values), "inferno", None, down / across, alpha=0.6, clim=(0, top)
-                    )
+                signed = name == "activation"
+                style: Any = {"aspect": down / across, "alpha": 0.6, "clim": (-top * signed, top)}
+                axes.imshow(
+                    values if signed else abs(values), "RdBu_r" if signed else "inferno", **style
+                )
                 axes.set_title(name)
         figure.suptitle(f"{self._volume.path.name}: {self.title}", parse_math=False)
         figure.savefig(path, dpi=110)

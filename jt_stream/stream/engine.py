@@ -197,13 +197,12 @@ class Engine:
     def _schedule(self, graph: Graph, masked: bool, cache: int, group: ProcessGroup) -> Schedule:
         """Where the disk is short, cheap maps are computed again and not stored."""
         usual = self._tiled(recall_skips(graph), masked, cache)
-        if len(usual.phases) == 1:
-            return usual
         need = usual.waiting(training := not jt.flags.no_grad).on_disk
-        if not any(group.gather(bool(need) and need > disk_free(self._folder))):
+        sharing = ranks.on_this_machine() / group.size  # the disk, and perhaps the image
+        if not group.anywhere(bool(need) and need * max(sharing, 1) > disk_free(self._folder)):
             return usual
         lean = self._tiled(recall_skips(recompute_cheap_maps(graph)), masked, cache)
-        return lean if any(group.gather(lean.waiting(training).on_disk < need)) else usual
+        return lean if group.anywhere(lean.waiting(training).on_disk < need) else usual
 
     def _tile_for(self, rank: int) -> tuple[int, ...] | None:
         if self.tile and len(self.tile) not in (1, rank):

@@ -35,16 +35,15 @@ def _is_image(value: Any, rank: int) -> bool:
 
 
 def _rank(given: Sequence[Any]) -> int:
-    """That of what is opened, or of the largest image or volume. Without one, a signal's."""
-    found = [x for x in given if isinstance(x, Opened)]
-    found = found or [x for x in given if _is_image(x, 2) or _is_image(x, 3)]
-    if not found:
+    """That of what is opened. Else 3 if a volume is both first and largest, 2, and at last 1."""
+    if opened := {2 + isinstance(x, Volume) for x in given if isinstance(x, Opened)}:
+        if len(opened) > 1:
+            raise ValueError("a call streams images or volumes, not both. Pass one as an array.")
+        return opened.pop()
+    shapes = [shape_of(x) for x in given if _is_image(x, 2) or _is_image(x, 3)]
+    if not shapes:
         return 1 if any(_is_image(x, 1) for x in given) else 2
-    if len({isinstance(x, Volume) for x in found}) > 1:
-        raise ValueError(
-            "a call streams images or volumes, not both. Pass the smaller as an array."
-        )
-    return len(max(map(shape_of, found), key=math.prod)) - 2
+    return 3 if len(shapes[0]) == 5 == len(max(shapes, key=math.prod)) else 2
 
 
 class Inputs:

@@ -35,8 +35,9 @@ class Stream(jt.Module):
 
     Call it on a `jt.Var`, a NumPy array or a memory map, of images (N, C, H, W), volumes
     (N, C, D, H, W) or signals (N, C, L), or on the result of `open_image` or `open_volume`. uint8
-    and uint16 pixels are divided by 255 and 65535, and then all become `(x - mean) / std`. `tile`
-    is an int or one for each axis, in pixels of the image; it sets the memory used, not the result.
+    and uint16 pixels are divided by 255 and 65535, an opened volume keeps its file's values, and
+    then all become `(x - mean) / std`. `tile` is an int or one for each axis, in pixels of the
+    image; it sets the memory used, not the result.
     Without one it follows from the module, or from `memory`, such as "2GB" for the whole process.
     What a tile leaves of `memory` retains maps, which the backward pass then need not recompute.
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder

@@ -147,3 +147,47 @@ def test_a_missing_library_names_the_extra(tmp_path, voxels, monkeypatch):
     monkeypatch.setitem(sys.modules, "nibabel", None)
     with pytest.raises(ImportError, match=r"jt_stream\[volumes\]"):
         js.open_volume(path)
+
+
+def test_stacks_with_planes_missing(tmp_path, voxels):
+    path = tmp_path / "a.tif"
+    for settings in ({"compression": "zlib", "metadata": None}, {"imagej": True}):
+        tifffile.imwrite(path, voxels[0], **settings)
+        path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+        with pytest.raises(ValueError, match="damaged or incomplete"):
+            js.open_volume(path)
+    tifffile.imwrite(path, voxels[0], ome=True, metadata={"axes": "ZYX"})
+    path.write_bytes(path.read_bytes().replace(b'SizeZ="7"', b'SizeZ="9"'))
+    with pytest.raises(ValueError, match="damaged or incomplete"):
+        js.open_volume(path)
+
+
+def test_axes_without_names(tmp_path, voxels):
+    tifffile.imwrite(tmp_path / "a.tif", voxels, photometric="minisblack")
+    assert_reads(tmp_path / "a.tif", voxels, None)
+    np.save(tmp_path / "a.npy", np.zeros((40, 30, 20, 6), np.uint8))
+    assert js.open_volume(tmp_path / "a.npy").shape == (6, 40, 30, 20)
+
+
+@pytest.mark.parametrize("length", [0, 200, 420])
+def test_a_last_dicom_slice_that_is_cut_short(tmp_path, voxels, length):
+    last = write_dicom(tmp_path, voxels[0]) / "IM6"
+    last.with_suffix(".dcm").write_bytes(last.read_bytes()[:length])
+    last.unlink()
+    with pytest.raises(ValueError, match="IM6.dcm"):
+        js.open_volume(tmp_path)
+
+
+def test_a_flipped_bit_in_a_compressed_nifti(tmp_path, rng):
+    path = write_nifti(tmp_path / "a.nii.gz", rng.integers(0, 256, (40, 256, 256), np.uint8))
+    content = bytearray(path.read_bytes())
+    content[2_000_000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        js.open_volume(path).read(0, 0, 0, 1, 1, 1)
+
+
+def test_labels_that_float32_would_merge(tmp_path):
+    path = write_nifti(tmp_path / "a.nii", np.full((2, 2, 2), 614454277, np.uint32))
+    with pytest.raises(ValueError, match="labels beyond"):
+        whole(js.open_volume(path, labels=True))

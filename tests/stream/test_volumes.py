@@ -246,6 +246,19 @@ def test_opened_volumes_labels_and_masks_must_lie_in_one_place(tmp_path, rng):
             stream(js.open_volume(scan), **given)
 
 
+def test_augmented_labels_stay_the_files_numbers(tmp_path, rng):
+    path = write_nifti(tmp_path / "a.nii", 2 * rng.integers(0, 2, (6, 8, 9), np.uint8))
+    opened = [js.train.augment(js.open_volume(path, 1, labels=own), 3) for own in (False, True)]
+    stream, loss = js.Stream(nn.Conv3d(1, 3, 1)), nn.cross_entropy_loss
+    assert len({stream(opened[0], target=own, loss=loss).item() for own in opened}) == 1
+
+
+def test_a_larger_array_of_five_axes_beside_an_image_is_passed_whole():
+    module = Net(lambda _, x, bank: x.mean() + bank.mean())
+    given = np.full((1, 1, 4, 4), 255, np.uint8), np.ones((2, 2, 2, 4, 4), np.float32)
+    assert js.Stream(module, mean=0.5)(*given).item() == 1.5
+
+
 def test_plans_name_the_tile_and_the_order_of_axes():
     flat = js.Stream(nn.Sequential([nn.Conv3d(8, 8, (1, 3, 3), 1, (0, 1, 1)) for _ in range(3)]))
     plan = flat.plan((8, 400, 192, 192), axes=3)

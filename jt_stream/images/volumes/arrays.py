@@ -33,7 +33,7 @@ class ArrayVolume(Volume):
     """`opened()` gives an array, with one letter of `axes` for each of its own. Z is the depth."""
 
     def __init__(
-        self, path: Path, opened: Callable[[], Any], axes: str, spacing: Sequence[float] | None
+        self, path: Path, opened: Callable[[], Any], axes: str, affine: Array | None
     ) -> None:
         array = opened()
         lengths = dict(zip(axes, array.shape, strict=True))
@@ -43,7 +43,7 @@ class ArrayVolume(Volume):
                 f"{path} holds {array.dtype} of shape {array.shape}, with the axes {axes}. A "
                 "volume is numbers along Z, Y, X and perhaps C. Save each time point on its own."
             )
-        super().__init__(path, [lengths.get(name, 1) for name in "CZYX"], by_spacing(spacing))
+        super().__init__(path, [lengths.get(name, 1) for name in "CZYX"], affine)
         self._opened, self._axes, self._lock = opened, axes, threading.Lock()
 
     def _read(self, box: Box) -> Array:
@@ -78,7 +78,7 @@ def open_npy(path: Path) -> Volume:
 
     shape = load().shape
     axes = {3: "ZYX", 4: "CZYX", 5: "NCZYX"}.get(len(shape))
-    if len(shape) == 4 and shape[3] < min(shape[0], 5):
+    if len(shape) == 4 and shape[3] < shape[0] and shape[3] <= MOST_CHANNELS:
         axes = "ZYXC" if shape[0] > MOST_CHANNELS else None
     if not axes:
         raise ValueError(
@@ -99,13 +99,27 @@ def open_stack(path: Path) -> Volume:
         file = tifffile.TiffFile(path)
         series, spacing = file.series[0], _stack_spacing(file)
         array = zarr.open(series.aszarr(level=0), mode="r")
+        is_whole = _has_all_planes(file)
+    if not is_whole:
+        raise damaged(path, "some of its planes are missing")
     if len(file.series) > 1:
         raise ValueError(f"{path} holds {len(file.series)} series. Save each in its own file.")
     axes = series.axes
     if "Z" not in axes:  # plain pages are slices
-        axes = axes.replace("I", "Z", 1) if "I" in axes else axes.replace("Q", "Z", 1)
+        axes = axes[::-1].replace("I" if "I" in axes else "Q", "Z", 1)[::-1]
     axes = axes if "C" in axes else axes.replace("S", "C").replace("Q", "C", 1)
-    return ArrayVolume(path, lambda: array, axes, spacing)
+    return ArrayVolume(path, lambda: array, axes, by_spacing(spacing))
+
+
+def _has_all_planes(file: tifffile.TiffFile) -> bool:
+    """tifffile passes over a chain of pages that breaks off, and fills absent ones with zeros."""
+    series, layout, stream = file.series[0], file.tiff, file.filehandle
+    stream.seek(file.pages.next_page_offset)
+    if stream.read(layout.offsetsize) != bytes(layout.offsetsize):
+        return False
+    stated = (file.imagej_metadata or {}).get("images", 0)
+    planes = series.size // series.keyframe.size
+    return stated <= planes and (series.dataoffset is not None or None not in list(series.pages))
 
 
 def _stack_spacing(file: tifffile.TiffFile) -> list[float] | None:
@@ -136,7 +150,12 @@ def open_zarr(path: Path) -> Volume:
         axes = [own if isinstance(own, dict) else {"name": own} for own in whole["axes"]]
         steps = (s for own in (whole, finest) for s in own.get("coordinateTransformations", ()))
         scale = np.prod([np.ones(len(axes)), *(s["scale"] for s in steps if "scale" in s)], 0)
+        moves = finest.get("coordinateTransformations", ())
+        shift = np.sum([0 * scale, *(s["translation"] for s in moves if "translation" in s)], 0)
         names, array = "".join(own["name"][0].upper() for own in axes), group[finest["path"]]
     found = [names.index(name) for name in "ZYX" if name in names]
-    spacing = _millimetres(scale[found].tolist(), [axes[i].get("unit") for i in found])
-    return ArrayVolume(path, lambda: array, names, spacing)
+    units = [axes[i].get("unit") for i in found]
+    affine = by_spacing(_millimetres(scale[found].tolist(), units)) if len(found) == 3 else None
+    if affine is not None:
+        affine[2::-1, 3] = _millimetres(shift[found].tolist(), units)
+    return ArrayVolume(path, lambda: array, names, affine)

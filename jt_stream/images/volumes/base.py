@@ -76,7 +76,13 @@ class Volume(ABC):
             )
         if not math.prod(size):
             return np.empty((self.shape[0], *size), self.dtype)
-        return np.array(self._read(box), self.dtype, order="C")
+        values = np.array(stored := self._read(box), self.dtype, order="C")
+        if self._is_labels and stored.dtype.kind in "iu" and (values != stored).any():
+            raise ValueError(
+                f"{self.path} has labels beyond {2**24:,}, which float32 would merge. Number its "
+                "classes from 0."
+            )
+        return values
 
     @abstractmethod
     def _read(self, box: Box) -> Array: ...
@@ -122,14 +128,19 @@ def is_placed(volume: Any) -> bool:
 
 
 def require_same_place(image: Any, other: Any) -> None:
-    """If both are volumes that know where they lie, they cover one box, the same way round."""
-    if not (is_placed(image) and is_placed(other)):
+    """If both are volumes of a known extent, they cover one box, the same way round.
+
+    Unless both have a scanner's orientation, their extents alone are compared.
+    """
+    if not all(isinstance(own, Volume) and own.spacing for own in (image, other)):
         return
 
     def corners(volume: Volume) -> Array:
         edges = [(-0.5, n - 0.5) for n in volume.shape[:0:-1]]
         found: Array = np.array(list(itertools.product(*edges, [1]))) @ volume.affine.T
-        return found
+        if is_placed(image) and is_placed(other):
+            return found
+        return np.linalg.norm(found - found[0], axis=1, keepdims=True)
 
     gap = float(np.linalg.norm(corners(image) - corners(other), axis=1).max())
     if gap > SAME_PLACE * min(image.spacing):

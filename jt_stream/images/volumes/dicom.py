@@ -24,8 +24,10 @@ TO_NIFTI = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def is_dicom(path: Path) -> bool:
+    """Or is named so, which a slice that is cut short still is."""
     with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+        is_named = path.suffix.lower() in (".dcm", ".ima") and not path.name.startswith(".")
+        return is_named or file.read(132)[128:] == b"DICM"
 
 
 class _Slice(NamedTuple):
@@ -46,6 +48,9 @@ def _slice(path: Path) -> _Slice | None:
     except (pydicom.errors.InvalidDicomError, EOFError, OSError, NotImplementedError) as error:
         raise damaged(path, error) from error
     if "Rows" not in own:
+        kind = getattr(own.file_meta.get("MediaStorageSOPClassUID"), "name", "Image Storage")
+        if "Image Storage" in kind or not own:
+            raise damaged(path, "it ends before its pixels")
         return None
     names = "ImageOrientationPatient", "PixelSpacing", "ImagePositionPatient"
     if int(own.get("NumberOfFrames") or 1) > 1 or own.get("SamplesPerPixel", 1) > 1:
@@ -58,6 +63,8 @@ def _slice(path: Path) -> _Slice | None:
         )
     series = f"{own.get('SeriesDescription') or 'unnamed'} ({own.get('SeriesInstanceUID')})"
     directions, steps, position = (np.array(own.get(name), float) for name in names)
+    if (directions.size, steps.size, position.size) != (6, 2, 3):
+        raise damaged(path, "its orientation, spacing or position has too few numbers")
     return _Slice(path, series, (own.Rows, own.Columns), directions, steps, position)
 
 
@@ -126,5 +133,11 @@ def _decode(path: Path) -> Array:
         return np.asarray(pydicom.pixels.apply_modality_lut(own.pixel_array, own), np.float32)
     except (RuntimeError, NotImplementedError) as error:  # it names the decoder to install
         raise ValueError(f"cannot decode {path}: {error}") from error
-    except (ValueError, AttributeError, EOFError, pydicom.errors.InvalidDicomError) as error:
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        pydicom.errors.InvalidDicomError,
+    ) as error:
         raise damaged(path, error) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gzip
 import math
 import threading
@@ -19,7 +20,8 @@ from .extra import library
 GZIP = b"\x1f\x8b"
 #: What the index of a compressed file and its reader's buffers take, about.
 READER_BYTES = 32_000_000
-_MILLIMETRES = {"meter": 1e3, "micron": 1e-3}
+#: By the code of a header's unit of length: metres and micrometres.
+_MILLIMETRES = {1: 1e3, 3: 1e-3}
 
 
 def _header_class(start: bytes) -> str:
@@ -61,10 +63,11 @@ class Nifti(Volume):
                 f"{path} holds {self._stored} of shape {shape}. A volume is real numbers along "
                 "three axes, and perhaps one more for its channels."
             )
-        affine[:3] *= _MILLIMETRES.get(header.get_xyzt_units()[0], 1)
+        affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1)
         is_placed = bool(header["sform_code"] or header["qform_code"])
         super().__init__(path, (math.prod(shape[3:]), *shape[2::-1]), affine, is_placed)
-        self._offset, self._line = header.get_data_offset(), (slope or 1, level or 0)
+        self._offset = max(header.get_data_offset(), header.single_vox_offset)
+        self._line, self._is_checked = (slope or 1, level or 0), False
         end = self._offset + math.prod(shape) * self._stored.itemsize
         if not is_packed and path.stat().st_size < end:
             raise damaged(path, "its voxels end early")
@@ -84,14 +87,25 @@ class Nifti(Volume):
         size, slices = height * width * self._stored.itemsize, range(depth)[box[0]]
         values = np.empty((channels, *(own.stop - own.start for own in box)), self._stored)
         try:
+            if not self._is_checked:
+                _verify(self.path, self.path.stat().st_ctime_ns)
+                self._is_checked = True
             for channel in range(channels):
                 self._packed.seek(self._offset + (channel * depth + slices.start) * size)
                 for into in values[channel]:
                     whole = np.frombuffer(self._packed.read(size), self._stored)
                     into[...] = whole.reshape(height, width)[box[1:]]
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, EOFError, zlib.error) as error:
             raise damaged(self.path, "its compressed voxels cannot be read") from error
         return values
+
+
+@functools.lru_cache(2**16)
+def _verify(path: Path, changed: int) -> None:
+    """gzip's checksum is of the whole file, so a reader that seeks never tests it."""
+    with gzip.open(path) as file:
+        while file.read(2**22):
+            pass
 
 
 def write_nifti(

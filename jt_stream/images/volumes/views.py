@@ -65,7 +65,7 @@ class Resampled(_View):
         if middle > first.start and math.prod(s.stop - s.start for s in needed) > PIECE_VOXELS:
             halves = slice(first.start, middle), slice(middle, first.stop)
             return np.concatenate([self._read((half, *box[1:])) for half in halves], 1)
-        values = np.asarray(self._source._read(needed), np.float32)
+        values = self._source.read(*(s.start for s in needed), *(s.stop - s.start for s in needed))
         for axis, ((places, weights), span) in enumerate(zip(taps, needed, strict=True), 1):
             values = filtered(values, places - span.start, weights, axis)
         return values
@@ -92,7 +92,9 @@ def unblended(volume: Volume) -> Volume:
     """With numbers of the file alone, as labels have them."""
     if isinstance(volume, Resampled):
         return Resampled(volume._source, volume.shape[1:], nearest=True)
-    return volume
+    if isinstance(volume, Flipped):
+        return Flipped(unblended(volume._source), volume._flips)
+    return unblended(volume._source) if isinstance(volume, Mapped) else volume
 
 
 def windowed(volume: Volume, low: float, high: float) -> Volume:

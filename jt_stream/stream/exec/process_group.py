@@ -26,6 +26,11 @@ class ProcessGroup:
     def gather(self, item: Item) -> list[Item]:
         return ranks.gather(item) if self.size > 1 else [item]
 
+    def anywhere(self, holds: bool) -> bool:
+        if self.size > 1:
+            jt.sync_all()  # as in `require_equal`
+        return any(self.gather(holds))
+
     def require_equal(self, what: str, item: Any) -> None:
         jt.sync_all()  # an optimiser's lazy reductions come first on every rank
         if any(other != item for other in self.gather(item)):

@@ -155,7 +155,8 @@ def is_planar(x: Proxy) -> bool:
 def is_turned(x: Proxy) -> bool:
     """Whether its dimensions are (N, C, W, H), as are those of a signal in Jittor's Conv1d."""
     places = x.layout.places
-    has_both = x.ndim == 4 and x.layout.shape[2:] == x.value.size[::-1]
+    is_whole = len(places) == 2 or x.layout.shape[2:] == x.value.size[::-1]
+    has_both = x.ndim == 4 and len(x.value.size) == 2 and is_whole
     return has_both and bool(places) and all(place.dim == 3 - place.axis for place in places)
 
 

@@ -65,7 +65,7 @@ def as_bins(x: Proxy, window: Window | ops.Window, size: Sequence[int]) -> bool:
 
 @rule(pool)
 def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
-    if is_turned(x) and not return_indices:
+    if is_turned(x) and 1 in shape.window.kernel and not return_indices:  # or ties would move
         other = Geometry(Window(*(own[::-1] for own in shape.window)), shape.size[::-1])
         return _max_pool(None, turned(x), other, False).transpose(0, 1, 3, 2)
     value, window = planar_floats(x), ops.Window(*shape.window)
@@ -95,7 +95,7 @@ def _on_turned(record: Any, execute: Any, layer: Any, x: Proxy, *names: str) -> 
 
 @rule(nn.Pool.execute)
 def _pool_layer(execute: Any, layer: nn.Pool, x: Any) -> Any:
-    if is_turned(x) and not layer.return_indices:
+    if is_turned(x) and 1 in layer.kernel_size and not layer.return_indices:
         return _on_turned(_pool_layer, execute, layer, x, "kernel_size", "stride", "padding")
     value = planar_floats(x)
     if layer.op not in ("maximum", "minimum", "mean", "add"):
@@ -144,7 +144,7 @@ def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
     wanted = (wanted,) * axes if isinstance(wanted, int) else tuple(wanted)
     if set(wanted) == {1} or getattr(layer, "return_indices", False) or axes > len(x.value.size):
         return execute(layer, x)
-    if is_turned(x):
+    if is_turned(x) and 1 in x.value.size:
         return _on_turned(_adaptive_pool, execute, layer, x, "output_size")
     value, is_mean = planar_floats(x, axes), isinstance(layer, _ADAPTIVE[:2])
     given = [own or n for own, n in zip(wanted, value.size, strict=True)]
