@@ -174,7 +174,7 @@ def test_a_last_dicom_slice_that_is_cut_short(tmp_path, voxels, length):
     last = write_dicom(tmp_path, voxels[0]) / "IM6"
     last.with_suffix(".dcm").write_bytes(last.read_bytes()[:length])
     last.unlink()
-    with pytest.raises(ValueError, match="IM6.dcm"):
+    with pytest.raises(ValueError, match=r"IM6\.dcm"):
         js.open_volume(tmp_path)
 
 
