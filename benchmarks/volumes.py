@@ -11,8 +11,8 @@ import report
 import safetensors.numpy
 from processes import answer, peak_memory, start_peer
 
-#: The first is about the most that PyTorch fits in 23 GB.
-SHARED, LARGE, PLANNED = (128, 256, 256), (128, 256, 512), (256, 512, 512)
+#: PyTorch takes 13 GB for the first.
+SHARED, LARGE, PLANNED = (128, 192, 224), (128, 256, 512), (256, 512, 512)
 CLASSES, TRIAL = 2, (32, 64, 64)
 LAYOUTS = "contiguous_format", "channels_last_3d"
 TITLES = "volume", "run", "tile", "s", "s per million voxels", "process, GB", "scratch, GB", "note"

@@ -293,3 +293,17 @@ def test_check_chooses_a_shape(axes):
 @pytest.mark.parametrize("name", ["unet3d", "resnet18_3d"])
 def test_our_models(name):
     assert js.check(getattr(js.models, name)(num_classes=2), (2, 1, 35, 41, 38))
+
+
+class Difference(jt.Module):
+    def execute(self, x):
+        last = x.ndim - 1
+        indexes = [*(f"i{dim}" for dim in range(last)), f"i{last} - 1"]
+        return x - x.reindex(x.shape, indexes, overflow_conditions=[f"i{last} == 0"])
+
+
+@pytest.mark.parametrize("size", [(30,), (5, 7, 9)])
+def test_a_registered_layer(rng, size):
+    module, values = js.register_layer(Difference, reach=1)(), rng.normal(size=(2, 2, *size))
+    want = in_pytorch(lambda _, x: x - F.pad(x, (1, -1)), {}, values)
+    assert_agree(in_jittor(js.Stream(module, 4), module, values), want)

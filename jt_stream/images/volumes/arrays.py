@@ -114,7 +114,7 @@ def open_stack(path: Path) -> Volume:
 def _has_all_planes(file: tifffile.TiffFile) -> bool:
     """tifffile passes over a chain of pages that breaks off, and fills absent ones with zeros."""
     series, layout, stream = file.series[0], file.tiff, file.filehandle
-    stream.seek(file.pages.next_page_offset)
+    stream.seek(file.pages.next_page_offset or 0)
     if stream.read(layout.offsetsize) != bytes(layout.offsetsize):
         return False
     stated = (file.imagej_metadata or {}).get("images", 0)
