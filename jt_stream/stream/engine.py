@@ -195,8 +195,13 @@ class Engine:
         return traced._replace(graph=graph)
 
     def _schedule(self, graph: Graph, masked: bool, cache: int, group: ProcessGroup) -> Schedule:
-        """Where the disk is short, cheap maps are computed again and not stored."""
+        """Where the disk is short, a volume's cheap maps are computed again and not stored.
+
+        That shows in the rounding, which for an image never depends on the disk.
+        """
         usual = self._tiled(recall_skips(graph), masked, cache)
+        if graph.rank < 3:
+            return usual
         need = usual.waiting(training := not jt.flags.no_grad).on_disk
         sharing = ranks.on_this_machine() / group.size  # the disk, and perhaps the image
         if not group.anywhere(bool(need) and need * max(sharing, 1) > disk_free(self._folder)):

@@ -83,7 +83,7 @@ def test_our_flags_give_the_code_that_nvcc_makes_without_fast_math(dry_run, tmp_
         command = [toolkit.find().nvcc, "-ptx", *flags, tmp_path / "a.cu", "-o", "-"]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    calls = "activate(x, x, 0, 0, e), standardise(x, x, 0, 1, 1, e, 0)"
+    calls = "activate(x, x, 0, 0, 0, e), standardise(x, x, 0, 1, 1, e, 0)"
     source = (
         f"{VECTORS}{pixels.ACTIVATE}{pixels.STANDARDISE} void f(Map x, Epilogue e) {{{calls};}}"
     )

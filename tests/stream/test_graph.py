@@ -90,7 +90,7 @@ def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(da
         assert {p.axis: p.size for p in layout.places} == {
             axis: n for axis, n in enumerate(shape[2:]) if n > 1
         }
-        assert len(shape) != 4 or layout.size == tuple(shape[2:])
+        assert len(shape) != 4 or layout.size(2) == tuple(shape[2:])
         for digit, (*_, axis) in zip(digits, factors, strict=True):
             assert axis is None or (digit.reshape(layout.shape) == places[axis]).all()
 

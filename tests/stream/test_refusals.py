@@ -154,7 +154,7 @@ def test_an_image_too_small_for_the_network():
 @pytest.mark.parametrize(
     ("image", "message"),
     [
-        ("slide.svs", r"js\.open_image\(path\), not str"),
+        ("slide.svs", r"js\.open_image\(path\) or js\.open_volume\(path\), not str"),
         (np.zeros((8, 8, 3), np.uint8), r"transpose\(2, 0, 1\)"),
         (np.zeros((0, 3, 8, 8), np.uint8), "no empty axis"),
         (np.zeros((1, 3, 8, 8), np.int64), "not int64"),
@@ -170,7 +170,7 @@ def test_bad_images(image, message):
     ("settings", "message"),
     [
         ({"tile": 0}, "tile must be at least 1"),
-        ({"tile": (1, 3, 64, 64)}, "tile must be an int or 2 ints"),
+        ({"tile": (1, 3, 64, 64)}, "tile must be an int or 2 or 3 ints"),
         ({"tile": 64.0}, "tile must be an int"),
         ({"std": (1, 0, 1)}, "std must be a positive number"),
         ({"mean": "imagenet"}, "mean must be a finite number"),

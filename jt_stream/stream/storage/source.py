@@ -26,6 +26,7 @@ QUICK_READ = 2**18
 PART_SIDE = 512
 #: The names of the spatial axes, by their number.
 SIZES = {1: "L", 2: "H, W", 3: "D, H, W"}
+_CHANNELS_LAST = ". For an image of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
 
 
 class Source:
@@ -185,6 +186,8 @@ def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -
             raise ValueError(
                 f"{role} has {vector.size} values, but the {name}, of shape {shape}, has "
                 f"{shape[1]} channels as (N, C, {SIZES[len(shape) - 2]})"
+                + _CHANNELS_LAST
+                * (len(shape) == 3)
             )
     return Source(name, image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
 

@@ -51,8 +51,15 @@ def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
 
 
 def _on_rows(execute: Any) -> Any:
-    """A signal's maps are one row high."""
-    return lambda layer, *maps: execute(layer, *(x.squeeze(2) for x in maps)).unsqueeze(2)
+    """A signal's maps have rows, each of which the layer gets as a sample."""
+
+    def run(layer: jt.Module, *maps: jt.Var) -> jt.Var:
+        batch, _, height, width = maps[0].shape
+        rows = (x.transpose(0, 2, 1, 3).reshape([batch * height, -1, width]) for x in maps)
+        y = execute(layer, *rows)
+        return y.reshape([batch, height, -1, y.shape[-1]]).transpose(0, 2, 1, 3)
+
+    return run
 
 
 def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: tuple[int, ...]) -> Any:
