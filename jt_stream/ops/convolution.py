@@ -8,8 +8,9 @@ from ..kernels import convolution
 from ..kernels.copy import narrow
 from ..kernels.launch import FLOATS
 from ..kernels.operands import Epilogue, View, Window
-from .arguments import Geometry
+from .arguments import Geometry, Size
 from .function import FirstOrder, Grads, cast
+from .windows import Windows, transposed_window
 
 
 def convolve(
@@ -26,6 +27,31 @@ def convolve_checked(
     require_filters(x, weight, bias, groups)
     x = cast(x, "float64") if weight.dtype == "float64" else x
     return convolve(x, weight, bias, groups, geometry)
+
+
+def as_plain_convolution(
+    input: jt.Var, weight: jt.Var, groups: int, *settings: Size
+) -> tuple[jt.Var, jt.Var, Windows]:
+    """Of a transposed one: the input with zeros between its pixels, turned filters, and windows.
+
+    The settings are those that `transposed_window` takes.
+    """
+    (batch, channels, *size), (ins, outs, *taps) = input.shape, weight.shape
+    shape = transposed_window(size, taps, *settings)
+    kernel, steps, gaps, pads = shape.window
+    spread = input.reindex(
+        [batch, channels, *((n - 1) * step + 1 for n, step in zip(size, steps, strict=True))],
+        ["i0", "i1", *(f"i{dim} / {step}" for dim, step in enumerate(steps, 2))],
+        overflow_conditions=[f"i{dim} % {step}" for dim, step in enumerate(steps, 2)],
+    )
+    channel = f"i0 / {outs} * {ins // groups} + i1", f"i0 % {outs}"
+    turned = weight.reindex(
+        [outs * groups, ins // groups, *kernel],
+        [*channel, *(f"{k - 1} - i{dim}" for dim, k in enumerate(kernel, 2))],
+    )
+    before = tuple((k - 1) * gap - pad for k, gap, pad in zip(kernel, gaps, pads, strict=True))
+    window = kernel, (1,) * len(size), gaps, before
+    return spread, turned, shape._replace(window=window)
 
 
 def require_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int) -> None:

@@ -8,8 +8,8 @@ import jittor as jt
 
 from ..kernels.operands import Window
 from .arguments import Geometry, Size, check_var
-from .convolution import convolve_checked, require_filters
-from .windows import Windows, sliding_window, transposed_window
+from .convolution import as_plain_convolution, convolve_checked, require_filters
+from .windows import Windows, sliding_window
 
 
 def conv3d(
@@ -54,22 +54,9 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Size = 1,
 ) -> jt.Var:
-    """The convolution, with turned filters, of the input with zeros between its voxels."""
+    """The arguments are those of `jt.nn.conv_transpose3d`."""
     check_var("x", input, "N, C, D, H, W")
     check_var("weight", weight, "C, O / groups, KD, KH, KW")
-    (batch, channels, *size), (ins, outs, *taps) = input.shape, weight.shape
-    shape = transposed_window(size, taps, stride, padding, output_padding, dilation)
-    kernel, steps, gaps, pads = shape.window
-    spread = input.reindex(
-        [batch, channels, *((n - 1) * step + 1 for n, step in zip(size, steps, strict=True))],
-        ["i0", "i1", *(f"i{dim} / {step}" for dim, step in enumerate(steps, 2))],
-        overflow_conditions=[f"i{dim} % {step}" for dim, step in enumerate(steps, 2)],
-    )
-    channel = f"i0 / {outs} * {ins // groups} + i1", f"i0 % {outs}"
-    turned = weight.reindex(
-        [outs * groups, ins // groups, *kernel],
-        [*channel, *(f"{k - 1} - i{dim}" for dim, k in enumerate(kernel, 2))],
-    )
-    before = tuple((k - 1) * gap - pad for k, gap, pad in zip(kernel, gaps, pads, strict=True))
-    window = kernel, (1, 1, 1), gaps, before
-    return _by_slices(spread, turned, bias, groups, shape._replace(window=window))
+    settings = stride, padding, output_padding, dilation
+    spread, turned, shape = as_plain_convolution(input, weight, groups, *settings)
+    return _by_slices(spread, turned, bias, groups, shape)

@@ -12,8 +12,8 @@ from jittor import nn
 
 from ...kernels.launch import on_gpu
 from ...kernels.operands import Window
-from ...ops.arguments import Geometry, Size, geometry, pair
-from ...ops.convolution import convolve_checked
+from ...ops.arguments import Geometry, Size, geometry
+from ...ops.convolution import as_plain_convolution, convolve_checked
 from ...ops.volumes import conv3d, conv_transpose3d
 
 
@@ -40,26 +40,11 @@ def conv_transpose(
     groups: int = 1,
     dilation: Size = 1,
 ) -> jt.Var:
-    """The convolution, with turned filters, of the input with zeros between its pixels."""
-    (batch, ins, *size), (_, outs, rows, columns) = input.shape, weight.shape
-    steps, pads = pair("stride", stride), pair("padding", padding, least=0)
-    window = Window((rows, columns), dilation=pair("dilation", dilation))
-    spread = input.reindex(
-        [batch, ins, *((n - 1) * step + 1 for n, step in zip(size, steps, strict=True))],
-        ["i0", "i1", f"i2 / {steps[0]}", f"i3 / {steps[1]}"],
-        overflow_conditions=[f"i2 % {steps[0]}", f"i3 % {steps[1]}"],
-    )
-    places = f"i0 / {outs} * {ins // groups} + i1", f"i0 % {outs}"
-    turned = weight.reindex(
-        [outs * groups, ins // groups, rows, columns],
-        [*places, f"{rows - 1} - i2", f"{columns - 1} - i3"],
-    )
-    top, left = (window.extent(a) - 1 - pads[a] for a in (0, 1))
-    down, across = pair("output_padding", output_padding, least=0)
-    out = spread.shape[2] + top - pads[0] + down, spread.shape[3] + left - pads[1] + across
-    return convolve_checked(
-        spread, turned, bias, groups, Geometry(window._replace(pad=(top, left)), out)
-    )
+    settings = stride, padding, output_padding, dilation
+    spread, turned, shape = as_plain_convolution(input, weight, groups, *settings)
+    window = Window(*((down, across) for down, across in shape.window))
+    rows, columns = shape.size
+    return convolve_checked(spread, turned, bias, groups, Geometry(window, (rows, columns)))
 
 
 def _conv_layer(layer: nn.Conv, x: jt.Var) -> jt.Var:
