@@ -49,7 +49,7 @@ bench: .venv/ready
 # carry there goes into a folder in front of them. See docs/gpu.md.
 GPU_PYTHON_VERSION ?= 3.12
 CARRIED := astunparse cachetools hypothesis imagecodecs jittor 'numpy<2' openslide-bin \
-	openslide-python pillow psutil pytest pytest-xdist setuptools tifffile tqdm
+	openslide-python pillow psutil pytest pytest-xdist setuptools shapely tifffile tqdm
 ON_GPU := PYTHONPATH=$(CURDIR)/.gpu:$(CURDIR) use_mpi=0 FAST_COMPILE=0 \
 	timeout --signal=INT --kill-after=10 500 $(PYTHON)
 KERNEL_TESTS := -m pytest tests/cuda/test_kernels.py

@@ -114,7 +114,7 @@ def test_public_names():
         *("Conv3d", "ConvTranspose3d", "Dropout3d", "AvgPool1d", "ConvTranspose1d", "MaxPool1d"),
     }
     assert set(js.train.__all__) == {
-        *("Predictor", "augment", "fit", "read_labels"),
+        *("Predictor", "augment", "evaluate", "export", "fit", "read_labels"),
         *("Network", "Add", "Concat", "Flatten", "Identity", "Scale", "WeightedAdd"),
         *("BatchNorm", "GhostBatchNorm", "recompute_norm_stats", "cross_entropy"),
         *("SGD", "LARS", "PiecewiseLinear", "parameter_groups"),

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-import mmap
 import os
-import tempfile
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,41 +15,21 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from ..images.array import ArrayImage
-from ..images.base import Image, rectangles
+from ..images.atomic import replacing, write_text
+from ..images.base import Image
 from ..images.opened import Opened
-from ..images.pyramid import SIDE, write_pyramid
+from ..images.paged import pyramid_of, scratch_array
+from ..images.pyramid import write_pyramid
 from ..images.resample import Resampled, thumbnail
 from ..images.views import Mapped
+from ..images.writers import Style, write_map
 from ..stream.plan.memory.policy import require_room
+from .regions import strongest_regions
+from .thumbnails import displayable
 
-THUMBNAIL_SIDE, PIECE = 768, 1024
+THUMBNAIL_SIDE = 768
 #: The share of a heat map that is drawn in the strongest colour.
 SATURATED = 0.005
-
-
-class _Paged(np.ndarray):
-    """A memory map that gives its pages back after each assignment, so that it takes no memory."""
-
-    mapping: mmap.mmap | None = None
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        super().__setitem__(key, value)
-        self.release()
-
-    def release(self) -> None:
-        if self.mapping is not None:
-            self.mapping.madvise(mmap.MADV_DONTNEED)
-
-
-class _OnDisk(ArrayImage):
-    def __init__(self, path: Path, array: _Paged) -> None:
-        super().__init__(path, lambda: array.reshape(array.shape[-3:]).view(np.ndarray))
-        self._array = array
-
-    def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        pixels = super()._read(top, left, height, width)
-        self._array.release()
-        return pixels
 
 
 class ScratchImages:
@@ -58,52 +37,15 @@ class ScratchImages:
 
     def __init__(self, image: Opened, folder: str) -> None:
         require_room(folder, int(4 * (image.shape[0] + 1 / 3) * math.prod(image.shape[1:])))
-        self._path, self._folder = image.path, folder
-        self.gradient = self._array((1, *image.shape))
-
-    def _array(self, shape: tuple[int, ...]) -> _Paged:
-        with tempfile.TemporaryFile(dir=self._folder) as file:
-            os.posix_fallocate(
-                file.fileno(), 0, 4 * math.prod(shape)
-            )  # or a full disk would kill us
-            mapping = mmap.mmap(file.fileno(), 0)
-        array = np.frombuffer(mapping, np.float32).reshape(shape).view(_Paged)
-        array.mapping = mapping
-        return array
+        self._path, self.folder = image.path, folder
+        self.gradient = scratch_array((1, *image.shape), np.float32, folder)
 
     @cached_property
     def levels(self) -> list[Image]:
-        """Of the gradient's greatest magnitude over the channels, each made from the one before."""
-        gradient = _OnDisk(self._path, self.gradient)
-        levels: list[Image] = [
-            Mapped(gradient, lambda values: np.abs(values).max(0, keepdims=True))
-        ]
-        for size in _halvings(gradient.shape[1:])[1:]:
-            source, array = Resampled(levels[-1], size), self._array((1, *size))
-            for top, left, height, width in rectangles(*size, PIECE):
-                array[:, top : top + height, left : left + width] = source.read(
-                    top, left, height, width
-                )
-            levels.append(_OnDisk(self._path, array))
-        levels[0]._coarser = levels[1:]
-        return levels
-
-
-def _halvings(size: tuple[int, int]) -> list[tuple[int, int]]:
-    sizes = [size]
-    while max(sizes[-1]) > SIDE:
-        sizes.append((-(-sizes[-1][0] // 2), -(-sizes[-1][1] // 2)))
-    return sizes
-
-
-def displayable(image: Image, side: int) -> NDArray[Any]:
-    """A thumbnail as RGB. Anything but 8-bit RGB is stretched, from its first three channels."""
-    pixels = thumbnail(image, side)
-    if pixels.shape[0] == 3 and pixels.dtype == np.uint8:
-        return pixels.transpose(1, 2, 0)
-    bands = np.nan_to_num(pixels[:3] if len(pixels) >= 3 else pixels[[0, 0, 0]]).astype(float)
-    low, high = np.percentile(bands, (0.5, 99.5), (1, 2), keepdims=True)
-    return ((bands - low) / np.where(high > low, high - low, 1)).clip(0, 1).transpose(1, 2, 0)
+        """Of the gradient's greatest magnitude over the channels."""
+        gradient = ArrayImage(self._path, self.gradient[0].view)
+        sizes = Mapped(gradient, lambda values: np.abs(values).max(0, keepdims=True))
+        return pyramid_of(sizes, True, self.folder)
 
 
 class _Heat:
@@ -124,27 +66,34 @@ class _Heat:
 
 class Explanation:
     """`gradient` is the (C, H, W) saliency, on disk. `evidence` has one value per feature position:
-    attention relative to the strongest, or else what the position adds to the class's score."""
+    attention relative to the strongest, or else what the position adds to the class's score. It is
+    None for a model that pools by itself."""
 
     def __init__(
-        self, title: str, image: Image, files: ScratchImages, evidence: NDArray[Any], attends: bool
+        self, title: str, image: Image, files: ScratchImages, evidence: Any, attends: bool
     ) -> None:
-        self.title, self.evidence = title, evidence[0]
+        self.title, self.evidence = title, None if evidence is None else evidence[0]
         self.gradient = files.gradient[0].view(np.ndarray)
         self._image, self._files, self._attends = image, files, attends
 
     @cached_property
+    def _maps(self) -> dict[str, Image]:
+        maps = {"saliency": self._files.levels[0]}
+        if self.evidence is not None:
+            name = "attention" if self._attends else "activation"
+            maps[name] = ArrayImage(self._image.path, self.evidence[None].view)
+        return maps
+
+    @cached_property
     def _heats(self) -> dict[str, _Heat]:
-        levels, coarse = self._files.levels, ArrayImage(self._image.path, self.evidence[None].view)
+        levels = self._files.levels
         small: Any = thumbnail(levels[0], THUMBNAIL_SIDE)
-        spread: list[Image] = [Resampled(coarse, level.shape[1:]) for level in levels]
-        evidence = Resampled(coarse, small.shape[1:]).read(0, 0, *small.shape[1:])
-        return {
-            "saliency": _Heat(levels, small, signed=False),
-            "attention" if self._attends else "activation": _Heat(
-                spread, evidence, not self._attends
-            ),
-        }
+        heats = {"saliency": _Heat(levels, small, signed=False)}
+        for name, coarse in list(self._maps.items())[1:]:
+            spread: list[Image] = [Resampled(coarse, level.shape[1:]) for level in levels]
+            evidence = Resampled(coarse, small.shape[1:]).read(0, 0, *small.shape[1:])
+            heats[name] = _Heat(spread, evidence, not self._attends)
+        return heats
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Save the slide, and each map over it, as one picture."""
@@ -153,7 +102,7 @@ class Explanation:
             (13, min(max(3.7 * slide.shape[0] / slide.shape[1], 1.5), 8) + 0.8),
             layout="constrained",
         )
-        first, *others = figure.subplots(1, 3)
+        first, *others = figure.subplots(1, 1 + len(self._heats))
         first.imshow(slide)
         for axes, (name, heat) in zip(others, self._heats.items(), strict=True):
             axes.imshow(slide.mean(2), cmap="gray")
@@ -171,8 +120,21 @@ class Explanation:
         paths = []
         for name, heat in self._heats.items():
             paths.append(Path(f"{os.fspath(stem)}_{name}.tif"))
-            with paths[-1].open("wb") as file:
+            with replacing(paths[-1]) as draft, draft.open("wb") as file:
                 write_pyramid(
                     file, [Mapped(level, heat.coloured) for level in heat.levels], self._image.mpp
                 )
         return paths
+
+    def write_scores(self, stem: str | os.PathLike[str]) -> list[Path]:
+        """Save each map's own float32 numbers, as STEM_saliency_scores.tif and the like."""
+        paths = [Path(f"{os.fspath(stem)}_{name}_scores.tif") for name in self._maps]
+        for path, own in zip(paths, self._maps.values(), strict=True):
+            write_map(path, own, self._image, Style(own.dtype), self._files.folder)
+        return paths
+
+    def write_geojson(self, path: str | os.PathLike[str]) -> None:
+        """Save the regions of the strongest evidence, or else saliency, as QuPath's annotations."""
+        name = list(self._maps)[-1]
+        values = self._heats[name].small if self.evidence is None else self.evidence
+        write_text(Path(path), json.dumps(strongest_regions(values, self._image, name)))

@@ -48,14 +48,21 @@ def saliency(
         step = max(BAND // math.prod(shape[3:]), 1)  # for a memory map that gives pages back
         for top in range(0, shape[2], step):
             out[:, :, top : top + step] = 0
+    add_saliency(stream, image, score or _largest, out, target=target, loss=loss, mask=mask)
+    return out
+
+
+def add_saliency(
+    stream: Stream, image: Any, score: Callable[[Any], jt.Var], out: NDArray[Any], **call: Any
+) -> None:
+    """`saliency` of checked arguments, added to what `out` holds."""
     engine = engine_of(stream)
     if engine.dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
         engine = dataclasses.replace(engine, dtype="bfloat16")
     parameters = stream.parameters()
     with jt.enable_grad(), substituted(parameters, [p.clone().stop_grad() for p in parameters]):
-        result, handle = engine.call([image], target=target, loss=loss, gradient=out, mask=mask)
-        jt.grad((score or _largest)(result).sum(), [handle], False)
-    return out
+        result, handle = engine.call([image], gradient=out, **call)
+        jt.grad(score(result).sum(), [handle], False)
 
 
 def _largest(result: Any) -> jt.Var:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..images.volumes import open_volume
+from ..images.atomic import replacing
 from ..images.volumes.arrays import in_memory
 from ..images.volumes.base import Array, Volume, slabs
 from ..images.volumes.nifti import write_nifti
-from ..images.volumes.views import Resampled
+from ..images.volumes.views import Resampled, as_stored
 from .heatmap import SATURATED, ScratchImages
 
 
@@ -33,23 +33,22 @@ class VolumeExplanation:
     """`gradient` is the (C, D, H, W) saliency, on disk. `evidence` is as for an image."""
 
     def __init__(
-        self, title: str, volume: Volume, files: ScratchImages, evidence: Array, attends: bool
+        self, title: str, volume: Volume, files: ScratchImages, evidence: Any, attends: bool
     ) -> None:
-        self.title, self.evidence = title, evidence[0]
+        self.title, self.evidence = title, None if evidence is None else evidence[0]
         self.gradient = files.gradient[0].view(np.ndarray)
-        self._volume, self._attends = volume, attends
-        self._maps = {
-            "saliency": in_memory(volume.path, self.gradient),
-            "attention" if attends else "activation": in_memory(volume.path, evidence),
-        }
+        self._volume, self._maps = volume, {"saliency": in_memory(volume.path, self.gradient)}
+        if evidence is not None:
+            self._maps["attention" if attends else "activation"] = in_memory(volume.path, evidence)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Save the three planes through the strongest evidence, and each map over them."""
         size, spacing = self._volume.shape[1:], self._volume.spacing or (1, 1, 1)
-        peak = np.unravel_index(self.evidence.argmax(), self.evidence.shape)
+        evidence = np.ones((1, 1, 1)) if self.evidence is None else self.evidence
+        peak = np.unravel_index(evidence.argmax(), evidence.shape)
         figure = Figure((11, 10), layout="constrained")
-        for axis, row in enumerate(figure.subplots(3, 3)):
-            position = int((peak[axis] + 0.5) * size[axis] / self.evidence.shape[axis])
+        for axis, row in enumerate(figure.subplots(3, 1 + len(self._maps))):
+            position = int((peak[axis] + 0.5) * size[axis] / evidence.shape[axis])
             down, across = np.delete(spacing, axis)
             grey = section(self._volume, axis, position)
             for axes in row:
@@ -70,12 +69,12 @@ class VolumeExplanation:
 
     def write_niftis(self, stem: str | os.PathLike[str]) -> list[Path]:
         """Save each map on the file's own grid, with its affine, as STEM_NAME.nii.gz."""
-        paths, original = [], open_volume(self._volume.path)
+        paths, original = [], as_stored(self._volume)
         size = original.shape[1:]
         for name, own in self._maps.items():
             paths.append(path := Path(f"{os.fspath(stem)}_{name}.nii.gz"))
             pieces = map(_strongest, slabs(Resampled(own, size, nearest=False)))
-            with path.open("wb") as file:
+            with replacing(path) as draft, draft.open("wb") as file:
                 sized = map(np.abs, pieces) if name == "saliency" else pieces
-                write_nifti(file, path, size, original.affine, sized)
+                write_nifti(file, path, (1, *size), np.dtype(np.float32), original.affine, sized)
         return paths

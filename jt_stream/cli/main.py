@@ -28,8 +28,14 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, about, add_flags in (
         ("train", "train a model on a table of slides and labels", flags.add_train),
-        ("predict", "apply a trained run to slides, and write a CSV", flags.add_predict),
+        (
+            "evaluate",
+            "score a trained run on labelled slides, and write a report",
+            flags.add_evaluate,
+        ),
+        ("predict", "apply a trained run to slides, and write a CSV or maps", flags.add_predict),
         ("explain", "draw where in a slide a trained run looks", flags.add_explain),
+        ("export", "write a run's backbone for timm and PyTorch", flags.add_export),
         ("plan", "show the tiles, memory and time that a slide would take", flags.add_plan),
     ):
         command = commands.add_parser(name, help=about, description=about)
@@ -95,20 +101,25 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _on_slides(options: argparse.Namespace) -> int:
-    from . import slides
+    from . import explain, predict, study
 
-    return int(getattr(slides, options.command)(options))
+    commands = {"predict": predict.run, "explain": explain.run}
+    return int((commands.get(options.command) or getattr(study, options.command))(options))
 
 
 def _plan(options: argparse.Namespace) -> int:
-    from ..train.data.preprocessing import open_slide
+    from ..images.atomic import require_place
+    from ..train.data.files import stem_of
+    from ..train.data.labels import lone_slide
     from ..train.run.settings import settings_for
-    from .slides import given_settings, require_picture, stem_of
+    from .explain import require_picture
+    from .study import given_settings
 
-    settings = settings_for(given_settings(options), [options.file])
-    image = open_slide(options.file, settings)
+    settings = settings_for(given_settings(options), options.file)
+    image = settings.reading.open(lone_slide(options.file))
     out = options.out or Path(f"{stem_of(options.file)}_tiles.png")
-    require_picture(out, options.file)
+    require_place(out, options.file)
+    require_picture(out)
     start(options.device)
     from . import plan
 

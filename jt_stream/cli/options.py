@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+TASKS = ("classes", "multilabel", "regression", "survival", "segmentation")
+
 
 def between(least: int, most: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
@@ -57,8 +59,9 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="resnet18, resnet50, mobilenet_v2, convnext_tiny, ... (resnet18, or resnet18_3d)",
+        help="resnet18, resnet50, convnext_tiny, ..., or FILE.py:NAME for your own (resnet18)",
     )
+    add("--task", choices=TASKS, help="what a label is (classes)")
     add("--head", choices=("mean", "max", "attention"), help="how the slide is pooled (mean)")
     add(
         "--norms",
@@ -70,6 +73,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     resolution.add_argument("--mpp", type=float, help="resample to these micrometres per pixel")
     resolution.add_argument("--level", type=int, help="read this level of the pyramid (0)")
     add = parser.add_argument_group("volumes").add_argument
+    add("--volumes", action="store_true", default=None, help="read TIFF and .npy files as volumes")
     add(
         "--spacing",
         type=float,
@@ -91,16 +95,27 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--alpha", action=switch, help="the last of 2 or 4 bands is alpha, and is laid on white")
     add("--channel-axis", type=int, choices=(0, -1), help="of a saved array")
     add("--orient", action=switch, help="turn images and masks as their tags ask viewers to")
+    add("--nodata", type=float, metavar="VALUE", help="of missing pixels (as the file says)")
+
+
+def _add_table(parser: argparse.ArgumentParser, labelled: bool) -> None:
+    add = parser.add_argument_group("table").add_argument
+    add("--slides", metavar="FOLDER", help="under which its files or ids lie (the table's own)")
+    for name in ("file", "patient", *(("label", "time", "event") if labelled else ())):
+        add(f"--{name}-column", metavar="NAME", help=f"the heading of that column ({name})")
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("labels", type=Path, metavar="LABELS", help="a CSV or TSV with the columns file and label")
+    add(
+        "labels", type=Path, metavar="LABELS", help="a CSV or .xlsx with the columns file and label"
+    )
     add("--out", type=Path, required=True, metavar="RUN", help="the folder for this run")
     add("--resume", action="store_true", help="continue the run in that folder, if there is one")
-    add = parser.add_argument_group("labels").add_argument
-    add("--task", choices=("classes", "multilabel", "regression"), help="what a label is (classes)")
-    add("--label-column", metavar="NAME", help="the heading of the labels (label)")
+    _add_table(parser, labelled=True)
+    add = parser.add_argument_group("study").add_argument
+    add("--bag", choices=("slide", "patient"), help="what one label covers (slide)")
+    add("--folds", type=int, metavar="N", help="train all N folds, and score them out of fold")
     add(
         "--fold",
         type=_fold,
@@ -110,6 +125,17 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     add = parser.add_argument_group("training").add_argument
     add("--mask", choices=("tissue",), help="leave glass out, where the table names no mask")
+    add(
+        "--mask-class",
+        action="append",
+        metavar="NAME",
+        help="of GeoJSON masks; may be repeated (all)",
+    )
+    add(
+        "--freeze", metavar="STAGE", help="all, stem, stage1, ...: what does not learn, up to there"
+    )
+    add("--cache", metavar="FOLDER", help="for the output of frozen stages (RUN/cache)")
+    add("--patience", type=int, metavar="EPOCHS", help="stop after so many without a better loss")
     add("--weights", help="imagenet, none, a Hugging Face repository, or safetensors (imagenet)")
     add("--epochs", type=int, help="(10)")
     add("--warmup", type=int, metavar="EPOCHS", help="in which only the head learns (1)")
@@ -126,6 +152,13 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=int, help="(0)")
     add("--checkpoint-every", type=float, metavar="SECONDS", help="within an epoch (60)")
+    add = parser.add_argument_group(
+        "segmentation", "Its defaults differ: see the manual."
+    ).add_argument
+    add("--crop", type=int, metavar="SIZE", help="take steps on random crops of this side")
+    add("--ignore", nargs="+", metavar="VALUE", help="labels to leave out, besides nodata; or none")
+    add("--classes", nargs="+", metavar="VALUE", help="the only labels that count (all)")
+    add("--class-property", metavar="NAME", help="that holds the class of a GeoJSON shape")
     _add_resources(parser)
 
 
@@ -133,28 +166,57 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="the folder of a trained run")
     parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(best)")
     parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
+
+
+def _add_applied_run(parser: argparse.ArgumentParser, labelled: bool = False) -> None:
+    _add_run(parser)
+    add = parser.add_argument
+    add("--model", metavar="FILE.py:NAME", help="if the run was trained with your own")
+    add("--any-band-names", action="store_true", help="take bands that are named otherwise")
+    _add_table(parser, labelled)
     _add_resources(parser)
 
 
-def add_predict(parser: argparse.ArgumentParser) -> None:
-    _add_run(parser)
+def add_evaluate(parser: argparse.ArgumentParser) -> None:
+    _add_applied_run(parser, labelled=True)
     add = parser.add_argument
-    add("files", type=Path, nargs="+", metavar="FILE")
-    add("--out", type=Path, metavar="CSV", help="(RUN/predictions.csv)")
+    add("table", type=Path, nargs="?", metavar="TABLE", help="of labelled slides (the run's own)")
+    add("--split", choices=("test", "validation", "all"), help="(test, if the table has that)")
+    add("--out", type=Path, metavar="FOLDER", help="(RUN/evaluation)")
+
+
+def add_predict(parser: argparse.ArgumentParser) -> None:
+    _add_applied_run(parser)
+    add = parser.add_argument
+    add("files", type=Path, nargs="+", metavar="INPUT", help="a slide, a folder or a table")
+    add(
+        "--out",
+        type=Path,
+        metavar="PATH",
+        help="(RUN/predictions.csv, or for maps RUN/predictions)",
+    )
     add("--embeddings", type=Path, metavar="NPZ", help="also save each slide's pooled features")
+    add("--probabilities", action="store_true", help="also save those of a segmentation")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--mask", type=Path, help="tissue, or one file for all (as in training)")
-    add("--masks", type=Path, nargs="+", metavar="MASK", help="one for each file")
+    add("--masks", type=Path, nargs="+", metavar="MASK", help="one for each slide")
 
 
 def add_explain(parser: argparse.ArgumentParser) -> None:
-    _add_run(parser)
+    _add_applied_run(parser)
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE")
+    add("file", type=Path, metavar="INPUT", help="a slide, a folder or a table")
+    add("more", type=Path, nargs="*", default=[], metavar="INPUT", help="more of them")
     add("--class", dest="label", metavar="NAME", help="the class to explain (the likeliest)")
     add("--mask", type=Path, help="tissue, or a file (as in training)")
-    add("--out", type=Path, metavar="PNG", help="(RUN/FILE_explained.png)")
-    add("--tiff", action="store_true", help="also save both maps at full resolution, beside it")
+    add("--out", type=Path, metavar="PATH", help="a picture or a folder (RUN/NAME_explained.png)")
+    add("--tiff", action="store_true", help="also save both maps, in colour and as numbers")
+    add("--geojson", action="store_true", help="also save the strongest regions, for QuPath")
+
+
+def add_export(parser: argparse.ArgumentParser) -> None:
+    _add_run(parser)
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="(RUN/export)")
 
 
 def add_plan(parser: argparse.ArgumentParser) -> None:

@@ -12,28 +12,28 @@ import psutil
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
-from ..analysis.heatmap import THUMBNAIL_SIDE, displayable
+from ..analysis.heatmap import THUMBNAIL_SIDE
+from ..analysis.thumbnails import displayable
 from ..analysis.volume_maps import section
 from ..images import Image
 from ..images.opened import Opened, cache_bytes, read_middle
-from ..models.config import Config
 from ..ops.function import trainable
 from ..stream.module import Stream, engine_of, keep_tile
 from ..stream.plan.memory.units import format_bytes
 from ..stream.plan.schedule import Schedule
 from ..train.run.settings import Settings
-from ..train.tasks.classifier import Classifier
+from ..train.tasks.catalogue import task_named
 
 #: A step is timed on the middle of an image or a volume, at the second side. The first compiles.
 TRIAL_SIDES = {2: (128, 1024), 3: (32, 96)}
 
 
 def run(image: Opened, settings: Settings, out: Path) -> None:
-    model = Classifier(settings.model, Config(), image.shape[0], settings.head, 2)
-    model.set_live_norms(settings.norms == "live")
-    jt.sync(model.parameters())
+    learner = task_named(settings.task).example().learner(settings.blueprint(image.shape[0]))
+    learner.set_mode(True, settings.norms == "live")
     resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
-    stream, process = Stream(model, **resources), psutil.Process().memory_info().rss
+    learner.bind([0], [1], None, **resources)
+    stream, process = learner.stream, psutil.Process().memory_info().rss
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan}")
     place, total = "on the card", engine_of(stream).step_bytes(plan)
@@ -60,9 +60,10 @@ def _estimate(image: Opened, stream: Stream, plan: Schedule) -> tuple[float, flo
     for side in TRIAL_SIDES[len(image.shape) - 1]:
         start = time.perf_counter()
         pixels = read_middle(image, side)
-        scores = stream(pixels[None])["scores"].sync()
+        result = stream(pixels[None])
+        result = (result["embedding"] if isinstance(result, dict) else result).sync()
         times.append(time.perf_counter() - start)
-        jt.sync(jt.grad(scores.sum(), learned, False))
+        jt.sync(jt.grad(result.sum(), learned, False))
         times.append(time.perf_counter() - start)
     share = pixels.size / math.prod(image.shape)
     return times[-2] / share, times[-1] / share

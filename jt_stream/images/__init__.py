@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from .array import open_npy
 from .base import Choices, Image, Raster
 from .colours import as_picture
+from .geodata import Dataset, has_sidecar, open_gdal
 from .labels import as_labels
 from .other_files import not_an_image
 from .picture import open_picture
 from .resample import at_resolution
+from .shapes import is_geojson, shapes_as_labels
 from .slide import open_slide
+from .stack import Stack
 from .tiff import open_tiff
-from .views import Turned
+from .views import Turned, share_grid
+from .warp import on_grid_of
 
 __all__ = ["Image", "open_image"]
 
@@ -34,7 +40,7 @@ ORIENTATIONS = {
 
 
 def open_image(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     level: int | None = None,
     mpp: float | None = None,
     *,
@@ -42,8 +48,10 @@ def open_image(
     alpha: bool | None = None,
     channel_axis: int | None = None,
     orient: bool | None = None,
+    nodata: float | None = None,
+    like: Image | None = None,
 ) -> Image:
-    """Open a slide, a TIFF, a PNG, a JPEG or a .npy file. The content decides, not the suffix.
+    """Open a slide, a TIFF, a PNG, a JPEG, JPEG 2000, a VRT or a .npy file, by its content.
 
     The result has `.shape` (C, H, W), `.dtype`, `.mpp` and `.read(top, left, height, width)`. It is
     at full resolution, at a `level` of the file's pyramid, or resampled to `mpp` micrometres per
@@ -52,35 +60,74 @@ def open_image(
 
     Where a file leaves doubt, a warning says what was assumed, and an argument settles it: whether
     the last of two or four bands is `alpha`; the `channel_axis`, 0 or -1, of a saved array; and
-    whether to `orient` the pixels as the file asks viewers to.
+    whether to `orient` the pixels as the file asks viewers to. `nodata` marks missing pixels.
+
+    A list of files gives all their bands, on the finest one's grid. With `like`, an opened image,
+    the result is on that one's grid, and the file may be GeoJSON, whose shapes become labels.
     """
-    return open_at(Path(path), level, mpp, Choices(alpha, channel_axis, orient), labels)
+    files = [Path(own) for own in (path if isinstance(path, list | tuple) else [path])]  # type: ignore[arg-type]
+    if not files:
+        raise ValueError("the list of files is empty")
+    if like is not None and not (isinstance(like, Image) and level is None and mpp is None):
+        raise ValueError("like must be the result of open_image, and goes without level and mpp")
+    if like and len(files) == 1 and is_geojson(files[0]):
+        return shapes_as_labels(files[0], like)[0]
+    image = open_at(files, level, mpp, Choices(alpha, channel_axis, orient, nodata=nodata), labels)
+    return on_grid_of(image, like, announce=True) if like else image
 
 
 def open_at(
-    file: Path, level: int | None, mpp: float | None, choices: Choices, labels: bool = False
+    files: Sequence[Path],
+    level: int | None,
+    mpp: float | None,
+    choices: Choices,
+    labels: bool = False,
 ) -> Image:
     if level is not None and mpp is not None:
         raise ValueError("pass level or mpp, not both")
     if mpp is not None and not (isinstance(mpp, numbers.Real) and 0 < mpp < math.inf):
         raise ValueError(f"mpp must be a positive number of micrometres per pixel, not {mpp!r}")
-    levels = open_levels(file, choices, labels)
+    levels = open_levels(files, choices, labels)
     if mpp is not None:
         return at_resolution(levels[0], mpp)
     if level is not None and not (isinstance(level, numbers.Integral) and 0 <= level < len(levels)):
-        raise ValueError(f"{file} has levels 0 to {len(levels) - 1}, and no level {level!r}")
+        raise ValueError(f"{files[0]} has levels 0 to {len(levels) - 1}, and no level {level!r}")
     return levels[level or 0]
 
 
-def open_levels(file: Path, choices: Choices, labels: bool = False) -> list[Image]:
-    """From the finest."""
+def open_levels(files: Sequence[Path], choices: Choices, labels: bool = False) -> list[Image]:
+    """From the finest. Several files have the levels that all have."""
     check_choices(choices)
+    pyramids = [_levels(file, choices, labels) for file in files]
+    levels: list[Image] = (
+        pyramids[0] if len(files) == 1 else [Stack(own) for own in zip(*pyramids, strict=False)]
+    )
+    for index, image in enumerate(levels):
+        image._coarser = levels[index + 1 :]
+    return levels
+
+
+def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
     raster, levels = _raster(file, choices), []
+    coding, assumed = raster.coding, choices.assumed_mpp
+    if choices.nodata is not None:
+        coding = dataclasses.replace(coding, nodata=choices.nodata)
+    if assumed and raster.spacing and abs(sum(raster.spacing) / 2 / assumed - 1) > 0.05:
+        warnings.warn(
+            f"{file} states {sum(raster.spacing) / 2:.3g} micrometres per pixel, which counts, and "
+            f"not the {assumed:.3g} that was given for it.",
+            stacklevel=2,
+        )
+    dataset = raster.dataset or (Dataset(file) if has_sidecar(file) else None)
     for level in raster.levels:
-        level._coding = (level._numbers or level)._coding = raster.coding
-        level._place_in(raster.levels[0], raster.spacing)
+        level._coding = (level._numbers or level)._coding = coding
+        level._dataset = dataset
+        level._place_in(
+            raster.levels[0], raster.spacing or ((assumed, assumed) if assumed else None)
+        )
+        share_grid(level._numbers or level, level)
         levels.append(as_labels(level) if labels else as_picture(level))
-        levels[-1]._is_labels, levels[-1]._spacing = bool(labels), level._spacing
+        levels[-1]._is_labels = bool(labels)
     if turn := ORIENTATIONS.get(raster.orientation):
         if choices.orient:
             levels = [Turned(level, *turn[1:]) for level in levels]
@@ -89,10 +136,8 @@ def open_levels(file: Path, choices: Choices, labels: bool = False) -> list[Imag
                 f"{file} is read as stored, but viewers show it {turn[0]}, and a mask drawn there "
                 "will not line up. Pass orient=True (--orient) for what they show, or False "
                 "(--no-orient) to confirm this.",
-                stacklevel=4,
+                stacklevel=6,
             )
-    for index, image in enumerate(levels):
-        image._coarser = levels[index + 1 :]
     return levels
 
 
@@ -100,6 +145,8 @@ def check_choices(choices: Choices) -> None:
     for name in ("alpha", "orient"):
         if (value := getattr(choices, name)) not in (None, True, False):
             raise ValueError(f"{name} must be True, False or None, not {value!r}")
+    if not (choices.nodata is None or isinstance(choices.nodata, numbers.Real)):
+        raise ValueError(f"nodata must be a number or None, not {choices.nodata!r}")
     if choices.channel_axis not in (None, 0, -1, 2):
         raise ValueError(f"channel_axis must be 0, -1 or None, not {choices.channel_axis!r}")
 
@@ -107,7 +154,8 @@ def check_choices(choices: Choices) -> None:
 def _raster(file: Path, choices: Choices) -> Raster:
     with file.open("rb") as stream:  # a missing or unreadable file raises the system's own error
         start = stream.read(8)
-    for reader in (open_npy, open_slide, open_picture, open_tiff):  # a MIRAX slide starts as a JPEG
+    # A MIRAX slide starts as a JPEG.
+    for reader in (open_npy, open_slide, open_picture, open_tiff, open_gdal):
         if raster := reader(file, start, choices):
             return raster
     raise not_an_image(file)

@@ -33,15 +33,11 @@ def augment(image: Opened, seed: int | Sequence[int], kinds: Collection[str] = D
     """
     check_kinds(kinds, image)
     rng = np.random.default_rng(seed)
+    pose = _pose(rng, kinds, isinstance(image, Volume))
     if isinstance(image, Volume):
-        return _augment_volume(image, rng, kinds)
-    flips, quarters = (
-        rng.integers(2, size=2) * ("flips" in kinds),
-        rng.integers(4) * ("turns" in kinds),
-    )
-    down, across = bool(flips[0]) ^ (quarters in (1, 2)), bool(flips[1]) ^ (quarters in (2, 3))
-    if quarters % 2 or down or across:
-        image = Turned(image, bool(quarters % 2), (down, across))
+        return _augment_volume(image, pose, rng, kinds)
+    if any(pose):
+        image = Turned(image, pose[0], (pose[1], pose[2]))
     if image._is_labels or ("stain" not in kinds and "colour" not in kinds):
         return image
     stain = _stain_matrix(rng) if "stain" in kinds else None
@@ -49,9 +45,28 @@ def augment(image: Opened, seed: int | Sequence[int], kinds: Collection[str] = D
     return Mapped(image, functools.partial(_recolour, stain, colour))
 
 
-def _augment_volume(volume: Volume, rng: np.random.Generator, kinds: Collection[str]) -> Volume:
+def _pose(rng: np.random.Generator, kinds: Collection[str], is_volume: bool) -> list[bool]:
+    """A volume's three flips; or whether an image is transposed, and its two flips."""
+    if is_volume:
+        return [bool(n) for n in rng.integers(2, size=3)] if "flips" in kinds else [False] * 3
+    flips = rng.integers(2, size=2) * ("flips" in kinds)
+    quarters = rng.integers(4) * ("turns" in kinds)
+    down, across = bool(flips[0]) ^ (quarters in (1, 2)), bool(flips[1]) ^ (quarters in (2, 3))
+    return [bool(quarters % 2), down, across]
+
+
+def variant(seed: Sequence[int], kinds: Collection[str], is_volume: bool) -> list[bool] | None:
+    """Which of the eight flips and turns a seed gives. None for colours, which never repeat."""
+    if not set(kinds) <= {"flips", "turns"}:
+        return None
+    return _pose(np.random.default_rng(seed), kinds, is_volume)
+
+
+def _augment_volume(
+    volume: Volume, flips: list[bool], rng: np.random.Generator, kinds: Collection[str]
+) -> Volume:
     if "flips" in kinds:
-        volume = volume_views.Flipped(volume, (rng.integers(2, size=3) > 0).tolist())
+        volume = volume_views.Flipped(volume, flips)
     if "colour" not in kinds or volume._is_labels:
         return volume
     gain = np.float32(1 + rng.uniform(-BRIGHTNESS, BRIGHTNESS))

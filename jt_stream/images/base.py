@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,6 +63,9 @@ class Choices(NamedTuple):
     #: Reads a TIFF as runs of format 1 were trained: alpha as it is marked, pages as the channels,
     #: and samples of a few bits unscaled.
     by_tags: bool = False
+    nodata: float | None = None
+    #: Micrometres per pixel, for a file that states none.
+    assumed_mpp: float | None = None
 
 
 class Image(ABC):
@@ -80,6 +83,14 @@ class Image(ABC):
     _is_labels = False
     #: The part of a slide that was scanned: where it starts and stops, as shares of each side.
     _bounds: tuple[tuple[float, float], ...] | None = None
+    #: From (column, row, 1) of its pixels' corners to those of its file at full resolution.
+    _to_file: NDArray[np.float64] = np.eye(3)
+    #: The column and row of the file from which QuPath counts.
+    _origin = (0, 0)
+    #: The `geodata.Dataset` of a file that may have a place on earth or a mask.
+    _dataset: Any = None
+    #: Gives its gaps, if they follow neither from its own numbers nor from one source's gaps.
+    _find_gaps: Callable[[], Image | None] | None = None
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         channels, height, width = map(int, shape)
@@ -94,6 +105,7 @@ class Image(ABC):
 
     def _place_in(self, finest: Image, spacing: tuple[float, float] | None) -> None:
         """As a level of a pyramid whose `finest` has this spacing."""
+        self._to_file = np.diag([*np.divide(finest.shape, self.shape)[:0:-1], 1])
         if spacing:
             down, across = (spacing[a] * finest.shape[a + 1] / self.shape[a + 1] for a in (0, 1))
             self._spacing = down, across
@@ -127,6 +139,8 @@ class Raster(NamedTuple):
     spacing: tuple[float, float] | None = None
     #: As TIFF and EXIF number it.
     orientation: int = 1
+    #: As `Image._dataset`.
+    dataset: Any = None
 
 
 def channels_first(picture: PIL.Image.Image) -> NDArray[Any]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -16,8 +18,10 @@ from .array import ArrayImage
 from .base import Image
 from .colours import colour_bands, has_transparency, is_visible
 from .labels import is_coloured, is_marked, warn_if_lossy
+from .opened import Opened
 from .resample import thumbnail
 from .views import Mapped
+from .volumes.arrays import in_memory
 
 #: The longest side at which a mask is held.
 MASK_SIDE = 4096
@@ -70,11 +74,31 @@ def _anywhere(image: Image, test: Callable[[NDArray[Any]], NDArray[Any]]) -> NDA
     return thumbnail(finest, MASK_SIDE)[0] > 0
 
 
-def as_image(path: Path, mask: NDArray[np.bool_]) -> Image:
+def mask_as_opened(path: Path, mask: NDArray[np.bool_]) -> Opened:
     """A mask that has been `placed`, in a form that augmentation can turn."""
+    if mask.ndim == 3:
+        return in_memory(path, mask[None])
     image = ArrayImage(path, mask[None].astype(np.uint8).view)
     image._is_labels, image._bounds = True, ((0, 1), (0, 1))
     return image
+
+
+class PackedMask(NamedTuple):
+    """A mask in a few kilobytes."""
+
+    shape: tuple[int, ...]
+    bits: bytes
+
+    @classmethod
+    def of(cls, mask: NDArray[np.bool_]) -> PackedMask:
+        return cls(mask.shape, zlib.compress(np.packbits(mask).data, 1))
+
+    def array(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(zlib.decompress(self.bits), np.uint8)
+        return np.unpackbits(bits, count=math.prod(self.shape)).reshape(self.shape).view(bool)
+
+    def open(self, path: Path) -> Opened:
+        return mask_as_opened(path, self.array())
 
 
 def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArray[np.bool_]:

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
-from .base import Image
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import views
+from .base import Coding, Image
+from .resample import Nearest
+from .volumes import views as volume_views
 from .volumes.base import Array, Volume
 
 Opened = Image | Volume
+#: A corner and a size, each with one number for each axis.
+Window = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def is_labels(opened: Opened) -> bool:
@@ -23,3 +33,51 @@ def read_middle(opened: Opened, side: int) -> Array:
     return opened.read(
         *((n - own) // 2 for n, own in zip(opened.shape[1:], size, strict=True)), *size
     )
+
+
+def coding_of(opened: Opened) -> Coding:
+    return opened._coding if isinstance(opened, Image) else Coding()
+
+
+def windows(size: Sequence[int], side: int) -> Iterator[Window]:
+    """Pieces that cover this size, in raster order."""
+    for corner in itertools.product(*(range(0, n, side) for n in size)):
+        yield corner, tuple(min(side, n - at) for n, at in zip(size, corner, strict=True))
+
+
+def slices_of(window: Window) -> tuple[slice, ...]:
+    return tuple(slice(start, start + n) for start, n in zip(*window, strict=True))
+
+
+def cropped(opened: Opened, window: Window) -> Opened:
+    if isinstance(opened, Volume):
+        return volume_views.Cropped(opened, *window)
+    return views.Cropped(opened, *window)
+
+
+def nearest(opened: Opened, size: Sequence[int]) -> Opened:
+    """At another size, with no values blended."""
+    if opened.shape[1:] == tuple(size):
+        return opened
+    if isinstance(opened, Volume):
+        return volume_views.Resampled(opened, size, nearest=True)
+    return Nearest(opened, (size[0], size[1]))
+
+
+def derived_labels(sources: Sequence[Opened], function: Callable[..., Any]) -> Opened:
+    """Labels that a function makes, pixel by pixel, of images or volumes of one size."""
+    result: Opened
+    if isinstance(sources[0], Volume):
+        result = volume_views.Combined(sources, function)
+    else:
+        result = views.Combined(sources, function)
+        result._coding = Coding()
+    result._is_labels = True
+    return result
+
+
+def files_of(opened: Any) -> list[Path]:
+    """Those that an image, a stack or a view of one is read from."""
+    while hasattr(opened, "_source"):
+        opened = opened._source
+    return [own.path for own in getattr(opened, "_files", [opened])]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import mimetypes
 from pathlib import Path
 
-A_TABLE = "A table of slides goes to `jt-stream train`, as CSV; here, name one image."
-AN_OUTLINE = "Draw its shapes into a PNG or TIFF, white on black, and pass that."
+A_TABLE = "A table of slides goes to `jt-stream train`; here, name one image."
+AN_OUTLINE = "Export its shapes as GeoJSON, or draw them into a PNG or TIFF, white on black."
+SHAPES = "Name it .geojson, and pass it as a mask, or to open_image with like= its image."
 A_VOLUME = "Open a volume with js.open_volume, or save one plane of it as a TIFF."
 CONVERT = "Convert it to one of these, for example with `vips tiffsave IN OUT.tif --tile`."
 #: What a file is and its mend, by the bytes at an offset. The first that fits counts.
@@ -17,7 +18,6 @@ SIGNATURES = (
     (0, (b"NRRD",), "an NRRD volume", "Convert it to NIfTI, for js.open_volume."),
     (0, (b"\x89HDF",), "an HDF5 file", "Save the image in it as a TIFF."),
     (0, (b"%PDF",), "a PDF document", CONVERT),
-    (4, (b"jP  ",), "a JPEG 2000 image", CONVERT),
     (8, (b"WEBP",), "a WebP image", CONVERT),
     (0, (b"GIF8",), "a GIF image", CONVERT),
 )
@@ -25,7 +25,7 @@ SUFFIXES = (
     ((".xlsx", ".xlsm", ".xls"), "an Excel workbook", A_TABLE),
     ((".ods",), "a spreadsheet", A_TABLE),
     ((".csv", ".tsv"), "a CSV table", A_TABLE),
-    ((".geojson",), "GeoJSON", AN_OUTLINE),
+    ((".geojson",), "GeoJSON", SHAPES),
     ((".shp", ".gpkg", ".kml", ".qpdata"), "a file of shapes", AN_OUTLINE),
     ((".xml",), "XML", AN_OUTLINE),
     ((".nii", ".nii.gz"), "a NIfTI volume", A_VOLUME),
@@ -34,7 +34,7 @@ SUFFIXES = (
 )
 #: For files under any name: what they hold near their start.
 CONTENTS = (
-    ((b'"Feature', b'"coordinates"'), "GeoJSON", AN_OUTLINE),
+    ((b'"Feature', b'"coordinates"'), "GeoJSON", SHAPES),
     ((b"xl/",), "an Excel workbook", A_TABLE),
 )
 
@@ -42,7 +42,8 @@ CONTENTS = (
 def not_an_image(path: Path) -> ValueError:
     kind, mend = _identify(path)
     return ValueError(
-        f"{path} is not a PNG, a JPEG or a slide, nor a TIFF or .npy file. It is {kind}. {mend}"
+        f"{path} is not a PNG, a JPEG or a slide, nor a TIFF, JPEG 2000, VRT or .npy file. "
+        f"It is {kind}. {mend}"
     )
 
 

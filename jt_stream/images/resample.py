@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import Image, rectangles, rounded
-from .views import View
+from .views import Mapped, View
 
 #: A level this close to the resolution wanted is taken as it is.
 CLOSE_ENOUGH = 0.01
@@ -46,6 +46,7 @@ class _Scaled(View):
     def __init__(self, source: Image, size: tuple[int, int]) -> None:
         super().__init__(source, (source.shape[0], *size), source.dtype)
         self._scales = source.shape[1] / size[0], source.shape[2] / size[1]
+        self._to_file = source._to_file @ np.diag([*self._scales[::-1], 1])
         if source._spacing:
             down, across = source._spacing
             self._spacing = down * self._scales[0], across * self._scales[1]
@@ -68,6 +69,9 @@ class Nearest(_Scaled):
         super().__init__(source, size)
         self._numbers = source._numbers and Nearest(source._numbers, size)
 
+    def _follow(self, marks: Image) -> Image:
+        return Nearest(marks, self.shape[1:])
+
     def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         rows, columns = (
             (2 * np.arange(start, start + count) + 1) * self._source.shape[a] // (2 * self.shape[a])
@@ -84,6 +88,10 @@ class Resampled(_Scaled):
     def __init__(self, source: Image, size: tuple[int, int]) -> None:
         super().__init__(source, size)
         self._numbers = Nearest(source._numbers or source, size)
+
+    def _follow(self, marks: Image) -> Image:
+        shares = Resampled(Mapped(marks, lambda own: own.astype(np.float32)), self.shape[1:])
+        return Mapped(shares, lambda own: own > 0)
 
     def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         rows, down = triangle_taps(top, height, self._scales[0], self._source.shape[1])
@@ -111,7 +119,8 @@ def at_resolution(image: Image, mpp: float) -> Image:
     if image._spacing is None:
         raise ValueError(
             f"{image.path} does not say how large its pixels are, so it cannot be brought to {mpp} "
-            "micrometres per pixel. Save it with its resolution, or choose a level in place of mpp."
+            "micrometres per pixel. Save it with its resolution, give that in a table's column "
+            "mpp, or choose a level in place of mpp."
         )
     if max(image._spacing) / mpp > MOST_ENLARGEMENT:
         raise ValueError(

@@ -95,8 +95,9 @@ def open_slide(path: Path, start: bytes, choices: Choices) -> Raster | None:
     levels = [_Finest(path, slide)] + [
         _level(path, slide, level, pages) for level in range(1, slide.level_count)
     ]
+    x, y = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
     for image in levels:
-        image._bounds = _bounds(slide)
+        image._bounds, image._origin = _bounds(slide), (x, y)
     names = openslide.PROPERTY_NAME_MPP_Y, openslide.PROPERTY_NAME_MPP_X
     down, across = (float(slide.properties.get(name, 0)) for name in names)
     return Raster(levels, spacing=(down, across) if down > 0 and across > 0 else None)

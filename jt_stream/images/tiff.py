@@ -14,6 +14,7 @@ from tifffile import PHOTOMETRIC
 
 from .array import FEWER, warn_of_axis
 from .base import Choices, Image, Raster, damaged, full_scale
+from .geodata import Dataset
 from .tiff_pages import Pages, Unsupported
 from .tiff_tags import coding_of, spacing_of
 
@@ -52,7 +53,9 @@ def open_tiff(path: Path, start: bytes, choices: Choices) -> Raster | None:
                 "as the channels of one image, or each in a file of its own.",
                 stacklevel=2,
             )
-        return raster_of(levels, spacing_of(file, number), choices)
+        is_geodata = series.keyframe.is_geotiff or any(s.keyframe.is_mask for s in file.series)
+        raster = raster_of(levels, spacing_of(file, number), choices)
+        return raster._replace(dataset=Dataset(path) if is_geodata else None)
 
 
 def raster_of(

@@ -81,6 +81,12 @@ def create(
     beside the weights sets the padding and the norms' eps, and the model's `mean` and `std` are
     those that its input should be normalised with.
     """
+    return _build(name, weights, num_classes, in_channels, new_head, headless=False)
+
+
+def _build(
+    name: str, weights: Any, num_classes: int, in_channels: int, new_head: bool, headless: bool
+) -> jt.Module:
     if name not in CATALOGUE:
         raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
     entry = CATALOGUE[name]
@@ -94,6 +100,9 @@ def create(
     if path and not published and path.with_name(CONFIG).is_file():
         config = read_config(path.with_name(CONFIG), entry.architecture, path.name == FILE)
     model = entry.build(classes, channels)
+    if headless:
+        dropped = _drop_head(model, entry)
+        arrays = arrays and {k: v for k, v in arrays.items() if k.partition(".")[0] not in dropped}
     if arrays is not None:
         load_weights(model, arrays, str(weights), entry.stem, entry.head, new_head)
     configure(model, config, channels)
@@ -108,13 +117,27 @@ def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
     if name not in (names := [key for key, entry in CATALOGUE.items() if entry.repository]):
         raise ValueError(f"there is no backbone {name!r}. Choose from {', '.join(names)}.")
     weights = source if isinstance(source, str) else None
-    model = create(name, weights, num_classes=1, in_channels=channels, new_head=True)
+    model = _build(name, weights, 1, channels, new_head=True, headless=True)
     if isinstance(source, Config):
         configure(model, source, channels)
-    delattr(model, CATALOGUE[name].head.partition(".")[0])
-    if isinstance(model, mobile.MobileNetV3):
-        del model.conv_head
     return model
+
+
+def _drop_head(model: jt.Module, entry: Entry) -> list[str]:
+    """Returns the names of the layers that are gone."""
+    names = [entry.head.partition(".")[0], *["conv_head"] * isinstance(model, mobile.MobileNetV3)]
+    for name in names:
+        delattr(model, name)
+    return names
+
+
+def timm_naming(name: str) -> tuple[str | None, Callable[[str], str]]:
+    """A model's architecture in timm, if it has one, and timm's name for each of its parameters."""
+    if name not in CATALOGUE:
+        raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
+    entry = CATALOGUE[name]
+    architecture = None if entry.build is volumes.ResNet18 else entry.architecture
+    return architecture, getattr(entry.build, "timm_name", str)
 
 
 def builder(name: str, **defaults: Any) -> Callable[..., jt.Module]:

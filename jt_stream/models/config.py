@@ -96,7 +96,8 @@ def configure(model: jt.Module, config: Config, channels: int) -> None:
 
 
 def config_of(model: jt.Module) -> Config:
-    config: Config = model._config
+    """The usual one, for a model that is not ours."""
+    config: Config = vars(model).get("_config", Config())
     return config
 
 

@@ -47,7 +47,8 @@ class MobileNetV2(mobilenet.MobileNetV2):
     def execute(self, x: jt.Var) -> jt.Var:
         return self.classifier(self.forward_features(x).mean([2, 3]))
 
-    def timm_name(self, name: str) -> str:
+    @classmethod
+    def timm_name(cls, name: str) -> str:
         first, *path, leaf = name.split(".")
         if first == "classifier":
             return f"classifier.{leaf}"
@@ -55,7 +56,7 @@ class MobileNetV2(mobilenet.MobileNetV2):
         if "conv" not in path:
             layers = ("conv_stem", "bn1") if block == 0 else ("conv_head", "bn2")
             return f"{layers[is_norm]}.{leaf}"
-        places = [(stage, i) for stage, length in enumerate(self.STAGES) for i in range(length)]
+        places = [(stage, i) for stage, length in enumerate(cls.STAGES) for i in range(length)]
         convolutions = ("conv_dw", "conv_pw") if block == 1 else ("conv_pw", "conv_dw", "conv_pwl")
         step = int(path[2])
         if len(path) == 3:  # the last convolution and its norm stand side by side

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..images.volumes.base import require_same_place
-from ..intercept.nests import leaves
+from ..intercept.nests import leaves, substitute
 from ..kernels.convolution import method_for
 from ..kernels.launch import FLOATS, in_place_scope
 from ..kernels.memory import on_card
@@ -37,8 +37,10 @@ from .plan.memory.card import CardBudget
 from .plan.memory.policy import Budget, disk_free, fitted, free_bytes, step_bytes, without_budget
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
+from .scenes import leave_out_gaps
 from .storage import arenas
 from .storage.classes import check_classes
+from .storage.map_files import MapFile, is_path
 from .storage.masks import mask_from
 from .storage.source import Source, shape_of
 from .storage.store import Stores, bytes_on_card
@@ -85,6 +87,11 @@ class Engine:
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
             rank = inputs.sources[0].rank
             require_same_place(inputs.image, target)
+            out = substitute(
+                out, lambda x: MapFile(x, inputs.image, self.scratch) if is_path(x) else x
+            )
+            files = [own for own in leaves(out) if isinstance(own, MapFile)]
+            mask, valid = leave_out_gaps(inputs.sources[0], inputs.image, mask, bool(files))
 
             def trace_with(labels: Source | None) -> Trace:
                 dense = tiled(labels, wide, len(shape_of(target)) == rank + 2) if labels else None
@@ -94,7 +101,7 @@ class Engine:
             if loss is None:
                 traced = trace_with(None)
             else:
-                traced, sources["target"] = trace_target(target, rank, trace_with)
+                traced, sources["target"] = trace_target(target, inputs.image, rank, trace_with)
             kept = None if mask is None else mask_from(mask, inputs.image)
             for source in sources.values():
                 source.mask = kept
@@ -105,7 +112,11 @@ class Engine:
             if loss is not None:
                 self._check_classes(traced, sources["target"], chosen.tile)
             results = self._run(chosen, traced, sources, kept, group, cache)
-            return traced.restore(results), handle
+            for file in files if not group.rank else ():
+                file.write(valid)
+            paths = {id(file.array): file.path for file in files}
+            result = traced.restore(results)
+            return substitute(result, lambda x: paths.get(id(x), x)) if files else result, handle
 
     def _check_classes(self, traced: Trace, target: Source, tile: Sequence[int]) -> None:
         uses = [use for use in traced.class_uses if use.is_direct and target.shape[1] == 1]

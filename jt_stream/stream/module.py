@@ -110,9 +110,10 @@ class Stream(jt.Module):
         """`module(image, *inputs, **named)`, or with a `target`, `loss(that, target)`.
 
         Every image among the arguments is read tile by tile, as is the target. With `out`, an
-        array or memory map, the result is written there and has no gradient. `mask` is "tissue", or
-        an array or opened image of any resolution. Positions that it leaves out are zero in
-        returned maps, count in no pooling, statistic or loss, and are not computed.
+        array, a memory map or the path of a .tif or .nii.gz, the result is written there and has no
+        gradient. `mask` is "tissue", "valid" for all but nodata and NaN, a .geojson file, or an
+        array or opened image of any resolution. Positions that it leaves out are zero in returned
+        maps, count in no pooling, statistic or loss, and are not computed.
         """
         module = self._engine.module
         if self._may_warn and out is None and not jt.flags.no_grad:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,27 @@ from ..images.base import Image
 from ..images.labels import as_classes, as_labels, has_other_units, warn_if_lossy
 from ..images.volumes.base import Volume
 from ..images.volumes.views import unblended
+from ..images.warp import has_other_grid, is_concentric, on_grid_of
 from .errors import UnstreamableError
 from .storage.source import Source, target_source
 from .trace.tracer import Trace
 
 
-def trace_target(target: Any, rank: int, trace: Callable[[Source], Trace]) -> tuple[Trace, Source]:
+def trace_target(
+    target: Any, image: Any, rank: int, trace: Callable[[Source], Trace]
+) -> tuple[Trace, Source]:
+    """A target with a place on earth is warped to its image's grid, unless it fits as it is."""
+    if has_other_grid(target, image):
+        if target.shape[1:] != image.shape[1:] and is_concentric(target, image):
+            with contextlib.suppress(UnstreamableError):  # the output may be coarser, or cropped
+                return _trace_as_read(target, rank, trace)
+        target = on_grid_of(target, image, announce=True, blend=False)
+    return _trace_as_read(target, rank, trace)
+
+
+def _trace_as_read(
+    target: Any, rank: int, trace: Callable[[Source], Trace]
+) -> tuple[Trace, Source]:
     """An opened image is read as labels if the loss takes classes from it."""
     given = target_source(target, rank)
     if isinstance(target, Volume):
@@ -54,5 +70,5 @@ def _warn_of_units(target: Image, reading: str) -> None:
     warnings.warn(
         f"the loss computes its classes from {target.path}, which is read as {reading}. To leave "
         "no doubt, open it with labels=True and write the loss for the stored numbers.",
-        stacklevel=8,
+        stacklevel=9,
     )

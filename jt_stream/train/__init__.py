@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..images.augment import augment
-    from .data.labels import read_labels
     from .kit.batches import Batches
     from .kit.datasets import load_dataset
     from .kit.loop import Loop, Step, Table
@@ -22,8 +21,9 @@ if TYPE_CHECKING:
     from .kit.optimisers import LARS, SGD, PiecewiseLinear, parameter_groups
     from .kit.steps import Backward, Forward, Log, MovingAverage, Optimise
     from .kit.whitening import whitening_conv
-    from .run.fit import fit
+    from .run.commands import evaluate, export, fit
     from .run.predictor import Predictor
+    from .tasks.catalogue import read_labels
 
 _NAMES = {
     "..images.augment": "augment",
@@ -36,9 +36,9 @@ _NAMES = {
     ".kit.optimisers": "LARS SGD PiecewiseLinear parameter_groups",
     ".kit.steps": "Backward Forward Log MovingAverage Optimise",
     ".kit.whitening": "whitening_conv",
-    ".data.labels": "read_labels",
+    ".tasks.catalogue": "read_labels",
     ".run.predictor": "Predictor",
-    ".run.fit": "fit",
+    ".run.commands": "evaluate export fit",
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

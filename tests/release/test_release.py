@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from jt_stream.train.data.labels import lone_slide
 from jt_stream.train.run.folder import Folder
 from tests.image_files import whole, write_packed_tiff
 from tests.release import record, surface
@@ -105,10 +106,10 @@ def test_its_run_resumes_to_the_same(tmp_path):
 def test_its_run_reads_a_tiff_as_it_did(folder, rng, tmp_path):
     intake, path = Folder(folder / "run").description().intake, tmp_path / "a.tif"
     tifffile.imwrite(path, rng.integers(0, 256, (40, 40, 4), np.uint8))
-    assert intake.open(path).shape == (3, 40, 40)
+    assert intake.open(lone_slide(path)).shape == (3, 40, 40)
     write_packed_tiff(path, numbers := rng.integers(0, 4096, (40, 40)), 12)
     grey = dataclasses.replace(intake, channels=1, dtype="uint16")
-    np.testing.assert_array_equal(whole(grey.open(path))[0], numbers)
+    np.testing.assert_array_equal(whole(grey.open(lone_slide(path)))[0], numbers)
 
 
 def test_its_streaming_cnn_takes_the_same_step(folder):

@@ -14,7 +14,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.images.array import ArrayImage
-from jt_stream.train.data.preprocessing import open_mask
+from jt_stream.train.data.survey import Masking, open_mask
 from tests.image_files import whole, write_leica
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -92,7 +92,7 @@ def kept(image, mask):
 def test_a_mask_keeps_what_is_marked(name, tmp_path):
     MASKS[name](path := tmp_path / "mask")
     slide = ArrayImage(Path("a"), np.zeros((3, *SIZE), np.uint8).view)
-    for mask in (js.open_image(path), js.open_image(path, labels=True), open_mask(path, slide)):
+    for mask in (js.open_image(path), js.open_image(path, labels=True), open_mask(path, slide, Masking())):
         np.testing.assert_array_equal(kept(slide, mask), INSIDE)
     for seed in range(3):
         image, mask = (js.train.augment(own, seed) for own in (slide, js.open_image(path)))
@@ -121,7 +121,7 @@ def test_a_mask_of_the_scanned_part_lies_at_its_bounds(canvas, tmp_path):
     picture(ONES)(path := tmp_path / "mask")
     slide, want = js.open_image(tmp_path / "a.scn"), np.zeros(canvas, bool)
     want[100:228, 40:232] = INSIDE.repeat(4, 0).repeat(4, 1)
-    for mask in (INSIDE, js.open_image(path), open_mask(path, slide), want[::4, ::4]):
+    for mask in (INSIDE, js.open_image(path), open_mask(path, slide, Masking()), want[::4, ::4]):
         np.testing.assert_array_equal(kept(slide, mask), want)
     for seed in range(4):
         image, mask, turned = (

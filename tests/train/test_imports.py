@@ -21,5 +21,5 @@ def test_folders_import_downwards():
 
 
 def test_modules_form_no_circle():
-    assert ("run", "trainer") in USES["run", "fit"]
+    assert ("run", "trainer") in USES["run", "study"]
     graphlib.TopologicalSorter(USES).prepare()

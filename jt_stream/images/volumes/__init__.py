@@ -60,9 +60,19 @@ def is_only_a_volume(path: Path) -> bool:
     return path.is_dir() or is_nifti(_start(path))
 
 
+def _is_zarr(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def is_volume_folder(path: Path) -> bool:
+    """Whether it is one volume, and not a folder of them."""
+    files = filter(Path.is_file, path.iterdir() if path.is_dir() else ())
+    return _is_zarr(path) or any(map(is_dicom, files))
+
+
 def _by_content(path: Path) -> Volume:
     if path.is_dir():
-        if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+        if _is_zarr(path):
             return open_zarr(path)
         if files := [own for own in sorted(path.iterdir()) if own.is_file() and is_dicom(own)]:
             return Series(path, files)

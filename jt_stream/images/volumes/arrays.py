@@ -14,8 +14,8 @@ import numpy as np
 import tifffile
 
 from ..base import damaged
+from ..extra import library
 from .base import Array, Box, Volume, by_spacing
-from .extra import library
 
 #: In millimetres, under the names that OME, NGFF and ImageJ give them.
 UNITS = {

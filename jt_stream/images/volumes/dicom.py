@@ -12,8 +12,8 @@ import cachetools
 import numpy as np
 
 from ..base import damaged
+from ..extra import library
 from .base import Array, Box, Volume
-from .extra import library
 
 #: Of decoded slices, which each tile across them would otherwise decode again.
 CACHE_BYTES = 128_000_000

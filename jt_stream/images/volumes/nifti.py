@@ -7,15 +7,15 @@ import gzip
 import math
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from ..base import damaged
+from ..extra import library
 from .base import Array, Box, Volume
-from .extra import library
 
 GZIP = b"\x1f\x8b"
 #: What the index of a compressed file and its reader's buffers take, about.
@@ -109,17 +109,23 @@ def _verify(path: Path, changed: int) -> None:
 
 
 def write_nifti(
-    file: IO[bytes], path: Path, size: Iterable[int], affine: Array, pieces: Iterable[Array]
+    file: IO[bytes],
+    path: Path,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    affine: Array,
+    pieces: Iterable[Array],
 ) -> None:
-    """One compressed float32 channel of `size` (D, H, W), from its slabs in turn."""
+    """A volume (C, D, H, W) from the slabs of each channel in turn, compressed if `path` is."""
     header = library("nibabel", path).Nifti1Header()
-    header.set_data_shape(tuple(size)[::-1])
-    header.set_data_dtype(np.float32)
+    header.set_data_shape(tuple(shape[shape[0] == 1 :])[::-1])
+    header.set_data_dtype(dtype)
     header.set_xyzt_units("mm")
     header.set_qform(affine, "scanner")
     header.set_sform(affine, "scanner")
-    with gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
-        header.write_to(packed)
-        packed.write(bytes(header.get_data_offset() - packed.tell()))
+    is_packed = path.suffix.lower() == ".gz"
+    with gzip.GzipFile("", "wb", 1, file, mtime=0) if is_packed else file as target:
+        header.write_to(target)
+        target.write(bytes(header.get_data_offset() - target.tell()))
         for piece in pieces:
-            packed.write(np.ascontiguousarray(piece, np.float32).data)
+            target.write(np.ascontiguousarray(piece, dtype).data)

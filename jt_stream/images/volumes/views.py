@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,29 @@ class Mapped(_View):
 
     def _read(self, box: Box) -> Array:
         return self._function(np.asarray(self._source._read(box), np.float32))
+
+
+class Combined(_View):
+    """`function` takes the values of volumes of one size, and treats each voxel alone."""
+
+    def __init__(self, sources: Sequence[Any], function: Callable[..., Array]) -> None:
+        super().__init__(sources[0], sources[0].shape[1:], sources[0]._affine)
+        self._sources, self._function = sources, function
+
+    def _read(self, box: Box) -> Array:
+        return self._function(*(np.asarray(own._read(box)) for own in self._sources))
+
+
+class Cropped(_View):
+    """A box of a volume, for training. It has no affine."""
+
+    def __init__(self, source: Volume, corner: Sequence[int], size: Sequence[int]) -> None:
+        super().__init__(source, size, None)
+        self._corner, self._is_placed = corner, False
+
+    def _read(self, box: Box) -> Array:
+        spans = zip(box, self._corner, strict=True)
+        return self._source._read(tuple(slice(s.start + n, s.stop + n) for s, n in spans))
 
 
 class Flipped(_View):
@@ -95,6 +119,11 @@ def unblended(volume: Volume) -> Volume:
     if isinstance(volume, Flipped):
         return Flipped(unblended(volume._source), volume._flips)
     return unblended(volume._source) if isinstance(volume, Mapped) else volume
+
+
+def as_stored(volume: Volume) -> Volume:
+    """The file under any views, with its own grid."""
+    return as_stored(volume._source) if isinstance(volume, _View) else volume
 
 
 def windowed(volume: Volume, low: float, high: float) -> Volume:

@@ -34,6 +34,11 @@ class Mask:
             )
         return True if part.all() else part
 
+    def over(self, size: Sequence[int], cell: Region | None = None) -> NDArray[np.bool_]:
+        """`kept` as an array, by default for the whole map."""
+        cell = cell or Region.at([0] * len(size), size)
+        return np.broadcast_to(self.kept(size, cell), cell.shape)
+
     def box(self, size: Sequence[int], cell: Region) -> Region:
         """The smallest part of the cell with all that is kept."""
         kept = self.kept(size, cell)

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from ...images.array import ArrayImage
 from ...images.base import Image
-from ...images.masks import NothingKept, placed, read_mask, require_proportion
+from ...images.masks import NothingKept, placed, require_proportion
+from ...images.shapes import is_geojson, shapes_mask
 from ...images.tissue import find_tissue
 from ...images.volumes.base import Volume, is_placed, marked, require_same_place
+from ...images.warp import mask_over
 from ..plan.mask import Mask
 from .source import shape_of
 
@@ -24,18 +26,23 @@ TISSUE = "tissue"
 
 def mask_from(mask: Any, image: Any) -> Mask:
     """The mask that a user's argument means, for an image that has been checked."""
+    if isinstance(mask, Mask):  # of our own packages, which have checked it
+        return mask
     if len(size := shape_of(image)[2:]) != 2:
         return Mask(np.atleast_2d(_over(mask, image, size)))
     if isinstance(mask, str) and mask == TISSUE:
         mask = _opened(image)
         pixels, name = find_tissue(mask), "the tissue mask"
+    elif is_geojson(mask) and isinstance(image, Image):
+        pixels, name, mask = shapes_mask(Path(mask), image), f"the mask {mask}", image
     elif isinstance(mask, Image):
-        pixels, name = read_mask(mask), f"the mask {mask.path}"
+        return Mask(mask_over(mask, image))
     elif isinstance(mask, np.ndarray | jt.Var):
         pixels, name = _plane(mask, 2), "the mask"
     else:
         raise TypeError(
-            f'mask must be "{TISSUE}", an array, or the result of js.open_image, not {mask!r}'
+            f'mask must be "{TISSUE}", "valid", an array, the result of js.open_image or, for '
+            f"such an image, a .geojson file, not {mask!r}"
         )
     return Mask(placed(pixels, mask, image, name))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.base import STREAMED_DTYPES, full_scale
-from ...images.opened import Opened, cache_bytes
+from ...images.base import STREAMED_DTYPES, Coding, full_scale
+from ...images.gaps import Valid, filled, is_missing
+from ...images.opened import Opened, cache_bytes, coding_of
 from ...ops.function import cast, derived, snapshot, trainable
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
@@ -55,9 +57,16 @@ class Source:
         self.gradient: NDArray[Any] | None = None
         #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
         self.mask: Mask | None = None
+        #: Whether a missing pixel is still to be warned of.
+        self._watches = name == "image" and isinstance(pixels, Opened)
         self._checksums: dict[Region, int] = {}
         if self.var is not None and self.dtype == "float16":
             self._pixels = cast(self._pixels, "float32")
+
+    def fill_gaps(self, valid: Valid) -> None:
+        """Read the missing pixels of an opened image as its mean, which then becomes 0."""
+        mean = -self.affine[:, 1] / self.affine[:, 0] / full_scale(self._pixels.dtype)
+        self._pixels, self._watches = filled(self._pixels, valid, mean), False
 
     def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
         """Returns a Var that stands for the pixels in `jt.grad`."""
@@ -125,6 +134,8 @@ class Source:
         if self.mask and values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             kept = self.mask.kept(self.shape[2:], region)
             values = np.where(finite | kept, values, values.dtype.type(0))
+        if self._watches and values.size:
+            self._warn_of_gaps(pixels, values[0], region)
         checksum = zlib.crc32(values.data) if values.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:
             raise RuntimeError(
@@ -132,6 +143,19 @@ class Source:
                 "again. Leave the array alone until the gradients are taken, or pass a copy."
             )
         return values
+
+    def _warn_of_gaps(self, pixels: Opened, values: NDArray[Any], region: Region) -> None:
+        coding = coding_of(pixels)
+        if coding.nodata is None and pixels.dtype.kind != "f":
+            return
+        kept = self.mask.kept(self.shape[2:], region) if self.mask else True
+        if (is_missing(Coding(nodata=coding.nodata), values) & kept).any():
+            self._watches = False
+            warnings.warn(
+                f"{self.description} has NaN or nodata, which the module sees as they are. Pass "
+                'mask="valid" to fill those pixels and leave them out.',
+                stacklevel=2,
+            )
 
 
 def _parts(region: Region, threads: int) -> list[Region]:

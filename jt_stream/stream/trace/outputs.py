@@ -49,9 +49,12 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
     sequences = isinstance(result, list | tuple) and isinstance(out, list | tuple)
     if sequences and len(result) == len(out):
         return [array for pair in zip(result, out, strict=True) for array in _arrays_for(*pair)]
+    if callable(out) and is_map(result):  # what the engine has made of a path
+        size = result.layout.size(recording().axes)[-recording().rank :]
+        out = out(result.layout.shape, result.value.dtype, size)
     if not (is_proxy(result) and isinstance(out, np.ndarray)):
         raise TypeError(
-            "out must mirror what the module returns, with a NumPy array or memory map for each "
+            "out must mirror what the module returns, with an array, memory map or path for each "
             f"map that is to be written and None for the rest. It has a {type(out).__name__} for "
             f"{result}."
         )

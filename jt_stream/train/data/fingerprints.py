@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
+from ...images.geodata import files_behind
+
 #: A file up to this size is read whole, and a larger one in this many pieces of this size.
 WHOLE, PIECES, PIECE = 2**25, 128, 2**15
 #: About the most files of a folder that are looked at.
@@ -12,7 +14,9 @@ FILES = 64
 
 
 def _parts(path: Path) -> list[Path]:
-    """A volume may be a folder, and a MIRAX slide keeps its pixels in a folder beside it."""
+    """A volume may be a folder, and a MIRAX slide and a VRT keep their pixels in other files."""
+    if path.suffix.lower() == ".vrt":
+        return files_behind(path)
     if path.is_dir():
         files = sorted(own for own in path.rglob("[!.]*") if own.is_file())
         return files[:: len(files) // FILES + 1]

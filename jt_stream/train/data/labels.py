@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import os
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .table import Row, plain, read_table
+from ...images.opened import Window
+from .cells import NO_VALUE, normal_form, numbers_in
+from .files import Finder
+from .table import Problems, Row, plain, read_table
 
-COLUMNS = {
-    "file": ("file", "filename", "path", "slide", "image", "filepath", "slide_id", "image_id"),
-    "label": ("label", "labels", "class", "target", "diagnosis"),
+#: The headings that each column may go by, its own name first.
+Columns = Mapping[str, Sequence[str]]
+FILE = {"file": ("file", "filename", "path", "slide", "image", "filepath", "slide_id", "image_id")}
+OPTIONAL = {
     "patient": (
         *(
             who + what
@@ -26,16 +27,15 @@ COLUMNS = {
     ),
     "split": ("split", "set", "subset"),
     "mask": ("mask", "mask_file", "mask_path"),
+    "mpp": ("mpp", "microns_per_pixel", "um_per_pixel"),
 }
-TASKS = ("classes", "multilabel", "regression")
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-NO_VALUE = re.compile(r"|na|n/a|nan|null|[-?\u2013\u2014]|#.*[!?]|#n/a|#nv", re.IGNORECASE)
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-MAX_CLASSES, MOST_LISTED = 1000, 200
+#: The classes, and each row's target.
+Targets = tuple[tuple[str, ...], dict[int, tuple[float, ...]]]
 
 
 class Slide(NamedTuple):
@@ -43,180 +43,173 @@ class Slide(NamedTuple):
     #: The file's name as the table has it.
     name: str
     path: Path
-    #: 1 or 0 for each class, or the number to predict.
+    #: 1 or 0 for each class, the number to predict, or a time and whether it ended in the event.
     target: tuple[float, ...]
+    #: In a normal form, which is equal for all spellings.
     patient: str | None
     split: str | None
     mask: Path | None
+    #: Of a file that states none.
+    mpp: float | None = None
+    #: The files that hold its further bands.
+    bands: tuple[Path, ...] = ()
+    label_file: Path | None = None
+    patient_as_written: str = ""
+    #: The part of the image that it stands for, where one scene is split in space.
+    window: Window | None = None
+
+    @property
+    def image_files(self) -> list[Path]:
+        return [self.path, *self.bands]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.image_files, *filter(None, (self.mask, self.label_file))]
+
+
+def lone_slide(*files: Path, mpp: float | None = None) -> Slide:
+    """One that no table lists."""
+    name = ";".join(map(str, files))
+    return Slide(0, name, files[0], (), None, None, None, mpp, files[1:])
 
 
 @dataclass(frozen=True)
 class Labels:
     path: Path
     task: str
-    #: Empty for regression.
+    #: Empty for regression and survival.
     classes: tuple[str, ...]
     slides: tuple[Slide, ...]
 
 
-class Problems:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._found: list[tuple[int, str]] = []
+class LabelFormat(NamedTuple):
+    """How a task's labels are written."""
 
-    def add(self, row: int, problem: str) -> None:
-        self._found.append((row, problem))
+    task: str
+    columns: Columns
+    #: Takes the rows that have a value in each of those columns.
+    parse: Callable[[Sequence[Row], Problems], Targets]
+    #: Whether the label is the name of a file.
+    names_files: bool = False
+    #: For a row that has no label.
+    advice: str = ""
 
-    def report(self) -> None:
-        if not self._found:
-            return
-        lines = [f"  row {row}: {problem}" for row, problem in sorted(self._found)[:MOST_LISTED]]
-        more = ["  ..."] * (len(self._found) > MOST_LISTED)
-        raise ValueError(
-            "\n".join([f"{self._path} has {len(self._found)} problem(s):", *lines, *more])
+
+UNLABELLED = LabelFormat("", {}, lambda *_: ((), {}))
+
+
+class TableFormat(NamedTuple):
+    """What the user has said of a table."""
+
+    #: The folder of its slides, if that is not its own.
+    slides: str | None = None
+    #: The heading of a column, by the column's own name.
+    headings: Mapping[str, str] = {}
+    #: The same, for headings that the table need not have.
+    likely: Mapping[str, str] = {}
+    unread: Sequence[str] = ()
+
+
+def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Problems) -> Labels:
+    rows = _rows(path, form, label)
+    signs = {"-"} if any(row.cells.get("label") == "+" for row in rows) else set()
+    labelled = []
+    for row in rows:
+        cells = {name: row.cells[name] for name in label.columns}
+        empty = [n for n, cell in cells.items() if NO_VALUE.fullmatch(cell) and cell not in signs]
+        for name in empty:
+            problems.add(row.number, f"has no {name}{label.advice}")
+        labelled += [] if empty else [row]
+    classes, targets = label.parse(labelled, problems)
+    if form.slides and not os.path.isdir(form.slides):
+        raise FileNotFoundError(
+            f"there is no folder {form.slides}. Name the slides' with --slides."
         )
-
-
-def read_labels(
-    path: str | os.PathLike[str], task: str | None = None, label_column: str | None = None
-) -> Labels:
-    """Read a CSV or TSV with the columns file and label, and perhaps patient, split and mask.
-
-    Files are relative to the table. `task` is "classes", "multilabel" or "regression"; without it
-    the labels are classes, unless they look like something else, which is an error.
-    """
-    problems = Problems(Path(path))
-    labels = parse_labels(Path(path), task, label_column, problems)
-    problems.report()
-    return labels
-
-
-def parse_labels(path: Path, task: str | None, column: str | None, problems: Problems) -> Labels:
-    if task not in (None, *TASKS):
-        raise ValueError(f"the task must be one of {', '.join(TASKS)}, not {task!r}")
-    rows = read_table(path, COLUMNS | ({"label": (column,)} if column else {}), ("file", "label"))
-    if not rows:
-        raise ValueError(f"{path} lists no slides under its headings")
-    signs = {"-"} if any(row.cells["label"] == "+" for row in rows) else set()
-    labelled = [
-        r for r in rows if r.cells["label"] in signs or not NO_VALUE.fullmatch(r.cells["label"])
-    ]
-    numbers = {row.number for row in labelled}
-    task = task or _only_task(path, labelled)
-    classes, targets = (_numbers if task == "regression" else _classes)(labelled, task, problems)
+    beside = Finder(path.parent)
+    images = Finder(Path(form.slides), deep=True) if form.slides else beside
     used = {name for row in rows for name, cell in row.cells.items() if cell}
+    mpps = numbers_in(
+        [r for r in rows if not NO_VALUE.fullmatch(r.cells.get("mpp", ""))], "mpp", problems
+    )
     slides: list[Slide] = []
-    first_rows: dict[tuple[int, int], int] = {}
+    first_rows: dict[tuple[tuple[int, int], ...], int] = {}
     for row in rows:
         number, cells = row.number, row.cells
-        if row.surplus:
-            problems.add(
-                number, "has more cells than there are headings; quote a cell with a comma"
+        split = _checked_split(row, used, problems)
+        if mpps.get(number, 1) <= 0:
+            problems.add(number, "has an mpp that is not above 0; leave it empty if it is unknown")
+            del mpps[number]
+        mask = label_file = files = None
+        with problems.noting(number):
+            mask = beside.find(cells["mask"]) if cells.get("mask") else None
+        with problems.noting(number):
+            label_file = (
+                beside.find(cells["label"]) if label.names_files and number in targets else None
             )
-        if number not in numbers:
-            problems.add(
-                number, "has no label" + "; write none for no class" * (task == "multilabel")
-            )
-        if "patient" in used and NO_VALUE.fullmatch(cells["patient"]):
-            problems.add(number, "has no patient")
-        split = SPLITS.get(plain(cells["split"])) if "split" in used else None
-        if "split" in used and not split:
-            problems.add(number, f"has the split {cells['split']!r}; use train, validation or test")
-        mask = _find(path, cells["mask"], number, problems) if cells.get("mask") else None
-        if not (file := _find(path, cells["file"], number, problems)):
+        with problems.noting(number):
+            files = images.find_all(cells["file"])
+        if not files:
             continue
-        status = file.stat()
-        if (first := first_rows.setdefault((status.st_dev, status.st_ino), number)) != number:
+        identity = tuple((own.st_dev, own.st_ino) for own in map(os.stat, files))
+        if (first := first_rows.setdefault(identity, number)) != number:
             problems.add(number, f"repeats {cells['file']} from row {first}")
-        patient = _key(cells["patient"]) if "patient" in used else None
+        patient = normal_form(cells["patient"]) if "patient" in used else None
         slides.append(
-            Slide(number, cells["file"], file, targets.get(number, ()), patient, split, mask)
-        )
-    return Labels(path, task, classes, tuple(slides))
-
-
-def _find(table: Path, name: str, row: int, problems: Problems) -> Path | None:
-    """Windows writes backslashes, and macOS stores accents apart from their letters."""
-    for spelling in (name, name.replace("\\", "/")):
-        for form in (spelling, unicodedata.normalize("NFD", spelling)):
-            if name and os.path.exists(path := table.parent / os.path.expanduser(form)):
-                return path
-    problems.add(row, f"there is no file {table.parent / name}" if name else "names no file")
-    return None
-
-
-def _key(text: str) -> str:
-    """A label's normal form: equal for Tumour and "tumour.", either letter width, 1 and 1.0."""
-    words = unicodedata.normalize("NFKC", text).casefold().rstrip(".\0").split()
-    return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", " ".join(words))
-
-
-def _only_task(path: Path, rows: Sequence[Row]) -> str:
-    labels = {row.number: row.cells["label"] for row in rows}
-    signs = {
-        "regression": [
-            n
-            for n, text in labels.items()
-            if re.search("[.,]", _key(text)) and NUMBER.fullmatch(text)
-        ],
-        "multilabel": [n for n, text in labels.items() if re.search("[;|,]", _key(text))],
-    }
-    if len(labels) > 20 and all(map(NUMBER.fullmatch, labels.values())):
-        many = len(set(labels.values())) > max(len(labels) // 3, 12)
-        signs["regression"] += list(labels) * many
-    for task, numbers in signs.items():
-        if numbers:
-            raise ValueError(
-                f"{path}, row {numbers[0]}: the label {labels[numbers[0]]!r} may not be one class. "
-                f"Say which is meant: --task {task} or --task classes."
+            Slide(
+                *(number, cells["file"], files[0], targets.get(number, ()), patient, split, mask),
+                *(mpps.get(number), tuple(files[1:]), label_file, cells.get("patient", "")),
             )
-    return "classes"
+        )
+    return Labels(path, label.task, classes, tuple(slides))
 
 
-Targets = tuple[tuple[str, ...], dict[int, tuple[float, ...]]]
+def _rows(path: Path, form: TableFormat, label: LabelFormat) -> list[Row]:
+    columns = {**FILE, **label.columns, **OPTIONAL}
+    columns = {name: own for name, own in columns.items() if name not in form.unread}
+    named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
+    columns |= {n: (own, *columns[n]) for n, own in form.likely.items() if n in columns}
+    required = list(dict.fromkeys([*named, *FILE, *label.columns]))
+    if not (rows := read_table(path, columns | named, required)):
+        raise ValueError(f"{path} lists no slides under its headings")
+    return rows
 
 
-def _classes(rows: Sequence[Row], task: str, problems: Problems) -> Targets:
-    names: dict[str, str] = {}
-    chosen = {}
-    for row in rows:
-        parts = [row.cells["label"]]
-        if task == "multilabel":
-            parts = [p.strip() for p in re.split("[;|,]", parts[0]) if _key(p) not in ("", "none")]
-        chosen[row.number] = set(map(_key, parts))
-        for part in parts:
-            names.setdefault(_key(part), _key(part) if NUMBER.fullmatch(part) else part)
-        if len(names) > MAX_CLASSES:
-            problems.add(row.number, f"brings the classes past the limit of {MAX_CLASSES}")
-            return (), {}
-    keys = sorted(
-        names, key=lambda key: (as_number(key) if NUMBER.fullmatch(key) else math.inf, key)
-    )
-    if rows and len(keys) < (2 if task == "classes" else 1):
+def _checked_split(row: Row, used: set[str], problems: Problems) -> str | None:
+    """The row's split. This also reports surplus cells and a missing patient."""
+    if row.surplus:
         problems.add(
-            rows[0].number, "has the same label as all others, so there is nothing to learn"
+            row.number, "has more cells than there are headings; quote a cell with a comma"
         )
-    targets = {number: tuple(float(key in own) for key in keys) for number, own in chosen.items()}
-    return tuple(names[key] for key in keys), targets
+    if "patient" in used and NO_VALUE.fullmatch(row.cells["patient"]):
+        problems.add(row.number, "has no patient")
+    split = SPLITS.get(plain(row.cells["split"])) if "split" in used else None
+    if "split" in used and not split:
+        problems.add(
+            row.number, f"has the split {row.cells['split']!r}; use train, validation or test"
+        )
+    return split
 
 
-def as_number(text: str) -> float:
-    return float(text.replace(",", "."))
+def by_patient(slides: Sequence[Slide]) -> list[list[int]]:
+    """The positions of each patient's slides. A slide that has no patient stands alone."""
+    groups: dict[str | int, list[int]] = {}
+    for position, slide in enumerate(slides):
+        groups.setdefault(slide.patient or position, []).append(position)
+    return list(groups.values())
 
 
-def _numbers(rows: Sequence[Row], _: str, problems: Problems) -> Targets:
-    texts = {row.number: row.cells["label"].replace("\u2212", "-") for row in rows}
-    commas = [text for text in texts.values() if "," in text]
-    points = any("." in text for text in texts.values())
-    grouped = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text) for text in commas)
-    targets: dict[int, tuple[float, ...]] = {}
-    for number, text in texts.items():
-        if not NUMBER.fullmatch(text) or not math.isfinite(as_number(text)):
-            problems.add(number, f"the label {text!r} is not a plain number")
-        elif "," in text and (points or grouped):
-            problems.add(
-                number, f"the comma in {text!r} may mark thousands; write it with a point or none"
-            )
-        else:
-            targets[number] = (as_number(text),)
-    return (), targets
+def report_mixed_bags(slides: Sequence[Slide], problems: Problems) -> None:
+    if slides and not any(slide.patient for slide in slides):
+        raise ValueError(
+            f"--bag patient needs a column of patients in {problems.path}. Name it patient, or "
+            "pass --patient-column."
+        )
+    for group in by_patient(slides):
+        first, *others = (slides[position] for position in group)
+        for slide in others:
+            if slide.target and first.target and slide.target != first.target:
+                problems.add(
+                    slide.row,
+                    f"gives patient {slide.patient_as_written} another label than row {first.row} "
+                    "does, and a bag has one",
+                )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .labels import Labels, Problems, Slide
+from .labels import Labels, Slide, by_patient
+from .table import Problems
 
 #: With no split given, one fold of this many validates.
 FOLDS = 5
-#: A regression is stratified by this many quantiles.
-BINS = 4
+#: Takes the slides' targets in rows, and gives 1 or 0 for each stratum.
+Stratify = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 
 def report_divided_patients(labels: Labels, problems: Problems, folded: bool) -> None:
@@ -31,14 +31,19 @@ def report_divided_patients(labels: Labels, problems: Problems, folded: bool) ->
                 )
 
 
-def assign(labels: Labels, fold: tuple[int, int] | None) -> list[str]:
+def assign(labels: Labels, fold: tuple[int, int] | None, stratify: Stratify) -> list[str]:
     """Each slide's side: "train", "validation" or "test". `fold` is (K, N), with K from 1."""
     sides = [slide.split or "train" for slide in labels.slides]
     if fold or "validation" not in sides:
         free = [index for index, side in enumerate(sides) if side != "test"]
-        folds = _folds([labels.slides[index] for index in free], labels.task, fold and fold[1])
+        folds = _folds([labels.slides[index] for index in free], stratify, fold and fold[1])
         for index, number in zip(free, folds, strict=True):
             sides[index] = "validation" if number + 1 == (fold[0] if fold else 1) else "train"
+    require_all_classes(labels, sides)
+    return sides
+
+
+def require_all_classes(labels: Labels, sides: Sequence[str]) -> None:
     trained = [
         slide.target for slide, side in zip(labels.slides, sides, strict=True) if side == "train"
     ]
@@ -49,34 +54,22 @@ def assign(labels: Labels, fold: tuple[int, int] | None) -> list[str]:
             f"no training slide has the label {' or '.join(map(repr, unseen))}. Check its "
             "spelling, add slides of other patients, or choose another split."
         )
-    return sides
 
 
-def _strata(slides: Sequence[Slide], task: str) -> NDArray[np.float64]:
-    targets = np.array([slide.target for slide in slides])
-    if task == "regression":
-        edges = np.quantile(targets, np.arange(1, BINS) / BINS)
-        return np.eye(BINS)[np.searchsorted(edges, targets[:, 0])]
-    return np.hstack([targets, 1 - targets]) if task == "multilabel" else targets
-
-
-def _folds(slides: Sequence[Slide], task: str, count: int | None) -> list[int]:
+def _folds(slides: Sequence[Slide], stratify: Stratify, count: int | None) -> list[int]:
     """Each patient, the heaviest first, joins the fold that has least of their kind.
 
     This is the same in every run, so that the folds of one table never overlap.
     """
-    groups = defaultdict(list)
-    for index, slide in enumerate(slides):
-        groups[slide.patient or index].append(index)
-    if len(groups) < (count or 2):
+    members = by_patient(slides)
+    if len(members) < (count or 2):
         raise ValueError(
             f"{count or 2} folds need as many patients or slides outside the test split, and there "
-            f"are {len(groups)}. Add slides, or ask for fewer folds."
+            f"are {len(members)}. Add slides, or ask for fewer folds."
         )
-    count = count or min(FOLDS, len(groups))
-    strata = _strata(slides, task)
+    count = count or min(FOLDS, len(members))
+    strata = stratify(np.array([slide.target for slide in slides]))
     strata = strata / np.maximum(strata.sum(0), 1)
-    members = list(groups.values())
     shares = np.array([strata[group].sum(0) for group in members])
     shuffled = np.random.RandomState(0).permutation(len(members))  # a stream that NumPy keeps fixed
     held, sizes, folds = np.zeros((count, strata.shape[1])), np.zeros(count), [0] * len(slides)

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...images.masks import NothingKept, require_proportion
 from ...images.volumes import open_volume
-from ...images.volumes.arrays import in_memory
 from ...images.volumes.base import Volume, is_placed, marked, require_same_place
-from ...images.volumes.views import Resampled, windowed
+from ...images.volumes.views import Resampled, as_stored, windowed
 
 #: The least that the backbone takes along each axis.
 LEAST_SIDE = 8
@@ -35,16 +35,20 @@ def open_scan(
     return windowed(volume, *intensity) if intensity else volume
 
 
-def open_scan_mask(source: str | Path, volume: Volume) -> Volume:
-    """On the volume's grid, in a form that augmentation can flip."""
+def open_scan_labels(source: str | Path, volume: Volume) -> Volume:
+    """A mask or a file of labels, on the volume's grid."""
     mask, size = open_volume(source, labels=True), volume.shape[1:]
     require_same_place(volume, mask)
     if not (is_placed(volume) and is_placed(mask)):
-        require_proportion(mask.shape[1:], open_volume(volume.path).shape[1:], f"the mask {source}")
-    kept = marked(mask if mask.shape[1:] == size else Resampled(mask, size, nearest=True))
+        require_proportion(mask.shape[1:], as_stored(volume).shape[1:], str(source))
+    return mask if mask.shape[1:] == size else Resampled(mask, size, nearest=True)
+
+
+def open_scan_mask(source: str | Path, volume: Volume) -> NDArray[np.bool_]:
+    kept = marked(open_scan_labels(source, volume))
     if not kept.any():
         raise NothingKept(f"{volume.path} is all background: the mask {source} is zero everywhere")
-    return in_memory(volume.path, kept[None])
+    return kept
 
 
 class ScanGrid(NamedTuple):

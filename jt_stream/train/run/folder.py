@@ -7,6 +7,7 @@ import dataclasses
 import fcntl
 import hashlib
 import json
+import operator
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -19,12 +20,18 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from ...images.atomic import replacing, write_text
 from ..data.preprocessing import Intake
-from ..tasks.objective import Objective
+from ..data.survey import Masking
+from ..tasks.base import Task
+from ..tasks.blueprint import Blueprint, Cache
+from ..tasks.catalogue import restored, stored
 from .settings import Settings
 
-VERSION = 3
+VERSION = 4
 RUN, LAST, BEST = "run.json", "last.safetensors", "best.safetensors"
+#: It marks a folder that has one run for each fold.
+FOLDS = "folds.json"
 #: What is being written waits in this subfolder.
 PARTIAL = ".partial"
 Arrays = Mapping[str, NDArray[Any]]
@@ -36,7 +43,7 @@ class Description:
 
     settings: Settings
     intake: Intake
-    objective: Objective
+    task: Task
     #: Each slide's name, target, side and mask, as the run started with them.
     slides: list[list[Any]]
     #: The tile in use, whether given or chosen: another would round differently.
@@ -45,29 +52,29 @@ class Description:
     backbone: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: By each slide's name, those of its files as the run started with them.
     fingerprints: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    #: The rest is new in format 4. The table's path, and by each slide's name, what it says.
+    table: str | None = None
+    patients: dict[str, str] = dataclasses.field(default_factory=dict)
+    mpps: dict[str, float] = dataclasses.field(default_factory=dict)
+    #: The corner and the size of the part that validates, if one scene is split in space.
+    held_out: list[list[int]] | None = None
+    #: The fingerprint of the file that has the user's own model.
+    model_print: str | None = None
+    #: Whether the backbone had learned before. None leaves that to the setting `weights`.
+    pretrained: bool | None = None
 
+    @property
+    def masking(self) -> Masking:
+        return self.settings.masking._replace(finds_gaps=self.intake.finds_gaps)
 
-@contextlib.contextmanager
-def replacing(path: Path, workshop: Path | None = None) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path`."""
-    draft = (workshop or path.parent) / f".{path.name}.partial"
-    try:
-        yield draft
-        _flush(draft)
-        os.replace(draft, path)
-        _flush(path.parent)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    def blueprint(self, model: str, weights: str | None = None) -> Blueprint:
+        """`model` is the run's, as this command names it."""
+        return self.settings.blueprint(self.intake.channels)._replace(
+            model=model, weights=weights, config=self.backbone
+        )
 
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def cache(self, folder: Path, writes: bool) -> Cache:
+        return Cache(folder, repr((self.intake.resolution, self.settings.choices)), writes)
 
 
 class Folder:
@@ -80,8 +87,23 @@ class Folder:
     @property
     def own_files(self) -> list[Path]:
         """What training wrote, and no result may replace."""
-        names = RUN, LAST, BEST, "metrics.csv", "split.csv", "curves.png"
+        names = FOLDS, RUN, LAST, BEST, "metrics.csv", "split.csv", "curves.png"
         return [self.path / name for name in names]
+
+    def fold(self, number: int) -> Folder:
+        return Folder(self.path / f"fold_{number}")
+
+    def fold_count(self) -> int | None:
+        """None unless it holds a cross-validation."""
+        if not self.has(FOLDS):
+            return None
+        with self._reading(FOLDS):
+            return operator.index(
+                self._current(FOLDS, (self.path / FOLDS).read_text("utf-8-sig"))["folds"]
+            )
+
+    def mark_folds(self, count: int) -> None:
+        self.write_text(FOLDS, json.dumps({"version": VERSION, "folds": count}))
 
     def is_empty(self) -> bool:
         return not self.path.exists() or set(os.listdir(self.path)) <= {PARTIAL}
@@ -111,11 +133,12 @@ class Folder:
         return replacing(self.path / name, self.path / PARTIAL)
 
     def write_text(self, name: str, text: str) -> None:
-        with self.replacing(name) as draft:
-            draft.write_text(text, "utf-8", newline="")
+        write_text(self.path / name, text, self.path / PARTIAL)
 
     def describe(self, description: Description) -> None:
         content = {"version": VERSION, **dataclasses.asdict(description)}
+        content["objective"] = stored(description.task)
+        del content["task"]
         self.write_text(RUN, json.dumps(content, indent=1, ensure_ascii=False))
 
     def description(self) -> Description:
@@ -124,7 +147,8 @@ class Folder:
         with self._reading(RUN):
             content = self._current(RUN, (self.path / RUN).read_text("utf-8-sig"))
             content["intake"].setdefault("by_tags", True)  # format 1
-            parts = {"settings": Settings, "intake": Intake, "objective": Objective}
+            content["task"] = restored(content.pop("objective"))
+            parts = {"settings": Settings, "intake": Intake}
             return Description(
                 **content | {key: kind(**content[key]) for key, kind in parts.items()}
             )
@@ -133,7 +157,7 @@ class Folder:
         header = {"progress": json.dumps({"version": VERSION, **progress})}
         header["checksum"] = _checksum(arrays, header["progress"])
         with self.replacing(name) as draft:
-            safetensors.numpy.save_file(dict(arrays), draft, header)
+            save_arrays(arrays, draft, header)
             shutil.copymode(self.path / RUN, draft)  # safetensors makes its files private
 
     def load(self, name: str) -> tuple[Arrays, dict[str, Any]]:
@@ -173,6 +197,13 @@ class Folder:
             safetensors.SafetensorError,
         ) as error:
             raise self._damaged(name, repr(error)) from error
+
+
+def save_arrays(arrays: Arrays, path: Path, header: dict[str, str]) -> None:
+    try:
+        safetensors.numpy.save_file(dict(arrays), path, header)
+    except safetensors.SafetensorError as error:  # as on a full disk
+        raise OSError(error) from error
 
 
 def _checksum(arrays: Arrays, progress: str) -> str:

@@ -1,106 +1,107 @@
-"""What a run shows and writes about itself: progress, each epoch's measures, and their curves."""
+"""An evaluation as text for the terminal, and as one HTML page that needs no other file."""
 
 from __future__ import annotations
 
-import time
+import base64
+import io
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from importlib import resources
+from typing import Any, NamedTuple
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-from tqdm.auto import tqdm
+import jinja2
+import matplotlib
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
 
-from ...runtime import launcher
-from ..data.labels import Slide
-from ..data.table import csv_line
-from .prepare import Prepared
+from .estimates import Scored, arrays
+from .runs import Run
 
-#: A training step costs about this many forward passes.
-STEP_COST = 4
+#: The most cells in the caption of a mistake.
+CAPTION = 8
 
 
-class Reporter:
-    def __init__(self, prepared: Prepared, epochs_done: int, slides_done: Sequence[Slide]) -> None:
-        self._prepared, settings = prepared, prepared.description.settings
-        self._epochs, self._start = settings.epochs, time.monotonic()
-        training, validation = prepared.slides["train"], prepared.slides["validation"]
-        epoch = STEP_COST * self._pixels(training) + self._pixels(validation)
-        self._left = max(self._epochs - epochs_done, 0) * epoch - STEP_COST * self._pixels(
-            slides_done
-        )
-        self._done = 0
-        layout = "{percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
-        self._bar = tqdm(
-            total=self._left, bar_format=layout, smoothing=0, leave=False, disable=None
-        )
-        classes = ", ".join(prepared.description.objective.classes) or "a number"
-        print(
-            f"{len(training)} slides train and {len(validation)} validate, to predict {classes}",
-            flush=True,
-        )
-        if not training[0].patient:
-            print("The table names no patients, so each slide counts as one")
-        if launcher.size() > settings.batch:
-            print(
-                f"Only {settings.batch} of {launcher.size()} ranks train. Raise --batch to use all."
-            )
-        if epochs_done >= self._epochs:
-            print(f"All {epochs_done} epochs are done. Pass more --epochs to go on.")
-        elif epochs_done or slides_done:
-            print(
-                f"Resuming in epoch {epochs_done + 1}, after {len(slides_done)} slides", flush=True
-            )
+class Mistake(NamedTuple):
+    cells: Mapping[str, Any]
+    thumbnail: NDArray[np.uint8]
 
-    def __enter__(self) -> Reporter:
-        lines = [
-            ("file", "split"),
-            *((name, side) for name, _, side, _ in self._prepared.description.slides),
+
+def _number(value: Any) -> str:
+    if value is None or value != value:
+        return "undefined"
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.3f}" if abs(value) <= 1 else f"{value:.4g}"
+
+
+def _estimate(measure: Mapping[str, Any]) -> str:
+    if measure["value"] is None:
+        return f"undefined: {measure['undefined']}"
+    interval = measure["interval"]
+    within = " to ".join(map(_number, interval)) if interval else measure["undefined"]
+    return f"{_number(measure['value'])} ({within})"
+
+
+def _spread(folds: Mapping[str, Any]) -> str:
+    return _number(folds["mean"]) + (
+        f" \u00b1 {_number(folds['std'])}" * (folds["std"] is not None)
+    )
+
+
+def summary(metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[str]) -> str:
+    lines = [f"On the {metrics['cohort']}, with 95% intervals:"]
+    for level in levels:
+        lines.append(f"  by {level}, of {metrics[level]['count']}")
+        for name in names if metrics[level]["count"] else ():
+            folds = metrics[level].get("folds")
+            spread = f"; over the folds {_spread(folds[name])}" if folds else ""
+            lines.append(f"    {name:<10}{_estimate(metrics[level]['measures'][name])}{spread}")
+    return "\n".join(lines)
+
+
+def _address(kind: str, save: Any) -> str:
+    """A picture as a data URL, in which no name can become markup of the page."""
+    save(buffer := io.BytesIO(), format=kind)
+    media = {"svg": "svg+xml"}.get(kind, kind)
+    return f"data:image/{media};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def render(
+    run: Run,
+    metrics: Mapping[str, Any],
+    levels: Sequence[str],
+    cases: Sequence[Scored],
+    mistakes: Sequence[Mistake],
+) -> str:
+    """The figures are of the `cases`, which are those of the last of the `levels`."""
+    style: Any = {"text.parse_math": False, "svg.fonttype": "none"}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser has its own fonts
+        figures = [
+            (title, own, None)
+            if isinstance(own, str)
+            else (title, None, _address("svg", own.savefig))
+            for title, own in run.task.figures(*arrays(cases)).items()
         ]
-        self._prepared.folder.write_text("split.csv", "".join(map(csv_line, lines)))
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._bar.close()
-
-    def _pixels(self, slides: Sequence[Slide]) -> int:
-        return sum(self._prepared.headers[slide.row].work for slide in slides)
-
-    def advance(self, slides: Sequence[Slide], training: bool) -> None:
-        work = self._pixels(slides) * (STEP_COST if training else 1)
-        self._done += work
-        self._bar.update(work)
-
-    def announce(self, row: Mapping[str, float], best: bool) -> None:
-        left = (time.monotonic() - self._start) * (self._left - self._done) / self._done
-        measures = "  ".join(
-            f"{name} {value:.4f}" for name, value in row.items() if name != "epoch"
+    pictures = [
+        (
+            list(own.cells.items())[:CAPTION],
+            _address("jpeg", PIL.Image.fromarray(own.thumbnail).save),
         )
-        with tqdm.external_write_mode():
-            print(
-                f"epoch {row['epoch']}/{self._epochs}  {measures}  {'best' * best:<4}  "
-                f"{tqdm.format_interval(left)} left",
-                flush=True,
-            )
-
-    def write(self, history: Sequence[Mapping[str, float]]) -> None:
-        if not history:
-            return
-        folder, names = self._prepared.folder, list(history[0])
-        folder.write_text(
-            "metrics.csv", "".join(map(csv_line, [names, *(row.values() for row in history)]))
-        )
-        figure = Figure((10, 4), layout="constrained")
-        panels = {"loss": names[1:3], "on the validation slides": names[3:]}
-        for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-            for name in curves:
-                axes.plot(
-                    [row["epoch"] for row in history],
-                    [row[name] for row in history],
-                    ".-",
-                    label=name,
-                )
-            axes.set(title=title, xlabel="epoch")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            axes.legend()
-        with folder.replacing("curves.png") as draft:
-            figure.savefig(draft, format="png")
+        for own in mistakes
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters.update(number=_number, estimate=_estimate, spread=_spread)
+    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    return environment.from_string(template).render(
+        run=run.folder.path.resolve().name,
+        model=run.description.settings.model,
+        metrics=metrics,
+        levels=levels,
+        figures=figures,
+        mistakes=pictures,
+        key=run.task.key(),
+    )

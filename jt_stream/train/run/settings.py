@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,19 @@ from ...images import check_choices
 from ...images.augment import DEFAULT, check_kinds
 from ...images.base import Choices
 from ...images.volumes import checked_spacing, is_only_a_volume
+from ..data.labels import TableFormat
+from ..data.preprocessing import Reading
+from ..data.survey import Masking
+from ..tasks.blueprint import Blueprint, TaskOptions, is_own
+from ..tasks.catalogue import TASKS, task_named
 
 HEADS = ("mean", "max", "attention")
 #: Settings that may differ when a run is resumed.
-CHANGEABLE = ("epochs", "memory", "tile", "scratch", "checkpoint_every")
-VOLUME_MODEL = "resnet18_3d"
-FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient")
+CHANGEABLE: tuple[str, ...] = ("epochs", "memory", "tile", "scratch", "checkpoint_every")
+CHANGEABLE += ("patience", "slides", "cache")
+VOLUME_MODELS = ("resnet18_3d", "unet3d")
+COLUMNS = ("file", "label", "patient", "time", "event")
+FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient", "nodata")
 FOR_VOLUMES = ("spacing", "intensity")
 
 
@@ -55,6 +63,22 @@ class Settings:
     orient: bool | None = None
     spacing: tuple[float, ...] | None = None
     intensity: tuple[float, ...] | None = None
+    volumes: bool = False
+    nodata: float | None = None
+    slides: str | None = None
+    file_column: str | None = None
+    patient_column: str | None = None
+    time_column: str | None = None
+    event_column: str | None = None
+    mask_class: tuple[str, ...] = ()
+    bag: str = "slide"
+    freeze: str | None = None
+    cache: str | None = None
+    patience: int | None = None
+    crop: int | None = None
+    ignore: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    class_property: str | None = None
 
     def __post_init__(self) -> None:
         check_kinds(self.augment)
@@ -62,19 +86,30 @@ class Settings:
         for name in ("weights", "scratch"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
+        for name in ("slides", "cache"):  # other commands may run from other folders
+            if value := getattr(self, name):
+                object.__setattr__(self, name, os.path.abspath(value))
+        for name in ("mask_class", "ignore", "classes"):
+            values = getattr(self, name)
+            values = [values] if isinstance(values, str | int | float) else values or ()
+            object.__setattr__(self, name, tuple(map(str, values)))
+        object.__setattr__(self, "freeze", None if self.freeze is None else str(self.freeze))
         object.__setattr__(self, "weights", self.weights or "none")
         object.__setattr__(self, "augment", tuple(sorted(self.augment)))
         object.__setattr__(self, "fold", self.fold and tuple(self.fold))
         for name, choices in (
             ("head", HEADS),
+            ("bag", ("slide", "patient")),
             ("norms", (None, "frozen", "live")),
             ("mask", (None, "tissue")),
             ("class_weights", ("balanced", "none")),
             ("dtype", ("float32", "float16", "bfloat16")),
         ):
             self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
-        for name, least in (("epochs", 1), ("warmup", 0), ("batch", 1), ("seed", 0)):
-            value = getattr(self, name)
+        counts = {"epochs": 1, "warmup": 0, "batch": 1, "seed": 0, "patience": 1, "crop": 32}
+        for name, least in counts.items():
+            if (value := getattr(self, name)) is None and name in ("patience", "crop"):
+                continue
             self._require(
                 name, type(value) is int and least <= value < 2**31, f"a whole number from {least}"
             )
@@ -88,6 +123,11 @@ class Settings:
         self._require("fold", sound, "K of N, with K from 1 to N and N at least 2")
         self._require("level", self.level is None or self.mpp is None, "left out when mpp is given")
         self._check_volume_settings()
+        kind = task_named(self.task)
+        others = {name for other in TASKS.values() for name in other.takes} - set(kind.takes)
+        for field in dataclasses.fields(self):
+            if field.name in others and getattr(self, field.name) != field.default:
+                kind.require(field.name)
 
     def _check_volume_settings(self) -> None:
         object.__setattr__(self, "spacing", checked_spacing(self.spacing))
@@ -95,14 +135,15 @@ class Settings:
             object.__setattr__(self, "intensity", ends := tuple(map(float, self.intensity)))
             is_range = len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf
             self._require("intensity", is_range, "a low and a higher number")
+        self._require("volumes", self.on_volumes or not self.volumes, f"left out for {self.model}")
         for name in FOR_IMAGES if self.on_volumes else FOR_VOLUMES:
-            kind = "volumes" if self.on_volumes else f"images. For volumes, choose {VOLUME_MODEL}"
+            kind = "volumes" if self.on_volumes else "images. For volumes, pass --volumes"
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} does not apply to {self.model}, a model for {kind}.")
 
     @property
     def on_volumes(self) -> bool:
-        return self.model == VOLUME_MODEL
+        return self.volumes if is_own(self.model) else self.model in VOLUME_MODELS
 
     def _require(self, name: str, sound: bool, wanted: str) -> None:
         if not sound:
@@ -110,20 +151,48 @@ class Settings:
 
     @property
     def choices(self) -> Choices:
-        return Choices(self.alpha, self.channel_axis, self.orient)
+        return Choices(self.alpha, self.channel_axis, self.orient, nodata=self.nodata)
 
     @property
-    def live_norms(self) -> bool:
-        """Random weights have no statistics to freeze."""
-        return self.norms == "live" if self.norms else self.weights == "none"
+    def reading(self) -> Reading:
+        resolution = self.mpp, self.level
+        return Reading(*resolution, self.choices, self.on_volumes, self.spacing, self.intensity)
+
+    @property
+    def masking(self) -> Masking:
+        return Masking(self.mask, self.mask_class, self.orient)
+
+    @property
+    def table_format(self) -> TableFormat:
+        return table_format(dataclasses.asdict(self))
+
+    @property
+    def task_options(self) -> TaskOptions:
+        labels = self.ignore, self.classes, self.class_property, self.orient
+        return TaskOptions(self.class_weights == "balanced", self.fold, self.crop, *labels)
+
+    def blueprint(self, channels: int) -> Blueprint:
+        """Of the model with random weights."""
+        shape = channels, 2 + self.on_volumes
+        return Blueprint(
+            self.model, None, {}, *shape, self.head, self.freeze, self.bag == "patient"
+        )
 
 
-def settings_for(given: Mapping[str, Any], files: Iterable[Path]) -> Settings:
-    """The model is by default one for volumes, if a setting or the first file is for those."""
-    first = next(iter(files), None)
-    if "model" not in given and (
-        any(given.get(name) is not None for name in FOR_VOLUMES)
+def table_format(given: Mapping[str, Any]) -> TableFormat:
+    """From the settings `slides`, `file_column` and the like."""
+    headings = {name: own for name in COLUMNS if (own := given.get(f"{name}_column"))}
+    return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings)
+
+
+def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:
+    """With the task's defaults. A run is on volumes if a setting or the `first` file says so."""
+    on_volumes = bool(
+        given.get("volumes")
+        or any(given.get(name) is not None for name in FOR_VOLUMES)
         or (first and is_only_a_volume(first))
-    ):
-        return Settings(**given, model=VOLUME_MODEL)
-    return Settings(**given)
+    )
+    defaults = task_named(given.get("task")).defaults(on_volumes, given)
+    if is_own(given.get("model", "")):
+        defaults |= {"weights": "none", "volumes": on_volumes}
+    return Settings(**defaults | dict(given))

@@ -1,40 +1,37 @@
 """Training on slides. One checkpoint holds its state after a step, and it repeats exactly.
 
-Under MPI the ranks share out the slides of each step, and only rank 0 reports and writes.
+Under MPI the ranks share out the cases of each step, and only rank 0 reports and writes.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jittor as jt
 import numpy as np
-import sklearn.metrics  # noqa: F401  (now, so that a budget of memory counts it)
 
-from ...images.augment import augment
-from ...models.config import Config, config_of
 from ...ops import ranks
-from ...ops.function import from_numpy, trainable
-from ...stream.module import Stream
-from ..data.labels import Slide
+from ...ops.function import from_numpy
+from ..data.samples import Sample
 from ..kit.loop import Batch, Loop
 from ..kit.steps import Optimise
-from ..tasks.classifier import Classifier, settle
 from .folder import BEST, LAST, Arrays
 from .prepare import Prepared
-from .report import Reporter
+from .progress import Case, Reporter
 
 MOMENTS = ("m", "values")  # as Jittor's AdamW names them
 
 
 @dataclasses.dataclass
 class Progress:
-    """Whole epochs done, steps done in the next, and the sum of their slides' losses."""
+    """Whole epochs done, steps done in the next, and the sum of their cases' losses."""
 
     epoch: int = 0
     step: int = 0
@@ -47,9 +44,13 @@ class Training:
         self.prepared, self.folder = prepared, prepared.folder
         description = prepared.description
         self.settings, self.intake = description.settings, description.intake
-        self.objective, self.slides = description.objective, prepared.slides["train"]
-        self.steps = math.ceil(len(self.slides) / self.settings.batch)
+        self.task, self.cases = description.task, prepared.cases("train")
+        self.steps = math.ceil(len(self.cases) / self.settings.batch)
         self.progress = Progress()
+        # Crops of one scene follow each other.
+        self._open = functools.lru_cache(1)(
+            functools.partial(description.intake.open, choices=self.settings.choices)
+        )
 
     def run(self) -> list[dict[str, float]]:
         # No rank writes before all have seen the folder as it was.
@@ -65,76 +66,101 @@ class Training:
             self.reporter = None
             if not jt.rank:
                 self._describe()
-                self.reporter = Reporter(self.prepared, self.progress.epoch, self._done())
+                self.reporter = Reporter(
+                    self.prepared, self.progress.epoch, self._done(), self._is_stale
+                )
                 stack.enter_context(self.reporter).write(self.progress.history)
             if not resumed:
                 self._save(LAST)
-            while self.progress.epoch < self.settings.epochs:
+            while self.progress.epoch < self.settings.epochs and not self._is_stale:
                 self._train_epoch()
                 self._validate()
+            if self.reporter and self.progress.epoch < self.settings.epochs:
+                self.reporter.say(
+                    f"Stopped after epoch {self.progress.epoch}, as {self.settings.patience} in a "
+                    "row did not lower the validation loss. Resume with more --patience to go on."
+                )
             ranks.gather(None)  # so that every rank returns to a finished folder
         return self.progress.history
 
     def _set_up(self, resumed: bool) -> None:
-        settings = self.settings
+        settings, description = self.settings, self.prepared.description
         jt.set_global_seed(settings.seed, different_seed_for_mpi=False)
-        source = Config(**self.prepared.description.backbone)
-        self.model = Classifier(
-            settings.model,
-            source if resumed or settings.weights == "none" else settings.weights,
-            self.intake.channels,
-            settings.head,
-            self.objective.outputs,
+        has_weights = settings.weights != "none"
+        weights = settings.weights if has_weights and not resumed else None
+        self.learner = self.task.learner(description.blueprint(settings.model, weights))
+        stated = description.pretrained
+        self.pretrained = has_weights or (
+            self.learner.is_pretrained if stated is None and not resumed else bool(stated)
         )
         if not self.intake.mean:
-            backbone = self.model.backbone
-            self.intake = dataclasses.replace(self.intake, mean=backbone.mean, std=backbone.std)
-        self.learned = {name: p for name, p in self.model.named_parameters() if trainable(p)}
-        jt.sync(self.model.parameters())
-        self.tile = self._choose_tile()
+            mean, std = self.learner.normalisation
+            self.intake = dataclasses.replace(self.intake, mean=mean, std=std)
         arrays: Arrays = {}
         if resumed:
             arrays, progress = self.folder.load(LAST)
-            self.model.restore(arrays)
             self.progress = Progress(**progress)
+            self.learner.restore(arrays)
+        self.tile = self._choose_tile()
         self._start_stage(arrays)
         ranks.gather(None)  # all have read the checkpoint
         self.saved_at = time.monotonic()
 
     def _describe(self) -> None:
-        config = config_of(self.model.backbone)
-        backbone = {"norm_eps": config.norm_eps, "same_padding": config.same_padding}
-        settled: dict[str, Any] = {"intake": self.intake, "tile": self.tile, "backbone": backbone}
+        settled: dict[str, Any] = {"intake": self.intake, "tile": self.tile}
+        settled |= {"backbone": self.learner.config, "pretrained": self.pretrained}
         self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
 
     def _choose_tile(self) -> int | list[int]:
         """One tile for all slides, which suits the largest. Refuses a run that cannot fit."""
-        settings, headers = self.settings, self.prepared.headers.values()
-        common = {name: getattr(settings, name) for name in ("dtype", "scratch", "memory")}
-        common |= {"mean": self.intake.mean, "std": self.intake.std}
-        self.stream = Stream(
-            self.model, tile=self.prepared.description.tile or settings.tile, **common
+        prepared, description = self.prepared, self.prepared.description
+        resources = {name: getattr(self.settings, name) for name in ("dtype", "scratch", "memory")}
+        cache, tile = (
+            description.cache(prepared.cache, True),
+            description.tile or self.settings.tile,
         )
-        self.model.set_live_norms(settings.live_norms)
-        largest = max((header.shape for header in headers), key=math.prod)
-        share = max(header.work for header in headers) / math.prod(largest[1:])
-        return settle(self.stream, largest, max(header.cache_bytes for header in headers), share)
+        self.learner.bind(self.intake.mean, self.intake.std, cache, tile=tile, **resources)
+        self.learner.set_mode(True, self._live_norms)
+        cases = [*self.cases, *prepared.cases("validation")]
+        largest = max((prepared.shape(s, True) for case in cases for s in case), key=math.prod)
+        share = max(prepared.work(case, True) for case in cases) / math.prod(largest[1:])
+        held = max(header.cache_bytes for header in prepared.headers.values())
+        return self.learner.settle(largest, held, share)
+
+    @property
+    def _live_norms(self) -> bool:
+        """Random weights have no statistics to freeze."""
+        return self.settings.norms == "live" if self.settings.norms else not self.pretrained
 
     @property
     def _warm_epochs(self) -> int:
-        """A random backbone has nothing to protect."""
-        return 0 if self.settings.weights == "none" else self.settings.warmup
+        """A backbone that is random or frozen has nothing to protect."""
+        parts = {name.partition(".")[0] for name in self.learner.learned}
+        return self.settings.warmup if self.pretrained and len(parts) > 1 else 0
+
+    @property
+    def _is_stale(self) -> bool:
+        """Whether the patience is spent. The warm-up spends none."""
+        losses, patience = (
+            [row["val_loss"] for row in self.progress.history],
+            self.settings.patience,
+        )
+        if not (patience and losses):
+            return False
+        return len(losses) - max(int(np.argmin(losses)) + 1, self._warm_epochs) >= patience
 
     def _start_stage(self, arrays: Arrays) -> None:
         """The head alone, or everything, with a new optimiser. `arrays` may hold its state."""
-        warming = self.progress.epoch < self._warm_epochs
-        self.names = [
-            [name for name in self.learned if name.startswith(part)]
-            for part in (("head.",) if warming else ("head.", "backbone."))
-        ]
-        for name, parameter in self.learned.items():
+        learned, warming = self.learner.learned, self.progress.epoch < self._warm_epochs
+        rates = {"head.": self.settings.head_lr} | (
+            {} if warming else {"backbone.": self.settings.lr}
+        )
+        parts = {part: [name for name in learned if name.startswith(part)] for part in rates}
+        self.names = [names for names in parts.values() if names]
+        self.rates = [rate for part, rate in rates.items() if parts[part]]
+        for name, parameter in learned.items():
             parameter.requires_grad = not warming or name.startswith("head.")
-        groups = [{"params": [self.learned[name] for name in names]} for names in self.names]
+        groups = [{"params": [learned[name] for name in names]} for names in self.names]
         self.optimizer = jt.optim.AdamW(groups, 0, weight_decay=self.settings.weight_decay)
         for key, moment in self._moments().items():
             moment.update(from_numpy(arrays.get(key, np.zeros(tuple(moment.shape))), "float32"))
@@ -149,17 +175,17 @@ class Training:
 
     def _order(self) -> list[int]:
         rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
-        order: list[int] = rng.permutation(len(self.slides)).tolist()
+        order: list[int] = rng.permutation(len(self.cases)).tolist()
         return order
 
-    def _done(self) -> list[Slide]:
-        return [self.slides[i] for i in self._order()[: self.progress.step * self.settings.batch]]
+    def _done(self) -> list[Case]:
+        return [self.cases[i] for i in self._order()[: self.progress.step * self.settings.batch]]
 
-    def _own(self, slides: Sequence[Slide]) -> list[int]:
-        """This rank's positions. Each slide, from the largest, goes where there is least."""
-        work = [self.prepared.headers[slide.row].work for slide in slides]
+    def _own(self, cases: Sequence[Case], training: bool) -> list[int]:
+        """This rank's positions. Each case, from the largest, goes where there is least."""
+        work = [self.prepared.work(case, training) for case in cases]
         loads, own = [0] * jt.world_size, []
-        for position in sorted(range(len(slides)), key=lambda position: -work[position]):
+        for position in sorted(range(len(cases)), key=lambda position: -work[position]):
             rank = loads.index(min(loads))
             loads[rank] += work[position]
             own += [position] * (rank == jt.rank)
@@ -167,7 +193,7 @@ class Training:
 
     def _train_epoch(self) -> None:
         progress, size, order = self.progress, self.settings.batch, self._order()
-        self.model.set_live_norms(self.settings.live_norms and progress.epoch >= self._warm_epochs)
+        self.learner.set_mode(True, self._live_norms and progress.epoch >= self._warm_epochs)
         groups = (order[step * size :][:size] for step in range(progress.step, self.steps))
         loop = Loop(
             self._differentiate,
@@ -176,27 +202,25 @@ class Training:
             Optimise(self.optimizer),
             self._record,
         )
-        loop.run(([self.slides[index] for index in group], group) for group in groups)
+        loop.run(([self.cases[index] for index in group], group) for group in groups)
 
     def _differentiate(self, batch: Batch) -> None:
-        """Sum the gradients of this rank's slides. `optimizer.backward` would reduce each."""
+        """Sum the gradients of this rank's cases. `optimizer.backward` would reduce each."""
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         batch.loss, batch.output = 0.0, [np.zeros(tuple(p.shape), np.float32) for p in parameters]
-        for position in self._own(batch.x):
-            slide, seed = (
-                batch.x[position],
-                (self.settings.seed, self.progress.epoch, batch.y[position]),
-            )
-            with self._watching(slide):
-                scores = self._scores(slide, seed)
-                loss, grad = self._loss(slide, scores.numpy()[0])
-                seeded = (scores * from_numpy(grad[None] / len(batch.x), "float32")).sum()
-                parts = jt.grad(seeded, parameters, False)
+        for position in self._own(batch.x, True):
+            case = batch.x[position]
+            seed = self.settings.seed, self.progress.epoch, batch.y[position]
+            # For dropout, which must not depend on where a run resumed.
+            jt.set_global_seed(zlib.crc32(repr(seed).encode()) >> 1, different_seed_for_mpi=False)
+            with self._watching(case):
+                loss, _ = self._assess(case, seed)
+                batch.loss += loss.item()
+                parts = jt.grad(loss / len(batch.x), parameters, False)
                 for total, part in zip(batch.output, parts, strict=True):
                     total += part.numpy()
-            del scores, seeded, parts, part  # with them go the slide's seams
-            batch.loss += loss
-            self._advance([slide], training=True)
+            del loss, parts, part  # with them go the slide's seams
+            self._advance([case], training=True)
 
     def _reduce(self, batch: Batch) -> None:
         totals = iter(batch.output)
@@ -212,9 +236,7 @@ class Training:
     def _schedule(self, _: Batch) -> None:
         settings, done = self.settings, self.progress.epoch * self.steps + self.progress.step
         decay = (1 + math.cos(math.pi * done / (settings.epochs * self.steps))) / 2
-        for group, rate in zip(
-            self.optimizer.param_groups, (settings.head_lr, settings.lr), strict=False
-        ):
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * decay
         # For Adam's correction of its start. Jittor counts only its own `backward`.
         warm_steps = self._warm_epochs * self.steps
@@ -226,35 +248,39 @@ class Training:
         if time.monotonic() - self.saved_at >= self.settings.checkpoint_every:
             self._save(LAST)
 
-    def _advance(self, slides: Sequence[Slide], training: bool) -> None:
+    def _advance(self, cases: Sequence[Case], training: bool) -> None:
         if self.reporter:
-            self.reporter.advance(slides, training)
+            self.reporter.advance(cases, training)
 
-    def _advance_others(self, slides: Sequence[Slide], training: bool) -> None:
-        own = set(self._own(slides))
-        self._advance([slide for i, slide in enumerate(slides) if i not in own], training)
+    def _advance_others(self, cases: Sequence[Case], training: bool) -> None:
+        own = set(self._own(cases, training))
+        self._advance([case for i, case in enumerate(cases) if i not in own], training)
 
     @contextlib.contextmanager
-    def _watching(self, slide: Slide) -> Iterator[None]:
-        """Checked afterwards, and also if the slide then fails to read."""
+    def _watching(self, case: Case) -> Iterator[None]:
+        """Checked afterwards, and also if a slide then fails to read."""
         try:
             yield
         finally:
-            self.prepared.headers[slide.row].file.require_unchanged()
+            for slide in case:
+                for file in self.prepared.headers[slide.row].files:
+                    file.require_unchanged()
 
-    def _scores(self, slide: Slide, seed: Sequence[int] | None = None) -> jt.Var:
-        image = self.intake.open(slide.path, self.settings.choices)
-        packed = self.prepared.headers[slide.row].mask
-        mask = packed.open(slide.path) if packed else None
-        if seed:
-            image = augment(image, seed, self.settings.augment)
-            mask = mask and augment(mask, seed, self.settings.augment)
-        return self.stream(image, mask=mask)["scores"]
-
-    def _loss(self, slide: Slide, scores: Any) -> tuple[float, Any]:
-        if not np.isfinite(scores).all():
-            raise self._diverged(f"the loss of {slide.name} (row {slide.row})")
-        return self.objective.loss(scores.astype(float), np.array(slide.target))
+    def _assess(self, case: Case, seed: Sequence[int] | None = None) -> tuple[jt.Var, Any]:
+        """The loss and the outcome. With a `seed`, the slides are augmented and perhaps cropped."""
+        samples, options = [], self.settings.task_options
+        for number, slide in enumerate(case):
+            header, own = (
+                self.prepared.headers[slide.row],
+                seed and (*seed, *[number] * bool(number)),
+            )
+            window = self.task.window(slide, header, options, own) if own else slide.window
+            opener = functools.partial(self._open, slide._replace(window=None, target=()))
+            samples.append(Sample(slide, header, opener, window, own, self.settings.augment))
+        loss, outcome = self.learner.assess(samples)
+        if not (math.isfinite(loss.item()) and np.isfinite(outcome).all()):
+            raise self._diverged(f"the loss of {case[0].name} (row {case[0].row})")
+        return loss, outcome
 
     def _diverged(self, what: str) -> FloatingPointError:
         return FloatingPointError(
@@ -263,27 +289,26 @@ class Training:
         )
 
     def _validate(self) -> None:
-        progress, slides, found = self.progress, self.prepared.slides["validation"], {}
-        self.model.set_live_norms(False)
-        if self.settings.live_norms and jt.world_size > 1:  # those of the checkpoint are measured
-            for name, p in self.model.named_parameters():
-                if name not in self.learned:
-                    p.assign(from_numpy(ranks.broadcast(p.numpy()), "float32"))
-        for position in self._own(slides):
-            with self._watching(slides[position]), jt.no_grad():
-                values = self._scores(slides[position]).numpy()[0]
-            found[position] = values, self._loss(slides[position], values)[0]
-            self._advance([slides[position]], training=False)
+        progress, cases, found = self.progress, self.prepared.cases("validation"), {}
+        self.learner.set_mode(False, False)
+        if self._live_norms and jt.world_size > 1:  # those of the checkpoint are measured
+            for name, p in self.learner.model.named_parameters():
+                if name not in self.learner.learned:
+                    p.assign(from_numpy(ranks.broadcast(p.numpy()), str(p.dtype)))
+        for position in self._own(cases, False):
+            with self._watching(cases[position]), jt.no_grad():
+                loss, outcome = self._assess(cases[position])
+                found[position] = outcome, loss.item()
+            self._advance([cases[position]], training=False)
         found = {position: pair for part in ranks.gather(found) for position, pair in part.items()}
-        scores, losses = zip(*(found[position] for position in range(len(slides))), strict=True)
-        self._advance_others(slides, training=False)
+        outcomes, losses = zip(*(found[position] for position in range(len(cases))), strict=True)
+        self._advance_others(cases, training=False)
+        targets = np.array([case[0].target for case in cases])
         row = {
             "epoch": progress.epoch + 1,
-            "train_loss": progress.loss / len(self.slides),
+            "train_loss": progress.loss / len(self.cases),
             "val_loss": float(np.mean(losses)),
-            **self.objective.measures(
-                np.array(scores, float), np.array([s.target for s in slides])
-            ),
+            **self.task.tracked(self.task.measures(np.array(outcomes), targets)),
         }
         best = all(row["val_loss"] < earlier["val_loss"] for earlier in progress.history)
         self.progress = Progress(progress.epoch + 1, history=[*progress.history, row])
@@ -300,7 +325,7 @@ class Training:
         if jt.rank:
             return
         jt.gc()  # a tile's blocks make room for the copies
-        arrays = self.model.arrays()
+        arrays = self.learner.arrays()
         if name == LAST:
             arrays |= {key: moment.numpy() for key, moment in self._moments().items()}
         for key, array in arrays.items():

@@ -7,10 +7,11 @@ import io
 import pytest
 
 import jt_stream as js
-from jt_stream.train.data.splits import assign
+from jt_stream.train.data import splits
 from jt_stream.train.data.table import csv_line
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
+from jt_stream.train.tasks.catalogue import TASKS
 
 CLEAN = "file,label,patient\na.png,tumour,p1\nbé 2.png,normal,p2\nsub/c.png,tumour,p1\n"
 
@@ -26,6 +27,10 @@ def table(tmp_path):
         return tmp_path / "labels.csv"
 
     return write
+
+
+def assign(labels, fold):
+    return splits.assign(labels, fold, TASKS[labels.task].strata)
 
 
 def content(labels):

@@ -235,7 +235,7 @@ def test_a_replaced_slide_is_noticed_and_a_copied_one_is_not(study, trained, tmp
         shutil.copy(path, tmp_path)
     table, out = tmp_path / "labels.csv", tmp_path / "run"
     out.mkdir(), shutil.copy(trained / "run.json", out)
-    prepared = prepare(table, Folder(out), True, {})
+    (prepared,) = prepare(table, Folder(out), True, {}).runs
     os.utime(tmp_path / "slide 2.tif")
     write_slide(tmp_path / "slide 3.tif", 99, True)
     with pytest.raises(ValueError, match=r"slide 3\.tif was replaced during the run"):

@@ -18,6 +18,9 @@ from ..process_group import ProcessGroup
 from .base import Cell, HostReducer, Seed
 from .ties import NearTies
 
+#: The positions of an array's plane that are cleared at a time.
+BAND = 2**20
+
 
 def _put(values: NDArray[Any], cell: Cell, part: NDArray[Any]) -> None:
     """Write a cell's values, with 0 where a mask leaves them out."""
@@ -72,7 +75,10 @@ class Written(HostReducer):
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
         if selected:
-            self._array[...] = 0
+            rows, width = self._array.shape[-2:]
+            step = max(BAND // width, 1)  # for a memory map that gives pages back
+            for top in range(0, rows, step):
+                self._array[..., top : top + step, :] = 0
             group.gather(None)  # ranks may share the file
 
     def gather(self, measures: Sequence[NDArray[Any]], cell: Cell) -> None:

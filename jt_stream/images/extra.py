@@ -1,4 +1,4 @@
-"""The libraries for volumes, which are an extra."""
+"""The libraries for volumes and for geodata, which are extras."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ def library(name: str, path: Path) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
+        extra = "geo" if name.startswith("rasterio") else "volumes"
         raise ImportError(
-            f'{path} needs {name}. Install the extra "volumes": pip install "jt_stream[volumes]"'
+            f'{path} needs {name}. Install the extra "{extra}": pip install "jt_stream[{extra}]"'
         ) from error

@@ -1,0 +1,57 @@
+"""Small RGB pictures of images and volumes of any kind. No Jittor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..images.base import Image
+from ..images.gaps import gaps_of
+from ..images.opened import Opened, nearest
+from ..images.resample import thumbnail
+
+OVERVIEW_SIDE = 384
+
+
+def _as_rgb(pixels: NDArray[Any], valid: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    """Anything but 8-bit RGB is stretched, from its first three channels. Gaps are black."""
+    if pixels.shape[0] != 3 or pixels.dtype != np.uint8:
+        bands = (pixels[:3] if len(pixels) >= 3 else pixels[[0, 0, 0]]).astype(float)
+        valid = valid & np.isfinite(bands).all(0)
+        seen = bands[:, valid] if valid.any() else np.zeros((3, 1))
+        low, high = np.percentile(seen, (0.5, 99.5), 1)[..., None, None]
+        pixels = np.nan_to_num((bands - low) / np.where(high > low, high - low, 1)).clip(0, 1) * 255
+    return np.ascontiguousarray((pixels * valid).astype(np.uint8).transpose(1, 2, 0))
+
+
+def displayable(image: Image, side: int) -> NDArray[np.uint8]:
+    """A thumbnail as (H, W, 3)."""
+    if not (gaps := gaps_of(image)):
+        return _as_rgb(pixels := thumbnail(image, side), np.ones(pixels.shape[1:], bool))
+    size = _size_within(image, side)  # nodata must not be blended
+    return _as_rgb(plane(image, size), ~plane(gaps, size)[0])
+
+
+def _size_within(image: Opened, side: int) -> tuple[int, int]:
+    scale = min(side / max(image.shape[-2:]), 1)
+    height, width = (max(round(n * scale), 1) for n in image.shape[-2:])
+    return height, width
+
+
+def plane(opened: Opened, size: Sequence[int], depth: int = 0) -> NDArray[Any]:
+    """An image, or the slice of a volume at this depth, as (C, *size) with no values blended."""
+    if isinstance(opened, Image):
+        return nearest(opened, size).read(*(0, 0, *size))
+    return nearest(opened, (opened.shape[1], *size)).read(*(depth, 0, 0, 1, *size))[:, 0]
+
+
+def overview(opened: Opened, depth: int | None = None) -> NDArray[np.uint8]:
+    """A thumbnail as (H, W, 3). Of a volume it shows one slice, by default the middle one."""
+    if isinstance(opened, Image):
+        return displayable(opened, OVERVIEW_SIDE)
+    size = _size_within(opened, OVERVIEW_SIDE)
+    pixels = plane(opened, size, opened.shape[1] // 2 if depth is None else depth)
+    return _as_rgb(pixels, np.ones(size, bool))

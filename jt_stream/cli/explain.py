@@ -1,0 +1,89 @@
+"""`jt-stream explain`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..train.data.files import result_names
+from ..train.run.commands import require_results
+from ..train.run.ensemble import Ensemble
+from ..train.run.settings import Settings
+from .device import start
+from .errors import describe
+from .inputs import resources_of, run_of, slides_of, warn_if_unmasked
+
+PICTURES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+
+
+def run(options: argparse.Namespace) -> int:
+    trained, given = run_of(options), [options.file, *options.more]
+    chosen, settings = trained.explained_class(options.label), trained.description.settings
+    if options.geojson and settings.on_volumes:
+        raise ValueError("--geojson is for slides. A volume's maps are written as NIfTI.")
+    slides = slides_of(given, trained, options)
+    if is_single := len(slides) == 1:
+        trained.open(slides[0])
+    if is_single and options.out and options.out.suffix and not options.out.is_dir():
+        folder, pictures = None, [options.out]
+        require_picture(options.out)
+    else:
+        folder = options.out or options.folder
+        if folder.suffix.lower() in PICTURES:
+            raise ValueError(f"{len(slides)} pictures cannot go in {folder}. Name a folder.")
+        names = result_names([slide.path for slide in slides])
+        pictures = [folder / f"{name}_explained.png" for name in names]
+    results = [path for picture in pictures for path in _results(picture, settings, options)]
+    inputs = (
+        *given,
+        *(f for s in slides for f in s.files),
+        *filter(None, [options.mask]),
+        *trained.own_files,
+    )
+    require_results(results, folder, options.overwrite, inputs)
+    warn_if_unmasked(trained, slides, options.mask)
+    start(options.device)
+    ensemble, failures = Ensemble(trained, resources_of(options)), 0
+    pictures[0].parent.mkdir(parents=True, exist_ok=True)
+    for slide, picture in zip(slides, pictures, strict=True):
+        try:
+            explanation = ensemble.explain(trained.sample(slide, options.mask), chosen)
+            written = _write(explanation, picture, settings, options)
+        except (OSError, ValueError, MemoryError) as error:
+            print(f"jt-stream: skipped {slide.name}: {describe(error)}", file=sys.stderr)
+            failures += 1
+        else:
+            print(explanation.title, *(f"Wrote {path}" for path in written), sep="\n", flush=True)
+    return int(failures > 0)
+
+
+def require_picture(path: Path) -> None:
+    if path.suffix.lower() not in PICTURES:
+        raise ValueError(f"{path} must end in .png, .jpg, .pdf or .svg")
+
+
+def _results(picture: Path, settings: Settings, options: argparse.Namespace) -> list[Path]:
+    stem, maps = (
+        picture.with_suffix(""),
+        ("saliency", "attention" if settings.head == "attention" else "activation"),
+    )
+    ends = [".nii.gz"] if settings.on_volumes else [".tif", "_scores.tif"] * options.tiff
+    regions = [Path(f"{stem}.geojson")] * options.geojson
+    return [picture, *(Path(f"{stem}_{name}{end}") for name in maps for end in ends), *regions]
+
+
+def _write(
+    explanation: Any, picture: Path, settings: Settings, options: argparse.Namespace
+) -> list[Path]:
+    stem, written = picture.with_suffix(""), [picture]
+    explanation.draw(picture)
+    if settings.on_volumes:
+        return written + explanation.write_niftis(stem)
+    if options.tiff:
+        written += explanation.write_tiffs(stem) + explanation.write_scores(stem)
+    if options.geojson:
+        explanation.write_geojson(path := Path(f"{stem}.geojson"))
+        written.append(path)
+    return written

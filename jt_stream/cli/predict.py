@@ -1,0 +1,110 @@
+"""`jt-stream predict`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..images.atomic import is_same, replacing, write_text
+from ..images.writers import require_writable, suffix_for
+from ..train.data.files import result_names
+from ..train.data.labels import Slide, by_patient
+from ..train.data.table import csv_line, csv_text
+from ..train.run.commands import require_results
+from ..train.run.ensemble import Ensemble
+from ..train.run.runs import Run
+from .device import start
+from .errors import describe
+from .inputs import resources_of, run_of, slides_of, warn_if_unmasked
+
+
+def run(options: argparse.Namespace) -> int:
+    trained = run_of(options)
+    task, settings = trained.task, trained.description.settings
+    slides = slides_of(options.files, trained, options)
+    masks = options.masks or [options.mask] * len(slides)
+    if len(masks) != len(slides):
+        raise ValueError(
+            f"there are {len(slides)} files and {len(masks)} masks. Give one for each."
+        )
+    names, suffix = result_names([slide.path for slide in slides]), suffix_for(settings.on_volumes)
+    places = task.destinations(options.folder, options.out, names, suffix, options.probabilities)
+    out, has_patients = places.table, any(slide.patient for slide in slides)
+    by_patients = (
+        out.with_stem(f"{out.stem}_by_patient") if has_patients and "bag" in task.takes else None
+    )
+    if options.embeddings:
+        task.require("embeddings")
+        if any(is_same(own, options.embeddings) for own in filter(None, (out, by_patients))):
+            raise ValueError(f"the table and --embeddings are both {out}. Give each its own name.")
+    results = (
+        *filter(None, (out, by_patients, options.embeddings)),
+        *(p for own in places.maps for p in own),
+    )
+    inputs = (
+        *options.files,
+        *(f for s in slides for f in s.files),
+        *filter(None, masks),
+        *trained.own_files,
+    )
+    require_results(results, places.folder, options.overwrite, inputs)
+    warn_if_unmasked(trained, slides, masks[0])
+    start(options.device)
+    ensemble, done = Ensemble(trained, resources_of(options)), {}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
+        table.write(csv_line(["file", *task.headings, "error"]))
+        for number, slide in enumerate(tqdm(slides, unit="slide", leave=False, disable=None)):
+            try:
+                sample = trained.sample(slide, masks[number])
+                for path in places.maps[number]:
+                    require_writable(path, sample.open())
+                prediction = ensemble.predict(sample, options.probabilities)
+                cells = [*task.write(prediction, places.maps[number]), ""]
+                done[number] = None if places.maps[number] else prediction  # a map holds scratch
+            except (OSError, ValueError, MemoryError) as error:
+                tqdm.write(f"jt-stream: skipped {slide.name}: {describe(error)}", sys.stderr)
+                cells = [*[""] * len(task.headings), describe(error).partition("\n")[0]]
+            table.write(csv_line([slide.name, *cells]))
+            table.flush()  # so that a run that is stopped keeps what it has
+    if by_patients:
+        write_text(by_patients, csv_text(_patients(trained, ensemble, slides, done)))
+    if options.embeddings:
+        _save_embeddings(options.embeddings, {slides[n].name: own for n, own in done.items()})
+    print(f"Predicted {len(done)} of {len(slides)} slides, in {places.folder or out}")
+    return int(len(done) < len(slides))
+
+
+def _patients(
+    run: Run, ensemble: Ensemble, slides: Sequence[Slide], done: Mapping[int, Any]
+) -> list[dict[str, Any]]:
+    """A patient of whom any slide failed gets no prediction."""
+    task: Any = run.task
+    rows = []
+    for group in by_patient(slides):
+        first = slides[group[0]]
+        row: dict[str, Any] = {
+            "patient": first.patient_as_written or first.name,
+            "slides": len(group),
+        }
+        if failed := [slides[number].name for number in group if number not in done]:
+            row |= dict.fromkeys(task.headings) | {"error": f"{', '.join(failed)} failed"}
+        else:
+            own = [done[number] for number in group]
+            own = [ensemble.pool(own)] if run.description.settings.bag == "patient" else own
+            row |= task.outcome_cells(task.pooled(np.array(list(map(task.outcome, own)))))
+            row["error"] = ""
+        rows.append(row)
+    return rows
+
+
+def _save_embeddings(path: Path, predictions: Mapping[str, Any]) -> None:
+    embeddings = [own.embedding for own in predictions.values()]
+    with replacing(path) as draft, draft.open("wb") as archive:
+        np.savez(archive, files=np.array(list(predictions), str), embeddings=embeddings)

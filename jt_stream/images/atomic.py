@@ -1,0 +1,50 @@
+"""Files that are written whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path, workshop: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write to, which then takes the place of `path`."""
+    draft = (workshop or path.parent) / f".{path.name}.partial"
+    try:
+        yield draft
+        _flush(draft)
+        os.replace(draft, path)
+        _flush(path.parent)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, workshop: Path | None = None) -> None:
+    with replacing(path, workshop) as draft:
+        draft.write_text(text, "utf-8", "backslashreplace", newline="")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def require_place(path: Path, *inputs: Path) -> None:
+    """Refuses a result that has no folder, or would destroy one of the inputs."""
+    if not path.parent.is_dir() or path.is_dir():
+        raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")
+    if path.exists() and any(is_same(path, other) for other in inputs):
+        raise ValueError(f"{path} is also an input. Choose another name for the result.")
+
+
+def is_same(path: Path, other: Path) -> bool:
+    if path.exists() and other.exists():
+        return path.samefile(other)
+    return path.resolve() == other.resolve()

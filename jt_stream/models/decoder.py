@@ -1,0 +1,58 @@
+"""The rising half of a U-Net, for a ResNet as its encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jittor as jt
+from jittor import nn
+
+from ..ops.other_ranks import Upsample
+from .stock import ResNet
+
+WIDTHS = (256, 128, 64, 32, 16)
+
+
+def levels_of(encoder: ResNet, x: jt.Var) -> list[jt.Var]:
+    """The image, and the encoder's last map at each stride from 2 to 32."""
+    maps = [x, x := encoder.relu(encoder.bn1(encoder.conv1(x)))]
+    x = encoder.maxpool(x)
+    for layer in (encoder.layer1, encoder.layer2, encoder.layer3, encoder.layer4):
+        maps.append(x := layer(x))
+    return maps
+
+
+def _conv(ins: int, outs: int) -> nn.Conv:
+    conv = nn.Conv(ins, outs, 3, padding=1)
+    jt.init.relu_invariant_gauss_(conv.weight)
+    jt.init.zero_(conv.bias)
+    return conv
+
+
+class Decoder(jt.Module):
+    """Gives one score per class and pixel, at any size.
+
+    It has no norms. So with the encoder's frozen, a step is one sweep and stores no maps, and a
+    crop has the statistics of its scene.
+    """
+
+    def __init__(self, encoder: ResNet, classes: int) -> None:
+        deepest = encoder.num_features
+        skips = deepest // 2, deepest // 4, deepest // 8, 64, encoder.conv1.in_channels
+        self.blocks = nn.Sequential()
+        for ins, skip, outs in zip((deepest, *WIDTHS), skips, WIDTHS, strict=False):
+            self.blocks.append(
+                nn.Sequential(_conv(ins + skip, outs), nn.ReLU(), _conv(outs, outs), nn.ReLU())
+            )
+        self.up, self.scores = Upsample(scale_factor=2), nn.Conv(WIDTHS[-1], classes, 1)
+        jt.init.gauss_(self.scores.weight, 0, 0.01)
+        jt.init.zero_(self.scores.bias)
+
+    def execute(self, levels: Sequence[jt.Var]) -> jt.Var:
+        x, *skips = levels[::-1]
+        for block, skip in zip(self.blocks, skips, strict=True):
+            x, (_, _, height, width) = self.up(x), skip.shape
+            if x.shape[2:] != skip.shape[2:]:  # an odd side has grown by one
+                x = x[:, :, :height, :width]
+            x = block(jt.concat([x, skip], 1))
+        return self.scores(x)

@@ -1,0 +1,75 @@
+"""Measures with their intervals, from a bootstrap over patients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..tasks.base import Array, Task
+
+RESAMPLES, LEVEL = 1000, 0.95
+
+
+class Scored(NamedTuple):
+    """A slide or a patient."""
+
+    #: Those that name it in a table, and give its label.
+    cells: Mapping[str, Any]
+    outcome: Array
+    #: None for a patient whose slides differ in their labels.
+    target: tuple[float, ...] | None
+    #: Equal for all that belongs to one patient.
+    patient: str | int
+    fold: int | None
+
+
+def arrays(cases: Sequence[Scored]) -> tuple[Array, Array]:
+    return np.array([own.outcome for own in cases]), np.array([own.target for own in cases])
+
+
+def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
+    """Each measure's "value" and "interval". Where one is None, "undefined" says why."""
+    outcomes, targets = arrays(cases)
+    groups: dict[str | int, list[int]] = {}
+    for position, case in enumerate(cases):
+        groups.setdefault(case.patient, []).append(position)
+    members, rng, drawn = list(groups.values()), np.random.default_rng(0), []
+    for _ in range(RESAMPLES if len(members) > 1 else 0):
+        chosen = [
+            i for group in rng.integers(len(members), size=len(members)) for i in members[group]
+        ]
+        drawn.append(task.measures(outcomes[chosen], targets[chosen]))
+    result: dict[str, dict[str, Any]] = {}
+    for name, value in task.measures(outcomes, targets).items():
+        defined = [own[name] for own in drawn if math.isfinite(own[name])]
+        if not math.isfinite(value):
+            result[name] = {"value": None, "interval": None, "undefined": task.needs}
+        elif 2 * len(defined) < RESAMPLES:
+            result[name] = {
+                "value": value,
+                "interval": None,
+                "undefined": "too few patients for an interval",
+            }
+        else:
+            ends = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+            result[name] = {"value": value, "interval": ends.tolist()}
+    return result
+
+
+def by_fold(task: Task, cases: Sequence[Scored], count: int) -> dict[str, dict[str, Any]]:
+    """Each measure's value in each fold, and the mean and deviation of those that are defined."""
+    parts = ([case for case in cases if case.fold == fold] for fold in range(count))
+    folds = [task.measures(*arrays(part)) if part else {} for part in parts]
+    result = {}
+    for name in max(folds, key=len):
+        values = [own[name] if math.isfinite(own.get(name, math.nan)) else None for own in folds]
+        defined = [value for value in values if value is not None]
+        result[name] = {
+            "values": values,
+            "mean": float(np.mean(defined)) if defined else None,
+            "std": float(np.std(defined, ddof=1)) if len(defined) > 1 else None,
+        }
+    return result

@@ -1,0 +1,42 @@
+"""A run records the file of the user's own model, and runs only one that the user names again."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+
+from ..data.fingerprints import fingerprint
+from ..tasks.blueprint import is_own
+from .folder import Description, Folder
+
+
+def source_print(model: str) -> str | None:
+    """The fingerprint of the model's file, if it has one."""
+    if not is_own(model):
+        return None
+    if not (path := Path(model.rpartition(":")[0])).is_file():
+        raise FileNotFoundError(f"there is no file {path}. Name your own model as FILE.py:NAME.")
+    return fingerprint(path)
+
+
+def require_named(description: Description, given: str | None, folder: Folder) -> str:
+    """The model to build. The path in a run.json is never followed: it could be anyone's."""
+    stored = description.settings.model
+    if not is_own(stored):
+        if given not in (None, stored):
+            raise ValueError(f"{folder.path} was trained with {stored}, not {given}. Leave it out.")
+        return stored
+    if given is None or not is_own(given):
+        raise ValueError(
+            f"{folder.path} was trained with a model from a file, {stored!r}, which is run only if "
+            "you name it. If you trust that file, pass it with --model FILE.py:NAME."
+        )
+    if given.rpartition(":")[2] != stored.rpartition(":")[2]:
+        raise ValueError(f"{folder.path} was trained with {stored!r}, and {given} has another name")
+    if source_print(given) != description.model_print:
+        warnings.warn(
+            f"the file of {given} has changed since {folder.path} was started. The results hold "
+            "only if the network is the same.",
+            stacklevel=2,
+        )
+    return given

@@ -1,0 +1,138 @@
+"""What a run shows and writes about itself: progress, each epoch's measures, and their curves."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from tqdm.auto import tqdm
+
+from ...images.opened import Window
+from ...runtime import launcher
+from ..data.labels import Slide
+from ..data.table import csv_text
+from .prepare import Prepared
+
+#: A training step costs about this many forward passes.
+STEP_COST = 4
+LOSSES = "train_loss", "val_loss"
+#: A slide, or a bag of them.
+Case = Sequence[Slide]
+
+
+class Reporter:
+    def __init__(
+        self, prepared: Prepared, epochs_done: int, done: Sequence[Case], is_over: bool
+    ) -> None:
+        self._prepared, settings = prepared, prepared.description.settings
+        self._epochs, self._start = settings.epochs, time.monotonic()
+        epoch = self._work(prepared.cases("train"), True) + self._work(
+            prepared.cases("validation"), False
+        )
+        self._left = max(self._epochs - epochs_done, 0) * epoch - self._work(done, True)
+        self._done = 0
+        layout = "{percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
+        self._bar = tqdm(
+            total=self._left, bar_format=layout, smoothing=0, leave=False, disable=None
+        )
+        self._introduce()
+        if epochs_done >= self._epochs:
+            print(f"All {epochs_done} epochs are done. Pass more --epochs to go on.")
+        elif (epochs_done or done) and not is_over:
+            print(f"Resuming in epoch {epochs_done + 1}, after {len(done)} slides", flush=True)
+
+    def _introduce(self) -> None:
+        settings, task = self._prepared.description.settings, self._prepared.description.task
+        training, validation = map(self._prepared.slides, ("train", "validation"))
+        if window := validation[0].window:
+            print(
+                f"One scene trains, but for {_spans(window)}, which validates, "
+                f"to predict {task.goal}"
+            )
+            if not settings.crop:
+                print("An epoch is one step for each part of it. Pass --crop 512 for more.")
+        else:
+            print(
+                f"{len(training)} slides train and {len(validation)} validate, "
+                f"to predict {task.goal}"
+            )
+            if not training[0].patient:
+                print("The table names no patients, so each slide counts as one")
+        if (
+            settings.freeze
+            and not set(settings.augment) <= {"flips", "turns"}
+            and "head" in task.takes
+        ):
+            print(
+                "Changes of colour never repeat, so frozen features are not kept for training. "
+                "Pass --augment none."
+            )
+        if launcher.size() > settings.batch:
+            print(
+                f"Only {settings.batch} of {launcher.size()} ranks train. Raise --batch to use all."
+            )
+        sys.stdout.flush()
+
+    def __enter__(self) -> Reporter:
+        task, rows = self._prepared.description.task, []
+        for slide, side in self._prepared.divided:
+            row = {"file": slide.name, "split": side, "patient": slide.patient_as_written}
+            rows.append(
+                row | task.truth(slide) | ({"part": _spans(slide.window)} if slide.window else {})
+            )
+        self._prepared.folder.write_text("split.csv", csv_text(rows))
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._bar.close()
+
+    def _work(self, cases: Sequence[Case], training: bool) -> int:
+        pixels = sum(self._prepared.work(case, training) for case in cases)
+        return pixels * (STEP_COST if training else 1)
+
+    def advance(self, cases: Sequence[Case], training: bool) -> None:
+        self._done += (work := self._work(cases, training))
+        self._bar.update(work)
+
+    def say(self, text: str) -> None:
+        with tqdm.external_write_mode():
+            print(text, flush=True)
+
+    def announce(self, row: Mapping[str, float], best: bool) -> None:
+        left = (time.monotonic() - self._start) * (self._left - self._done) / self._done
+        shown = *LOSSES, *self._prepared.description.task.headline
+        measures = "  ".join(f"{name} {row[name]:.4f}" for name in shown)
+        self.say(
+            f"epoch {row['epoch']}/{self._epochs}  {measures}  {'best' * best:<4}  "
+            f"{tqdm.format_interval(left)} left"
+        )
+
+    def write(self, history: Sequence[Mapping[str, float]]) -> None:
+        if not history:
+            return
+        folder, task = self._prepared.folder, self._prepared.description.task
+        folder.write_text("metrics.csv", csv_text(history))
+        figure = Figure((10, 4), layout="constrained")
+        panels = {"loss": LOSSES, "on the validation slides": task.headline}
+        for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            for name in curves:
+                axes.plot(
+                    [row["epoch"] for row in history],
+                    [row[name] for row in history],
+                    ".-",
+                    label=name,
+                )
+            axes.set(title=title, xlabel="epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.legend()
+        with folder.replacing("curves.png") as draft:
+            figure.savefig(draft, format="png")
+
+
+def _spans(window: Window) -> str:
+    axes = ("slices", "rows", "columns")[-len(window[0]) :]
+    return ", ".join(f"{axis} {a} to {a + n}" for axis, a, n in zip(axes, *window, strict=True))

@@ -1,0 +1,40 @@
+"""Trains a run, or each fold of a cross-validation, which it then scores out of fold."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+
+import jittor as jt
+
+from ...ops import ranks
+from .cohort import validation_of
+from .evaluation import run_evaluation
+from .prepare import Study
+from .runs import open_run
+from .trainer import Training
+
+OUT_OF_FOLD = "cross-validation"
+
+
+def train(study: Study) -> list[dict[str, float]]:
+    """Each epoch's measures, with its "fold" if there are folds."""
+    if not study.has_folds:
+        return Training(study.runs[0]).run()
+    history = []
+    ranks.gather(None)  # no rank writes before all have seen the folder as it was
+    with contextlib.nullcontext() if jt.rank else study.folder.held():
+        if not jt.rank:
+            study.folder.mark_folds(len(study.runs))
+        for number, prepared in enumerate(study.runs, 1):
+            if not jt.rank:
+                print(f"Fold {number} of {len(study.runs)}", flush=True)
+            history += [{"fold": number, **row} for row in Training(prepared).run()]
+            gc.collect()  # a model and its streams refer to each other
+        if not jt.rank:
+            settings = study.runs[0].description.settings
+            run = open_run(study.folder.path, "best", settings.model)
+            resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch")}
+            run_evaluation(run, validation_of(study), study.folder.path / OUT_OF_FOLD, resources)
+        ranks.gather(None)
+    return history

@@ -1,0 +1,46 @@
+"""What the settings of a run say of its task and of its model. No Jittor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class TaskOptions(NamedTuple):
+    balanced: bool = True
+    fold: tuple[int, int] | None = None
+    crop: int | None = None
+    ignore: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    class_property: str | None = None
+    orient: bool | None = None
+
+
+class Blueprint(NamedTuple):
+    #: A name in `js.models`, or a FILE.py:NAME that the user has named in this very command.
+    model: str
+    #: None where they are random, or will come from a checkpoint.
+    weights: str | None
+    #: The backbone's eps and padding, if there are no weights to take them from.
+    config: Mapping[str, Any]
+    channels: int
+    #: The number of spatial axes.
+    rank: int
+    head: str = "mean"
+    freeze: str | None = None
+    bagged: bool = False
+
+
+class Cache(NamedTuple):
+    """Where the output of frozen stages is kept."""
+
+    folder: Path
+    #: All that a run does to the pixels of every slide, as text.
+    reading: str
+    writes: bool = True
+
+
+def is_own(model: str) -> bool:
+    """Whether it names a file of the user's."""
+    return ":" in model

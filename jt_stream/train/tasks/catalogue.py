@@ -1,0 +1,64 @@
+"""The tasks by name, and `read_labels`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..data.labels import Labels, TableFormat, parse_labels
+from ..data.table import Problems
+from .base import Task
+from .classes import Classes, Multilabel, Unstated
+from .regression import Regression
+from .segmentation import Segmentation
+from .survival import Survival
+
+TASKS: dict[str, type[Task]] = {
+    kind.name: kind for kind in (Classes, Multilabel, Regression, Survival, Segmentation)
+}
+
+
+def task_named(name: str | None) -> type[Task]:
+    if name is not None and name not in TASKS:
+        raise ValueError(f"the task must be one of {', '.join(TASKS)}, not {name!r}")
+    return Unstated if name is None else TASKS[name]
+
+
+def stored(task: Task) -> dict[str, Any]:
+    return {"task": task.name, **dataclasses.asdict(task)}
+
+
+def restored(content: Mapping[str, Any]) -> Task:
+    """Before format 4, every task was stored with the fields of all."""
+    kind = TASKS[content["task"]]
+    return kind(**{field.name: content[field.name] for field in dataclasses.fields(kind)})
+
+
+def read_labels(
+    path: str | os.PathLike[str],
+    task: str | None = None,
+    label_column: str | None = None,
+    *,
+    slides: str | os.PathLike[str] | None = None,
+    file_column: str | None = None,
+    patient_column: str | None = None,
+    time_column: str | None = None,
+    event_column: str | None = None,
+) -> Labels:
+    """Read a CSV, TSV or .xlsx table of files and labels, and perhaps patients, splits and masks.
+
+    Files, or their ids, are relative to the table or lie under the folder `slides`. Without a
+    `task` the labels are classes, unless they look like something else, which is an error.
+    """
+    headings = {"file": file_column, "label": label_column, "patient": patient_column}
+    headings |= {"time": time_column, "event": event_column}
+    form = TableFormat(
+        os.fspath(slides) if slides else None, {k: v for k, v in headings.items() if v}
+    )
+    problems = Problems(Path(path))
+    labels = parse_labels(Path(path), form, task_named(task).label_format(), problems)
+    problems.report()
+    return labels

@@ -1,0 +1,70 @@
+"""`LabelMap`: what a segmentation run predicts for one image. It waits in scratch files."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...images.atomic import require_place
+from ...images.opened import Opened, coding_of, derived_labels, windows
+from ...images.paged import as_opened
+from ...images.writers import Style, require_writable, write_map
+from ..data.label_files import PIECE_SIDES
+from ..data.samples import Sample
+from .legend import LEFT_OUT, Legend
+
+
+class LabelMap:
+    """`classes` names the classes, and `numbers` is an opened image or volume of their positions
+    in that list, with 255 where a pixel is missing or masked."""
+
+    def __init__(
+        self,
+        legend: Legend,
+        sample: Sample,
+        from_one: NDArray[np.uint8],
+        chances: NDArray[np.float32] | None,
+        scratch: str | None,
+    ) -> None:
+        """`from_one` counts the classes from 1, and is 0 where nothing was computed."""
+        self.classes, self._legend, self._sample = tuple(legend.names), legend, sample
+        self._chances, self._scratch = chances, scratch
+
+        def numbers(found: NDArray[Any], valid: Any = 1) -> NDArray[Any]:
+            return np.where((found > 0) & (valid > 0), found - 1, LEFT_OUT).astype(np.uint8)
+
+        sources = as_opened(sample.slide.path, from_one), *filter(None, [sample.valid])
+        self.numbers = derived_labels(sources, numbers)
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        """Each class's share of the pixels that have one."""
+        size, counts = self.numbers.shape[1:], np.zeros(LEFT_OUT + 1)
+        for corner, extent in windows(size, PIECE_SIDES[len(size)]):
+            found = self.numbers.read(*corner, *extent).astype(np.uint8)
+            counts += np.bincount(found.ravel(), minlength=len(counts))
+        return dict(zip(self.classes, (counts / counts[:-1].sum()).tolist(), strict=False))
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Save the map in the labels' own values: as .tif, or for a volume as .nii.gz."""
+        table, style = self._legend.table(coding_of(self._sample.open()).nodata)
+        values = derived_labels([self.numbers], lambda x: table.take(x[0].astype(np.uint8), 1))
+        self._write(Path(path), values, style)
+
+    def write_probabilities(self, path: str | os.PathLike[str]) -> None:
+        """Save one float32 band for each class, with NaN where `numbers` has none."""
+        if self._chances is None:
+            raise ValueError("this map was predicted without them. Pass probabilities=True.")
+        sources = as_opened(self._sample.slide.path, self._chances), self.numbers
+        values = derived_labels(sources, lambda x, k: np.where(k == LEFT_OUT, np.float32("nan"), x))
+        self._write(Path(path), values, Style(np.dtype(np.float32), np.nan, None, self.classes))
+
+    def _write(self, path: Path, values: Opened, style: Style) -> None:
+        require_place(path, *self._sample.slide.files)
+        require_writable(path, self._sample.open())
+        write_map(path, values, self._sample.open(), style, self._scratch)

@@ -1,0 +1,69 @@
+"""Measures of quality. A bootstrap takes each a thousand times, so they are plain NumPy."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def ratio(part: Any, whole: Any) -> Array:
+    """NaN where the whole is 0."""
+    return np.divide(
+        part, whole, out=np.full(np.shape(part), math.nan), where=np.not_equal(whole, 0)
+    )
+
+
+def mean_of_defined(values: Iterable[float]) -> float:
+    defined = [value for value in values if not math.isnan(value)]
+    return float(np.mean(defined)) if defined else math.nan
+
+
+def auc(truth: Array, scores: Array) -> float:
+    """The chance that a positive scores above a negative, with ties at a half."""
+    positives, negatives = scores[truth > 0], np.sort(scores[truth <= 0])
+    below = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))
+    return float(ratio(below / 2, len(positives) * len(negatives)))
+
+
+def confusion(truth: Array, guesses: Array, count: int) -> Array:
+    """Counts by true class in rows, and by predicted class in columns."""
+    pairs = truth.astype(np.intp).ravel() * count + guesses.ravel()
+    return np.bincount(pairs, minlength=count**2).reshape(count, count)
+
+
+def kappa(counts: Array, quadratic: bool = False) -> float:
+    """Cohen's, of a confusion matrix in which at least two classes are true."""
+    if np.count_nonzero(counts.sum(1)) < 2:
+        return math.nan
+    apart = np.subtract.outer(*[np.arange(len(counts))] * 2)
+    costs = apart**2 if quadratic else apart != 0
+    by_chance = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    return float(1 - (costs * counts).sum() / (costs * by_chance).sum())
+
+
+def dice(counts: Array) -> Array:
+    """Each class's Dice coefficient, or F1 score, from a confusion matrix."""
+    return ratio(2 * counts.diagonal(), counts.sum(0) + counts.sum(1))
+
+
+def concordance(times: Array, events: Array, risks: Array) -> float:
+    """Harrell's C-index. Whoever is censored at the time of an event has outlived it."""
+    later: list[float] = []
+    agreeing, pairs = 0.0, 0
+    cases = sorted(zip((-times).tolist(), events.tolist(), risks.tolist(), strict=True))
+    for (_, event), group in itertools.groupby(cases, lambda case: case[:2]):
+        own = [risk for *_, risk in group]
+        for risk in own if event else ():
+            agreeing += (bisect.bisect_left(later, risk) + bisect.bisect_right(later, risk)) / 2
+            pairs += len(later)
+        for risk in own:
+            bisect.insort(later, risk)
+    return float(ratio(agreeing, pairs))

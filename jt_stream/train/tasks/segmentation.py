@@ -1,0 +1,376 @@
+"""Segmentation: one class for each pixel of a slide, a scene or a volume."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...analysis.thumbnails import overview, plane
+from ...images.opened import Opened, Window, windows
+from ...images.shapes import is_geojson
+from ..data.label_files import (
+    PIECE_SIDES,
+    Tally,
+    key_of,
+    open_codes,
+    require_no_strays,
+    take_census,
+    within,
+)
+from ..data.labels import LabelFormat, Labels, Slide
+from ..data.preprocessing import STRIDE
+from ..data.regions import random_crop, strips
+from ..data.samples import Sample
+from ..data.splits import FOLDS, require_all_classes
+from ..data.survey import Header
+from ..data.table import Problems
+from ..data.volumes import LEAST_SIDE
+from . import figures
+from .base import Array, Destinations, Headers, Task
+from .blueprint import Blueprint, TaskOptions
+from .label_map import LabelMap
+from .legend import LEFT_OUT, Legend
+from .measures import confusion, dice, mean_of_defined, ratio
+
+#: The encoders that get a decoder, and the networks that are whole.
+ENCODERS, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
+HEADINGS: tuple[str, ...] = (
+    "label",
+    "labels",
+    "annotation",
+    "annotations",
+    "target",
+    "ground_truth",
+    "gt",
+)
+HEADINGS += ("segmentation", "mask")
+#: An epoch has at least this many crops.
+LEAST_CROPS = 16
+#: An overlay's share of each pixel that it colours.
+OPACITY = 0.55
+
+
+@dataclass(frozen=True)
+class Segmentation(Task):
+    """Its outcome is a confusion matrix of pixels."""
+
+    name = "segmentation"
+    takes = ("crop", "ignore", "classes", "class_property", "out")
+    needs = "it needs pixels that have the class, or are predicted to"
+    headline = ("iou", "dice", "accuracy")
+
+    legend: Legend
+    #: Of each class in the cross-entropy.
+    weights: Sequence[float]
+    class_property: str | None
+    orient: bool | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.legend, dict):  # as it is stored
+            object.__setattr__(self, "legend", Legend(**self.legend))
+
+    @classmethod
+    def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
+        model = given.get("model", "unet3d" if on_volumes else ENCODERS[0])
+        weights = given.get("weights", "imagenet" if model in ENCODERS else "none")
+        defaults = {"model": model, "weights": weights, "class_weights": "none", "head_lr": 1e-3}
+        return (
+            defaults
+            | {"epochs": 20, "batch": 1}
+            | ({"lr": 1e-3} if weights in (None, "none") else {})
+        )
+
+    @classmethod
+    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
+        def parse(rows: Sequence[Any], _: Problems) -> Any:
+            return (), dict.fromkeys((row.number for row in rows), ())
+
+        return LabelFormat(cls.name, {"label": HEADINGS}, parse, names_files=True)
+
+    @classmethod
+    def take_census(
+        cls, options: TaskOptions, slide: Slide, image: Opened, header: Header
+    ) -> list[Tally]:
+        if not (path := slide.label_file):  # which is reported already
+            return []
+        tallies = take_census(
+            open_codes(path, image, options.class_property, options.orient), header
+        )
+        if not (options.classes or is_geojson(path)):
+            ignored = set(map(key_of, options.ignore))
+            counted = [t for t in tallies if not t.is_nodata and key_of(t.name) not in ignored]
+            require_no_strays(path, counted)
+        return tallies
+
+    @staticmethod
+    def _legend(headers: Headers, options: TaskOptions) -> Legend:
+        return Legend.of(
+            [own for header in headers.values() for own in header.census or ()], options
+        )
+
+    @classmethod
+    def completed(
+        cls, labels: Labels, headers: Headers, options: TaskOptions, problems: Problems
+    ) -> Labels:
+        """A slide's target tells which classes it has."""
+        problems.report()  # or classes would be missing for no fault of the user's
+        legend = cls._legend(headers, options)
+        slides = (_with_classes(legend, slide, headers.get(slide.row)) for slide in labels.slides)
+        return dataclasses.replace(labels, classes=tuple(legend.names), slides=tuple(slides))
+
+    @classmethod
+    def strata(cls, targets: Array) -> Array:
+        return np.hstack([targets, 1 - targets])
+
+    @classmethod
+    def divide(
+        cls, labels: Labels, headers: Headers, options: TaskOptions
+    ) -> list[tuple[Slide, str]]:
+        """A single scene is split in space."""
+        free = [slide for slide in labels.slides if slide.split != "test"]
+        if len(free) != 1:
+            return super().divide(labels, headers, options)
+        legend, header = cls._legend(headers, options), headers[free[0].row]
+        labelled = np.sum(_cells(legend, free[0], header), 0)
+        held, rest = strips(header.shape[1:], labelled, options.fold or (1, FOLDS))
+        least = STRIDE if len(header.shape) == 3 else LEAST_SIDE
+        if any(min(size) < least for _, size in (held, *rest)):
+            raise ValueError(
+                f"the labels of {free[0].path} cover too little to be split in space, into strips "
+                f"of {least} pixels or more. Add a scene, or ask for fewer folds."
+            )
+        parts = [
+            _with_classes(legend, free[0]._replace(window=own), header) for own in (held, *rest)
+        ]
+        sides = ["validation", *["train"] * len(rest)]
+        require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), sides)
+        tested = [(slide, "test") for slide in labels.slides if slide.split == "test"]
+        return [*zip(parts, sides, strict=True), *tested]
+
+    @classmethod
+    def of(
+        cls,
+        labels: Labels,
+        sides: Mapping[str, Sequence[Slide]],
+        headers: Headers,
+        options: TaskOptions,
+    ) -> Self:
+        legend = cls._legend(headers, options)
+        counts = np.sum(
+            [[own.sum() for own in _cells(legend, s, headers[s.row])] for s in sides["train"]], 0
+        )
+        weights = (counts.mean() / counts) ** options.balanced
+        return cls(
+            list(legend.names), legend, weights.tolist(), options.class_property, options.orient
+        )
+
+    @classmethod
+    def example(cls) -> Self:
+        return cls(["0", "1"], Legend(["0", "1"], None, [], False), [1, 1], None, None)
+
+    @property
+    def goal(self) -> str:
+        return f"{', '.join(self.classes)} at each pixel"
+
+    def truth(self, slide: Slide) -> dict[str, Any]:
+        return {"label": slide.label_file and slide.label_file.name}
+
+    def visits(
+        self, slides: Sequence[Slide], headers: Headers, options: TaskOptions
+    ) -> list[Slide]:
+        """With crops, as many as cover each scene's labels once."""
+        if not (side := options.crop):
+            return list(slides)
+        areas = np.array([np.sum(_cells(self.legend, s, headers[s.row])) for s in slides])
+        crops = [
+            np.minimum(s.window[1] if s.window else headers[s.row].shape[1:], side).prod()
+            for s in slides
+        ]
+        counts = areas / crops
+        counts = np.ceil(counts * max(LEAST_CROPS / counts.sum(), 1) - 1e-9).astype(int)
+        return [slide for slide, count in zip(slides, counts, strict=True) for _ in range(count)]
+
+    def window(
+        self, slide: Slide, header: Header, options: TaskOptions, seed: Sequence[int]
+    ) -> Window | None:
+        if not options.crop:
+            return slide.window
+        classes = _cells(self.legend, slide, header)
+        return random_crop(header.shape[1:], slide.window, options.crop, classes, seed)
+
+    def learner(self, blueprint: Blueprint) -> Any:
+        from .segmenter import Segmenter  # starts Jittor
+
+        whole = blueprint.model in UNETS
+        if not (whole or blueprint.model in ENCODERS or ":" in blueprint.model):
+            raise ValueError(
+                f"{blueprint.model} does not segment. Choose from {', '.join(ENCODERS)}; "
+                f"{' or '.join(UNETS)}; or FILE.py:NAME."
+            )
+        return Segmenter(
+            blueprint, self.legend, self.weights, self.labels_of, blueprint.model in ENCODERS
+        )
+
+    def labels_of(self, sample: Sample) -> Opened:
+        """Class numbers, cropped and augmented as the image is."""
+        slide, valid = sample.slide, sample.header.valid
+        codes = _open_codes(slide.label_file, sample.open(), self.class_property, self.orient)
+        return sample.posed(self.legend.numbered(codes, valid and valid.open(slide.path)))
+
+    def check_labels(
+        self, options: TaskOptions, slide: Slide, image: Opened, header: Header
+    ) -> None:
+        if not slide.label_file:
+            return
+        tallies = take_census(
+            open_codes(slide.label_file, image, self.class_property, self.orient), header
+        )
+        if unknown := [
+            t.name for t in tallies if self.legend.number_of(t.name, t.is_nodata) is None
+        ]:
+            raise ValueError(
+                f"{slide.label_file} has the labels {', '.join(unknown[:8])}; the run knows "
+                f"{', '.join(self.classes)}"
+            )
+
+    def outcome(self, prediction: LabelMap, sample: Sample) -> Array:
+        labels, count = self.labels_of(sample), len(self.classes)
+        counts = np.zeros((count, count))
+        for corner, size in windows(labels.shape[1:], PIECE_SIDES[len(labels.shape) - 1]):
+            truth, found = (
+                own.read(*corner, *size).astype(np.uint8) for own in (labels, prediction.numbers)
+            )
+            counted = (truth != LEFT_OUT) & (found != LEFT_OUT)
+            counts += confusion(truth[counted], found[counted], count)
+        return counts
+
+    def agree(self, targets: Collection[Any]) -> bool:
+        return True
+
+    def pooled(self, outcomes: Array) -> Array:
+        return np.asarray(outcomes.sum(0))
+
+    def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
+        counts = outcomes.sum(0)
+        by_class = {"iou": _iou(counts), "dice": dice(counts)}
+        return {
+            **{measure: mean_of_defined(own) for measure, own in by_class.items()},
+            "accuracy": float(ratio(counts.trace(), counts.sum())),
+            **{
+                f"{measure}_{name}": float(value)
+                for measure, own in by_class.items()
+                for name, value in zip(self.classes, own, strict=True)
+            },
+        }
+
+    def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
+        return dict(measures)
+
+    def error(self, outcome: Array, target: Array) -> float:
+        """Even a map without a wrong pixel is shown, where no other is worse."""
+        return 2 - mean_of_defined(_iou(outcome)) if outcome.any() else 0
+
+    def outcome_cells(self, outcome: Array) -> dict[str, Any]:
+        return self.measures(outcome[None], outcome[None])
+
+    def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
+        counts = outcomes.sum(0)
+        return {
+            "IoU by class": figures.bars(dict(zip(self.classes, _iou(counts), strict=True)), "IoU"),
+            "Confusion matrix of pixels": figures.matrix(
+                counts, self.classes, self.classes, as_shares=True
+            ),
+        }
+
+    def thumbnail(self, prediction: LabelMap, sample: Sample) -> NDArray[np.uint8]:
+        """The image, its labels and the prediction. Of a volume, the worst slice."""
+        image, maps, depth = (
+            sample.posed(sample.open()),
+            (self.labels_of(sample), prediction.numbers),
+            0,
+        )
+        if len(image.shape) == 4:
+            pairs = (
+                [plane(own, image.shape[-2:], z) for own in maps] for z in range(image.shape[1])
+            )
+            depth = int(np.argmax([((a != b) & (a != LEFT_OUT)).sum() for a, b in pairs]))
+        picture, colours = overview(image, depth), np.zeros((LEFT_OUT + 1, 3))
+        colours[: len(self.classes)] = self.legend.palette()
+        panels = [picture]
+        for own in maps:
+            tint = colours[plane(own, picture.shape[:2], depth)[0].astype(np.uint8)]
+            tinted = np.where(
+                tint.any(2, keepdims=True), OPACITY * tint + (1 - OPACITY) * picture, picture
+            )
+            panels += [np.full((len(picture), 4, 3), 255), tinted]
+        return np.hstack(panels).astype(np.uint8)
+
+    def key(self) -> tuple[str, dict[str, Sequence[int]]]:
+        colours = zip(self.classes, self.legend.palette().tolist(), strict=True)
+        return "Each shows the image, its labels and the prediction.", {
+            n: c for n, c in colours if any(c)
+        }
+
+    def destinations(
+        self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
+    ) -> Destinations:
+        """`out` is a folder or, for one slide, the map itself."""
+        ends = (
+            own
+            for own in (".tif", ".tiff", ".nii", ".nii.gz")
+            if out and out.name.lower().endswith(own)
+        )
+        if out and (end := next(ends, None)):
+            if len(names) > 1:
+                raise ValueError(f"{len(names)} maps cannot go in {out}. Name a folder.")
+            stem = out.name[: -len(end)]
+            paths = [out, out.with_name(f"{stem}_probabilities{end}")]
+            return Destinations(out.with_name(f"{stem}_areas.csv"), [paths[: 1 + probabilities]])
+        folder, kinds = (
+            out or run / "predictions",
+            ("segmentation", "probabilities")[: 1 + probabilities],
+        )
+        maps = [[folder / f"{name}_{kind}{suffix}" for kind in kinds] for name in names]
+        return Destinations(folder / "predictions.csv", maps, folder)
+
+    @property
+    def headings(self) -> list[str]:
+        return ["map", *(f"share_{name}" for name in self.classes)]
+
+    def write(self, prediction: LabelMap, maps: Sequence[Path]) -> list[Any]:
+        for path, write in zip(
+            maps, (prediction.write, prediction.write_probabilities), strict=False
+        ):
+            write(path)
+        return [maps[0].name, *prediction.shares.values()]
+
+
+#: Crops of one scene follow each other, and GeoJSON is slow to read.
+_open_codes = functools.lru_cache(1)(open_codes)
+
+
+def _iou(counts: Array) -> Array:
+    return ratio(counts.diagonal(), counts.sum(0) + counts.sum(1) - counts.diagonal())
+
+
+def _cells(legend: Legend, slide: Slide, header: Header) -> list[Array]:
+    """For each class, its pixels in each cell of the census that lie in the slide's window."""
+    tallies = header.census or ()
+    counts = np.zeros((len(legend.names), *(tallies[0].cells.shape if tallies else ())))
+    for tally in tallies:
+        if (number := legend.number_of(tally.name, tally.is_nodata)) not in (None, LEFT_OUT):
+            counts[number] += within(tally.cells, header.shape[1:], slide.window)
+    return list(counts)
+
+
+def _with_classes(legend: Legend, slide: Slide, header: Header | None) -> Slide:
+    if header is None:
+        return slide
+    return slide._replace(target=tuple(float(own.any()) for own in _cells(legend, slide, header)))
