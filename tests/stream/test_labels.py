@@ -92,7 +92,11 @@ def kept(image, mask):
 def test_a_mask_keeps_what_is_marked(name, tmp_path):
     MASKS[name](path := tmp_path / "mask")
     slide = ArrayImage(Path("a"), np.zeros((3, *SIZE), np.uint8).view)
-    for mask in (js.open_image(path), js.open_image(path, labels=True), open_mask(path, slide, Masking())):
+    for mask in (
+        js.open_image(path),
+        js.open_image(path, labels=True),
+        open_mask(path, slide, Masking()),
+    ):
         np.testing.assert_array_equal(kept(slide, mask), INSIDE)
     for seed in range(3):
         image, mask = (js.train.augment(own, seed) for own in (slide, js.open_image(path)))

@@ -3,11 +3,15 @@
 import collections
 import csv
 import io
+from pathlib import Path
 
+import openpyxl
+import PIL.Image
 import pytest
 
 import jt_stream as js
 from jt_stream.train.data import splits
+from jt_stream.train.data.files import result_names
 from jt_stream.train.data.table import csv_line
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
@@ -168,3 +172,65 @@ def test_a_column_that_may_be_the_patient_is_not_passed_over_in_silence(table):
 def test_a_full_stop_or_wide_letters_make_no_new_class(table):
     labels = js.train.read_labels(table("file,label\n0,pos\n1,\uff50\uff4f\uff53.\n2,neg"))
     assert labels.classes == ("neg", "pos") and labels.slides[1].target == (0, 1)
+
+
+def test_a_workbook_reads_as_its_csv_does(table, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["notes"])
+    sheet = book.create_sheet("slides")
+    for row in ([None, "Study"], [], *(line.split(",") for line in CLEAN.splitlines())):
+        sheet.append([None, *row])
+    book.save(path := tmp_path / "labels.xlsx")
+    assert content(js.train.read_labels(path)) == content(js.train.read_labels(table(CLEAN)))
+    (tmp_path / "007.svs").touch()
+    sheet.append([None, 7, "normal", 3.0])
+    sheet["B7"].number_format = "000"
+    book.copy_worksheet(sheet).append([None, "gone"])
+    book.save(path)
+    with pytest.warns(UserWarning, match="only 'slides' is read"):
+        last = js.train.read_labels(path).slides[-1]
+    assert (last.row, last.path.name, last.patient) == (7, "007.svs", "3")
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(ValueError, match=r"not a whole \.xlsx"):
+        js.train.read_labels(path)
+
+
+def test_ids_find_their_files(table, tmp_path):
+    names = "s.1.svs", "s.1.xml", "s.10.SVS", "x/s.ome.tif", "m.mrxs", "m/1.dat", "._s.1.svs"
+    for name in (*names, "two.svs", "x/two.ndpi"):
+        (tmp_path / "wsi" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "wsi" / name).touch()
+    text = "who,wsi,label\np,s.1,a\np,S.10,b\nq,s,a\nq,m,b\n"
+    options = {"slides": tmp_path / "wsi", "file_column": "WSI", "patient_column": "who"}
+    slides = js.train.read_labels(table(text), **options).slides
+    assert [(s.path.name, s.patient) for s in slides] == [
+        *(("s.1.svs", "p"), ("s.10.SVS", "p"), ("s.ome.tif", "q"), ("m.mrxs", "q"))
+    ]
+    with pytest.raises(ValueError, match=r"row 6: two could be .*two\.svs or .*two\.ndpi"):
+        js.train.read_labels(table(text + "r,two,a"), **options)
+
+
+def test_survival_and_mpp_columns(table):
+    text = "file;OS months;Vital status;mpp\n0;1,5;Dead;0,25\n1;30;0:LIVING;\n"
+    slides = js.train.read_labels(table(text), "survival").slides
+    assert [(s.target, s.mpp) for s in slides] == [((1.5, 1), 0.25), ((30, 0), None)]
+    with pytest.raises(ValueError) as caught:
+        js.train.read_labels(table(text + "2;-1;2;20x\n3;;1;0\n"), "survival")
+    for words in ("time -1", "event '2'", "mpp '20x'", "5: has no time", "5: has an mpp"):
+        assert words in str(caught.value)
+    with pytest.raises(ValueError, match="one named event"):
+        js.train.read_labels(table("file,time,censorship\n0,1,1\n"), "survival")
+
+
+def test_the_mpp_column_serves_files_that_state_none(tmp_path):
+    for i in range(4):
+        PIL.Image.new("RGB", (200, 160)).save(tmp_path / f"{i}.png")
+    (tmp_path / "t.csv").write_text("file,label,mpp\n0,a,0.5\n1,b,1\n2,a,2\n3,b,1")
+    (run,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, {"mpp": 2}).runs
+    assert [header.shape[2] for header in run.headers.values()] == [50, 100, 200, 100]
+
+
+def test_results_never_share_a_name():
+    paths = "a/x.svs", "b/x.svs", "b/X.tif", "a_x_svs.png", "y.nii.gz", "b/x.svs"
+    names = result_names(list(map(Path, paths)))
+    assert len({name.casefold() for name in names}) == 6 and names[4] == "y"

@@ -8,16 +8,12 @@ import numpy as np
 import pytest
 
 import jt_stream as js
-from jt_stream.cli.main import main
+from tests.train.commands import run
 from tests.volume_files import AFFINE, whole, write_dicom, write_nifti
 
 SIZE = 20, 40, 48
 FLAGS = "--weights", "none", "--norms", "frozen", "--epochs", 1, "--batch", 2, "--fold", "1/2"
 FLAGS += "--spacing", 2.5, 1, 1, "--intensity", -1000, 400, "--head", "attention", "--tile", 64
-
-
-def run(*arguments):
-    return main(list(map(str, arguments)))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """From slides and a table to predictions and heat maps, through the commands."""
 
-import csv
 import json
 import os
 import re
@@ -19,18 +18,14 @@ import tifffile
 import torch
 
 import jt_stream as js
-from jt_stream.cli.main import main
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
 from jt_stream.train.run.trainer import Training
 from tests.compare import TOLERANCE, assert_close
+from tests.train.commands import rows, run
 
 FLAGS = ("--epochs", 3, "--batch", 2, "--mpp", 1, "--tile", 96, "--head-lr", 0.01)
 FLAGS += ("--head", "max", "--augment", "flips,turns,colour,stain", "--checkpoint-every", 0)
-
-
-def run(*arguments):
-    return main(list(map(str, arguments)))
 
 
 def write_slide(path, seed, lesion, mpp=0.5):
@@ -64,11 +59,6 @@ def study(tmp_path_factory):
 def trained(study):
     assert run("train", study / "labels.csv", "--out", study / "run", *FLAGS) == 0
     return study / "run"
-
-
-def rows(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_it_learns_and_records(trained):
