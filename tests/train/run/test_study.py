@@ -186,7 +186,8 @@ def test_inputs_of_one_stem_keep_their_own_results(study, folds, tmp_path):
     assert ill.shape == (16, 20) and ill.max() > clear.max()
     first = json.loads((tmp_path / "a_x_png_explained.geojson").read_text())["features"][0]
     assert first["properties"]["measurements"]["peak"] == pytest.approx(ill.max())
-    assert shapely.box(28, 0, 80, 64).contains(shapely.geometry.shape(first["geometry"]))
+    peak = 4 * np.array(np.unravel_index(ill.argmax(), ill.shape))[::-1] + 2
+    assert shapely.geometry.shape(first["geometry"]).contains(shapely.Point(peak))
     assert run("predict", *common, tmp_path / "p.csv") == 0 and len(rows(tmp_path / "p.csv")) == 2
     explanation = js.train.Predictor(folds, model=MODEL).explain(slide(study, 2), "clear")
     assert explanation.title.startswith("clear") and explanation.title.endswith(HOSTILE)
