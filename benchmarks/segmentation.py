@@ -220,12 +220,16 @@ def main(options):
             "",
         ),
     ]
+    speed, share = (
+        theirs["seconds"] / own["seconds"],
+        (own["reading"] + own["writing"]) / own["seconds"],
+    )
     summary = (
-        f"On {options.side} x {options.side} pixels, ours is **{theirs['seconds'] / own['seconds']:.2f}x** "
-        f"as fast, and reading and writing take **{(own['reading'] + own['writing']) / own['seconds']:.1%}** "
-        f"of its time. Of {found['count']:,} pixels that PyTorch ran whole, {found['differing']} "
-        f"have another class in our map, where the two scores are within {found['margin']:.0e} of "
-        f"the largest. MONAI's windows give **{found['share']:.3%}** of the scene another class."
+        f"On {options.side} x {options.side} pixels, ours is **{speed:.2f}x** as fast, and reading "
+        f"and writing take **{share:.1%}** of its time. Of {found['count']:,} pixels that PyTorch "
+        f"ran whole, {found['differing']} have another class in our map, and there the two scores "
+        f"are within {found['margin']:.0e} of the largest. MONAI's windows give "
+        f"**{found['share']:.3%}** of the scene another class."
     )
     print(
         text := "\n\n".join([report.header("torch", "monai"), report.table(titles, rows), summary])

@@ -130,7 +130,7 @@ class Explanation:
         """Save each map's own float32 numbers, as STEM_saliency_scores.tif and the like."""
         paths = [Path(f"{os.fspath(stem)}_{name}_scores.tif") for name in self._maps]
         for path, own in zip(paths, self._maps.values(), strict=True):
-            write_map(path, own, self._image, Style(own.dtype), self._files.folder)
+            write_map(path, [own], self._image, Style(own.dtype), self._files.folder)
         return paths
 
     def write_geojson(self, path: str | os.PathLike[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ def run(options: argparse.Namespace) -> int:
             failures += 1
         else:
             print(explanation.title, *(f"Wrote {path}" for path in written), sep="\n", flush=True)
+        explanation = None
+        gc.collect()  # with it goes its scratch, which is as large as the next one's
     return int(failures > 0)
 
 

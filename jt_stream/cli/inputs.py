@@ -25,12 +25,14 @@ def resources_of(options: argparse.Namespace) -> dict[str, object]:
 def slides_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> list[Slide]:
     """In the order given. A file that is missing fails later, in its own row."""
     slides, volumes = list[Slide](), run.description.settings.on_volumes
+    tables = sum(map(is_table, paths))
     for path in paths:
         if is_table(path):
             problems = Problems(path)
             form = run.table_format(path, vars(options))._replace(unread=["split"])
-            slides += parse_labels(path, form, UNLABELLED, problems).slides
+            listed = parse_labels(path, form, UNLABELLED, problems).slides
             problems.report()
+            slides += [_of_table(own, path) for own in listed] if tables > 1 else listed
         elif path.is_dir() and not (volumes and is_volume_folder(path)):
             if not (found := list(slides_in(path, volumes=volumes))):
                 raise FileNotFoundError(
@@ -45,7 +47,17 @@ def slides_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> l
     return slides
 
 
+def _of_table(slide: Slide, table: Path) -> Slide:
+    """Among several tables, each has its own names and patients."""
+    patient = slide.patient and f"{table}: {slide.patient}"
+    written = patient and f"{table}: {slide.patient_as_written}"
+    name = ";".join(map(str, slide.image_files))
+    return slide._replace(name=name, patient=patient, patient_as_written=written or "")
+
+
 def warn_if_unmasked(run: Run, slides: Sequence[Slide], mask: Path | None) -> None:
+    if mask and any(slide.mask for slide in slides):
+        print("jt-stream: a row that names a mask keeps its own", file=sys.stderr)
     if run.was_masked_by_files and not mask and not any(slide.mask for slide in slides):
         print(
             "jt-stream: this run was trained with masks, and now takes whole slides",

@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
     if by_patients:
         write_text(by_patients, csv_text(_patients(trained, ensemble, slides, done)))
     if options.embeddings:
-        _save_embeddings(options.embeddings, {slides[n].name: own for n, own in done.items()})
+        _save_embeddings(options.embeddings, [slides[n].name for n in done], list(done.values()))
     print(f"Predicted {len(done)} of {len(slides)} slides, in {places.folder or out}")
     return int(len(done) < len(slides))
 
@@ -104,7 +104,7 @@ def _patients(
     return rows
 
 
-def _save_embeddings(path: Path, predictions: Mapping[str, Any]) -> None:
-    embeddings = [own.embedding for own in predictions.values()]
+def _save_embeddings(path: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
+    embeddings = [own.embedding for own in predictions]
     with replacing(path) as draft, draft.open("wb") as archive:
-        np.savez(archive, files=np.array(list(predictions), str), embeddings=embeddings)
+        np.savez(archive, files=np.array(names, str), embeddings=embeddings)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .array import open_npy
-from .base import Choices, Image, Raster
+from .base import Choices, Image, Raster, possible_nodata
 from .colours import as_picture
 from .geodata import Dataset, has_sidecar, open_gdal
 from .labels import as_labels
@@ -111,7 +111,8 @@ def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
     raster, levels = _raster(file, choices), []
     coding, assumed = raster.coding, choices.assumed_mpp
     if choices.nodata is not None:
-        coding = dataclasses.replace(coding, nodata=choices.nodata)
+        nodata = possible_nodata(choices.nodata, raster.levels[0].dtype)
+        coding = dataclasses.replace(coding, nodata=nodata)
     if assumed and raster.spacing and abs(sum(raster.spacing) / 2 / assumed - 1) > 0.05:
         warnings.warn(
             f"{file} states {sum(raster.spacing) / 2:.3g} micrometres per pixel, which counts, and "

@@ -25,6 +25,9 @@ class ArrayImage(Image):
         super().__init__(path, array.shape, array.dtype.newbyteorder("="))
         self._pixels = pixels
 
+    def bands(self) -> list[Image]:
+        return [ArrayImage(self.path, band[None].view) for band in self._pixels()]
+
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         return np.array(
             self._pixels()[:, top : top + height, left : left + width], self.dtype, order="C"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from .geodata import files_behind
 
 
 @contextlib.contextmanager
@@ -37,11 +39,26 @@ def _flush(path: Path) -> None:
 
 
 def require_place(path: Path, *inputs: Path) -> None:
-    """Refuses a result that has no folder, or would destroy one of the inputs."""
-    if not path.parent.is_dir() or path.is_dir():
-        raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")
-    if path.exists() and any(is_same(path, other) for other in inputs):
-        raise ValueError(f"{path} is also an input. Choose another name for the result.")
+    require_places([path], inputs)
+
+
+def require_places(paths: Sequence[Path], inputs: Iterable[Path]) -> None:
+    """Refuses a result that has no folder, or would destroy an input or a file behind a VRT."""
+    for path in paths:
+        if not path.parent.is_dir() or path.is_dir():
+            raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")
+    if existing := {_identity(path): path for path in paths if path.exists()}:
+        for given in filter(os.path.exists, inputs):
+            for own in files_behind(given) if given.suffix.lower() == ".vrt" else [given]:
+                if found := existing.get(_identity(own)):
+                    raise ValueError(
+                        f"{found} is also an input. Choose another name for the result."
+                    )
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def is_same(path: Path, other: Path) -> bool:

@@ -160,6 +160,17 @@ def full_scale(dtype: np.dtype[Any]) -> float:
     return np.iinfo(dtype).max if dtype.kind in "iu" else 1
 
 
+def possible_nodata(value: float | None, dtype: np.dtype[Any]) -> float | None:
+    """None if no pixel can have it. A float's extremes are often written a little too large."""
+    if value is None:
+        return None
+    if dtype.kind == "f":
+        most = float(np.finfo(dtype).max)
+        return min(max(value, -most), most) if np.isfinite(value) else value
+    least = np.iinfo(dtype).min if dtype.kind == "i" else 0
+    return int(value) if value % 1 == 0 and least <= value <= full_scale(dtype) else None
+
+
 def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype.kind == "f":
         return values.astype(dtype)

@@ -30,6 +30,8 @@ def is_missing(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
         missing |= ~np.isfinite(pixels).all(0)
     if coding.nodata is not None:
         nodata = pixels.dtype.type(coding.nodata) if pixels.dtype.kind == "f" else coding.nodata
+        if abs(nodata) > 1e38:  # files round float32's extremes in many ways
+            return missing | (np.abs(pixels) > 1e38).any(0)
         may_be_real = nodata == 0 or pixels.dtype.itemsize == 1
         missing |= (np.all if may_be_real else np.any)(pixels == nodata, 0)
     if coding.alpha and coding.keeps_alpha:

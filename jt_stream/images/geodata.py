@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Choices, Coding, Image, Raster, damaged
+from .base import Choices, Coding, Image, Raster, damaged, possible_nodata
 from .blocks import BlockImage
 from .extra import library
 
 JPEG_2000 = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
-#: Files beside an image that place it or mask it: in place of its suffix, or after it.
-WORLD_FILES, SIDECARS = (".tfw", ".pgw", ".jgw", ".wld"), (".aux.xml", ".msk")
+#: The formats that files beside them may place or mask, each with its own suffix for a world file.
+WORLD_FILES = {".tif": ".tfw", ".tiff": ".tfw", ".png": ".pgw", ".jpg": ".jgw", ".jpeg": ".jgw"}
 BLOCK = 1024
+EARTH_RADIUS = 6.371e6
 #: GDAL's own default is a twentieth of the machine's memory.
 CACHE_BYTES = 64 * 2**20
 
@@ -88,8 +89,11 @@ class Dataset:
 
 
 def has_sidecar(path: Path) -> bool:
-    names = *map(path.with_suffix, WORLD_FILES), *(Path(f"{path}{end}") for end in SIDECARS)
-    return any(name.exists() for name in names)
+    if (suffix := path.suffix.lower()) not in WORLD_FILES:
+        return False
+    ends = WORLD_FILES[suffix], f"{suffix}w", ".wld"
+    names = [path.with_suffix(own) for end in ends for own in (end, end.upper())]
+    return any(map(Path.exists, [*names, Path(f"{path}.aux.xml"), Path(f"{path}.msk")]))
 
 
 def is_geodata(image: Any) -> bool:
@@ -130,6 +134,14 @@ def georeference_of(image: Any) -> Georeference | None:
     return Georeference(dataset.file.crs, np.reshape(tuple(transform), (3, 3)) @ image._to_file)
 
 
+def metres_per_pixel(image: Any) -> float | None:
+    """From row to row, on the ground."""
+    if not ((place := georeference_of(image)) and place.crs):
+        return None
+    unit = place.crs.units_factor[1] * (EARTH_RADIUS if place.crs.is_geographic else 1)
+    return float(np.hypot(*place.matrix[:2, 1]) * unit)
+
+
 def reproject(points: NDArray[Any], old: Any, new: Any, path: Path) -> NDArray[np.float64]:
     """Rows of (x, y) from one CRS to another. Where either is unknown, they are taken as one."""
     if not old or not new or old == new:
@@ -164,7 +176,7 @@ def open_gdal(path: Path, start: bytes, choices: Choices) -> Raster | None:
     coding = Coding(
         palette,
         alpha=marked and file.count in (2, 4),
-        nodata=file.nodata,
+        nodata=possible_nodata(file.nodata, np.result_type(*file.dtypes)),
         keeps_alpha=choices.alpha is None and bool(file.crs),
     )
     return Raster([dataset.image()], coding, dataset=dataset)

@@ -15,7 +15,7 @@ import shapely
 from numpy.typing import NDArray
 
 from .base import Coding, Image
-from .geodata import gdal, georeference_of, reproject, require_rasterio
+from .geodata import Georeference, gdal, georeference_of, reproject, require_rasterio
 from .masks import MASK_SIDE
 from .views import share_grid
 
@@ -24,6 +24,7 @@ MAX_BYTES = 500_000_000
 CLASS_PROPERTIES = ("classification", "class", "label", "class_name", "classname", "category")
 #: QuPath's class for what is to be left out.
 IGNORED = "Ignore*"
+QUPATH_KINDS = ("annotation", "detection", "cell", "tile", "tmaCore")
 BACKGROUND, UNCLASSIFIED = "background", "unclassified"
 #: A rectangle of this many pixels is tested point by point, and a larger one is halved first.
 LEAF = 48 * 48
@@ -42,7 +43,9 @@ def is_geojson(path: Any) -> bool:
     )
 
 
-def read_shapes(path: Path, image: Image, class_property: str | None = None) -> list[Shape]:
+def read_shapes(
+    path: Path, image: Image, class_property: str | None = None, needs_classes: bool = False
+) -> list[Shape]:
     """The areas of a file, on an image. Of a QuPath file with annotations, those alone."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the {MAX_BYTES:,} bytes that GeoJSON may have")
@@ -64,6 +67,7 @@ def read_shapes(path: Path, image: Image, class_property: str | None = None) -> 
             f"{path} is not GeoJSON ({error!r:.120}). Export it again, as a FeatureCollection."
         ) from error
     kinds = [own.get("objecttype") or own.get("object_type") for own in properties]
+    by_qupath = any(kind in QUPATH_KINDS for kind in kinds)
     wanted = [kind == "annotation" or "annotation" not in kinds for kind in kinds]
     chosen = np.flatnonzero((shapely.get_dimensions(geometries) == 2) & np.array(wanted, bool))
     if len(chosen) < sum(wanted):
@@ -73,7 +77,13 @@ def read_shapes(path: Path, image: Image, class_property: str | None = None) -> 
     if not len(chosen):
         return []
     names = _names(path, [properties[index] for index in chosen], class_property)
-    placed = _placed(path, geometries[chosen], system, any(kinds), image)
+    if needs_classes and not by_qupath and set(names) == {UNCLASSIFIED} and any(properties):
+        warnings.warn(
+            f"the shapes of {path} count as one class. If one of their properties holds a class, "
+            f"name it with --class-property: {', '.join(sorted({key for own in properties for key in own}))}",
+            stacklevel=2,
+        )
+    placed = _placed(path, geometries[chosen], system, by_qupath, image)
     return list(map(Shape, placed, names))
 
 
@@ -116,13 +126,19 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
         with gdal(path) as rasterio:
             old = rasterio.CRS.from_user_input(system or "OGC:CRS84")
         if system or in_degrees:
+            geometries = _nearby(geometries, old, place, image)
             geometries = shapely.transform(geometries, lambda p: reproject(p, old, place.crs, path))
         matrix, reading = place.matrix, system or ("degrees" if in_degrees else "the scene's CRS")
+    elif not by_qupath and (system or max(bounds[2:] - bounds[:2]) < 2):
+        raise ValueError(
+            f"{path} has coordinates on earth, and {image.path} does not say where it lies. Save "
+            "that as a GeoTIFF, or the shapes in its pixels."
+        )
     else:
         matrix, reading = to_qupath(image), "pixels at full resolution"
     back = np.linalg.inv(matrix)
     moved = shapely.transform(geometries, lambda points: points @ back[:2, :2].T + back[:2, 2])
-    moved = shapely.make_valid(moved, method="structure", keep_collapsed=False)
+    moved = _sound(moved)
     if not shapely.intersects(moved, shapely.box(0, 0, *image.shape[:0:-1])).any():
         raise ValueError(
             f"no shape of {path} overlaps {image.path}, with its coordinates read as {reading}: "
@@ -130,6 +146,26 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
             "that they belong together."
         )
     return moved
+
+
+def _nearby(geometries: Any, crs: Any, place: Georeference, image: Image) -> Any:
+    """Less what lies far from a scene, where its projection may not reach."""
+    if not place.crs:
+        return geometries
+    across, down = np.meshgrid(*(np.linspace(-0.5, 1.5, 9) * n for n in image.shape[:0:-1]))
+    around = np.stack([across, down, np.ones_like(down)], -1).reshape(-1, 3) @ place.matrix[:2].T
+    try:
+        points = reproject(around, place.crs, crs, image.path)
+    except ValueError:  # the scene is most of the earth
+        return geometries
+    if not np.isfinite(points).all():
+        return geometries
+    return shapely.intersection(_sound(geometries), shapely.box(*points.min(0), *points.max(0)))
+
+
+def _sound(geometries: Any) -> Any:
+    """Hand-drawn outlines often cross themselves."""
+    return shapely.make_valid(geometries, method="structure", keep_collapsed=False)
 
 
 def to_qupath(image: Image) -> NDArray[np.float64]:
@@ -180,9 +216,11 @@ def shapes_mask(path: Path, image: Image, classes: Collection[str] = ()) -> NDAr
     """Over the whole image, where the shapes of these classes lie, or all. Ignore* is cut out."""
     shapes, wanted = read_shapes(path, image), {name.casefold() for name in classes}
     names = sorted({shape.name for shape in shapes} - {IGNORED})
-    if wanted and names and not wanted & {name.casefold() for name in names}:
+    # QuPath's "Tumor: Positive" is a kind of "Tumor".
+    families = {name: {name.casefold(), name.casefold().partition(":")[0]} for name in names}
+    if names and (absent := wanted.difference(*families.values())):
         warnings.warn(
-            f"the mask {path} has no {' or '.join(classes)}. It has: {', '.join(names)}",
+            f"a mask has no {' or '.join(sorted(absent))}, but only {', '.join(names)}.",
             stacklevel=2,
         )
     scale = min(MASK_SIDE / max(image.shape[1:]), 1)
@@ -193,9 +231,7 @@ def shapes_mask(path: Path, image: Image, classes: Collection[str] = ()) -> NDAr
         return shapely.transform(np.array(chosen, object), lambda points: points * factors)
 
     kept = [
-        g
-        for g, name in shapes
-        if name in names and name.casefold() in (wanted or {name.casefold()})
+        own for own, name in shapes if name != IGNORED and (not wanted or wanted & families[name])
     ]
     # Grown by half a pixel, so that no shape falls between the centres.
     grown = shapely.buffer(scaled(kept), 0.499, join_style="mitre", mitre_limit=2)
@@ -212,7 +248,7 @@ def shapes_as_labels(
     Classes that are all whole numbers keep them, and others are numbered from 1 by name. Smaller
     shapes lie over larger ones. Ignore* lies over all, and is nodata.
     """
-    shapes = read_shapes(path, image, class_property)
+    shapes = read_shapes(path, image, class_property, needs_classes=True)
     shapes.sort(key=lambda shape: (shape.name == IGNORED, -shape.geometry.area))
     names = sorted({shape.name for shape in shapes} - {IGNORED}, key=str.casefold)
     if names and all(name.isdecimal() and int(name) < 2**16 - 1 for name in names):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .base import STREAMED_DTYPES, Coding, Image
 from .gaps import gaps_of, union
-from .geodata import dataset_of
+from .geodata import dataset_of, is_geodata, metres_per_pixel
 from .views import Combined, share_grid
 from .warp import on_grid_of
 
@@ -21,10 +21,10 @@ BAND = re.compile(r"(?<![a-z\d])(b\d\d?a?|red|green|blue|nir\d*|swir\d*|[vh][vh]
 
 
 class Stack(Image):
-    """On the grid of the part with the most pixels. A gap in any part is a gap."""
+    """On the grid of the first of the finest parts. A gap in any part is a gap."""
 
     def __init__(self, parts: Sequence[Image]) -> None:
-        grid = max(parts, key=lambda part: math.prod(part.shape[1:]))
+        grid = min(parts, key=_coarseness)
         dtype = np.result_type(*(part.dtype for part in parts))
         if dtype.name not in STREAMED_DTYPES and len({part.dtype for part in parts}) > 1:
             dtype = np.dtype(np.float32)
@@ -41,6 +41,12 @@ class Stack(Image):
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         bands = [part.read(top, left, height, width) for part in self._parts]
         return np.concatenate(bands, dtype=self.dtype)
+
+
+def _coarseness(part: Image) -> tuple[float, ...]:
+    """Those with a place on earth come first."""
+    metres = float(f"{metres_per_pixel(part) or math.inf:.3g}")
+    return not is_geodata(part), metres, -math.prod(part.shape[1:]) * (metres == math.inf)
 
 
 def _with_clean_rims(part: Image, placed: Image) -> Image:

@@ -16,7 +16,7 @@ from .array import FEWER, warn_of_axis
 from .base import Choices, Image, Raster, damaged, full_scale
 from .geodata import Dataset
 from .tiff_pages import Pages, Unsupported
-from .tiff_tags import coding_of, spacing_of
+from .tiff_tags import coding_of, is_placed, nodata_of, spacing_of
 
 SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 ORIENTATION = 274
@@ -53,7 +53,7 @@ def open_tiff(path: Path, start: bytes, choices: Choices) -> Raster | None:
                 "as the channels of one image, or each in a file of its own.",
                 stacklevel=2,
             )
-        is_geodata = series.keyframe.is_geotiff or any(s.keyframe.is_mask for s in file.series)
+        is_geodata = is_placed(series.keyframe) or any(s.keyframe.is_mask for s in file.series)
         raster = raster_of(levels, spacing_of(file, number), choices)
         return raster._replace(dataset=Dataset(path) if is_geodata else None)
 
@@ -69,7 +69,7 @@ def raster_of(
 def _stored(pages: Pages) -> Image:
     """What a scanner left out of a slide is white, though as labels it is nodata."""
     key = pages.key
-    numbers = pages.image(key.nodata)
+    numbers = pages.image(nodata_of(key) or 0)
     is_slide = key.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and not key.is_geotiff
     if not (is_slide and pages.is_sparse):
         return numbers

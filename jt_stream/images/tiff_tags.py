@@ -12,10 +12,11 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
-from .base import Choices, Coding, Image, spacing_from_density
+from .base import Choices, Coding, Image, possible_nodata, spacing_from_density
 from .colours import stored_white
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
+TRANSFORM_TAGS = 33922, 34264
 #: Alpha is judged from this many pieces of this side, or more until one is not blank.
 PIECES, PIECE = 16, 256
 #: The share of what is drawn that may be only partly opaque.
@@ -53,7 +54,7 @@ def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
         bits=key.bitspersample if packed and dtype.kind in "bu" else None,
         inverted=kind == PHOTOMETRIC.MINISWHITE,
         premultiplied=tuple(key.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,),
-        nodata=key.nodata if GDAL_NODATA in key.tags else None,
+        nodata=nodata_of(key),
         lossy=key.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG),
     )
     has_alpha = coarsest.shape[0] in (2, 4) and kind != PHOTOMETRIC.SEPARATED
@@ -66,6 +67,19 @@ def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
     problem = _problem(key, coarsest.shape[0] - has_alpha, packed)
     keeps = key.is_geotiff and choices.alpha is None
     return dataclasses.replace(coding, alpha=has_alpha, keeps_alpha=keeps, problem=problem)
+
+
+def nodata_of(key: Any) -> float | None:
+    """tifffile's own reading takes many usual values, such as float32's least, for 0."""
+    try:
+        return possible_nodata(float(key.tags[GDAL_NODATA].value.replace(",", ".")), key.dtype)
+    except (KeyError, ValueError):
+        return None
+
+
+def is_placed(key: Any) -> bool:
+    """Whether it has a CRS, or just a transform."""
+    return bool(key.is_geotiff) or any(tag in key.tags for tag in TRANSFORM_TAGS)
 
 
 def _palette(table: NDArray[Any]) -> NDArray[np.uint8]:

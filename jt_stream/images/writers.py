@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tifffile
 
+from .array import ArrayImage
 from .atomic import replacing
 from .base import Image, rectangles
 from .extra import library
@@ -17,6 +20,7 @@ from .geodata import Georeference, gdal, georeference_of, require_rasterio
 from .opened import Opened
 from .paged import TOP_SIDE, pyramid_of
 from .tiff_tags import GDAL_NODATA
+from .views import Combined
 from .volumes.base import Volume, slabs
 from .volumes.nifti import write_nifti
 from .volumes.views import Resampled, as_stored
@@ -66,31 +70,42 @@ def require_writable(path: Path, image: Opened) -> None:
     require_rasterio(image)
 
 
-def write_map(path: Path, pixels: Opened, image: Opened, style: Style, scratch: str | None) -> None:
-    """`pixels` cover the `image`, at any size. A volume's map goes on its file's own grid."""
+def write_map(
+    path: Path, bands: Sequence[Any], image: Opened, style: Style, scratch: str | None
+) -> None:
+    """Each of the opened `bands` covers the `image`, at one size of their own.
+
+    A volume's map goes on its file's own grid.
+    """
     with replacing(path) as draft:
         if isinstance(image, Volume):
-            assert isinstance(pixels, Volume)
-            _write_volume(draft, path, pixels, as_stored(image), style)
+            _write_volume(draft, path, bands, as_stored(image), style)
             return
-        assert isinstance(pixels, Image)
+        pixels = Combined(bands, lambda *parts: np.concatenate(parts))
         down, across = np.divide(image.shape[1:], pixels.shape[1:])
         if place := georeference_of(image):
             matrix = place.matrix @ np.diag([across, down, 1])
             _write_geotiff(draft, pixels, place._replace(matrix=matrix), style)
+            # GDAL keeps a CRS that has no TIFF tags beside the file, and trusts one that is stale.
+            Path(f"{path}.aux.xml").unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(f"{draft}.aux.xml", f"{path}.aux.xml")
         else:
             spacing = image._spacing and (image._spacing[0] * down, image._spacing[1] * across)
-            levels = pyramid_of(pixels, style.dtype.kind == "f", scratch)
+            _, *coarser = pyramid_of(pixels, style.dtype.kind == "f", scratch)
+            levels = [bands, *(own.bands() for own in coarser if isinstance(own, ArrayImage))]
             _write_ome_tiff(draft, levels, spacing, style)
 
 
-def _write_volume(draft: Path, path: Path, voxels: Volume, grid: Volume, style: Style) -> None:
-    count, size = voxels.shape[0], grid.shape[1:]
-    if voxels.shape[1:] != size:
-        voxels = Resampled(voxels, size, nearest=style.dtype.kind != "f")
-    pieces = (slab[channel] for channel in range(count) for slab in slabs(voxels))
+def _write_volume(
+    draft: Path, path: Path, bands: Sequence[Volume], grid: Volume, style: Style
+) -> None:
+    size = grid.shape[1:]
+    if bands[0].shape[1:] != size:
+        bands = [Resampled(own, size, nearest=style.dtype.kind != "f") for own in bands]
+    pieces = (slab for own in bands for slab in slabs(own))
     with draft.open("wb") as file:
-        write_nifti(file, path, (count, *size), style.dtype, grid.affine, pieces)
+        write_nifti(file, path, (len(bands), *size), style.dtype, grid.affine, pieces)
 
 
 def _write_geotiff(draft: Path, pixels: Image, place: Georeference, style: Style) -> None:
@@ -126,9 +141,12 @@ def _write_geotiff(draft: Path, pixels: Image, place: Georeference, style: Style
 
 
 def _write_ome_tiff(
-    draft: Path, levels: Sequence[Image], spacing: tuple[float, float] | None, style: Style
+    draft: Path,
+    levels: Sequence[Sequence[Image]],
+    spacing: tuple[float, float] | None,
+    style: Style,
 ) -> None:
-    count, _, full_width = levels[0].shape
+    count, full_width = len(levels[0]), levels[0][0].shape[2]
     metadata: dict[str, Any] = {"axes": "YXS" if style.is_rgb else "CYX"}
     if spacing:
         metadata |= {"PhysicalSizeY": spacing[0], "PhysicalSizeX": spacing[1]}
@@ -139,19 +157,17 @@ def _write_ome_tiff(
         colours[:, number] = np.multiply(colour, 257)
     tags = [] if style.nodata is None else [(GDAL_NODATA, "s", 0, f"{style.nodata:.10g}", False)]
     with tifffile.TiffWriter(draft, bigtiff=True, ome=True) as writer:
-        for number, level in enumerate(levels):
-            _, height, width = level.shape
+        for number, bands in enumerate(levels):
+            _, height, width = bands[0].shape
             tiles = (
-                level.read(*part)[bands].transpose(1, 2, 0).astype(style.dtype)
-                for bands in (
-                    [slice(3)] if style.is_rgb else (slice(k, k + 1) for k in range(count))
-                )
+                np.dstack([own.read(*part)[0] for own in together]).astype(style.dtype)
+                for together in ([bands] if style.is_rgb else ([own] for own in bands))
                 for part in rectangles(height, width, TILE)
             )
             density = [1e4 / n * width / full_width for n in spacing[::-1]] if spacing else (1, 1)
             writer.write(
                 tiles,
-                shape=(height, width, 3) if style.is_rgb else level.shape,
+                shape=(height, width, 3) if style.is_rgb else (count, height, width),
                 dtype=style.dtype,
                 tile=(TILE, TILE),
                 photometric="rgb" if style.is_rgb else "palette" if style.palette else "minisblack",

@@ -140,6 +140,20 @@ def timm_naming(name: str) -> tuple[str | None, Callable[[str], str]]:
     return architecture, getattr(entry.build, "timm_name", str)
 
 
+def after_pooling(name: str) -> dict[str, Any]:
+    """New parameters for the layers between a classifier's pooling and its last layer."""
+    entry = CATALOGUE[name]
+    if not entry.repository:
+        return {}
+    parameters = dict((model := entry.build(1, 3)).named_parameters())
+    dropped = _drop_head(model, entry)
+    return {
+        key: own.numpy()
+        for key, own in parameters.items()
+        if key.partition(".")[0] in dropped and not key.startswith(f"{entry.head}.")
+    }
+
+
 def builder(name: str, **defaults: Any) -> Callable[..., jt.Module]:
     build = functools.partial(create, name, **defaults)
     build.__doc__ = create.__doc__

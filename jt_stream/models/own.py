@@ -6,16 +6,20 @@ import importlib.machinery
 import sys
 import traceback
 import types
+import weakref
 from pathlib import Path
 
 import jittor as jt
+
+_claimed = weakref.WeakSet[jt.Module]()
 
 
 def from_file(spec: str) -> jt.Module:
     """Runs the file. NAME is a module, or a class or function that gives one."""
     file, _, name = spec.rpartition(":")
-    if (folder := str(Path(file).resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)  # as `python FILE` would
+    folder, loaded = Path(file).resolve().parent, set(sys.modules)
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))  # as `python FILE` would
     loader = importlib.machinery.SourceFileLoader("own_model", file)
     code = loader.source_to_code(loader.get_data(file), file)  # never a stale .pyc
     source = sys.modules[loader.name] = types.ModuleType(loader.name)
@@ -34,4 +38,26 @@ def from_file(spec: str) -> jt.Module:
             f"{file} has no {name} that is a jt.Module, or a class or function that gives one when "
             "called with no arguments"
         )
+    _forget_neighbours(folder, loaded)
     return module
+
+
+def _forget_neighbours(folder: Path, loaded: set[str]) -> None:
+    """A layer that one of them makes when imported must be new for each model, as for each fold."""
+    for name in set(sys.modules) - loaded:
+        top = name.partition(".")[0]
+        is_beside = (folder / f"{top}.py").is_file() or (folder / top).is_dir()
+        source = Path(vars(sys.modules[name]).get("__file__") or "/")
+        if is_beside and top not in loaded and source.resolve().is_relative_to(folder):
+            del sys.modules[name]
+
+
+def claim(module: jt.Module, spec: str) -> None:
+    """Refuses layers that an earlier model of this process has: each would change the other's."""
+    layers = [layer for layer in module.modules() if layer.parameters()]
+    if any(layer in _claimed for layer in layers):
+        raise ValueError(
+            f"{spec} gives layers that another model already has, so folds would share weights. "
+            "Build them anew in a class or function."
+        )
+    _claimed.update(layers)

@@ -87,8 +87,9 @@ class Engine:
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
             rank = inputs.sources[0].rank
             require_same_place(inputs.image, target)
+            given = leaves((args, kwargs, target, mask))
             out = substitute(
-                out, lambda x: MapFile(x, inputs.image, self.scratch) if is_path(x) else x
+                out, lambda x: MapFile(x, inputs.image, given, self.scratch) if is_path(x) else x
             )
             files = [own for own in leaves(out) if isinstance(own, MapFile)]
             mask, valid = leave_out_gaps(inputs.sources[0], inputs.image, mask, bool(files))
@@ -113,7 +114,7 @@ class Engine:
                 self._check_classes(traced, sources["target"], chosen.tile)
             results = self._run(chosen, traced, sources, kept, group, cache)
             for file in files if not group.rank else ():
-                file.write(valid)
+                file.write(kept, valid)
             paths = {id(file.array): file.path for file in files}
             result = traced.restore(results)
             return substitute(result, lambda x: paths.get(id(x), x)) if files else result, handle

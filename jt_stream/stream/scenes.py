@@ -21,8 +21,8 @@ def leave_out_gaps(
 ) -> tuple[Any, Valid | None]:
     """Fills the source's gaps if they are to be left out, and gives the call's mask then.
 
-    That is so where the mask is "valid", where the result goes `to_file`, and by default for
-    floating-point geodata, whose NaN would spread to every result.
+    They are masked where the mask is "valid", and by default in floating-point geodata, whose NaN
+    would spread to every result. They are filled also where the result goes `to_file`.
     """
     is_asked = isinstance(mask, str) and mask == VALID
     if is_asked and not isinstance(image, Opened):
@@ -36,10 +36,8 @@ def leave_out_gaps(
     if not valid.coarse.array().any():
         raise ValueError(f"{image.path} has only nodata or NaN")
     source.fill_gaps(valid)
-    if mask is not None and not is_asked:
+    if not (is_asked or by_default):  # the file gets its nodata from `valid` itself
         return mask, valid
-    if to_file:  # which gets its nodata from `valid` itself
-        return None, valid
     if (count := math.prod(valid.shape)) > MOST_EXACT:
         raise ValueError(
             f"{image.path} has missing pixels, which are left out of up to {MOST_EXACT:,} in one "

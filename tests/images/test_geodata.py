@@ -128,3 +128,32 @@ def test_band_files_stack_on_the_finest_grid(tmp_path):
     want = np.add.outer(np.arange(96) * 4, np.arange(200) * 2) - 2
     np.testing.assert_array_equal(got[0][inner][valid[inner]], want[inner][valid[inner]])
     assert not valid[:, :5].any() and (~valid[:, 5:]).sum() == 16 and not got[0, 39:43, 59:63].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodata"),
+    [("float32", -3.4028234663852886e38), ("float32", -3.4e38), ("int16", 32767), ("int16", 9999)],
+)
+def test_nodata_of_any_size_is_not_taken_for_zero(dtype, nodata, tmp_path):
+    pixels = np.where(LABELS == 10, nodata, LABELS - 20.0).astype(dtype)
+    image = js.open_image(write_scene(tmp_path / "a.tif", pixels, nodata=nodata))
+    np.testing.assert_array_equal(valid_of(image), LABELS != 10)
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_a_place_without_a_crs_or_from_a_world_file(tmp_path):
+    write_scene(tmp_path / "a.tif", LABELS, crs=None)
+    write_scene(tmp_path / "b.tif", LABELS, None, None)
+    np.save(tmp_path / "b.npy", LABELS)
+    (tmp_path / "b.TFW").write_text("10\n0\n0\n-10\n400005\n5599995\n")
+    for name in ("a.tif", "b.tif"):
+        assert Affine(*georeference_of(js.open_image(tmp_path / name)).matrix[:2].flat) == GRID
+    assert georeference_of(js.open_image(tmp_path / "b.npy")) is None
+
+
+def test_a_larger_but_coarser_file_does_not_set_a_stacks_grid(tmp_path):
+    heights = write_scene(
+        tmp_path / "a.tif", np.ones((300, 300), np.float32), GRID * Affine.scale(3)
+    )
+    stack = js.open_image([heights, write_scene(tmp_path / "b.tif", BANDS)])
+    assert (stack.shape, stack.dtype) == ((5, 96, 200), np.float32)

@@ -63,9 +63,9 @@ def test_labels_have_holes_parts_and_classes(collected, plain, saved):
 
 def test_a_mask_takes_the_classes_asked_for_and_cuts_out_ignore(plain, saved):
     hair = shapely.box(160.1, 5, 160.3, 20)
-    shapes = {"Tumor": shapely.box(60, 30, 100, 70), "Ignore*": INNER, "Stroma": hair}
+    shapes = {"Tumor: Positive": shapely.box(60, 30, 100, 70), "Ignore*": INNER, "Stroma": hair}
     path = saved([annotation(shape, name) for name, shape in shapes.items()])
-    want = rasterize([(shapes["Tumor"], 1), (INNER, 0)], (96, 200)) > 0
+    want = rasterize([(shapes["Tumor: Positive"], 1), (INNER, 0)], (96, 200)) > 0
     np.testing.assert_array_equal(shapes_mask(path, plain, ["tumor"]), want)
     want[5:20, 160] = True
     np.testing.assert_array_equal(shapes_mask(path, plain), want)
@@ -89,7 +89,11 @@ def test_shapes_on_earth_are_reprojected(crs, stated, saved, tmp_path):
     scene = js.open_image(write_scene(tmp_path / "a.tif", land(0)[0]))
     placed = shapely.affinity.affine_transform(RING, GRID.to_shapely())
     moved = shapely.geometry.shape(transform_geom(UTM, crs, placed))
-    content = {"type": "FeatureCollection", "features": [feature(moved, Class=30)]}
+    content = {
+        "type": "FeatureCollection",
+        "features": [feature(moved, Class=30, OBJECTTYPE="Pond")],
+    }
+    content["features"] += [feature(shapely.box(105, 0, 106, 1), Class=30)]  # beyond its zone
     content |= {"crs": {"type": "name", "properties": {"name": crs}}} if stated else {}
     got = whole(js.open_image(saved(content), like=scene))[0]
     np.testing.assert_array_equal(got, rasterize([(RING, 30)], (96, 200)))
@@ -100,6 +104,7 @@ def test_shapes_on_earth_are_reprojected(crs, stated, saved, tmp_path):
     [
         ({"images": []}, "is not GeoJSON"),
         ({"type": "Polygon", "coordinates": [[[0, 0], [1]]]}, "is not GeoJSON"),
+        (feature(shapely.box(13.6, 50.5, 13.7, 50.6)), "has coordinates on earth"),
         (feature(shapely.box(900, 0, 950, 9)), "no shape of .* overlaps .* x 900 to 950"),
     ],
 )

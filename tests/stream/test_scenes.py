@@ -6,6 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 import tifffile
 import torch
 import torch.nn.functional as F
@@ -134,6 +135,17 @@ def test_a_write_that_fails_leaves_the_old_file(conv, tmp_path):
     with mock.patch("os.fsync", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         js.Stream(conv, **settings)(image, out=out)
     assert out.read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+    rasterio.shutil.copy(image.path, tmp_path / "a.vrt", driver="VRT")
+    with pytest.raises(ValueError, match="also an input"):
+        js.Stream(conv)(js.open_image(tmp_path / "a.vrt"), out=image.path)
     for path, message in ((image.path, "also an input"), (tmp_path / "map.png", r"goes in \.tif")):
         with pytest.raises(ValueError, match=message):
             js.Stream(conv)(image, out=path)
+
+
+def test_what_a_mask_leaves_out_is_nodata_and_a_rare_crs_is_kept(conv, tmp_path):
+    image = js.open_image(write_scene(tmp_path / "a.tif", BANDS, crs="+proj=eqearth"))
+    stream = js.Stream(nn.Sequential(conv, lambda x: x.argmax(1)[0]), 128, mask=VALID)
+    with rasterio.open(stream(image, out=tmp_path / "b.tif")) as file:
+        assert "eqearth" in file.crs.to_proj4() and not list(tmp_path.glob(".*"))
+        np.testing.assert_array_equal(file.read_masks(1) > 0, VALID)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ def _is_zarr(folder: Path) -> bool:
 def is_volume_folder(path: Path) -> bool:
     """Whether it is one volume, and not a folder of them."""
     files = filter(Path.is_file, path.iterdir() if path.is_dir() else ())
-    return _is_zarr(path) or any(map(is_dicom, files))
+    return _is_zarr(path) or any(map(is_dicom, itertools.islice(files, 64)))
 
 
 def _by_content(path: Path) -> Volume:

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from ...images.atomic import require_place
 from ...images.gaps import Valid
-from ...images.opened import Opened, coding_of, derived_labels, files_of, nearest, windows
+from ...images.opened import Opened, coding_of, files_of, nearest, slices_of, windows
 from ...images.paged import as_opened, scratch_array
 from ...images.writers import Style, integer_style, require_writable, write_map
+from ..plan.mask import Mask
+from ..plan.regions import Region
 
 #: The side of the pieces in which a map is searched, for an image and for a volume.
 PIECES = {2: 1024, 3: 128}
@@ -27,14 +29,19 @@ def is_path(value: Any) -> bool:
 class MapFile:
     """The tracer calls it for the array that a map is written to."""
 
-    def __init__(self, path: str | os.PathLike[str], image: Any, scratch: str | None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], image: Any, others: Sequence[Any], scratch: str | None
+    ) -> None:
+        """The `others` are the call's arguments, whose files it must not replace."""
         if not isinstance(image, Opened):
             raise TypeError(
                 "out is a path, which needs an image from js.open_image or js.open_volume. For an "
                 "array, pass a NumPy array or memory map."
             )
         self.path, self._image, self._scratch = Path(path), image, scratch
-        require_place(self.path, *files_of(image))
+        require_place(
+            self.path, *(f for own in others if isinstance(own, Opened) for f in files_of(own))
+        )
         require_writable(self.path, image)
 
     def __call__(self, shape: Sequence[int], dtype: str, size: Sequence[int]) -> NDArray[Any]:
@@ -45,18 +52,24 @@ class MapFile:
                 f"returns {tuple(shape)}"
             )
         self.array = scratch_array(shape, "float32" if "float" in dtype else "int32", self._scratch)
-        self._map = as_opened(self.path, self.array.reshape(-1, *size))
+        self._bands = self.array.reshape(-1, *size)
         return self.array
 
-    def write(self, valid: Valid | None) -> None:
-        """Missing pixels are nodata. Whole numbers take the smallest dtype that holds them."""
-        own, size = self._map, self._map.shape[1:]
-        style = Style(np.dtype(np.float32), np.nan)
-        if self.array.dtype.kind != "f":
-            pieces = (own.read(*corner, *n) for corner, n in windows(size, PIECES[len(size)]))
-            ends = np.array([(piece.min(), piece.max()) for piece in pieces], np.int64)
-            style = integer_style(range(ends.min(), ends.max() + 1), coding_of(self._image).nodata)
-        if valid:
-            kept, nodata = nearest(valid.open(self.path), size), style.dtype.type(style.nodata)
-            own = derived_labels([own, kept], lambda x, kept: np.where(kept > 0, x, nodata))
-        write_map(self.path, own, self._image, style, self._scratch)
+    def write(self, mask: Mask | None, valid: Valid | None) -> None:
+        """What is masked or missing is nodata. Whole numbers take the smallest dtype."""
+        bands, size = self._bands, self._bands.shape[1:]
+        style, pieces = Style(np.dtype(np.float32), np.nan), list(windows(size, PIECES[len(size)]))
+        if bands.dtype.kind != "f":
+            ends = np.array(
+                [(own.min(), own.max()) for own in (bands[:, *slices_of(w)] for w in pieces)]
+            )
+            style = integer_style(
+                range(ends.min(), int(ends.max()) + 1), coding_of(self._image).nodata
+            )
+        present = valid and nearest(valid.open(self.path), size)
+        for window in pieces if mask or present else ():
+            kept = mask.over(size, Region.at(*window)) if mask else np.True_
+            kept = kept & (present.read(*window[0], *window[1])[0] > 0 if present else True)
+            bands[:, *slices_of(window)][:, ~kept] = style.nodata
+        opened = [as_opened(self.path, band[None]) for band in bands]
+        write_map(self.path, opened, self._image, style, self._scratch)

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...images.atomic import is_same
 from ...images.volumes import is_volume_folder
 
 #: What may follow an id in the name of a slide, a scene or a volume.
@@ -17,6 +18,8 @@ SUFFIX = re.compile(
     r"|png|jpe?g|jp2|vrt|npy|nii|nii\.gz|zarr)$",
     re.IGNORECASE,
 )
+#: The same for a mask or for labels.
+DRAWN_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.(geo)?json$", re.IGNORECASE)
 #: Between the files of one cell.
 SEPARATOR = re.compile(r"\s*[;|\n]\s*")
 
@@ -25,14 +28,15 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def slides_in(folder: Path, deep: bool = True, volumes: bool = False) -> Iterator[Path]:
+def slides_in(
+    folder: Path, deep: bool = True, volumes: bool = False, suffix: re.Pattern[str] = SUFFIX
+) -> Iterator[Path]:
     """In order of their names. For `volumes`, a folder of DICOM slices is one."""
-    entries = sorted(folder.glob("[!.]*"))
-    for path in entries:
-        if SUFFIX.search(path.name) or (volumes and is_volume_folder(path)):
+    for path in sorted(folder.glob("[!.]*")):
+        if suffix.search(path.name) or (volumes and is_volume_folder(path)):
             yield path
         elif deep and path.is_dir() and not (_mirax_of(path) or _leads_back(path)):
-            yield from slides_in(path, deep, volumes)
+            yield from slides_in(path, deep, volumes, suffix)
 
 
 def _mirax_of(folder: Path) -> Path | None:
@@ -48,18 +52,23 @@ def _leads_back(folder: Path) -> bool:
 class Finder:
     """Names are relative to a folder. With `deep`, an id may also lie in any folder below."""
 
-    def __init__(self, folder: Path, deep: bool = False) -> None:
-        self._folder, self._deep = folder, deep
+    def __init__(self, folder: Path, deep: bool = False, suffix: re.Pattern[str] = SUFFIX) -> None:
+        self._folder, self._deep, self._suffix = folder, deep, suffix
         self._indexes: dict[Path, dict[str, list[Path]]] = {}
 
-    def find(self, name: str) -> Path:
+    def find(self, name: str, other_than: Sequence[Path] = ()) -> Path:
+        """An id never stands for a file of `other_than`."""
         if not name:
             raise ValueError("names no file")
-        if path := self._as_written(name):
+        path = self._as_written(name)
+        if path and (not path.is_dir() or _mirax_of(path) or is_volume_folder(path)):
             return _mirax_of(path) or path
         wanted = self._folder / os.path.expanduser(name.replace("\\", "/"))
         found = self._index(wanted.parent).get(_folded(wanted.name), [])
-        exact = [path for path in found if path.name.startswith(wanted.name)]
+        if path and not found:  # as in ID/ID.svs
+            found = self._index(path).get(_folded(wanted.name), [path])
+        found = [own for own in found if not any(is_same(own, other) for other in other_than)]
+        exact = [own for own in found if own.name.startswith(wanted.name)]
         if len(found := exact or found) > 1:
             raise ValueError(
                 f"{name} could be {' or '.join(map(str, found))}; write which, with its extension"
@@ -84,8 +93,14 @@ class Finder:
     def _index(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._indexes:
             index = self._indexes[folder] = {}
-            for path in slides_in(folder, self._deep) if os.path.isdir(folder) else ():
-                ids = [stem_of(path), SUFFIX.sub("", path.name)] if SUFFIX.search(path.name) else []
+            for path in (
+                slides_in(folder, self._deep, False, self._suffix) if os.path.isdir(folder) else ()
+            ):
+                ids = (
+                    [stem_of(path), self._suffix.sub("", path.name)]
+                    if self._suffix.search(path.name)
+                    else []
+                )
                 for key in {path.name, *ids}:
                     index.setdefault(_folded(key), []).append(path)
         return self._indexes[folder]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ from .volumes import open_scan_labels
 MOST_VALUES = 1024
 #: For an image and for a volume: the side of the pieces that are read, and the cells along an axis.
 PIECE_SIDES, CELLS = {2: 1024, 3: 128}, {2: 32, 3: 12}
+#: About the number of an image's pixels that crops are laid on.
+PLACES = 4096
 
 
 def key_of(name: str) -> str:
@@ -47,6 +50,9 @@ class Codes(NamedTuple):
     is_rgb: bool = False
     nodata: float | None = None
     palette: NDArray[np.uint8] | None = None
+
+    def colour(self, code: float) -> list[int] | None:
+        return None if self.palette is None else self.palette[:3, int(code)].tolist()
 
     def name(self, code: float) -> str:
         if self.names:
@@ -104,17 +110,20 @@ class Tally(NamedTuple):
     name: str
     #: Its pixels in each cell of a coarse grid over the image.
     cells: NDArray[np.int64]
-    #: Those of its pixels that equal the next one along every axis.
+    #: Those of its pixels that equal the next one down and across.
     solid: int
     is_nodata: bool
     colour: Sequence[int] | None
+    #: Some of its pixels, evenly drawn, one in each row.
+    places: NDArray[np.int32]
 
 
-def take_census(codes: Codes, header: Header) -> list[Tally]:
+def take_census(codes: Codes, header: Header, with_places: bool = False) -> list[Tally]:
     """Of the pixels that the slide's mask keeps and that are not missing."""
     size = header.shape[1:]
     grid = [min(n, CELLS[len(size)]) for n in size]
     cells, solid = dict[float, Any](), dict[float, int]()
+    drawn, rng = defaultdict[float, list[Any]](list), np.random.default_rng(0)
     mask = header.mask and Mask(header.mask.array())
     valid = header.valid and header.valid.open(codes.opened.path)
     for corner, extent in windows(size, PIECE_SIDES[len(size)]):
@@ -140,8 +149,19 @@ def take_census(codes: Codes, header: Header) -> list[Tally]:
             distinct.tolist(), found.reshape(-1, *grid), solids, strict=True
         ):
             cells[code], solid[code] = cells.get(code, 0) + own, solid.get(code, 0) + int(inner)
+            if with_places:
+                spots = np.flatnonzero(kept & (values == code))
+                wanted = min(
+                    math.ceil(PLACES * len(spots) / math.prod(size) / header.kept), len(spots)
+                )
+                drawn[code] += list(
+                    np.transpose(np.unravel_index(rng.choice(spots, wanted), extent)) + corner
+                )
     return [
-        Tally(codes.name(code), own, solid[code], code == codes.nodata, _colour(codes, code))
+        Tally(
+            *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
+            np.array(drawn[code], np.int32).reshape(-1, len(size)),
+        )
         for code, own in sorted(cells.items())
     ]
 
@@ -152,10 +172,6 @@ def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
     inner = values[..., :-1, :-1]
     solid[..., :-1, :-1] = (inner == values[..., 1:, :-1]) & (inner == values[..., :-1, 1:])
     return solid
-
-
-def _colour(codes: Codes, code: float) -> list[int] | None:
-    return None if codes.palette is None else codes.palette[:3, int(code)].tolist()
 
 
 def require_no_strays(path: Path, tallies: Sequence[Tally]) -> None:

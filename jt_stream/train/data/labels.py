@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...images.opened import Window
 from .cells import NO_VALUE, normal_form, numbers_in
-from .files import Finder
+from .files import DRAWN_SUFFIX, Finder
 from .table import Problems, Row, plain, read_table
 
 #: The headings that each column may go by, its own name first.
@@ -125,8 +125,8 @@ def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Pr
         raise FileNotFoundError(
             f"there is no folder {form.slides}. Name the slides' with --slides."
         )
-    beside = Finder(path.parent)
-    images = Finder(Path(form.slides), deep=True) if form.slides else beside
+    drawn = Finder(path.parent, suffix=DRAWN_SUFFIX)
+    images = Finder(Path(form.slides), deep=True) if form.slides else Finder(path.parent)
     used = {name for row in rows for name, cell in row.cells.items() if cell}
     mpps = numbers_in(
         [r for r in rows if not NO_VALUE.fullmatch(r.cells.get("mpp", ""))], "mpp", problems
@@ -139,15 +139,14 @@ def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Pr
         if mpps.get(number, 1) <= 0:
             problems.add(number, "has an mpp that is not above 0; leave it empty if it is unknown")
             del mpps[number]
-        mask = label_file = files = None
-        with problems.noting(number):
-            mask = beside.find(cells["mask"]) if cells.get("mask") else None
-        with problems.noting(number):
-            label_file = (
-                beside.find(cells["label"]) if label.names_files and number in targets else None
-            )
+        mask, label_file, files = None, None, list[Path]()
         with problems.noting(number):
             files = images.find_all(cells["file"])
+        with problems.noting(number):
+            mask = drawn.find(cells["mask"], files) if cells.get("mask") else None
+        if label.names_files and number in targets:
+            with problems.noting(number):
+                label_file = drawn.find(cells["label"], files)
         if not files:
             continue
         identity = tuple((own.st_dev, own.st_ino) for own in map(os.stat, files))
@@ -167,6 +166,11 @@ def _rows(path: Path, form: TableFormat, label: LabelFormat) -> list[Row]:
     columns = {**FILE, **label.columns, **OPTIONAL}
     columns = {name: own for name, own in columns.items() if name not in form.unread}
     named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
+    if "event" in named and "censor" in plain(named["event"][0]):
+        raise ValueError(
+            f"in a column named {named['event'][0]!r}, 1 may mean censored, and not the event. Add "
+            "a column named event, with 1 for the event and 0 for censored."
+        )
     columns |= {n: (own, *columns[n]) for n, own in form.likely.items() if n in columns}
     required = list(dict.fromkeys([*named, *FILE, *label.columns]))
     if not (rows := read_table(path, columns | named, required)):

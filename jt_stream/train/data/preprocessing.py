@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ...images import Image, open_at, open_levels
 from ...images.base import STREAMED_DTYPES, Choices, full_scale
+from ...images.geodata import metres_per_pixel
 from ...images.opened import Opened, cropped, windows
 from ...images.resample import at_resolution
 from ...images.stack import band_names
@@ -81,6 +82,8 @@ class Intake:
     finds_gaps: bool = False
     #: The names that the training scenes gave their bands.
     bands: Sequence[str] | None = None
+    #: The usual size of those scenes' pixels on the ground.
+    metres: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.scans, dict):  # as it is stored
@@ -111,6 +114,12 @@ class Intake:
                 f"{slide.path} has the bands {', '.join(names)}, and this run takes "
                 f"{', '.join(self.bands)}, in that order. If only their names differ, pass "
                 "--any-band-names."
+            )
+        if self.metres and (own := metres_per_pixel(image)) and not 0.8 < own / self.metres < 1.25:
+            warnings.warn(
+                f"{slide.path} has pixels of {own:.3g} m, and most scenes of this run "
+                f"{self.metres:.3g} m. Bring it to those, as with gdalwarp -tr.",
+                stacklevel=2,
             )
         return usable(image) if isinstance(image, Image) else image
 
@@ -160,9 +169,19 @@ def intake_for(
     mean, std = ([], []) if is_rgb else _statistics(training, headers, reading)
     grids = [header.grid for header in headers.values() if header.grid]
     scans = Scans.of(grids, reading.spacing, reading.intensity) if grids else None
+    sizes = [header.metres for header in headers.values() if header.metres]
+    metres = float(np.median(sizes)) if sizes else None
     resolution = reading.mpp, reading.level, seen
     return Intake(
-        channels, dtype, mean, std, *resolution, scans=scans, finds_gaps=True, bands=bands
+        channels,
+        dtype,
+        mean,
+        std,
+        *resolution,
+        scans=scans,
+        finds_gaps=True,
+        bands=bands,
+        metres=metres,
     )
 
 

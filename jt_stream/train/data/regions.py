@@ -36,21 +36,14 @@ def strips(
 
 
 def random_crop(
-    size: Sequence[int],
-    window: Window | None,
-    side: int,
-    classes: Sequence[NDArray[Any]],
-    seed: Sequence[int],
+    window: Window, side: int, classes: Sequence[NDArray[Any]], seed: Sequence[int]
 ) -> Window:
-    """Around a labelled place in the window. `classes` has the counts of each there, by cell."""
+    """In a window, and over one of the labelled places that `classes` has for each."""
     rng = np.random.default_rng([*seed, 0, 1])  # apart from the augmentation's numbers
-    corner, extent = np.array(window or ([0] * len(size), size))
-    present = [cells for cells in classes if cells.any()]
-    weights = present[rng.integers(len(present))] if rng.random() < BY_CLASS else np.sum(present, 0)
-    cell = np.unravel_index(
-        rng.choice(weights.size, p=(weights / weights.sum()).ravel()), weights.shape
-    )
-    centre = (cell + rng.random(len(size))) * size / weights.shape
+    corner, extent = np.array(window)
+    inside = (own[((own >= corner) & (own < corner + extent)).all(1)] for own in classes)
+    present = [own for own in inside if len(own)] or [corner + rng.integers(extent)[None]]
+    places = present[rng.integers(len(present))] if rng.random() < BY_CLASS else np.vstack(present)
     sides = np.minimum(extent, side)
-    start = (centre - sides / 2).astype(int).clip(corner, corner + extent - sides)
+    start = (rng.choice(places) - rng.integers(sides)).clip(corner, corner + extent - sides)
     return tuple(start.tolist()), tuple(sides.tolist())

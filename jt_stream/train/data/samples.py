@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ...images.augment import augment, variant
 from ...images.gaps import filled
@@ -27,6 +28,8 @@ class Sample:
     #: Of the augmentation, if there is any.
     seed: Sequence[int] | None = None
     kinds: Sequence[str] = ()
+    #: What a task has opened of the slide. It lasts for as long as the slide stays open.
+    kept: dict[str, Any] = field(default_factory=dict)
 
     def image(self, mean: Sequence[float]) -> Opened:
         """With its gaps at the `mean`."""

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from ...images import open_image
 from ...images.gaps import Valid, find_valid
+from ...images.geodata import metres_per_pixel
 from ...images.masks import NothingKept, PackedMask, placed
 from ...images.opened import Opened, cache_bytes
 from ...images.shapes import is_geojson, shapes_mask
@@ -45,6 +46,8 @@ class Header(NamedTuple):
     mpp: float | None
     grid: ScanGrid | None
     bands: list[str] | None
+    #: Of a pixel, on the ground.
+    metres: float | None
     cache_bytes: int
     #: The share of the slide that its mask keeps. A slide at 0 is left out.
     kept: float
@@ -88,7 +91,15 @@ def examine(slide: Slide, image: Opened, masking: Masking, files: Sequence[Watch
 
 def _header(image: Opened, files: Sequence[Watched]) -> Header:
     mpp, grid = (None, ScanGrid.of(image)) if isinstance(image, Volume) else (image.mpp, None)
-    facts = image.shape, image.dtype.name, mpp, grid, band_names(image), cache_bytes(image)
+    facts = (
+        image.shape,
+        image.dtype.name,
+        mpp,
+        grid,
+        band_names(image),
+        metres_per_pixel(image),
+        cache_bytes(image),
+    )
     return Header(*facts, 0.0, None, None, list(files))
 
 

@@ -55,4 +55,7 @@ def _text(cell: Any) -> str:
         value = int(value)
     if type(value) is int and re.fullmatch("0+", cell.number_format):  # an id shown as 007
         return str(value).zfill(len(cell.number_format))
+    if type(value) in (int, float) and re.fullmatch(r"0\.0+", cell.number_format):  # or as 1.10
+        shown = f"{value:.{len(cell.number_format) - 2}f}"
+        return shown if float(shown) == value else str(value)
     return "" if value is None else str(value)

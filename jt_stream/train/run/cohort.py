@@ -83,7 +83,7 @@ def choose_cohort(
     cautions = [f"Left out, as all background: {_listed(blank)}."] * bool(blank)
     if run.was_masked_by_files and not any(slide.mask for slide in slides):
         cautions.append("The run was trained with masks, and these slides have none.")
-    cautions += [] if split == "validation" else _overlaps(run, parts[0], headers)
+    cautions += [] if split == "validation" else _overlaps(run, parts[0], headers, labels.slides)
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
     if split == "validation":
@@ -101,14 +101,23 @@ def _held_out(description: Any, slides: Sequence[Slide], table: Path) -> list[Sl
     return [slide._replace(window=window) for slide in slides if slide.name in names]
 
 
-def _overlaps(run: Run, slides: Sequence[Slide], headers: Headers) -> list[str]:
+def _overlaps(
+    run: Run, slides: Sequence[Slide], headers: Headers, listed: Sequence[Slide]
+) -> list[str]:
     """A slide is known by its content, or in a run without fingerprints by its name."""
     cautions, seen = [], set[int]()
+    recorded = run.description.patients
+    if not recorded and any(slide.patient for slide in slides):  # as before format 4
+        recorded = {slide.name: slide.patient for slide in listed if slide.patient}
+        if not recorded.keys() >= {name for name, *_ in run.description.slides}:
+            cautions.append(
+                "The run does not record its patients, so only its slides are compared."
+            )
     for wanted, verb in (("train", "trained"), ("validation", "validated")):
         patients, contents = set(), set()
         for _, own in run.members:
             for name in (name for name, _, side, _ in own.slides if side == wanted):
-                patients.add(own.patients.get(name))
+                patients.add(recorded.get(name))
                 contents.add(own.fingerprints.get(name, [name])[0])
         known = [
             slide

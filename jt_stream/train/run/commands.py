@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...images.atomic import require_place
+from ...images.atomic import require_places
 from . import evaluation
 from . import export as exporting
 from .cohort import choose_cohort
@@ -104,16 +104,15 @@ def ready_to_export(
 
 
 def require_results(
-    paths: Iterable[Path], folder: Path | None, overwrite: bool, inputs: Iterable[Path]
+    paths: Sequence[Path], folder: Path | None, overwrite: bool, inputs: Iterable[Path]
 ) -> None:
     """Refuses results that cannot be written, or would replace a file. `folder` may be missing."""
-    inputs = list(inputs)
     if folder and not folder.is_dir():
         above = next(own for own in (folder.absolute(), *folder.absolute().parents) if own.exists())
         if not (above.is_dir() and os.access(above, os.W_OK)):
             raise NotADirectoryError(f"cannot make the folder {folder}. Choose another --out.")
         return
+    require_places(paths, inputs)
     for path in paths:
-        require_place(path, *inputs)
         if path.exists() and not overwrite:
             raise FileExistsError(f"{path} exists. Pass --overwrite, or choose another name.")

@@ -112,12 +112,13 @@ def run_evaluation(
     for level, cases in levels.items():
         rows = [{**own.cells, **task.outcome_cells(own.outcome)} for own in cases]
         write_text(out / f"{level}s.csv", csv_text(rows))
-    cautions = list(cohort.cautions)
+    cautions = task.cautions(np.array([own.target for own in scoring.slides]))
     if mixed := sum(own.target is None for own in levels["patient"]):
         cautions.append(
             f"{mixed} patient(s) have slides with different labels, and count only by slide."
         )
-        warnings.warn(cautions[-1], stacklevel=2)
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
     levels["patient"] = [own for own in levels["patient"] if own.target is not None]
     metrics: dict[str, Any] = {
         "version": VERSION,
@@ -127,7 +128,7 @@ def run_evaluation(
         "models": len(run.members),
         "checkpoint": run.checkpoint,
         "bootstrap": {"resamples": RESAMPLES, "level": LEVEL},
-        "cautions": cautions,
+        "cautions": [*cohort.cautions, *cautions],
     }
     # Patients add nothing where each has one slide, or where the slides are strips of one scene.
     by_slide = len(levels["patient"]) == len(levels["slide"]) or bool(scoring.listed[0].window)

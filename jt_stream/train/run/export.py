@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -23,9 +24,16 @@ def export_member(folder: Folder, description: Description, checkpoint: str, out
         parts[part][name] = array
     architecture, rename = None, cast(Callable[[str], str], str)
     if not is_own(model := description.settings.model):
-        from ...models.catalogue import timm_naming  # starts Jittor
+        from ...models.catalogue import after_pooling, timm_naming  # starts Jittor
 
         architecture, rename = timm_naming(model)
+        if unused := after_pooling(model):  # without which timm would not load the rest
+            parts["backbone"] |= unused
+            warnings.warn(
+                f"a run has no {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}, so "
+                f"the export's are untrained. Use forward_features, which comes before them.",
+                stacklevel=2,
+            )
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / CONFIG, json.dumps(_config(description, architecture), indent=1))
     backbone = {rename(name): array for name, array in parts["backbone"].items()}

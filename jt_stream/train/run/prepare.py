@@ -110,11 +110,17 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
             sides = {
                 name: [s for s, side in divided if side == name] for name in ("train", "validation")
             }
-            task = task_named(labels.task).of(labels, sides, headers, own.task_options)
+            counted = {name: _counted(slides, own) for name, slides in sides.items()}
+            task = task_named(labels.task).of(labels, counted, headers, own.task_options)
             intake = intake_for(sides["train"], headers, own.reading, bands)
             description = Description(own, intake, task, model_print=model_print, **record)
         runs.append(Prepared(place, description, divided, headers, cache))
     return Study(folder, runs)
+
+
+def _counted(slides: Sequence[Slide], settings: Settings) -> Sequence[Slide]:
+    """One slide for each loss of an epoch."""
+    return [slides[own[0]] for own in by_patient(slides)] if settings.bag == "patient" else slides
 
 
 def _fold_count(folder: Folder, resume: bool, count: Any, given: Mapping[str, Any]) -> int | None:

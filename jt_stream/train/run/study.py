@@ -22,6 +22,10 @@ def train(study: Study) -> list[dict[str, float]]:
     if not study.has_folds:
         return Training(study.runs[0]).run()
     history = []
+    first = study.runs[0].description
+    if not study.folder.fold_count():  # a model that is refused leaves the folder empty
+        weights = None if first.settings.weights == "none" else first.settings.weights
+        first.task.learner(first.blueprint(first.settings.model, weights))
     ranks.gather(None)  # no rank writes before all have seen the folder as it was
     with contextlib.nullcontext() if jt.rank else study.folder.held():
         if not jt.rank:
@@ -32,7 +36,7 @@ def train(study: Study) -> list[dict[str, float]]:
             history += [{"fold": number, **row} for row in Training(prepared).run()]
             gc.collect()  # a model and its streams refer to each other
         if not jt.rank:
-            settings = study.runs[0].description.settings
+            settings = first.settings
             run = open_run(study.folder.path, "best", settings.model)
             resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch")}
             run_evaluation(run, validation_of(study), study.folder.path / OUT_OF_FOLD, resources)

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cachetools
 import jittor as jt
 import numpy as np
 
@@ -27,6 +28,8 @@ from .prepare import Prepared
 from .progress import Case, Reporter
 
 MOMENTS = ("m", "values")  # as Jittor's AdamW names them
+#: Crops come from this many scenes at a time, so that each is opened once in an epoch.
+OPEN_SCENES = 8
 
 
 @dataclasses.dataclass
@@ -47,10 +50,8 @@ class Training:
         self.task, self.cases = description.task, prepared.cases("train")
         self.steps = math.ceil(len(self.cases) / self.settings.batch)
         self.progress = Progress()
-        # Crops of one scene follow each other.
-        self._open = functools.lru_cache(1)(
-            functools.partial(description.intake.open, choices=self.settings.choices)
-        )
+        self._held = min(OPEN_SCENES, len(prepared.headers)) if self.settings.crop else 1
+        self._opened = cachetools.LRUCache[int, Any](self._held)
 
     def run(self) -> list[dict[str, float]]:
         # No rank writes before all have seen the folder as it was.
@@ -124,7 +125,7 @@ class Training:
         cases = [*self.cases, *prepared.cases("validation")]
         largest = max((prepared.shape(s, True) for case in cases for s in case), key=math.prod)
         share = max(prepared.work(case, True) for case in cases) / math.prod(largest[1:])
-        held = max(header.cache_bytes for header in prepared.headers.values())
+        held = self._held * max(header.cache_bytes for header in prepared.headers.values())
         return self.learner.settle(largest, held, share)
 
     @property
@@ -176,6 +177,10 @@ class Training:
     def _order(self) -> list[int]:
         rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
         order: list[int] = rng.permutation(len(self.cases)).tolist()
+        if self.settings.crop:
+            rows = rng.permutation(sorted({case[0].row for case in self.cases})).tolist()
+            groups = {row: place // OPEN_SCENES for place, row in enumerate(rows)}
+            order.sort(key=lambda index: groups[self.cases[index][0].row])
         return order
 
     def _done(self) -> list[Case]:
@@ -270,13 +275,14 @@ class Training:
         """The loss and the outcome. With a `seed`, the slides are augmented and perhaps cropped."""
         samples, options = [], self.settings.task_options
         for number, slide in enumerate(case):
-            header, own = (
-                self.prepared.headers[slide.row],
-                seed and (*seed, *[number] * bool(number)),
-            )
+            header = self.prepared.headers[slide.row]
+            own = (*seed, number) if seed and number else seed
             window = self.task.window(slide, header, options, own) if own else slide.window
-            opener = functools.partial(self._open, slide._replace(window=None, target=()))
-            samples.append(Sample(slide, header, opener, window, own, self.settings.augment))
+            if slide.row not in self._opened:
+                opener = functools.partial(self.intake.open, slide, self.settings.choices)
+                self._opened[slide.row] = functools.cache(opener), {}
+            opener, kept = self._opened[slide.row]
+            samples.append(Sample(slide, header, opener, window, own, self.settings.augment, kept))
         loss, outcome = self.learner.assess(samples)
         if not (math.isfinite(loss.item()) and np.isfinite(outcome).all()):
             raise self._diverged(f"the loss of {case[0].name} (row {case[0].row})")

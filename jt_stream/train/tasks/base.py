@@ -146,6 +146,10 @@ class Task(ABC):
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
         """Over slides or patients, from the `headline` ones. One that is undefined is NaN."""
 
+    def cautions(self, targets: Array) -> list[str]:
+        """What a reader of the measures over these targets should know."""
+        return []
+
     def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
         """Those that are recorded for each epoch."""
         return {name: measures[name] for name in self.headline}

@@ -28,7 +28,7 @@ ITEMISED = 20
 @dataclass(frozen=True)
 class Classes(SlideTask):
     name = "classes"
-    needs = "it needs cases of the class, and AUC and kappa need cases of another too"
+    needs = "it needs cases of a class, and all but recall need cases of another too"
     headline = ("accuracy", "auc", "kappa")
 
     #: The loss weight of each class's slides, or for multi-label, of each label's positives.
@@ -86,15 +86,21 @@ class Classes(SlideTask):
             list(map(auc, targets.T, outcomes.T)),
             ratio(counts.diagonal(), counts.sum(1)),
         )
+        is_mixed = np.count_nonzero(counts.sum(1)) > 1
         return {
             "accuracy": float(counts.trace() / counts.sum()),
             "auc": mean_of_defined(aucs),
             "kappa": kappa(counts, quadratic=all(map(NUMBER.fullmatch, self.classes))),
-            "balanced_accuracy": mean_of_defined(recalls),
-            "f1": mean_of_defined(dice(counts)),
+            "balanced_accuracy": mean_of_defined(recalls if is_mixed else ()),
+            "f1": mean_of_defined(dice(counts) if is_mixed else ()),
             **self._by_class("recall", recalls),
             **(self._by_class("auc", aucs) if len(aucs) > 2 else {}),
         }
+
+    def cautions(self, targets: Array) -> list[str]:
+        absent = [name for name, own in zip(self.classes, targets.T, strict=True) if not own.any()]
+        text = f"No case has the class {' or '.join(absent)}, so means over the classes lack it."
+        return [text] if absent else []
 
     def _by_class(self, measure: str, values: Any) -> dict[str, float]:
         pairs = zip(self.classes, values, strict=True)

@@ -22,8 +22,8 @@ from .blueprint import Cache
 
 #: Of the entries. It is part of each key, so a new one leaves old entries unused.
 VERSION = 1
-#: An entry takes at most this share of the disk that is free.
-MOST_OF_DISK = 0.25
+#: What an entry leaves free on its disk, for checkpoints and scratch.
+RESERVE = 4_000_000_000
 
 
 class FeatureCache:
@@ -58,7 +58,7 @@ class FeatureCache:
         folder, path = self._cache.folder, self._path(sample)
         assert path
         folder.mkdir(parents=True, exist_ok=True)
-        if 4 * np.prod(shape, dtype=float) > MOST_OF_DISK * shutil.disk_usage(folder).free:
+        if 4 * np.prod(shape, dtype=float) + RESERVE > shutil.disk_usage(folder).free:
             warnings.warn(
                 f"{folder} has too little room, so some frozen features are computed in every "
                 "epoch. Pass --cache with a folder on a larger disk.",

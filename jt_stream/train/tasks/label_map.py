@@ -53,18 +53,27 @@ class LabelMap:
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save the map in the labels' own values: as .tif, or for a volume as .nii.gz."""
         table, style = self._legend.table(coding_of(self._sample.open()).nodata)
-        values = derived_labels([self.numbers], lambda x: table.take(x[0].astype(np.uint8), 1))
-        self._write(Path(path), values, style)
+
+        def band(values: NDArray[Any]) -> Opened:
+            return derived_labels([self.numbers], lambda numbers: values[numbers.astype(np.uint8)])
+
+        self._write(Path(path), list(map(band, table)), style)
 
     def write_probabilities(self, path: str | os.PathLike[str]) -> None:
         """Save one float32 band for each class, with NaN where `numbers` has none."""
         if self._chances is None:
             raise ValueError("this map was predicted without them. Pass probabilities=True.")
-        sources = as_opened(self._sample.slide.path, self._chances), self.numbers
-        values = derived_labels(sources, lambda x, k: np.where(k == LEFT_OUT, np.float32("nan"), x))
-        self._write(Path(path), values, Style(np.dtype(np.float32), np.nan, None, self.classes))
 
-    def _write(self, path: Path, values: Opened, style: Style) -> None:
+        def band(chances: NDArray[Any]) -> Opened:
+            sources = as_opened(self._sample.slide.path, chances[None]), self.numbers
+            return derived_labels(
+                sources, lambda x, k: np.where(k == LEFT_OUT, np.float32("nan"), x)
+            )
+
+        style = Style(np.dtype(np.float32), np.nan, None, self.classes)
+        self._write(Path(path), list(map(band, self._chances)), style)
+
+    def _write(self, path: Path, bands: list[Opened], style: Style) -> None:
         require_place(path, *self._sample.slide.files)
         require_writable(path, self._sample.open())
-        write_map(path, values, self._sample.open(), style, self._scratch)
+        write_map(path, bands, self._sample.open(), style, self._scratch)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...models.catalogue import backbone
 from ...models.config import IMAGENET_MEAN, IMAGENET_STD, Config, config_of
-from ...models.own import from_file
+from ...models.own import claim, from_file
 from ...models.stages import Layers, split_after
 from ...models.weights import load_weights, locate, read_weights
 from ...ops.function import from_numpy, trainable
@@ -174,7 +174,7 @@ class Learner(ABC):
 
 
 def _own(blueprint: Blueprint) -> jt.Module:
-    module = from_file(blueprint.model)
+    claim(module := from_file(blueprint.model), blueprint.model)
     if blueprint.weights:
         arrays = read_weights(locate(blueprint.weights, with_config=False))
         load_weights(module, arrays, blueprint.weights, "", "", new_head=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +36,13 @@ class Legend:
 
     @classmethod
     def of(cls, tallies: Sequence[Tally], options: TaskOptions) -> Legend:
-        ignored, given = list(map(key_of, options.ignore)), list(map(key_of, options.classes))
+        require_one_palette([(own.name, own.colour) for own in tallies])
+        if in_colour := any(_kind(own.name) == "colour" for own in tallies):
+            tallies = [own._replace(name=_as_colour(own.name, own.colour)) for own in tallies]
+        ignored, given = (
+            [key_of(_as_colour(name) if in_colour else name) for name in names]
+            for names in (options.ignore, options.classes)
+        )
         found = {key_of(own.name): own for own in tallies[::-1]}
         if absent := sorted(set(given) - found.keys()):
             raise ValueError(
@@ -66,20 +73,15 @@ class Legend:
             keys, key=lambda key: (as_number(key) if NUMBER.fullmatch(key) else np.inf, key)
         )
         names = [found[key].name for key in order]
-        if len({_kind(name) for name in names if key_of(name) != "0"}) > 1 and all(
-            _kind(n) != "name" for n in names
-        ):
-            raise ValueError(
-                f"the labels mix numbers and colours ({_listed(names)}). Save all alike."
-            )
         if "0" in keys:
             is_named = any(_kind(name) == "name" for name in names if key_of(name) != "0")
             names[order.index("0")] = BACKGROUND if is_named else "0"
         colours: Any = [found[key].colour for key in order]
         return cls(names, colours if all(colours) else None, ignored, bool(given))
 
-    def number_of(self, name: str, is_nodata: bool) -> int | None:
+    def number_of(self, name: str, is_nodata: bool, colour: Sequence[int] | None) -> int | None:
         """The class of a value, `LEFT_OUT`, or None for one that is unknown."""
+        name = _as_colour(name, colour) if _kind(self.names[0]) == "colour" else name
         key, keys = key_of(name), list(map(key_of, self.names))
         if is_nodata and NO_NODATA not in self.ignored and not (self.is_closed and key in keys):
             return LEFT_OUT
@@ -93,7 +95,7 @@ class Legend:
 
         def number(code: float) -> int:
             if code not in known:
-                found = self.number_of(codes.name(code), code == codes.nodata)
+                found = self.number_of(codes.name(code), code == codes.nodata, codes.colour(code))
                 known[code] = LEFT_OUT if found is None else found
             return known[code]
 
@@ -138,6 +140,25 @@ class Legend:
         bright = colormaps["tab20"](np.r_[2:20:2, 0, 1:20:2], bytes=True)[:, :3]
         first = [[0, 0, 0]] * (key_of(self.names[0]) == "0")
         return np.array([*first, *np.resize(bright, (len(self.names) - len(first), 3))], np.uint8)
+
+
+def require_one_palette(entries: Sequence[tuple[str, Sequence[int] | None]]) -> None:
+    """Programs that shrink a PNG put its colours in an order of their own."""
+    pairs = {(name, tuple(colour)) for name, colour in entries if colour}
+    by_name, by_colour = (Counter(pair[part] for pair in pairs) for part in (0, 1))
+    for name, colour in sorted(pairs):
+        if by_name[name] > 1 and by_colour[colour] > 1:
+            raise ValueError(
+                f"the labels' palettes differ: the colour {_as_colour(name, colour)} is the number "
+                f"{name} in only some files. Save all as RGB, or with one palette."
+            )
+
+
+def _as_colour(name: str, colour: Sequence[int] | None = None) -> str:
+    """Among labels in colour, a file that has only greys or a palette gives numbers."""
+    if colour or (name.isdecimal() and int(name) < 256):
+        return f"#{bytes(colour or [int(name)] * 3).hex()}"
+    return name
 
 
 def _kind(name: str) -> str:

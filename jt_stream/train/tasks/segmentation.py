@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +35,7 @@ from . import figures
 from .base import Array, Destinations, Headers, Task
 from .blueprint import Blueprint, TaskOptions
 from .label_map import LabelMap
-from .legend import LEFT_OUT, Legend
+from .legend import LEFT_OUT, Legend, require_one_palette
 from .measures import confusion, dice, mean_of_defined, ratio
 
 #: The encoders that get a decoder, and the networks that are whole.
@@ -101,7 +100,9 @@ class Segmentation(Task):
         if not (path := slide.label_file):  # which is reported already
             return []
         tallies = take_census(
-            open_codes(path, image, options.class_property, options.orient), header
+            open_codes(path, image, options.class_property, options.orient),
+            header,
+            bool(options.crop),
         )
         if not (options.classes or is_geojson(path)):
             ignored = set(map(key_of, options.ignore))
@@ -202,8 +203,9 @@ class Segmentation(Task):
     ) -> Window | None:
         if not options.crop:
             return slide.window
-        classes = _cells(self.legend, slide, header)
-        return random_crop(header.shape[1:], slide.window, options.crop, classes, seed)
+        places = [own.places for own in header.census if _number(self.legend, own) != LEFT_OUT]
+        whole = (0,) * len(header.shape[1:]), header.shape[1:]
+        return random_crop(slide.window or whole, options.crop, places, seed)
 
     def learner(self, blueprint: Blueprint) -> Any:
         from .segmenter import Segmenter  # starts Jittor
@@ -221,8 +223,11 @@ class Segmentation(Task):
     def labels_of(self, sample: Sample) -> Opened:
         """Class numbers, cropped and augmented as the image is."""
         slide, valid = sample.slide, sample.header.valid
-        codes = _open_codes(slide.label_file, sample.open(), self.class_property, self.orient)
-        return sample.posed(self.legend.numbered(codes, valid and valid.open(slide.path)))
+        if "labels" not in sample.kept:
+            assert slide.label_file
+            codes = open_codes(slide.label_file, sample.open(), self.class_property, self.orient)
+            sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(slide.path))
+        return sample.posed(sample.kept["labels"])
 
     def check_labels(
         self, options: TaskOptions, slide: Slide, image: Opened, header: Header
@@ -232,9 +237,9 @@ class Segmentation(Task):
         tallies = take_census(
             open_codes(slide.label_file, image, self.class_property, self.orient), header
         )
-        if unknown := [
-            t.name for t in tallies if self.legend.number_of(t.name, t.is_nodata) is None
-        ]:
+        known = zip(self.classes, self.legend.colours or (), strict=False)
+        require_one_palette([*known, *((own.name, own.colour) for own in tallies)])
+        if unknown := [t.name for t in tallies if _number(self.legend, t) is None]:
             raise ValueError(
                 f"{slide.label_file} has the labels {', '.join(unknown[:8])}; the run knows "
                 f"{', '.join(self.classes)}"
@@ -352,8 +357,8 @@ class Segmentation(Task):
         return [maps[0].name, *prediction.shares.values()]
 
 
-#: Crops of one scene follow each other, and GeoJSON is slow to read.
-_open_codes = functools.lru_cache(1)(open_codes)
+def _number(legend: Legend, tally: Tally) -> int | None:
+    return legend.number_of(tally.name, tally.is_nodata, tally.colour)
 
 
 def _iou(counts: Array) -> Array:
@@ -365,7 +370,7 @@ def _cells(legend: Legend, slide: Slide, header: Header) -> list[Array]:
     tallies = header.census or ()
     counts = np.zeros((len(legend.names), *(tallies[0].cells.shape if tallies else ())))
     for tally in tallies:
-        if (number := legend.number_of(tally.name, tally.is_nodata)) not in (None, LEFT_OUT):
+        if (number := _number(legend, tally)) not in (None, LEFT_OUT):
             counts[number] += within(tally.cells, header.shape[1:], slide.window)
     return list(counts)
 

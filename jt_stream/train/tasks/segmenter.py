@@ -11,7 +11,7 @@ import numpy as np
 from jittor import nn
 from numpy.typing import NDArray
 
-from ...images.opened import Opened, slices_of, windows
+from ...images.opened import Opened, derived_labels, slices_of, windows
 from ...images.paged import scratch_array
 from ...models.catalogue import create
 from ...models.decoder import Decoder, levels_of
@@ -24,7 +24,7 @@ from ..data.samples import Sample
 from .blueprint import Blueprint, is_own
 from .label_map import LabelMap
 from .learner import Learner
-from .legend import Legend
+from .legend import LEFT_OUT, Legend
 
 #: The user's own network gets sides that are multiples of these, as most U-Nets need.
 MULTIPLES = {2: 32, 3: 16}
@@ -107,8 +107,9 @@ class Segmenter(Learner):
 
     def assess(self, case: Sequence[Sample]) -> tuple[jt.Var, NDArray[np.float64]]:
         (sample,) = case
-        mask = sample.mask if sample.mask and sample.mask.pixels.any() else None
-        labels = self._labels_of(sample)
+        labels, mask = self._labels_of(sample), sample.mask
+        if mask and not mask.pixels.any():  # a window that has nothing to learn from
+            labels, mask = derived_labels([labels], lambda own: np.full_like(own, LEFT_OUT)), None
         loss, counts = self.stream(
             sample.image(self.mean), target=labels, loss=self._loss, mask=mask
         )

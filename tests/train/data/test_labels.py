@@ -220,6 +220,8 @@ def test_survival_and_mpp_columns(table):
         assert words in str(caught.value)
     with pytest.raises(ValueError, match="one named event"):
         js.train.read_labels(table("file,time,censorship\n0,1,1\n"), "survival")
+    with pytest.raises(ValueError, match="1 may mean censored"):
+        js.train.read_labels(table(text), "survival", event_column="censorship")
 
 
 def test_the_mpp_column_serves_files_that_state_none(tmp_path):
@@ -234,3 +236,11 @@ def test_results_never_share_a_name():
     paths = "a/x.svs", "b/x.svs", "b/X.tif", "a_x_svs.png", "y.nii.gz", "b/x.svs"
     names = result_names(list(map(Path, paths)))
     assert len({name.casefold() for name in names}) == 6 and names[4] == "y"
+
+
+def test_an_id_in_a_folder_of_its_name_and_as_its_mask(table, tmp_path):
+    (tmp_path / "t").mkdir()
+    for name in ("t/t.svs", "u.svs", "u.geojson"):
+        (tmp_path / name).touch()
+    first, second = js.train.read_labels(table("file,label,mask\nt,a,\nu,b,u")).slides
+    assert (first.path.name, second.path.name, second.mask.name) == ("t.svs", "u.svs", "u.geojson")

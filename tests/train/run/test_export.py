@@ -21,7 +21,21 @@ from tests.train.commands import run, tensors
 
 @pytest.mark.parametrize(
     ("model", "name", "freeze"),
-    [("resnet18", "resnet18", "layer3"), ("mobilenet_v2", "mobilenetv2_100", "all")],
+    [
+        ("resnet18", "resnet18", "layer3"),
+        ("mobilenet_v2", "mobilenetv2_100", "all"),
+        ("mobilenet_v3_small", "mobilenetv3_small_100", "all"),
+        *(
+            pytest.param(n, n, "all", marks=pytest.mark.slow)
+            for n in (
+                "resnet50",
+                "efficientnet_b0",
+                "convnext_tiny",
+                "convnextv2_tiny",
+                "inception_next_tiny",
+            )
+        ),
+    ],
 )
 def test_it_loads_in_timm(model, name, freeze, timm, rng, tmp_path):
     pixels = rng.integers(0, 256, (4, 64, 96, 3), np.uint8)
@@ -37,14 +51,18 @@ def test_it_loads_in_timm(model, name, freeze, timm, rng, tmp_path):
     assert run("export", tmp_path / "run") == 0
     theirs = timm.create_model(f"local-dir:{tmp_path / 'run/export'}", pretrained=True).eval()
     mean, std = (np.array(theirs.pretrained_cfg[key]) for key in ("mean", "std"))
-    want = theirs.double()(torch.tensor((pixels[:1] / 255 - mean) / std).permute(0, 3, 1, 2))
+    want = theirs.double().forward_features(
+        torch.tensor((pixels[:1] / 255 - mean) / std).permute(0, 3, 1, 2)
+    )
     got = js.train.Predictor(tmp_path / "run").predict(tmp_path / "0.png").embedding
-    assert_close(got, want[0].detach().numpy(), TOLERANCE["float32"])
+    assert_close(got, want[0].mean((1, 2)).detach().numpy(), TOLERANCE["float32"])
     before, after = (
         tensors(tmp_path / own / "model.safetensors") for own in ("start", "run/export")
     )
     moved = {key.partition(".")[0] for key in after if not after[key].equal(before[key])}
-    assert moved == (set() if freeze == "all" else {"layer4"})
+    assert moved - {"head", "conv_head" * ("v3" in model)} == (
+        set() if freeze == "all" else {"layer4"}
+    )
     js.train.fit(table, tmp_path / "again", weights=tmp_path / "run/export", **settings)
 
 

@@ -14,6 +14,7 @@ from rasterio import Affine
 from sklearn.metrics import jaccard_score
 
 import jt_stream as js
+from jt_stream.images.opened import slices_of
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
 from tests.compare import TOLERANCE, assert_close
@@ -269,3 +270,31 @@ def test_a_volumes_map_is_nifti_on_its_own_grid(rng, tmp_path):
     assert got.dtype == np.uint8 and (got[:2, :5] == 255).all() and (got == labels).mean() > 0.9
     np.testing.assert_array_equal(chances.get_fdata().T[1] > 0.5, got == 7)
     assert run("evaluate", out, "--model", model, "--split", "validation") == 0
+
+
+def test_files_agree_on_their_colours_or_are_refused(tmp_path):
+    for name in "abc":
+        np.save(tmp_path / f"{name}.npy", land(0)[0])
+    (table := tmp_path / "t.csv").write_text("file,label\na.npy,a\nb.npy,b\nc.npy,c")
+    for name, numbers in zip("abc", (NUMBERS, NUMBERS, 0 * NUMBERS), strict=True):
+        PIL.Image.fromarray(COLOURS[numbers]).save(tmp_path / f"{name}.png")
+    (own,) = prepare(table, Folder(tmp_path / "run"), False, QUICK).runs
+    assert own.description.task.classes == ["#000000", "#00fffe", "#ff0000"]
+    for name, order in zip("abc", ([0, 1, 2], [0, 1, 2], [0, 2, 1]), strict=True):
+        palette(NUMBERS).remap_palette(order).save(tmp_path / f"{name}.png")
+    with pytest.raises(ValueError, match="palettes differ"):
+        prepare(table, Folder(tmp_path / "run"), False, QUICK)
+
+
+def test_every_crop_has_a_labelled_pixel_and_none_of_the_held_out_strip(tmp_path):
+    labels = np.full((2400, 3200), 9, np.uint8)
+    labels[100::500, 50::400], labels[300::500, 150::400] = 0, 1
+    np.save(tmp_path / "a.npy", labels), np.save(tmp_path / "b.npy", labels)
+    (table := tmp_path / "t.csv").write_text("file,label\na,b")
+    settings = QUICK | {"crop": 32, "classes": [0, 1], "fold": (3, 5)}
+    (own,) = prepare(table, Folder(tmp_path / "run"), False, settings).runs
+    (held,), options = own.slides("validation"), own.description.settings.task_options
+    for seed, (slide,) in enumerate(own.cases("train") * 3):
+        window = own.description.task.window(slide, own.headers[2], options, (seed,))
+        assert (labels[slices_of(window)] < 9).any()
+        assert not -32 < window[0][1] - held.window[0][1] < held.window[1][1]

@@ -18,6 +18,7 @@ from sklearn.metrics import roc_auc_score
 import jt_stream as js
 from jt_stream.stream.counters import COUNTS
 from jt_stream.train.run.folder import Folder
+from jt_stream.train.run.prepare import prepare
 from tests.compare import TOLERANCE, assert_close
 from tests.train.commands import OWN, rows, run, tensors
 
@@ -315,7 +316,7 @@ def test_a_model_that_pools_by_itself_is_taken_as_it_is(study, tmp_path):
         ({"model": f"{OWN}:Absent"}, "has no Absent"),
         ({"model": "gone.py:Net"}, "no file gone.py"),
         ({"model": f"{OWN}:Pooled", "head": "max"}, "must give a map"),
-        ({"freeze": "layer9"}, "all, or one of 0, 1"),
+        ({"freeze": "layer9", "folds": 2}, "all, or one of 0, 1"),
         ({"folds": 3, "fold": (1, 3)}, "Pass one of them"),
         ({"folds": 7}, "7 folds need"),
         ({"crop": 64}, "crop does not apply to the task classes"),
@@ -326,3 +327,31 @@ def test_refusals(settings, message, study, tmp_path):
     with pytest.raises((ValueError, OSError), match=message):
         fit(study, tmp_path / "run", **settings)
     assert not list(tmp_path.glob("run/*"))
+
+
+def test_bags_are_weighed_and_not_their_slides(study, tmp_path):
+    lines = [f"{slide(study, i)},{i > 3},{min(i, 4 + i % 4)}" for i in range(16)]
+    (tmp_path / "t.csv").write_text("\n".join(["file,label,patient", *lines]))
+    settings = QUICK | {"bag": "patient", "fold": (1, 2)}
+    (own,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, settings).runs
+    assert own.description.task.weights == [1, 1]
+
+
+def test_two_tables_keep_their_own_slides_and_patients(study, folds, tmp_path):
+    for name, number in (("a", 0), ("b", 2)):
+        (tmp_path / name).mkdir()
+        shutil.copy(slide(study, number), tmp_path / name / "1.png")
+        (tmp_path / name / "t.csv").write_text("file,patient\n1,1")
+    flags = "--model", MODEL, "--out", tmp_path / "p.csv", "--embeddings", tmp_path / "e.npz"
+    assert run("predict", folds, tmp_path / "a/t.csv", tmp_path / "b/t.csv", *flags) == 0
+    assert len({row["p_clear"] for row in rows(tmp_path / "p_by_patient.csv")}) == 2
+    assert len(set(np.load(tmp_path / "e.npz")["files"])) == 2
+
+
+def test_folds_never_share_a_layer_that_is_made_on_import(study, tmp_path):
+    (tmp_path / "my_layers.py").write_text(f"{OWN.read_text()}\nbody = features()")
+    (tmp_path / "net.py").write_text("from my_layers import body")
+    model = f"{tmp_path}/net.py:body"
+    fit(study, tmp_path / "both", model=model, folds=2, epochs=1)
+    fit(study, tmp_path / "second", model=model, fold=(2, 2), epochs=1)
+    assert rows(tmp_path / "both/fold_2/metrics.csv") == rows(tmp_path / "second/metrics.csv")
