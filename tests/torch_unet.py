@@ -15,6 +15,8 @@ def unet_scores(weights, image):
 
     def conv(x, name):
         filters = weights[f"head.{name}.weight"]
+        if name != "scores":
+            filters = filters - filters.mean((1, 2, 3), keepdim=True)
         return F.conv2d(x, filters, weights[f"head.{name}.bias"], padding=filters.shape[2] // 2)
 
     skips = [image, normed(image, "conv1", "bn1", 2).relu()]

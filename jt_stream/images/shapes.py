@@ -78,9 +78,10 @@ def read_shapes(
         return []
     names = _names(path, [properties[index] for index in chosen], class_property)
     if needs_classes and not by_qupath and set(names) == {UNCLASSIFIED} and any(properties):
+        keys = sorted({key for own in properties for key in own})
         warnings.warn(
             f"the shapes of {path} count as one class. If one of their properties holds a class, "
-            f"name it with --class-property: {', '.join(sorted({key for own in properties for key in own}))}",
+            f"name it with --class-property: {', '.join(keys)}",
             stacklevel=2,
         )
     placed = _placed(path, geometries[chosen], system, by_qupath, image)

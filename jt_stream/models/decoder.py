@@ -22,11 +22,21 @@ def levels_of(encoder: ResNet, x: jt.Var) -> list[jt.Var]:
     return maps
 
 
-def _conv(ins: int, outs: int) -> nn.Conv:
-    conv = nn.Conv(ins, outs, 3, padding=1)
-    jt.init.relu_invariant_gauss_(conv.weight)
-    jt.init.zero_(conv.bias)
-    return conv
+class CentredConv(nn.Conv):
+    """3 x 3, with each filter less its mean.
+
+    Its inputs follow a ReLU and are positive. Without that, or a norm, a step of Adam moves all of
+    a filter's weights one way, and its output by thousands of times the learning rate.
+    """
+
+    def __init__(self, ins: int, outs: int) -> None:
+        super().__init__(ins, outs, 3, padding=1)
+        jt.init.relu_invariant_gauss_(self.weight)
+        jt.init.zero_(self.bias)
+
+    def execute(self, x: jt.Var) -> jt.Var:
+        centred = self.weight - self.weight.mean([1, 2, 3], keepdims=True)
+        return nn.conv2d(x, centred, self.bias, padding=1)
 
 
 class Decoder(jt.Module):
@@ -42,10 +52,12 @@ class Decoder(jt.Module):
         self.blocks = nn.Sequential()
         for ins, skip, outs in zip((deepest, *WIDTHS), skips, WIDTHS, strict=False):
             self.blocks.append(
-                nn.Sequential(_conv(ins + skip, outs), nn.ReLU(), _conv(outs, outs), nn.ReLU())
+                nn.Sequential(
+                    CentredConv(ins + skip, outs), nn.ReLU(), CentredConv(outs, outs), nn.ReLU()
+                )
             )
         self.up, self.scores = Upsample(scale_factor=2), nn.Conv(WIDTHS[-1], classes, 1)
-        jt.init.gauss_(self.scores.weight, 0, 0.01)
+        jt.init.gauss_(self.scores.weight, 0, 0.1)
         jt.init.zero_(self.scores.bias)
 
     def execute(self, levels: Sequence[jt.Var]) -> jt.Var:

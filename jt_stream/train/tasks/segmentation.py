@@ -79,7 +79,7 @@ class Segmentation(Task):
     def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
         model = given.get("model", "unet3d" if on_volumes else ENCODERS[0])
         weights = given.get("weights", "imagenet" if model in ENCODERS else "none")
-        defaults = {"model": model, "weights": weights, "class_weights": "none", "head_lr": 1e-3}
+        defaults = {"model": model, "weights": weights, "class_weights": "none", "head_lr": 5e-4}
         return (
             defaults
             | {"epochs": 20, "batch": 1}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
+from ...ir.ops import Output
 from ..grid import TooManyTiles
 from ..schedule import Schedule
 from .units import format_bytes
@@ -23,6 +24,9 @@ SIDES, COMPARED = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96
 #: With no budget, the side shrinks from the first towards the second until the arena and that many
 #: copies of the weights fit these bytes. A process with an optimiser then stays under 1.2 GB.
 USUAL_SIDES, TRAINING_COPIES, USUAL_BYTES = (768, 384), 5, 850_000_000
+#: It starts here for a call with `out`, which has no backward pass. On 2 Zen 5 cores a U-Net on
+#: ResNet-18 takes 25 s for 30 megapixels at 512, 23 s at 768 and 21 s at 1024.
+WRITING_SIDE = 1024
 #: What Jittor's allocator and the libraries that a step loads add to the plan's peak.
 SLACK, EXTRA = 1.25, 120_000_000
 #: Copies of each parameter that an optimiser holds at the height of its step.
@@ -114,13 +118,19 @@ def without_budget(scheduler: Scheduler, tile: Side | None, host: Host) -> Sched
     free, usual = free_bytes(host), scheduler(USUAL_SIDES[0], KEPT_IN_MEMORY)
     if 2 * usual.output_bytes < free:  # or no tile would help
         with contextlib.suppress(TooManyTiles):
-            for side in SIDES[SIDES.index(USUAL_SIDES[0]) :]:
+            trains = not _writes_out(usual)
+            for side in SIDES[SIDES.index(USUAL_SIDES[0] if trains else WRITING_SIDE) :]:
                 candidate = scheduler(side, KEPT_IN_MEMORY)
-                held = candidate.arena_bytes(True) + TRAINING_COPIES * candidate.constant_bytes
+                held = candidate.arena_bytes(trains) + TRAINING_COPIES * candidate.constant_bytes
                 modest = held <= USUAL_BYTES or side <= USUAL_SIDES[1]
                 if modest and step_bytes(candidate) <= free:
                     return candidate
     return usual
+
+
+def _writes_out(schedule: Schedule) -> bool:
+    ops = (stage.op for stage in schedule.stages)
+    return any(isinstance(op, Output) and op.array is not None for op in ops)
 
 
 def free_bytes(host: Host) -> float:
