@@ -1,4 +1,4 @@
-"""The README's heat map: a model learns from crops of one H&E slide, and explains the whole of it.
+"""The manual's heat map: a model learns from crops of one H&E slide, and explains the whole of it.
 
 A colour rule labels each crop, as "dark" if much of it is stained like epithelium.
 """

@@ -32,7 +32,7 @@ FOR_VOLUMES = ("spacing", "intensity")
 
 @dataclass(frozen=True)
 class Settings:
-    """Each setting is a flag of `jt-stream train` too, and is described in docs/training.md."""
+    """Each setting is a flag of `jt-stream train` too, and is described in docs/runs.md."""
 
     model: str = "resnet18"
     weights: str = "imagenet"
