@@ -51,7 +51,7 @@ def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
             result[name] = {
                 "value": value,
                 "interval": None,
-                "undefined": "too few patients for an interval",
+                "undefined": "too few cases for an interval",
             }
         else:
             ends = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])

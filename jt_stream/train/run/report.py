@@ -7,6 +7,7 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -98,7 +99,8 @@ def render(
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return environment.from_string(template).render(
         run=run.folder.path.resolve().name,
-        model=run.description.settings.model,
+        table=Path(metrics["table"]).name,
+        model=Path(run.description.settings.model).name,
         metrics=metrics,
         levels=levels,
         figures=figures,

@@ -20,6 +20,10 @@ from .frozen import FeatureCache
 from .head import Head
 from .learner import Learner, Part
 
+#: A head on cached features takes tiles this wide, with this many values for each pixel of the
+#: backbone's tile, as a stem's map has. At the backbone's own tile it takes twice as long.
+HEAD_WIDTH, HEAD_VALUES = 256, 16
+
 
 class SlideLearner(Learner):
     """`task` is a `SlideTask`."""
@@ -94,6 +98,9 @@ class SlideLearner(Learner):
         plan = prefix.plan(self._probe_shape)
         tile = self._resources["tile"] or plan.tile
         sides = np.maximum(np.floor_divide(tile, plan.stride), 1).astype(int).tolist()
+        if not self.thawed and len(sides) == 2:
+            area = HEAD_VALUES * np.broadcast_to(tile, 2).prod() // plan.output_shape[1]
+            sides = [max(int(area) // HEAD_WIDTH, 1), HEAD_WIDTH]
         return prefix, Stream(Part(self.model, self._suffix), **self._resources | {"tile": sides})
 
     def _fill_cache(self, cache: FeatureCache, sample: Sample) -> None:
