@@ -14,6 +14,8 @@ from ..images.opened import Opened, nearest
 from ..images.resample import thumbnail
 
 OVERVIEW_SIDE = 384
+#: An overlay's share of each pixel that it colours.
+OPACITY = 0.55
 
 
 def _as_rgb(pixels: NDArray[Any], valid: NDArray[np.bool_]) -> NDArray[np.uint8]:
@@ -55,3 +57,21 @@ def overview(opened: Opened, depth: int | None = None) -> NDArray[np.uint8]:
     size = _size_within(opened, OVERVIEW_SIDE)
     pixels = plane(opened, size, opened.shape[1] // 2 if depth is None else depth)
     return _as_rgb(pixels, np.ones(size, bool))
+
+
+def overlays(image: Opened, maps: Sequence[Opened], palette: NDArray[Any]) -> NDArray[np.uint8]:
+    """The image, and beside it its labels and a prediction laid over it, as class numbers.
+
+    Black is not drawn, nor is a number past the palette. A volume shows its worst slice.
+    """
+    depth, colours = 0, np.zeros((256, 3))
+    if not isinstance(image, Image):
+        pairs = ([plane(own, image.shape[2:], z) for own in maps] for z in range(image.shape[1]))
+        depth = int(np.argmax([((a != b) & (a < len(palette))).sum() for a, b in pairs]))
+    colours[: len(palette)] = palette
+    panels = [picture := overview(image, depth)]
+    for own in maps:
+        tint = colours[plane(own, picture.shape[:2], depth)[0].astype(np.uint8)]
+        share = OPACITY * tint.any(2, keepdims=True)
+        panels += [np.full((len(picture), 4, 3), 255), share * tint + (1 - share) * picture]
+    return np.hstack(panels).astype(np.uint8)

@@ -77,7 +77,8 @@ def run(options: argparse.Namespace) -> int:
         write_text(by_patients, csv_text(_patients(trained, ensemble, slides, done)))
     if options.embeddings:
         _save_embeddings(options.embeddings, [slides[n].name for n in done], list(done.values()))
-    print(f"Predicted {len(done)} of {len(slides)} slides, in {places.folder or out}")
+    place = places.folder or next(iter(places.maps[0]), out)
+    print(f"Predicted {len(done)} of {len(slides)} slides, in {place}")
     return int(len(done) < len(slides))
 
 

@@ -92,10 +92,10 @@ def _features(content: Any) -> Iterator[dict[str, Any]]:
     if isinstance(content, list):
         for part in content:
             yield from _features(part)
-    elif content["type"] == "FeatureCollection":
+    elif content["type"].lower() == "featurecollection":
         yield from _features(content["features"])
     else:
-        yield content if content["type"] == "Feature" else {"geometry": content}
+        yield content if content["type"].lower() == "feature" else {"geometry": content}
 
 
 def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None) -> list[str]:
@@ -111,7 +111,7 @@ def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None)
         if isinstance(value, dict):  # QuPath's, with a list for a class that is derived
             value = value.get("name") or ": ".join(map(str, value.get("names") or ()))
         value = int(value) if isinstance(value, float) and value.is_integer() else value
-        return ("" if value is None else str(value).strip()) or UNCLASSIFIED
+        return ("" if value is None else " ".join(str(value).split())) or UNCLASSIFIED
 
     return [name(own.get(key)) for own in properties]
 

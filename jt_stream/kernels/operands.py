@@ -82,11 +82,6 @@ class View(NamedTuple):
         """The shape of a table with a number for each plane."""
         return 1 if self.is_stack else self.samples, self.channels
 
-    @property
-    def size(self) -> tuple[int, ...]:
-        """Of one plane."""
-        return (self.samples, self.height, self.width)[not self.is_stack :]
-
     def crop(self, top: int, left: int, height: int, width: int) -> View:
         assert 0 <= top <= top + height <= self.height and 0 <= left <= left + width <= self.width
         return self._replace(origin=self.origin + top * self.row + left, height=height, width=width)

@@ -51,6 +51,7 @@ def test_labels_have_holes_parts_and_classes(collected, plain, saved):
         INNER, objectType="annotation", classification={"names": ["Tumor", "Positive"]}
     )
     cell = feature(shapely.box(0, 0, 9, 9), objectType="detection")
+    derived["type"] = "FEATURE"
     features = [derived, annotation(RING, "Tumor"), annotation(PAIR, "Stroma"), cell]
     path = saved({"type": "FeatureCollection", "features": features} if collected else features)
     labels, want = (

@@ -22,7 +22,6 @@ MOST_TILES = 128
 
 
 class _Cut(NamedTuple):
-    side: int
     #: The most pixels of the image in a cell, and the number of tiles.
     length: int
     count: int  # type: ignore[assignment]
@@ -40,7 +39,7 @@ def _shapes(graph: Graph) -> list[tuple[tuple[float, int], int, tuple[int, ...]]
         for side in [*(side for side in SIDES if least <= side < size), size]:
             found = cut_axis(stages, axis, side)
             totals = found.lengths().sum(-1, float)
-            own.append(_Cut(side, min(max(side, found.step), size), found.cells.shape[1], totals))
+            own.append(_Cut(min(max(side, found.step), size), found.cells.shape[1], totals))
         cuts.append(own)
     weights = np.array([stage.pixel_bytes for stage in stages], float)
 

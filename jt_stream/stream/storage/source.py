@@ -153,7 +153,7 @@ class Source:
             self._watches = False
             warnings.warn(
                 f"{self.description} has NaN or nodata, which the module sees as they are. Pass "
-                'mask="valid" to fill those pixels and leave them out.',
+                'a Stream mask="valid" to fill those pixels and leave them out, as new runs do.',
                 stacklevel=2,
             )
 

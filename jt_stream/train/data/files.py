@@ -35,8 +35,14 @@ def slides_in(
     for path in sorted(folder.glob("[!.]*")):
         if suffix.search(path.name) or (volumes and is_volume_folder(path)):
             yield path
-        elif deep and path.is_dir() and not (_mirax_of(path) or _leads_back(path)):
+        elif deep and path.is_dir() and _may_hold_slides(path):
             yield from slides_in(path, deep, volumes, suffix)
+
+
+def _may_hold_slides(folder: Path) -> bool:
+    """A run's own pictures and maps are none."""
+    is_run = any((folder / name).is_file() for name in ("last.safetensors", "folds.json"))
+    return not (is_run or _mirax_of(folder) or _leads_back(folder))
 
 
 def _mirax_of(folder: Path) -> Path | None:

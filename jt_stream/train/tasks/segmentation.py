@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...analysis.thumbnails import overview, plane
+from ...analysis.thumbnails import overlays
 from ...images.opened import Opened, Window, windows
 from ...images.shapes import is_geojson
 from ..data.label_files import (
@@ -52,8 +52,6 @@ HEADINGS: tuple[str, ...] = (
 HEADINGS += ("segmentation", "mask")
 #: An epoch has at least this many crops.
 LEAST_CROPS = 16
-#: An overlay's share of each pixel that it colours.
-OPACITY = 0.55
 
 
 @dataclass(frozen=True)
@@ -295,27 +293,8 @@ class Segmentation(Task):
         }
 
     def thumbnail(self, prediction: LabelMap, sample: Sample) -> NDArray[np.uint8]:
-        """The image, its labels and the prediction. Of a volume, the worst slice."""
-        image, maps, depth = (
-            sample.posed(sample.open()),
-            (self.labels_of(sample), prediction.numbers),
-            0,
-        )
-        if len(image.shape) == 4:
-            pairs = (
-                [plane(own, image.shape[-2:], z) for own in maps] for z in range(image.shape[1])
-            )
-            depth = int(np.argmax([((a != b) & (a != LEFT_OUT)).sum() for a, b in pairs]))
-        picture, colours = overview(image, depth), np.zeros((LEFT_OUT + 1, 3))
-        colours[: len(self.classes)] = self.legend.palette()
-        panels = [picture]
-        for own in maps:
-            tint = colours[plane(own, picture.shape[:2], depth)[0].astype(np.uint8)]
-            tinted = np.where(
-                tint.any(2, keepdims=True), OPACITY * tint + (1 - OPACITY) * picture, picture
-            )
-            panels += [np.full((len(picture), 4, 3), 255), tinted]
-        return np.hstack(panels).astype(np.uint8)
+        maps = self.labels_of(sample), prediction.numbers
+        return overlays(sample.posed(sample.open()), maps, self.legend.palette())
 
     def key(self) -> tuple[str, dict[str, Sequence[int]]]:
         colours = zip(self.classes, self.legend.palette().tolist(), strict=True)
