@@ -107,6 +107,7 @@ def test_demo_learns(capsys):
     assert figures(r"gradient error +(\S+)", text)[0] < 1e-4
 
 
+@pytest.mark.slow
 def test_demo_on_the_real_slide(slide_path, capsys):
     assert main(["demo", "--image", str(slide_path), "--steps", "8"]) == 0
     text = capsys.readouterr().out

@@ -19,8 +19,8 @@ from tests.whole import assert_agree, in_jittor, randomise
 CLASSIFIERS = [
     name for name, entry in CATALOGUE.items() if entry.repository and name != "resnet18_3d"
 ]
-#: These have the blocks of a smaller one.
-LARGER = "resnet34", "mobilenet_v3_large"
+#: These have much the same blocks as another.
+LARGER = "resnet34", "mobilenet_v3_large", "convnext_tiny"
 
 
 def saved_by_timm(timm, name, folder, repository=None):

@@ -90,6 +90,7 @@ def test_two_ranks_train_as_one_process_does(table, capsys):
     assert "all background" in (shared.path / "predictions.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_rank_that_fails_leaves_the_last_checkpoint(table):
     script, out = table.with_name("failing.py"), Folder(table.with_name("run"))
     script.write_text(

@@ -24,7 +24,7 @@ from tests.train.commands import run, tensors
     [
         ("resnet18", "resnet18", "layer3"),
         ("mobilenet_v2", "mobilenetv2_100", "all"),
-        ("mobilenet_v3_small", "mobilenetv3_small_100", "all"),
+        pytest.param("mobilenet_v3_small", "mobilenetv3_small_100", "all", marks=pytest.mark.slow),
         *(
             pytest.param(n, n, "all", marks=pytest.mark.slow)
             for n in (

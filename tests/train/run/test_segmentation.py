@@ -11,13 +11,19 @@ import shapely
 import torch
 import torch.nn.functional as F
 from rasterio import Affine
-from sklearn.metrics import jaccard_score
+from sklearn.metrics import confusion_matrix, jaccard_score
 
 import jt_stream as js
+
+# isort: split
+import jittor as jt
+
 from jt_stream.images.opened import slices_of
+from jt_stream.train.data.samples import Sample
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
-from tests.compare import TOLERANCE, assert_close
+from jt_stream.train.tasks.label_map import LabelMap
+from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close
 from tests.image_files import whole
 from tests.scenes import GRID, UTM, land, write_scene
 from tests.torch_unet import unet_scores
@@ -51,8 +57,11 @@ def trained(scenes):
     return scenes / "run"
 
 
-def normalised(folder, pixels, valid=True):
-    intake = json.loads((folder / "run.json").read_text())["intake"]
+def intake_of(folder):
+    return json.loads((folder / "run.json").read_text())["intake"]
+
+
+def normalised(intake, pixels, valid):
     mean, std = (np.reshape(intake[name], (-1, 1, 1)) * 65535 for name in ("mean", "std"))
     return torch.tensor((np.where(valid, pixels, mean.round()) - mean) / std)[None]
 
@@ -69,7 +78,7 @@ def test_one_scene_is_split_in_space_and_learned_from_crops(trained):
     last = rows(trained / "metrics.csv")[-1]
     assert 30 < edge < 45 and min(float(last[f"iou_{n}"]) for n in (10, 20, 30)) > 0.9
     bands = land(0)[0][:, :, edge:][:, VALID[:, edge:]]
-    mean = json.loads((trained / "run.json").read_text())["intake"]["mean"]
+    mean = intake_of(trained)["mean"]
     np.testing.assert_allclose(np.multiply(mean, 65535), bands.mean(1), rtol=1e-6)
     metrics = js.train.evaluate(trained, split="validation", checkpoint="last", model=MODEL)
     assert metrics["slide"]["measures"]["iou"]["value"] == pytest.approx(float(last["iou"]), 1e-6)
@@ -82,7 +91,9 @@ def test_the_map_is_the_whole_images_and_lies_where_its_scene_does(scenes, train
         run("predict", trained, scenes / "3.tif", "--out", tmp_path, "--probabilities", *flags) == 0
     )
     weights = tensors(trained / "best.safetensors")
-    want = own_scores(weights, normalised(trained, land(3)[0], VALID))[0].softmax(0).numpy()
+    want = (
+        own_scores(weights, normalised(intake_of(trained), land(3)[0], VALID))[0].softmax(0).numpy()
+    )
     for name in ("a.tif", "3_segmentation.tif"):
         with rasterio.open(tmp_path / name) as file:
             assert (file.crs, file.transform, file.nodata) == (UTM, GRID, 0)
@@ -116,7 +127,9 @@ def test_folds_make_an_ensemble_whose_counts_are_those_of_its_map(scenes, tmp_pa
     members = [tmp_path / f"fold_{k}" for k in (1, 2)]
     bands, labels = land(3)
     chances = sum(
-        own_scores(tensors(own / "best.safetensors"), normalised(own, bands, VALID))[0].softmax(0)
+        own_scores(tensors(own / "best.safetensors"), normalised(intake_of(own), bands, VALID))[
+            0
+        ].softmax(0)
         for own in members
     )
     counted = VALID.copy()
@@ -129,46 +142,44 @@ def test_folds_make_an_ensemble_whose_counts_are_those_of_its_map(scenes, tmp_pa
     assert "data:image/jpeg" in (tmp_path / "evaluation/report.html").read_text()
 
 
-def test_a_step_of_the_default_model_has_the_whole_images_gradient(scenes, tmp_path):
-    """The first moment after one step is a tenth of it. Image and labels are turned alike."""
+def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_path):
+    """Image and labels are turned alike. In float32, a ReLU near 0 could round either way."""
     bands, labels = land(1, (70, 90))
     valid = np.ones(labels.shape, bool)
     valid[:20, :33] = False
-    (
-        write_scene(tmp_path / "a.tif", bands * valid, nodata=0),
-        write_scene(tmp_path / "b.tif", labels),
-    )
+    write_scene(tmp_path / "a.tif", bands * valid, nodata=0)
+    write_scene(tmp_path / "b.tif", labels)
     text = f"file,label,split\na.tif,b.tif,train\n{scenes}/0.tif,{scenes}/labels0.tif,val"
     (tmp_path / "t.csv").write_text(text)
-    settings = {
-        "weights": "none",
-        "norms": "frozen",
-        "lr": 0,
-        "head_lr": 0,
-        "epochs": 1,
-        "tile": 64,
-    }
-    settings |= {"task": "segmentation", "ignore": [30], "augment": ("flips", "turns"), "seed": 4}
-    (row,) = js.train.fit(tmp_path / "t.csv", out := tmp_path / "run", **settings)
+    settings = {"task": "segmentation", "ignore": [30]}
+    (own,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, settings).runs
+    (slide,), intake, turn = own.slides("train"), own.description.intake, ((4, 0, 0), ("turns",))
+    jt.set_global_seed(4, False)
+    learner = own.description.task.learner(own.description.blueprint("resnet18"))
+    learner.model.float64()
+    learner.bind(intake.mean, intake.std, None, tile=64)
+    sample = Sample(slide, own.headers[2], lambda: intake.open(slide), None, *turn)
+    loss, counts = learner.assess([sample])
+
     weights = {
-        k: v.requires_grad_("running" not in k)
-        for k, v in tensors(out / "last.safetensors").items()
+        k: torch.tensor(v, requires_grad="running" not in k) for k, v in learner.arrays().items()
     }
     pixels, truth = (
-        whole(js.train.augment(js.open_image(tmp_path / name), (4, 0, 0), settings["augment"]))
+        whole(js.train.augment(js.open_image(tmp_path / name), *turn))
         for name in ("a.tif", "b.tif")
     )
     assert pixels.shape != bands.shape
     counted = torch.tensor(pixels.any(0) & (truth[0] != 30))
-    scores = unet_scores(weights, normalised(out, pixels, pixels.any(0)))[0][:, counted].T
+    scores = unet_scores(weights, normalised(vars(intake), pixels, pixels.any(0)))[0][:, counted].T
     truth = torch.tensor(truth[0] // 10 - 1).long()[counted]
     chances, ones = scores.softmax(1), F.one_hot(truth)
     dice = 2 * (chances * ones).sum(0) / (chances + ones).sum(0)
-    (loss := F.cross_entropy(scores, truth) + 1 - dice.mean()).backward()
-    assert row["train_loss"] == pytest.approx(loss.item(), 1e-5)
-    for name in ("backbone.conv1.weight", "backbone.layer4.1.conv2.weight", "head.scores.weight"):
-        got, want = 10 * weights[f"optimizer.m.{name}"].detach(), weights[name].grad
-        assert (got - want).norm() <= 1e-3 * want.norm(), name  # a ReLU near 0 may round either way
+    (want := F.cross_entropy(scores, truth) + 1 - dice.mean()).backward()
+    assert loss.item() == pytest.approx(want.item(), 1e-6)
+    np.testing.assert_array_equal(counts, confusion_matrix(truth, scores.argmax(1)))
+    names = "backbone.conv1.weight", "backbone.layer4.1.conv2.weight", "head.blocks.4.0.weight"
+    for name, got in zip(names, jt.grad(loss, [learner.learned[n] for n in names]), strict=True):
+        assert_close(got.numpy(), weights[name].grad.numpy(), JITTOR_CONSTANTS)
 
 
 def prepared(folder, labels, name="b.png", **settings):
@@ -253,6 +264,7 @@ def test_labels_that_lie_elsewhere_or_are_all_nodata_but_one(scenes, tmp_path):
         js.train.read_labels(table)
 
 
+@pytest.mark.slow
 def test_a_volumes_map_is_nifti_on_its_own_grid(rng, tmp_path):
     labels = np.kron(rng.integers(2, size=(2, 3, 12)), np.ones((8, 8, 8))).astype(np.uint8) * 7
     voxels = (labels * 40 + rng.normal(0, 20, labels.shape)).astype(np.float32)
@@ -298,3 +310,23 @@ def test_every_crop_has_a_labelled_pixel_and_none_of_the_held_out_strip(tmp_path
         window = own.description.task.window(slide, own.headers[2], options, (seed,))
         assert (labels[slices_of(window)] < 9).any()
         assert not -32 < window[0][1] - held.window[0][1] < held.window[1][1]
+
+
+def test_a_volumes_labels_come_back_from_a_coarser_grid(rng, tmp_path):
+    """The labels stand in for a prediction, so that no network is compiled."""
+    labels = np.kron(rng.integers(2, size=(4, 5, 24)), np.ones((4, 4, 4))).astype(np.uint8) * 7
+    write_nifti(tmp_path / "a.nii", labels * np.float32(9))
+    write_nifti(tmp_path / "b.nii", labels)
+    (table := tmp_path / "t.csv").write_text("file,label\na,b")
+    spacing = [2 * n for n in js.open_volume(tmp_path / "a.nii").spacing]
+    (own,) = prepare(
+        table, Folder(tmp_path / "run"), False, {"task": "segmentation", "spacing": spacing}
+    ).runs
+    task, slide = own.description.task, own.slides("train")[0]
+    sample = Sample(slide, own.headers[2], lambda: own.description.intake.open(slide))
+    numbers = task.labels_of(sample).read(0, 0, 0, 8, 10, 48).astype(np.uint8)
+    LabelMap(task.legend, sample, numbers + 1, None, None).write(tmp_path / "c.nii.gz")
+    saved = nibabel.load(tmp_path / "c.nii.gz")
+    np.testing.assert_allclose(saved.affine, AFFINE, atol=1e-5)
+    np.testing.assert_array_equal(np.asarray(saved.dataobj).T, labels)
+    assert own.description.settings.model == "unet3d"
