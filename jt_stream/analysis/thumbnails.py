@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..images.base import Image
 from ..images.gaps import gaps_of
 from ..images.opened import Opened, nearest
-from ..images.resample import thumbnail
+from ..images.resample import size_within, thumbnail
 
 OVERVIEW_SIDE = 384
 #: An overlay's share of each pixel that it colours.
@@ -33,14 +33,8 @@ def displayable(image: Image, side: int) -> NDArray[np.uint8]:
     """A thumbnail as (H, W, 3)."""
     if not (gaps := gaps_of(image)):
         return _as_rgb(pixels := thumbnail(image, side), np.ones(pixels.shape[1:], bool))
-    size = _size_within(image, side)  # nodata must not be blended
+    size = size_within(image.shape[1:], side)  # nodata must not be blended
     return _as_rgb(plane(image, size), ~plane(gaps, size)[0])
-
-
-def _size_within(image: Opened, side: int) -> tuple[int, int]:
-    scale = min(side / max(image.shape[-2:]), 1)
-    height, width = (max(round(n * scale), 1) for n in image.shape[-2:])
-    return height, width
 
 
 def plane(opened: Opened, size: Sequence[int], depth: int = 0) -> NDArray[Any]:
@@ -54,7 +48,7 @@ def overview(opened: Opened, depth: int | None = None) -> NDArray[np.uint8]:
     """A thumbnail as (H, W, 3). Of a volume it shows one slice, by default the middle one."""
     if isinstance(opened, Image):
         return displayable(opened, OVERVIEW_SIDE)
-    size = _size_within(opened, OVERVIEW_SIDE)
+    size = size_within(opened.shape[-2:], OVERVIEW_SIDE)
     pixels = plane(opened, size, opened.shape[1] // 2 if depth is None else depth)
     return _as_rgb(pixels, np.ones(size, bool))
 

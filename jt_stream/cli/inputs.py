@@ -12,6 +12,7 @@ from ..train.data.files import Finder, slides_in
 from ..train.data.labels import UNLABELLED, Slide, lone_slide, parse_labels
 from ..train.data.table import Problems, is_table
 from ..train.run.runs import Run, open_run
+from ..train.run.settings import RESOURCES
 
 
 def run_of(options: argparse.Namespace) -> Run:
@@ -19,7 +20,7 @@ def run_of(options: argparse.Namespace) -> Run:
 
 
 def resources_of(options: argparse.Namespace) -> dict[str, object]:
-    return {name: getattr(options, name) for name in ("memory", "tile", "scratch")}
+    return {name: getattr(options, name) for name in RESOURCES}
 
 
 def slides_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> list[Slide]:

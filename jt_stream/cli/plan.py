@@ -21,7 +21,7 @@ from ..ops.function import trainable
 from ..stream.module import Stream, engine_of, keep_tile
 from ..stream.plan.memory.units import format_bytes
 from ..stream.plan.schedule import Schedule
-from ..train.run.settings import Settings
+from ..train.run.settings import RESOURCES, Settings
 from ..train.tasks.catalogue import task_named
 
 #: A step is timed on the middle of an image or a volume, at the second side. The first compiles.
@@ -31,7 +31,7 @@ TRIAL_SIDES = {2: (128, 1024), 3: (32, 96)}
 def run(image: Opened, settings: Settings, out: Path) -> None:
     learner = task_named(settings.task).example().learner(settings.blueprint(image.shape[0]))
     learner.set_mode(True, settings.norms == "live")
-    resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch", "dtype")}
+    resources = {name: getattr(settings, name) for name in (*RESOURCES, "dtype")}
     learner.bind([0], [1], None, **resources)
     stream, process = learner.stream, psutil.Process().memory_info().rss
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from ..train.run.commands import RESOURCES, ready_to_evaluate, ready_to_export, ready_to_fit
-from ..train.run.settings import COLUMNS, Settings
+from ..train.run.commands import ready_to_evaluate, ready_to_export, ready_to_fit
+from ..train.run.settings import COLUMNS, RESOURCES, Settings
 from .device import import_jittor, start
 
 

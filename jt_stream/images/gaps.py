@@ -15,7 +15,7 @@ from .blocks import BlockImage
 from .geodata import dataset_of
 from .masks import MASK_SIDE, PackedMask
 from .opened import Opened
-from .resample import Nearest
+from .resample import Nearest, size_within
 from .views import Combined, Mapped, View
 from .volumes import views as volume_views
 from .volumes.base import Volume, slabs
@@ -88,7 +88,7 @@ def find_valid(image: Opened) -> Valid | None:
     if not (gaps := gaps_of(image)):
         return None
     size, blocks, is_whole = image.shape[1:], {}, True
-    cells = [max(round(n * min(MASK_SIDE / max(size), 1)), 1) for n in size]
+    cells = size_within(size, MASK_SIDE)
     coarse = np.zeros(cells, bool)
     for top, left, height, width in rectangles(*size, BLOCK):
         valid = ~gaps.read(top, left, height, width)[0]

@@ -19,7 +19,7 @@ from .base import Image
 from .colours import colour_bands, has_transparency, is_visible
 from .labels import is_coloured, is_marked, warn_if_lossy
 from .opened import Opened
-from .resample import thumbnail
+from .resample import size_within, thumbnail
 from .views import Mapped
 from .volumes.arrays import in_memory
 
@@ -156,8 +156,7 @@ def _is_cropped(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any, name:
 
 
 def _on_canvas(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any) -> NDArray[np.bool_]:
-    scale = min(MASK_SIDE / max(size), 1)
-    canvas = np.zeros([max(round(length * scale), 1) for length in size], bool)
+    canvas = np.zeros(size_within(size, MASK_SIDE), bool)
     rows, columns = (
         slice(first := min(round(start * n), n - 1), max(round(stop * n), first + 1))
         for (start, stop), n in zip(bounds, canvas.shape, strict=True)

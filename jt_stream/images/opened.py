@@ -16,6 +16,8 @@ from .volumes.base import Array, Volume
 Opened = Image | Volume
 #: A corner and a size, each with one number for each axis.
 Window = tuple[tuple[int, ...], tuple[int, ...]]
+#: The side of the pieces in which a whole map is gone through, for an image and for a volume.
+PIECE_SIDES = {2: 1024, 3: 128}
 
 
 def is_labels(opened: Opened) -> bool:
@@ -39,8 +41,9 @@ def coding_of(opened: Opened) -> Coding:
     return opened._coding if isinstance(opened, Image) else Coding()
 
 
-def windows(size: Sequence[int], side: int) -> Iterator[Window]:
+def windows(size: Sequence[int], side: int | None = None) -> Iterator[Window]:
     """Pieces that cover this size, in raster order."""
+    side = PIECE_SIDES[len(size)] if side is None else side
     for corner in itertools.product(*(range(0, n, side) for n in size)):
         yield corner, tuple(min(side, n - at) for n, at in zip(size, corner, strict=True))
 

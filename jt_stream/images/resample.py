@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -139,8 +140,14 @@ def at_resolution(image: Image, mpp: float) -> Image:
     return result
 
 
+def size_within(size: Sequence[int], side: int) -> tuple[int, int]:
+    """A height and a width, reduced in proportion until neither is longer than `side`."""
+    scale = min(side / max(size), 1)
+    height, width = (max(round(length * scale), 1) for length in size)
+    return height, width
+
+
 def thumbnail(image: Image, side: int) -> NDArray[Any]:
     """The whole image, CHW, with no side longer than `side`."""
-    scale = min(side / max(image.shape[1:]), 1)
-    height, width = (max(round(length * scale), 1) for length in image.shape[1:])
+    height, width = size_within(image.shape[1:], side)
     return resized(image, (height, width)).read(0, 0, height, width)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .base import Coding, Image
 from .geodata import Georeference, gdal, georeference_of, reproject, require_rasterio
 from .masks import MASK_SIDE
+from .resample import size_within
 from .views import share_grid
 
 MAX_BYTES = 500_000_000
@@ -68,7 +69,8 @@ def read_shapes(
         ) from error
     kinds = [own.get("objecttype") or own.get("object_type") for own in properties]
     by_qupath = any(kind in QUPATH_KINDS for kind in kinds)
-    wanted = [kind == "annotation" or "annotation" not in kinds for kind in kinds]
+    has_annotations = "annotation" in kinds
+    wanted = [kind == "annotation" or not has_annotations for kind in kinds]
     chosen = np.flatnonzero((shapely.get_dimensions(geometries) == 2) & np.array(wanted, bool))
     if len(chosen) < sum(wanted):
         warnings.warn(
@@ -224,8 +226,7 @@ def shapes_mask(path: Path, image: Image, classes: Collection[str] = ()) -> NDAr
             f"a mask has no {' or '.join(sorted(absent))}, but only {', '.join(names)}.",
             stacklevel=2,
         )
-    scale = min(MASK_SIDE / max(image.shape[1:]), 1)
-    size = [max(round(n * scale), 1) for n in image.shape[1:]]
+    size = size_within(image.shape[1:], MASK_SIDE)
     factors = np.divide(size, image.shape[1:])[::-1]
 
     def scaled(chosen: Sequence[Any]) -> Any:

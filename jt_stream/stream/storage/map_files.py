@@ -18,9 +18,6 @@ from ...images.writers import Style, integer_style, require_writable, write_map
 from ..plan.mask import Mask
 from ..plan.regions import Region
 
-#: The side of the pieces in which a map is searched, for an image and for a volume.
-PIECES = {2: 1024, 3: 128}
-
 
 def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
@@ -58,7 +55,7 @@ class MapFile:
     def write(self, mask: Mask | None, valid: Valid | None) -> None:
         """What is masked or missing is nodata. Whole numbers take the smallest dtype."""
         bands, size = self._bands, self._bands.shape[1:]
-        style, pieces = Style(np.dtype(np.float32), np.nan), list(windows(size, PIECES[len(size)]))
+        style, pieces = Style(np.dtype(np.float32), np.nan), list(windows(size))
         if bands.dtype.kind != "f":
             ends = np.array(
                 [(own.min(), own.max()) for own in (bands[:, *slices_of(w)] for w in pieces)]

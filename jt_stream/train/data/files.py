@@ -102,12 +102,7 @@ class Finder:
             for path in (
                 slides_in(folder, self._deep, False, self._suffix) if os.path.isdir(folder) else ()
             ):
-                ids = (
-                    [stem_of(path), self._suffix.sub("", path.name)]
-                    if self._suffix.search(path.name)
-                    else []
-                )
-                for key in {path.name, *ids}:
+                for key in {path.name, stem_of(path), self._suffix.sub("", path.name)}:
                     index.setdefault(_folded(key), []).append(path)
         return self._indexes[folder]
 

@@ -29,8 +29,8 @@ from .volumes import open_scan_labels
 
 #: The most values that are told apart in one file.
 MOST_VALUES = 1024
-#: For an image and for a volume: the side of the pieces that are read, and the cells along an axis.
-PIECE_SIDES, CELLS = {2: 1024, 3: 128}, {2: 32, 3: 12}
+#: For an image and for a volume: the cells along an axis.
+CELLS = {2: 32, 3: 12}
 #: About the number of an image's pixels that crops are laid on.
 PLACES = 4096
 
@@ -126,7 +126,7 @@ def take_census(codes: Codes, header: Header, with_places: bool = False) -> list
     drawn, rng = defaultdict[float, list[Any]](list), np.random.default_rng(0)
     mask = header.mask and Mask(header.mask.array())
     valid = header.valid and header.valid.open(codes.opened.path)
-    for corner, extent in windows(size, PIECE_SIDES[len(size)]):
+    for corner, extent in windows(size):
         kept = mask.kept(size, Region.at(corner, extent)) if mask else True
         if kept is False:
             continue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -73,8 +72,7 @@ def choose_cohort(
         )
     if description.settings.bag == "patient":
         report_mixed_bags(slides, problems)
-    check = functools.partial(task.check_labels, description.settings.task_options)
-    headers = survey(slides, run.open, run.masking, check, problems)
+    headers = survey(slides, run.open, run.masking, task.check_labels, problems)
     problems.report()
     blank = [slide.name for slide in slides if not headers[slide.row].kept]
     if len(blank) == len(slides):
@@ -119,12 +117,13 @@ def _overlaps(
             for name in (name for name, _, side, _ in own.slides if side == wanted):
                 patients.add(recorded.get(name))
                 contents.add(own.fingerprints.get(name, [name])[0])
+        patients.discard(None)
         known = [
             slide
             for slide in slides
             if slide.row not in seen
             and (
-                slide.patient in patients - {None}
+                slide.patient in patients
                 or {slide.name, headers[slide.row].fingerprints[0]} & contents
             )
         ]

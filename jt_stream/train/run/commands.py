@@ -14,10 +14,9 @@ from .cohort import choose_cohort
 from .folder import Folder
 from .prepare import prepare
 from .runs import open_run, trained_members
-from .settings import COLUMNS
+from .settings import COLUMNS, RESOURCES
 
 Pathlike = str | os.PathLike[str]
-RESOURCES = ("memory", "tile", "scratch")
 
 
 def fit(

@@ -173,7 +173,8 @@ def _survey(
 def _divide(labels: Labels, headers: Headers, settings: Settings) -> list[tuple[Slide, str]]:
     """Slides that are all background are left out, as if the table did not have them."""
     blank = [s for s in labels.slides if s.row in headers and not headers[s.row].kept]
-    used = [slide for slide in labels.slides if slide not in blank]
+    blank_rows = {slide.row for slide in blank}
+    used = [slide for slide in labels.slides if slide.row not in blank_rows]
     if blank:
         names = ", ".join(f"{slide.name} (row {slide.row})" for slide in blank)
         if not any(slide.split != "test" for slide in used):

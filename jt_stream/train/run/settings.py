@@ -21,8 +21,9 @@ from ..tasks.blueprint import Blueprint, TaskOptions, is_own
 from ..tasks.catalogue import TASKS, task_named
 
 HEADS = ("mean", "max", "attention")
+RESOURCES = ("memory", "tile", "scratch")
 #: Settings that may differ when a run is resumed.
-CHANGEABLE: tuple[str, ...] = ("epochs", "memory", "tile", "scratch", "checkpoint_every")
+CHANGEABLE: tuple[str, ...] = ("epochs", *RESOURCES, "checkpoint_every")
 CHANGEABLE += ("patience", "slides", "cache")
 VOLUME_MODELS = ("resnet18_3d", "unet3d")
 COLUMNS = ("file", "label", "patient", "time", "event")

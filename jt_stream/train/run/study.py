@@ -12,6 +12,7 @@ from .cohort import validation_of
 from .evaluation import run_evaluation
 from .prepare import Study
 from .runs import open_run
+from .settings import RESOURCES
 from .trainer import Training
 
 OUT_OF_FOLD = "cross-validation"
@@ -38,7 +39,7 @@ def train(study: Study) -> list[dict[str, float]]:
         if not jt.rank:
             settings = first.settings
             run = open_run(study.folder.path, "best", settings.model)
-            resources = {name: getattr(settings, name) for name in ("memory", "tile", "scratch")}
+            resources = {name: getattr(settings, name) for name in RESOURCES}
             run_evaluation(run, validation_of(study), study.folder.path / OUT_OF_FOLD, resources)
         ranks.gather(None)
     return history

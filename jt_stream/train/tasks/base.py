@@ -154,9 +154,7 @@ class Task(ABC):
         """Those that are recorded for each epoch."""
         return {name: measures[name] for name in self.headline}
 
-    def check_labels(
-        self, options: TaskOptions, slide: Slide, image: Opened, header: Header
-    ) -> None:
+    def check_labels(self, slide: Slide, image: Opened, header: Header) -> None:
         """Refuses a slide to be evaluated, for what only opening its labels shows."""
         return None
 

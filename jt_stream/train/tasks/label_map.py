@@ -14,7 +14,6 @@ from ...images.atomic import require_place
 from ...images.opened import Opened, coding_of, derived_labels, windows
 from ...images.paged import as_opened
 from ...images.writers import Style, require_writable, write_map
-from ..data.label_files import PIECE_SIDES
 from ..data.samples import Sample
 from .legend import LEFT_OUT, Legend
 
@@ -45,7 +44,7 @@ class LabelMap:
     def shares(self) -> dict[str, float]:
         """Each class's share of the pixels that have one."""
         size, counts = self.numbers.shape[1:], np.zeros(LEFT_OUT + 1)
-        for corner, extent in windows(size, PIECE_SIDES[len(size)]):
+        for corner, extent in windows(size):
             found = self.numbers.read(*corner, *extent).astype(np.uint8)
             counts += np.bincount(found.ravel(), minlength=len(counts))
         return dict(zip(self.classes, (counts / counts[:-1].sum()).tolist(), strict=False))

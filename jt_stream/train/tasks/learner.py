@@ -146,9 +146,8 @@ class Learner(ABC):
         self.mean, self._std, self._resources = mean, std, resources
         self.stream = self._stream(self._forward)
 
-    def _stream(self, function: Any, normalises: bool = True) -> Stream:
-        scale: dict[str, Any] = {"mean": self.mean, "std": self._std} if normalises else {}
-        return Stream(Part(self.model, function), **self._resources, **scale)
+    def _stream(self, function: Any) -> Stream:
+        return Stream(Part(self.model, function), **self._resources, mean=self.mean, std=self._std)
 
     @abstractmethod
     def _forward(self, x: jt.Var) -> Any:

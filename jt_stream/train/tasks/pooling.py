@@ -124,10 +124,12 @@ class SlideLearner(Learner):
     def embed(self, sample: Sample) -> dict[str, Any]:
         """What the head's `pool` gives for a slide."""
         cache = self._cache
-        if cache and cache.read(sample) is None and cache.takes(sample):
+        kept = cache.read(sample) if cache else None
+        if cache and kept is None and cache.takes(sample):
             with jt.no_grad():
                 self._fill_cache(cache, sample)
-        if not cache or (kept := cache.read(sample)) is None:
+            kept = cache.read(sample)
+        if kept is None:
             return self.stream(sample.image(self.mean), mask=sample.mask)
         if not self._pools_frozen:
             return self._halves[1](kept, mask=sample.mask)

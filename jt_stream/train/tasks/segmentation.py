@@ -15,7 +15,6 @@ from ...analysis.thumbnails import overlays
 from ...images.opened import Opened, Window, windows
 from ...images.shapes import is_geojson
 from ..data.label_files import (
-    PIECE_SIDES,
     Tally,
     key_of,
     open_codes,
@@ -33,7 +32,7 @@ from ..data.table import Problems
 from ..data.volumes import LEAST_SIDE
 from . import figures
 from .base import Array, Destinations, Headers, Task
-from .blueprint import Blueprint, TaskOptions
+from .blueprint import Blueprint, TaskOptions, is_own
 from .label_map import LabelMap
 from .legend import LEFT_OUT, Legend, require_one_palette
 from .measures import confusion, dice, mean_of_defined, ratio
@@ -209,7 +208,7 @@ class Segmentation(Task):
         from .segmenter import Segmenter  # starts Jittor
 
         whole = blueprint.model in UNETS
-        if not (whole or blueprint.model in ENCODERS or ":" in blueprint.model):
+        if not (whole or blueprint.model in ENCODERS or is_own(blueprint.model)):
             raise ValueError(
                 f"{blueprint.model} does not segment. Choose from {', '.join(ENCODERS)}; "
                 f"{' or '.join(UNETS)}; or FILE.py:NAME."
@@ -227,9 +226,7 @@ class Segmentation(Task):
             sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(slide.path))
         return sample.posed(sample.kept["labels"])
 
-    def check_labels(
-        self, options: TaskOptions, slide: Slide, image: Opened, header: Header
-    ) -> None:
+    def check_labels(self, slide: Slide, image: Opened, header: Header) -> None:
         if not slide.label_file:
             return
         tallies = take_census(
@@ -246,7 +243,7 @@ class Segmentation(Task):
     def outcome(self, prediction: LabelMap, sample: Sample) -> Array:
         labels, count = self.labels_of(sample), len(self.classes)
         counts = np.zeros((count, count))
-        for corner, size in windows(labels.shape[1:], PIECE_SIDES[len(labels.shape) - 1]):
+        for corner, size in windows(labels.shape[1:]):
             truth, found = (
                 own.read(*corner, *size).astype(np.uint8) for own in (labels, prediction.numbers)
             )

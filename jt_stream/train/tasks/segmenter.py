@@ -19,7 +19,6 @@ from ...ops.function import from_numpy
 from ...ops.other_ranks import Upsample
 from ...ops.pooling import spatial_dims
 from ...stream.module import Stream
-from ..data.label_files import PIECE_SIDES
 from ..data.samples import Sample
 from .blueprint import Blueprint, is_own
 from .label_map import LabelMap
@@ -141,7 +140,7 @@ class Segmenter(Learner):
             _require_finite(mean.numpy(), sample)
         else:
             chances = cls._mean_chances(ensemble, sample, size)
-            for window in windows(size, PIECE_SIDES[len(size)]):
+            for window in windows(size):
                 _require_finite(part := chances[0, :, *slices_of(window)], sample)
                 found[0, 0, *slices_of(window)] = (part.argmax(0) + 1) * part.any(0)
         kept = chances[0] if probabilities and chances is not None else None
@@ -155,7 +154,7 @@ class Segmenter(Learner):
         for number, member in enumerate(ensemble):
             own = others[0] if number else mean
             member._weighing(sample.image(member.mean), out=own, mask=sample.mask)
-            for window in windows(size, PIECE_SIDES[len(size)]) if number else ():
+            for window in windows(size) if number else ():
                 part = ..., *slices_of(window)
                 mean[part] = (mean[part] * number + own[part]) / (number + 1)
         return mean
