@@ -14,12 +14,13 @@ ROOT = Path(js.__file__).parent
 MAY_IMPORT = {
     "runtime": "",
     "images": "",
+    "expressions": "",
     "intercept": "jittor",
-    "kernels": "jittor runtime",
+    "kernels": "jittor expressions runtime",
     "ops": "jittor kernels",
     "models": "jittor ops",
-    "stream": "jittor images intercept kernels ops",
-    "analysis": "jittor images intercept kernels ops stream",
+    "stream": "jittor expressions images intercept kernels ops",
+    "analysis": "jittor expressions images intercept kernels ops stream",
     "train": "jittor analysis images intercept kernels models ops runtime stream",
     "cli": "jittor analysis images models ops runtime stream train",
 }
@@ -73,7 +74,7 @@ def test_imports_run_downwards_among_subfolders(parent):
 @pytest.mark.parametrize("folder", ["stream/ir", "stream/plan"])
 def test_graphs_and_plans_never_import_jittor(folder):
     for path, (first, *_) in imports_of(folder):
-        assert first == "stream" or first not in (*MAY_IMPORT, "jittor"), path
+        assert first in ("stream", "expressions") or first not in (*MAY_IMPORT, "jittor"), path
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -13,7 +13,7 @@ import jittor as jt
 import numpy as np
 from jittor import nn
 
-from ..kernels import libraries
+from ..kernels import library_trials
 from ..kernels.convolution import method_for
 from ..ops.arguments import geometry
 from ..ops.convolution import convolve
@@ -76,7 +76,7 @@ def _blank(dtype: str, side: int) -> Any:
     """Many equal terms of one sign, as on glass, are the worst case for a float32 sum."""
     x = from_numpy(np.full((1, 3, 6 * side, 6 * side), np.float32(0.7)), dtype).stop_grad()
     weight, shape = _noise(dtype, 8, 3, 3, 3), geometry(x, 3, 1, 1, 1)
-    kernels = "cuDNN" if libraries.suits(shape.window, 1, 3, 8, dtype, False) else "ours"
+    kernels = "cuDNN" if False else "ours"
     return lambda: jt.grad(convolve(x, weight, None, 1, shape).sum(), [weight]), kernels
 
 
@@ -126,11 +126,11 @@ JOBS: dict[str, tuple[Job, Sequence[str], bool]] = {
 
 @contextlib.contextmanager
 def _without_libraries() -> Iterator[None]:
-    before, os.environ[libraries.SWITCH] = os.environ.get(libraries.SWITCH, ""), "0"
+    before, os.environ[library_trials.SWITCH] = os.environ.get(library_trials.SWITCH, ""), "0"
     try:
         yield
     finally:
-        os.environ[libraries.SWITCH] = before
+        os.environ[library_trials.SWITCH] = before
 
 
 def _values(job: Job, dtype: str, side: int) -> tuple[list[Any], str]:

@@ -18,7 +18,7 @@ template <class Pixel> struct Augmented {
     static DEVICE I reflected(I at, I size) {
         return at < 0 ? -at : at >= size ? 2 * size - 2 - at : at;
     }
-    DEVICE T operator()(I n, I c, I i, I j) const {
+    DEVICE T operator()(I n, I c, I, I i, I j) const {
         const Draw d = draws[n];
         if (uint64_t(i - d.hole_top) < uint64_t(hole) && uint64_t(j - d.hole_left) < uint64_t(hole))
             return 0;

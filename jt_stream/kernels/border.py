@@ -6,8 +6,8 @@ where a view lies in its whole map.
 
 from __future__ import annotations
 
-from .launch import launch_anywhere
-from .operands import Epilogue, Pair, View, Window
+from .launch import all_packed, launch_anywhere
+from .operands import Epilogue, Pair, Sizes, View, Window, three
 
 EXTEND = r"""
 // One axis. Position p of the padded map is position p - pad of a map of `size`, brought inside.
@@ -35,29 +35,38 @@ struct Border {
 
 struct Extended {
     Map x;
-    Border down, across;
+    Border deep, down, across;
     bool back;
-    DEVICE T operator()(I n, I c, I i, I j) const {
-        if (!back) return element(x, x.at(n, c, down.source(i), across.source(j)));
+
+    // The sum over the copies in one row.
+    DEVICE T along(I n, I c, I z, I y, I j) const {
         T sum = 0;
-        I top, bottom, left, right;
-        for (int rows = 0; rows < 3; rows++) {
-            down.readers(i, rows, x.H, top, bottom);
-            for (int columns = 0; columns < 3 && top < bottom; columns++) {
-                across.readers(j, columns, x.W, left, right);
-                for (I y = top; y < bottom; y++)
-                    for (I at = left; at < right; at++) sum += element(x, x.at(n, c, y, at));
+        I left, right;
+        for (int part = 0; part < 3; part++) {
+            across.readers(j, part, x.W, left, right);
+            for (I at = left; at < right; at++) sum += element(x, x.at(n, c, z, y, at));
+        }
+        return sum;
+    }
+
+    DEVICE T operator()(I n, I c, I k, I i, I j) const {
+        if (!back) return element(x, x.at(n, c, deep.source(k), down.source(i), across.source(j)));
+        T sum = 0;
+        I front, rear, top, bottom;
+        for (int slices = 0; slices < 3; slices++) {
+            deep.readers(k, slices, x.D, front, rear);
+            for (int rows = 0; rows < 3 && front < rear; rows++) {
+                down.readers(i, rows, x.H, top, bottom);
+                for (I z = front; z < rear; z++)
+                    for (I y = top; y < bottom; y++) sum += along(n, c, z, y, j);
             }
         }
         return sum;
     }
 };
 
-void extend(Map x, I back, I reflect, I top, I left, I H, I W, I inner_y, I inner_x, I outer_y,
-            I outer_x, Epilogue epilogue) {
-    const Border down = {top, H, reflect, inner_y, outer_y};
-    const Border across = {left, W, reflect, inner_x, outer_x};
-    each_element(epilogue, Extended{x, down, across, back != 0});
+void extend(Map x, I back, Border deep, Border down, Border across, Epilogue epilogue) {
+    each_element(epilogue, Extended{x, deep, down, across, back != 0});
 }
 """
 
@@ -70,14 +79,14 @@ struct Averaged {
     static INLINE I inside(I start, I kernel, I size) {
         return least(start + kernel, size) - most(start, 0);
     }
-    DEVICE T operator()(I n, I c, I i, I j) const {
+    DEVICE T operator()(I n, I c, I, I i, I j) const {
         i -= shift_y, j -= shift_x;
         if (!sums.holds(i, j)) return 0;
         const I count = counted ? k.kh * k.kw
                                 : inside((top + i) * k.sy - k.top, k.kh, H) *
                                       inside((left + j) * k.sx - k.left, k.kw, W);
         const double share = 1.0 / count;
-        return element(sums, sums.at(n, c, i, j)) * (rounded ? float(share) : share);
+        return element(sums, sums.at(n, c, 0, i, j)) * (rounded ? float(share) : share);
     }
 };
 
@@ -91,9 +100,9 @@ void average(Map sums, Window k, I H, I W, I top, I left, I y, I x, I counted, I
 def extend(
     x: View,
     epilogue: Epilogue,
-    pad: Pair,
-    size: Pair,
-    corners: tuple[Pair, Pair],
+    pad: Sizes,
+    size: Sizes,
+    corners: tuple[Sizes, Sizes],
     reflect: bool,
     back: bool,
 ) -> None:
@@ -101,15 +110,16 @@ def extend(
 
     `corners` are those of the view of the plain map and of the padded one.
     """
-    geometry = *pad, *size, *corners[0], *corners[1]
-    launch_anywhere(EXTEND, "extend", x.dtype, x, back, reflect, *geometry, epilogue)
+    parts = three(pad, 0), three(size, 1), [reflect] * 3, *(three(own, 0) for own in corners)
+    arguments = x, back, *map(list, zip(*parts, strict=True)), epilogue
+    launch_anywhere(EXTEND, "extend", x.dtype, *arguments, channels_last=all_packed(epilogue))
 
 
 def average(
     sums: View,
     corner: Pair,
     window: Window,
-    size: Pair,
+    size: Sizes,
     epilogue: Epilogue,
     at: Pair,
     counted: bool,
@@ -119,16 +129,5 @@ def average(
 
     Padding is `counted` or not, and the reciprocal is `rounded` to float32 or not.
     """
-    launch_anywhere(
-        AVERAGE,
-        "average",
-        sums.dtype,
-        sums,
-        window,
-        *size,
-        *corner,
-        *at,
-        counted,
-        rounded,
-        epilogue,
-    )
+    arguments = sums, window, *size, *corner, *at, counted, rounded, epilogue
+    launch_anywhere(AVERAGE, "average", sums.dtype, *arguments, channels_last=all_packed(epilogue))

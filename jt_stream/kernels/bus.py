@@ -10,9 +10,12 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
+import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,15 +28,23 @@ RING_BYTES = 2**27
 ALIGNMENT = 256
 #: Small transfers fill no ring, and each holds an event.
 MOST_PARTS = 1024
+#: Pinned memory is never given back, so larger arrays go through the ring.
+LARGEST_PINNED = 2**28
 
 
-class CardMemory:
-    """A block from Jittor's allocator, which may be dropped while the kernels' stream uses it."""
+def card_block(size: int) -> tuple[jt.Var, int]:
+    """A block from Jittor's allocator, and its address."""
+    # In rows, as one axis of a Var holds less than 2^31 elements.
+    var = allocate((size // ALIGNMENT + 1, ALIGNMENT // 4), "float32")
+    return var, card.runtime().address(var)
 
-    def __init__(self, size: int) -> None:
-        # In rows, as one axis of a Var holds less than 2^31 elements.
-        self._var = allocate((size // ALIGNMENT + 1, ALIGNMENT // 4), "float32")
-        self.address = card.runtime().address(self._var)
+
+class _Pinned(NamedTuple):
+    """A block that other threads fill. After its `event`, the card has read it."""
+
+    address: int
+    size: int
+    event: int
 
 
 class _Part(NamedTuple):
@@ -50,19 +61,42 @@ class Bus:
         #: Of the kernels.
         self.stream = cuda.new_stream(False)
         self._up, self._down = cuda.new_stream(True), cuda.new_stream(True)
-        self._pinned, self._staging = cuda.pinned(RING_BYTES), CardMemory(RING_BYTES)
+        self._pinned, (self._block, self._staging) = cuda.pinned(RING_BYTES), card_block(RING_BYTES)
         self._ring = np.ctypeslib.as_array((ctypes.c_uint8 * RING_BYTES).from_address(self._pinned))
         self._parts: collections.deque[_Part] = collections.deque()
         self._event, self._events = cuda.new_event(), list[int]()
         self._is_cut_short = True  # as Jittor may still be using that memory
+        #: The blocks behind `pinned_array`, by address, and those that are free, oldest first.
+        self._lent, self._spare = dict[int, _Pinned](), list[_Pinned]()
+
+    def pinned_array(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        """An array that `upload` need not copy. It must not change once that has been called."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if not 0 < size <= LARGEST_PINNED:
+            return np.empty(shape, dtype)
+        if block := next((own for own in self._spare if own.size >= size), None):
+            self._spare.remove(block)
+            self._cuda.wait(block.event)
+        else:
+            room = 1 << (size - 1).bit_length()
+            block = _Pinned(self._cuda.pinned(room), room, self._cuda.new_event())
+            self._lent[block.address] = block
+        memory = (ctypes.c_uint8 * size).from_address(block.address)
+        weakref.finalize(memory, self._spare.append, block)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
     def upload(self, values: NDArray[Any], address: int) -> None:
         """Kernels launched afterwards see the values. The array may be changed at once."""
         cuda, flat = self._cuda, np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        block = self._lent.get(flat.ctypes.data)
         for offset, start, size, event in self._places(flat.size):
-            self._ring[start : start + size] = flat[offset : offset + size]
-            staged = self._staging.address + start
-            cuda.copy(UP, staged, self._pinned + start, size, self._up)
+            staged = self._staging + start
+            if block:
+                cuda.copy(UP, staged, block.address + offset, size, self._up)
+                cuda.record(block.event, self._up)
+            else:
+                self._ring[start : start + size] = flat[offset : offset + size]
+                cuda.copy(UP, staged, self._pinned + start, size, self._up)
             cuda.record(event, self._up)
             cuda.hold(self.stream, event)
             cuda.copy(ACROSS, address + offset, staged, size, self.stream)
@@ -80,7 +114,7 @@ class Bus:
                 then()
 
         for offset, start, size, event in self._places(flat.size):
-            staged = self._staging.address + start
+            staged = self._staging + start
             cuda.copy(ACROSS, staged, address + offset, size, self.stream)
             cuda.record(event, self.stream)
             cuda.hold(self._down, event)

@@ -1,31 +1,56 @@
 """The choice between the convolution kernels, behind one set of three calls.
 
-A *method* is "direct", "winograd", or for cuDNN and cuBLAS, "library" or "tf32".
+A *method* is "direct", "winograd", or for cuDNN, "library" or "tf32". The CPU's kernels take
+planar images, and a GPU's take volumes and either format too.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import jittor as jt
 
-from . import dense, depthwise, libraries, weight_grad, winograd
+from ..expressions.tree import of_map
+from . import dense, depthwise, libraries, library_trials, weight_grad, winograd
+from .copy import convert
 from .launch import on_gpu
-from .operands import Epilogue, View, Window
+from .operands import Epilogue, Sizes, Table, View, Window
+from .pointwise import Term, evaluate
+
+LIBRARY_METHODS = ("library", "tf32")
 
 
-def _is_depthwise(ins: int, outs: int) -> bool:
+def is_depthwise(ins: int, outs: int) -> bool:
     """Whether groups that read `ins` channels and write `outs` go to the depthwise kernels."""
     return ins == 1 and (outs <= 8 or on_gpu())
 
 
 def method_for(
-    window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype: str, tf32: bool = False
+    window: Sequence[Sizes],
+    groups: int,
+    ins: int,
+    out_shape: Sequence[int],
+    dtype: str,
+    tf32: bool = False,
+    channels_last: bool = False,
 ) -> str:
     """The fastest for a convolution that reads `ins` channels."""
-    if libraries.suits(window, groups, ins, out_shape[1], dtype, tf32):
+    (batch, outs, *depth, height, width), window = out_shape, Window(*window)
+    if library_trials.suits(window, groups, ins, outs, dtype, tf32, channels_last):
         return "tf32" if tf32 and dtype == "float32" else "library"
-    return "winograd" if winograd.suits(window, groups, ins, out_shape, dtype) else "direct"
+    slices = batch * math.prod(depth), outs, height, width
+    return "winograd" if winograd.suits(window.flat, groups, ins, slices, dtype) else "direct"
+
+
+def _by_library(method: str, window: Window, x: View, y: View) -> bool:
+    """Whether a call on whole, planar maps can keep to the library."""
+    return (
+        method in LIBRARY_METHODS
+        and all(libraries.is_dense(own) and not own.is_channels_last for own in (x, y))
+        and min(*x.size, *y.size) > 0
+        and libraries.padding_after(window.solid, x.size, y.size) is not None
+    )
 
 
 class Filters:
@@ -33,32 +58,48 @@ class Filters:
 
     def __init__(self, weight: jt.Var, groups: int, method: str = "direct") -> None:
         self._weight, self._groups, self._method = weight, groups, method
-        self._group_size = weight.shape[1], weight.shape[0] // groups
 
-    def arranged(self, back: bool) -> jt.Var:
-        """The filters for Winograd's kernel."""
+    def for_winograd(self, back: bool) -> jt.Var:
+        """The filters as Winograd's kernel reads them."""
         return winograd.arrange(self._weight, back)
 
-    def forward(self, x: View, window: Window, epilogue: Epilogue) -> None:
-        if _is_depthwise(*self._group_size):
-            depthwise.forward(x, self._weight, window, epilogue)
-        else:
-            self._convolve(x, window, False, epilogue)
+    def by_taps(self) -> jt.Var:
+        """Depthwise filters as the kernels for channels last read them."""
+        return depthwise.arrange(self._weight)
 
-    def input_grad(self, dy: View, window: Window, epilogue: Epilogue) -> None:
-        if _is_depthwise(*self._group_size):
-            depthwise.input_grad(dy, self._weight, window, epilogue)
-        else:
-            self._convolve(dy, window, True, epilogue)
+    def forward(self, x: View, window: Window, to: Epilogue, ceiling: float = math.inf) -> None:
+        """Only `depthwise.convolve` takes a `ceiling`."""
+        self._convolve(x, window, False, to, ceiling)
 
-    def _convolve(self, source: View, window: Window, back: bool, epilogue: Epilogue) -> None:
-        arguments = source, self._weight, self._groups, window, back, epilogue
-        if self._method == "winograd":
-            winograd.convolve(source, self.arranged(back), window, back, epilogue)
-        elif self._method == "direct":
-            dense.convolve(*arguments)
+    def input_grad(self, dy: View, window: Window, to: Epilogue) -> None:
+        self._convolve(dy, window, True, to, math.inf)
+
+    def _convolve(
+        self, source: View, window: Window, back: bool, to: Epilogue, ceiling: float
+    ) -> None:
+        weight, (x, y) = self._weight, (to.out, source) if back else (source, to.out)
+        if _by_library(self._method, window, x, y):
+            self._through_library(source, window, back, to)
+        elif is_depthwise(weight.shape[1], weight.shape[0] // self._groups):
+            filters = self.by_taps() if depthwise.takes_arranged(x, y) else weight
+            depthwise.convolve(source, filters, window, back, to, ceiling)
+        elif self._method == "winograd":
+            winograd.convolve(source, self.for_winograd(back), window, back, to)
         else:
-            libraries.convolve(*arguments, self._method == "tf32")
+            dense.convolve(source, weight, self._groups, window, back, to)
+
+    def _through_library(self, source: View, window: Window, back: bool, to: Epilogue) -> None:
+        """For whole, planar Vars, with which cuDNN fuses nothing."""
+        filters, plain = self._weight, Epilogue(to.out)
+        if source.dtype != "float32":
+            filters = jt.empty(filters.shape, source.dtype)
+            convert(View.of(self._weight), Epilogue(View.of(filters)))
+        if to.bias is not None:
+            plain = Epilogue(View.of(jt.empty(to.out.var.shape, source.dtype)))
+        use = libraries.Use(self._groups, self._method == "tf32")
+        libraries.convolve(source, self._weight, (filters, None), window, back, plain, use)
+        if to.bias is not None:
+            convert(plain.out, to)
 
 
 def sum_dtype(x: View, dy: View, groups: int) -> str:
@@ -66,21 +107,29 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
 
     Per-sample gradients are many short sums, and writing them is most of the work.
     """
-    dense = not on_gpu() and not _is_depthwise(x.channels // groups, dy.channels // groups)
+    dense = not on_gpu() and not is_depthwise(x.channels // groups, dy.channels // groups)
     short = x.samples * dy.height * dy.width <= 2**14
     return "float32" if dense and short and x.dtype == "float32" else "float64"
 
 
 def filter_grad(
-    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, method: str = "direct"
+    x: View,
+    dy: View,
+    window: Window,
+    dw: jt.Var,
+    db: jt.Var,
+    add: bool,
+    method: str = "direct",
+    ceiling: float = math.inf,
 ) -> None:
     """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
-    outs, ins = dw.shape[0], dw.shape[1]
-    if _is_depthwise(ins, outs * ins // x.channels):
-        depthwise.filter_grad(x, dy, window, dw, db, add)
+    (outs, ins, *_), tf32 = dw.shape, method == "tf32"
+    if _by_library(method, window, x, dy) and libraries.has_filter_grad(x.dtype, tf32):
+        libraries.filter_grad(x, dy, window, dw, add, libraries.Use(x.channels // ins, tf32))
+        evaluate([dy], terms=[Term(of_map(0, outs), outs, Table.of(db, outs))], add=add)
+    elif is_depthwise(ins, outs * ins // x.channels):
+        depthwise.filter_grad(x, dy, window, dw, db, add, ceiling)
     elif method == "winograd":
         winograd.filter_grad(x, dy, window, dw, db, add)
-    elif method != "direct" and libraries.has_filter_grad(window, x.channels // ins, x.dtype):
-        libraries.filter_grad(x, dy, window, dw, db, add, method == "tf32")
     else:
         weight_grad.filter_grad(x, dy, window, dw, db, add)

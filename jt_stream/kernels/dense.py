@@ -1,6 +1,7 @@
 """Dense and grouped convolution: forward and input gradient, as implicit matrix products.
 
-They work on NCHW views with no change of layout. The filter gradient is in `weight_grad.py`.
+They read their views in place: on a CPU planar images, and on a GPU any view of five axes. The
+filter gradient is in `weight_grad.py`.
 """
 
 from __future__ import annotations

@@ -1,18 +1,27 @@
 """Depthwise convolution: forward, input gradient and filter gradient.
 
-Filters are `(C * multiplier, 1, KH, KW)`.
+Filters are `(C * multiplier, 1, *kernel)`. The CPU's kernels take planar images.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import jittor as jt
 
+from .copy import convert
 from .cpu import depthwise as cpu
 from .cpu import depthwise_filter as cpu_filter
 from .cuda import depthwise as cuda
 from .cuda import depthwise_filter as cuda_filter
-from .launch import Written, launch, on_gpu
-from .operands import Epilogue, View, Window
+from .cuda import depthwise_general as general
+from .cuda import depthwise_patches as patches
+from .launch import Written, all_packed, launch, launch_anywhere, on_gpu
+from .operands import Epilogue, Sizes, Table, View, Window, padded
+
+#: The most taps of one slice of a filter that a thread holds in registers, and the widest filter.
+HELD_TAPS, WIDEST = 49, 31
 
 
 def by_channels(x: View, y: View, window: Window) -> bool:
@@ -27,44 +36,107 @@ def by_channels(x: View, y: View, window: Window) -> bool:
 
 
 def tiles_variant(window: Window) -> str | None:
-    """The template arguments of the tiled CUDA kernels, or None for the general ones.
+    """The template arguments of the tiled CUDA kernels for planar images, if they take the window.
 
     The limits are those of shared memory in float64.
     """
-    largest = 31 if window.stride == (1, 1) else 15
-    dilated = tuple(map(window.extent, (0, 1))) != window.kernel
-    if dilated or max(window.stride) > 2 or max(window.kernel) > largest:
+    largest = WIDEST if window.stride == (1, 1) else 15
+    if len(window.kernel) > 2 or tuple(map(window.extent, (0, 1))) != window.kernel:
+        return None
+    if max(window.stride) > 2 or max(window.kernel) > largest:
         return None
     return "<{}, {}, {}, {}>".format(*window.kernel, *window.stride)
 
 
-def forward(x: View, filters: jt.Var, window: Window, epilogue: Epilogue) -> None:
+def patches_variant(window: Window) -> str | None:
+    """The first template arguments of the channels-last kernels, if they take the window."""
+    (rows, columns), strides, dilations, _ = window.flat
+    fits = [
+        step == 1 or (step == 2 and gap == 1) for step, gap in zip(strides, dilations, strict=True)
+    ]
+    if not fits[1] or columns > WIDEST:
+        return None
+    if fits[0] and rows * columns <= HELD_TAPS and rows <= 15:
+        return "{}, {}, {}, {}".format(rows, columns, *strides)
+    return f"0, {columns}, 1, {strides[1]}"
+
+
+def takes_ceiling(window: Sequence[Sizes]) -> bool:
+    """Whether the kernels for a window can read a map with the channels last under a ceiling."""
+    return patches_variant(Window(*window)) is not None
+
+
+def arranged_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """That of filters as the kernels for channels last read them: a padded row for each tap."""
+    return math.prod(shape[1:]), padded(shape[0])
+
+
+def arrange(weight: jt.Var) -> jt.Var:
+    """The filters in their `arranged_shape`, for any number of calls."""
+    arranged = jt.empty(arranged_shape(weight.shape), weight.dtype)
+    shape = 1, weight.shape[0], 1, arranged.shape[0]
+    convert(View.of(weight, shape), Epilogue(View.channels_last(arranged, shape)))
+    return arranged
+
+
+def takes_arranged(x: View, y: View) -> bool:
+    """Whether a convolution between these goes to the kernels that read arranged filters."""
+    return x.channels == y.channels and all_packed(x, y)
+
+
+def convolve(
+    source: View,
+    filters: jt.Var,
+    window: Window,
+    back: bool,
+    to: Epilogue,
+    ceiling: float = math.inf,
+) -> None:
+    """The forward pass, or going `back`, the input gradient.
+
+    If it `takes_ceiling`, the source can be read as no more than a `ceiling`.
+    """
+    dtype, out = source.dtype, to.out
+    x, y = (out, source) if back else (source, out)
+    is_arranged, taps = takes_arranged(x, y), math.prod(window.kernel)
+    table = Table(filters, padded(y.channels), 1) if is_arranged else Table(filters, 1, taps)
+    if is_arranged and (variant := patches_variant(window)):
+        function = f"depthwise_patches<{variant}, {int(ceiling < math.inf)}, {int(back)}>"
+        arguments = source, table, window, ceiling, to
+        launch_anywhere(patches.CONVOLVE, function, dtype, *arguments, channels_last=True)
+        return
+    assert ceiling == math.inf
+    name, variant = "input_grad" if back else "forward", _planar_variant(x, y, window)
     if not on_gpu():
-        layout = by_channels(x, epilogue.out, window)
-        launch(cpu.FORWARD, "forward", x.dtype, x, filters, window, layout, epilogue)
-    elif variant := tiles_variant(window):
-        launch(cuda.TILES, f"forward_tiles{variant}", x.dtype, x, filters, window, epilogue)
+        text = cpu.INPUT_GRAD if back else cpu.FORWARD
+        launch(text, name, dtype, source, filters, window, by_channels(x, y, window), to)
+    elif variant and not (back and x.channels != y.channels):
+        launch(cuda.TILES, f"{name}_tiles{variant}", dtype, source, filters, window, to)
     else:
-        launch(cuda.GENERAL, "gather", x.dtype, x, filters, window, False, epilogue)
+        given = general.CONVOLVE, "depthwise_general", dtype, source, table, window, back, to
+        launch_anywhere(*given, channels_last=is_arranged)
 
 
-def input_grad(dy: View, filters: jt.Var, window: Window, epilogue: Epilogue) -> None:
-    if not on_gpu():
-        layout = by_channels(epilogue.out, dy, window)
-        launch(cpu.INPUT_GRAD, "input_grad", dy.dtype, dy, filters, window, layout, epilogue)
-    elif (variant := tiles_variant(window)) and dy.channels == epilogue.out.channels:
-        launch(cuda.TILES, f"input_grad_tiles{variant}", dy.dtype, dy, filters, window, epilogue)
-    else:
-        launch(cuda.GENERAL, "gather", dy.dtype, dy, filters, window, True, epilogue)
+def _planar_variant(x: View, y: View, window: Window) -> str | None:
+    return None if x.is_channels_last or y.is_channels_last else tiles_variant(window)
 
 
-def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
+def filter_grad(
+    x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, ceiling: float = math.inf
+) -> None:
     """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
-    sums = add, Written(dw), Written(db)
+    sums, is_packed = (add, Written(dw), Written(db)), takes_arranged(x, dy)
+    if is_packed and (variant := patches_variant(window)):
+        function = f"depthwise_patches_filter_grad<{variant}, {int(ceiling < math.inf)}>"
+        arguments = x, dy, window, ceiling, *sums
+        launch_anywhere(patches.FILTER_GRAD, function, x.dtype, *arguments, channels_last=True)
+        return
+    assert ceiling == math.inf
     if not on_gpu():
         layout = by_channels(x, dy, window)
         launch(cpu_filter.FILTER_GRAD, "filter_grad", x.dtype, x, dy, window, layout, *sums)
-    elif variant := tiles_variant(window):
+    elif variant := _planar_variant(x, dy, window):
         launch(cuda_filter.TILES, f"filter_grad_tiles{variant}", x.dtype, x, dy, window, *sums)
     else:
-        launch(cuda_filter.GENERAL, "filter_grad", x.dtype, x, dy, window, *sums)
+        given = general.FILTER_GRAD, "depthwise_general_filter_grad", x.dtype, x, dy, window, *sums
+        launch_anywhere(*given, channels_last=is_packed)

@@ -13,7 +13,6 @@ import array
 import contextlib
 import ctypes
 import functools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -26,7 +25,7 @@ from .cpu import common as cpu
 from .cpu import vectors as cpu_vectors
 from .cuda import common as cuda
 from .cuda import vectors as cuda_vectors
-from .operands import BFLOAT16_BITS, Buffer, Epilogue, Variable, View, Window
+from .operands import BFLOAT16_BITS, Buffer, Epilogue, Table, Variable, View, Window, length_of
 
 #: How each dtype is stored in C++, and the dtype it is computed in.
 FLOATS = {
@@ -46,11 +45,11 @@ C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
 }
 
 # Jittor builds with -Ofast, which may drop NaN tests and reorder sums differently per loop.
-COMPILER_FLAGS = "-O2 -fno-fast-math -ffp-contract=fast"
+COMPILER_FLAGS = "-O2 -fno-fast-math -fno-math-errno -ffp-contract=fast"
 # These take back --use_fast_math, but for its rough functions, which `cuda/vectors.py` goes round.
 NVCC_FLAGS = "--ftz=false --prec-div=true --prec-sqrt=true"
 #: How to link a source that includes one of these headers.
-LIBRARIES = {"<cudnn.h>": "-lcudnn", "<cublas_v2.h>": "-lcublas"}
+LIBRARIES = {"<cudnn.h>": "-lcudnn"}
 INCLUDES = re.compile("^#include .*\n", re.MULTILINE)
 
 
@@ -63,9 +62,9 @@ def _cuda_is_on() -> bool:  # apart, so that the test rig can replace it for all
 
 
 class Written(NamedTuple):
-    """Marks a Var, or a View of one, that the kernel writes."""
+    """Marks a Var, or a View or Table of one, that the kernel writes."""
 
-    target: jt.Var | View
+    target: jt.Var | View | Table
 
 
 class Kernel(NamedTuple):
@@ -92,22 +91,25 @@ class Call:
         self.reads: list[jt.Var] = []
         self.writes: list[jt.Var] = []
         self.numbers: list[Any] = []
+        #: The bytes of the maps that it reads and writes, each counted once.
+        self.traffic = 0
+        self._views: list[View] = []
         expression = f"{function}({', '.join(map(self._argument, arguments))})"
-        reads, writes = (
-            tuple((str(var.dtype), len(var.shape)) for var in own)
-            for own in (self.reads, self.writes)
-        )
+        reads, writes = (tuple(map(_kind, own)) for own in (self.reads, self.writes))
         self.kernel = Kernel(source, dtype, expression, on_gpu(), reads, writes, len(self.numbers))
 
     def _argument(self, value: Any) -> str:
         if isinstance(value, Epilogue):
             return self._epilogue(value)
         if isinstance(value, Window):
-            return f"Window{{{self._integers(*(n for pair in value for n in pair))}}}"
+            flat = (n for pair in value.flat for n in pair)
+            return f"Window{{{self._integers(*flat, *(own[0] for own in value.solid))}}}"
         if isinstance(value, Written):
             return self._buffer(value.target, self.writes, "writes")
-        if isinstance(value, (View, Buffer, jt.Var)):
+        if isinstance(value, (View, Table, Buffer, jt.Var)):
             return self._buffer(value, self.reads, "reads")
+        if isinstance(value, list):
+            return f"{{{', '.join(map(self._argument, value))}}}"
         if isinstance(value, float):
             self.numbers.append(value)
             return f"T(numbers[{len(self.numbers) - 1}])"
@@ -117,18 +119,24 @@ class Call:
         self.numbers += values
         return _integer_list(len(self.numbers) - len(values), len(values))
 
-    def _buffer(self, value: jt.Var | View, buffers: list[jt.Var], name: str) -> str:
-        var = value.var if isinstance(value, View) else value
+    def _buffer(self, value: Any, buffers: list[jt.Var], name: str) -> str:
+        var = value.var if isinstance(value, View | Table) else value
         buffers.append(var)
         element = C_TYPES[str(var.dtype)]
         pointer = f"({element}*){name}[{len(buffers) - 1}]"
+        if isinstance(value, Table):
+            return f"Table<{element}>{{{pointer}, {self._integers(*value[1:])}}}"
         if not isinstance(value, View):
             return pointer
-        return f"View<{element}>{{{pointer}, {self._integers(math.prod(var.shape), *value[1:])}}}"
+        if isinstance(var, Buffer) and (name == "writes" or value not in self._views):
+            self.traffic += value.nbytes
+            self._views += [value] * (name == "reads")
+        return f"View<{element}>{{{pointer}, {self._integers(length_of(var), *value[1:])}}}"
 
     def _epilogue(self, epilogue: Epilogue) -> str:
         # Absent operands are passed as stand-ins, because the operand list is in the compile key.
-        nowhere = View.of(stand_in(str(epilogue.out.var.dtype), 4))
+        dtype = str(epilogue.out.var.dtype)
+        nowhere = absent(dtype)
         parts = (
             Written(epilogue.out),
             stand_in(FLOATS[self._dtype][1], 1) if epilogue.bias is None else epilogue.bias,
@@ -137,7 +145,12 @@ class Call:
             *map(float, epilogue.bounds),
             *(part is not None for part in (epilogue.bias, epilogue.add, epilogue.gate)),
         )
-        return f"Epilogue{{{', '.join(map(self._argument, parts))}}}"
+        return f"Destination<{C_TYPES[dtype]}>{{{', '.join(map(self._argument, parts))}}}"
+
+
+def _kind(var: jt.Var) -> tuple[str, int]:
+    """An operand's dtype and rank. Programs for volumes share the ops of those for images."""
+    return str(var.dtype), min(len(var.shape), 4) if isinstance(var, Buffer) else len(var.shape)
 
 
 @functools.cache
@@ -167,6 +180,11 @@ def recording(recorder: Recorder) -> Iterator[None]:
 def stand_in(dtype: str, rank: int) -> jt.Var:
     """Takes the place of an operand that the kernel will not touch."""
     return Buffer(None, 0, (1,) * rank, dtype) if _RECORDER.get() else _single(dtype, rank)
+
+
+def absent(dtype: str) -> View:
+    """Takes the place of a view that the kernel will not touch."""
+    return View.of(stand_in(dtype, 4), (0, 0, 0, 0))
 
 
 @functools.cache
@@ -234,27 +252,50 @@ def _flags(source: str, gpu: bool) -> str:
     return " ".join([NVCC_FLAGS, *links]) if gpu else COMPILER_FLAGS
 
 
-def launch(source: str, function: str, dtype: str, *arguments: Any) -> None:
+def launch(
+    source: str, function: str, dtype: str, *arguments: Any, traffic: int | None = None
+) -> None:
     """Call `function` of `source`, compiled for maps of `dtype` and for the device in use.
 
     Written Vars that have memory (see `allocate`) are changed in place, at once. Written Vars
     fresh from `jt.empty` become the lazy results of the call, like those of any Jittor op.
+    `traffic` is the bytes that it moves, if those are not all of its views'.
     """
     call, recorder = Call(source, function, dtype, arguments), _RECORDER.get()
     if recorder:
+        call.traffic = call.traffic if traffic is None else traffic
         recorder.record(call)
     else:
         execute(call)
 
 
-def launch_anywhere(source: str, function: str, dtype: str, *arguments: Any) -> None:
-    """`launch` for a source that serves both devices, through their `vectors.py`."""
-    launch(_with_vectors(source, on_gpu()), function, dtype, *arguments)
+def launch_anywhere(
+    source: str,
+    function: str,
+    dtype: str,
+    *arguments: Any,
+    channels_last: bool = False,
+    traffic: int | None = None,
+) -> None:
+    """`launch` for a source that serves both devices, through their `vectors.py`.
+
+    With `channels_last`, its vectors run along the channels, and it can `grab` packed views only.
+    """
+    source = _with_vectors(source, on_gpu(), channels_last)
+    launch(source, function, dtype, *arguments, traffic=traffic)
 
 
 @functools.cache
-def _with_vectors(source: str, gpu: bool) -> str:
-    return (cuda_vectors if gpu else cpu_vectors).VECTORS + source
+def _with_vectors(source: str, gpu: bool, channels_last: bool) -> str:
+    assert gpu or not channels_last
+    vectors = (cuda_vectors if gpu else cpu_vectors).VECTORS
+    return f"constexpr bool CHANNELS_LAST = {int(channels_last)};{vectors}{source}"
+
+
+def all_packed(*operands: View | Epilogue) -> bool:
+    """Whether a kernel can take all these with its vectors along the channels."""
+    views = (own.views if isinstance(own, Epilogue) else [own] for own in operands)
+    return all(view.is_packed for own in views for view in own)
 
 
 def execute(call: Call) -> None:

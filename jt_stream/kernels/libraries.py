@@ -1,137 +1,162 @@
-"""Dense and grouped convolution through cuDNN, and 1 x 1 ones through cuBLAS. GPU only.
+"""Dense and grouped convolution through cuDNN's graph interface. GPU only.
 
-Each kind of call is compared with our own kernels before its first use.
+Its maps must be dense, and all planar or all channels last.
 """
 
 from __future__ import annotations
 
-import functools
-import os
-import warnings
+import math
+from typing import Any, NamedTuple
 
 import jittor as jt
-import numpy as np
 
-from . import dense, weight_grad
+from .copy import convert
 from .cuda import libraries as cuda
-from .launch import Written, allocate, in_place_scope, launch, on_gpu
-from .operands import Epilogue, View, Window
+from .launch import Written, allocate, launch, stand_in
+from .memory import WORKSPACE_BYTES, zeros
+from .operands import UNBOUNDED, Epilogue, Sizes, View, Window, padded, stored_as
 
-SWITCH = "JT_STREAM_CUDNN"
-#: Relative errors that rounding explains: that of the filters and of the result, or TF32's.
-TOLERANCES = {"float32": 1e-5, "tf32": 2**-9, "float16": 2**-9, "bfloat16": 2**-6}
-#: Each kind's trial: its window, its groups, and the channels read and written.
-TRIALS = {
-    "1 x 1": (Window((1, 1), (2, 1)), 1, 20, 12),
-    "dense": (Window((3, 2), (1, 2), (1, 1), (1, 0)), 1, 20, 12),
-    "dilated": (Window((3, 3), (1, 4), (2, 3), (2, 1)), 1, 20, 12),
-    "grouped": (Window((3, 3), (2, 1), (1, 1), (1, 1)), 2, 16, 32),
-}
+PASSES, TYPES = ("forward", "input gradient", "filter gradient"), ("float32", "float16", "bfloat16")
+RELU = (0.0, math.inf)
+#: The most workspace that a plan may take in a tile program, which leaves room for a filter
+#: gradient. On whole images, cuDNN may copy planar maps.
+TILE_ROOM, WHOLE_ROOM = WORKSPACE_BYTES * 15 // 16, 2**40
 
 
-def are_loaded() -> bool:
-    return jt.cudnn is not None and jt.cublas is not None
+class Problem(NamedTuple):
+    """What cuDNN plans. Its twin is in `cuda/cudnn_plans.py`."""
+
+    pass_: int
+    axes: int
+    type: int
+    tf32: bool
+    channels_last: bool
+    samples: int
+    ins: int
+    outs: int
+    groups: int
+    x: Sizes
+    y: Sizes
+    kernel: Sizes
+    stride: Sizes
+    dilation: Sizes
+    before: Sizes
+    after: Sizes
+    bias: bool = False
+    add: bool = False
+    relu: bool = False
+    accumulates: bool = False
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(n) for own in self for n in (own if isinstance(own, tuple) else [own])]
 
 
-def is_allowed() -> bool:
-    setting = os.environ.get(SWITCH, "")
-    if setting not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0, for our own kernels, or 1, not {setting!r}")
-    return setting != "0"
+class Use(NamedTuple):
+    """How a convolution uses the library."""
+
+    groups: int
+    #: Whether float32 may be rounded to 11 bits, for the tensor cores.
+    tf32: bool
+    #: Whether a call without a plan is an error, and does not go to our own kernel.
+    trial: bool = False
 
 
-def kind_of(window: Window, groups: int) -> str:
-    if groups > 1 or window.kernel == (1, 1):
-        return "grouped" if groups > 1 else "1 x 1"
-    return "dense" if window.dilation == (1, 1) else "dilated"
+def padding_after(window: Window, x: Sizes, y: Sizes) -> Sizes | None:
+    """The padding by which a map of size x gives one of size y, if cuDNN takes it.
+
+    Where several do, it is the one that equals the padding before, as in most networks.
+    """
+    found = []
+    for axis, (old, new) in enumerate(zip(x, y, strict=True)):
+        extent, step, pad = window.extent(axis), window.stride[axis], window.pad[axis]
+        least = (new - 1) * step + extent - pad - old
+        found.append(min(max(pad, least), least + step - 1))
+        if not (0 <= pad < extent and 0 <= found[-1] < extent):
+            return None
+    return tuple(found)
 
 
-def suits(window: Window, groups: int, ins: int, outs: int, dtype: str, tf32: bool) -> bool:
-    """Whether a convolution of `ins` to `outs` channels goes to the libraries."""
-    if not (on_gpu() and are_loaded() and is_allowed()) or dtype == "float64" or ins == groups:
-        return False
-    if groups > 1 and (ins % 8 or outs % 8):  # channels cannot be padded within groups
-        return False
-    return is_sound(kind_of(window, groups), dtype, tf32 and dtype == "float32")
+def _problem(name: str, x: View, y: View, window: Window, use: Use) -> Problem:
+    solid = window.solid
+    after = padding_after(solid, x.size, y.size)
+    assert after and x.is_channels_last == y.is_channels_last and is_dense(x) and is_dense(y)
+    kind = PASSES.index(name), len(window.kernel), TYPES.index(x.dtype)
+    channels = x.channels + x.padding, y.channels + y.padding, use.groups
+    tf32 = use.tf32 and x.dtype == "float32"
+    return Problem(
+        *kind, tf32, x.is_channels_last, x.samples, *channels, x.size, y.size, *solid, after
+    )
 
 
-def has_filter_grad(window: Window, groups: int, dtype: str) -> bool:
-    """cuDNN gives sums in the maps' dtype, and those of a tile would overflow float16."""
-    return dtype != "float16" or kind_of(window, groups) == "1 x 1"
+def is_dense(view: View) -> bool:
+    """Whether a view has no gaps, from its first element to its last."""
+    shape = view.samples, view.channels, *view.size
+    dense = (View.channels_last if view.is_channels_last else View.of)(view.var, shape)
+    pairs = zip(shape, view[2:7], dense[2:7], strict=True)
+    return view.padding == dense.padding and all(n == 1 or a == b for n, a, b in pairs)
+
+
+def _arguments(problem: Problem, use: Use) -> tuple[Any, ...]:
+    return problem.numbers, TILE_ROOM if problem.channels_last else WHOLE_ROOM, use.trial
+
+
+def arranged_form(shape: Sizes, groups: int, dtype: str) -> tuple[Sizes, str]:
+    """The shape and dtype of filters or a bias as cuDNN reads them with the channels last."""
+    outs, ins, *kernel = shape if len(shape) > 1 else (*shape, 1)
+    pitch = padded(ins) if groups == 1 and kernel else ins
+    return (padded(outs), math.prod(kernel), 1, pitch), stored_as(dtype)
+
+
+def arrange(values: jt.Var, groups: int, dtype: str) -> jt.Var:
+    """Filters (O, C, *kernel) or a bias (O) in their `arranged_form`, for any number of calls."""
+    shape, stored = arranged_form(tuple(values.shape), groups, dtype)
+    arranged, outs = zeros(shape, stored), values.shape[0]
+    own = outs, values.numel() // outs // shape[1], 1, shape[1]
+    to = View.channels_last(arranged, own, shape[3])._replace(padding=0)
+    convert(View.of(values, own), Epilogue(to))
+    return arranged
 
 
 def convolve(
     source: View,
-    filters: jt.Var,
-    groups: int,
+    weight: jt.Var,
+    arranged: tuple[jt.Var, jt.Var | None],
     window: Window,
     back: bool,
     to: Epilogue,
-    tf32: bool,
-    trial: bool = False,
+    use: Use,
 ) -> None:
-    """The forward pass, or going `back`, the input gradient."""
-    arguments = source, filters, groups, window, back, tf32, trial, to
+    """The forward pass, or going `back`, the input gradient.
+
+    The epilogue may add to its own output and do nothing else. Or forwards, it may add a map and
+    apply `RELU`, but only beside a bias, which may be zeros. `arranged` has the filters and the
+    bias in the maps' format and dtype.
+    """
+    assert not to.gate and to.bounds in (UNBOUNDED, RELU)
+    filters, bias = arranged
+    x, y = (to.out, source) if back else (source, to.out)
+    problem = _problem(PASSES[back], x, y, window, use)._replace(accumulates=to.accumulates)
+    if not problem.accumulates:
+        problem = problem._replace(bias=bias is not None, add=bool(to.add), relu=to.bounds == RELU)
+        assert not back * problem.bias and (problem.bias or not (problem.add or problem.relu))
+    bias = stand_in(str(filters.dtype), 4) if bias is None else bias
+    arguments = *_arguments(problem, use), source, filters, bias, weight, window, to
     launch(cuda.CONVOLVE, "library_convolve", source.dtype, *arguments)
 
 
-def filter_grad(
-    x: View,
-    dy: View,
-    window: Window,
-    dw: jt.Var,
-    db: jt.Var,
-    add: bool,
-    tf32: bool,
-    trial: bool = False,
-) -> None:
-    """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
-    arguments = x, dy, x.channels // dw.shape[1], window, tf32, trial, add, Written(dw), Written(db)
+def has_filter_grad(dtype: str, tf32: bool) -> bool:
+    """Whether cuDNN's filter gradient is as exact as the maps' dtype promises.
+
+    It rounds its sums to that dtype, and those of a tile would overflow float16. In true float32
+    they are too long.
+    """
+    return dtype == "bfloat16" or (dtype == "float32" and tf32)
+
+
+def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, add: bool, use: Use) -> None:
+    """Write, or with `add` add, the filter gradient to the float64 `dw`."""
+    problem = _problem("filter gradient", x, dy, window, use)
+    spare = (allocate if add else jt.empty)((dy.channels,), "float64")
+    arguments = *_arguments(problem, use), x, dy, window, add, Written(dw), Written(spare)
     launch(cuda.FILTER_GRAD, "library_filter_grad", x.dtype, *arguments)
-
-
-@functools.cache
-def is_sound(kind: str, dtype: str, tf32: bool) -> bool:
-    """Whether all three passes agree with ours on a small case. Warns if they do not."""
-    try:
-        error = _trial(kind, dtype, tf32)
-        if error <= TOLERANCES["tf32" if tf32 else dtype]:
-            return True
-        fault = f"differs from our own kernel by {error:.0e}"
-    except RuntimeError as failure:
-        fault = f"failed ({str(failure).strip()[-300:]})"
-    warnings.warn(
-        f"a {kind} convolution in {dtype} through {'cuBLAS' if kind == '1 x 1' else 'cuDNN'} "
-        f"{fault}. Our kernels are used instead, which are slower. Please report this with the "
-        "output of `jt-stream doctor --gpu`.",
-        stacklevel=1,
-    )
-    return False
-
-
-def _trial(kind: str, dtype: str, tf32: bool) -> float:
-    """The largest relative difference, or NaN."""
-    (window, groups, ins, outs), rng = TRIALS[kind], np.random.default_rng(0)
-
-    def noise(*shape: int) -> jt.Var:
-        return jt.array(rng.standard_normal(shape, np.float32)).stop_grad()
-
-    with in_place_scope(), jt.no_grad():
-        x, dy = (View.of(noise(2, *s).cast(dtype)) for s in ((ins, 13, 18), (outs, 7, 9)))
-        weight, sides = noise(outs, ins // groups, *window.kernel), []
-        for theirs in (False, True):
-            y, dx = (View.of(allocate(tuple(own.var.shape), dtype)) for own in (dy, x))
-            sums = allocate(tuple(weight.shape), "float64"), allocate((outs,), "float64")
-            for source, back, out in ((x, False, y), (dy, True, dx)):
-                given = source, weight, groups, window, back, Epilogue(out)
-                if theirs:
-                    convolve(*given, tf32, trial=True)
-                else:
-                    dense.convolve(*given)
-            if theirs and has_filter_grad(window, groups, dtype):
-                filter_grad(x, dy, window, *sums, False, tf32, trial=True)
-            else:
-                weight_grad.filter_grad(x, dy, window, *sums, False)
-            sides.append([var.float32().numpy().astype(float) for var in (y.var, dx.var, *sums)])
-    pairs = zip(*sides, strict=True)
-    return float(np.max([np.linalg.norm(b - a) / (np.linalg.norm(a) + 1e-30) for a, b in pairs]))

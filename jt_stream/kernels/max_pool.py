@@ -1,16 +1,19 @@
 """Max-pool: forward and input gradient.
 
-The forward pass leaves a *code* for each window: `row * KW + column` of its winning tap. In a
-window that holds only padding, that tap is padding too, and so its gradient goes nowhere.
+The forward pass leaves a *code* for each window: the number of its winning tap, in raster order.
+In a window that holds only padding, that tap is padding too, and so its gradient goes nowhere.
+The CPU's kernels take two axes.
 """
 
 from __future__ import annotations
+
+import math
 
 import jittor as jt
 
 from .cpu import max_pool as cpu
 from .cuda import max_pool as cuda
-from .launch import Written, launch, on_gpu
+from .launch import Written, all_packed, launch, launch_anywhere, on_gpu
 from .operands import Epilogue, Pair, View, Window
 
 LOCATE = r"""
@@ -34,18 +37,24 @@ void locate(const Code* codes, I count, Window k, I rows, I columns, I H, I W, I
 
 
 def code_dtype(window: Window) -> str:
-    return "uint8" if window.kernel[0] * window.kernel[1] <= 256 else "int32"
+    return "uint8" if math.prod(window.kernel) <= 256 else "int32"
 
 
-def forward(x: View, window: Window, epilogue: Epilogue, codes: jt.Var, coded: bool) -> None:
-    """`codes` has the output's shape if `coded`; otherwise it is any 4-d Var and left alone."""
-    source = (cuda if on_gpu() else cpu).FORWARD
-    launch(source, "forward", x.dtype, x, window, epilogue, coded, Written(codes))
+def forward(x: View, window: Window, epilogue: Epilogue, codes: View, coded: bool) -> None:
+    """If `coded`, `codes` is a dense map like the output. Otherwise it is left alone."""
+    if on_gpu():
+        arguments = cuda.FORWARD, "max_pool", x.dtype, x, window, epilogue, coded, Written(codes)
+        launch_anywhere(*arguments, channels_last=all_packed(x, epilogue))
+    else:
+        launch(cpu.FORWARD, "forward", x.dtype, x, window, epilogue, coded, Written(codes.var))
 
 
-def input_grad(dy: View, codes: jt.Var, window: Window, epilogue: Epilogue) -> None:
-    source = (cuda if on_gpu() else cpu).INPUT_GRAD
-    launch(source, "input_grad", dy.dtype, dy, codes, window, epilogue)
+def input_grad(dy: View, codes: View, window: Window, epilogue: Epilogue) -> None:
+    if on_gpu():
+        arguments = cuda.INPUT_GRAD, "max_pool_grad", dy.dtype, dy, codes, window, epilogue
+        launch_anywhere(*arguments, channels_last=all_packed(dy, epilogue))
+    else:
+        launch(cpu.INPUT_GRAD, "input_grad", dy.dtype, dy, codes.var, window, epilogue)
 
 
 def locate(codes: jt.Var, window: Window, size: Pair) -> jt.Var:

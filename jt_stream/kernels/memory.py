@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
 from . import card
-from .bus import CardMemory, bus
+from .bus import bus, card_block
 from .launch import allocate
 from .operands import Buffer
 
-#: Behind an arena on a card: packed maps and the libraries' workspace, or partial sums.
+#: Behind an arena on a card: cuDNN's workspace, or partial sums.
 WORKSPACE_BYTES = 272 * 2**20
 
-#: Takes the values of buffers. They last until it returns, unless an array owns its memory.
-Receiver = Callable[[Sequence[NDArray[Any]]], None]
+#: Takes the values of a buffer. Those of a host's arena last until it returns.
+Receiver = Callable[[NDArray[Any]], None]
 
 
 def on_card() -> bool:
@@ -53,105 +53,123 @@ def upload(array: NDArray[Any], dtype: str) -> jt.Var:
     return var
 
 
-def download(var: jt.Var) -> NDArray[Any]:
-    """The values, to read. `Var.numpy` would move them off the card for good."""
+def download(var: jt.Var, part: tuple[int, ...] = ()) -> NDArray[Any]:
+    """The values of `var[part]`, to read. `Var.numpy` would move them off the card for good."""
     values: NDArray[Any]
     if not on_card():
-        values = var.data
+        values = var.data[part]
     elif var.sync(False, False).location() != "device":
-        values = var.numpy()
+        values = var.numpy()[part]
     else:
-        values = np.empty(tuple(var.shape), str(var.dtype))
-        bus().download(address(var), values, lambda: None)
+        lead, shape = tuple(var.shape)[: len(part)], tuple(var.shape)[len(part) :]
+        values = np.empty(shape, str(var.dtype))
+        offset = int(np.ravel_multi_index(part, lead)) * values.nbytes if part else 0
+        bus().download(address(var) + offset, values, lambda: None)
         bus().finish()
     return values
 
 
-class Draft:
-    """An `array` on the host that becomes a Var, on a CPU without a copy."""
+class HostMemory:
+    """A block of host memory, on a cache line. Pages that nothing touches cost nothing."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: str, zeroed: bool) -> None:
-        self._var = None if on_card() else allocate(shape, dtype)
-        self.array = np.empty(shape, dtype) if self._var is None else self._var.data
-        if zeroed:
-            self.array[...] = 0
-
-    def finish(self) -> jt.Var:
-        return upload(self.array, self.array.dtype.name) if self._var is None else self._var
-
-
-class HostArena:
-    """One block of host memory. Pages that no program touches cost nothing."""
-
-    on_card, queue = False, 0
-
-    def __init__(self, size: int) -> None:
-        block = np.empty(size + 64, np.uint8)
-        self._bytes = block[-block.ctypes.data % 64 :][:size]
-        self.address = self._bytes.ctypes.data
+    def __init__(self, size: int, values: NDArray[Any] | None = None) -> None:
+        """With `values`, it is their own memory."""
+        if values is None:
+            block = np.empty(size + 64, np.uint8)
+            values = block[-block.ctypes.data % 64 :][:size]
+        self.bytes = values.reshape(-1).view(np.uint8)
+        self.address = self.bytes.ctypes.data
 
     def view(self, buffer: Buffer) -> NDArray[Any]:
-        return np.ndarray(buffer.shape, buffer.dtype, self._bytes, buffer.offset)
+        return np.ndarray(buffer.shape, buffer.dtype, self.bytes, buffer.offset)
 
-    def read(self, buffers: Sequence[Buffer], receiver: Receiver) -> None:
-        """Hand over the values that the buffers have now: at once, or by the next `finish`."""
-        receiver([self.view(buffer) for buffer in buffers])
-
-    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        self.view(buffer)[...] = values
+    def read(self, buffer: Buffer, receiver: Receiver) -> None:
+        """Hand over the values that a buffer has now: at once, or by the arena's next `finish`."""
+        receiver(self.view(buffer))
 
     def writing(self, buffer: Buffer) -> contextlib.AbstractContextManager[NDArray[Any]]:
         """An array to fill, whose values the buffer has afterwards."""
         return contextlib.nullcontext(self.view(buffer))
 
-    def finish(self) -> None:
-        pass
 
-    def abandon(self) -> None:
-        """No receiver that is still waiting will be called."""
+class CardMemory:
+    """A block of a card's memory, with the methods of `HostMemory`. None of them waits.
 
-
-class CardArena:
-    """One block of a card's memory, with the methods of `HostArena`. Only `finish` waits."""
-
-    on_card = True
+    It may be dropped while the kernels' stream still uses it.
+    """
 
     def __init__(self, size: int) -> None:
-        jt.gc()
-        self._bus, start = bus(), card.runtime().take(WORKSPACE_BYTES + size)
-        weakref.finalize(self, card.runtime().free, start).atexit = False
-        self.address = start + WORKSPACE_BYTES
-        self._queue = (ctypes.c_uint64 * 3)(self._bus.stream, start, WORKSPACE_BYTES)
-        #: The address of the `Queue` of `cuda/common.py`.
-        self.queue = ctypes.addressof(self._queue)
-        self.finish, self.abandon = self._bus.finish, self._bus.abandon
+        self._var, self.address = card_block(size)
 
-    def read(self, buffers: Sequence[Buffer], receiver: Receiver) -> None:
-        arrays = [np.empty(buffer.shape, buffer.dtype) for buffer in buffers]
-        for buffer, array in zip(buffers, arrays, strict=True):
-            then = (lambda: receiver(arrays)) if array is arrays[-1] else lambda: None
-            self._bus.download(self.address + buffer.offset, array, then)
-
-    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        values = np.broadcast_to(np.asarray(values, buffer.dtype), buffer.shape)
-        self._bus.upload(values, self.address + buffer.offset)
+    def read(self, buffer: Buffer, receiver: Receiver) -> None:
+        values = np.empty(buffer.shape, buffer.dtype)
+        bus().download(self.address + buffer.offset, values, lambda: receiver(values))
 
     @contextlib.contextmanager
     def writing(self, buffer: Buffer) -> Iterator[NDArray[Any]]:
         values = np.empty(buffer.shape, buffer.dtype)
         yield values
-        self.write(buffer, values)
+        bus().upload(values, self.address + buffer.offset)
 
-    def copy_out(self, buffer: Buffer) -> CardMemory:
-        copy = CardMemory(buffer.nbytes)
-        self._copy(copy.address, self.address + buffer.offset, buffer.nbytes)
-        return copy
 
-    def copy_in(self, buffer: Buffer, copy: CardMemory) -> None:
-        self._copy(self.address + buffer.offset, copy.address, buffer.nbytes)
+Memory = HostMemory | CardMemory
 
-    def _copy(self, target: int, source: int, size: int) -> None:
-        card.runtime().copy(card.ACROSS, target, source, size, self._bus.stream)
+
+class Spot(NamedTuple):
+    """A buffer in a block of memory."""
+
+    memory: Memory
+    buffer: Buffer
+
+    @property
+    def address(self) -> int:
+        return self.memory.address + self.buffer.offset
+
+    def fill(self, values: NDArray[Any]) -> None:
+        """On a card. The array has as many bytes as the buffer."""
+        bus().upload(values, self.address)
+
+
+def holding(values: NDArray[Any]) -> Memory:
+    """Memory on the device in use with the values of a contiguous array. On a CPU, it is theirs."""
+    if not on_card():
+        return HostMemory(values.nbytes, values)
+    block = CardMemory(values.nbytes)
+    bus().upload(values, block.address)
+    return block
+
+
+def to_upload(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    """An array to fill, from any thread, which `holding` takes without a copy on the host."""
+    return bus().pinned_array(shape, dtype) if on_card() else np.empty(shape, dtype)
+
+
+class HostArena(HostMemory):
+    """The memory in which a pass runs its programs on a CPU."""
+
+    on_card, queue = False, 0
+
+    def finish(self) -> None:
+        """Wait until all that was read has been handed over."""
+
+    def abandon(self) -> None:
+        """No receiver that is still waiting will be called."""
+
+
+class CardArena(CardMemory):
+    """The memory in which a pass runs its programs on a card, with the kernels' workspace."""
+
+    on_card = True
+
+    def __init__(self, size: int) -> None:
+        jt.gc()
+        transfers, start = bus(), card.runtime().take(WORKSPACE_BYTES + size)
+        weakref.finalize(self, card.runtime().free, start).atexit = False
+        self.address = start + WORKSPACE_BYTES
+        self._queue = (ctypes.c_uint64 * 3)(transfers.stream, start, WORKSPACE_BYTES)
+        #: The address of the `Queue` of `cuda/common.py`.
+        self.queue = ctypes.addressof(self._queue)
+        self.finish, self.abandon = transfers.finish, transfers.abandon
 
 
 Arena = HostArena | CardArena

@@ -19,7 +19,7 @@ from .launch import Call, Kernel
 from .operands import Variable
 
 #: The most operands and numbers of one call.
-OPERANDS, NUMBERS = 32, 160
+OPERANDS, NUMBERS = 96, 1024
 
 LOOP = (
     f"constexpr int OPERANDS = {OPERANDS}, NUMBERS = {NUMBERS};"

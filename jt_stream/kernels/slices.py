@@ -1,4 +1,4 @@
-"""Convolution of a volume, as the sum over its depth taps of convolutions of its slices."""
+"""The CPU's convolution of a stack, as a sum of convolutions of slices, one per depth tap."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .copy import copy
+from .copy import convert, fill_around
 from .operands import UNBOUNDED, Epilogue, View
 
 
@@ -45,6 +45,13 @@ def _runs(
             yield run, {tap: find(run, tap) for tap in own}
 
 
+def _without_taps(to: Epilogue) -> None:
+    """For slices that read only padding, and so get no more than the epilogue adds."""
+    if not to.add:
+        fill_around(to.out)
+    convert(to.add or to.out, to._replace(add=None))
+
+
 def convolve(
     source: View,
     depth: Depth,
@@ -56,7 +63,7 @@ def convolve(
     for run, taps in _runs(depth, source.samples, epilogue.out.samples, back):
         to = epilogue.through(lambda view, run=run: view.take(run))  # type: ignore[misc]
         if not taps:
-            copy(to.out.nothing(len(run)), to)
+            _without_taps(to)
         for number, (tap, slices) in enumerate(taps.items(), 1):
             is_last = number == len(taps)
             by_tap(

@@ -1,34 +1,34 @@
-"""Statistics of whole planes that run on from tile to tile, in float64 and on the device in use.
+"""Statistics that run on from tile to tile, in float64 and on the device in use.
 
-A *running* statistic has the shape (N, C, 3), and starts as zeros. A plane's three numbers are:
+A *running* statistic has three numbers for each plane, or each of its bins, and starts as zeros:
 
 | kind | weight | value | extra |
 | --- | --- | --- | --- |
 | sum, mean | positions | their sum | |
 | moments | positions | their mean | the sum of squared differences from it |
 | softmax | the sum of weights | that of weighted values | the score whose weight is 1 |
+| peak | ties | the greatest value, which NaN is | the first place that holds it |
 
-For a sum or a mean, each row of `groups` lists the planes that make one result.
+For a sum, a mean or a peak, each row of `groups` lists the entries that make one result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import jittor as jt
 
 from .launch import Written, launch_anywhere
+from .operands import length_of
 
-KINDS = ("sum", "mean", "moments", "softmax")
+KINDS = ("sum", "mean", "moments", "softmax", "peak")
 
-_RUNNING = r"""
-enum Kind { SUM, MEAN, MOMENTS, SOFTMAX };
+JOINED = r"""
+enum Kind { SUM, MEAN, MOMENTS, SOFTMAX, PEAK };
 struct Running { double weight, value, extra; };
-"""
 
-JOIN = (
-    _RUNNING
-    + r"""
+DEVICE bool exceeds(double a, double b) { return a > b || (a != a && b == b); }
+
 DEVICE Running joined(I kind, Running a, Running b) {
     if (b.weight == 0) return a;
     if (a.weight == 0) return b;
@@ -37,142 +37,155 @@ DEVICE Running joined(I kind, Running a, Running b) {
         const double gap = b.value - a.value, share = b.weight / weight;
         return {weight, a.value + gap * share, a.extra + b.extra + gap * gap * (a.weight * share)};
     }
+    if (kind == PEAK) {
+        if (exceeds(a.value, b.value)) return a;
+        if (exceeds(b.value, a.value)) return b;
+        return {weight, a.value, a.extra < b.extra ? a.extra : b.extra};
+    }
     if (kind != SOFTMAX) return {weight, a.value + b.value, 0};
-    const double top = b.extra > a.extra || b.extra != b.extra ? b.extra : a.extra;
+    const double top = exceeds(b.extra, a.extra) ? b.extra : a.extra;
     const double older = std::exp(a.extra - top), newer = std::exp(b.extra - top);
     return {a.weight * older + b.weight * newer, a.value * older + b.value * newer, top};
 }
+"""
 
-// With a count of 0, `a` is another running statistic.
+JOIN = (
+    JOINED
+    + r"""
+// With a count of 0, `found` is another running statistic.
 struct Join {
-    I kind, count, channels;
-    const double *a, *b, *c;
+    I kind, count;
+    const double* found;
     Running* running;
-    DEVICE Running cell(I i) const {
-        if (!count) return ((const Running*)a)[i];
-        if (kind == MOMENTS) return {double(count), a[i] / count, b[i]};
-        if (kind != SOFTMAX) return {double(count), a[i], 0};
-        const double top = a[i / channels];  // a cell whose scores are all -inf adds nothing
-        return {top == -INF ? 0 : b[i / channels], c[i], top};
+    DEVICE void operator()(I i) const {
+        const Running own =
+            count ? Running{double(count), found[i], 0} : ((const Running*)found)[i];
+        running[i] = joined(kind, running[i], own);
     }
-    DEVICE void operator()(I i) const { running[i] = joined(kind, running[i], cell(i)); }
 };
 
-void join(I kind, I count, I N, I C, const double* a, const double* b, const double* c,
-          double* running) {
-    each_index(N * C, Join{kind, count, C, a, b, c, (Running*)running});
+void join(I kind, I count, I length, const double* found, double* running) {
+    each_index(length / 3, Join{kind, count, found, (Running*)running});
 }
+"""
+)
+
+_GROUPS = (
+    JOINED
+    + r"""
+// A group of one is the entry of its own number.
+struct Groups {
+    I kind, count, terms;
+    const double* figures;
+    const int32_t* members;
+    DEVICE I member(I group, I term) const {
+        return terms > 1 ? members[group * terms + term] : group;
+    }
+    DEVICE Running entry(I i) const { return ((const Running*)figures)[i]; }
+    DEVICE Running whole(I group) const {
+        Running total = {};
+        for (I t = 0; t < terms; t++) total = joined(kind, total, entry(member(group, t)));
+        return total;
+    }
+};
 """
 )
 
 RESULT = (
-    _RUNNING
+    _GROUPS
     + r"""
 struct Result {
-    I kind, count, terms;
-    const Running* running;
-    const int32_t* groups;
-    T* out;
+    Groups groups;
+    T sign, *out;
     DEVICE void operator()(I i) const {
-        if (kind == SOFTMAX) out[i] = running[i].value / running[i].weight;
-        else if (kind == MOMENTS)
-            out[i] = running[i].value, out[count + i] = running[i].extra / running[i].weight;
-        else {
-            double sum = 0;
-            for (I t = 0; t < terms; t++) sum += running[groups[i * terms + t]].value;
-            out[i] = kind == MEAN ? sum / (running->weight * terms) : sum;
-        }
+        const Running own = groups.whole(i);
+        if (groups.kind == MOMENTS) out[groups.count + i] = own.extra / own.weight;
+        if (groups.kind == SOFTMAX) out[i] = own.value / own.weight;
+        else out[i] = groups.kind == MEAN && own.weight ? own.value / own.weight : own.value * sign;
     }
 };
 
-void result(I kind, I count, I terms, const double* running, const int32_t* groups, T* out) {
-    each_index(count, Result{kind, count, terms, (const Running*)running, groups, out});
-}
+void result(Groups groups, T sign, T* out) { each_index(groups.count, Result{groups, sign, out}); }
 """
 )
 
 SEED = (
-    _RUNNING
+    _GROUPS
     + r"""
-// The slope, level and centre of the gradient `(x - centre) * slope + level`.
-template <class E> struct Line {
-    I kind, planes, terms;
-    const Running* running;
-    const int32_t* groups;
+// A thread owns a group.
+template <class E> struct Seed {
+    Groups groups;
     const E* upstream;
     double gain;
+    bool shared;
     T *slope, *level, *centre;
-    DEVICE void operator()(I i) const {
-        if (kind != MOMENTS) {
-            const double share = kind == MEAN ? gain / (running->weight * terms) : gain;
-            slope[i] = centre[i] = 0, level[groups[i]] = upstream[i / terms] * share;
-            return;
-        }
-        const double share = gain / running[i].weight, steep = 2 * share * upstream[planes + i];
-        const T rounded = running[i].value;
-        slope[i] = steep, centre[i] = rounded;
-        level[i] = upstream[i] * share + steep * (rounded - running[i].value);
-    }
-};
 
-// The table that `planes.attention_grad` takes.
-template <class E> struct Attention {
-    I C;
-    const Running* running;
-    const E* upstream;
-    double gain;
-    T* table;
     DEVICE void operator()(I i) const {
-        const I first = i / (C + 2) * C, column = i % (C + 2);
-        const double share = gain / running[first].weight;
-        double overlap = 0;
-        for (I c = first; column == 1 && c < first + C; c++)
-            overlap += upstream[c] * running[c].value / running[c].weight;
-        table[i] = column == 0 ? running[first].extra
-                               : share * (column == 1 ? overlap : upstream[first + column - 2]);
+        const Running all = groups.whole(i);
+        const double grad = upstream[i] * gain, share = all.weight ? grad / all.weight : 0;
+        if (groups.kind == MOMENTS) {
+            const double steep = 2 * gain / all.weight * upstream[groups.count + i];
+            const T rounded = all.value;
+            slope[i] = steep, centre[i] = rounded, level[i] = share + steep * (rounded - all.value);
+        } else if (groups.kind == SOFTMAX) {
+            slope[i] = share, level[i] = all.extra, centre[i] = all.value / all.weight;
+        } else for (I t = 0; t < groups.terms; t++) {
+            const I own = groups.member(i, t);
+            const bool loses = groups.kind == PEAK && exceeds(all.value, groups.entry(own).value);
+            slope[own] = centre[own] = 0;
+            level[own] = loses ? 0 : groups.kind == MEAN || shared ? share : grad;
+        }
     }
 };
 
 template <class E>
-void seed(I kind, I N, I C, I terms, const double* figures, const int32_t* groups,
-          const E* upstream, T gain, T* a, T* b, T* c) {
-    const Running* running = (const Running*)figures;
-    if (kind == SOFTMAX) each_index(N * (C + 2), Attention<E>{C, running, upstream, gain, a});
-    else each_index(N * C, Line<E>{kind, N * C, terms, running, groups, upstream, gain, a, b, c});
+void seed(Groups groups, const E* upstream, T gain, bool shared, T* slope, T* level, T* centre) {
+    each_index(groups.count, Seed<E>{groups, upstream, gain, shared, slope, level, centre});
 }
 """
 )
 
 
-def join(kind: str, measures: Sequence[jt.Var], count: int, running: jt.Var) -> None:
-    """Take in what `planes.sums` or `planes.softmax_sums` measured of `count` positions.
+def join(kind: str, found: jt.Var, count: Any, running: jt.Var) -> None:
+    """Take in sums over `count` positions, or with a count of 0, another running statistic."""
+    arguments = KINDS.index(kind), count, length_of(running), found, Written(running)
+    launch_anywhere(JOIN, "join", "float64", *arguments)
 
-    With a count of 0, the one measure is another running statistic.
+
+def _groups(kind: str, running: jt.Var, groups: jt.Var) -> list[Any]:
+    terms = groups.shape[1]
+    return [KINDS.index(kind), length_of(running) // 3 // terms, terms, running, groups]
+
+
+def result(kind: str, running: jt.Var, groups: jt.Var, dtype: str, sign: int = 1) -> jt.Var:
+    """With the shape (1, results), or for moments the means and below them the variances.
+
+    What has no position is 0. A peak is multiplied by the `sign`.
     """
-    a, b, c = (*measures, *measures, *measures)[:3]
-    sizes = running.shape[0], running.shape[1]
-    launch_anywhere(
-        JOIN, "join", "float64", KINDS.index(kind), count, *sizes, a, b, c, Written(running)
-    )
-
-
-def result(kind: str, running: jt.Var, groups: jt.Var, dtype: str) -> jt.Var:
-    """With the shape (1, results), or for moments the means and below them the variances."""
-    count, terms = groups.shape
-    out = jt.empty([1 + (kind == "moments"), count], dtype)
-    launch_anywhere(
-        RESULT, "result", dtype, KINDS.index(kind), count, terms, running, groups, Written(out)
-    )
+    given = _groups(kind, running, groups)
+    out = jt.empty([1 + (kind == "moments"), given[1]], dtype)
+    launch_anywhere(RESULT, "result", dtype, given, float(sign), Written(out))
     return out
 
 
 def seed(
-    kind: str, running: jt.Var, groups: jt.Var, upstream: jt.Var, gain: float, dtype: str
+    kind: str,
+    running: jt.Var,
+    groups: jt.Var,
+    upstream: jt.Var,
+    gain: float,
+    dtype: str,
+    shared: bool = False,
 ) -> list[jt.Var]:
-    """What `planes.apply`, or `planes.attention_grad`, spreads over a cell as its gradient."""
-    batch, channels, _ = running.shape
-    tables = [jt.empty([batch, channels + 2 * (kind == "softmax")], dtype) for _ in range(3)]
-    given = running, groups, upstream.reshape([1, -1]), float(gain)
-    sizes = batch, channels, groups.shape[1]
-    launch_anywhere(SEED, "seed", dtype, KINDS.index(kind), *sizes, *given, *map(Written, tables))
-    return tables[: 1 if kind == "softmax" else 3]
+    """Three tables that give a cell's gradient: a slope, a level and a centre for each entry.
+
+    | kind | the gradient of x |
+    | --- | --- |
+    | sum, mean, moments | `(x - centre) * slope + level` |
+    | softmax | that of `exp(scores - level) * (x - centre) * slope` |
+    | peak | the level, where x holds the peak. Ties have a part each if it is `shared` |
+    """
+    tables = [jt.empty(list(running.shape)[:2], dtype) for _ in range(3)]
+    given = _groups(kind, running, groups), upstream.reshape([1, -1]), float(gain), shared
+    launch_anywhere(SEED, "seed", dtype, *given, *map(Written, tables))
+    return tables

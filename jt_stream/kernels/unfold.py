@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from .launch import launch_anywhere
+from typing import Any
+
+from .launch import all_packed, launch_anywhere
 from .operands import Epilogue, Pair, View, Window
 
 UNFOLD = r"""
@@ -15,31 +17,35 @@ struct Unfolded {
     Map x;
     Window k;
     T fill;
-    DEVICE T operator()(I n, I c, I i, I j) const {
-        const I taps = k.kh * k.kw, tap = c % taps;
-        const I y = i * k.sy - k.top + tap / k.kw * k.dy;
+    DEVICE T operator()(I n, I c, I h, I i, I j) const {
+        const I area = k.kh * k.kw, tap = c % (k.kd * area);
+        const I z = h * k.sz - k.front + tap / area * k.dz;
+        const I y = i * k.sy - k.top + tap % area / k.kw * k.dy;
         const I at = j * k.sx - k.left + tap % k.kw * k.dx;
-        return x.holds(y, at) ? element(x, x.at(n, c / taps, y, at)) : fill;
+        return x.holds(z, y, at) ? element(x, x.at(n, c / (k.kd * area), z, y, at)) : fill;
     }
 };
 
 struct Folded {
     Map x;
     Window k;
-    DEVICE T operator()(I n, I c, I y, I at) const {
-        I top, bottom, left, right;
+    DEVICE T operator()(I n, I c, I z, I y, I at) const {
+        I front, rear, top, bottom, left, right;
+        covering(z, k.kd, k.sz, k.dz, k.front, front, rear);
         covering(y, k.kh, k.sy, k.dy, k.top, top, bottom);
         covering(at, k.kw, k.sx, k.dx, k.left, left, right);
         T sum = 0;
+        for (I h = most(front, 0); h < least(rear, x.D); h++)
         for (I i = most(top, 0); i < least(bottom, x.H); i++)
-            for (I j = most(left, 0); j < least(right, x.W); j++) {
-                I row = y + k.top - i * k.sy, column = at + k.left - j * k.sx;
-                if (k.dy * k.dx > 1) {
-                    if (row % k.dy || column % k.dx) continue;
-                    row /= k.dy, column /= k.dx;
-                }
-                sum += element(x, x.at(n, (c * k.kh + row) * k.kw + column, i, j));
+        for (I j = most(left, 0); j < least(right, x.W); j++) {
+            I slice = z + k.front - h * k.sz;
+            I row = y + k.top - i * k.sy, column = at + k.left - j * k.sx;
+            if (k.dz * k.dy * k.dx > 1) {
+                if (slice % k.dz || row % k.dy || column % k.dx) continue;
+                slice /= k.dz, row /= k.dy, column /= k.dx;
             }
+            sum += element(x, x.at(n, ((c * k.kd + slice) * k.kh + row) * k.kw + column, h, i, j));
+        }
         return sum;
     }
 };
@@ -47,13 +53,13 @@ struct Folded {
 struct Winner {  // the first of the greatest, which NaN is
     Map x;
     Window k;
-    DEVICE T operator()(I n, I c, I i, I j) const {
+    DEVICE T operator()(I n, I c, I, I i, I j) const {
         I winner = -1;
         T best = 0;
         for (I row = 0; row < k.kh; row++) for (I column = 0; column < k.kw; column++) {
             const I y = i * k.sy - k.top + row * k.dy, at = j * k.sx - k.left + column * k.dx;
             if (!x.holds(y, at)) continue;
-            const T value = element(x, x.at(n, c, y, at));
+            const T value = element(x, x.at(n, c, 0, y, at));
             if (winner < 0 || value > best || (value != value && best == best))
                 winner = row * k.kw + column, best = value;
         }
@@ -78,12 +84,12 @@ struct Unpooled {
     bool back;
     DEVICE I index(I n, I c, I i, I j) const {
         if (!winners.holds(i - of_winners.y, j - of_winners.x)) return -1;
-        const int tap = element(winners, winners.at(n, c, i - of_winners.y, j - of_winners.x));
+        const int tap = element(winners, winners.at(n, c, 0, i - of_winners.y, j - of_winners.x));
         if (tap < 0) return -1;
         return (i * pool.sy - pool.top + tap / int(pool.kw) * pool.dy) * old_width +
                j * pool.sx - pool.left + tap % int(pool.kw) * pool.dx;
     }
-    DEVICE T operator()(I n, I c, I row, I column) const {
+    DEVICE T operator()(I n, I c, I, I row, I column) const {
         row += of_out.y, column += of_out.x;
         const I chosen = back ? index(n, c, row, column) : 0;
         const I y = back ? chosen / width : row, at = back ? chosen % width : column;
@@ -93,12 +99,12 @@ struct Unpooled {
         if (back) {
             const bool own = top <= row && row < bottom && left <= column && column < right;
             if (chosen < 0 || !own || !x.holds(y - of_x.y, at - of_x.x)) return 0;
-            return element(x, x.at(n, c, y - of_x.y, at - of_x.x));
+            return element(x, x.at(n, c, 0, y - of_x.y, at - of_x.x));
         }
         T sum = 0;
         for (I i = top; i < bottom; i++) for (I j = left; j < right; j++)
             if (x.holds(i - of_x.y, j - of_x.x) && index(n, c, i, j) == y * width + at)
-                sum += element(x, x.at(n, c, i - of_x.y, j - of_x.x));
+                sum += element(x, x.at(n, c, 0, i - of_x.y, j - of_x.x));
         return sum;
     }
 };
@@ -111,19 +117,24 @@ void unpool(Map x, Map winners, Window k, Window pool, I old_width, I width, I a
 """
 
 
+def _launch(function: str, x: View, *arguments: Any) -> None:
+    packed = all_packed(arguments[-1])
+    launch_anywhere(UNFOLD, function, x.dtype, x, *arguments, channels_last=packed)
+
+
 def unfold(x: View, window: Window, epilogue: Epilogue, fill: float = 0.0) -> None:
     """Channel `c * taps + t` of the result is tap t of the windows over channel c."""
-    launch_anywhere(UNFOLD, "windows", x.dtype, x, 0, window, float(fill), epilogue)
+    _launch("windows", x, 0, window, float(fill), epilogue)
 
 
 def fold(x: View, window: Window, epilogue: Epilogue) -> None:
     """The gradient of `unfold`."""
-    launch_anywhere(UNFOLD, "windows", x.dtype, x, 1, window, 0.0, epilogue)
+    _launch("windows", x, 1, window, 0.0, epilogue)
 
 
 def winners(x: View, window: Window, epilogue: Epilogue) -> None:
     """The tap that a max-pool takes from each window, or -1 where all are padding."""
-    launch_anywhere(UNFOLD, "windows", x.dtype, x, 2, window, 0.0, epilogue)
+    _launch("windows", x, 2, window, 0.0, epilogue)
 
 
 def unpool(
@@ -141,4 +152,4 @@ def unpool(
     input and of the unpooled map. `corners` are those of x, the `taps` and the output.
     """
     geometry = *windows, *widths, *(n for corner in corners for n in corner)
-    launch_anywhere(UNFOLD, "unpool", x.dtype, x, taps, *geometry, back, epilogue)
+    _launch("unpool", x, taps, *geometry, back, epilogue)

@@ -32,7 +32,8 @@ def cast(var: jt.Var, dtype: Any) -> jt.Var:
         return var
     # Jittor converts the half types to and from float32 alone.
     with jt.flag_scope(amp_reg=0):
-        return derived(var.float32().cast(dtype), var)
+        is_half = "16" in f"{var.dtype}{dtype}"
+        return derived((var.float32() if is_half else var).cast(dtype), var)
 
 
 def float32_value(number: float) -> float:

@@ -54,7 +54,9 @@ class _MaxPool(FirstOrder):
         coded = self.return_indices or self.wanted[0]
         self.codes = jt.empty(y.shape if coded else [1, 1, 1, 1], max_pool.code_dtype(self.window))
         if y.numel():
-            max_pool.forward(View.of(x), self.window, Epilogue(View.of(y)), self.codes, coded)
+            max_pool.forward(
+                View.of(x), self.window, Epilogue(View.of(y)), View.of(self.codes), coded
+            )
         if not self.return_indices:
             return y, None
         return y, max_pool.locate(self.codes, self.window, (x.shape[2], x.shape[3]))
@@ -63,5 +65,5 @@ class _MaxPool(FirstOrder):
         dx = jt.empty(self.shape, self.dtype)
         if dx.numel():
             dy = View.of(cast(upstream[0], self.dtype))
-            max_pool.input_grad(dy, self.codes, self.window, Epilogue(View.of(dx)))
+            max_pool.input_grad(dy, View.of(self.codes), self.window, Epilogue(View.of(dx)))
         return [dx]

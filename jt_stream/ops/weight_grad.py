@@ -92,8 +92,8 @@ def _of_planes(
         for a, count in enumerate((height, width))
     )
     return (per_sample_filter_grad if per_sample else filter_grad)(
-        View.of(x).crop(0, 0, rows, columns),
-        View.of(dy).crop(top, left, height, width),
+        View.of(x).crop((0, 0), (rows, columns)),
+        View.of(dy).crop((top, left), (height, width)),
         window._replace(pad=pad),
         groups,
     )[0]

@@ -18,20 +18,25 @@ from numpy.typing import NDArray
 from ..images.volumes.base import require_same_place
 from ..intercept.nests import leaves, substitute
 from ..kernels.convolution import method_for
-from ..kernels.launch import FLOATS, in_place_scope
+from ..kernels.depthwise import takes_ceiling
+from ..kernels.launch import FLOATS, in_place_scope, on_gpu
 from ..kernels.memory import on_card
 from ..ops import ranks
 from ..ops.function import substituted
 from .exec.device import current_card, current_host
 from .exec.executor import Executor
 from .exec.forward import Execution
+from .exec.pixels import Pixels
 from .exec.process_group import ProcessGroup
 from .exec.tiles import Tiles
 from .inputs import Inputs, placeholders, tiled
+from .ir.formats import spread_formats
 from .ir.graph import Graph
 from .ir.handovers import recall_skips, recompute_cheap_maps
+from .ir.library_calls import fit_to_library
 from .ir.ops import Input, Reducer
 from .ir.passes import choose_methods, optimise
+from .ir.sheets import split_into_sheets
 from .plan.mask import Mask
 from .plan.memory.card import CardBudget
 from .plan.memory.policy import Budget, disk_free, fitted, free_bytes, step_bytes, without_budget
@@ -107,7 +112,7 @@ class Engine:
             for source in sources.values():
                 source.mask = kept
             cache = sum(source.cache_bytes for source in sources.values())
-            chosen = self._schedule(traced.graph, kept is not None, cache, group)
+            chosen = self._schedule(traced.graph, kept is not None or group.size > 1, cache, group)
             if group.size > 1:
                 chosen = _agreed(group, chosen, list(sources.values()), kept)
             if loss is not None:
@@ -144,7 +149,8 @@ class Engine:
         names = {i: s.op.name for i, s in enumerate(stages) if isinstance(s.op, Input)}
         by_stage = {i: sources[name] for i, name in names.items() if name in sources}
         stores = Stores(waiting, self._folder)
-        execution = Execution(chosen, traced.objects, by_stage, tiles, stores, lease, group)
+        pixels = Pixels(by_stage, tiles.grid, stores)
+        execution = Execution(chosen, traced.objects, by_stage, pixels, tiles, stores, lease, group)
         return Executor(execution).run()
 
     def schedule(self, *shapes: tuple[int, ...], cache: int = 0) -> Schedule:
@@ -203,7 +209,13 @@ class Engine:
     def _trace(self, call: Call, out: Any, masked: bool) -> Trace:
         traced = trace(call, out, masked)
         graph = optimise(traced.graph, self.dtype or traced.graph.dtype)
-        graph = choose_methods(graph, functools.partial(method_for, tf32=self.tf32))
+        graph = choose_methods(
+            graph, functools.partial(method_for, tf32=self.tf32, channels_last=True)
+        )
+        if on_gpu():
+            graph = spread_formats(fit_to_library(graph, takes_ceiling))
+        else:
+            graph = split_into_sheets(graph)
         return traced._replace(graph=graph)
 
     def _schedule(self, graph: Graph, masked: bool, cache: int, group: ProcessGroup) -> Schedule:

@@ -44,7 +44,7 @@ class LateCard:
         self.moved[direction] += size
         if stream:
             self._streams[stream].append(lambda: ctypes.memmove(target, source, size))
-        elif 0 <= target - bus.bus()._staging.address < bus.RING_BYTES:
+        elif 0 <= target - bus.bus()._staging < bus.RING_BYTES:
             data = ctypes.string_at(source, size)
             self._streams[0].append(lambda: ctypes.memmove(target, data, size))
         else:

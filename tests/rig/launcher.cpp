@@ -1,5 +1,5 @@
 // Is linked with a kernel's translation unit, and runs it on buffers that arrive on standard input.
-// Every buffer is a block of its own that ends where the data ends.
+// Every buffer is a block of its own that ends where the data ends. Operands name them by number.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -8,7 +8,7 @@
 
 void rig_run(void* const* reads, void* const* writes, const double* numbers);
 
-int rig_backwards;  // the order of threads and blocks on the host
+__attribute__((weak)) int rig_backwards;  // threads.cpp has the one that counts
 
 #ifdef RIG_CUDA
 #include <cuda_runtime.h>
@@ -65,6 +65,11 @@ struct Buffers {
             blocks.push_back(block), starts.push_back(block + skew), sizes.push_back(data.size());
         }
     }
+    std::vector<void*> named() const {
+        std::vector<void*> found(number());
+        for (void*& start : found) start = starts[number()];
+        return found;
+    }
     ~Buffers() {
         for (void* block : blocks) drop(block);
     }
@@ -75,17 +80,19 @@ int main() try {
         rig_backwards = number();
         const size_t repeats = number();
         const std::vector<char> numbers = bytes();
-        const Buffers reads, writes;
+        const Buffers buffers;
+        const std::vector<void*> reads = buffers.named(), writes = buffers.named();
         const auto run = [&] {
 #ifdef RIG_CUDA
             borrowed = 0;
 #endif
-            rig_run(reads.starts.data(), writes.starts.data(), (const double*)numbers.data());
+            rig_run(reads.data(), writes.data(), (const double*)numbers.data());
         };
         run();
-        for (size_t i = 0; i < writes.sizes.size(); i++) {
-            std::vector<char> result(writes.sizes[i]);
-            move(result.data(), writes.starts[i], result.size());
+        for (size_t count = number(); count--;) {
+            const size_t i = number();
+            std::vector<char> result(buffers.sizes[i]);
+            move(result.data(), buffers.starts[i], result.size());
             fwrite(result.data(), 1, result.size(), stdout);
         }
         float milliseconds = 0;  // of the repeats together; only a card gives a time

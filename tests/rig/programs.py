@@ -17,6 +17,7 @@ import jittor as jt
 import numpy as np
 
 from jt_stream.kernels import launch, native
+from jt_stream.kernels.operands import length_of
 from jt_stream.runtime import toolkit
 from jt_stream.stream.exec import cache
 from tests.rig.poison import poisoned_arenas
@@ -53,12 +54,16 @@ def memory_at(address, size):
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
+def itemsize(dtype):
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
 class SizedCall(launch.Call):
-    """Its numbers end with the size of each operand, which an entry point is not told otherwise."""
+    """A call whose numbers end with the length of each operand, for the entry point to read."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.numbers += [operand.nbytes for operand in (*self.reads, *self.writes)]
+        self.numbers += [length_of(operand) for operand in (*self.reads, *self.writes)]
 
 
 class Rig:
@@ -86,8 +91,9 @@ class Rig:
         def entry(kernel, reads, writes, numbers, _):
             try:
                 addresses = reads[: len(kernel.reads)] + writes[: len(kernel.writes)]
-                sizes = numbers[kernel.numbers : kernel.numbers + len(addresses)]
-                operands = [memory_at(a, int(n)) for a, n in zip(addresses, sizes, strict=True)]
+                lengths = numbers[kernel.numbers : kernel.numbers + len(addresses)]
+                parts = zip(addresses, lengths, kernel.reads + kernel.writes, strict=True)
+                operands = [memory_at(a, int(n) * itemsize(kind[0])) for a, n, kind in parts]
                 if not failures:
                     self._call(kernel, operands, numbers[: kernel.numbers])
             except BaseException as error:  # it cannot pass through the loop
@@ -145,14 +151,21 @@ class Rig:
 
     def _run(self, kernel, operands, numbers, backwards, skew):
         path, process = self._program(self.edit(kernel.text))
-        numbers, contents = np.array(numbers, float).tobytes(), iter(operands)
+        numbers = np.array(numbers, float).tobytes()
+        # Operands that are one buffer stay so. Maps for vectors and for cuDNN stay aligned.
+        places = [(own.ctypes.data, own.size) for own in operands]
+        buffers, kinds = list(dict.fromkeys(places)), kernel.reads + kernel.writes
+        named = list(map(buffers.index, places))
+        is_aligned = "CHANNELS_LAST = 1" in kernel.source or "cudnn.h" in kernel.source
         process.stdin.write(struct.pack("3Q", backwards, self.repeats, len(numbers)) + numbers)
-        for kinds in (kernel.reads, kernel.writes):
-            process.stdin.write(struct.pack("Q", len(kinds)))
-            for (dtype, _), content in zip(kinds, contents, strict=False):
-                element = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
-                process.stdin.write(struct.pack("2Q", skew * element, content.size))
-                process.stdin.write(content.tobytes())
+        process.stdin.write(struct.pack("Q", len(buffers)))
+        for first in map(places.index, buffers):
+            step = 16 if is_aligned else itemsize(kinds[first][0])
+            process.stdin.write(struct.pack("2Q", skew * step, operands[first].size))
+            process.stdin.write(operands[first].tobytes())
+        reads, writes = named[: len(kernel.reads)], named[len(kernel.reads) :]
+        for part in (reads, writes, writes):
+            process.stdin.write(struct.pack(f"{len(part) + 1}Q", len(part), *part))
         process.stdin.flush()
         results = [process.stdout.read(output.size) for output in operands[len(kernel.reads) :]]
         if len(time := process.stdout.read(4)) < 4:
@@ -200,8 +213,7 @@ class Cpu(Rig):
 class CudaOnHost(Rig):
     """The CUDA kernels on the host, under the same sanitisers. It gives no timings.
 
-    Grids are limited to a few blocks, so that the way to launch any number of them is in use, and
-    the libraries' bands to a few rows.
+    Grids are limited to a few blocks, so that the way to launch any number of them is in use.
     """
 
     gpu, runs = True, ((0, 0), (1, 1))
@@ -209,7 +221,6 @@ class CudaOnHost(Rig):
     _flags = (
         f"-I{HERE / 'include'}",
         "-DJTS_LARGEST_GRID=37",
-        "-DJTS_BAND_BYTES=40000",
         "-DRIG_CUDA",
     )
 

@@ -12,7 +12,7 @@
 
 #include "cuda_runtime.h"
 
-extern int rig_backwards;
+int rig_backwards;  // the order of threads and blocks
 dim3 threadIdx, blockIdx, blockDim;
 alignas(128) unsigned char jts_shared[1 << 20];  // what a launch did not ask for is poisoned
 
@@ -108,8 +108,8 @@ uint64_t exchange(uint64_t value, int lane) {
 
 void run_grid(void (*thread)(void*), void* context, unsigned blocks, unsigned count, size_t shared) {
     body = thread, argument = context, blockDim = count;
-    __asan_poison_memory_region(jts_shared, sizeof jts_shared);
-    __asan_unpoison_memory_region(jts_shared, shared);
+    ASAN_POISON_MEMORY_REGION(jts_shared, sizeof jts_shared);
+    ASAN_UNPOISON_MEMORY_REGION(jts_shared, shared);
     for (unsigned i = 0; i < blocks; i++) {
         blockIdx = in_order(i, blocks);
         memset(jts_shared, 0xff, shared);  // NaN in every float type
@@ -130,7 +130,7 @@ uint16_t to_half(float value) {
     const float size = std::fabs(value);
     if (!(size < 65520)) return sign | (size == size ? 0x7c00 : 0x7fff);
     // The count of last places, rounded to even, carries into the exponent by itself.
-    const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
+    const int exponent = size < 1.f / 16384 ? -14 : std::ilogb(size);
     return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(size, 10 - exponent))));
 }
 

@@ -13,7 +13,7 @@ import jt_stream as js
 from jt_stream.kernels import card, memory
 from jt_stream.kernels.operands import Buffer
 from jt_stream.stream.counters import counting
-from jt_stream.stream.exec import tiles
+from jt_stream.stream.exec import pixels as reading
 from jt_stream.stream.module import engine_of
 from jt_stream.stream.plan.memory import card as policy
 from jt_stream.stream.storage import source
@@ -64,10 +64,13 @@ def round_trips(rng):
     """Arrays from a few bytes to several rings go up, and come down again in their order."""
     sent = [rng.integers(0, 255, int(2 ** rng.uniform(0, 16)), np.uint8) for _ in range(60)]
     arena, received = memory.CardArena(2**16), []
-    for values in sent:
+    for number, values in enumerate(sent):
         buffer = Buffer(None, 0, values.shape, "uint8")
-        arena.write(buffer, values)
-        arena.read([buffer], received.extend)
+        if number % 2:  # a pinned array takes another way up
+            values, given = memory.to_upload(values.shape, "uint8"), values
+            values[:] = given
+        memory.Spot(arena, buffer).fill(values)
+        arena.read(buffer, received.append)
     arena.finish()
     np.testing.assert_equal(received, sent)
 
@@ -123,9 +126,10 @@ def test_calls_that_await_their_backward_pass_share_the_room(rng):
     with late_card():
         least = engine_of(js.Stream(module, 64)).step_bytes
         budget = least(engine_of(js.Stream(module, 64)).schedule(pixels.shape).retaining(0))
+        budget -= pixels.nbytes * policy.SLACK
         seams = js.Stream(module, 64).plan(pixels.shape).seam_bytes
     with late_card() as runtime:
-        stream, downloads, outputs = js.Stream(module, 64, memory=budget + 1.5 * seams), [], []
+        stream, downloads, outputs = js.Stream(module, 64, memory=budget + 3 * seams), [], []
         for _ in range(4):
             outputs.append(stream(pixels))
             downloads.append(runtime.moved.pop(card.DOWN, 0))
@@ -157,7 +161,7 @@ def test_the_tile_follows_from_the_free_memory():
 
 def test_threads_read_and_augment_a_file_as_one_does(rng, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "PART_SIDE", 16)
-    monkeypatch.setattr(tiles, "reading_threads", lambda: 5)
+    monkeypatch.setattr(reading, "reading_threads", lambda: 5)
     pixels = rng.integers(0, 256, (150, 170, 3), np.uint8)
     tifffile.imwrite(tmp_path / "a.tif", pixels, tile=(32, 32), compression="zlib")
     image, module = js.train.augment(js.open_image(tmp_path / "a.tif"), 3), small_network(rng)
@@ -167,9 +171,10 @@ def test_threads_read_and_augment_a_file_as_one_does(rng, tmp_path, monkeypatch)
     assert_same(results(js.Stream(module, 90), module, image), want, TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("place", ["card", "disk"])
-def test_a_volumes_skips_are_recalled_through_the_host(rng, place):
+@pytest.mark.parametrize("place", PLACES)
+def test_a_volumes_skips_stay_on_the_card_while_there_is_room(rng, place):
     module, voxels = small_unet.network(rng), rng.normal(size=small_unet.SHAPE)
-    with waiting_on(place):
+    with waiting_on(place) as runtime:
         got = in_jittor(js.Stream(module, small_unet.TILE), module, voxels)
+    assert bool(runtime.moved[card.DOWN]) == (place != "card")
     assert_agree(got, in_pytorch(small_unet.reference, tensors(module), voxels))

@@ -18,14 +18,13 @@ phase 1:
   %0: float32[1, 3, h=50, w=70] = image
   %1: float32[1, 4, h=25, w=35] = convolution(%0, weight=conv.weight * norm.scale, \
 bias=conv.bias * norm.scale + norm.shift, kernel=3x3, stride=2x2, pad=1x1, clamp=[0, inf])
-  %2: float32[1, 4, h=25, w=35] = replay(t0 = sin(%1); mul(t0, 0.5))
-  %3: float32[1, 4, 1, 1] = mean(%2)
+  %2: float32[1, 4, 1, 1] = mean(sin(%1) * 0.5)
 phase 2:
-  %4: float32[1, 4, h=25, w=35] = scale(%2, %1, scale=%3)
-  %5: float32[1, 4] = max(%4)
+  %3: float32[1, 4, h=25, w=35] = pointwise(((sin(%1) * 0.5) * %2) + %1)
+  %4: float32[1, 4] = max(%3)
 at the end:
-  %6: float32[1, 4] = exp(%5)
-return %6"""
+  %5: float32[1, 4] = exp(%4)
+return %5"""
 
 
 def network():

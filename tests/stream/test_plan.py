@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jt_stream.stream.plan.axis_maps import PadMap, TransposedMap, WindowMap
+from jt_stream.stream.plan.frames import Frames
 from jt_stream.stream.plan.grid import cut
 from jt_stream.stream.plan.mask import Mask
 from jt_stream.stream.plan.memory.waiting import waiting_for
@@ -59,6 +60,10 @@ def draw_axis(draw, kind, size, most):
         before, after = (draw(st.integers(0, size - 1)) for _ in range(2))
         return PadMap(pad=before, reflect=draw(st.booleans())), size + before + after
     return WindowMap(), size
+
+
+def seam_bytes(stages, grid):
+    return waiting_for(stages, grid, Frames(stages, grid, False), (), True, 0).seams
 
 
 def draw_case(draw, rank):
@@ -131,7 +136,7 @@ def test_cells_partition_each_map_and_seams_bring_all_that_tiles_read(rank, data
     stages, grid = draw_case(data.draw, rank)
     right, sent = follow_tiles(stages, grid, complete=True)
     assert all(right[index].all() for index in lasts(stages))
-    assert waiting_for(stages, grid, (), True, 0).seams == 4 * sent
+    assert seam_bytes(stages, grid) == 4 * sent
 
 
 @RANKS
@@ -174,7 +179,7 @@ def test_no_cell_outgrows_the_tile_under_a_wide_receptive_field():
 
 def test_an_image_that_fits_is_one_tile_without_seams():
     grid = cut(stages := chain((64, 50), 5, 7), (64, 64))
-    assert (grid.counts, waiting_for(stages, grid, (), True, 0).seams) == ((1, 1), 0)
+    assert (grid.counts, seam_bytes(stages, grid)) == ((1, 1), 0)
 
 
 def test_too_many_tiles_are_refused():

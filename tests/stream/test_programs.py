@@ -51,12 +51,8 @@ def test_a_module_that_changes_between_calls_gets_other_programs(module, rng):
 def test_a_program_prints_its_steps(module, rng):
     lowered(module, rng, 8, 8)
     forward, backward = (str(program).splitlines() for program in cache._PROGRAMS.values())
-    assert forward == [
-        "load pixels 0",
-        "call normalise, convolve, forward, convolve",
-        "save measure 4",
-    ]
-    assert backward[-1] == "save gradient 0"
+    assert forward == ["load pixels 0", "call normalise, convolve, forward, convolve, evaluate"]
+    assert len(backward) == 2
 
 
 def test_a_cache_too_small_for_any_program_changes_no_result(module, rng, monkeypatch):

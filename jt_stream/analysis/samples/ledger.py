@@ -9,9 +9,9 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import planes
-from ...kernels.launch import in_place_scope
-from ...kernels.operands import View
+from ...expressions.tree import of_map
+from ...kernels.operands import Table, View
+from ...kernels.pointwise import Term, evaluate
 from ...ops.function import cast
 
 
@@ -60,9 +60,8 @@ class Norms(Ledger):
 
     def _measure(self, grad: jt.Var, rows: slice) -> None:
         flat = View.of(grad.reshape([grad.shape[0], 1, 1, -1]).sync(False, False))
-        squares, spare = planes.per_plane(flat), planes.per_plane(flat)
-        with in_place_scope():
-            planes.apply_grad(flat, flat, None, squares, spare, add=False)
+        squares, value = jt.empty(flat.planes, "float64"), of_map(0, 1)
+        evaluate([flat], terms=[Term(value * value, 1, Table.of(squares, 1))], add=False)
         self._squares[rows] += squares.numpy()[:, 0]
 
     def norms(self) -> NDArray[np.float64]:

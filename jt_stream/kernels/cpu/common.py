@@ -17,6 +17,7 @@ _TYPES = r"""
 #define NOINLINE __attribute__((noinline))
 #define UNROLL_4 _Pragma("GCC unroll 4")
 #define UNROLL _Pragma("GCC unroll 32")
+#define JTS_ONLY_PLANAR true
 
 namespace jts { namespace {
 
@@ -144,16 +145,16 @@ constexpr bool CAN_STREAM = false;
 INLINE void stream(S* p, Vec v) { store(p, v); }
 #endif
 // Stores `count` < L lanes, from lane `first` on, where a whole vector would put them.
-INLINE void store_some(S* p, Vec v, I count, I first = 0) {
+template <class E> INLINE void store_some(E* p, Vec v, I count, I first = 0) {
 #if defined(__AVX512F__) && !defined(JTS_VECTOR_BYTES) && !defined(__SANITIZE_ADDRESS__)
     typedef float Sixteen __attribute__((vector_size(64)));
-    if (std::is_same<S, float>::value)
+    if (std::is_same<E, float>::value)
         return __builtin_ia32_storeups512_mask((float*)p, (Sixteen)v, ((1 << count) - 1) << first);
 #endif
-    S all[L];
+    E all[L];
     store(all, v);
     UNROLL for (I part = L / 2; part; part /= 2)
-        if (count & part) memcpy(p + first, all + first, part * sizeof(S)), first += part;
+        if (count & part) memcpy(p + first, all + first, part * sizeof(E)), first += part;
 }
 // p[odd], p[odd + 2], ...; reads the 2 L elements from p.
 INLINE Vec load_alternate(const S* p, int odd = 0) {
@@ -286,12 +287,16 @@ inline Taps backward_taps(I kernel, I dilation, I pad, I stride, I phase) {
     return taps;
 }
 
-struct Epilogue {
-    Map out;
-    const T* bias;
-    Map add, gate;
-    T low, high;
-    I has_bias, has_add, has_gate;
+struct Epilogue : Destination<S> {
+    Epilogue(const Destination<S>& fields) : Destination<S>(fields) {}
+
+    // For one slice of a volume.
+    INLINE Epilogue at_depth(I z) const {
+        Epilogue own = *this;
+        own.out.origin += z * out.slice, own.add.origin += z * add.slice;
+        own.gate.origin += z * gate.slice;
+        return own;
+    }
 
     // An output this large leaves the cache before it is read. On 2 Zen 4 cores, a copy of 64 MB
     // runs at 50 GB/s streamed and 32 GB/s otherwise.
@@ -391,23 +396,6 @@ struct Epilogue {
 template <class Visit> void each_index(I count, const Visit visit) {
     #pragma omp parallel for schedule(static)
     for (I i = 0; i < count; i++) visit(i);
-}
-
-// Puts value(n, c, y, x) at every position of the epilogue. A thread owns one row at a time.
-template <class Value> void each_element(const Epilogue& epilogue, const Value value) {
-    const Map& out = epilogue.out;
-    #pragma omp parallel
-    {
-        const AtWork at_work;
-        Scratch<T> row(round_up(out.W, L));
-        #pragma omp for collapse(3) schedule(static)
-        for (I n = 0; n < out.N; n++) for (I c = 0; c < out.C; c++) for (I y = 0; y < out.H; y++) {
-            T* const values = row;
-            #pragma omp simd
-            for (I x = 0; x < out.W; x++) values[x] = value(n, c, y, x);
-            epilogue.put(n, c, y, 0, 1, out.W, row, 0);
-        }
-    }
 }
 
 } }

@@ -33,10 +33,10 @@ template <bool ADD> void copy_thin(const Map& x, const Map& out) {
 }
 
 // A thread owns one block of one channel at a time.
-void copy(Map x, I top, I left, T fill, Epilogue epilogue) {
+void copy(Map x, Epilogue epilogue) {
     const Epilogue& e = epilogue;
     const bool plain = !e.has_bias && !e.has_gate && e.low == -INF && e.high == INF;
-    if (plain && !top && !left && x.H == e.out.H && x.W == e.out.W && least(x.H, x.W) <= 8) {
+    if (plain && least(x.H, x.W) <= 8) {
         if (!e.has_add) return copy_thin<false>(x, e.out);
         if (sizeof(S) == sizeof(T) && e.add.data == e.out.data && e.add.origin == e.out.origin)
             return copy_thin<true>(x, e.out);
@@ -51,8 +51,8 @@ void copy(Map x, I top, I left, T fill, Epilogue epilogue) {
         for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
         for (I band = 0; band < b.bands; band++) for (I strip = 0; strip < b.strips; strip++) {
             const Block block(b, band, strip);
-            stage(staged, b.columns, block.rows, block.full_columns, x, n, c, block.y - top,
-                  block.x - left, 1, 1, fill, nothing);
+            stage(staged, b.columns, block.rows, block.full_columns, x, n, c, block.y, block.x, 1,
+                  1, 0, nothing);
             epilogue.put(n, c, block.y, block.x, block.rows, block.columns, staged, b.columns);
         }
     }

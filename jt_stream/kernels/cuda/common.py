@@ -19,11 +19,15 @@ _TYPES = r"""
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+#define JTS_ONLY_PLANAR false
 #ifndef JTS_LARGEST_GRID
 #define JTS_LARGEST_GRID 2147483647
 #endif
 
-extern "C" __device__ float __nv_expf(float);  // of libdevice
+// Of libdevice, as --use_fast_math makes `expf` and its like rough.
+extern "C" __device__ float __nv_expf(float);
+extern "C" __device__ float __nv_logf(float);
+extern "C" __device__ float __nv_powf(float, float);
 extern __shared__ __align__(128) unsigned char jts_shared[];
 
 namespace jts { namespace {
@@ -172,27 +176,31 @@ Tiling<RY, RX> best_tiling(I planes, I H, I W, Work work, Bytes bytes) {
     return {best, planes, H, W};
 }
 
-struct Epilogue {
-    Map out;
-    const T* bias;
-    Map add, gate;
-    T low, high;
-    I has_bias, has_add, has_gate;
+// Clamps a value, or with a gate, applies a clamp's gradient. NaN passes a clamp.
+template <class E> DEVICE T finished(const Destination<E>& to, T v, T gating) {
+    if (to.has_gate) return gating <= to.low || gating >= to.high ? 0 : v;
+    v = to.low > v ? to.low : v;
+    return to.high < v ? to.high : v;
+}
+
+// `last` is the place of a pixel's last channel.
+template <class E> DEVICE void zero_padding(const View<E>& map, I last) {
+    ROLLED for (int i = 1; i <= map.padding; i++) map.data[last + i] = E();
+}
+
+struct Epilogue : Destination<S> {
+    Epilogue(const Destination<S>& fields) : Destination<S>(fields) {}
 
     DEVICE T bias_of(I c) const { return has_bias ? bias[c] : 0; }
-    // For a value that has its bias. NaN passes a clamp.
-    DEVICE T finish(T v, S addend, S gating) const {
-        v += T(addend);
-        if (has_gate) return T(gating) <= low || T(gating) >= high ? 0 : v;
-        v = low > v ? low : v;
-        return high < v ? high : v;
-    }
+    // For a value that has its bias.
     DEVICE void put_at(I at, I add_at, I gate_at, T v) const {
-        out.data[at] =
-            S(finish(v, has_add ? add.data[add_at] : S(), has_gate ? gate.data[gate_at] : S()));
+        const T addend = has_add ? T(add.data[add_at]) : 0;
+        out.data[at] = S(finished(*this, v + addend, has_gate ? T(gate.data[gate_at]) : 0));
     }
-    DEVICE void put(I n, I c, I y, I x, T v) const {
-        put_at(out.at(n, c, y, x), add.at(n, c, y, x), gate.at(n, c, y, x), v + bias_of(c));
+    DEVICE void put(I n, I c, I z, I y, I x, T v) const {
+        const I at = out.at(n, c, z, y, x);
+        put_at(at, add.at(n, c, z, y, x), gate.at(n, c, z, y, x), v + bias_of(c));
+        if (c == out.C - 1) zero_padding(out, at);
     }
 };
 
@@ -207,39 +215,6 @@ template <class Visit> struct EachIndex {
 };
 template <class Visit> void each_index(I count, Visit visit) {
     launch(EachIndex<Visit>{count, visit}, ceil_div(count, EachIndex<Visit>::THREADS));
-}
-
-// A thread owns up to four elements of one column, so a warp writes whole rows.
-template <class Value> struct EachElement {
-    static constexpr int THREADS = 256, RESIDENT = 2;
-    Value value;
-    Epilogue epilogue;
-    Tiling<4, 1> tiling;
-    Divider channels;
-    DEVICE void run(I block) const {
-        const auto t = tiling.thread();
-        const auto corner = tiling.corner(block, t.slot);
-        const I top = corner.y + t.ty * 4, x = corner.x + t.tx;
-        if (corner.plane >= tiling.planes || x >= epilogue.out.W) return;
-        I n = corner.plane;
-        const I c = channels.take(n);
-        T values[4];  // all are read before any is stored, so that the loads overlap
-        UNROLL for (int r = 0; r < 4; r++)
-            if (top + r < epilogue.out.H) values[r] = value(n, c, top + r, x);
-        UNROLL for (int r = 0; r < 4; r++)
-            if (top + r < epilogue.out.H) epilogue.put(n, c, top + r, x, values[r]);
-    }
-};
-
-// Puts value(n, c, y, x) at every position of the epilogue.
-template <class Value> void each_element(const Epilogue& epilogue, Value value) {
-    const Map& out = epilogue.out;
-    // A row costs 8 elements more than it holds, for the partly used sectors at its ends.
-    const auto tiling = best_tiling<4, 1>(
-        out.N * out.C, out.H, out.W, [](Shape s) { return s.down * (s.across + 8); },
-        [](Shape) { return 0; });
-    launch(EachElement<Value>{value, epilogue, tiling, out.C}, tiling.count, 0,
-           tiling.shape.threads());
 }
 
 } }

@@ -1,19 +1,4 @@
-"""Copies and conversions in CUDA."""
-
-COPY = r"""
-struct Shifted {
-    Map x;
-    I top, left;
-    T fill;
-    DEVICE T operator()(I n, I c, I i, I j) const {
-        return x.holds(i - top, j - left) ? T(x.data[x.at(n, c, i - top, j - left)]) : fill;
-    }
-};
-
-void copy(Map x, I top, I left, T fill, Epilogue epilogue) {
-    each_element(epilogue, Shifted{x, top, left, fill});
-}
-"""
+"""The conversion of float64 sums in CUDA."""
 
 NARROW = r"""
 struct Narrow {

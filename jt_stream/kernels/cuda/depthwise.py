@@ -1,5 +1,6 @@
-"""Depthwise convolution in CUDA: forward and input gradient. Both are gathers."""
+"""Depthwise convolution of planar images in CUDA: forward and input gradient. Both are gathers."""
 
+from .filter_axis import AXIS
 from .staging import STAGING
 
 _TILES = r"""
@@ -100,46 +101,4 @@ void input_grad_tiles(Map dy, const T* w, Window k, Epilogue epilogue) {
 }
 """
 
-GENERAL = r"""
-// Any size, stride and dilation, straight from the cache. Both directions are in one kernel, so
-// that they compile once.
-struct Gather {
-    Map source;
-    const T* w;
-    Window k;
-    bool back;
-    Divider multiplier, sy, sx;
-
-    // The source position that a result meets through a tap `reach` into the window, or -1.
-    DEVICE I meets(I at, I reach, I pad, const Divider& stride, I size) const {
-        I position = back ? at + pad - reach : at * stride.by - pad + reach;
-        if (position < 0 || (back && stride.take(position))) return -1;
-        return position < size ? position : -1;
-    }
-    DEVICE T operator()(I n, I c, I y, I x) const {
-        const I terms = back ? multiplier.by : 1;
-        I read = c;
-        multiplier.take(read);
-        T sum = 0;
-        for (I o = c * terms; o < (c + 1) * terms; o++)
-            for (I ky = 0; ky < k.kh; ky++) {
-                const I row = meets(y, ky * k.dy, k.top, sy, source.H);
-                if (row < 0) continue;
-                const S* values = source.data + source.at(n, back ? o : read, row, 0);
-                const T* weights = w + (o * k.kh + ky) * k.kw;
-                for (I kx = 0; kx < k.kw; kx++) {
-                    const I column = meets(x, kx * k.dx, k.left, sx, source.W);
-                    if (column >= 0) sum += weights[kx] * T(values[column]);
-                }
-            }
-        return sum;
-    }
-};
-
-void gather(Map source, const T* w, Window k, I back, Epilogue epilogue) {
-    const I multiplier = back ? source.C / epilogue.out.C : epilogue.out.C / source.C;
-    each_element(epilogue, Gather{source, w, k, back != 0, multiplier, k.sy, k.sx});
-}
-"""
-
-TILES = STAGING + _TILES
+TILES = AXIS + STAGING + _TILES

@@ -1,9 +1,10 @@
-"""Depthwise convolution in CUDA: filter gradient.
+"""Depthwise convolution of planar images in CUDA: filter gradient.
 
 Space is cut into *shares*, so that one tile at batch 1 fills the card. Each block reduces its
 share with warp shuffles, and a second kernel adds the shares. There are no atomics.
 """
 
+from .filter_axis import AXIS
 from .staging import STAGING
 from .sums import SUMS
 
@@ -123,43 +124,4 @@ void filter_grad_tiles(Map x, Map dy, Window k, I add, double* dw, double* db) {
 }
 """
 
-_GENERAL = r"""
-// Any size, stride and dilation. A block owns one tap, or the bias, of one channel over a share of
-// the pixels. Neighbouring blocks read the same pixels, and find them in the cache.
-struct OneTap {
-    static constexpr int THREADS = 256, RESIDENT = 4, PIXELS = 16384;
-    Map x, dy;
-    Window k;
-    Divider sums, kw, channels, multiplier, W, H;
-    T* partial;
-    DEVICE void run(I block) const {
-        I share = block, ky = sums.take(share);
-        const I kx = kw.take(ky), o = channels.take(share);
-        I c = o;
-        multiplier.take(c);
-        T sum[1] = {};
-        const I end = least(dy.N * dy.H * dy.W, (share + 1) * PIXELS);
-        for (I pixel = share * PIXELS + threadIdx.x; pixel < end; pixel += THREADS) {
-            I n = pixel;
-            const I j = W.take(n), i = H.take(n);
-            const I row = i * k.sy - k.top + ky * k.dy, column = j * k.sx - k.left + kx * k.dx;
-            const T grad = T(dy.data[dy.at(n, o, i, j)]);
-            if (ky == k.kh) sum[0] += grad;
-            else if (x.holds(row, column)) sum[0] += grad * T(x.data[x.at(n, c, row, column)]);
-        }
-        block_sums(sum, [&](int, T total) { partial[block] = total; });
-    }
-};
-
-void filter_grad(Map x, Map dy, Window k, I add, double* dw, double* db) {
-    const I taps = k.kh * k.kw, shares = ceil_div(dy.N * dy.H * dy.W, OneTap::PIXELS);
-    const I blocks = shares * dy.C * (taps + 1);
-    const Scratch<T> partial(blocks);
-    launch(OneTap{x, dy, k, taps + 1, k.kw, dy.C, dy.C / x.C, dy.W, dy.H, partial.data}, blocks,
-           OneTap::THREADS / WARP * sizeof(T));
-    add_shares(partial.data, shares, dy.C, taps, add, dw, db);
-}
-"""
-
-TILES = STAGING + SUMS + _BLOCK_SUMS + _TILES
-GENERAL = SUMS + _BLOCK_SUMS + _GENERAL
+TILES = AXIS + STAGING + SUMS + _BLOCK_SUMS + _TILES

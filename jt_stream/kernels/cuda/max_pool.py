@@ -1,67 +1,89 @@
-"""Max-pool in CUDA. A thread owns a few elements of the result in both directions."""
+"""Max-pool in CUDA, over five axes and in either format. Both directions are gathers."""
 
 FORWARD = r"""
 template <class Code> struct Maximum {
     Map x;
     Window k;
-    Code* codes;  // or null
-    I H, W;
-    DEVICE T operator()(I n, I c, I i, I j) const {
-        const I plane = x.at(n, c, 0, 0);
-        T best = -INF;
-        int winner = -1, number = 0;
-        I row = i * k.sy - k.top;
-        for (int ky = 0; ky < k.kh; ky++, row += k.dy) {
-            I column = j * k.sx - k.left;
-            for (int kx = 0; kx < k.kw; kx++, number++, column += k.dx) {
-                if (!x.holds(row, column)) continue;
-                const T v = T(x.data[plane + row * x.row + column]);
-                if (winner < 0 || v > best || (v != v && best == best)) best = v, winner = number;
+    View<Code> codes;
+    bool coded;
+
+    DEVICE Run operator()(At p) const {
+        const I front = p.z * k.sz - k.front, top = p.y * k.sy - k.top, left = p.x * k.sx - k.left;
+        Run best, winners = {};
+        EACH(i) best[i] = -INF;
+        int number = 0;
+        bool found = false;
+        At q = p;
+        for (int kz = 0; kz < k.kd; kz++) for (int ky = 0; ky < k.kh; ky++)
+            for (int kx = 0; kx < k.kw; kx++, number++) {
+                q.z = front + kz * k.dz, q.y = top + ky * k.dy, q.x = left + kx * k.dx;
+                if (!x.holds(q.z, q.y, q.x)) continue;
+                const Run v = grab(x, q);
+                // NaN beats every number, and nothing beats NaN.
+                EACH(i) if (!found || (!(v[i] <= best[i]) && best[i] == best[i]))
+                    best[i] = v[i], winners[i] = number;
+                found = true;
             }
-        }
-        if (codes) codes[((n * x.C + c) * H + i) * W + j] = most(winner, 0);
+        if (coded) store_packs<V>(codes.data + place_of(codes, p), winners.at);
         return best;
     }
 };
 
-template <class Code> void forward(Map x, Window k, Epilogue epilogue, I coded, Code* codes) {
-    each_element(epilogue,
-                 Maximum<Code>{x, k, coded ? codes : nullptr, epilogue.out.H, epilogue.out.W});
+template <class Code> void max_pool(Map x, Window k, Epilogue epilogue, I coded, View<Code> codes) {
+    each_run(epilogue, Maximum<Code>{x, k, codes, coded != 0});
 }
 """
 
 INPUT_GRAD = r"""
-// A gather over the windows that cover an element, in raster order.
-template <class Code> struct Winnings {
-    Map dy;
-    const Code* codes;
-    Window k;
-    Divider sy, sx, kw;
+// The windows along one axis that hold a position.
+struct Covering {
+    Divider stride, dilation;
+    I extent, pad, count;
+
     // How many windows start before a position of the padded map.
-    static DEVICE I before(I position, const Divider& stride) {
+    DEVICE I before(I position) const {
         position = most(position, 0) + stride.by - 1;
         stride.take(position);
         return position;
     }
-    DEVICE T operator()(I n, I c, I y, I x) const {
-        y += k.top, x += k.left;
-        const I bottom = least(dy.H, before(y + 1, sy)), right = least(dy.W, before(x + 1, sx));
-        const I left = before(x - (k.kw - 1) * k.dx, sx);
-        T sum = 0;
-        for (I i = before(y - (k.kh - 1) * k.dy, sy); i < bottom; i++) {
-            const Code* winners = codes + ((n * dy.C + c) * dy.H + i) * dy.W;
-            const int down = y - i * k.sy;
-            for (I j = left; j < right; j++) {
-                const int ky = kw.quotient(winners[j]), kx = winners[j] - ky * int(k.kw);
-                if (ky * int(k.dy) == down && kx * int(k.dx) == int(x - j * k.sx))
-                    sum += T(dy.data[dy.at(n, c, i, j)]);
+    DEVICE I first(I at) const { return before(at + pad - extent + 1); }
+    DEVICE I end(I at) const { return least(count, before(at + pad + 1)); }
+    // The tap by which a window reads the position, or -1 if it passes over it.
+    DEVICE int tap(I at, I window) const {
+        const int reach = at + pad - window * stride.by, own = dilation.quotient(reach);
+        return own * int(dilation.by) == reach ? own : -1;
+    }
+};
+
+// Adds over the windows that hold an element, in raster order.
+template <class Code> struct Winnings {
+    Map dy;
+    View<Code> codes;
+    Covering deep, down, across;
+    int kh, kw;
+
+    DEVICE Run operator()(At p) const {
+        const I rear = deep.end(p.z), top = down.first(p.y), bottom = down.end(p.y);
+        const I left = across.first(p.x), right = across.end(p.x);
+        Run sum = {};
+        At q = p;
+        for (q.z = deep.first(p.z); q.z < rear; q.z++) for (q.y = top; q.y < bottom; q.y++)
+            for (q.x = left; q.x < right; q.x++) {
+                const int kz = deep.tap(p.z, q.z), ky = down.tap(p.y, q.y);
+                const int kx = across.tap(p.x, q.x);
+                if ((kz | ky | kx) < 0) continue;
+                const Run winners = grab(codes, q), grads = grab(dy, q);
+                const T number = (kz * kh + ky) * kw + kx;
+                EACH(i) if (winners[i] == number) sum[i] += grads[i];
             }
-        }
         return sum;
     }
 };
 
-template <class Code> void input_grad(Map dy, const Code* codes, Window k, Epilogue epilogue) {
-    each_element(epilogue, Winnings<Code>{dy, codes, k, k.sy, k.sx, k.kw});
+template <class Code> void max_pool_grad(Map dy, View<Code> codes, Window k, Epilogue epilogue) {
+    const Covering deep = {k.sz, k.dz, (k.kd - 1) * k.dz + 1, k.front, dy.D};
+    const Covering down = {k.sy, k.dy, (k.kh - 1) * k.dy + 1, k.top, dy.H};
+    const Covering across = {k.sx, k.dx, (k.kw - 1) * k.dx + 1, k.left, dy.W};
+    each_run(epilogue, Winnings<Code>{dy, codes, deep, down, across, int(k.kh), int(k.kw)});
 }
 """

@@ -106,7 +106,8 @@ DEVICE void unstage(const Epilogue& epilogue, const T* tile, const Rect& rect, I
         if (epilogue.has_add) addends = read_pack(epilogue.add.data + add_at);
         if (epilogue.has_gate) gates = read_pack(epilogue.gate.data + gate_at);
         UNROLL for (int e = 0; e < V; e++)
-            result.at[e] = S(epilogue.finish(values.at[e] + bias, addends.at[e], gates.at[e]));
+            result.at[e] =
+                S(finished(epilogue, values.at[e] + bias + T(addends.at[e]), T(gates.at[e])));
         *(Packed*)(epilogue.out.data + at) = result;
     }
 }
@@ -123,24 +124,5 @@ template <int N, int STEP = 4> struct Row {
         UNROLL for (int i = 0; i * WIDE < N; i++) ((Pack<T, WIDE>*)to)[i] = packs[i];
     }
     DEVICE T& operator[](int i) { return packs[i / WIDE].at[i % WIDE]; }
-};
-
-// One axis of a filter of K taps at a stride of 1 or 2, for a thread that owns OUTS results.
-// Going BACK, results are positions of the input gradient, and tiles start on the stride's grid.
-template <int K, int STRIDE, int OUTS, bool BACK> struct Axis {
-    static constexpr int HALO = BACK ? (K - 1) / STRIDE : 0;
-    // How far apart neighbouring threads read the staged tile, and how much each reads.
-    static constexpr int STEP = BACK ? OUTS / STRIDE : OUTS * STRIDE;
-    static constexpr int SPAN = BACK ? HALO + STEP : (OUTS - 1) * STRIDE + K;
-    static int staged(int threads) { return (threads - 1) * STEP + SPAN; }
-    // The tap that joins a thread's result to a value that it reads, if it is in [0, K).
-    static INLINE int tap(int result, int value) {
-        return BACK ? result - (value - HALO) * STRIDE : value - result * STRIDE;
-    }
-    // How far before the map the first tile starts, and where a tile's staged source does.
-    static INLINE I overhang(I pad) { return BACK ? pad & (STRIDE - 1) : 0; }
-    static INLINE I source(I start, I pad) {
-        return BACK ? floor_div(start + pad, STRIDE) - HALO : start * STRIDE - pad;
-    }
 };
 """

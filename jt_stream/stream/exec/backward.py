@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,21 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.copy import flag_overflow
-from ...kernels.memory import Arena, Draft, HostArena, download, zeros
+from ...kernels.memory import HostMemory, Memory, Spot, download, upload, zeros
 from ...kernels.operands import Buffer
 from ..counters import COUNTS
 from ..ir import ops
-from ..plan.grid import Grid
 from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile, neighbour
 from ..plan.stages import made_by
 from ..storage.arenas import Block
 from ..storage.store import Store
 from .cache import Programs
-from .forward import ForwardPass, Visit
+from .forward import ForwardPass
 from .lowering.programs import BackwardTile, BackwardWork, backward_program
-from .program import Load, Save
+from .program import Transfer
 from .reducers.base import Seed
+from .tiles import Tiles
+from .visit import Visit, tiles_with
 from .workspace import Constants
 
 
@@ -35,7 +36,7 @@ class Gradients:
 
     store: Store
     loss_scale: float
-    grid: Grid
+    tiles: Tiles
     #: For the stage that makes each map, the key in the store: itself, or the one that recalls it.
     keys: Mapping[int, int]
     #: In float16, the greatest that is stored.
@@ -47,17 +48,9 @@ class Gradients:
         def has_some(index: int, key: int) -> bool:
             if key == index:
                 return key in self.store.keys(tile)
-            return bool(self.store.tiles_with(key, self.grid, self.grid.cell(index, tile)))
+            return bool(tiles_with(self.store, key, self.tiles, self.tiles.grid.cell(index, tile)))
 
         return tuple(index for index, key in self.keys.items() if has_some(index, key))
-
-    def read(self, tile: Tile, index: int, arena: Arena, buffer: Buffer) -> None:
-        if (key := self.keys[index]) == index:
-            self.store.read(tile, key, arena, buffer)
-            return
-        regions = self.grid.cell(index, tile), self.grid.held(index, tile)
-        with arena.writing(buffer) as into:
-            self.store.assemble(key, self.grid, *regions, into)
 
 
 class BackwardPass:
@@ -81,14 +74,15 @@ class BackwardPass:
             maker: Gradients(
                 execution.stores.maps(),
                 loss_scale,
-                execution.tiles.grid,
+                execution.tiles,
                 {made_by(sweep.stages, index): index for index in maps if index in active},
             )
             for maker, reader, maps in execution.schedule.handovers
             if reader == sweep.number
         }
+        #: A source with an array for its gradient gets a Var of zeros, in the place of its own.
         self.source_grads = {
-            index: Draft(tuple(var.shape), execution.schedule.graph.dtype, zeroed=True)
+            index: zeros(tuple(var.shape), execution.schedule.graph.dtype)
             for index in sweep.phase.sources
             if sweep.stages[index].requires_grad
             and (var := execution.sources[index].var) is not None
@@ -103,6 +97,8 @@ class BackwardPass:
         for index in reversed(phase.steps):
             op, inputs = stages[index].op, stages[index].inputs
             remembers = isinstance(op, ops.MaxPool) and index in active  # its winners
+            if index in active and stages[index].gates_itself and isinstance(op, ops.Convolution):
+                needed.add(index)
             if index not in retained and (
                 remembers or (index in needed and index not in phase.stores)
             ):
@@ -136,20 +132,30 @@ class BackwardPass:
         def key(tile: Tile) -> Hashable:
             return (sweep.number, tile) if found else None
 
-        seeds = {
+        given = {
             Name("seed", index, part): var
             for index, seed in self.seeds.items()
             for part, var in enumerate(seed.tables)
         }
-        workspace = sweep.workspace(block, constants, seeds)
+        given |= {Name("running", index): sweep.reducers[index].running for index in self.seeds}
+        for index, total in self.source_grads.items():
+            gains = sweep.execution.sources[index].scale / self.loss_scale
+            given[Name("gain", index)] = upload(gains, str(total.dtype))
+            given[Name("whole gradient", index)] = total
+        workspace = sweep.workspace(block, constants, given)
         programs = Programs(backward_program, sweep.spec(workspace, True))
         for tiles, seams in sweep.blocks(workspace, self._has_gradient, key):
             for tile, pixels in sweep.visit(tiles[::-1], "backward", sources, self._has_gradient):
                 visit = _BackwardVisit(self, tile, pixels, seams)
+                for index, cell in self._seeded(tile):
+                    visit.add_cell(index, cell)
+                visit.recall(sorted(work.loaded))
                 own = BackwardTile(
                     work,
-                    tuple(visit.add_cell(*pair) for pair in self._seeded(tile)),
-                    tuple(left.left_for(tile) for left in self.later),
+                    frozenset(visit.cells),
+                    visit.masked,
+                    visit.assemblies,
+                    visit.left,
                     tuple(self.seam_grads.nbytes(tile, axis) for axis in range(len(tile))),
                 )
                 workspace.run(programs.of(sweep.geometry.of(tile), own), visit, key(tile))
@@ -160,7 +166,7 @@ class BackwardPass:
         self.totals = workspace.totals
         for left in self.left.values():
             sizes = (self.totals[i, 0] for i in left.keys.values() if (i, 0) in self.totals)
-            largest = np.max([0.0, *(download(var).max() for var in sizes)])
+            largest = np.max([0.0, *(download(var)[..., 1].max() for var in sizes)])
             left.largest = float(np.max(sweep.execution.group.gather(largest)))
 
     def _seeded(self, tile: Tile) -> list[tuple[int, Region]]:
@@ -175,61 +181,58 @@ class BackwardPass:
 
     def is_finite(self) -> bool:
         fault = zeros((1, 1), "float64")
-        for total in self.totals.values():
+        for total in (*self.totals.values(), *self.source_grads.values()):
             flag_overflow(total, fault)
-        arrays = (draft.array for draft in self.source_grads.values())
-        own = not download(fault).any() and all(np.isfinite(array).all() for array in arrays)
-        return all(self.sweep.execution.group.gather(own))
+        return all(self.sweep.execution.group.gather(not download(fault).any()))
 
 
 class _BackwardVisit(Visit):
     def __init__(
-        self, back: BackwardPass, tile: Tile, pixels: Mapping[int, NDArray[Any]], seams: Store
+        self, back: BackwardPass, tile: Tile, pixels: Mapping[int, Memory], seams: Store
     ) -> None:
-        super().__init__(back.sweep, tile, pixels, seams)
+        sweep = back.sweep
+        super().__init__(sweep.stages, sweep.execution.tiles, tile, pixels, (seams, sweep.stored))
         self._back = back
+        #: For each later phase, the maps whose gradients it left here.
+        self.left = tuple(left.left_for(tile) for left in back.later)
+        for number, (left, maps) in enumerate(zip(back.later, self.left, strict=True)):
+            for index in (index for index in maps if left.keys[index] != index):
+                cell = self.grid.cell(index, tile)
+                self.assemble(Name("left", index, number), left.store, left.keys[index], cell)
 
-    def load(self, step: Load, arena: Arena) -> None:
-        (kind, of, part), buffer = step
+    def load(self, name: Name, place: Spot) -> Spot:
+        kind, of, part = name
         if kind == "seam gradients in":
-            self._back.seam_grads.read(self.tile, of, arena, buffer)
-        elif kind == "gradient":
-            self._back.later[part].read(self.tile, of, arena, buffer)
-        elif kind == "upstream":
-            with arena.writing(buffer) as into:
-                self._back.seeds[of].fill(self.cells[of], into)
-        elif kind == "masked places":
-            kept: Any = self.cells[of].kept
-            places = np.arange(kept.size, dtype=np.int32).reshape(kept.shape)
-            arena.write(buffer, np.where(kept, places, -1))
-        else:
-            super().load(step, arena)
+            return self._back.seam_grads.fetch(self.tile, of, place)
+        if kind == "left" and self._back.later[part].keys[of] == of:
+            return self._back.later[part].store.fetch(self.tile, of, place)
+        return super().load(name, place)
 
-    def save(self, step: Save, arena: Arena) -> None:
-        back, (kind, of, _), (buffer,) = self._back, step.name, step.buffers
+    def save(self, transfer: Transfer, place: Spot) -> tuple[Spot, Callable[[], None]]:
+        back, (kind, of, _) = self._back, transfer.name
+        if kind == "gradient":
+            return back.left[self.stages[of].phase].store.open(self.tile, of, place)
         if kind == "seam gradients out":
-            if isinstance(arena, HostArena):  # to look at a card's, the host would wait for it
-                buffer = buffer._replace(shape=(_without_zeros(arena.view(buffer), step),))
-            if buffer.nbytes:
-                back.seam_grads.put(neighbour(self.tile, of, -1), of, arena, buffer)
-        elif of in back.source_grads:
-            source, part = self.sweep.execution.sources[of], self.grid.held(of, self.tile).slices
-            total = back.source_grads[of].array if source.gradient is None else source.gradient
-            scale = (source.scale / back.loss_scale).astype(buffer.dtype)
-            scale = scale.reshape(-1, *[1] * len(self.tile))
+            (memory, buffer), store = opened = back.seam_grads.open(
+                neighbour(self.tile, of, -1), of, place
+            )
+            if not isinstance(
+                memory, HostMemory
+            ):  # to look at a card's, the host would wait for it
+                return opened
+            return opened[0], lambda: store(_without_zeros(memory.view(buffer), transfer.strips))
+        total: Any = back.sweep.execution.sources[of].gradient
+        part = total[self.grid.held(of, self.tile).slices]
 
-            def add(arrays: Sequence[NDArray[Any]]) -> None:
-                total[part] += arrays[0] * scale
+        def add(values: NDArray[Any]) -> None:
+            part[...] += values.reshape(part.shape)
 
-            arena.read([buffer], add)
-        else:
-            stage = self.sweep.stages[of]
-            back.left[stage.phase].store.put(self.tile, of, arena, buffer, stage.origin is not None)
+        return place, lambda: place.memory.read(place.buffer, add)
 
 
-def _without_zeros(seam: NDArray[Any], step: Save) -> int:
+def _without_zeros(seam: NDArray[Any], strips: Sequence[Buffer]) -> int:
     """The bytes up to the end of the last strip that has a gradient, so that no work follows 0."""
-    for strip in reversed(step.strips):
+    for strip in reversed(strips):
         values = seam[strip.offset : strip.offset + strip.nbytes].view(strip.dtype)
         if values[:256].any() or values.any():
             return strip.offset + strip.nbytes

@@ -63,7 +63,7 @@ class Executor:
     def _constants(self, index: int) -> list[jt.Var | None]:
         node = self._graph.nodes[index]
         constants = list(map(self._value, node.constants))
-        if isinstance(node.op, ops.PointwiseGroup):
+        if isinstance(node.op, ops.Replay):
             return constants
         return [var if var is None else cast(var, self._graph.dtype) for var in constants]
 
@@ -88,9 +88,15 @@ class Executor:
         self._known[index] = result
 
 
-def _folded(op: ops.Op, first: jt.Var, scale: jt.Var, shift: jt.Var | None = None) -> jt.Var:
+def _folded(op: ops.Op, first: jt.Var, scale: Any = None, shift: Any = None) -> jt.Var:
+    if isinstance(op, ops.ByDepthTap):
+        return first.transpose(2, 0, 1, 3, 4)
     if isinstance(op, ops.FoldWeight):
-        return first * scale
+        return first * scale.reshape([-1, *[1] * (first.ndim - 1)])
     assert isinstance(op, ops.FoldBias)
-    scaled = first * scale.reshape(first.shape)
-    return scaled if shift is None else scaled + shift
+    scaled = first if scale is None else first * _shaped_like(scale, first)
+    return scaled if shift is None else scaled + _shaped_like(shift, first)
+
+
+def _shaped_like(var: jt.Var, other: jt.Var) -> jt.Var:
+    return var if var.shape == other.shape else var.reshape(other.shape)

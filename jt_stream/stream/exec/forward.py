@@ -7,27 +7,26 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple
 
 import jittor as jt
-import numpy as np
-from numpy.typing import NDArray
 
 from ...kernels.launch import on_gpu
-from ...kernels.memory import Arena, upload
+from ...kernels.memory import Memory, Spot, upload
 from ..counters import COUNTS
 from ..ir import ops
 from ..plan.geometry import PhaseGeometry
 from ..plan.memory.arena import Name
-from ..plan.regions import Region, Tile, neighbour
+from ..plan.regions import Tile, neighbour
 from ..plan.schedule import Schedule
 from ..storage.arenas import Block, Lease
 from ..storage.source import Source
 from ..storage.store import Store, Stores
 from .cache import Programs
 from .lowering.programs import ForwardTile, PhaseSpec, forward_program
+from .pixels import Pixels
 from .process_group import ProcessGroup
-from .program import Load, Save
+from .program import Transfer
 from .reducers import reducer_for
-from .reducers.base import Cell
 from .tiles import Tiles
+from .visit import Visit
 from .workspace import Constants, Workspace
 
 
@@ -39,59 +38,30 @@ class Execution(NamedTuple):
     objects: Sequence[Any]
     #: By stage. One that reads a constant is added when that is known.
     sources: dict[int, Source]
+    pixels: Pixels
     tiles: Tiles
     stores: Stores
     lease: Lease
     group: ProcessGroup
 
 
-class Visit:
-    """The host's side of a program on one tile: what both directions load."""
-
-    def __init__(
-        self, sweep: ForwardPass, tile: Tile, pixels: Mapping[int, NDArray[Any]], seams: Store
-    ) -> None:
-        self.sweep, self.tile, self.seams, self._pixels = sweep, tile, seams, pixels
-        self.grid = sweep.execution.tiles.grid
-        #: Of the reducers that the program has to do with.
-        self.cells: dict[int, Cell] = {}
-
-    def add_cell(self, reducer: int, region: Region) -> tuple[int, int]:
-        """Returns the reducer, with the count of kept positions that its program depends on."""
-        cell = self.cells[reducer] = Cell(region, self.sweep.execution.tiles.kept(reducer, region))
-        on_host = isinstance(self.sweep.stages[reducer].op, ops.Output | ops.Bins)
-        return reducer, 0 if cell.kept is None or on_host else cell.count
-
-    def load(self, step: Load, arena: Arena) -> None:
-        (kind, of, _), buffer = step
-        if kind == "pixels":
-            arena.write(buffer, self._pixels[of])
-        elif kind == "kept places":
-            arena.write(buffer, np.flatnonzero(self.cells[of].kept))  # type: ignore[arg-type]
-        elif kind == "map" and (origin := self.sweep.stages[of].origin) is not None:
-            held = self.grid.held(of, self.tile)
-            with arena.writing(buffer) as into:
-                self.sweep.stored[of].assemble(origin, self.grid, held, held, into)
-        else:
-            store = self.seams if kind == "seams in" else self.sweep.stored[of]
-            store.read(self.tile, of, arena, buffer)
-
-    def corner(self, name: Name) -> int:
-        boxes = self.grid.cells if name.kind == "cell" else self.grid.helds
-        return int(boxes(name.of, self.tile)[name.part, 0])
-
-
 class _ForwardVisit(Visit):
-    def save(self, step: Save, arena: Arena) -> None:
-        (kind, of, _), first = step.name, step.buffers[0]
+    def __init__(
+        self, sweep: ForwardPass, tile: Tile, pixels: Mapping[int, Memory], seams: Store
+    ) -> None:
+        super().__init__(sweep.stages, sweep.execution.tiles, tile, pixels, (seams, sweep.stored))
+        self._sweep = sweep
+        self.recall(sweep.phase.loads)
+
+    def save(self, transfer: Transfer, place: Spot) -> tuple[Spot, Callable[[], None]]:
+        kind, of, _ = transfer.name
         if kind == "seams out":
-            self.seams.put(neighbour(self.tile, of, 1), of, arena, first)
-            COUNTS["seam bytes"] += first.nbytes * (self.seams is self.sweep.seams)
-        elif kind == "map":
-            self.sweep.stored[of].put(self.tile, of, arena, first, of in self.sweep.recalled)
-        else:
-            reducer, cell = self.sweep.reducers[of], self.cells[of]
-            arena.read(step.buffers, lambda measures: reducer.gather(measures, cell))
+            COUNTS["seam bytes"] += place.buffer.nbytes * (self.seams is self._sweep.seams)
+            return self.seams.open(neighbour(self.tile, of, 1), of, place)
+        if kind == "map":
+            return self.stored[of].open(self.tile, of, place)
+        reducer, cell = self._sweep.reducers[of], self.cells[of]
+        return place, lambda: place.memory.read(place.buffer, lambda own: reducer.gather(own, cell))
 
 
 class ForwardPass:
@@ -99,14 +69,18 @@ class ForwardPass:
         """`stored` has the store of each map that the phase takes or leaves."""
         self.execution, self.number, self.stored = execution, number, stored
         self.stages, self.phase = execution.schedule.stages, execution.schedule.phases[number]
-        self.geometry = PhaseGeometry(execution.tiles.grid, self.stages, self.phase)
+        self.geometry = PhaseGeometry(
+            execution.tiles.grid, execution.tiles.frames, self.stages, self.phase
+        )
         self.reducers = {
             index: reducer_for(execution.schedule, index, execution.objects, not jt.flags.no_grad)
             for index in self.phase.steps
             if isinstance(self.stages[index].op, ops.Reducer)
         }
         self.retained = tuple(i for i in self.phase.steps if i in execution.schedule.retained)
-        self.recalled = {stage.origin for stage in self.stages}
+        sources = {index: execution.sources[index] for index in self.phase.sources}
+        self._read_whole = frozenset(index for index, own in sources.items() if own.is_on_device)
+        self._written_whole = frozenset(i for i, own in sources.items() if own.gradient is None)
         trains = any(self.stages[index].requires_grad for index in self.phase.steps)
         self.keeps_seams = trains and not jt.flags.no_grad
         #: The seams that the backward pass starts from.
@@ -120,7 +94,10 @@ class ForwardPass:
             Name("affine", index): upload(execution.sources[index].affine, "float64")
             for index in self.phase.sources
         }
-        return Workspace(block, self.stages, execution.objects, constants, {**affines, **given})
+        wholes = {Name("whole", index): execution.sources[index].var for index in self._read_whole}
+        return Workspace(
+            block, self.stages, execution.objects, constants, {**affines, **wholes, **given}
+        )
 
     def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
         schedule, steps = self.execution.schedule, self.phase.steps
@@ -133,6 +110,8 @@ class ForwardPass:
             schedule.graph.dtype,
             on_gpu(),
             self.execution.tiles.selected,
+            self._read_whole,
+            self._written_whole,
         )
 
     def visit(
@@ -141,11 +120,13 @@ class ForwardPass:
         direction: str,
         sources: Iterable[int],
         wanted: Callable[[Tile], bool] = lambda _: True,
-    ) -> Iterator[tuple[Tile, dict[int, NDArray[Any]]]]:
+    ) -> Iterator[tuple[Tile, dict[int, Memory]]]:
+        """Each tile that is `wanted` when its turn comes, with its pixels of these sources."""
         count = len(self.execution.schedule.phases)
         title = direction if count == 1 else f"{direction} {self.number + 1}/{count}"
-        own = {index: self.execution.sources[index] for index in sources}
-        return self.execution.tiles.visit(tiles, title, own, wanted)
+        with self.execution.pixels.reader(set(sources) - self._read_whole) as read:
+            for near in self.execution.tiles.visit(tiles, title, wanted):
+                yield near[0], read(near)
 
     def run(self, constants: Mapping[int, Constants]) -> None:
         """Afterwards the reducers have seen every cell of this rank."""
@@ -166,10 +147,15 @@ class ForwardPass:
             if block and tile[outer] % block == 0:
                 self.seams.copy_from(seams, tile, outer)
             visit = _ForwardVisit(self, tile, pixels, seams)
-            cells = ((index, grid.cell(index, tile)) for index in self.reducers)
-            kept = tuple(visit.add_cell(index, cell) for index, cell in cells if cell.area)
-            program = programs.of(self.geometry.of(tile), ForwardTile(kept))
+            for index in self.reducers:
+                if (cell := grid.cell(index, tile)).area:
+                    visit.add_cell(index, cell)
+            program = programs.of(
+                self.geometry.of(tile), ForwardTile(visit.masked, visit.assemblies)
+            )
             workspace.run(program, visit, (self.number, tile))
+            for index, cell in visit.cells.items():
+                self.reducers[index].note(cell)
             COUNTS["forward tiles"] += 1
             if seams is not self.seams:
                 seams.drop(tile)
@@ -190,8 +176,9 @@ class ForwardPass:
                 seams = stores.lasting_seams(apart=True)
                 for tile, pixels in self.visit(block, "forward again", self.phase.sources):
                     seams.copy_from(self.seams, tile, outer)
-                    program = programs.of(self.geometry.of(tile), ForwardTile(again=True))
-                    workspace.run(program, _ForwardVisit(self, tile, pixels, seams), key(tile))
+                    visit = _ForwardVisit(self, tile, pixels, seams)
+                    own = ForwardTile(assemblies=visit.assemblies, again=True)
+                    workspace.run(programs.of(self.geometry.of(tile), own), visit, key(tile))
                     COUNTS["forward tiles"] += 1
                 yield block, seams
                 del seams

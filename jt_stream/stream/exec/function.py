@@ -112,8 +112,8 @@ class PhaseFunction(FirstOrder):
         for index in self.sweep.phase.sources:
             total, var = back.source_grads.get(index), execution.sources[index].var
             if total is not None:
-                execution.group.add_up(total.array)
-            grads.append(None if total is None or var is None else cast(total.finish(), var.dtype))
+                total = execution.group.summed(total, tuple(total.shape))
+            grads.append(None if total is None or var is None else cast(total, var.dtype))
         for index, own in constants.items():  # each total is freed in turn
             for position, (var, wanted) in enumerate(zip(*own, strict=True)):
                 total = back.totals.pop((index, position), None)
@@ -127,7 +127,10 @@ class PhaseFunction(FirstOrder):
         total = self.sweep.execution.group.summed(total, tuple(constant.shape))
         if total is None:
             return jt.zeros_like(constant)
-        return narrow(total, str(constant.dtype), 1 / loss_scale).sync(False, False)
+        grad = narrow(total, str(constant.dtype), 1 / loss_scale)
+        return (grad if grad.shape == constant.shape else grad.reshape(constant.shape)).sync(
+            False, False
+        )
 
 
 def _token() -> jt.Var:

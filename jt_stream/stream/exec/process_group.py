@@ -9,7 +9,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.memory import download, upload
+from ...kernels.memory import download, on_card, upload
 from ...ops import ranks
 
 Item = TypeVar("Item")
@@ -52,17 +52,12 @@ class ProcessGroup:
             )
 
     def summed(self, own: jt.Var | None, shape: tuple[int, ...]) -> jt.Var | None:
-        """The sum of a float64 Var over the ranks. None stands for zeros."""
+        """The sum of a Var over the ranks. None stands for zeros in float64."""
         if self.size == 1:
             return own
-        total = np.zeros(shape) if own is None else download(own).astype(float)
-        ranks.add_up(total)
-        return upload(total, "float64")
-
-    def add_up(self, array: NDArray[Any]) -> None:
-        """Replace an array by its sum over the ranks."""
-        if self.size > 1:
-            ranks.add_up(array)
+        total = np.zeros(shape) if own is None else download(own).reshape(shape)
+        ranks.add_up(total)  # on a CPU, in the Var's own memory
+        return upload(total, total.dtype.name) if own is None or on_card() else own
 
 
 def _alike(first: Sequence[NDArray[Any]], second: Sequence[NDArray[Any]]) -> bool:

@@ -1,37 +1,36 @@
 """`TileProgram`: the work on one tile, as kernel calls over offsets in an arena.
 
-Between its native segments lie the steps that need Python: moving a buffer in or out of the
-arena, and replaying what has no kernel.
+The pass gives an address to each buffer that the program loads or saves, before it runs. So a
+program is one native call, unless Jittor has to replay what has no kernel.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...kernels.launch import Call, Kernel
 from ...kernels.native import CallTable, Symbols
-from ...kernels.operands import Buffer
+from ...kernels.operands import Buffer, Variable
 from ..plan.memory.arena import ArenaLayout, Name, Place, aligned
 
 #: The slot of the maps that one tile retains from its forward program for its backward program.
 RETAINED = Name("retained", 0)
+#: Makes a Var of a stage's constants.
+Recipe = Callable[..., Any]
 
 
-class Load(NamedTuple):
-    """The pass fills a buffer."""
+class Transfer(NamedTuple):
+    """A buffer that the pass fills before the program, or takes after it.
+
+    What has memory of its own on the device is used there. The rest goes through the `place` in
+    the arena. `strips` are the parts of a seam.
+    """
 
     name: Name
-    buffer: Buffer
-
-
-class Save(NamedTuple):
-    """The pass takes the values of buffers. `strips` are the parts of a seam, by their offsets."""
-
-    name: Name
-    buffers: tuple[Buffer, ...]
+    place: Buffer
     strips: tuple[Buffer, ...] = ()
 
 
@@ -42,7 +41,7 @@ class Reserve(NamedTuple):
 
 
 class Replay(NamedTuple):
-    """Jittor runs a stage's group on `maps`, and its result goes to the slot of `results[0]`.
+    """Jittor runs a stage's replay on `maps`, and its result goes to the slot of `results[0]`.
 
     With an `upstream` gradient, `results` has the gradient of each map that needs one instead.
     """
@@ -53,17 +52,20 @@ class Replay(NamedTuple):
     results: tuple[Buffer | None, ...]
 
 
-Step = CallTable | Load | Save | Reserve | Replay
+Step = CallTable | Reserve | Replay
 
 
 class TileProgram(NamedTuple):
+    loads: tuple[Transfer, ...]
     steps: tuple[Step, ...]
+    saves: tuple[Transfer, ...]
     #: What its calls refer to by number. The slot None is the arena.
     kernels: tuple[Kernel, ...]
     slots: tuple[Any, ...]
     variables: tuple[Any, ...]
-    #: The buffer of each slot but the arena and RETAINED.
+    #: The buffer of each slot that is a Var of the pass's, and for some, how that is made.
     buffers: Mapping[Any, Buffer]
+    recipes: Mapping[Any, Recipe]
     retained_bytes: int
     #: What one run adds to the counters.
     counts: Mapping[str, int]
@@ -71,16 +73,17 @@ class TileProgram(NamedTuple):
     @property
     def nbytes(self) -> int:
         tables = sum(step.nbytes for step in self.steps if isinstance(step, CallTable))
-        return tables + 400 * (len(self.steps) + len(self.slots))
+        return tables + 400 * (len(self.loads) + len(self.saves) + len(self.slots))
 
     def __str__(self) -> str:
         def text(step: Step) -> str:
             if isinstance(step, CallTable):
                 return "call " + ", ".join(step.functions)
-            subject = getattr(step, "name", getattr(step, "stage", ""))
-            return f"{type(step).__name__.lower()} {subject}".strip()
+            return f"replay {step.stage}" if isinstance(step, Replay) else "reserve"
 
-        return "\n".join(map(text, self.steps))
+        loads, saves = ([own.name for own in part] for part in (self.loads, self.saves))
+        lines = *map("load {}".format, loads), *map(text, self.steps), *map("save {}".format, saves)
+        return "\n".join(lines)
 
 
 class ProgramBuilder:
@@ -96,6 +99,8 @@ class ProgramBuilder:
         self._steps: list[Step] = []
         self._calls: list[Call] = []
         self._symbols, self._buffers = Symbols(), dict[Any, Buffer]()
+        self._recipes: dict[Any, Recipe] = {}
+        self._loads, self._saves = dict[Name, Transfer](), dict[Name, Transfer]()
         self._free = self._end = 0
         self.counts: Counter[str] = Counter()
 
@@ -117,10 +122,33 @@ class ProgramBuilder:
         assert buffer.nbytes <= size, f"{name} is larger than its place in the arena"
         return buffer
 
-    def outside(self, name: Name, shape: tuple[int, ...], dtype: str) -> Buffer:
+    def load(
+        self, name: Name, shape: tuple[int, ...], dtype: str, place: Name | None = None
+    ) -> Buffer:
+        """A buffer that the pass fills. Without a `place`, it has memory of its own in any case."""
+        buffer = Buffer(name, 0, shape, dtype)
+        self._loads[name] = Transfer(name, self.placed(place, shape, dtype) if place else buffer)
+        return buffer
+
+    def save(
+        self, name: Name, shape: tuple[int, ...], dtype: str, strips: tuple[Buffer, ...] = ()
+    ) -> Buffer:
+        """A buffer that the pass takes."""
+        self._saves[name] = Transfer(name, self.placed(name, shape, dtype), strips)
+        return Buffer(name, 0, shape, dtype)
+
+    def whole(self, name: Name, dtype: str) -> Buffer:
+        """The buffer of a Var of the pass's whose size follows the image's."""
+        return Buffer(name, 0, (Variable(name),), dtype)
+
+    def outside(
+        self, name: Name, shape: tuple[int, ...], dtype: str, recipe: Recipe | None = None
+    ) -> Buffer:
         """The buffer of a Var that the pass keeps under this name."""
         assert math.prod(shape)
         buffer = self._buffers[name] = Buffer(name, 0, shape, dtype)
+        if recipe:
+            self._recipes[name] = recipe
         return buffer
 
     def record(self, call: Call) -> None:
@@ -134,6 +162,8 @@ class ProgramBuilder:
         if self._calls:
             self._steps.append(CallTable(self._calls, self._symbols))
             self.counts["kernel calls"] += len(self._calls)
+            self.counts["native calls"] += 1
+            self.counts["bytes moved"] += sum(call.traffic for call in self._calls)
             self.counts.update(f"calls of {call.function}" for call in self._calls)
             self._calls = []
 
@@ -141,11 +171,14 @@ class ProgramBuilder:
         self._close_segment()
         symbols = self._symbols
         return TileProgram(
+            tuple(self._loads.values()),
             tuple(self._steps),
+            tuple(self._saves.values()),
             tuple(symbols.kernels),
             tuple(symbols.slots),
             tuple(symbols.variables),
             self._buffers,
+            self._recipes,
             self._retained_bytes,
             dict(self.counts),
         )

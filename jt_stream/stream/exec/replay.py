@@ -1,4 +1,4 @@
-"""Replays a pointwise group in Jittor, between the native segments of a program."""
+"""Runs the opaque functions of a replay in Jittor, between the native segments of a program."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 
 import jittor as jt
 
-from ..ir.ops import PointwiseGroup
+from ..ir.ops import Replay
 from ..plan.stages import Stage
 
 Vars = Sequence[jt.Var]
 
 
 def replay(stage: Stage, objects: Sequence[Any], maps: Vars, constants: Vars) -> jt.Var:
-    """Within the group, a map may have its planes in any shape."""
-    assert isinstance(stage.op, PointwiseGroup)
+    """Within a replay, a map may have its planes in any shape."""
+    assert isinstance(stage.op, Replay)
     values, taken = list(maps), 0
     for op, operands, count, stopped, _ in stage.op.program:
         own = constants[taken : taken + count]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +18,6 @@ from ..plan.regions import Region, Tile
 from ..plan.schedule import Schedule
 from ..plan.selection import Selection
 from ..plan.shares import region_of, share_out
-from ..storage.source import Source
-from .device import reading_threads
 from .process_group import ProcessGroup
 
 PROGRESS_DELAY = 2.0  # seconds before a call shows its bars
@@ -31,6 +27,7 @@ class Tiles:
     def __init__(self, schedule: Schedule, mask: Mask | None, group: ProcessGroup) -> None:
         self._stages, self._mask, self._group = schedule.stages, mask, group
         self._whole = self.grid = schedule.grid
+        self.frames = schedule.frames
         #: Whether this process leaves positions of the reducers out.
         self.selected = bool(mask) or group.size > 1
         if self.selected:
@@ -65,26 +62,19 @@ class Tiles:
             parts = (self._whole.cell(reducer, tile).overlap(own) for tile in self._whole.tiles())
             yield from ((part, rank) for part in parts if part.area)
 
+    def frame(self, stage: int, tile: Tile) -> Region:
+        """The region that a tile's buffer of a map stands for."""
+        every = slice(None)
+        frames, _ = self.frames.of(self.grid.cells(every, tile), self.grid.helds(every, tile))
+        return Region.of(frames[stage])
+
     def visit(
-        self,
-        tiles: Sequence[Tile],
-        title: str,
-        sources: Mapping[int, Source],
-        wanted: Callable[[Tile], bool] = lambda _: True,
-    ) -> Iterator[tuple[Tile, dict[int, NDArray[Any]]]]:
-        """Each tile that is `wanted` when its turn comes, with its pixels of these sources."""
+        self, tiles: Sequence[Tile], title: str, wanted: Callable[[Tile], bool]
+    ) -> Iterator[Sequence[Tile]]:
+        """Each tile that is `wanted` when its turn comes, with the one after it."""
         delay, start = max(PROGRESS_DELAY - self._worked, 0), time.monotonic()
         hidden = True if self._group.rank else None  # None shows the bar on a terminal only
-        with contextlib.ExitStack() as stack:
-            threads = reading_threads()
-            readers = {i: stack.enter_context(own.reader(threads)) for i, own in sources.items()}
-            bar = tqdm(tiles, title, unit="tile", leave=False, delay=delay, disable=hidden)
-            for number, tile in enumerate(bar):
-                if wanted(tile):
-                    near, held = tiles[number : number + 2], self.grid.held
-                    asked = time.monotonic()
-                    pixels = {i: read(*(held(i, t) for t in near)) for i, read in readers.items()}
-                    COUNTS["host seconds"] += time.monotonic() - asked
-                    yield tile, pixels
+        bar = tqdm(tiles, title, unit="tile", leave=False, delay=delay, disable=hidden)
+        yield from (tiles[number : number + 2] for number, tile in enumerate(bar) if wanted(tile))
         self._worked += (seconds := time.monotonic() - start)
         COUNTS["tile seconds"] += seconds

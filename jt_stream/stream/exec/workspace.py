@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jittor as jt
 
-from ...kernels import memory, winograd
+from ...kernels import memory
 from ...kernels.launch import allocate
+from ...kernels.memory import Spot
 from ...kernels.native import CallTable, Linkage
 from ...kernels.operands import Buffer
 from ...ops.function import cast
@@ -17,7 +18,7 @@ from ..counters import COUNTS
 from ..plan.memory.arena import Name
 from ..plan.stages import Stage
 from ..storage.arenas import Block
-from .program import RETAINED, Load, Replay, Reserve, Save, TileProgram
+from .program import RETAINED, Replay, Reserve, TileProgram, Transfer
 from .replay import replay, replay_backward
 
 
@@ -31,11 +32,14 @@ class Constants(NamedTuple):
 class Host(Protocol):
     """What a program asks of the pass that runs it, for the tile at hand."""
 
-    def load(self, step: Load, arena: memory.Arena) -> None: ...
+    def load(self, name: Name, place: Spot) -> Spot:
+        """Where the buffer is. It is in its `place`, if it has no memory of its own."""
 
-    def save(self, step: Save, arena: memory.Arena) -> None: ...
+    def save(self, transfer: Transfer, place: Spot) -> tuple[Spot, Callable[[], None]]:
+        """Where the buffer is to be written, and what takes it afterwards."""
 
-    def corner(self, name: Name) -> int: ...
+    def value(self, name: Name) -> int:
+        """The value of a `Variable`."""
 
 
 class Workspace:
@@ -58,37 +62,42 @@ class Workspace:
 
     def run(self, program: TileProgram, host: Host, key: Hashable) -> None:
         """`key` names the memory in which the tile has its retained maps."""
-        addresses, retained = self._addresses, self._block.place(key, program.retained_bytes)
-        addresses[RETAINED] = self._arena.address + retained
-
-        def in_arena(buffer: Buffer) -> Buffer:
-            return buffer._replace(offset=buffer.offset + retained) if buffer.slot else buffer
-
-        slots = [addresses.get(slot) or self._bind(program.buffers[slot]) for slot in program.slots]
-        values, arena = list(map(host.corner, program.variables)), self._arena
+        start, arena = time.perf_counter(), self._arena
+        self._addresses[RETAINED] = arena.address + self._block.place(key, program.retained_bytes)
+        spots = {own.name: host.load(own.name, Spot(arena, own.place)) for own in program.loads}
+        saved = {own.name: host.save(own, Spot(arena, own.place)) for own in program.saves}
+        spots |= {name: spot for name, (spot, _) in saved.items()}
+        slots = [
+            spots[slot].address
+            if slot in spots
+            else self._addresses.get(slot) or self._bind(program, slot)
+            for slot in program.slots
+        ]
+        values = [
+            self._vars[name].numel() if name in self._vars else host.value(name)
+            for name in program.variables
+        ]
+        COUNTS["host seconds"] += time.perf_counter() - start
         linkage = Linkage(program.kernels, slots, values, arena.queue)
+        start, in_kernels = time.perf_counter(), 0.0
         for step in program.steps:
             if isinstance(step, CallTable):
-                COUNTS["kernel seconds"] += step.run(linkage)
+                in_kernels += step.run(linkage)
                 continue
-            start = time.perf_counter()
-            if isinstance(step, Load):
-                host.load(step, arena)
-            elif isinstance(step, Save):
-                host.save(step._replace(buffers=tuple(map(in_arena, step.buffers))), arena)
-            else:
-                fresh = self._reserve(step) if isinstance(step, Reserve) else self._replay(step)
-                for slot, var in fresh.items():
-                    linkage.slots[program.slots.index(slot)] = memory.address(var)
-                self._replayed |= fresh
-            COUNTS["host seconds"] += time.perf_counter() - start
+            fresh = self._reserve(step) if isinstance(step, Reserve) else self._replay(step)
+            for slot, var in fresh.items():
+                linkage.slots[program.slots.index(slot)] = memory.address(var)
+            self._replayed |= fresh
         self._replayed.clear()
+        for _, take in saved.values():
+            take()
+        COUNTS["kernel seconds"] += in_kernels
+        COUNTS["host seconds"] += time.perf_counter() - start - in_kernels
         COUNTS.update(program.counts)
 
-    def _bind(self, buffer: Buffer) -> int:
+    def _bind(self, program: TileProgram, name: Name) -> int:
         """The address of a slot's Var. The Vars of a replay get theirs when they are made."""
-        name: Any = buffer.slot
-        start = time.perf_counter()
+        buffer: Any = program.buffers.get(name)
         if name.kind == "constant":
             self._vars[name] = self.constants[name.of].values[name.part]
         elif name.kind == "total":
@@ -96,17 +105,13 @@ class Workspace:
         elif name.kind == "table":
             table = self._stages[name.of].op.table(name.part)
             self._vars[name] = memory.upload(table, buffer.dtype)
-        elif name.kind == "arranged":
-            weight: Any = self.constants[name.of].values[0]
-            tap, back = divmod(name.part, 2)
-            self._vars[name] = winograd.arrange(
-                weight[tap] if weight.ndim > 4 else weight, bool(back)
-            )
+        elif name in program.recipes:
+            self._vars[name] = program.recipes[name](*self.constants[name.of].values)
         elif name not in self._vars:
             return 0
-        _require_fit(self._vars[name], buffer)
+        if buffer:
+            _require_fit(self._vars[name], buffer)
         address = self._addresses[name] = memory.address(self._vars[name])
-        COUNTS["host seconds"] += time.perf_counter() - start
         return address
 
     def _reserve(self, step: Reserve) -> dict[Any, jt.Var]:

@@ -44,7 +44,9 @@ def recall_skips(graph: Graph) -> Graph:
         if (source, phase) not in copies:
             op, spec, *_ = nodes[source]
             nodes.append(Node(ops.Recall(ops.bounds_of(op)), spec, (source,)))
-            nodes.append(Node(ops.Clamp(), spec, (len(nodes) - 1,), earliest=phase))
+            nodes.append(
+                Node(ops.Pointwise.copy(spec.shape[1]), spec, (len(nodes) - 1,), earliest=phase)
+            )
             copies[source, phase] = len(nodes) - 1
         nodes[reader] = _reading(nodes[reader], source, copies[source, phase])
     return graph.rebuilt(nodes)
@@ -63,7 +65,7 @@ def recompute_cheap_maps(graph: Graph) -> Graph:
         if isinstance(op, ops.Convolution):
             is_first, weight = not any(old[i].inputs for i in inputs), old[constants[0] or 0].spec
             return is_first and math.prod(weight.shape) <= CHEAP_TAPS * spec.shape[1]
-        return len(inputs) == 1 and isinstance(op, ops.Scale | ops.Activation | ops.Clamp)
+        return len(inputs) == 1 and isinstance(op, ops.Pointwise)
 
     def chain(index: int) -> list[int]:
         """The maps to compute again, from the last, or none if it must be stored."""

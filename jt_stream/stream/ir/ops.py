@@ -7,9 +7,10 @@ needs is named by its place in the trace's table of objects.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from ...expressions.tree import Expr, of_map
 from .tables import Array, Bands, Picks
 
 Sizes = tuple[int, ...]
@@ -46,20 +47,6 @@ class Op:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class SheetOp(Op):
-    """One whose kernels take two axes. In a volume it treats each *sheet* alone.
-
-    Those lie `across` the axis 0 or 1, and the operation's sizes are for the other two.
-    """
-
-    across: int | None = field(default=None, kw_only=True)
-
-
-def across_of(op: Op) -> int | None:
-    return op.across if isinstance(op, SheetOp) else None
-
-
 def bounds_of(op: Op) -> Bounds:
     """The range to which an operation clamps its result."""
     return getattr(op, "bounds", UNBOUNDED)
@@ -71,6 +58,10 @@ def method_of(op: Op) -> str:
 
 def by_winograd(op: Op) -> bool:
     return method_of(op) == "winograd"
+
+
+def by_library(op: Op) -> bool:
+    return method_of(op) in ("library", "tf32")
 
 
 # What Jittor holds or computes whole.
@@ -97,7 +88,12 @@ class FoldWeight(Op):
 
 @dataclass(frozen=True)
 class FoldBias(Op):
-    """`bias * scale + shift`. The shift may be absent."""
+    """`bias * scale + shift`. The scale or the shift may be absent."""
+
+
+@dataclass(frozen=True)
+class ByDepthTap(Op):
+    """A volume's filters as the CPU's kernels read them: (KD, O, C, KH, KW)."""
 
 
 # Maps.
@@ -120,16 +116,15 @@ class Input(Op):
 class Recall(Op):
     """A map of an earlier phase, read like an image: it has no seams, and may lag by any amount."""
 
-    #: Those of the map.
+    #: The range to which the recalled map is clamped.
     bounds: Bounds = UNBOUNDED
 
 
 @dataclass(frozen=True)
 class Convolution(Op):
-    """`clamp(conv(first input) + bias + second input)`. A scale per channel is a 1 x 1 one.
+    """`clamp(conv(first input) + bias + second input)`.
 
     Both inputs are planned through the window, so a second needs one that covers its own position.
-    Filters that are more than one slice deep have that axis first, before (O, C, KH, KW).
     """
 
     roles = "weight", "bias"
@@ -139,8 +134,10 @@ class Convolution(Op):
     #: The kernels of every tile, and whether they serve only its gradients.
     method: str = "direct"
     direct_forward: bool = False
-    #: Whether its weight is a one for each channel, so that nothing need be multiplied by it.
-    shifts_only: bool = False
+    #: cuDNN clamps from below only. Where it leaves the upper bound to the readers of its result,
+    #: each of those reads its input as no more than that `ceiling`.
+    leaves_ceiling: bool = False
+    ceiling: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -154,53 +151,39 @@ class TransposedConvolution(Op):
 
 
 @dataclass(frozen=True)
-class Add(Op):
-    bounds: Bounds = UNBOUNDED
+class Pointwise(Op):
+    """An expression of each pixel, clamped to the bounds.
 
-
-@dataclass(frozen=True)
-class Clamp(Op):
-    """Without bounds, a copy."""
-
-    bounds: Bounds = UNBOUNDED
-
-
-@dataclass(frozen=True)
-class Scale(Op):
-    """`clamp((first input - centre) * scale + shift + second input)`.
-
-    The constants have one value per sample and channel. The centre gets no gradient.
+    Each input has the result's samples, and one channel or as many as the expression goes through.
     """
 
-    roles = "scale", "shift", "centre"
+    expression: Expr
     bounds: Bounds = UNBOUNDED
 
+    @classmethod
+    def copy(cls, channels: int, bounds: Bounds = UNBOUNDED) -> Pointwise:
+        return cls(of_map(0, channels), bounds)
 
-@dataclass(frozen=True)
-class Activation(Op):
-    kind: str
-    #: The slope of a leaky ReLU below zero.
-    leak: float = 0.0
-
-
-@dataclass(frozen=True)
-class ChannelNorm(Op):
-    """LayerNorm over the channels, without its scale and shift."""
-
-    eps: float
+    @property
+    def is_copy(self) -> bool:
+        return self.expression.op == "map"
 
 
 @dataclass(frozen=True)
-class Dropout(Op):
-    """What is dropped follows from two uniform numbers, drawn once per call, and the position."""
-
-    roles = ("draw",)
-    share: float
+class Reorder(Op):
+    """The same map in another memory format."""
 
 
 @dataclass(frozen=True)
-class MaxPool(SheetOp):
+class MaxPool(Op):
+    """The first maximum of each window, in raster order, takes its gradient.
+
+    The CPU's kernels take two axes, and pool each *sheet* of a volume alone. Sheets lie `across`
+    the axis 0 or 1, along which the window is a single position.
+    """
+
     window: Window
+    across: int | None = None
 
 
 @dataclass(frozen=True)
@@ -224,7 +207,7 @@ class Unpool(Op):
 
 
 @dataclass(frozen=True)
-class Unfold(SheetOp):
+class Unfold(Op):
     """Gives each channel one plane for each tap of the window. The padding is `fill`."""
 
     window: Window
@@ -232,17 +215,19 @@ class Unfold(SheetOp):
 
 
 @dataclass(frozen=True)
-class Fold(SheetOp):
+class Fold(Op):
     """The gradient of `Unfold`, as a forward pass."""
 
     window: Window
 
 
 @dataclass(frozen=True)
-class Resample(SheetOp):
+class Resample(Op):
     """A linear map along each axis that has bands."""
 
     bands: tuple[Bands | None, ...]
+    #: Whether one kernel takes all axes, with no map between them.
+    at_once: bool = False
 
     def table(self, number: int) -> Array:
         """Each axis has four: the spans and the weights, and those for the gradient."""
@@ -252,11 +237,11 @@ class Resample(SheetOp):
         return bands.weights if number & 1 else bands.spans
 
     @property
-    def axes(self) -> list[int]:
-        """In the order of the passes. Those down the rows are cheaper, and get the larger map."""
-        rows = self.bands[0]
-        found = [axis for axis, bands in enumerate(self.bands) if bands]
-        return found[::-1] if rows and len(rows) > rows.size else found
+    def passes(self) -> list[list[int]]:
+        """The axes of each kernel in turn. The leading axes are cheaper, and get the larger map."""
+        growth = {axis: len(own) > own.size for axis, own in enumerate(self.bands) if own}
+        order = sorted(growth, key=lambda axis: (growth[axis], -axis if growth[axis] else axis))
+        return [order] if self.at_once else [[axis] for axis in order]
 
 
 @dataclass(frozen=True)
@@ -282,17 +267,17 @@ class PixelProduct(Op):
 
 @dataclass(frozen=True)
 class Average(Op):
-    """Turns the sums of `window` over a map of `size` into means, rounded as Jittor rounds them.
+    """Turns the sums of `window` over a map of `size` into means.
 
     Unless the padding is `counted`, a window at the border is divided by the number of real pixels
-    in it. Even in float64, Jittor takes the reciprocal in float32: for the output in `ceil` mode,
-    and otherwise for the gradient.
+    in it. Even in float64, the reciprocal is `rounded` to float32 for the "output" or for the
+    "gradient", if either is named.
     """
 
     window: Window
     size: Sizes
     counted: bool
-    ceil: bool
+    rounded: str = ""
 
 
 @dataclass(frozen=True)
@@ -304,7 +289,7 @@ class ConstantPad(Op):
 
 
 @dataclass(frozen=True)
-class BorderPad(SheetOp):
+class BorderPad(Op):
     """Reflection or replication around a map of `size`."""
 
     pad: Sizes
@@ -318,27 +303,27 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class PointwiseOp(Op):
-    """A function of one pixel that has no kernel of ours: `function(maps, constants)`."""
+class Opaque(Op):
+    """A function of one pixel that no expression can name: `function(maps, constants)`."""
 
     function: int
     text: str
 
 
 class Instruction(NamedTuple):
-    """A member of a group. Its `operands` count the group's inputs, and then each result."""
+    """A member of a replay. Its `operands` count the replay's inputs, and then each result."""
 
-    op: PointwiseOp
+    op: Opaque
     operands: tuple[int, ...]
-    #: How many of the group's constants it takes, in turn.
+    #: How many of the replay's constants it takes, in turn.
     constants: int
     stopped: bool
     values_per_pixel: int
 
 
 @dataclass(frozen=True)
-class PointwiseGroup(Op):
-    """Operations that Jittor replays on each cell. A registered layer sees `reach` around it."""
+class Replay(Op):
+    """Opaque functions that Jittor runs on each cell. A registered layer sees `reach` around it."""
 
     program: tuple[Instruction, ...]
     reach: Sizes = ()
@@ -360,15 +345,33 @@ class Output(Reducer):
 
 
 @dataclass(frozen=True)
-class Bins(Reducer):
-    """A pool into few windows, however large: their "sum", "mean", "max" or "first" maximum.
+class Statistic(Reducer):
+    """A reducer whose cells are joined on the device, as a running statistic of this `kind`."""
 
-    Each tie of a "max" gets the whole gradient. Of a "first", only the first in raster order does.
-    """
+    kind: ClassVar[str]
 
-    kind: str
+
+@dataclass(frozen=True)
+class Bins(Statistic):
+    """A pool into few windows, however large. This one takes their sums."""
+
+    kind = "sum"
     kernel: Sizes
     stride: Sizes
+
+
+@dataclass(frozen=True)
+class MeanBins(Bins):
+    kind = "mean"
+
+
+@dataclass(frozen=True)
+class MaxBins(Bins):
+    """The maximum of each window. Its `ties` are as those of `Max`."""
+
+    kind = "peak"
+    sign: ClassVar[int] = 1
+    ties: str = "each"
 
 
 @dataclass(frozen=True)
@@ -379,19 +382,16 @@ class Product(Reducer):
 
 
 @dataclass(frozen=True)
-class Statistic(Reducer):
-    """One whose cells are joined on the device, as a running statistic of this `kind`."""
-
-    kind: ClassVar[str]
-
-
-@dataclass(frozen=True)
 class Sum(Statistic):
-    """The sum over each plane. The planes have the shape `lead`, of which `axes` are summed too."""
+    """The sum of an expression over each plane.
+
+    The planes have the shape `lead`, of which `axes` are summed too.
+    """
 
     kind = "sum"
     lead: Sizes
     axes: Sizes
+    expression: Expr
 
 
 @dataclass(frozen=True)
@@ -400,27 +400,24 @@ class Mean(Sum):
 
 
 @dataclass(frozen=True)
-class Max(Reducer):
-    """With the attributes of `Sum`. As in Jittor, each tie gets the whole gradient."""
+class Max(Statistic):
+    """The maximum of each plane, and of the `axes` of planes that have the shape `lead`.
 
+    Of its `ties`, "each" gets the whole gradient, or they "share" it, or the "first" in raster
+    order takes it. They are "ignored" where the result has no gradient and is compared with
+    nothing.
+    """
+
+    kind = "peak"
     sign: ClassVar[int] = 1
     lead: Sizes
     axes: Sizes
+    ties: str = "each"
 
 
 @dataclass(frozen=True)
 class Min(Max):
     sign = -1
-
-
-@dataclass(frozen=True)
-class SoftmaxShift(Max):
-    """The maximum that a softmax subtracts. Its ties do not matter."""
-
-
-@dataclass(frozen=True)
-class SharedMax(Max):
-    """Each plane's maximum, whose ties share its gradient."""
 
 
 @dataclass(frozen=True)

@@ -3,114 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 
 from . import ops
+from .fusion import fuse
 from .graph import Graph, ancestry
 from .node import Node
-from .ops import UNBOUNDED
-from .sheets import split_into_sheets
+
+#: The kernels that read maps of any dtype, and those that besides do no more than move planes.
+_CONVERTING = ops.Pointwise | ops.Concat | ops.Resample | ops.Replay | ops.Reducer
+_NO_LAYER = _CONVERTING | ops.Gather | ops.Input
 
 
 def optimise(graph: Graph, stored: str) -> Graph:
-    """All passes, in order. The maps that kernels read are stored in the dtype `stored`."""
-    return set_storage(fuse(group_pointwise(split_into_sheets(graph))), stored)
+    """The passes for either device. The maps that layers read are stored in the dtype `stored`."""
+    return set_storage(fuse(graph), stored)
 
 
-def group_pointwise(graph: Graph) -> Graph:
-    """Make each pointwise operation that a kernel reads a group, with all those behind it."""
-    old = graph.nodes
-    loose = {index for index, node in enumerate(old) if isinstance(node.op, ops.PointwiseOp)}
-    read = {i for index, node in enumerate(old) if index not in loose for i in node.inputs}
-    inner = loose - read
-
-    def group(last: int) -> Node:
-        behind = ancestry(old[last].inputs, lambda i: old[i].inputs if i in inner else ())
-        inputs = [index for index in behind if index not in inner]
-        members = [index for index in behind if index in inner] + [last]
-        places = {index: place for place, index in enumerate((*inputs, *members))}
-        program = []
-        for op, spec, operands, constants, stopped, _ in (old[index] for index in members):
-            assert isinstance(op, ops.PointwiseOp)
-            own, width = tuple(places[index] for index in operands), spec.planes
-            program.append(ops.Instruction(op, own, len(constants), stopped, width))
-        return old[last]._replace(
-            op=ops.PointwiseGroup(tuple(program)),
-            inputs=tuple(inputs),
-            constants=tuple(c for index in members for c in old[index].constants),
-        )
-
-    grouped = loose & read
-    return graph.rebuilt([group(i) if i in grouped else node for i, node in enumerate(old)])
-
-
-def fuse(graph: Graph) -> Graph:
-    """Fold scales, sums and clamps into the node before them, if nothing else reads that."""
-    readers = Counter(index for node in graph.nodes for index in node.inputs)
-    nodes = list(graph.nodes)  # folded weights are appended
-    for index, node in enumerate(graph.nodes):
-        for side, source in enumerate(node.inputs):
-            if readers[source] > 1 or nodes[source].stopped > node.stopped:
-                continue
-            if graph.phases[source] < graph.phases[index]:  # its inputs would wait in its place
-                continue
-            if fused := _fused(nodes, nodes[source], node, side):
-                inputs = nodes[source].inputs + node.inputs[:side] + node.inputs[side + 1 :]
-                nodes[index] = fused._replace(spec=node.spec, inputs=inputs, stopped=node.stopped)
-                break
-    return graph.rebuilt(nodes)
-
-
-def _fused(nodes: list[Node], first: Node, then: Node, side: int) -> Node | None:
-    """A node with the operation and constants that do the work of both, if there is one."""
-    before, after = first.op, then.op
-    if not isinstance(before, ops.Convolution | ops.Scale | ops.Add | ops.Clamp):
-        return None
-    if not isinstance(after, ops.Convolution | ops.Add | ops.Clamp):
-        return None
-    if before.bounds != UNBOUNDED:
-        low, high = max(before.bounds[0], after.bounds[0]), min(before.bounds[1], after.bounds[1])
-        if isinstance(after, ops.Clamp) and low < high:
-            return first._replace(op=dataclasses.replace(before, bounds=(low, high)))
-        return None
-    if len(first.inputs) > 1 and not isinstance(after, ops.Clamp):
-        return None
-    if isinstance(before, ops.Convolution) and isinstance(after, ops.Add):
-        if not before.window.covers_own_position:  # which is where the second input is read
-            return None
-    elif isinstance(after, ops.Convolution):
-        point = after.window == ops.Window.point(len(after.window.kernel))
-        per_channel = point and after.groups == then.spec.shape[1] == first.spec.shape[1]
-        if side or not per_channel or then.spec.shape != first.spec.shape:
-            return None
-    if isinstance(before, ops.Clamp):
-        return then
-    op = dataclasses.replace(before, bounds=after.bounds)
-    if not isinstance(after, ops.Convolution):
-        return first._replace(op=op)
-    if not isinstance(before, ops.Convolution):
-        return None
-
-    def fold(kind: ops.Op, *operands: int | None) -> int:
-        specs = [nodes[index].spec for index in operands if index is not None]
-        dtype = max(spec.dtype for spec in specs)  # float64 beside float32
-        nodes.append(Node(kind, specs[0]._replace(dtype=dtype), constants=operands))
-        return len(nodes) - 1
-
-    (weight, bias), (scale, shift) = first.constants, then.constants
-    bias = shift if bias is None else fold(ops.FoldBias(), bias, scale, shift)
-    weight = weight if after.shifts_only else fold(ops.FoldWeight(), weight, scale)
-    shifts_only = before.shifts_only and after.shifts_only
-    op = dataclasses.replace(before, bounds=after.bounds, shifts_only=shifts_only)
-    return first._replace(op=op, constants=(weight, bias))
-
-
-def _minds_ties(op: ops.Op) -> bool:
-    if isinstance(op, ops.Bins):
-        return op.kind in ("max", "first")
-    return isinstance(op, ops.Max | ops.Winners) and not isinstance(op, ops.SoftmaxShift)
+def _ties_of(op: ops.Op) -> str:
+    return "first" if isinstance(op, ops.Winners) else getattr(op, "ties", "ignored")
 
 
 def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
@@ -128,17 +40,15 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
         found = [index for index, node in enumerate(nodes) if wanted(node.op)]
         return set(ancestry(found, lambda index: nodes[index].inputs))
 
-    normalised, tied = feeding(lambda op: isinstance(op, ops.Moments)), feeding(_minds_ties)
-    direct = feeding(lambda op: _minds_ties(op) and not isinstance(op, ops.SharedMax))
+    normalised = feeding(lambda op: isinstance(op, ops.Moments))
+    tied = feeding(lambda op: _ties_of(op) != "ignored")
+    direct = feeding(lambda op: _ties_of(op) in ("each", "first"))
     for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
         if index in direct or not isinstance(op, ops.Convolution | ops.TransposedConvolution):
             continue
         source, is_transposed = nodes[inputs[0]].spec, isinstance(op, ops.TransposedConvolution)
         read, written = (spec, source) if is_transposed else (source, spec)
-        batch, outs, *depth, height, width = written.shape
-        flat = ops.Window(*(own[-2:] for own in op.window))  # a volume's are applied by slices
-        shape = batch * math.prod(depth), outs, height, width
-        method = method_for(flat, op.groups, read.shape[1], shape, spec.dtype)
+        method = method_for(op.window, op.groups, read.shape[1], written.shape, spec.dtype)
         if method == "winograd" and (is_transposed or index in tied):
             continue
         op = dataclasses.replace(op, method=method)
@@ -151,20 +61,28 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
 def set_storage(graph: Graph, stored: str) -> Graph:
     """Give each map the dtype in which tiles hold it.
 
-    Most kernels need all their maps in one dtype, which is narrow if one of them comes from an
-    image. Other maps stay wide, so that losses and labels are not rounded.
+    What comes from an image is narrow where a layer reads or writes it, and between layers. Other
+    maps stay wide, so that losses and labels are not rounded, unless a kernel needs them in one
+    dtype with a narrow one.
     """
-    seen: set[int] = set()
+    nodes, seen = graph.nodes, set[int]()
     joined: dict[int, set[int]] = defaultdict(set)
-    for index, node in enumerate(graph.nodes):
-        is_image = isinstance(node.op, ops.Input) and node.op.is_image
-        if is_image or seen.intersection(node.inputs):
+    for index, (op, _, inputs, *_) in enumerate(nodes):
+        if (isinstance(op, ops.Input) and op.is_image) or seen.intersection(inputs):
             seen.add(index)
-        any_dtypes = isinstance(node.op, ops.PointwiseGroup | ops.Resample | ops.Reducer)
-        for source in node.inputs if isinstance(node.op, ops.SoftmaxPool) or not any_dtypes else ():
+        for source in (
+            inputs if isinstance(op, ops.SoftmaxPool) or not isinstance(op, _CONVERTING) else ()
+        ):
             joined[index].add(source)
             joined[source].add(index)
-    narrow = fresh = {0} | seen.intersection(joined)
+    layers = [
+        i for i, node in enumerate(nodes) if node.inputs and not isinstance(node.op, _NO_LAYER)
+    ]
+    before = (
+        i for i in ancestry(layers, lambda i: nodes[i].inputs) if "float" in nodes[i].spec.dtype
+    )
+    between = (i for i in before if i in joined or nodes[i].spec.shape[1] > 1)
+    narrow = fresh = {0} | seen.intersection(between)
     while fresh := {other for index in fresh for other in joined[index]} - narrow:
         narrow = narrow | fresh
 

@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...expressions.tree import Expr, as_text
 from . import ops
 from .node import Node
+from .spec import AXIS_NAMES
 
 
 def format_graph(nodes: Sequence[Node], phases: Sequence[int], outputs: Sequence[int]) -> str:
@@ -20,8 +22,10 @@ def format_graph(nodes: Sequence[Node], phases: Sequence[int], outputs: Sequence
             names.append(node.op.name or f"const{list(node.spec.shape)}")
         elif isinstance(node.op, ops.FoldWeight | ops.FoldBias):
             first, scale, shift = (*constants, None)[:3]
-            first = f"({first})" if " + " in str(first) else first
-            names.append(f"{first} * {scale}" + (f" + {shift}" if shift else ""))
+            first = f"({first})" if " + " in str(first) and scale else first
+            names.append(f"{first}" + f" * {scale}" * bool(scale) + f" + {shift}" * bool(shift))
+        elif isinstance(node.op, ops.ByDepthTap):
+            names.append(str(constants[0]))
         else:
             call = _call(node, [names[index] for index in node.inputs], constants)
             names.append(f"%{len(lines)}")
@@ -39,11 +43,14 @@ def _call(node: Node, inputs: Sequence[str], constants: Sequence[str | None]) ->
     op = node.op
     if isinstance(op, ops.Input):
         return f"as_map({constants[0]})" if constants else op.name
-    if isinstance(op, ops.SummaryOp | ops.PointwiseOp):
+    if isinstance(op, ops.SummaryOp | ops.Opaque):
         return _filled(op.text, inputs, constants)
-    if isinstance(op, ops.PointwiseGroup):
-        return _group(op, inputs, constants)
-    named = [f"{role}={name}" for role, name in zip(op.roles, constants, strict=True) if name]
+    if isinstance(op, ops.Replay):
+        return _replay(op, inputs, constants)
+    named = [f"{role}={name}" for role, name in zip(op.roles, constants, strict=False) if name]
+    if isinstance(op, ops.Pointwise | ops.Sum):
+        operands = {"map": inputs, "constant": constants}
+        inputs = [as_text(op.expression, lambda leaf: str(operands[leaf.op][leaf.value]))]
     name = re.sub("(?<=.)([A-Z])", r"_\1", type(op).__name__).lower()
     return f"{name}({', '.join([*inputs, *named, *_attributes(op)])})"
 
@@ -54,7 +61,7 @@ def _filled(text: str, maps: Sequence[str], constants: Sequence[str | None]) -> 
     return re.sub(r"<(map|constant) (\d+)>", lambda m: str(operands[m[1]][int(m[2])]), text)
 
 
-def _group(op: ops.PointwiseGroup, inputs: Sequence[str], constants: Sequence[str | None]) -> str:
+def _replay(op: ops.Replay, inputs: Sequence[str], constants: Sequence[str | None]) -> str:
     names, calls, taken = list(inputs), [], 0
     for number, instruction in enumerate(op.program):
         own = constants[taken : taken + instruction.constants]
@@ -71,11 +78,11 @@ def _attributes(op: ops.Op) -> Iterator[str]:
     for field in dataclasses.fields(op):
         value = getattr(op, field.name)
         if field.name == "bands":
-            names = "dw" if ops.across_of(op) else "hw"
+            names = AXIS_NAMES[-len(value) :]
             yield from (f"{names[axis]}={bands}" for axis, bands in enumerate(value) if bands)
         elif field.name == "across" and value is not None:
             yield f"across={'dh'[value]}"
-        elif field.name == "pool":
+        elif field.name == "pool" or isinstance(value, Expr):
             continue
         elif isinstance(value, ops.Window):
             point = ops.Window.point(len(value.kernel))

@@ -172,11 +172,6 @@ _SPREADING = ops.TransposedConvolution | ops.Fold | ops.Unpool
 
 def axis_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
     """An operation's map for each spatial axis. All its inputs share them."""
-    maps, across = _own_maps(op, rank), ops.across_of(op)
-    return maps if across is None else (*maps[:across], WindowMap(), *maps[across:])
-
-
-def _own_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
     if isinstance(op, ops.Resample):
         return tuple(BandMap(bands=bands) if bands else WindowMap() for bands in op.bands)
     if isinstance(op, ops.Convolution | ops.MaxPool | ops.Winners | ops.Unfold | _SPREADING):
@@ -187,6 +182,6 @@ def _own_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
         return tuple(WindowMap(pad=pad) for pad in op.pad)
     if isinstance(op, ops.BorderPad):
         return tuple(PadMap(pad=pad, reflect=op.reflect) for pad in op.pad)
-    if isinstance(op, ops.PointwiseGroup) and op.reach:
+    if isinstance(op, ops.Replay) and op.reach:
         return tuple(WindowMap(2 * reach + 1, 1, reach) for reach in op.reach)
     return (WindowMap(),) * rank

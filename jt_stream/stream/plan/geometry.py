@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .frames import Frames
 from .grid import Grid
 from .phases import Phase
 from .regions import Boxes, Region, Tile, is_filled, neighbour
@@ -22,6 +23,10 @@ class StageGeometry(NamedTuple):
 
     held: Region
     cell: Region
+    #: What its buffer stands for.
+    frame: Region
+    #: Where cuDNN computes the cell: a region of the finer of its two maps, from the cell's corner.
+    window: Region
     #: Along each axis, the seam from the tile before, and the seam to the tile after.
     received: tuple[Region, ...]
     sent: tuple[Region, ...]
@@ -47,14 +52,16 @@ class TileGeometry:
         rank, shifts = self._shifts.shape[1], iter(self._shifts.tolist())
         found = {}
         for (index, inputs), boxes in zip(self._phase.reads, self._boxes.tolist(), strict=True):
-            held, cell, *seams = map(Region.of, boxes)
+            held, cell, frame, window, *seams = map(Region.of, boxes)
             own = tuple(tuple(next(shifts)) for _ in inputs)
-            found[index] = StageGeometry(held, cell, (*seams[:rank],), (*seams[rank:],), own)
+            received, sent = tuple(seams[:rank]), tuple(seams[rank:])
+            found[index] = StageGeometry(held, cell, frame, window, received, sent, own)
         return found
 
 
 class PhaseGeometry:
-    def __init__(self, grid: Grid, stages: Sequence[Stage], phase: Phase) -> None:
+    def __init__(self, grid: Grid, frames: Frames, stages: Sequence[Stage], phase: Phase) -> None:
+        self._frames = frames
         self._grid, self._stages, steps = grid, np.array(phase.stages), set(phase.steps)
         #: Each stage, with the inputs that it reads in this phase.
         self.reads = [(i, stages[i].inputs if i in steps else ()) for i in phase.stages]
@@ -62,16 +69,24 @@ class PhaseGeometry:
         self._readers, self._inputs = np.searchsorted(self._stages, edges).T
         scales = [[axis_map.scales for axis_map in stages[i].axis_maps] for i, _ in edges]
         self._scales = np.array(scales)
-        self._computed = np.isin(self._stages, phase.steps)[:, None]
+        #: Which of a stage's boxes count here. One that the phase only reads has just two.
+        self._counts = np.isin(self._stages, phase.steps)[:, None].repeat(4 + 2 * len(grid.axes), 1)
+        self._counts[:, [0, 2]] = True
+        #: What brings a stage's coarse side, and its own positions, to its fine side.
+        own = [[m.scales for m in stages[i].axis_maps] for i in phase.stages]
+        self._to_fine = np.array(own).max(-1, keepdims=True), np.array(own)[..., 1:]
 
     def of(self, tile: Tile) -> TileGeometry:
         grid, stages, axes = self._grid, self._stages, range(len(tile))
-        held, cells = grid.helds(stages, tile), grid.cells(stages, tile)
+        held, cells = grid.helds(slice(None), tile), grid.cells(slice(None), tile)
+        frames, windows = (own[stages] for own in self._frames.of(cells, held))
+        held, cells = held[stages], cells[stages]
+        # As all boxes are counted from what is held, below.
+        windows = windows * self._to_fine[0] - cells[..., :1] * self._to_fine[1] + held[..., :1]
         received = [grid.seams(stages, tile, axis) for axis in axes]
         sent = [grid.seams(stages, neighbour(tile, axis, 1), axis) for axis in axes]
-        boxes = np.stack([held, cells, *received, *sent], 1)
-        filled = is_filled(boxes)
-        filled[:, 1:] &= self._computed
+        boxes = np.stack([held, cells, frames, windows, *received, *sent], 1)
+        filled = is_filled(boxes) & self._counts
         shifts = held[self._inputs, :, 0] * self._scales[..., 0]
         shifts -= cells[self._readers, :, 0] * self._scales[..., 1]
         shifts *= (filled[self._readers, 1] & filled[self._inputs, 0])[:, None]

@@ -7,6 +7,7 @@ that back.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Phase(NamedTuple):
     #: The maps that it takes from earlier phases, and its own that later phases take.
     loads: tuple[int, ...]
     stores: tuple[int, ...]
+    #: How many later phases take each of the `stores`.
+    takers: tuple[int, ...]
 
     @property
     def stages(self) -> list[int]:
@@ -53,8 +56,9 @@ def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple
 
     def phase(number: int) -> Phase:
         loads = {index for h in handovers if h.reader == number for index in h.maps}
-        stores = {made_by(stages, i) for h in handovers if h.maker == number for i in h.maps}
-        parts = steps[number], sources[number], loads, stores
-        return Phase(*(tuple(sorted(part)) for part in parts))
+        taken = ({made_by(stages, i) for i in h.maps} for h in handovers if h.maker == number)
+        stores = Counter(index for maps in taken for index in maps)
+        parts = [sorted(part) for part in (steps[number], sources[number], loads, stores)]
+        return Phase(*map(tuple, [*parts, [stores[index] for index in parts[-1]]]))
 
     return tuple(map(phase, range(len(steps)))), handovers

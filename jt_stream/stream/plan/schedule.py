@@ -11,9 +11,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from ...expressions.functions import expanded
+from ...expressions.tree import REDUCTIONS, nodes_of
 from ..ir import ops
 from ..ir.graph import Graph
 from ..ir.spec import AXIS_NAMES, ITEMSIZES
+from .frames import Frames
 from .grid import cut
 from .memory.arena import ArenaLayout, Arenas, Envelope, envelopes
 from .memory.retention import Retention, work
@@ -34,7 +37,10 @@ Number = TypeVar("Number", bound=float)
 
 @functools.lru_cache(64)
 def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
-    """An int is the side of a square tile. `limit` is the bytes of maps that may wait in memory."""
+    """An int is the side of a square tile. `limit` is the bytes of maps that may wait in memory.
+
+    If it is `masked`, a mask or other ranks may leave each tile a part of its work.
+    """
     return Schedule(graph, masked, tile_like(graph, tile) if isinstance(tile, int) else tile, limit)
 
 
@@ -55,7 +61,8 @@ class Schedule:
         self.stages = stages_of(graph)
         self.grid = cut(self.stages, tile, longest_first=graph.rank != 2)
         self.phases, self.handovers = split_into_phases(self.stages)
-        self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid)
+        self.frames = Frames(self.stages, self.grid, masked)
+        self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid, self.frames)
         #: The stages whose maps the forward pass leaves for the backward pass.
         self.retained = frozenset[int]()
         #: The bytes of a card that seams and stored maps may take.
@@ -63,7 +70,7 @@ class Schedule:
 
     @cached_property
     def _retention(self) -> Retention:
-        return Retention(self.stages, self.grid, self.phases)
+        return Retention(self.stages, self.grid, self.frames, self.phases)
 
     def retaining(self, room: float) -> Schedule:
         """This schedule, with the maps that are most worth that many bytes retained."""
@@ -87,19 +94,28 @@ class Schedule:
     @cached_property
     def arenas(self) -> list[tuple[ArenaLayout, ArenaLayout]]:
         """For each phase, the layouts of its forward and its backward programs."""
-        arenas = Arenas(self.stages, self._envelopes, self._wide, self.masked)
+        arenas = Arenas(self.stages, self._envelopes, self._wide)
         forward, backward = (
             [arenas.layout(phase, back, self.retained) for phase in self.phases]
             for back in (False, True)
         )
         return list(zip(forward, backward, strict=True))
 
+    @property
+    def largest_frame(self) -> int:
+        """The most elements of one sample of a map that cuDNN reads or writes."""
+        pairs = zip(self.stages, self._envelopes, strict=True)
+        framed = ((s, own) for s, own in pairs if s.feeds_library or ops.by_library(s.op))
+        return max(
+            (s.stored_planes // s.batch * math.prod(own.frame) for s, own in framed), default=0
+        )
+
     def arena_bytes(self, training: bool) -> int:
         return max(layout.size for pair in self.arenas for layout in pair[: 1 + training])
 
     @cached_property
     def _waiting(self) -> list[Waiting]:
-        parts = self.stages, self.grid, self.handovers
+        parts = self.stages, self.grid, self.frames, self.handovers
         return [waiting_for(*parts, training, self.limit) for training in (False, True)]
 
     def waiting(self, training: bool) -> Waiting:
@@ -130,7 +146,7 @@ class Schedule:
         read = (node for node in nodes if isinstance(node.op, ops.Input) and node.constants)
         pooled = (node for node in nodes if isinstance(node.op, ops.Bins | ops.Product))
         sizes = (sum(math.prod(node.spec.shape) for node in own) for own in (read, pooled))
-        return 2 * self._wide * next(sizes) + 40 * next(sizes)
+        return 2 * self._wide * next(sizes) + 48 * next(sizes)
 
     @cached_property
     def constant_bytes(self) -> int:
@@ -148,9 +164,10 @@ class Schedule:
             for i, stage in enumerate(stages)
             if isinstance(stage.op, ops.Input)
         )
-        # Folded weights, float64 sums and the gradients handed back; Winograd's two arrangements.
+        # Folded weights, float64 sums and the gradients handed back; filters that are arranged.
         weights = self.constant_bytes * 2 + self.constant_bytes // self._wide * 8
         weights += sum(8 * math.prod(s.constants[0] or ()) for s in stages if ops.by_winograd(s.op))
+        weights += sum(4 * math.prod(s.constants[0] or ()) for s in stages if ops.by_library(s.op))
         resampled = (b for s in stages if isinstance(s.op, ops.Resample) for b in s.op.bands if b)
         weights += sum(4 * (bands.weights.nbytes + 8 * bands.size) for bands in resampled)
         # What is noted of each tile: where its seams and stored maps are, and its masked cells.
@@ -170,12 +187,14 @@ class Schedule:
         return sum(s.planes * math.prod(s.size) for s in learning) * self._wide + threads * scratch
 
     def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
-        """What one step takes outside the arena: Jittor's Vars in a replay, or a cell's copy."""
+        """What one step takes outside the arena: a replay's Vars, or a kernel's figures."""
         inputs = sum(self.stages[index].planes for index in stage.inputs)
-        if isinstance(stage.op, ops.Output | ops.Bins):
-            has_copy = isinstance(stage.op, ops.Bins) and (self.masked or stage.op.kind == "max")
-            return inputs * math.prod(size.cell) * self._wide * (1 + has_copy)
-        if not isinstance(stage.op, ops.PointwiseGroup):
+        if isinstance(stage.op, ops.Pointwise | ops.Sum):
+            reductions = sum(
+                own.op in REDUCTIONS for own in nodes_of([expanded(stage.op.expression)])
+            )
+            return 2 * reductions * stage.batch * math.prod(size.cell) * self._wide
+        if not isinstance(stage.op, ops.Replay):
             return 0
         # Jittor fuses most of a group away. A few maps of the widest and their gradients remain.
         widths = [instruction.values_per_pixel for instruction in stage.op.program]
@@ -217,7 +236,9 @@ class Schedule:
         if (count := len(self.phases)) > 1:
             rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
         if any(waiting.card):
-            rows["kept on the card"] = f"{format_bytes(sum(waiting.card))} of seams and maps"
+            rows["kept on the card"] = (
+                f"{format_bytes(sum(waiting.card))} of seams, maps and pixels"
+            )
         if self.retained:
             rows["retained maps"] = f"{len(self.retained)}, {format_bytes(self.retained_bytes)}"
         rows["peak memory"] = f"{format_bytes(self.peak_bytes)} predicted for a training step"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..ir import ops
 from ..ir.graph import Graph
-from ..ir.spec import ITEMSIZES
+from ..ir.spec import ITEMSIZES, PLANAR, stored_channels
 from .axis_maps import WindowMap, axis_maps
 
 
@@ -32,20 +32,37 @@ class Stage(NamedTuple):
     node: int = 0
     #: Of a `Recall`, which is a source, the stage whose map it reads.
     origin: int | None = None
+    memory_format: str = PLANAR
+    #: Whether cuDNN convolves the map, and so also gives a part of its gradient.
+    feeds_library: bool = False
 
     @property
     def planes(self) -> int:
         return self.batch * self.channels
 
     @property
+    def stored_planes(self) -> int:
+        """The numbers that a buffer has for each position, padding included."""
+        return self.batch * stored_channels(self.channels, self.memory_format)
+
+    @property
     def pixel_bytes(self) -> int:
-        return self.planes * ITEMSIZES[self.dtype]
+        return self.stored_planes * ITEMSIZES[self.dtype]
+
+    @property
+    def gates_itself(self) -> bool:
+        """Whether its own backward step applies its clamp's gradient, which cuDNN cannot do.
+
+        Otherwise each reader does so as it passes a gradient on.
+        """
+        return self.feeds_library and ops.bounds_of(self.op) != ops.UNBOUNDED
 
 
 def stages_of(graph: Graph) -> tuple[Stage, ...]:
     """In the graph's order, so stage 0 is the image."""
     stages: list[Stage] = []
     places: dict[int, int] = {}
+    convolved = {node.inputs[0] for node in graph.nodes if ops.by_library(node.op)}
     for index, node in enumerate(graph.nodes):
         if not (node.inputs or node.spec.is_map):
             continue
@@ -70,6 +87,8 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
                 graph.phases[index] - reduces,
                 index,
                 origin,
+                spec.memory_format,
+                index in convolved,
             )
         )
     return tuple(stages)

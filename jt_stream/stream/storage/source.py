@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import jittor as jt
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ...images.base import STREAMED_DTYPES, Coding, full_scale
 from ...images.gaps import Valid, filled, is_missing
 from ...images.opened import Opened, cache_bytes, coding_of
+from ...kernels.memory import on_card, to_upload
 from ...ops.function import cast, derived, snapshot, trainable
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
@@ -60,6 +61,7 @@ class Source:
         #: Whether a missing pixel is still to be warned of.
         self._watches = name == "image" and isinstance(pixels, Opened)
         self._checksums: dict[Region, int] = {}
+        self._decoded: dict[Region, NDArray[Any]] = {}
         if self.var is not None and self.dtype == "float16":
             self._pixels = cast(self._pixels, "float32")
 
@@ -74,47 +76,61 @@ class Source:
         self.gradient = array[:, :, None] if self.rank == 1 else array
         return self.var
 
-    @contextlib.contextmanager
-    def reader(self, threads: int) -> Iterator[Callable[..., NDArray[Any]]]:
-        """`read(region, next region)` starts on the latter in threads, while the caller works."""
-        pixels, planes = self._on_host(), self.shape[0] * self.shape[1]
-        pool = ThreadPoolExecutor(threads, "jt_stream-reader")
-        ahead: dict[Region, Callable[[], NDArray[Any]]] = {}
+    def start(
+        self, region: Region, pool: Executor, threads: int, keeps: bool
+    ) -> Callable[[], NDArray[Any]]:
+        """Have the pool's threads read a region. Returns the function that waits for its values.
 
-        def start(region: Region) -> Callable[[], NDArray[Any]]:
-            """Gives the function that waits for the values."""
-            if len(parts := _parts(region, threads)) == 1:
-                return pool.submit(self._read, pixels, region).result
-            values = np.empty((*self.shape[:2], *region.shape), self.read_as)
+        If it `keeps` them, they are not decoded again.
+        """
+        pixels, parts = self._on_host(), _parts(region, threads)
 
-            def fill(part: Region) -> None:
-                corner = np.subtract(part.corner, region.corner).tolist()
-                values[Region.at(corner, part.shape).slices] = self._read(pixels, part)
-
-            tasks = [pool.submit(fill, part) for part in parts]
-
-            def wait() -> NDArray[Any]:
-                for task in tasks:
-                    task.result()
-                return values
-
-            return wait
-
-        def read(region: Region, *following: Region) -> NDArray[Any]:
-            if type(pixels) is np.ndarray and region.area * planes < QUICK_READ:
-                return self._read(pixels, region)
-            values = (ahead.get(region) or start(region))()
-            ahead.clear()
-            ahead.update({part: start(part) for part in following})
+        def read(part: Region) -> NDArray[Any]:
+            if (values := self._decoded.get(part)) is None:
+                values = self._read(pixels, part)
+            if keeps:
+                self._decoded[part] = values
             return values
 
-        try:
-            yield read
-        finally:
-            pool.shutdown(cancel_futures=True)
+        if type(pixels) is np.ndarray and region.area * math.prod(self.shape[:2]) < QUICK_READ:
+            return lambda: read(region)
+        if not on_card() and len(parts) == 1:
+            return pool.submit(read, region).result
+        values = to_upload((*self.shape[:2], *region.shape), self.read_as)
+        # Finished tasks may linger, and must not keep pinned memory from its next use.
+        target = [values]
+
+        def fill(part: Region) -> None:
+            target[0][part.within(region).slices] = read(part)
+
+        tasks = [pool.submit(fill, part) for part in parts]
+
+        def wait() -> NDArray[Any]:
+            for task in tasks:
+                task.result()
+            return target.pop()
+
+        return wait
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether reading it again costs more than a copy."""
+        return isinstance(self._pixels, Opened)
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether kernels can read the Var where it lies, with nothing to check or to mend."""
+        if (
+            self.var is None
+            or self.var is not self._pixels
+            or self.dtype != self.read_as
+            or self.mask
+        ):
+            return False
+        return self.name == "constant" or self._pixels.sync(False, False).location() == "device"
 
     def _on_host(self) -> Any:
-        """Asked for anew in each pass: an op between the two may have moved a Var to the GPU."""
+        """Asked for anew at each read: an op meanwhile may have moved a Var to the GPU."""
         return self._pixels.data if isinstance(self._pixels, jt.Var) else self._pixels
 
     def fingerprint(self) -> tuple[Any, ...]:

@@ -5,43 +5,53 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, KeysView, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, KeysView
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.bus import CardMemory
-from ...kernels.memory import Arena, CardArena
-from ...kernels.operands import Buffer
-from ..plan.grid import Grid
+from ...kernels.memory import CardMemory, HostMemory, Memory, Spot, on_card
 from ..plan.memory.waiting import Waiting
-from ..plan.regions import Region, Tile
+from ..plan.regions import Tile
 from .scratch import Receipt, ScratchFile
 
-#: The bytes on the card for each kind of store, of all calls whose backward pass is still to come.
-_ON_CARD: Counter[str] = Counter()
+#: The bytes that each kind of store has, of all calls whose backward pass is still to come. All
+#: kinds but the pixels that are decoded on the host are on the card.
+_CLAIMED: Counter[str] = Counter()
+DECODED = "decoded"
 
 
 def bytes_on_card() -> int:
-    return _ON_CARD.total()
+    return _CLAIMED.total() - _CLAIMED[DECODED]
+
+
+class Claim:
+    """A part of the room of one kind of store, for as long as this object lasts."""
+
+    def __init__(self, kind: str, nbytes: int) -> None:
+        _CLAIMED[kind] += nbytes
+        weakref.finalize(self, _CLAIMED.subtract, {kind: nbytes})
 
 
 class _Item:
-    """One that is on its way to the host has no `values` yet."""
+    """A stored buffer. It is in a `block` on a card, or on the host, or in both while it moves."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.copy: CardMemory | None = None
-        self.values: NDArray[Any] | Receipt | None = None
+        self.block: CardMemory | None = None
+        self.claim: Claim | None = None
+        self.values: NDArray[np.uint8] | Receipt | None = None
 
-    def settle(self, file: ScratchFile | None, arrays: Sequence[NDArray[Any]]) -> None:
-        self.values = file.put(arrays[0]) if file else np.require(arrays[0], requirements="O")
-        self.copy = None
+    def settle(self, file: ScratchFile | None, values: NDArray[np.uint8]) -> None:
+        """Without a file, the array is ours to keep."""
+        self.values, self.block = file.put(values) if file else values, None
 
 
 class Store:
-    """Buffers by the tile that will read them and a key: a seam's axis, or a map's stage."""
+    """Buffers by the tile that will read them and a key: a seam's axis, or a map's stage.
+
+    Programs write and read them in place, unless they wait on disk, or for a card on the host.
+    """
 
     def __init__(
         self, file_for: Callable[[Tile, int], ScratchFile | None], kind: str, room: int
@@ -50,32 +60,39 @@ class Store:
         self._file_for, self._kind, self._room = file_for, kind, room
         self._items: dict[Tile, dict[int, _Item]] = {}
 
-    def put(
-        self, tile: Tile, key: int, arena: Arena, buffer: Buffer, in_parts: bool = False
-    ) -> None:
-        """One that will be read `in_parts` leaves the card."""
-        item = self._items.setdefault(tile, {})[key] = _Item(buffer.nbytes)
-        if isinstance(arena, CardArena) and not in_parts:
-            stays = _ON_CARD[self._kind] + item.nbytes <= self._room
-            if stays or self._kind != "maps":  # the next tile must not wait for its seam
-                item.copy = arena.copy_out(buffer)
-            if stays:
-                _ON_CARD[self._kind] += item.nbytes
-                weakref.finalize(item, _ON_CARD.subtract, {self._kind: item.nbytes})
-                return
-        file = self._file_for(tile, key)
-        arena.read([buffer], lambda arrays: item.settle(file, arrays))
+    def open(self, tile: Tile, key: int, place: Spot) -> tuple[Spot, Callable[..., None]]:
+        """Where a program is to write a buffer, and the function that then stores it.
+
+        `place` is the buffer's own in the arena. The function may be told to keep fewer bytes.
+        """
+        item, spot = _Item(place.buffer.nbytes), place
+        stays = on_card() and _CLAIMED[self._kind] + item.nbytes <= self._room
+        file = None if stays else self._file_for(tile, key)
+        if on_card() and (
+            stays or self._kind != "maps"
+        ):  # the next tile must not wait for its seam
+            item.block = CardMemory(item.nbytes)
+            item.claim = Claim(self._kind, item.nbytes) if stays else None
+            spot = Spot(item.block, place.buffer._replace(offset=0))
+        elif not (on_card() or file):
+            spot = Spot(HostMemory(item.nbytes), place.buffer._replace(offset=0))
+
+        def store(nbytes: int = item.nbytes) -> None:
+            if nbytes:
+                item.nbytes, self._items.setdefault(tile, {})[key] = nbytes, item
+            if nbytes and not stays:
+                kept = spot.buffer._replace(shape=(nbytes,), dtype="uint8")
+                spot.memory.read(kept, lambda values: item.settle(file, values))
+
+        return spot, store
 
     def copy_from(self, other: Store, tile: Tile, key: int) -> None:
         """Take in another store's seam, if it has one."""
         if not (item := other._items.get(tile, {}).get(key)):
             return
-        if not item.copy:
-            seam, item = item.values, _Item(item.nbytes)
-            if isinstance(seam, Receipt):
-                receipt, seam = seam, np.empty(item.nbytes, np.uint8)
-                receipt.read(seam)
-            item.settle(self._file_for(tile, key), [np.asarray(seam)])
+        if not item.block:
+            seam, item = other.bytes_of(tile, key), _Item(item.nbytes)
+            item.settle(self._file_for(tile, key), np.array(seam))
         self._items.setdefault(tile, {})[key] = item
 
     def keys(self, tile: Tile) -> KeysView[int]:
@@ -85,40 +102,36 @@ class Store:
         """The size of a buffer, or 0 if there is none."""
         return self._items[tile][key].nbytes if key in self.keys(tile) else 0
 
-    def read(self, tile: Tile, key: int, arena: Arena, buffer: Buffer) -> None:
-        """A map is read in a later pass than it was put, and so has arrived."""
+    def memory_of(self, tile: Tile, key: int) -> Memory | None:
+        """A buffer's own memory, if that is on the device in use."""
         item = self._items[tile][key]
-        assert item.nbytes == buffer.nbytes
-        if item.copy:
-            if not isinstance(arena, CardArena):
-                raise RuntimeError(
-                    "use_cuda was switched off between a forward and a backward pass"
-                )
-            arena.copy_in(buffer, item.copy)
-        elif isinstance(item.values, Receipt):
-            with arena.writing(buffer) as into:
+        if item.block and not on_card():
+            raise RuntimeError("use_cuda was switched off between a forward and a backward pass")
+        if item.block or on_card() or not isinstance(item.values, np.ndarray):
+            return item.block
+        return HostMemory(item.nbytes, item.values)
+
+    def bytes_of(self, tile: Tile, key: int) -> NDArray[np.uint8]:
+        """Those of a buffer that is on the host. From a file, only what is touched is read.
+
+        A map is read in a later pass than it was stored, and so has arrived.
+        """
+        values = self._items[tile][key].values
+        assert values is not None
+        return values.mapped() if isinstance(values, Receipt) else values
+
+    def fetch(self, tile: Tile, key: int, place: Spot) -> Spot:
+        """Where a program can read a buffer: in its own memory, or else in this place."""
+        item = self._items[tile][key]
+        assert item.nbytes == place.buffer.nbytes
+        if memory := self.memory_of(tile, key):
+            return Spot(memory, place.buffer._replace(offset=0))
+        if isinstance(item.values, Receipt):
+            with place.memory.writing(place.buffer) as into:
                 item.values.read(into)
         else:
-            assert item.values is not None
-            arena.write(buffer, item.values)
-
-    def tiles_with(self, key: int, grid: Grid, region: Region) -> list[Tile]:
-        """Those that have put a part of this region of a map."""
-        tiles = (tile for tile in grid.tiles_over(key, region) if key in self.keys(tile))
-        return [tile for tile in tiles if grid.cell(key, tile).overlap(region).area]
-
-    def assemble(
-        self, key: int, grid: Grid, part: Region, held: Region, into: NDArray[Any]
-    ) -> None:
-        """Fill an array for the region `held` with a `part` of the tiles' cells, and with zeros."""
-        pieces = {t: grid.cell(key, t).overlap(part) for t in self.tiles_with(key, grid, part)}
-        if sum(piece.area for piece in pieces.values()) < held.area:
-            into[...] = 0
-        for tile, piece in pieces.items():
-            values, theirs = self._items[tile][key].values, grid.held(key, tile)
-            values = values.mapped() if isinstance(values, Receipt) else np.asarray(values)
-            array = values.view(into.dtype).reshape(*into.shape[:2], *theirs.shape)
-            into[piece.within(held).slices] = array[piece.within(theirs).slices]
+            place.fill(self.bytes_of(tile, key))
+        return place
 
     def drop(self, tile: Tile) -> None:
         self._items.pop(tile, None)
@@ -129,13 +142,18 @@ class Stores:
 
     def __init__(self, waiting: Waiting, folder: str) -> None:
         self.waiting, self._folder = waiting, folder
-        self._room = _ON_CARD + Counter(waiting.card._asdict())
+        self._room = _CLAIMED + Counter(waiting.card._asdict())
+        self._room[DECODED] = waiting.decoded
         self._files: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
         self._seam_file = self._file() if waiting.seams_on_disk else None
 
     def _file(self) -> ScratchFile:
         self._files.add(file := ScratchFile(self._folder))
         return file
+
+    def claim(self, kind: str, nbytes: int) -> Claim | None:
+        """Room for "pixels" on the card, or for `DECODED` ones on the host, if there is some."""
+        return Claim(kind, nbytes) if _CLAIMED[kind] + nbytes <= self._room[kind] else None
 
     def maps(self) -> Store:
         """For maps, or their gradients, between phases."""

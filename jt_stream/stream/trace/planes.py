@@ -52,9 +52,24 @@ def front_of(lead: Sequence[int]) -> Front:
 
 def replayed(call: Invocation, inputs: Sequence[Value], front: Front, dtype: str) -> Value:
     """A function of each pixel. It gets and gives planes in any shape, then rows and columns."""
-    op = ops.PointwiseOp(recording().keep(call.function), call.text)
+    function, dtypes = call.function, [value.dtype for value in inputs]
+
+    def run(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
+        """A tile holds floats, whatever a map's dtype."""
+        pairs = zip(maps, dtypes, strict=True)
+        return function([v if v.dtype == own else v.cast(own) for v, own in pairs], constants)
+
     spec = TensorSpec(dtype, (*front, *inputs[0].size), True)
-    return Value(op, spec, tuple(inputs), call.constants)
+    return Value(ops.Opaque(recording().keep(run), call.text), spec, tuple(inputs), call.constants)
+
+
+def pointwise(
+    op: ops.Pointwise, inputs: Sequence[Value], constants: Sequence[Value] = (), dtype: str = ""
+) -> Value:
+    """By default, the result has the first input's dtype."""
+    first = inputs[0]
+    shape = first.shape[0], op.expression.channels, *first.size
+    return Value(op, TensorSpec(dtype or first.dtype, shape, True), tuple(inputs), tuple(constants))
 
 
 def size_of(layout: Layout) -> tuple[int, ...]:
@@ -70,6 +85,8 @@ def shaped(v: jt.Var, planes: Sequence[int], axes: int) -> jt.Var:
 def as_dtype(value: Value, dtype: str) -> Value:
     if value.dtype == dtype:
         return value
+    if not value.is_replayed:  # its values are those that it had in this dtype, or fit in it
+        return pointwise(ops.Pointwise.copy(value.shape[1]), [value], (), dtype)
     call = Invocation(lambda maps, _: maps[0].cast(dtype), f"cast(<map 0>, {dtype})", ())
     return replayed(call, [value], value.shape[:2], dtype)
 

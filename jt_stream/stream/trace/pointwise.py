@@ -1,4 +1,4 @@
-"""Brings operands to one layout, and records the calls that Jittor replays on each cell."""
+"""Brings operands to one layout, and records a call on them as an expression or a replay."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ...intercept.interceptor import Rule
 from ...intercept.nests import leaves, substitute
 from ..ir.layout import Layout
 from . import views
+from .expressions import record_expression
 from .planes import assembled, front_of, planes, replayed, require_few_planes, shaped
 from .proxy import Proxy, is_map
 from .record import as_var, take_apart, try_out
@@ -158,7 +159,8 @@ def record_aligned(function: Rule, operands: Sequence[Any], layout: Layout, call
     given = iter(operands)
     args, kwargs = substitute(call, lambda x: next(given) if isinstance(x, jt.Var) else x)
     small = layout.with_lead(aligned(broadcast_shape(operands), len(layout.shape)))
-    result = record_replay(function, small, small, args, kwargs)
+    value = None if kwargs else record_expression(function, args, small.lead)
+    result = Proxy(value, small) if value else record_replay(function, small, small, args, kwargs)
     return result if small == layout else views.expand(result, layout.shape)
 
 

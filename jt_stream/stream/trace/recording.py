@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jittor as jt
 
-from ..ir.ops import Op, PointwiseOp
+from ..ir.ops import Op, Opaque
 from ..ir.spec import TensorSpec
 
 UNKNOWN_MEND = (
@@ -138,4 +138,4 @@ class Value:
 
     @property
     def is_replayed(self) -> bool:
-        return isinstance(self.root.op, PointwiseOp)
+        return isinstance(self.root.op, Opaque)

@@ -21,9 +21,9 @@ from ..ir.node import Node
 from . import rules  # noqa: F401  (importing them registers them)
 from .obstacles import message
 from .outputs import Outputs
-from .planes import planes, replayed
+from .planes import as_dtype, planes
 from .proxy import RULES, Proxy, forwarded, is_map, is_proxy, refuse_selection
-from .record import Invocation, with_rule
+from .record import with_rule
 from .recording import RECORDING, ClassUse, Recording, Refusal, Value, recording
 from .selections import is_selection
 from .stores import check_adoptions, stores_of
@@ -58,11 +58,7 @@ class Tiled:
         recording().sizes.add(value.size)
         shape = *value.shape[: 1 + self.has_channels], *value.size[-self.rank :]
         layout = Layout.planar(value.shape).reshape(shape)
-        if not (dtype := self.dtype):
-            return Proxy(value, layout)
-        # Being replayed also keeps it in full precision.
-        call = Invocation(lambda maps, _: maps[0].cast(dtype), "as_target(<map 0>)", ())
-        return Proxy(replayed(call, [value], value.shape[:2], dtype), layout)
+        return Proxy(as_dtype(value, self.dtype or value.dtype), layout)
 
 
 class Call(NamedTuple):
@@ -163,8 +159,8 @@ def _stopping(alias: Value, source: Node) -> ops.Op | None:
     if not alias.stopped or source.stopped or jt.flags.no_grad or "float" not in alias.dtype:
         return None
     if alias.is_replayed:
-        return ops.PointwiseOp(recording().keep(lambda maps, _: maps[0].clone()), "clone(<map 0>)")
-    return ops.Clamp()
+        return ops.Opaque(recording().keep(lambda maps, _: maps[0].clone()), "clone(<map 0>)")
+    return ops.Pointwise.copy(alias.shape[1])
 
 
 def _check_arguments(module: jt.Module, args: Sequence[Any], kwargs: Any) -> None:

@@ -39,6 +39,8 @@ template <class E> E __shfl_xor_sync(unsigned mask, E value, int bits) {
 }
 
 extern "C" inline float __nv_expf(float value) { return std::exp(value); }
+extern "C" inline float __nv_logf(float value) { return std::log(value); }
+extern "C" inline float __nv_powf(float base, float power) { return std::pow(base, power); }
 
 typedef struct Stream* cudaStream_t;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorMemoryAllocation };

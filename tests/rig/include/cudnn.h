@@ -1,147 +1,200 @@
-// The part of cuDNN that we call, as plain loops that follow its documentation.
+// The part of cuDNN's graph interface that we call, as plain loops. That the real library plans the
+// same calls is tested apart, in tests/cuda/test_full_size.py.
 //
-// It is stricter than the library: outputs must not be read, the workspace is overwritten, and
-// whatever would keep a call off the tensor cores is an error. TF32 is used wherever it is allowed.
+// It has three engines: one that does not repeat its bits and here gives NaN, one that rounds
+// float32 to TF32, and an exact one. Tensors must be dense and aligned. In a kernel for float64,
+// "float" means that type, so that tests can hold frames and windows to the last digits.
 #pragma once
+#include <algorithm>
+#include <map>
 #include <vector>
 
-#include "elements.h"
+#include "cuda_bf16.h"
+#include "cuda_fp16.h"
+#include "cuda_runtime.h"
 
-enum cudnnStatus_t {
-    CUDNN_STATUS_SUCCESS, CUDNN_STATUS_BAD_PARAM = 2000, CUDNN_STATUS_NOT_SUPPORTED = 3000
+#ifndef CUDNN_MAJOR
+#define CUDNN_MAJOR 9
+#endif
+#define CUDNN_MINOR 1
+#define CUDNN_VERSION (CUDNN_MAJOR * 1000 + 100)
+#define OF_PASS(P, a, b, c)                                                                \
+    CUDNN_ATTR_OPERATION_CONVOLUTION_##P##_##a = RIG_X, CUDNN_ATTR_OPERATION_CONVOLUTION_##P##_##b, \
+    CUDNN_ATTR_OPERATION_CONVOLUTION_##P##_##c, CUDNN_ATTR_OPERATION_CONVOLUTION_##P##_CONV_DESC,   \
+    CUDNN_ATTR_OPERATION_CONVOLUTION_##P##_ALPHA, CUDNN_ATTR_OPERATION_CONVOLUTION_##P##_BETA
+enum {
+    CUDNN_STATUS_SUCCESS, CUDNN_STATUS_BAD_PARAM,
+    CUDNN_DATA_FLOAT, CUDNN_DATA_HALF, CUDNN_DATA_BFLOAT16, CUDNN_CROSS_CORRELATION, CUDNN_HEUR_MODE_A,
+    CUDNN_POINTWISE_ADD, CUDNN_POINTWISE_RELU_FWD, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION,
+    CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, CUDNN_NUMERICAL_NOTE_TENSOR_CORE, RIG_EXACT,
+    CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
+    CUDNN_NUMERICAL_NOTE_WINOGRAD, CUDNN_NUMERICAL_NOTE_FFT,
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,  // in the order of what they write
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, CUDNN_BACKEND_TENSOR_DESCRIPTOR,
+    CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR, CUDNN_BACKEND_POINTWISE_DESCRIPTOR,
+    CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
+    CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, CUDNN_BACKEND_ENGINE_DESCRIPTOR,
+    CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR,
+    CUDNN_TYPE_BOOLEAN, CUDNN_TYPE_FLOAT, CUDNN_TYPE_DATA_TYPE, CUDNN_TYPE_HEUR_MODE,  // by their size
+    CUDNN_TYPE_POINTWISE_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_TYPE_NUMERICAL_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
+    CUDNN_TYPE_INT64, CUDNN_TYPE_HANDLE, CUDNN_TYPE_VOID_PTR, CUDNN_TYPE_BACKEND_DESCRIPTOR,
+    CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_ATTR_TENSOR_STRIDES,
+    CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_ATTR_TENSOR_IS_VIRTUAL,
+    CUDNN_ATTR_POINTWISE_MODE, CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR,
+    CUDNN_ATTR_OPERATION_POINTWISE_XDESC, CUDNN_ATTR_OPERATION_POINTWISE_BDESC, CUDNN_ATTR_OPERATION_POINTWISE_YDESC,
+    CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS,
+    CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, CUDNN_ATTR_CONVOLUTION_DILATIONS,
+    CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_ATTR_OPERATIONGRAPH_OPS,
+    CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_ATTR_ENGINEHEUR_RESULTS,
+    CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
+    CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
+    CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, CUDNN_ATTR_VARIANT_PACK_WORKSPACE,
+    RIG_X, RIG_W, RIG_Y, RIG_WINDOW, RIG_ALPHA, RIG_BETA,
+    OF_PASS(FORWARD, X, W, Y), OF_PASS(BWD_DATA, DX, W, DY), OF_PASS(BWD_FILTER, X, DW, DY),
 };
-enum cudnnTensorFormat_t { CUDNN_TENSOR_NCHW, CUDNN_TENSOR_NHWC };
-enum cudnnDataType_t { CUDNN_DATA_FLOAT, CUDNN_DATA_HALF, CUDNN_DATA_BFLOAT16 };
-enum cudnnMathType_t { CUDNN_DEFAULT_MATH, CUDNN_TENSOR_OP_MATH, CUDNN_FMA_MATH };
-enum cudnnConvolutionMode_t { CUDNN_CROSS_CORRELATION = 1 };
-enum cudnnConvolutionFwdAlgo_t {
-    CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
-};
-enum cudnnConvolutionBwdDataAlgo_t { CUDNN_CONVOLUTION_BWD_DATA_ALGO_1 = 1 };
-enum cudnnConvolutionBwdFilterAlgo_t { CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 = 1 };
-
-struct Tensor {
-    int layout, type, n, c, h, w;
-    long count() const { return long(n) * c * h * w; }
-    long at(long i, long k, long y, long x) const {
-        return layout ? ((i * h + y) * w + x) * c + k : ((i * c + k) * h + y) * w + x;
-    }
-};
-struct Filter : Tensor {};
-struct Sliding { int py, px, sy, sx, dy, dx, groups, math; };
-typedef struct Handle* cudnnHandle_t;
-typedef Tensor* cudnnTensorDescriptor_t;
-typedef Filter* cudnnFilterDescriptor_t;
-typedef Sliding* cudnnConvolutionDescriptor_t;
-
-#define CUDNN_CALL inline cudnnStatus_t
-constexpr cudnnStatus_t FINE = CUDNN_STATUS_SUCCESS;
-
-inline const char* cudnnGetErrorString(cudnnStatus_t) { return "CUDNN_STATUS_BAD_PARAM"; }
-CUDNN_CALL cudnnCreate(cudnnHandle_t*) { return FINE; }
-CUDNN_CALL cudnnSetStream(cudnnHandle_t, cudaStream_t) { return FINE; }
-CUDNN_CALL cudnnCreateTensorDescriptor(Tensor** made) { return *made = new Tensor{}, FINE; }
-CUDNN_CALL cudnnCreateFilterDescriptor(Filter** made) { return *made = new Filter{}, FINE; }
-CUDNN_CALL cudnnCreateConvolutionDescriptor(Sliding** made) { return *made = new Sliding{}, FINE; }
-CUDNN_CALL cudnnSetConvolutionGroupCount(Sliding* k, int count) { return k->groups = count, FINE; }
-CUDNN_CALL cudnnSetConvolutionMathType(Sliding* k, cudnnMathType_t m) { return k->math = m, FINE; }
-CUDNN_CALL cudnnSetTensor4dDescriptor(Tensor* t, cudnnTensorFormat_t layout, cudnnDataType_t type,
-                                      int n, int c, int h, int w) {
-    *t = {layout, type, n, c, h, w};
-    return n > 0 && c > 0 && h > 0 && w > 0 ? FINE : CUDNN_STATUS_BAD_PARAM;
-}
-CUDNN_CALL cudnnSetFilter4dDescriptor(Filter* f, cudnnDataType_t type, cudnnTensorFormat_t layout,
-                                      int k, int c, int h, int w) {
-    return cudnnSetTensor4dDescriptor(f, layout, type, k, c, h, w);
-}
-CUDNN_CALL cudnnSetConvolution2dDescriptor(Sliding* k, int py, int px, int sy, int sx, int dy,
-                                           int dx, cudnnConvolutionMode_t, cudnnDataType_t sums) {
-    *k = {py, px, sy, sx, dy, dx, 1, CUDNN_DEFAULT_MATH};
-    const bool fine = py >= 0 && px >= 0 && sy > 0 && sx > 0 && dy > 0 && dx > 0;
-    return fine && sums == CUDNN_DATA_FLOAT ? FINE : CUDNN_STATUS_BAD_PARAM;
-}
+typedef int cudnnStatus_t, cudnnDataType_t, cudnnPointwiseMode_t, cudnnBackendDescriptorType_t,
+    cudnnBackendAttributeName_t, cudnnBackendAttributeType_t;
+typedef void *cudnnHandle_t, *cudnnBackendDescriptor_t;
 
 namespace rig {
+constexpr long WORKSPACE = 1000;
 
-// One algorithm takes no dilation here, so that the way round it is in use.
-CUDNN_CALL workspace_for(const Tensor* x, const Filter* w, const Sliding* k, const Tensor* y,
-                         bool dilates, size_t* bytes) {
-    const bool agree =
-        x->n == y->n && x->c == w->c * k->groups && y->c == w->n && y->c % k->groups == 0 &&
-        y->h == (x->h + 2 * k->py - (w->h - 1) * k->dy - 1) / k->sy + 1 &&
-        y->w == (x->w + 2 * k->px - (w->w - 1) * k->dx - 1) / k->sx + 1 &&
-        x->type == y->type && x->type == w->type && x->layout == y->layout && x->layout == w->layout;
-    const bool on_cores = x->layout && x->c % 8 == 0 && y->c % 8 == 0;
-    if (!agree || (k->math != CUDNN_FMA_MATH && !on_cores)) return CUDNN_STATUS_BAD_PARAM;
-    if (x->type != CUDNN_DATA_FLOAT && k->math != CUDNN_TENSOR_OP_MATH) return CUDNN_STATUS_BAD_PARAM;
-    *bytes = 4 * y->count() + 1;
-    return dilates || k->dy * k->dx == 1 ? FINE : cudnnStatus_t(CUDNN_STATUS_NOT_SUPPORTED + 7);
-}
-
-// Each of the three tensors is the sum of the other two's products. Number `made` is written.
-CUDNN_CALL contract(int made, const Tensor* x, const Filter* w, const Sliding* k, const Tensor* y,
-                    std::vector<const void*> data, bool dilates, const void* alpha, const void* beta,
-                    void* workspace, size_t given) {
-    size_t bytes;
-    if (const cudnnStatus_t status = workspace_for(x, w, k, y, dilates, &bytes)) return status;
-    if (given < bytes || *(float*)beta != 0) return CUDNN_STATUS_BAD_PARAM;
-    memset(workspace, 0xff, given);
-    const Tensor* forms[] = {x, w, y};
-    std::vector<double> values[3];
-    for (int t = 0; t < 3; t++) {
-        if (uintptr_t(data[t]) % 16) return CUDNN_STATUS_BAD_PARAM;
-        values[t].resize(forms[t]->count());
-        for (long i = 0; t != made && i < forms[t]->count(); i++)
-            values[t][i] = read(data[t], i, x->type, k->math != CUDNN_FMA_MATH);
+struct Described {
+    int kind;
+    std::map<int, std::vector<long> > values;
+    long one(int name) const { return values.at(name)[0]; }
+    const Described& link(int name) const { return *(Described*)one(name); }
+    float real(int name) const { float v; return memcpy(&v, &values.at(name)[0], 4), v; }
+    // As depth, rows and columns.
+    std::vector<long> three(int name, long missing, int skipped = 0) const {
+        std::vector<long> own(values.at(name).begin() + skipped, values.at(name).end());
+        return own.insert(own.begin(), 3 - own.size(), missing), own;
     }
-    double *sums = values[made].data(), *a = values[(made + 1) % 3].data();
-    double* b = values[(made + 2) % 3].data();
-    for (long n = 0; n < y->n; n++) for (long o = 0; o < y->c; o++)
-    for (long c = 0; c < w->c; c++) for (long r = 0; r < w->h; r++) for (long s = 0; s < w->w; s++)
-    for (long i = 0; i < y->h; i++) for (long j = 0; j < y->w; j++) {
-        const long row = i * k->sy - k->py + r * k->dy, column = j * k->sx - k->px + s * k->dx;
-        if (row < 0 || row >= x->h || column < 0 || column >= x->w) continue;
-        const long at[] = {x->at(n, o / (y->c / k->groups) * w->c + c, row, column),
-                           w->at(o, c, r, s), y->at(n, o, i, j)};
-        sums[at[made]] += a[at[(made + 1) % 3]] * b[at[(made + 2) % 3]];
-    }
-    for (long i = 0; i < forms[made]->count(); i++)
-        write((void*)data[made], i, x->type, sums[i] * *(float*)alpha);
-    return FINE;
-}
+};
 
+// A tensor's values, with the channels last.
+struct Tensor {
+    long N, C, type;
+    std::vector<long> size, places;
+    std::vector<double> values;
+    char* data = nullptr;
+    Tensor(const Described& t, const Described& pack) {
+        const auto &dims = t.values.at(CUDNN_ATTR_TENSOR_DIMENSIONS), &steps = t.values.at(CUDNN_ATTR_TENSOR_STRIDES);
+        const auto& ids = pack.values.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
+        const size_t k = std::find(ids.begin(), ids.end(), t.one(CUDNN_ATTR_TENSOR_UNIQUE_ID)) - ids.begin();
+        if ((k == ids.size()) != t.one(CUDNN_ATTR_TENSOR_IS_VIRTUAL)) fail("a tensor's pointer is amiss");
+        if (k < ids.size()) data = (char*)pack.values.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS)[k];
+        N = dims[0], C = dims[1], type = t.one(CUDNN_ATTR_TENSOR_DATA_TYPE);
+        size = t.three(CUDNN_ATTR_TENSOR_DIMENSIONS, 1, 2), values.resize(N * C * size[0] * size[1] * size[2]);
+        const auto s = t.three(CUDNN_ATTR_TENSOR_STRIDES, 0, 2);
+        for (long n = 0; n < N; n++) for (long z = 0; z < size[0]; z++) for (long y = 0; y < size[1]; y++)
+            for (long x = 0; x < size[2]; x++) for (long c = 0; c < C; c++)
+                places.push_back(n * steps[0] + c * steps[1] + z * s[0] + y * s[1] + x * s[2]);
+        if (uintptr_t(data) % 16 || places.back() + 1 != long(places.size())) fail("cuDNN would copy a tensor");
+    }
+    double* at(long n, long z, long y, long x) { return &values[(((n * size[0] + z) * size[1] + y) * size[2] + x) * C]; }
+    Tensor& read(bool tf32 = false) {
+        for (size_t i = 0; i < places.size(); i++) {
+            if (type == CUDNN_DATA_HALF) values[i] = ((__half*)data)[places[i]];
+            if (type == CUDNN_DATA_BFLOAT16) values[i] = ((__nv_bfloat16*)data)[places[i]];
+            if (type == CUDNN_DATA_FLOAT) values[i] = ((JTS_COMPUTED*)data)[places[i]];
+            if (type != CUDNN_DATA_FLOAT || !tf32 || !std::isfinite(values[i])) continue;
+            const uint32_t word = (((uint32_t*)data)[places[i]] + 0x1000) & ~0x1fffu;
+            float value;
+            memcpy(&value, &word, 4), values[i] = value;
+        }
+        return *this;
+    }
+    void write(const std::vector<double>& results) const {
+        for (size_t i = 0; i < places.size(); i++) {
+            if (type == CUDNN_DATA_FLOAT) ((JTS_COMPUTED*)data)[places[i]] = results[i];
+            if (type == CUDNN_DATA_HALF) ((__half*)data)[places[i]] = results[i];
+            if (type == CUDNN_DATA_BFLOAT16) ((__nv_bfloat16*)data)[places[i]] = results[i];
+        }
+    }
+};
+
+// Each of x, w and y is the sum of the other two's products. Number `made` is added to.
+inline void contract(int made, Tensor& x, Tensor& w, Tensor& y, const Described& window) {
+    const auto before = window.three(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, 0), after = window.three(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, 0);
+    const auto stride = window.three(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, 1), gap = window.three(CUDNN_ATTR_CONVOLUTION_DILATIONS, 1);
+    for (int a = 0; a < 3; a++)
+        if (y.size[a] != (x.size[a] + before[a] + after[a] - (w.size[a] - 1) * gap[a] - 1) / stride[a] + 1)
+            fail("the sizes of a convolution do not agree");
+    const long C = w.C, each = y.C / (x.C / C), area = y.size[1] * y.size[2], taps = w.size[0] * w.size[1] * w.size[2];
+    for (long i = 0; i < long(y.values.size()) / y.C; i++) for (long tap = 0; tap < taps; tap++) {
+        const long z = i / area % y.size[0] * stride[0] - before[0] + tap / w.size[2] / w.size[1] * gap[0];
+        const long row = i % area / y.size[2] * stride[1] - before[1] + tap / w.size[2] % w.size[1] * gap[1];
+        const long column = i % y.size[2] * stride[2] - before[2] + tap % w.size[2] * gap[2];
+        if (std::min({z, row, column}) < 0 || z >= x.size[0] || row >= x.size[1] || column >= x.size[2]) continue;
+        double *const pixel = x.at(i / area / y.size[0], z, row, column), *const filters = w.values.data();
+        for (long o = 0; o < y.C; o++) {
+            double *a = pixel + o / each * C, *b = filters + (o * taps + tap) * C, sum = 0;
+            const double own = y.values[i * y.C + o];
+            if (made == 1) std::swap(a, b);
+            if (made < 2) for (long c = 0; c < C; c++) a[c] += own * b[c];
+            else {
+                #pragma omp simd reduction(+ : sum)
+                for (long c = 0; c < C; c++) sum += a[c] * b[c];
+                y.values[i * y.C + o] += sum;
+            }
+        }
+    }
+}
 }  // namespace rig
 
-CUDNN_CALL cudnnGetConvolutionForwardWorkspaceSize(cudnnHandle_t, Tensor* x, Filter* w, Sliding* k,
-                                                   Tensor* y, cudnnConvolutionFwdAlgo_t algorithm,
-                                                   size_t* bytes) {
-    return rig::workspace_for(x, w, k, y, !algorithm, bytes);
+inline const char* cudnnGetErrorString(int) { return "CUDNN_STATUS_BAD_PARAM"; }
+inline int cudnnCreate(void** handle) { return *handle = nullptr, 0; }
+inline int cudnnSetStream(void*, cudaStream_t) { return 0; }
+inline int cudnnBackendCreateDescriptor(int kind, void** made) { return *made = new rig::Described{kind}, 0; }
+inline int cudnnBackendDestroyDescriptor(void* own) { return delete (rig::Described*)own, 0; }
+inline int cudnnBackendFinalize(void*) { return 0; }
+
+inline int cudnnBackendSetAttribute(void* own, int name, int type, long count, const void* given) {
+    const int size = type == CUDNN_TYPE_BOOLEAN ? 1 : type < CUDNN_TYPE_INT64 ? 4 : 8;
+    auto& values = ((rig::Described*)own)->values[name] = std::vector<long>(count);
+    for (long i = 0; i < count; i++) memcpy(&values[i], (const char*)given + i * size, size);
+    return 0;
 }
-CUDNN_CALL cudnnGetConvolutionBackwardDataWorkspaceSize(
-    cudnnHandle_t, Filter* w, Tensor* dy, Sliding* k, Tensor* dx, cudnnConvolutionBwdDataAlgo_t,
-    size_t* bytes) {
-    return rig::workspace_for(dx, w, k, dy, true, bytes);
+
+// An engine's configuration, and the engine, are the heuristic's attributes and a note.
+inline int cudnnBackendGetAttribute(void* given, int name, int, long most, long* count, void* to) {
+    const rig::Described& own = *(rig::Described*)given;
+    *count = name == CUDNN_ATTR_ENGINEHEUR_RESULTS ? 3 : name != CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE;
+    if (name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) *(long*)to = rig::WORKSPACE;
+    if (name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE) *(int*)to = own.one(name);
+    if (name == CUDNN_ATTR_ENGINECFG_ENGINE) **(rig::Described**)to = own;
+    for (long i = 0; name == CUDNN_ATTR_ENGINEHEUR_RESULTS && i < most; i++) {
+        rig::Described& config = *((rig::Described**)to)[i] = own;
+        config.values[CUDNN_ATTR_ENGINE_NUMERICAL_NOTE] = {CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC + i};
+    }
+    return 0;
 }
-CUDNN_CALL cudnnGetConvolutionBackwardFilterWorkspaceSize(
-    cudnnHandle_t, Tensor* x, Tensor* dy, Sliding* k, Filter* dw, cudnnConvolutionBwdFilterAlgo_t,
-    size_t* bytes) {
-    return rig::workspace_for(x, dw, k, dy, true, bytes);
-}
-CUDNN_CALL cudnnConvolutionForward(cudnnHandle_t, const void* alpha, Tensor* x, const void* in,
-                                   Filter* w, const void* filters, Sliding* k,
-                                   cudnnConvolutionFwdAlgo_t algorithm, void* workspace,
-                                   size_t bytes, const void* beta, Tensor* y, void* out) {
-    return rig::contract(2, x, w, k, y, {in, filters, out}, !algorithm, alpha, beta, workspace, bytes);
-}
-CUDNN_CALL cudnnConvolutionBackwardData(cudnnHandle_t, const void* alpha, Filter* w,
-                                        const void* filters, Tensor* dy, const void* out, Sliding* k,
-                                        cudnnConvolutionBwdDataAlgo_t, void* workspace, size_t bytes,
-                                        const void* beta, Tensor* dx, void* in) {
-    return rig::contract(0, dx, w, k, dy, {in, filters, out}, true, alpha, beta, workspace, bytes);
-}
-CUDNN_CALL cudnnConvolutionBackwardFilter(cudnnHandle_t, const void* alpha, Tensor* x,
-                                          const void* in, Tensor* dy, const void* out, Sliding* k,
-                                          cudnnConvolutionBwdFilterAlgo_t, void* workspace,
-                                          size_t bytes, const void* beta, Filter* dw, void* filters) {
-    return rig::contract(1, x, dw, k, dy, {in, filters, out}, true, alpha, beta, workspace, bytes);
+
+inline int cudnnBackendExecute(void*, void* plan, void* given) {
+    using namespace rig;
+    const Described &pack = *(Described*)given, &config = ((Described*)plan)->link(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
+    const auto& all = config.link(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).values.at(CUDNN_ATTR_OPERATIONGRAPH_OPS);
+    const Described& first = *(Described*)all[0];
+    const int made = first.kind - CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR;
+    const long note = config.one(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE);
+    memset((void*)pack.one(CUDNN_ATTR_VARIANT_PACK_WORKSPACE), 0xff, WORKSPACE);
+    Tensor parts[] = {{first.link(RIG_X), pack}, {first.link(RIG_W), pack}, {first.link(RIG_Y), pack}};
+    for (int k = 0; k < 3; k++) if (k != made) parts[k].read(note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+    contract(made, parts[0], parts[1], parts[2], first.link(RIG_WINDOW));
+    std::vector<double> results = parts[made].values;
+    for (double& own : results) own *= note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC ? NAN : first.real(RIG_ALPHA);
+    const auto add = [&](const Tensor& other) {
+        for (size_t i = 0; i < results.size(); i++) results[i] += other.values[i % other.values.size()];
+    };
+    if (first.real(RIG_BETA)) add(parts[made].read());
+    for (size_t k = 1; k < all.size(); k++) {
+        const Described& op = *(Described*)all[k];
+        if (op.link(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR).one(CUDNN_ATTR_POINTWISE_MODE) == CUDNN_POINTWISE_ADD)
+            add(Tensor(op.link(CUDNN_ATTR_OPERATION_POINTWISE_BDESC), pack).read());
+        else for (double& own : results) own = own > 0 ? own : 0;
+        parts[made] = Tensor(op.link(CUDNN_ATTR_OPERATION_POINTWISE_YDESC), pack);
+    }
+    return parts[made].write(results), 0;
 }

@@ -1,87 +1,136 @@
-"""Lowers convolutions, plain and transposed. That of an image is one of a single slice."""
+"""Lowers convolutions, plain and transposed, to our own kernels or to cuDNN."""
 
 from __future__ import annotations
 
+import functools
 import math
 
-from ....kernels import convolution, slices, winograd
-from ....kernels.operands import Buffer, Epilogue, View, Window
+import jittor as jt
+
+from ....kernels import convolution, depthwise, slices, stacks, winograd
+from ....kernels.launch import on_gpu
+from ....kernels.operands import Buffer, Epilogue, View
 from ...ir import ops
+from . import library
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, by_sample, pass_on
-from .windows import kernel_window, local_padding, residual
+from .tile_buffer import TileBuffer, pass_on
+from .windows import local_window
 
 Convolving = ops.Convolution | ops.TransposedConvolution
 
 
-def _of_tap(filters: Buffer, tap: int) -> Buffer:
-    """The (O, C, KH, KW) of one depth tap."""
-    size = filters.nbytes // math.prod(filters.shape[:-4])
-    return filters._replace(offset=filters.offset + tap * size, shape=filters.shape[-4:])
+def _for_winograd(
+    shape: tuple[int, ...], tap: int, back: bool, weight: jt.Var, *_: object
+) -> jt.Var:
+    if tuple(weight.shape) != shape:
+        weight = weight.reshape([-1, *shape])[tap]
+    return winograd.arrange(weight, back)
+
+
+def _by_taps(weight: jt.Var, *_: object) -> jt.Var:
+    return depthwise.arrange(weight)
 
 
 class _Filters(convolution.Filters):
-    """Those of one depth tap. The pass arranges them, once for all tiles."""
+    """A stage's filters, or on a CPU those of one depth tap. The pass arranges them, once."""
 
-    def __init__(self, op: Convolving, scope: Scope, tap: int, direct: bool) -> None:
-        method = "direct" if direct else op.method
-        super().__init__(_of_tap(scope.constant(0), tap), op.groups, method)
+    def __init__(self, weight: Buffer, op: Convolving, method: str, scope: Scope, tap: int) -> None:
+        super().__init__(weight, op.groups, method)
         self._scope, self._tap = scope, tap
 
-    def arranged(self, back: bool) -> Buffer:
+    def for_winograd(self, back: bool) -> Buffer:
         shape = winograd.arranged_shape(self._weight, back)
-        return self._scope.outside("arranged", 2 * self._tap + back, shape)
+        recipe = functools.partial(_for_winograd, self._weight.shape, self._tap, back)
+        return self._scope.arranged(2 * self._tap + back, shape, self._scope.wide, recipe)
+
+    def by_taps(self) -> Buffer:
+        shape = depthwise.arranged_shape(self._weight.shape)
+        return self._scope.arranged(0, shape, self._scope.wide, _by_taps)
 
 
 class _Local:
-    """A convolution as seen from the cell, and from what the tile holds of the input x."""
+    """A convolution by our kernels, as seen from the cell and from what the tile holds of x."""
 
     def __init__(self, op: Convolving, scope: Scope, x: TileBuffer) -> None:
-        sign = -1 if isinstance(op, ops.TransposedConvolution) else 1
-        window = op.window._replace(pad=local_padding(op.window.pad, x, sign))
         self._op, self._scope = op, scope
-        self._window: Window = kernel_window(ops.Window(*(own[-2:] for own in window)))
-        self._depth = slices.Depth(*(own[0] for own in window)) if x.view.is_stack else None
+        self._window = local_window(
+            op.window, x, -1 if isinstance(op, ops.TransposedConvolution) else 1
+        )
+        self._method = "direct" if ops.by_library(op) else op.method
+        self._ceiling = getattr(op, "ceiling", math.inf)
+        #: On a CPU, a volume's window along the depth.
+        self._depth = None
+        if len(op.window.kernel) == 3 and not on_gpu():
+            self._depth = slices.Depth(*(own[0] for own in self._window))
+            self._window = self._window.flat
+
+    def _of_tap(self, filters: Buffer, tap: int) -> Buffer:
+        """The filters of one launch, as (O, C, taps before the last axis, taps along it)."""
+        taps = self._depth.kernel if self._depth else 1
+        (outs, ins), kernel = filters.shape[taps > 1 :][:2], self._window.kernel
+        shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
+        return filters._replace(offset=filters.offset + tap * filters.nbytes // taps, shape=shape)
 
     def apply(self, source: View, back: bool, target: Epilogue, direct: bool = False) -> None:
         """The forward pass, or going `back`, the input gradient."""
 
         def by_tap(tap: int, view: View, to: Epilogue) -> None:
-            filters = _Filters(self._op, self._scope, tap, direct)
-            (filters.input_grad if back else filters.forward)(view, self._window, to)
-
-        for view, to in by_sample(source, target):
-            if self._depth:
-                slices.convolve(view, self._depth, back, to, by_tap)
+            weight, method = self._of_tap(self._scope.constant(0), tap), self._method
+            filters = _Filters(weight, self._op, "direct" if direct else method, self._scope, tap)
+            if back:
+                filters.input_grad(view, self._window, to)
             else:
-                by_tap(0, view, to)
+                filters.forward(view, self._window, to, self._ceiling)
+
+        if not self._depth:
+            by_tap(0, source, target)
+            return
+        for stack, to in stacks.of_samples(source, target, always=True):
+            slices.convolve(stack, self._depth, back, to, by_tap)
 
     def add_filter_grad(self, x: View, dy: View) -> None:
-        scope, shape = self._scope, self._scope.constant(0).shape
+        scope = self._scope
 
         def by_tap(tap: int, view: View, grad: View, with_bias: bool) -> None:
+            dw = self._of_tap(scope.total(0), tap)
             # Nobody reads the total of a missing bias, or the one after it.
-            totals = _of_tap(scope.total(0, shape), tap), scope.total(2 - with_bias, shape[-4:-3])
-            convolution.filter_grad(view, grad, self._window, *totals, True, self._op.method)
+            db = scope.total(2 - with_bias, dw.shape[:1])
+            convolution.filter_grad(
+                view, grad, self._window, dw, db, True, self._method, self._ceiling
+            )
 
-        for view, grad in by_sample(x, dy):
-            if self._depth:
-                slices.filter_grad(view, grad, self._depth, by_tap)
-            else:
-                by_tap(0, view, grad, True)
+        if not self._depth:
+            by_tap(0, x, dy, True)
+            return
+        for stack, grad in stacks.of_samples(x, dy, always=True):
+            slices.filter_grad(stack, grad, self._depth, by_tap)
+
+
+def _count(scope: Scope, coarse: TileBuffer, passes: int = 1) -> None:
+    products = math.prod(scope.stage.constants[0] or ()) * coarse.region.area * scope.stage.batch
+    scope.program.counts["operations"] += 2 * products * passes
 
 
 @forward.register
 def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    epilogue = Epilogue(out.view, scope.constant(1), residual(inputs, out), bounds=op.bounds)
-    _Local(op, scope, inputs[0]).apply(inputs[0].view, False, epilogue, op.direct_forward)
     scope.program.counts["pixels convolved"] += out.region.area * scope.stage.batch
+    if scope.window.area:
+        library.convolve(op, scope, inputs, out)
+        return
+    added = inputs[1].crop(out.region).view if len(inputs) > 1 else None
+    epilogue = Epilogue(out.view, library.bias_of(scope), added, bounds=op.bounds)
+    _Local(op, scope, inputs[0]).apply(inputs[0].view, False, epilogue, op.direct_forward)
+    _count(scope, out)
 
 
 @backward.register
 def _convolve_back(
     op: ops.Convolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
+    if scope.window.area:
+        library.convolve_back(op, scope, inputs, grad, targets)
+        return
+    library.gate(op, scope, grad)
     local = _Local(op, scope, inputs[0])
     if len(inputs) > 1:
         pass_on(grad, inputs[1], targets(1))
@@ -89,13 +138,17 @@ def _convolve_back(
         local.apply(grad.view, True, target)
     if any(scope.wanted):
         local.add_filter_grad(inputs[0].view, grad.view)
+    _count(scope, grad, bool(target) + any(scope.wanted))
 
 
 @forward.register
 def _spread(op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     (x,) = inputs
-    if x.region.area:
+    if scope.window.area:
+        library.spread(op, scope, x, out)
+    elif x.region.area:
         _Local(op, scope, x).apply(x.view, True, Epilogue(out.view))
+        _count(scope, x)
     else:
         out.filled(0)
 
@@ -105,8 +158,12 @@ def _spread_back(
     op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,) = inputs
+    if scope.window.area:
+        library.spread_back(op, scope, x, grad, targets(0))
+        return
     local = _Local(op, scope, x)
     if target := targets(0):
         local.apply(grad.view, False, target)
     if scope.wanted[0] and x.region.area:
         local.add_filter_grad(grad.view, x.view)
+    _count(scope, x, bool(target) + scope.wanted[0])

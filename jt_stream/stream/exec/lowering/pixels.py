@@ -1,106 +1,106 @@
-"""Lowers the operations that treat each pixel alone and have a kernel."""
+"""Lowers the operations that treat each pixel alone: expressions, and work across planes."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
 
-from ....kernels import pixels, planes
-from ....kernels.operands import Epilogue, View
+from ....expressions.derivatives import gradients
+from ....expressions.functions import clamped
+from ....expressions.tree import Expr, of_map
+from ....kernels import pixels
+from ....kernels.copy import convert
+from ....kernels.operands import Epilogue, Table, View
+from ....kernels.pointwise import Term, evaluate
 from ...ir import ops
+from ...plan.regions import Region
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, by_sample, pass_on, write_grad
-from .windows import residual
+from .tile_buffer import TileBuffer, narrowed, pass_on
 
 
-def _curve(op: ops.Activation | ops.ChannelNorm, x: View, to: Epilogue, dy: View | None) -> None:
-    """The result, or with `dy`, the input's gradient."""
-    if isinstance(op, ops.Activation):
-        pixels.activate(x, op.kind, to, dy, op.leak)
-        return
-    for own, target, grad in by_sample(x, to, dy):
-        pixels.standardise(own, op.eps, target, grad)
+def cells_of(inputs: Inputs, cell: Region) -> list[View]:
+    return [x.crop(cell).view for x in inputs]
 
 
-@forward.register
-def _apply_curve(
-    op: ops.Activation | ops.ChannelNorm, scope: Scope, inputs: Inputs, out: TileBuffer
-) -> None:
-    _curve(op, inputs[0].crop(out.region).view, Epilogue(out.view), None)
-
-
-@backward.register
-def _curve_back(
-    op: ops.Activation | ops.ChannelNorm,
+def pass_back(
+    tree: Expr,
+    upstream: Expr,
     scope: Scope,
     inputs: Inputs,
-    grad: TileBuffer,
+    cell: Region,
     targets: Targets,
+    more: tuple[Sequence[View], Sequence[Table]],
 ) -> None:
-    x = inputs[0].crop(grad.region).view
-    write_grad(inputs[0], grad.region, targets(0), lambda to: _curve(op, x, to, grad.view))
+    """Give the inputs and constants of a stage's tree their gradients, in one kernel.
 
-
-def _drop(op: ops.Dropout, scope: Scope, x: TileBuffer, to: Epilogue) -> None:
-    pixels.drop(x.view, scope.variables("cell"), scope.constant(0), op.share, to)
+    The `upstream` gradient reads `more` maps and constants, which follow the stage's own.
+    """
+    found, tables = gradients(tree, upstream), scope.tables(tree)
+    epilogues = ((number, targets(number)) for number in range(len(inputs)) if number in found.maps)
+    results = [(found.maps[k], narrowed(to, inputs[k], cell)) for k, to in epilogues if to]
+    terms = [
+        Term(term, channels, own._replace(var=Table.of(scope.total(position), 1).var))
+        for position, own in enumerate(tables)
+        if scope.wanted[position]
+        for term, channels in found.constants.get(position, ())
+    ]
+    if results or terms:
+        maps, corner = [*cells_of(inputs, cell), *more[0]], scope.variables("cell")
+        evaluate(maps, [*tables, *more[1]], results, terms, corner)
 
 
 @forward.register
-def _dropout(op: ops.Dropout, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    _drop(op, scope, inputs[0].crop(out.region), Epilogue(out.view))
+def _evaluate(op: ops.Pointwise, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    maps, to = cells_of(inputs, out.region), Epilogue(out.view, bounds=op.bounds)
+    if op.is_copy:
+        convert(maps[0], to)
+    else:
+        tables, corner = scope.tables(op.expression), scope.variables("cell")
+        evaluate(maps, tables, [(op.expression, to)], corner=corner)
 
 
 @backward.register
-def _dropout_back(
-    op: ops.Dropout, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+def _evaluate_back(
+    op: ops.Pointwise, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    write_grad(inputs[0], grad.region, targets(0), lambda to: _drop(op, scope, grad, to))
+    tree = clamped(op.expression, *op.bounds) if scope.stage.gates_itself else op.expression
+    if tree.op == "map":
+        pass_on(grad, inputs[0], targets(0))
+    else:
+        upstream = of_map(len(inputs), tree.channels)
+        pass_back(tree, upstream, scope, inputs, grad.region, targets, ([grad.view], []))
 
 
 @forward.register
-def _scale(op: ops.Scale, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    scale, shift, centre = map(scope.constant, range(3))
-    epilogue = Epilogue(out.view, add=residual(inputs, out), bounds=op.bounds)
-    planes.apply(inputs[0].crop(out.region).view, scale, shift, centre, epilogue)
+def _reorder(op: ops.Reorder, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    convert(inputs[0].crop(out.region).view, Epilogue(out.view))
 
 
 @backward.register
-def _scale_back(
-    op: ops.Scale, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+def _reorder_back(
+    op: ops.Reorder, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    scale, shift, centre = map(scope.constant, range(3))
-    if len(inputs) > 1:
-        pass_on(grad, inputs[1], targets(1))
-    write_grad(
-        inputs[0],
-        grad.region,
-        targets(0),
-        lambda to: planes.apply(grad.view, scale, None, None, to),
-    )
-    if any(scope.wanted):
-        x, shape = inputs[0].crop(grad.region).view, (scale or shift).shape
-        planes.apply_grad(x, grad.view, centre, scope.total(0, shape), scope.total(1, shape), True)
-
-
-def _pick(scope: Scope, x: TileBuffer, back: bool, to: Epilogue) -> None:
-    tables = scope.table(2 * back), scope.table(2 * back + 1)
-    pixels.gather(x.view.one_sample(), *tables, to.through(View.one_sample))
+    pass_on(grad, inputs[0], targets(0))
 
 
 @forward.register
 def _gather(op: ops.Gather, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    _pick(scope, inputs[0].crop(out.region), False, Epilogue(out.view))
+    pixels.gather(
+        inputs[0].crop(out.region).view, scope.table(0), scope.table(1), Epilogue(out.view)
+    )
 
 
 @backward.register
 def _gather_back(
     op: ops.Gather, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    write_grad(inputs[0], grad.region, targets(0), lambda to: _pick(scope, grad, True, to))
+    if target := targets(0):
+        to = narrowed(target, inputs[0], grad.region)
+        pixels.gather(grad.view, scope.table(2), scope.table(3), to)
 
 
 @forward.register
 def _multiply(op: ops.PixelProduct, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    a, b = (x.crop(out.region).view.one_sample() for x in inputs)
+    a, b = (view.one_sample() for view in cells_of(inputs, out.region))
     sizes = op.rows, op.inner, op.columns
     pixels.multiply(a, b, sizes, (False, False), Epilogue(out.view.one_sample()))
 
@@ -109,17 +109,11 @@ def _multiply(op: ops.PixelProduct, scope: Scope, inputs: Inputs, out: TileBuffe
 def _multiply_back(
     op: ops.PixelProduct, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    a, b, dy = (x.crop(grad.region).view.one_sample() for x in (*inputs, grad))
-
-    def write(number: int, to: Epilogue) -> None:
-        if number:
-            pixels.multiply(
-                a, dy, (op.inner, op.rows, op.columns), (True, False), to.through(View.one_sample)
-            )
-        else:
-            pixels.multiply(
-                dy, b, (op.rows, op.columns, op.inner), (False, True), to.through(View.one_sample)
-            )
-
-    for number, x in enumerate(inputs):
-        write_grad(x, grad.region, targets(number), functools.partial(write, number))
+    a, b, dy = (view.one_sample() for view in cells_of([*inputs, grad], grad.region))
+    products = (
+        (dy, b, (op.rows, op.columns, op.inner), (False, True)),
+        (a, dy, (op.inner, op.rows, op.columns), (True, False)),
+    )
+    for number, (x, product) in enumerate(zip(inputs, products, strict=True)):
+        if target := targets(number):
+            pixels.multiply(*product, narrowed(target, x, grad.region).through(View.one_sample))

@@ -6,13 +6,16 @@ A program is a function of the arguments here and nothing else, so they are its 
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ....kernels.copy import convert, copy, normalise
-from ....kernels.launch import allocate, recording
-from ....kernels.operands import Epilogue, View
-from ....kernels.planes import raise_magnitudes
+from ....expressions.tree import nodes_of, of_constant, of_map
+from ....kernels.copy import convert, normalise
+from ....kernels.launch import recording
+from ....kernels.measures import measure
+from ....kernels.operands import Epilogue, Table, View
+from ....kernels.pointwise import evaluate
 from ...ir import ops
 from ...plan.geometry import StageGeometry
 from ...plan.memory.arena import ArenaLayout, Name
@@ -20,13 +23,13 @@ from ...plan.memory.retention import buffers
 from ...plan.phases import Phase
 from ...plan.regions import Region
 from ...plan.stages import Stage
-from ..program import Load, ProgramBuilder, Save, TileProgram
-from .base import Scope
+from ..program import ProgramBuilder, TileProgram
+from .base import Scope, backward, forward, whole_view
 from .seams import Seam, send
-from .sheets import lower_backward, lower_forward
-from .tile_buffer import TileBuffer, by_sample
+from .tile_buffer import Allocator, TileBuffer
 
 Geometry = Mapping[int, StageGeometry]
+SINGULAR = ("divide", "log", "sqrt", "pow", "acosh")
 
 
 class PhaseSpec(NamedTuple):
@@ -42,11 +45,33 @@ class PhaseSpec(NamedTuple):
     on_gpu: bool
     #: Whether a tile may hold more of a map than its cell and its seams fill.
     selected: bool
+    #: The sources that are read in a whole Var, and those whose gradient is added to one.
+    read_whole: frozenset[int]
+    written_whole: frozenset[int]
+
+
+class Piece(NamedTuple):
+    """A region of a map that another tile has stored, and that tile's frame around it."""
+
+    region: Region
+    frame: Region
+
+
+class Assembly(NamedTuple):
+    """A recalled map, or its gradient, as a tile assembles it. Regions count from its corner."""
+
+    name: Name
+    #: Those that are on the device. Their slots are numbered on from `first`.
+    pieces: tuple[Piece, ...]
+    first: int
+    #: Whether the host has others, and so fills the buffer first.
+    is_spilled: bool
 
 
 class ForwardTile(NamedTuple):
-    #: The reducers that have a cell here, each with its `Scope.kept`.
-    kept: tuple[tuple[int, int], ...] = ()
+    #: The reducers whose cells here a mask cuts into.
+    masked: frozenset[int] = frozenset()
+    assemblies: tuple[Assembly, ...] = ()
     #: Whether only the seams are wanted.
     again: bool = False
 
@@ -60,28 +85,40 @@ class BackwardWork(NamedTuple):
     loaded: frozenset[int]
     #: For each later phase that left gradients, what brings them to this pass's loss scale.
     factors: tuple[float, ...]
-    #: Whether the gradients left for earlier phases are measured, for their loss scales.
-    measures: bool
+    #: Whether it is in float16, and so measures the gradients that it leaves, to scale them.
+    is_scaled: bool
 
 
 class BackwardTile(NamedTuple):
     work: BackwardWork
-    #: The reducers that give the tile's cell a gradient, each with its `Scope.kept`.
-    seeded: tuple[tuple[int, int], ...]
+    #: The reducers that give the tile's cell a gradient, and those of them that a mask cuts into.
+    seeded: frozenset[int]
+    masked: frozenset[int]
+    assemblies: tuple[Assembly, ...]
     #: For each later phase, the maps whose gradients it left here.
     left: tuple[tuple[int, ...], ...]
     #: For each axis, the bytes of seam gradients that arrive.
     arriving: tuple[int, ...]
 
 
+def _minds_zeros(op: ops.Op) -> bool:
+    """Whether an operation, or its gradient, may not be finite at 0."""
+    if isinstance(op, ops.Pointwise):
+        return any(node.op in SINGULAR for node in nodes_of([op.expression]))
+    return isinstance(op, ops.Replay)
+
+
 class _Lowering:
     """The forward steps, which both programs take."""
 
-    def __init__(self, spec: PhaseSpec, geometry: Geometry, kept: Mapping[int, int]) -> None:
-        self.spec, self.geometry, self._kept = spec, geometry, kept
+    def __init__(
+        self, spec: PhaseSpec, geometry: Geometry, tile: ForwardTile | BackwardTile
+    ) -> None:
+        self.spec, self.geometry, self._masked = spec, geometry, tile.masked
+        self._assemblies = {own.name: own for own in tile.assemblies}
         self.stages, areas = (
             dict(spec.stages),
-            {i: (g.held.area, g.cell.area) for i, g in geometry.items()},
+            {i: (g.frame.area, g.cell.area) for i, g in geometry.items()},
         )
         retained = (part for i in spec.retained for part in buffers(i, self.stages[i], *areas[i]))
         self.program = ProgramBuilder(spec.layout, retained)
@@ -97,16 +134,14 @@ class _Lowering:
         No window that counts holds a gap, so others get 1, which no logarithm or root minds. But
         Winograd's blocks mix in their neighbours, and 1 would swamp small values with its rounding.
         """
-        mixed, replayed = set[int](), set[int]()
+        mixed, minding = set[int](), set[int]()
         for index in reversed(self.spec.phase.steps):
             op, inputs = self.stages[index].op, self.stages[index].inputs
-            if isinstance(op, ops.PointwiseGroup) or (
-                index in replayed and not ops.by_winograd(op)
-            ):
-                replayed.update(inputs)
+            if _minds_zeros(op) or (index in minding and not ops.by_winograd(op)):
+                minding.update(inputs)
             elif ops.by_winograd(op) or index in mixed:
                 mixed.update(inputs)
-        return mixed - replayed
+        return mixed - minding
 
     def seams(self, kind: str, indices: Sequence[int], sent: bool) -> list[Seam]:
         def region(index: int, axis: int) -> Region:
@@ -114,19 +149,44 @@ class _Lowering:
             return (own.sent if sent else own.received)[axis]
 
         return [
-            Seam(self.program, Name(kind, a), ((i, self.stages[i], region(i, a)) for i in indices))
+            Seam(Name(kind, a), ((i, self.stages[i], region(i, a)) for i in indices))
             for a in self.axes
         ]
 
     def scope(self, index: int, differentiated: bool = False) -> Scope:
-        stage, wanted, kept = self.stages[index], self._wanted[index], self._kept.get(index, 0)
-        return Scope(self.program, index, stage, self.spec.wide, wanted, differentiated, kept)
+        own, stage = self.geometry[index], self.stages[index]
+        given = self.spec.wide, self._wanted[index], differentiated, index in self._masked
+        return Scope(self.program, index, stage, *given, own.frame.within(own.cell), own.window)
 
-    def placed(self, kind: str, index: int) -> TileBuffer:
-        """The buffer for all that the tile holds of a map, or of its gradient."""
-        stage, place = self.stages[index], functools.partial(self.program.placed, Name(kind, index))
-        held = self.geometry[index].held
-        return TileBuffer.new(stage.batch, stage.channels, held, stage.dtype, place)
+    def framed(self, index: int, allocator: Allocator) -> TileBuffer:
+        """A buffer for all that the tile holds of a map, or of its gradient, within its frame."""
+        own = self.geometry[index]
+        return TileBuffer.for_stage(self.stages[index], own.frame, allocator).crop(own.held)
+
+    def placed(self, name: Name) -> TileBuffer:
+        return self.framed(name.of, functools.partial(self.program.placed, name))
+
+    def saved(self, name: Name) -> TileBuffer:
+        if not self.geometry[name.of].held.area:
+            return self.placed(name)
+        return self.framed(name.of, functools.partial(self.program.save, name))
+
+    def loaded(self, name: Name, place: Name) -> TileBuffer:
+        """A stored map or gradient, or a recalled one from the cells of the tiles that have it."""
+        index, assembly = name.of, self._assemblies.get(name)
+        if not assembly or assembly.is_spilled:
+            held = self.framed(index, functools.partial(self.program.load, name, place=place))
+        else:
+            held = self.placed(place)
+            if sum(piece.region.area for piece in assembly.pieces) < held.region.area:
+                held.filled(0)
+        for number, (region, frame) in (
+            enumerate(assembly.pieces, assembly.first) if assembly else ()
+        ):
+            load = functools.partial(self.program.load, Name("piece", number))
+            theirs = TileBuffer.for_stage(self.stages[index], frame, load)
+            convert(theirs.crop(region).view, Epilogue(held.crop(region).view))
+        return held
 
     def inputs(self, index: int) -> list[TileBuffer]:
         pairs = zip(self.stages[index].inputs, self.geometry[index].shifts, strict=True)
@@ -135,55 +195,67 @@ class _Lowering:
     def cell(self, index: int, held: TileBuffer | None) -> TileBuffer:
         """The cell of a map, counted from its own corner. A reducer's has no memory."""
         cell = self.geometry[index].cell
-        view = held.crop(cell).view if held else View(None, 0, 0, 0, 0, 0, 0, 0, 0)
+        view = held.crop(cell).view if held else View.of(None, (0, 0, 0))
         return TileBuffer(view, Region.at([0] * len(cell), cell.shape))
 
     def load(self, indices: Iterable[int]) -> None:
         """Bring in sources and stored maps, unless they are there, as retained ones are."""
-        for index in indices:
-            if index in self.maps:
-                continue
-            op, held = self.stages[index].op, self.maps.setdefault(index, self.placed("map", index))
-            if held.region.area and isinstance(op, ops.Input):
-                pixels = allocate(held.buffer.shape, op.read_as)
-                self.program.add(Load(Name("pixels", index), pixels))
-                shape = held.planes[1], 2
-                affine = self.program.outside(Name("affine", index), shape, "float64")
-                for raw, out in by_sample(View.of(pixels), held.view):
-                    normalise(raw, affine, out)
-            elif held.region.area and index not in self.spec.retained:
-                self.program.add(Load(Name("map", index), held.buffer))
+        for index in (index for index in indices if index not in self.maps):
+            op, name = self.stages[index].op, Name("map", index)
+            if not self.geometry[index].held.area or index in self.spec.retained:
+                self.maps[index] = self.placed(name)
+            elif isinstance(op, ops.Input):
+                self.maps[index] = self._read(index, op)
+            else:
+                self.maps[index] = self.loaded(name, name)
 
-    def compute(self, index: int, differentiated: bool = False) -> TileBuffer:
-        held = self.maps[index] = self.placed("map", index)
-        if self.spec.selected and self.geometry[index].has_gaps:
-            held.filled(0 if index in self._mixed else 1)
+    def _read(self, index: int, op: ops.Input) -> TileBuffer:
+        held = self.placed(Name("map", index))
+        planes, region = held.view.planes, held.region
+        if index in self.spec.read_whole:
+            pixels = whole_view(self.program, Name("whole", index), planes, region, op.read_as)
+        else:
+            load = functools.partial(self.program.load, Name("pixels", index))
+            pixels = TileBuffer.new(planes, region, op.read_as, False, load).view
+        affine = self.program.outside(Name("affine", index), (planes[1], 2), "float64")
+        normalise(pixels, affine, held.view)
+        return self._finished(index, held)
+
+    def _finished(self, index: int, held: TileBuffer) -> TileBuffer:
+        """cuDNN reads a frame beyond what is held, and must find zeros there."""
+        if self.stages[index].feeds_library and held.region.area:
+            held.widened(self.geometry[index].frame).filled(0, but=held.region)
+        return held
+
+    def compute(self, index: int, differentiated: bool, is_stored: bool = False) -> TileBuffer:
+        """The cell comes first, as cuDNN writes all around it."""
+        own, name = self.geometry[index], Name("map", index)
+        held = self.maps[index] = self.saved(name) if is_stored else self.placed(name)
+        if own.cell.area:
+            scope = self.scope(index, differentiated)
+            forward(scope.stage.op, scope, self.inputs(index), self.cell(index, held))
+        if self.spec.selected and own.has_gaps:
+            held.filled(0 if index in self._mixed else 1, but=own.cell)
         for seam in self.arrived:
             if strip := seam.strips.get(index):
-                copy(strip.view, Epilogue(held.crop(strip.region).view))
-        if self.geometry[index].cell.area:
-            scope = self.scope(index, differentiated)
-            lower_forward(scope, self.inputs(index), self.cell(index, held))
-        return held
+                convert(strip.view, Epilogue(held.crop(strip.region).view))
+        return self._finished(index, held)
 
 
 def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> TileProgram:
-    own = _Lowering(spec, geometry, dict(tile.kept))
+    own = _Lowering(spec, geometry, tile)
     program, leaving = own.program, own.seams("seams out", spec.phase.steps, sent=True)
     with recording(program):
         for seam in own.arrived:
             seam.load(program)
         for step, index in enumerate(spec.phase.steps):
-            stage = own.stages[index]
+            stage, is_stored = own.stages[index], index in spec.phase.stores and not tile.again
             program.begin(step)
             own.load(stage.inputs)
             if not isinstance(stage.op, ops.Reducer):
-                held = own.compute(index, differentiated=index in spec.retained)
-                send(leaving, index, held)
-                if index in spec.phase.stores and held.region.area and not tile.again:
-                    program.add(Save(Name("map", index), (held.buffer,)))
+                send(leaving, index, own.compute(index, index in spec.retained, is_stored))
             elif geometry[index].cell.area and not tile.again:
-                lower_forward(own.scope(index), own.inputs(index), own.cell(index, None))
+                forward(stage.op, own.scope(index), own.inputs(index), own.cell(index, None))
         for seam in leaving:
             seam.save(program)
     return program.finish()
@@ -200,7 +272,7 @@ def backward_program(spec: PhaseSpec, geometry: Geometry, tile: BackwardTile) ->
 
 class _BackwardLowering(_Lowering):
     def __init__(self, spec: PhaseSpec, geometry: Geometry, tile: BackwardTile) -> None:
-        super().__init__(spec, geometry, dict(tile.seeded))
+        super().__init__(spec, geometry, tile)
         self._tile, self._grads = tile, dict[int, TileBuffer]()
 
     def recompute(self) -> None:
@@ -210,9 +282,30 @@ class _BackwardLowering(_Lowering):
                 seam.load(self.program)
         for step, index in enumerate(self.spec.phase.steps):
             self.program.begin(step)
+            if not step:
+                self._take_gradients()
             self.load(source for source in self.stages[index].inputs if source in work.loaded)
             if index in work.computed:
                 self.compute(index, index in work.active)
+            elif index in work.loaded and self.stages[index].gates_itself:
+                self.load([index])
+
+    def _take_gradients(self) -> None:
+        """Those that later phases left. This phase adds its own to the first, where that lies.
+
+        In float16 it adds to a copy, since a pass that overflows is repeated.
+        """
+        work, counts = self._tile.work, Counter[int]()
+        for number, (maps, factor) in enumerate(zip(self._tile.left, work.factors, strict=True)):
+            for index in maps:
+                place = Name("gradient", index, counts[index] + work.is_scaled)
+                part = self.loaded(Name("left", index, number), place)
+                if place.part:
+                    grad = self._grad(index).view
+                    convert(part.view, Epilogue(grad, add=grad if counts[index] else None), factor)
+                else:
+                    self._grads[index] = part
+                counts[index] += 1
 
     def differentiate(self) -> None:
         steps, program = self.spec.phase.steps, self.program
@@ -235,7 +328,7 @@ class _BackwardLowering(_Lowering):
                 for seam in leaving:
                     if index in seam.strips and not sent.isdisjoint(seam.strips):
                         seam.strips[index].filled(0)
-            if (grad or index in self._kept) and self.geometry[index].cell.area:
+            if (grad or index in self._tile.seeded) and self.geometry[index].cell.area:
                 self._step_back(index, grad)
             for source in dict.fromkeys(self.stages[index].inputs):
                 if first_reader[source] == index and source not in steps:
@@ -245,47 +338,52 @@ class _BackwardLowering(_Lowering):
             seam.save(program)
 
     def _gather(self, index: int, arriving: Sequence[Seam]) -> None:
-        """Add what later phases and later tiles have for a map. It was gated where it was made."""
-        spare = None
-        for number, factor in enumerate(self._tile.work.factors):
-            if index not in self._tile.left[number]:
-                continue
-            first, grad = index not in self._grads, self._grad(index)
-            part = grad if first and factor == 1 else (spare := spare or grad.like())
-            self.program.add(Load(Name("gradient", index, number), part.buffer))
-            if part is not grad:
-                convert(part.view, Epilogue(grad.view, add=None if first else grad.view), factor)
+        """Add what later tiles have for a map."""
         for seam in arriving:
             if strip := seam.strips.get(index):
                 grad = self._grads.get(index) or self._grad(index).filled(0)
                 view = grad.crop(strip.region).view
-                copy(strip.view, Epilogue(view, add=view))
+                convert(strip.view, Epilogue(view, add=view))
 
     def _grad(self, index: int) -> TileBuffer:
-        return self._grads.setdefault(index, self.placed("gradient", index))
+        if index not in self._grads:
+            make = self.saved if index in self.spec.phase.loads else self.placed
+            self._grads[index] = make(Name("gradient", index))
+        return self._grads[index]
 
     def _step_back(self, index: int, grad: TileBuffer | None) -> None:
         stage = self.stages[index]
 
         def target(number: int) -> Epilogue | None:
-            source = stage.inputs[number]
-            held, bounds = self.maps[source], ops.bounds_of(self.stages[source].op)
-            if not self.stages[source].requires_grad or not held.region.area:
+            source = self.stages[own := stage.inputs[number]]
+            held, bounds = self.maps[own], ops.bounds_of(source.op)
+            if not source.requires_grad or not held.region.area:
                 return None
-            adds, out = source in self._grads, self._grad(source).view
-            gate = None if bounds == ops.UNBOUNDED else held.view
-            return Epilogue(out, None, out if adds else None, gate, bounds)
+            adds, out = own in self._grads, self._grad(own).view
+            if bounds == ops.UNBOUNDED or source.gates_itself:
+                return Epilogue(out, add=out if adds else None)
+            return Epilogue(out, None, out if adds else None, held.view, bounds)
 
         scope = self.scope(index, differentiated=True)
-        lower_backward(scope, self.inputs(index), self.cell(index, grad), target)
+        if stage.gates_itself and isinstance(stage.op, ops.Convolution):
+            scope = scope._replace(result=self.cell(index, self.maps[index]))
+        backward(stage.op, scope, self.inputs(index), self.cell(index, grad), target)
 
     def _hand_on(self, index: int) -> None:
         """The finished gradient of a source, or of an earlier phase's map."""
-        if grad := self._grads.pop(index, None):
-            is_source = index in self.spec.phase.sources
-            if not is_source and self._tile.work.measures:
-                shape = grad.buffer.shape[:2]
-                sizes = self.program.outside(Name("total", index), shape, "float64")
-                raise_magnitudes(grad.view, sizes)
-            buffer = (grad.cast(self.spec.wide) if is_source else grad).buffer
-            self.program.add(Save(Name("gradient", index), (buffer,)))
+        if not (grad := self._grads.pop(index, None)):
+            return
+        (planes, region), wide = (grad.view.planes, grad.region), self.spec.wide
+        if index in self.spec.phase.loads:
+            if self._tile.work.is_scaled:
+                sizes = self.program.outside(Name("total", index), (*planes, 3), "float64")
+                measure("peak", grad.view, sizes, sign=0)
+            return
+        if index in self.spec.written_whole:
+            total = whole_view(self.program, Name("whole gradient", index), planes, region, wide)
+            to = Epilogue(total, add=total)
+        else:
+            save = functools.partial(self.program.save, Name("result", index))
+            to = Epilogue(TileBuffer.new(planes, region, wide, False, save).view)
+        gains = Table.of(self.program.outside(Name("gain", index), planes[1:], wide), planes[1])
+        evaluate([grad.view], [gains], [(of_map(0, planes[1]) * of_constant(0, planes[1]), to)])

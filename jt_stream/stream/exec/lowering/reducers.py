@@ -1,142 +1,167 @@
-"""Lowers reducers: kernels measure a cell, and in the backward pass spread a seed over it."""
+"""Lowers reducers: kernels take in a cell, and in the backward pass spread a seed over it."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import math
 
-from ....kernels import convolution, planes, statistics
+from ....expressions.derivatives import gradients
+from ....expressions.tree import Expr, call, of_constant, of_map, where
+from ....kernels import convolution, measures, statistics
 from ....kernels.copy import convert
 from ....kernels.launch import allocate
-from ....kernels.operands import Buffer, Epilogue, View, Window
+from ....kernels.operands import Buffer, Epilogue, Table, Variable, View, Window
+from ....kernels.pointwise import Term, evaluate
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region
-from ..program import Load, Save
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, pass_on, write_grad
+from .pixels import cells_of, pass_back
+from .tile_buffer import TileBuffer, narrowed
 
 POINT = Window((1, 1))
 
 
+def _mask(scope: Scope, cell: Region) -> list[View]:
+    """The positions of the cell that a mask keeps, for all samples, unless it keeps them all."""
+    if not scope.is_masked:
+        return []
+    shape = 1, 1, math.prod(cell.shape[:-1]), cell.shape[-1]
+    view = View.of(
+        scope.program.load(Name("kept", scope.number), shape, "uint8"), (1, 1, *cell.shape)
+    )
+    return [view._replace(sample=0)]
+
+
+def _where_kept(scope: Scope, tree: Expr, position: int) -> Expr:
+    """0 where the mask, which is the map at this position, leaves a pixel out."""
+    return where(of_map(position, 1), tree, 0) if scope.is_masked else tree
+
+
+def _put(scope: Scope, source: View, cell: Region, to: Epilogue) -> None:
+    """Copy a cell, with 0 where a mask leaves it out."""
+    tree = _where_kept(scope, of_map(0, source.channels), 1)
+    evaluate([source, *_mask(scope, cell)], results=[(tree, to)])
+
+
 @forward.register
-def _hand_over(op: ops.Output | ops.Bins, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    x = inputs[0]
-    if x.region != out.region or x.view.dtype != scope.wide:
-        x = x.like(out.region, scope.wide)
-        convert(inputs[0].crop(out.region).view, Epilogue(x.view))
-    scope.program.add(Save(Name("measure", scope.number), (x.buffer,)))
+def _hand_over(op: ops.Output, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    (x,), cell = cells_of(inputs, out.region), out.region
+    if op.array is None:
+        whole = scope.whole("running", x.planes, cell)
+    else:
+        whole = TileBuffer.new(x.planes, cell, scope.wide, False, scope.saving("result")).view
+    _put(scope, x, cell, Epilogue(whole))
 
 
 @backward.register
 def _take_back(
-    op: ops.Output | ops.Bins, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Output, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    (x,) = inputs
-    upstream = x.like(grad.region, scope.wide)
-    scope.program.add(Load(Name("upstream", scope.number), upstream.buffer))
-    pass_on(upstream.cast(x.view.dtype), x, targets(0))
+    (x,), cell = inputs, grad.region
+    if target := targets(0):
+        _put(scope, scope.whole("seed", x.view.planes, cell), cell, narrowed(target, x, cell))
 
 
-def _places(scope: Scope, kind: str, region: Region) -> Buffer:
-    places = allocate(region.shape, "int32")
-    scope.program.add(Load(Name(kind, scope.number), places))
-    return places
+def _running(scope: Scope) -> Buffer:
+    return scope.program.whole(Name("running", scope.number), "float64")
 
 
-def _peaks(op: ops.Max, x: View) -> list[Buffer]:
-    return (
-        planes.largest_and_ties(x)
-        if isinstance(op, ops.SharedMax)
-        else [planes.largest(x, op.sign)]
+def _seeds(scope: Scope, planes: tuple[int, int]) -> list[Table]:
+    """The slope, level and centre that `statistics.seed` gives."""
+    return [Table.of(scope.outside("seed", part, planes), planes[1]) for part in range(3)]
+
+
+def _bins(op: ops.Statistic, scope: Scope) -> measures.Bins:
+    windows = (op.kernel, op.stride) if isinstance(op, ops.Bins) else ()
+    return measures.Bins(scope.variables("size"), scope.variables("cell"), *windows)
+
+
+@forward.register
+def _add_up(op: ops.Sum, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    channels, maps = (
+        op.expression.channels,
+        [*cells_of(inputs, out.region), *_mask(scope, out.region)],
     )
+    sums = allocate((scope.stage.batch, channels), "float64")
+    term = Term(_where_kept(scope, op.expression, len(inputs)), channels, Table.of(sums, channels))
+    evaluate(maps, scope.tables(op.expression), (), [term], scope.variables("cell"), add=False)
+    statistics.join(op.kind, sums, Variable(Name("kept", scope.number)), _running(scope))
 
 
-def _running(scope: Scope, shape: tuple[int, ...]) -> Buffer:
-    return scope.program.outside(Name("running", scope.number), shape, "float64")
-
-
-def _counted(scope: Scope, inputs: Inputs, cell: Region) -> list[TileBuffer]:
-    """The inputs' cells, or the positions that a mask keeps of them, in one row."""
-    cells = [x.crop(cell) for x in inputs]
-    if not scope.kept:
-        return cells
-    row = Region.at([0] * len(cell), [*[1] * (len(cell) - 1), scope.kept])
-    places = _places(scope, "kept places", row)
-    return [x.picked(places, row) for x in cells]
-
-
-@forward.register
-def _find_peaks(op: ops.Max, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    measures = _peaks(op, _counted(scope, inputs, out.region)[0].view)
-    scope.program.add(Save(Name("measure", scope.number), tuple(measures)))
+@backward.register
+def _add_up_back(
+    op: ops.Sum, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    tree, cell = op.expression, grad.region
+    level = _seeds(scope, (scope.stage.batch, tree.channels))[1]
+    upstream = _where_kept(scope, of_constant(len(scope.wanted), tree.channels), len(inputs))
+    pass_back(tree, upstream, scope, inputs, cell, targets, (_mask(scope, cell), [level]))
 
 
 @forward.register
-def _gather(op: ops.Statistic, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    cells = _counted(scope, inputs, out.region)
-    x, *scores = (cell.view for cell in cells)
-    measures = planes.softmax_sums(x, *scores) if scores else planes.sums(x, op.kind == "moments")
-    running = _running(scope, (*cells[0].planes, 3))
-    statistics.join(op.kind, measures, cells[0].region.area, running)
+def _measure(op: ops.Statistic, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+    x, scores, *_ = *cells_of(inputs, out.region), None
+    mask, sign = next(iter(_mask(scope, out.region)), None), getattr(op, "sign", 1)
+    measures.measure(op.kind, x, _running(scope), mask, _bins(op, scope), scores, sign)
 
 
-def _spread(
+@backward.register
+def _spread_over_bins(
+    op: ops.Bins | ops.Max, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+) -> None:
+    (x,), cell = inputs, grad.region
+    if not (target := targets(0)):
+        return
+    if isinstance(op, ops.Bins) and not target.add:
+        target = target._replace(add=TileBuffer(target.out, x.region).filled(0).view)
+    seeds = scope.program.whole(Name("seed", scope.number, 1), scope.wide), _running(scope)
+    rule = getattr(op, "sign", 0), getattr(op, "ties", "") != "first"
+    mask, to = next(iter(_mask(scope, cell)), None), narrowed(target, x, cell)
+    measures.spread(x.crop(cell).view, mask, _bins(op, scope), *seeds, *rule, to)
+
+
+@backward.register
+def _spread_over_planes(
+    op: ops.Moments | ops.SoftmaxPool,
     scope: Scope,
     inputs: Inputs,
-    cell: Region,
+    grad: TileBuffer,
     targets: Targets,
-    write: Callable[[int, Epilogue], None],
 ) -> None:
-    """Pass on the gradient of each input's cell, which `write` makes, where a mask keeps it."""
-    places = _places(scope, "masked places", cell) if scope.kept else None
-    for number, x in enumerate(inputs):
-        target = targets(number)
-        if places and target:
-            part = x.like(cell)
-            write(number, Epilogue(part.view))
-            pass_on(part.picked(places, cell), x, target)
-        else:
-            write_grad(x, cell, target, functools.partial(write, number))
-
-
-@backward.register
-def _to_peaks(
-    op: ops.Max, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
-) -> None:
-    """The host has recorded which cells hold an extreme. Within one it is found anew, so that no
-    value of the forward pass is compared with a recomputed one."""
-    x = inputs[0].crop(grad.region).view
-    grads = allocate(inputs[0].planes, scope.wide)
-    scope.program.add(Load(Name("upstream", scope.number), grads))
-    centre = planes.aim(_peaks(op, _counted(scope, inputs, grad.region)[0].view), op.sign, grads)
-
-    def write(_: int, to: Epilogue) -> None:
-        planes.apply(x, grads, None, centre, to, matches=True)
-
-    _spread(scope, inputs, grad.region, targets, write)
-
-
-@backward.register
-def _scatter(
-    op: ops.Statistic, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
-) -> None:
-    x, *scores = (own.crop(grad.region).view for own in inputs)
-    batch, channels = inputs[0].planes
-    shape = batch, channels + 2 * len(scores)
-
-    def write(number: int, to: Epilogue) -> None:
-        if scores:
-            planes.attention_grad(x, scores[0], scope.outside("seed", 0, shape), bool(number), to)
-        else:
-            slope, level, centre = (scope.outside("seed", k, shape) for k in range(3))
-            planes.apply(x, slope, level, centre, to)
-
-    _spread(scope, inputs, grad.region, targets, write)
+    cell, planes = grad.region, inputs[0].view.planes
+    slope, level, centre = (of_constant(position, planes[1]) for position in range(3))
+    line = (of_map(0, planes[1]) - centre) * slope
+    if isinstance(op, ops.Moments):
+        trees = {0: line + level}
+    else:  # all channels of a sample have one level
+        weight = call("exp", of_map(1, 1) - of_constant(1, 1))
+        trees = gradients(weight * line, Expr("literal", value=1.0)).maps
+    epilogues = [(number, targets(number)) for number in range(len(inputs))]
+    results = [
+        (_where_kept(scope, trees[number], len(inputs)), narrowed(to, inputs[number], cell))
+        for number, to in epilogues
+        if to
+    ]
+    if results:
+        evaluate([*cells_of(inputs, cell), *_mask(scope, cell)], _seeds(scope, planes), results)
 
 
 # A product over pixels is the filter gradient of a 1 x 1 convolution, whose two other passes give
 # its own gradients. It is wide: the weights of a softmax over an image are too small for half.
+
+
+def _as_image(view: View) -> View:
+    """The planes of a dense map as the channels of one image."""
+    return view.one_sample()._replace(depth=1, height=view.depth * view.height)
+
+
+def _factors(scope: Scope, inputs: Inputs, cell: Region) -> list[View]:
+    views = cells_of(inputs, cell)
+    for number, (x, view) in enumerate(zip(inputs, views, strict=True)):
+        if scope.is_masked or view.dtype != scope.wide or view.depth > 1:
+            views[number] = x.like(cell, scope.wide).view
+            _put(scope, view, cell, Epilogue(views[number]))
+    return list(map(_as_image, views))
 
 
 def _filter_shape(op: ops.Product, first: View, second: View) -> tuple[int, ...]:
@@ -145,9 +170,9 @@ def _filter_shape(op: ops.Product, first: View, second: View) -> tuple[int, ...]
 
 @forward.register
 def _multiply(op: ops.Product, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    a, b = (x.cast(scope.wide).view.one_sample() for x in _counted(scope, inputs, out.region))
-    sums, unused = _running(scope, _filter_shape(op, a, b)), scope.total(0, (a.channels,))
-    convolution.filter_grad(b, a, POINT, sums, unused, True)
+    a, b = _factors(scope, inputs, out.region)
+    sums = scope.program.outside(Name("running", scope.number), _filter_shape(op, a, b), "float64")
+    convolution.filter_grad(b, a, POINT, sums, scope.total(0, (a.channels,)), True)
 
 
 @backward.register
@@ -155,12 +180,11 @@ def _multiply_back(
     op: ops.Product, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     cell = grad.region
-    a, b = (x.crop(cell).cast(scope.wide).view.one_sample() for x in inputs)
+    a, b = _factors(scope, inputs, cell)
     filters = convolution.Filters(scope.outside("seed", 0, _filter_shape(op, a, b)), op.groups)
-    places = _places(scope, "masked places", cell) if scope.kept else None
     for number, x in enumerate(inputs):
         if target := targets(number):
-            part = x.like(cell, scope.wide)
+            part = x.like(cell, scope.wide).view
             write, other = (filters.input_grad, a) if number else (filters.forward, b)
-            write(other, POINT, Epilogue(part.view.one_sample()))
-            pass_on((part.picked(places, cell) if places else part).cast(x.view.dtype), x, target)
+            write(other, POINT, Epilogue(_as_image(part)))
+            convert(part, narrowed(target, x, cell))

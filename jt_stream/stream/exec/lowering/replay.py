@@ -1,4 +1,4 @@
-"""Lowers a pointwise group: kernels copy its maps to Vars, and Jittor's results back."""
+"""Lowers a replay: kernels copy its maps to Vars, and Jittor's results back."""
 
 from __future__ import annotations
 
@@ -16,15 +16,13 @@ from .base import Inputs, Scope, Targets, backward, forward
 from .tile_buffer import TileBuffer, pass_on
 
 
-def _seen(op: ops.PointwiseGroup, source: TileBuffer, cell: Region) -> Region:
+def _seen(op: ops.Replay, source: TileBuffer, cell: Region) -> Region:
     """The cell, and what the map has of the group's reach around it."""
     sides = zip(source.region, cell, op.reach or (0,) * len(cell), strict=True)
     return Region(Span(held.clamp(a - r), held.clamp(b + r)) for held, (a, b), r in sides)
 
 
-def _vars(
-    op: ops.PointwiseGroup, scope: Scope, kind: str, maps: Inputs, seen: Region
-) -> list[TileBuffer]:
+def _vars(op: ops.Replay, scope: Scope, kind: str, maps: Inputs, seen: Region) -> list[TileBuffer]:
     """For each map, a buffer that is a whole Var in the dtype of arithmetic.
 
     Jittor compiles anew for an axis of length 1, so where pixels are treated alone a single row or
@@ -34,9 +32,19 @@ def _vars(
     region = Region.at(seen.corner, (*seen.shape[:-2], *(max(n, least) for n in seen.shape[-2:])))
     slots = (Name(kind, scope.number, part) for part in range(len(maps)))
     return [
-        x.like(region, scope.wide, functools.partial(scope.program.outside, slot))
+        TileBuffer.new(
+            x.view.planes,
+            region,
+            scope.wide,
+            False,
+            functools.partial(_as_var, scope, slot, region),
+        )
         for x, slot in zip(maps, slots, strict=True)
     ]
+
+
+def _as_var(scope: Scope, slot: Name, region: Region, shape: tuple[int, ...], dtype: str) -> Buffer:
+    return scope.program.outside(slot, (*shape[:2], *region.shape), dtype)
 
 
 def _fill(scope: Scope, wholes: Inputs, inputs: Inputs, seen: Region) -> None:
@@ -45,9 +53,8 @@ def _fill(scope: Scope, wholes: Inputs, inputs: Inputs, seen: Region) -> None:
         if whole.region == seen:
             convert(part.view, target)
         else:
-            (height, width), corners = seen.shape[-2:], ((0, 0), (0, 0))
             view = part.cast(scope.wide).view
-            extend(view, target, (0, 0), (height, width), corners, reflect=False, back=False)
+            extend(view, target, (), seen.shape, ((), ()), reflect=False, back=False)
 
 
 def _buffers(maps: Sequence[TileBuffer]) -> tuple[Buffer, ...]:
@@ -55,7 +62,7 @@ def _buffers(maps: Sequence[TileBuffer]) -> tuple[Buffer, ...]:
 
 
 @forward.register
-def _replay(op: ops.PointwiseGroup, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+def _replay(op: ops.Replay, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     seen = _seen(op, inputs[0], out.region)
     maps, (result,) = (
         _vars(op, scope, "operand", inputs, seen),
@@ -69,17 +76,17 @@ def _replay(op: ops.PointwiseGroup, scope: Scope, inputs: Inputs, out: TileBuffe
 
 @backward.register
 def _replay_back(
-    op: ops.PointwiseGroup, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
+    op: ops.Replay, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     seen = _seen(op, inputs[0], grad.region)
     maps, results = (_vars(op, scope, kind, inputs, seen) for kind in ("operand", "map gradient"))
     (upstream,) = _vars(op, scope, "upstream", [grad], seen)
     scope.program.add(Reserve(_buffers([*maps, upstream])))
     _fill(scope, maps, inputs, seen)
-    copy(grad.cast(scope.wide).view, Epilogue(upstream.view), at=upstream.position(grad.region))
+    copy(grad.view, Epilogue(upstream.view), at=upstream.position(grad.region))
     epilogues = list(map(targets, range(len(inputs))))
     wanted = (r.buffer if to else None for r, to in zip(results, epilogues, strict=True))
     scope.program.add(Replay(scope.number, _buffers(maps), upstream.buffer, tuple(wanted)))
     for result, x, epilogue in zip(results, inputs, epilogues, strict=True):
         if epilogue:
-            pass_on(result.crop(seen).cast(x.view.dtype), x, epilogue)
+            pass_on(result.crop(seen), x, epilogue)

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 from ....kernels import resample, unfold
-from ....kernels.operands import Epilogue, View
+from ....kernels.operands import Epilogue, View, Window
 from ...ir import ops
 from ...plan.regions import Region
 from .base import Inputs, Scope, Targets, backward, forward
 from .tile_buffer import TileBuffer, narrowed
-from .windows import kernel_window, local_window
+from .windows import local_window
 
 
 def _passes(op: ops.Resample, scope: Scope, x: TileBuffer, back: bool, target: Epilogue) -> None:
     """From x to the target, which have one length along each axis without bands."""
     corners = scope.variables("held", scope.stage.inputs[0]), scope.variables("cell")
     ours, theirs = corners[::-1] if back else corners
-    axes = op.axes[::-1] if back else op.axes
-    for axis in axes:
+    passes, rank = op.passes[::-1] if back else op.passes, len(op.bands)
+    for axes in passes:
+        bands: list[resample.Bands | None] = [None] * rank
         shape = list(x.region.shape)
-        shape[axis] = (target.out.height, target.out.width)[axis]
-        result = None if axis == axes[-1] else x.like(Region.at((0, 0), shape), scope.wide)
-        tables = (scope.table(4 * axis + 2 * back + part) for part in (0, 1))
-        to = Epilogue(result.view) if result else target
-        resample.resample(x.view, axis, next(tables), next(tables), (ours[axis], theirs[axis]), to)
+        for axis in axes:
+            spans, weights = (scope.table(4 * axis + 2 * back + part) for part in (0, 1))
+            bands[axis] = resample.Bands(spans, weights, ours[axis], theirs[axis])
+            shape[axis] = target.out.size[axis - rank]
+        result = None if axes is passes[-1] else x.like(Region.at([0] * rank, shape), scope.wide)
+        resample.resample(x.view, bands, Epilogue(result.view) if result else target)
         x = result or x
 
 
@@ -85,7 +87,7 @@ def _put(op: ops.Unpool, scope: Scope, x: View, taps: View, back: bool, to: Epil
     values, winners = (scope.variables("held", source) for source in scope.stage.inputs)
     cell, (old, new) = scope.variables("cell"), op.widths
     corners = (cell, winners, values) if back else (values, winners, cell)
-    windows = kernel_window(op.window), kernel_window(op.pool)
+    windows = Window(*op.window), Window(*op.pool)
     unfold.unpool(x, taps, windows, (old, new), corners, back, to)
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....kernels.copy import convert, copy, pick
+from ....kernels.copy import convert, copy, fill_around
 from ....kernels.launch import allocate
-from ....kernels.operands import BFLOAT16_BITS, Buffer, Epilogue, View
+from ....kernels.operands import Buffer, Epilogue, View, padded, stored_as
+from ...ir.spec import CHANNELS_LAST
 from ...plan.regions import Region
+from ...plan.stages import Stage
 
 #: Gives the buffer of a shape and a dtype.
 Allocator = Callable[[tuple[int, ...], str], Buffer]
@@ -22,30 +25,41 @@ class TileBuffer(NamedTuple):
 
     @classmethod
     def new(
-        cls, batch: int, channels: int, region: Region, dtype: str, allocator: Allocator = allocate
+        cls,
+        planes: tuple[int, int],
+        region: Region,
+        dtype: str,
+        channels_last: bool = False,
+        allocator: Allocator = allocate,
     ) -> TileBuffer:
-        """An empty region gets a little memory too, so that kernels can take it."""
-        shape = batch, channels, *(max(n, 1) for n in region.shape)
-        buffer = allocator(shape, BFLOAT16_BITS if dtype == "bfloat16" else dtype)
-        return cls(_part(View.of(buffer), region.within(region)), region)
+        """A dense buffer. An empty region gets a little memory too, so that kernels can take it."""
+        (samples, channels), size = planes, [max(n, 1) for n in region.shape]
+        shape = (
+            samples,
+            padded(channels) if channels_last else channels,
+            math.prod(size[:-1]),
+            size[-1],
+        )
+        lay_out = View.channels_last if channels_last else View.of
+        view = lay_out(allocator(shape, stored_as(dtype)), (*planes, *size))
+        return cls(view.crop([0] * len(size), region.shape), region)
+
+    @classmethod
+    def for_stage(cls, stage: Stage, region: Region, allocator: Allocator) -> TileBuffer:
+        is_last = stage.memory_format == CHANNELS_LAST
+        return cls.new((stage.batch, stage.channels), region, stage.dtype, is_last, allocator)
 
     @property
     def buffer(self) -> Buffer:
         """All the memory that the view is a part of."""
         return self.view.var
 
-    @property
-    def planes(self) -> tuple[int, int]:
-        """Its samples and channels."""
-        if self.view.is_stack:
-            return self.buffer.shape[0], self.view.channels // self.buffer.shape[0]
-        return self.view.planes
-
-    def like(
-        self, region: Region | None = None, dtype: str = "", allocator: Allocator = allocate
-    ) -> TileBuffer:
-        """A new buffer for the same map, by default in the step's scratch."""
-        return self.new(*self.planes, region or self.region, dtype or self.view.dtype, allocator)
+    def like(self, region: Region | None = None, dtype: str = "") -> TileBuffer:
+        """A new buffer for the same map, in the step's scratch."""
+        view = self.view
+        return self.new(
+            view.planes, region or self.region, dtype or view.dtype, view.is_channels_last
+        )
 
     def cast(self, dtype: str) -> TileBuffer:
         """This buffer itself, if it has that dtype."""
@@ -64,43 +78,28 @@ class TileBuffer(NamedTuple):
         return tuple(a.start - b.start for a, b in zip(region, self.region, strict=True))
 
     def crop(self, region: Region) -> TileBuffer:
-        return TileBuffer(_part(self.view, region.within(self.region)), region)
+        return TileBuffer(self.view.crop(self.position(region), region.shape), region)
 
-    def filled(self, value: float) -> TileBuffer:
-        copy(self.view.nothing(self.view.samples), Epilogue(self.view), fill=value)
+    def widened(self, region: Region) -> TileBuffer:
+        """A region that may reach past this one, into its frame and on into the next row."""
+        view = self.view.shifted(self.position(region), region.shape)
+        steps = (view.sample, view.plane, view.slice, view.row, view.column)
+        counts = (view.samples, view.channels + view.padding, *view.size)
+        last = view.origin + sum(step * (n - 1) for step, n in zip(steps, counts, strict=True))
+        assert 0 <= view.origin <= last < math.prod(self.buffer.shape), "a window leaves its frame"
+        return TileBuffer(view, region)
+
+    def filled(self, value: float, but: Region | None = None) -> TileBuffer:
+        """Give it a value everywhere, or everywhere `but` in a region."""
+        kept = self.region.overlap(but or Region.at(self.region.corner, [0] * len(self.region)))
+        fill_around(self.view, self.position(kept), kept.shape, value)
         return self
-
-    def picked(self, places: Buffer, region: Region) -> TileBuffer:
-        """A copy in which each position has the pixel at its place, or 0 if that is -1."""
-        result = self.like(region)
-        pick(self.view, places, Epilogue(result.view))
-        return result
-
-
-def _part(view: View, region: Region) -> View:
-    *depth, rows, columns = region
-    view = view.take(range(*depth[0])) if depth else view
-    return view.crop(rows.start, columns.start, rows.size, columns.size)
-
-
-def by_sample(*operands: Any) -> Iterator[Any]:
-    """Views and epilogues as kernels that tell samples apart take them: stacks one at a time.
-
-    The first is a view of all its samples. None stays None.
-    """
-    count = operands[0].var.shape[0] if operands[0].is_stack else 1
-    for sample in range(count):
-
-        def own(view: View, sample: int = sample) -> View:
-            return view.select(sample * view.channels // count, view.channels // count)
-
-        yield [x and (x.through(own) if isinstance(x, Epilogue) else own(x)) for x in operands]
 
 
 def narrowed(target: Epilogue, source: TileBuffer, part: Region) -> Epilogue:
     """The epilogue for a part of an input's gradient. The rest gets none."""
-    if part != source.region and not target.add:
-        TileBuffer(target.out, source.region).filled(0)
+    if not target.add:
+        TileBuffer(target.out, source.region).filled(0, but=part)
     return target.through(lambda view: TileBuffer(view, source.region).crop(part).view)
 
 
@@ -108,15 +107,3 @@ def pass_on(grad: TileBuffer, source: TileBuffer, target: Epilogue | None) -> No
     """Give an input the gradient of a part of it, and zero for the rest."""
     if target:
         copy(grad.view, target, at=source.position(grad.region))
-
-
-def write_grad(
-    source: TileBuffer, region: Region, target: Epilogue | None, write: Callable[[Epilogue], None]
-) -> None:
-    """For kernels that `write` exactly `region` of an input's gradient, and none of the rest."""
-    if target and region == source.region:
-        write(target)
-    elif target:
-        part = source.like(region)
-        write(Epilogue(part.view))
-        pass_on(part, source, target)

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from ....kernels import border, max_pool
-from ....kernels.copy import copy
-from ....kernels.launch import allocate
-from ....kernels.operands import Buffer, Epilogue, View, Window
+from ....kernels import border, max_pool, stacks
+from ....kernels.copy import convert, copy
+from ....kernels.launch import absent
+from ....kernels.operands import Epilogue, View, Window
 from ...ir import ops
 from ...plan.memory.arena import Name
+from ...plan.regions import Region
 from .base import Inputs, Scope, Targets, backward, forward
-from .tile_buffer import TileBuffer, by_sample, pass_on
-
-
-def kernel_window(window: ops.Window) -> Window:
-    """Kernels take two spatial axes."""
-    return Window(*((down, across) for down, across in window))
+from .tile_buffer import TileBuffer, narrowed, pass_on
 
 
 def local_padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
@@ -27,63 +24,73 @@ def local_padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
 
 def local_window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
     """The window as seen from there too. With the sign -1, x holds the windows' results."""
-    return kernel_window(window._replace(pad=local_padding(window.pad, x, sign)))
+    return Window(*window._replace(pad=local_padding(window.pad, x, sign)))
 
 
-def residual(inputs: Inputs, out: TileBuffer) -> Any:
-    """The view of the second input, if there is one, that an epilogue adds."""
-    return inputs[1].crop(out.region).view if len(inputs) > 1 else None
-
-
-@forward.register
-def _add(op: ops.Add | ops.Clamp, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    epilogue = Epilogue(out.view, add=residual(inputs, out), bounds=op.bounds)
-    copy(inputs[0].view, epilogue, at=out.position(inputs[0].region))
-
-
-@backward.register
-def _add_back(
-    op: ops.Add | ops.Clamp, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
-) -> None:
-    for number, x in enumerate(inputs):
-        pass_on(grad, x, targets(number))
-
-
-def _codes(op: ops.MaxPool, scope: Scope, cell: TileBuffer) -> Buffer:
-    dtype = max_pool.code_dtype(kernel_window(op.window))
+def _codes(op: ops.MaxPool, scope: Scope, cell: TileBuffer) -> View:
+    dtype, view = max_pool.code_dtype(Window(*op.window)), cell.view
     if not scope.differentiated:
-        return allocate((1, 1, 1, 1), dtype)
-    shape = *cell.planes, *cell.region.shape
-    return scope.program.placed(Name("codes", scope.number), shape, dtype)
+        return absent(dtype)
+
+    def place(shape: tuple[int, ...], dtype: str) -> Any:
+        return scope.program.placed(Name("codes", scope.number), shape, dtype)
+
+    return TileBuffer.new(view.planes, cell.region, dtype, view.is_channels_last, place).view
+
+
+def _sheets_read(op: ops.MaxPool, x: TileBuffer, cell: Region) -> Region:
+    """What x holds of the cell's sheets, or all of it."""
+    own = (cell[axis] if axis == op.across else span for axis, span in enumerate(x.region))
+    return Region(own) if x.region.area else x.region
+
+
+def _launches(op: ops.MaxPool, window: Window, codes: View, cell: View) -> Iterator[Any]:
+    """For each launch: its window, its codes, and what turns a view into its own."""
+    if op.across is None:
+        yield window, codes, lambda view: view
+        return
+    across, flat = op.across, Window(*((own[1 - op.across], own[2]) for own in window))
+    for n in range(cell.samples):
+
+        def sheets(view: View, n: int = n) -> View:
+            own = stacks.stack_of(view.take(range(n, n + 1)), across)
+            return own if min(view.size) else own.nothing(cell.size[across])
+
+        buffer = codes.var
+        size = buffer.nbytes // cell.samples * bool(codes.samples)
+        own = buffer._replace(offset=buffer.offset + n * size, shape=(1, *buffer.shape[1:]))
+        yield flat, codes._replace(var=own), sheets
 
 
 @forward.register
 def _pool(op: ops.MaxPool, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    window, codes = local_window(op.window, inputs[0]), _codes(op, scope, out)
-    max_pool.forward(inputs[0].view, window, Epilogue(out.view), codes, scope.differentiated)
+    (x,), codes = inputs, _codes(op, scope, out)
+    view = x.crop(_sheets_read(op, x, out.region)).view
+    for window, own, seen in _launches(op, local_window(op.window, x), codes, out.view):
+        max_pool.forward(seen(view), window, Epilogue(seen(out.view)), own, scope.differentiated)
 
 
 @backward.register
 def _pool_back(
     op: ops.MaxPool, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
+    (x,), codes = inputs, _codes(op, scope, grad)
     if target := targets(0):
-        max_pool.input_grad(
-            grad.view, _codes(op, scope, grad), local_window(op.window, inputs[0]), target
-        )
+        to = narrowed(target, x, _sheets_read(op, x, grad.region))
+        for window, own, seen in _launches(op, local_window(op.window, x), codes, grad.view):
+            max_pool.input_grad(seen(grad.view), own, window, to.through(seen))
 
 
 def _divide(
-    op: ops.Average, scope: Scope, sums: TileBuffer, target: Epilogue, at: Any, rounded: bool
+    op: ops.Average, scope: Scope, sums: TileBuffer, target: Epilogue, at: Any, result: str
 ) -> None:
-    window, (height, width) = kernel_window(op.window), op.size
-    corner = scope.variables("cell")
-    border.average(sums.view, corner, window, (height, width), target, at, op.counted, rounded)
+    window, corner, rounded = Window(*op.window), scope.variables("cell"), op.rounded == result
+    border.average(sums.view, corner, window, op.size, target, at, op.counted, rounded)
 
 
 @forward.register
 def _average(op: ops.Average, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    _divide(op, scope, inputs[0].crop(out.region), Epilogue(out.view), (0, 0), op.ceil)
+    _divide(op, scope, inputs[0].crop(out.region), Epilogue(out.view), (0, 0), "output")
 
 
 @backward.register
@@ -91,7 +98,7 @@ def _average_back(
     op: ops.Average, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     if target := targets(0):
-        _divide(op, scope, grad, target, inputs[0].position(grad.region), not op.ceil)
+        _divide(op, scope, grad, target, inputs[0].position(grad.region), "gradient")
 
 
 @forward.register
@@ -108,9 +115,8 @@ def _pad_back(
 
 
 def _extend(op: ops.BorderPad, scope: Scope, x: TileBuffer, target: Epilogue, back: bool) -> None:
-    (top, left), (height, width) = op.pad, op.size
     corners = scope.variables("held", scope.stage.inputs[0]), scope.variables("cell")
-    border.extend(x.view, target, (top, left), (height, width), corners, op.reflect, back)
+    border.extend(x.view, target, op.pad, op.size, corners, op.reflect, back)
 
 
 @forward.register
@@ -126,23 +132,21 @@ def _mirror_back(
         _extend(op, scope, grad, target, back=True)
 
 
-def _channels(inputs: Inputs, joined: TileBuffer) -> list[list[View]]:
-    """The part of a concatenation that each input fills, `by_sample`."""
-    ends = itertools.pairwise([0, *itertools.accumulate(x.planes[1] for x in inputs)])
-    return [[view.select(a, b - a) for (view,) in by_sample(joined.view)] for a, b in ends]
+def _channels(inputs: Inputs, joined: TileBuffer) -> list[TileBuffer]:
+    """The part of a concatenation that each input fills."""
+    ends = itertools.pairwise([0, *itertools.accumulate(x.view.channels for x in inputs)])
+    return [joined._replace(view=joined.view.select(a, b - a)) for a, b in ends]
 
 
 @forward.register
 def _concat(op: ops.Concat, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    for x, parts in zip(inputs, _channels(inputs, out), strict=True):
-        for (view,), part in zip(by_sample(x.view), parts, strict=True):
-            copy(view, Epilogue(part), at=out.position(x.region))
+    for x, part in zip(inputs, _channels(inputs, out), strict=True):
+        convert(x.crop(out.region).view, Epilogue(part.view))
 
 
 @backward.register
 def _concat_back(
     op: ops.Concat, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
-    for number, (x, parts) in enumerate(zip(inputs, _channels(inputs, grad), strict=True)):
-        for (_, target), part in zip(by_sample(x.view, targets(number)), parts, strict=True):
-            pass_on(TileBuffer(part, grad.region), x, target)
+    for number, (x, part) in enumerate(zip(inputs, _channels(inputs, grad), strict=True)):
+        pass_on(part, x, targets(number))

@@ -7,17 +7,16 @@ from typing import Any
 
 from ...ir import ops
 from ...plan.schedule import Schedule
-from . import bins, extremes, outputs, statistics
+from . import outputs, statistics
 from .base import HostReducer
 
 _KINDS: dict[type, type[HostReducer]] = {
-    ops.Bins: bins.Bins,
     ops.Product: statistics.Product,
-    ops.Sum: statistics.Sum,
-    ops.Mean: statistics.Sum,
     ops.Moments: statistics.Moments,
     ops.SoftmaxPool: statistics.SoftmaxPool,
-    **dict.fromkeys((ops.Max, ops.Min, ops.SoftmaxShift, ops.SharedMax), extremes.Extreme),
+    **dict.fromkeys((ops.Sum, ops.Mean), statistics.Statistic),
+    **dict.fromkeys((ops.Bins, ops.MeanBins, ops.MaxBins), statistics.Bins),
+    **dict.fromkeys((ops.Max, ops.Min), statistics.Extreme),
 }
 
 

@@ -1,4 +1,4 @@
-"""`HostReducer`: takes in what tiles measure of their cells, and has a result when all have."""
+"""`HostReducer`: keeps the Var to which tiles add their cells, and has a result when all have."""
 
 from __future__ import annotations
 
@@ -16,16 +16,6 @@ from ...plan.stages import Stage
 from ..process_group import ProcessGroup
 
 
-class Cell(NamedTuple):
-    region: Region
-    #: The positions that a mask keeps, or None for all.
-    kept: NDArray[np.bool_] | None
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self.region.area if self.kept is None else int(np.count_nonzero(self.kept))
-
-
 class Seed(NamedTuple):
     """A reducer's gradient, as the backward programs take it."""
 
@@ -33,12 +23,10 @@ class Seed(NamedTuple):
     reaches: Callable[[Region], bool]
     #: What kernels spread over a cell.
     tables: Sequence[jt.Var] = ()
-    #: Or else, writes to an array a cell's gradient, or that of each of its planes' extremes.
-    fill: Any = None
 
 
 class HostReducer:
-    #: What the programs join their cells to, if the host is not to gather them.
+    #: What the programs add their cells to, unless the host is to `gather` them.
     running: jt.Var | None = None
 
     def __init__(self, op: Any, result: TensorSpec, source: Stage, wide: str) -> None:
@@ -48,9 +36,12 @@ class HostReducer:
     def start(self, selected: bool, group: ProcessGroup) -> None:
         """If tiles are `selected`, some cells will never be gathered."""
 
-    def gather(self, measures: Sequence[NDArray[Any]], cell: Cell) -> None:
-        """Take in one cell. The arrays are not ours to keep."""
+    def gather(self, values: NDArray[Any], cell: Region) -> None:
+        """Take in one cell. The array is not ours to keep."""
         raise NotImplementedError
+
+    def note(self, cell: Region) -> None:
+        """Called when a program has added a cell to the running Var."""
 
     def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
         """Take in what the other ranks gathered. `owners` has each cell and its rank."""

@@ -3,33 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels.memory import Draft, download
+from ....kernels.launch import allocate
+from ....kernels.memory import download, on_card, zeros
 from ....ops.function import cast
 from ....ops.ranks import broadcast
 from ...plan.regions import Region
 from ..process_group import ProcessGroup
-from .base import Cell, HostReducer, Seed
+from .base import HostReducer, Seed
 from .ties import NearTies
 
 #: The positions of an array's plane that are cleared at a time.
 BAND = 2**20
 
 
-def _put(values: NDArray[Any], cell: Cell, part: NDArray[Any]) -> None:
-    """Write a cell's values, with 0 where a mask leaves them out."""
-    kept = values if cell.kept is None else np.where(cell.kept, values, 0)
-    part[...] = kept.reshape(part.shape)
-
-
 class Assembled(HostReducer):
-    """It is put together on the host."""
+    """Programs write their cells into one Var, on the device."""
 
     def __init__(self, watches_ties: bool, *parts: Any) -> None:
         super().__init__(*parts)
@@ -37,34 +32,29 @@ class Assembled(HostReducer):
         self._ties: NearTies | None = None
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
-        self._draft: Any = Draft(self.spec.shape, self.wide, zeroed=selected)
-
-    def gather(self, measures: Sequence[NDArray[Any]], cell: Cell) -> None:
-        _put(measures[0], cell, self._draft.array[cell.region.slices])
+        self.running = (zeros if selected else allocate)(self.spec.shape, self.wide)
 
     def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
-        group.add_up(self._draft.array)
+        self.running = group.summed(self.running, self.spec.shape)
 
     def result(self) -> jt.Var:
-        draft, self._draft = self._draft, None
+        whole, self.running = self.running, None
         if self._watches_ties:
-            self._ties = NearTies(draft.array)
-        return draft.finish()
+            self._ties = NearTies(whole)
+        return whole
 
     def magnitude(self, upstream: jt.Var) -> float:
         return float(upstream.abs().max().item())
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
-        values = download(cast(upstream, self.wide))
+        grad = cast(upstream, self.wide)
         if self._ties:
-            self._ties.warn_if_taken(values)
-
-        def fill(cell: Cell, into: NDArray[Any]) -> None:
-            _put(values[cell.region.slices], cell, into)
-            if loss_scale != 1:
-                into *= loss_scale
-
-        return Seed(functools.cache(lambda cell: bool(values[cell.slices].any())), fill=fill)
+            self._ties.warn_if_taken(grad)
+        tables = [grad if loss_scale == 1 else grad * loss_scale]
+        if on_card():  # which is not asked where the gradient is zero, as the host would wait
+            return Seed(lambda _: True, tables)
+        values = download(tables[0])
+        return Seed(functools.cache(lambda cell: bool(values[cell.slices].any())), tables)
 
 
 class Written(HostReducer):
@@ -81,8 +71,9 @@ class Written(HostReducer):
                 self._array[..., top : top + step, :] = 0
             group.gather(None)  # ranks may share the file
 
-    def gather(self, measures: Sequence[NDArray[Any]], cell: Cell) -> None:
-        _put(measures[0], cell, self._array[cell.region.slices])
+    def gather(self, values: NDArray[Any], cell: Region) -> None:
+        part = self._array[cell.slices]
+        part[...] = values.reshape(part.shape)
 
     def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
         for cell, owner in owners:

@@ -1,4 +1,4 @@
-"""Reducers that are sums over the whole image. Their values never leave the device.
+"""Reducers that are sums or maxima over the whole image or its bins, kept on the device.
 
 The host looks at them only for other ranks, for an integer result, and for a loss scale.
 """
@@ -17,6 +17,7 @@ from ....kernels import statistics
 from ....kernels.copy import narrow
 from ....kernels.memory import download, on_card, upload, zeros
 from ....ops.function import cast
+from ...ir import ops
 from ...plan.regions import Region
 from ..process_group import ProcessGroup
 from .base import HostReducer, Seed, numbers
@@ -32,11 +33,20 @@ class Statistic(HostReducer):
     running: jt.Var
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
-        self.running = zeros((self.source.batch, self.source.channels, 3), "float64")
-        self._groups = upload(self._plane_groups(), "int32")
+        batch, groups = self.source.batch, self._plane_groups()
+        self.running = zeros((batch, self._entries() // batch, 3), "float64")
+        self._groups = upload(groups, "int32")
+
+    def _entries(self) -> int:
+        return math.prod(getattr(self.op, "lead", [self.source.planes]))
 
     def _plane_groups(self) -> NDArray[Any]:
-        return np.arange(self.source.planes)[:, None]
+        """The planes that make each result, if several do."""
+        axes = getattr(self.op, "axes", ())
+        if (terms := math.prod(self.op.lead[axis] for axis in axes)) == 1:
+            return np.zeros((1, 1))
+        planes = np.arange(self._entries()).reshape(self.op.lead)
+        return np.moveaxis(planes, axes, range(-len(axes), 0)).reshape(-1, terms)
 
     def _figures(self) -> NDArray[np.float64]:
         """The weights, values and extras."""
@@ -44,38 +54,85 @@ class Statistic(HostReducer):
 
     def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
         shares = group.gather(numbers(self.running))
-        self.start(True, group)
+        self.running = zeros(tuple(self.running.shape), "float64")
         for share in shares:
-            statistics.join(self.op.kind, [upload(share, "float64")], 0, self.running)
+            statistics.join(self.op.kind, upload(share, "float64"), 0, self.running)
 
     def result(self) -> jt.Var:
-        values = statistics.result(self.op.kind, self.running, self._groups, self.spec.dtype)
-        return values.reshape(list(self.spec.shape)).sync(False, False)
-
-    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
-        given = self.running, self._groups, upstream, loss_scale
-        return _seed(upstream, statistics.seed(self.op.kind, *given, self.wide))
-
-
-class Sum(Statistic):
-    """Or the mean of the positions that are gathered."""
-
-    def _plane_groups(self) -> NDArray[Any]:
-        planes, axes = np.arange(self.source.planes).reshape(self.op.lead), self.op.axes
-        terms = math.prod(self.op.lead[axis] for axis in axes)
-        return np.moveaxis(planes, axes, range(-len(axes), 0)).reshape(-1, terms)
-
-    def result(self) -> jt.Var:
-        if self.spec.dtype in ("float32", "float64"):
-            return super().result()
-        total = numbers(statistics.result(self.op.kind, self.running, self._groups, "float64"))
-        if self.spec.dtype == "int32" and np.abs(total).max() >= 2**31:
+        dtype, sign = self.spec.dtype, getattr(self.op, "sign", 1)
+        is_float = dtype in ("float32", "float64")
+        given = self.op.kind, self.running, self._groups, dtype if is_float else "float64", sign
+        if is_float:
+            return statistics.result(*given).reshape(list(self.spec.shape)).sync(False, False)
+        total = numbers(statistics.result(*given))
+        if dtype == "int32" and np.abs(total).max() >= 2**31:
             raise OverflowError("a sum over the image passes int32. Cast the map to float first.")
-        return upload(total.reshape(self.spec.shape), self.spec.dtype)
+        return upload(total.reshape(self.spec.shape), dtype)
 
     def magnitude(self, upstream: jt.Var) -> float:
-        count = float(self._figures()[0].max()) * self._groups.shape[1]
-        return float(super().magnitude(upstream) / (count if self.op.kind == "mean" else 1))
+        counts = (
+            self._figures()[0] * self._groups.shape[1] if self.op.kind == "mean" else np.ones(1)
+        )
+        return super().magnitude(upstream) / float(counts.min(where=counts > 0, initial=math.inf))
+
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        given = self.running, self._groups, upstream, loss_scale, self.wide
+        shared = getattr(self.op, "ties", "") == "share"
+        return _seed(upstream, statistics.seed(self.op.kind, *given, shared))
+
+
+class Bins(Statistic):
+    """A pool into a few windows. One that a mask leaves empty is 0."""
+
+    def _entries(self) -> int:
+        return math.prod(self.spec.shape)
+
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        seed = super().seed(upstream, loss_scale)
+        if on_card():
+            return seed
+        some = download(upstream).reshape(self.spec.shape).any((0, 1))
+
+        def reaches(cell: Region) -> bool:
+            axes = zip(cell, self.op.kernel, self.op.stride, strict=True)
+            met = (
+                slice(max((a - k) // step + 1, 0), (b - 1) // step + 1) for (a, b), k, step in axes
+            )
+            return bool(some[tuple(met)].any())
+
+        return seed._replace(reaches=reaches)
+
+
+class Extreme(Statistic):
+    """The maximum or minimum of whole planes. On a CPU, only the cells that hold one get work."""
+
+    def start(self, selected: bool, group: ProcessGroup) -> None:
+        super().start(selected, group)
+        self._before = np.zeros((self._entries(), 2))
+        #: For each cell that was ever in the lead: those planes, and its peaks there.
+        self._leads: dict[Region, tuple[NDArray[Any], NDArray[Any]]] = {}
+
+    def note(self, cell: Region) -> None:
+        if on_card():
+            return
+        now = numbers(self.running).reshape(-1, 3)[:, :2]
+        values, (low, high) = now[:, 1] * self.op.sign, ops.bounds_of(self.source.op)
+        shut = (values <= low) | (values >= high)  # a clamp passes no gradient on at its bounds
+        if (leads := np.flatnonzero((now != self._before).any(1) & ~shut)).size:
+            self._leads[cell] = leads, now[leads, 1]
+        self._before = now
+
+    def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
+        seed = super().seed(upstream, loss_scale)
+        if on_card():
+            return seed
+        peaks, grads = self._figures()[1].ravel(), download(seed.tables[1]).ravel()
+        held = {
+            cell
+            for cell, (leads, own) in self._leads.items()
+            if grads[leads[~(own < peaks[leads])]].any()
+        }
+        return seed._replace(reaches=held.__contains__)
 
 
 class Moments(Statistic):

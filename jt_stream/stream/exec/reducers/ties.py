@@ -8,10 +8,16 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels import libraries, winograd
+from ....expressions.tree import number, of_constant, of_map
+from ....kernels import library_trials, winograd
+from ....kernels.measures import measure
+from ....kernels.memory import download, upload, zeros
+from ....kernels.operands import Table, View
+from ....kernels.pointwise import Term, evaluate
 
 #: Values this near a plane's extreme, as a share of its largest magnitude, may have been ties.
 NEAR = 1e-5
@@ -21,31 +27,48 @@ ADVICE = (
     "the loss takes the maximum or minimum of a streamed map over a flat region. Each tie gets the "
     "whole gradient, and fast convolution rounds equal positions apart, so this gradient differs "
     "from the whole image's. Take the maximum inside the streamed module, or set "
-    f"{winograd.SWITCH}=0, or on a GPU {libraries.SWITCH}=0, in the environment."
+    f"{winograd.SWITCH}=0, or on a GPU {library_trials.SWITCH}=0, in the environment."
 )
 
 
+def _count_above(view: View, sign: int, least: NDArray[Any]) -> NDArray[Any]:
+    """How many values of each plane, times the sign, exceed its `least`."""
+    channels, counts = view.channels, zeros(view.planes, "float64")
+    above = of_map(0, channels) * number(sign) > of_constant(0, channels)
+    term = Term(above, channels, Table.of(counts, channels))
+    evaluate([view], [Table.of(upload(least, view.dtype), channels)], terms=[term])
+    return download(counts)
+
+
 class NearTies:
-    def __init__(self, values: NDArray[Any]) -> None:
-        """`values` is (N, C, *size), and is not kept."""
+    def __init__(self, whole: jt.Var) -> None:
+        """`whole` is (N, C, *size), and is not kept. Only doubtful planes leave the device."""
         #: A doubtful plane, with the packed bits of the positions at its extreme and near it.
         self._doubts: list[tuple[tuple[int, ...], NDArray[np.uint8]]] = []
-        axes = tuple(range(2, values.ndim))
-        extremes = values.max(axes, keepdims=True), values.min(axes, keepdims=True)
-        margin = NEAR * np.maximum(*map(np.abs, extremes))
-        for extreme, is_max in zip(extremes, (True, False), strict=True):
+        view = View.of(whole)
+        peaks = {sign: zeros((*view.planes, 3), "float64") for sign in (1, -1)}
+        for sign, running in peaks.items():
+            measure("peak", view, running, sign=sign)
+        found = {sign: download(running) for sign, running in peaks.items()}
+        margin = NEAR * np.maximum(*(np.abs(own[..., 1]) for own in found.values()))
+        for sign, (ties, peak, _) in (
+            (sign, np.moveaxis(own, -1, 0)) for sign, own in found.items()
+        ):
             with np.errstate(invalid="ignore"):
-                near = values > extreme - margin if is_max else values < extreme + margin
-            for plane in map(tuple, np.argwhere(np.count_nonzero(near, axes) >= LEAST_TIES)):
-                tied = values[plane] == extreme[plane]
-                if (missed := near[plane] & ~tied).any():
-                    self._doubts.append((plane, np.packbits([tied, missed], -1)))
+                least = (peak - margin).astype(view.dtype)
+            near = _count_above(view, sign, least)
+            for plane in map(tuple, np.argwhere((near >= LEAST_TIES) & (near > ties)).tolist()):
+                values = sign * download(whole, plane)
+                tied = values == peak[plane]
+                self._doubts.append(
+                    (plane, np.packbits([tied, (values > least[plane]) & ~tied], -1))
+                )
 
-    def warn_if_taken(self, upstream: NDArray[Any]) -> None:
+    def warn_if_taken(self, upstream: jt.Var) -> None:
         """An extreme gives its ties one gradient, and what just missed them another."""
         for plane, bits in self._doubts:
             places = np.unpackbits(bits, -1, upstream.shape[-1]).view(bool)
-            tied, missed = (upstream[plane][own] for own in places)
+            tied, missed = map(download(upstream, plane).__getitem__, places)
             gap = abs(tied[0] - missed[0])
             if gap > 0.1 * abs(tied[0]) and gap > 1000 * (np.ptp(tied) + np.ptp(missed)):
                 warnings.warn(ADVICE, stacklevel=1)

@@ -15,12 +15,13 @@ import numpy as np
 
 from ...ir import ops
 from ...ir.spec import ITEMSIZES
+from ..frames import Frames
 from ..grid import Grid, seam_part
 from ..phases import Phase
 from ..stages import Stage
 
-#: Buffers start on a cache line, and the strips of a seam on a multiple of any itemsize.
-ALIGNMENT, STRIP_ALIGNMENT = 64, 8
+#: Buffers start on a cache line, and the strips of a seam on a GPU's widest access.
+ALIGNMENT, STRIP_ALIGNMENT = 64, 16
 #: Of every step's scratch, for the few single numbers that kernels write and nobody reads.
 SPARE = 4 * ALIGNMENT
 
@@ -51,6 +52,7 @@ class Envelope(NamedTuple):
 
     cell: tuple[int, ...]
     held: tuple[int, ...]
+    frame: tuple[int, ...]
     seams: tuple[int, ...]
 
 
@@ -67,14 +69,13 @@ def aligned(size: int, to: int = ALIGNMENT) -> int:
     return size + -size % to
 
 
-def envelopes(grid: Grid) -> list[Envelope]:
-    found = []
-    for most in (
-        np.stack([axis.lengths().max(-1) for axis in grid.axes], -1).swapaxes(0, 1).tolist()
-    ):
-        axes = range(len(grid.axes))
+def envelopes(grid: Grid, frames: Frames) -> list[Envelope]:
+    found, axes = [], range(len(grid.axes))
+    lengths = np.stack([axis.lengths().max(-1) for axis in grid.axes], -1).swapaxes(0, 1).tolist()
+    sides = np.stack([own.max(-1) for own in frames.lengths], -1).tolist()
+    for most, frame in zip(lengths, sides, strict=True):
         seams = (math.prod(most[seam_part(axis, along)][axis] for axis in axes) for along in axes)
-        found.append(Envelope(tuple(most[0]), tuple(most[2]), tuple(seams)))
+        found.append(Envelope(tuple(most[0]), tuple(most[2]), tuple(frame), tuple(seams)))
     return found
 
 
@@ -87,13 +88,12 @@ class Arenas:
     """The layouts of a plan. `wide` is the itemsize of arithmetic.
 
     A forward program has one step for each stage that its phase computes. A backward program takes
-    those steps again, and then each once more in reverse.
+    those steps again, and then each once more in reverse. What a program takes from a store is
+    there before its first step, and what it leaves is taken after its last.
     """
 
-    def __init__(
-        self, stages: Sequence[Stage], sizes: Sequence[Envelope], wide: int, masked: bool
-    ) -> None:
-        self._stages, self._sizes, self._wide, self._masked = stages, sizes, wide, masked
+    def __init__(self, stages: Sequence[Stage], sizes: Sequence[Envelope], wide: int) -> None:
+        self._stages, self._sizes, self._wide = stages, sizes, wide
 
     def layout(self, phase: Phase, backward: bool, retained: Container[int]) -> ArenaLayout:
         """Retained maps have no place in it."""
@@ -104,11 +104,11 @@ class Arenas:
 
     def _bytes(self, index: int, shape: Sequence[int], itemsize: int = 0) -> int:
         stage = self._stages[index]
-        size = stage.planes * (itemsize or ITEMSIZES[stage.dtype])
+        size = stage.stored_planes * (itemsize or ITEMSIZES[stage.dtype])
         return aligned(size * max(math.prod(shape), 1))
 
     def _held(self, index: int, itemsize: int = 0) -> int:
-        return self._bytes(index, self._sizes[index].held, itemsize)
+        return self._bytes(index, self._sizes[index].frame, itemsize)
 
     def _lives(self, phase: Phase, backward: bool) -> Iterator[_Life]:
         stages, end = self._stages, len(phase.steps) - 1
@@ -128,26 +128,36 @@ class Arenas:
             size = sum(aligned(strip, STRIP_ALIGNMENT) for strip in strips)
             yield _Life(Name("seams in", axis), size, 0, end)
             if backward:
-                yield _Life(Name("seam gradients in", axis), size, back(end), back(0))
+                yield _Life(Name("seam gradients in", axis), size, 0, back(0))
                 yield _Life(Name("seam gradients out", axis), size, back(end), back(0))
             else:
                 yield _Life(Name("seams out", axis), size, 0, end)
+        takers = dict(zip(phase.stores, phase.takers, strict=True))
         for index, reads in readers.items():
-            op, first = stages[index].op, made[index] if index in made else reads[0]
+            stage, first = stages[index], made[index] if index in made else reads[0]
+            op, size = stage.op, self._held(index)
+            if isinstance(op, ops.Output) and op.array is not None and not backward:
+                cell = self._bytes(stage.inputs[0], self._sizes[index].cell, self._wide)
+                yield _Life(Name("result", index), cell, first, end)
             if isinstance(op, ops.Reducer):
                 continue
-            if isinstance(op, ops.Input):
-                scratch[first] += self._held(index, np.dtype(op.read_as).itemsize)
-            last = max(reads, default=first) if not (backward and reads) else back(reads[0])
-            yield _Life(Name("map", index), self._held(index), first, last)
-            if not backward or (isinstance(op, ops.Input) and not stages[index].requires_grad):
+            is_loaded = index in phase.loads or (backward and index in takers)
+            last = end if index in takers else max(reads, default=first)
+            if backward:
+                last = back(first if stage.gates_itself or not reads else reads[0])
+            yield _Life(Name("map", index), size, 0 if is_loaded else first, last)
+            if not backward or (isinstance(op, ops.Input) and not stage.requires_grad):
                 continue
-            start = back(max(reads, default=first))
-            yield _Life(Name("gradient", index), self._held(index), start, back(first))
-            if index in phase.stores or isinstance(op, ops.Input):
-                scratch[back(first)] += self._held(index, 0 if index in made else self._wide)
-            if index in phase.loads:
-                scratch[back(first)] += SPARE
+            start = 0 if index in takers else back(max(reads, default=first))
+            yield _Life(
+                Name("gradient", index), size, start, back(0 if index in phase.loads else first)
+            )
+            for part in range(1, takers.get(index, 0) + (stages[0].dtype == "float16")):
+                yield _Life(Name("gradient", index, part), size, 0, 0)
+            if isinstance(op, ops.Input):
+                yield _Life(
+                    Name("result", index), self._held(index, self._wide), back(first), back(0)
+                )
             if isinstance(op, ops.MaxPool) and index in made:
                 size = self._bytes(index, self._sizes[index].cell, code_itemsize(op))
                 yield _Life(Name("codes", index), size, first, back(first))
@@ -157,34 +167,24 @@ class Arenas:
     def _scratch(self, index: int, backward: bool) -> int:
         """What the kernels of one step need between them."""
         stage, cell, wide = self._stages[index], self._sizes[index].cell, self._wide
-        op, first = stage.op, self._stages[stage.inputs[0]]
-        copies = sum(self._bytes(source, cell) for source in stage.inputs)
-        if isinstance(op, ops.Output | ops.Bins):
-            return self._bytes(stage.inputs[0], cell, wide) + copies * backward
-        if isinstance(op, ops.Product):  # wide cells, their gradients, and masked ones
-            widened = sum(self._bytes(source, cell, wide) for source in stage.inputs)
-            extra = (copies + 2 * widened) * backward
-            return widened + extra + (aligned(4 * math.prod(cell)) + copies) * self._masked
-        if isinstance(op, ops.Resample):  # the map between its passes
-            between = list(self._sizes[stage.inputs[0]].held)
-            between[op.axes[0] - 2] = cell[op.axes[0] - 2]
-            return self._bytes(index, between, wide) * (len(op.axes) > 1)
-        if isinstance(op, ops.Gather | ops.PixelProduct):
-            return copies * backward
-        if isinstance(op, ops.Reducer):
-            picked = aligned(4 * math.prod(cell)) + copies if self._masked else 0
-            if backward and isinstance(op, ops.Max):  # which measures its cell again
-                return 2 * picked + copies + 4 * aligned(8 * first.planes)
-            return picked + (copies if backward else 3 * aligned(8 * first.planes))
-        if isinstance(op, ops.PointwiseGroup):
-            narrow = [i for i in (index, *stage.inputs) if ITEMSIZES[self._stages[i].dtype] < wide]
-            return sum(self._held(i, wide) + self._held(i) for i in narrow)
-        size = 0
-        if isinstance(op, ops.ChannelNorm):  # four figures for each pixel, in padded rows
-            size += aligned(4 * wide * stage.batch * math.prod(cell[:-1]) * (cell[-1] + 16))
-        if backward and isinstance(op, ops.Activation | ops.ChannelNorm | ops.Dropout | ops.Scale):
-            size += self._bytes(stage.inputs[0], cell)
-        return size
+        op = stage.op
+        if isinstance(op, ops.Product):  # wide cells, and their gradients
+            return sum(self._bytes(source, cell, wide) for source in stage.inputs) * (1 + backward)
+        if isinstance(op, ops.Resample):  # the maps between its passes
+            between, size = list(self._sizes[stage.inputs[0]].held), 0
+            for (axis,) in op.passes[:-1]:
+                between[axis] = cell[axis]
+                size += self._bytes(index, between, wide)
+            return size
+        if isinstance(op, ops.Replay):
+            narrow = [i for i in stage.inputs if ITEMSIZES[self._stages[i].dtype] < wide]
+            return sum(self._held(i, wide) for i in narrow)
+        if isinstance(op, ops.Sum):
+            return aligned(8 * stage.batch * op.expression.channels)
+        if ops.by_library(op):  # a bias's gradient that nobody reads, for each sample's call
+            widest = max(stage.channels, self._stages[stage.inputs[0]].channels)
+            return aligned(8 * widest) * stage.batch
+        return 0
 
 
 def _pack(lives: Sequence[_Life]) -> ArenaLayout:

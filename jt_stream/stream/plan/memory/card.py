@@ -16,8 +16,10 @@ SIDES = (4096, 3072, *policy.SIDES)
 #: The share of the free memory that a pass plans with, and that which retained maps may fill it to.
 USABLE, RETAINING = 0.9, 0.5
 #: Estimates, not yet measured on a card: what Jittor's allocator adds to its blocks, and what cuDNN
-#: and cuBLAS take for their handles and kernels.
+#: takes for its handle and kernels.
 SLACK, LIBRARY_BYTES = 1.1, 200_000_000
+#: For maps of this many elements, cuDNN has only its slowest kernels.
+LIBRARY_ELEMENTS = 2**31
 
 
 class Card(NamedTuple):
@@ -54,7 +56,11 @@ class CardBudget:
         with contextlib.suppress(TooManyTiles):
             for side in [tile] if tile else SIDES:
                 candidate = scheduler(side, self._limit)
-                waiting = sum(candidate.waiting(True).on_card(math.inf).card) * SLACK
+                if not tile and candidate.largest_frame >= LIBRARY_ELEMENTS:
+                    continue
+                waiting = (
+                    sum(candidate.waiting(True)._replace(pixels=0).on_card(math.inf).card) * SLACK
+                )
                 left = self._total - self.step_bytes(candidate)
                 if left >= min(waiting, self._total / 2):
                     return candidate
@@ -69,7 +75,7 @@ class CardBudget:
         return first if 2 * first.output_bytes > self._total else leanest  # for inference, perhaps
 
     def spend(self, plain: Schedule, training: bool, held: int) -> Schedule:
-        """What the tile leaves keeps seams and stored maps on the card, and then retains maps.
+        """What the tile leaves goes to seams, stored maps and pixels, and then to retained maps.
 
         Earlier calls have `held` bytes there, for backward passes that are still to come.
         """

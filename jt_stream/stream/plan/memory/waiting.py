@@ -6,17 +6,22 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ...ir.ops import Input
+from ..frames import Frames
 from ..grid import Grid, seam_part
 from ..phases import Handover
 from ..stages import Stage, made_by
 
 
 class OnCard(NamedTuple):
-    """The bytes that may stay on a card: of seams for the next tiles, of kept seams, of maps."""
+    """The bytes that may stay on a card: seams for the next tiles, kept seams, maps, raw pixels."""
 
     rows: int = 0
     seams: int = 0
     maps: int = 0
+    pixels: int = 0
 
 
 class Waiting(NamedTuple):
@@ -38,8 +43,8 @@ class Waiting(NamedTuple):
     spills_rows: bool = True
     card: OnCard = OnCard()
     outer: int = 0
-    #: The part of the maps that is recalled, and so is put together on the host.
-    recalled: int = 0
+    #: The raw pixels that more than one pass reads.
+    pixels: int = 0
 
     def on_card(self, room: float) -> Waiting:
         """With what fits this room on a card. Each kind of seam does so whole or not at all."""
@@ -49,8 +54,10 @@ class Waiting(NamedTuple):
             padded = size + min(size, 10**7 * math.prod(self.tiles)) + 2**16
             sizes.append(padded if size and padded <= room else 0)
             room -= sizes[-1]
-        maps = int(max(min(self.maps - self.recalled, room), 0))
-        return self._replace(card=OnCard(sizes[0], sizes[1], maps))
+        sizes.append(int(max(min(self.maps, room), 0)))
+        # Pixels can be read again, so they leave room for retained maps and for further calls.
+        sizes.append(int(max(min(self.pixels, (room - sizes[-1]) / 2), 0)))
+        return self._replace(card=OnCard(*sizes))
 
     @property
     def _row(self) -> int:
@@ -92,17 +99,28 @@ class Waiting(NamedTuple):
         )
 
     @property
+    def decoded(self) -> int:
+        """The host's room for pixels that do not fit on a card. They are a cache, and go first."""
+        return max(self.limit - self.resident, 0) * (self.pixels > self.card.pixels)
+
+    @property
     def resident(self) -> int:
         """In the host's memory."""
         return self.resident_seams + (0 if self.maps_on_disk else self.maps - self.card.maps)
 
 
 def waiting_for(
-    stages: Sequence[Stage], grid: Grid, handovers: Sequence[Handover], training: bool, limit: int
+    stages: Sequence[Stage],
+    grid: Grid,
+    frames: Frames,
+    handovers: Sequence[Handover],
+    training: bool,
+    limit: int,
 ) -> Waiting:
     """In training every stored map waits to the end, and a gradient until its map's phase."""
     # For each axis, the summed lengths of cells, margins and what is held, of each stage.
     totals = [axis.lengths().sum(-1).tolist() for axis in grid.axes]
+    framed = [lengths.sum(-1).tolist() for lengths in frames.lengths]
     seams = sum(
         stage.pixel_bytes * math.prod(t[seam_part(k, along)][i] for k, t in enumerate(totals))
         for i, stage in enumerate(stages)
@@ -110,7 +128,7 @@ def waiting_for(
     )
 
     def stored(maps: Iterable[int]) -> int:
-        return sum(stages[i].pixel_bytes * math.prod(t[2][i] for t in totals) for i in maps)
+        return sum(stages[i].pixel_bytes * math.prod(t[i] for t in framed) for i in maps)
 
     kept: dict[int, tuple[int, set[int]]] = {}
     for maker, reader, maps in handovers:  # the last reader comes last
@@ -120,10 +138,14 @@ def waiting_for(
         total += _most_at_once([(h.maker, h.reader, stored(h.maps)) for h in handovers])
     else:
         total = _most_at_once([(maker, last, stored(maps)) for maker, (last, maps) in kept.items()])
-    recalls = [index for index, stage in enumerate(stages) if stage.origin is not None]
-    recalled = stored({made_by(stages, i) for i in recalls}) + training * stored(recalls)
+    pixels = sum(
+        stage.planes * np.dtype(stage.op.read_as).itemsize * math.prod(t[2][i] for t in totals)
+        for i, stage in enumerate(stages)
+        if isinstance(stage.op, Input)
+        and (training or len({own.phase for own in stages if i in own.inputs}) > 1)
+    )
     counts = tuple(grid.counts[axis] for axis in grid.order)
-    return Waiting(seams, training, total, counts, limit, outer=grid.order[0], recalled=recalled)
+    return Waiting(seams, training, total, counts, limit, outer=grid.order[0], pixels=pixels)
 
 
 def _most_at_once(stays: Sequence[tuple[int, int, int]]) -> int:

@@ -9,6 +9,7 @@ import jittor as jt
 import numpy as np
 from jittor import nn
 
+from ....expressions.tree import of_constant, of_map
 from ....kernels.memory import upload
 from ....kernels.operands import Window
 from ....ops.arguments import Geometry, Size, check_var, geometry
@@ -16,7 +17,7 @@ from ....ops.convolution import convolve
 from ....ops.windows import transposed_window
 from ...ir import ops
 from ..dispatch import rule
-from ..planes import kernel_value, on_channels
+from ..planes import kernel_value, on_channels, pointwise
 from ..proxy import Proxy, is_map
 from ..record import constant, rearranged, reshaped
 from ..recording import UNKNOWN_MEND, Value, refuse
@@ -31,23 +32,13 @@ def convolved(
     bias: jt.Var | None = None,
     groups: int = 1,
     shape: tuple[Sequence[ops.Sizes], Sequence[int]] | None = None,
-    shifts_only: bool = False,
 ) -> Value:
     """`shape` is the window and the result's size. Without one, the filters are 1 x 1."""
     _check_filters(x.shape[1], weight, bias, groups)
-    constants = _filters(weight), None if bias is None else constant(bias)
+    constants = constant(weight), None if bias is None else constant(bias)
     window, size = shape or (ops.Window.point(len(x.size)), x.size)
-    op = ops.Convolution(ops.Window(*window), groups, shifts_only=shifts_only)
+    op = ops.Convolution(ops.Window(*window), groups)
     return kernel_value(op, [x], constants, weight.shape[0], size)
-
-
-def _filters(weight: jt.Var) -> Value:
-    """With those of each depth tap together."""
-
-    def by_depth_tap(v: jt.Var) -> jt.Var:
-        return v.transpose(2, 0, 1, 3, 4) if v.shape[2] > 1 else v.squeeze(2)
-
-    return constant(rearranged(weight, by_depth_tap) if weight.ndim == 5 else weight)
 
 
 def _check_filters(channels: int, weight: jt.Var, bias: jt.Var | None, groups: int) -> None:
@@ -72,13 +63,13 @@ def window_sum(
     return convolved(x, filters, None, channels, (window, size))
 
 
-def affine(x: Value, scale: jt.Var | None, shift: jt.Var | None) -> Value:
+def affine(x: Value, scale: jt.Var | None, shift: jt.Var) -> Value:
     """`x * scale + shift`, each with one value per channel."""
-    channels = x.shape[1]
-    factors = jt.ones([channels], x.dtype).stop_grad() if scale is None else scale
-    weight = reshaped(factors, [channels, 1, 1, 1])
-    bias = None if shift is None else reshaped(shift, [channels])
-    return convolved(x, weight, bias, channels, shifts_only=scale is None)
+    channels, parts = x.shape[1], [constant(own) for own in (scale, shift) if own is not None]
+    scaled = (
+        of_map(0, channels) if scale is None else of_map(0, channels) * of_constant(0, channels)
+    )
+    return pointwise(ops.Pointwise(scaled + of_constant(len(parts) - 1, channels)), [x], parts)
 
 
 def planar_floats(x: Proxy, axes: int = 2) -> Value:
@@ -184,7 +175,7 @@ def spread_by(x: Value, weight: jt.Var, bias: jt.Var | None, groups: int, *setti
     _check_bias(bias, outs)
     window, size = transposed_window(x.size, tuple(weight.shape)[2:], *settings)
     op = ops.TransposedConvolution(ops.Window(*window), groups)
-    y = kernel_value(op, [x], [_filters(weight)], outs, size)
+    y = kernel_value(op, [x], [constant(weight)], outs, size)
     return y if bias is None else affine(y, None, bias)
 
 

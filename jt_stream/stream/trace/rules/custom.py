@@ -79,9 +79,9 @@ def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: tuple[in
         refuse(f"is registered, so it must keep the batch and size, {size}, but gives {shape}.")
     operands = tuple(range(len(maps)))
     text = f"{type(layer).__name__}({', '.join(f'<map {i}>' for i in operands)})"
-    op = ops.PointwiseOp(recording().keep(run), text)
+    op = ops.Opaque(recording().keep(run), text)
     program = (ops.Instruction(op, operands, len(held), False, shape[0] * shape[1]),)
-    group = ops.PointwiseGroup(program, reach)
+    group = ops.Replay(program, reach)
     return Proxy(kernel_value(group, values, [*map(constant, held)], shape[1]))
 
 

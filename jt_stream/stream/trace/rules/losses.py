@@ -8,6 +8,7 @@ from typing import Any
 import jittor as jt
 from jittor import nn
 
+from ....expressions.tree import nodes_of
 from ...ir import ops
 from ...ir.graph import ancestry
 from ..dispatch import rule
@@ -16,7 +17,7 @@ from ..proxy import Proxy, is_map
 from ..recording import ClassUse, Value, recording, refuse
 
 #: Replayed calls that hand a target's values on as they are.
-KEEP_VALUES = re.compile(r"(as_target|pick|reshape|cast|u?int(8|16|32|64)|float(32|64))\(")
+KEEP_VALUES = re.compile(r"(pick|reshape|cast|u?int(8|16|32|64)|float(32|64))\(")
 
 
 def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: bool) -> None:
@@ -24,7 +25,12 @@ def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: 
         return isinstance(value.op, ops.Input) and value.op.name == "target"
 
     def keeps_values(op: ops.Op | None) -> bool:
-        return op is None or (isinstance(op, ops.PointwiseOp) and bool(KEEP_VALUES.match(op.text)))
+        if isinstance(op, ops.Pointwise):
+            names = {node.op for node in nodes_of([op.expression])}
+            return op.bounds == ops.UNBOUNDED and names <= {"map", "trunc"}
+        if isinstance(op, ops.Opaque):
+            return bool(KEEP_VALUES.match(op.text))
+        return op is None or isinstance(op, ops.Gather)
 
     first, *between = ancestry([labels.value], lambda value: value.inputs)
     if any(map(is_target, ancestry([labels.value], lambda value: value.operands))):

@@ -7,6 +7,7 @@ from typing import Any
 import jittor as jt
 from jittor import nn
 
+from ....expressions.tree import call, number, of_constant, of_map
 from ....kernels.launch import on_gpu
 from ....kernels.norms import Grouping, follow
 from ....ops.function import cast, derived, float32_value
@@ -14,7 +15,7 @@ from ....ops.normalise import Coefficients
 from ...ir import ops
 from .. import views
 from ..dispatch import rule
-from ..planes import FLOATS, kernel_value, on_channels, planes
+from ..planes import FLOATS, on_channels, planes, pointwise
 from ..proxy import Proxy, is_map
 from ..record import Invocation, constant, parts_of, record_reducer, record_summary, summary
 from ..recording import UNKNOWN_MEND, Value, recording, refuse
@@ -38,14 +39,16 @@ def _normalise(
             refuse(f"normalises {part.numel()} channels, but its input has {planes[1]}.")
         parameters.append(constant(part))
     moments = record_reducer(ops.Moments(), [x], (2, *planes), "float64").value
-    call = Invocation(
+    coefficients = Invocation(
         lambda _, given: Coefficients(grouping, float32_value(eps), dtype)(*given),
         f"norm_coefficients(<constant 0>, <constant 1>, <constant 2>, groups={grouping.groups})",
         (moments, *parameters),
     )
-    scale, shift, centre = parts_of(summary(call), [(planes, dtype)] * 3)
+    scale, shift, centre = parts_of(summary(coefficients), [(planes, dtype)] * 3)
     constants = scale.value, shift.value, centre.stop_grad().value
-    return kernel_value(ops.Scale(), [x], constants), moments
+    gain, level, middle = (of_constant(position, planes[1]) for position in range(3))
+    op = ops.Pointwise((of_map(0, planes[1]) - middle) * gain + level)
+    return pointwise(op, [x], constants), moments
 
 
 @rule(nn.BatchNorm.execute, summaries=True)
@@ -76,8 +79,10 @@ def _on_batch_statistics(layer: nn.BatchNorm, x: Value) -> Value:
         for running, new in zip(held, moved, strict=True):
             running.update(cast(new, running.dtype))
 
-    call = Invocation(move_running_statistics, "move_running_statistics(<constant 0>)", (moments,))
-    recording().effects.append(summary(call).value)
+    moving = Invocation(
+        move_running_statistics, "move_running_statistics(<constant 0>)", (moments,)
+    )
+    recording().effects.append(summary(moving).value)
     return result
 
 
@@ -137,8 +142,8 @@ def _over_channels(x: Proxy, shape: Any, weight: Any, bias: Any, eps: float) -> 
     """LayerNorm on our kernel, if it is over a last dimension without rows and columns."""
     if x.value.dtype not in FLOATS or x.ndim - 1 in x.layout.dims or tuple(shape) != (x.shape[-1],):
         return None
-    op = ops.ChannelNorm(float32_value(eps))
-    result: Any = on_channels(x, x.ndim - 1, lambda value: kernel_value(op, [value]))
+    op = ops.Pointwise(call("layer_norm", of_map(0, x.shape[-1]), number(float32_value(eps))))
+    result: Any = on_channels(x, x.ndim - 1, lambda value: pointwise(op, [value]))
     if isinstance(weight, jt.Var) or weight != 1:
         result = result * weight
     return result + bias if isinstance(bias, jt.Var) or bias != 0 else result

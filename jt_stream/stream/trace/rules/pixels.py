@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jittor as jt
@@ -9,29 +10,33 @@ import numpy as np
 from jittor import nn
 from jittor.other import code_softmax
 
+from ....expressions.functions import dropout
+from ....expressions.tree import call, number
 from ....intercept.interceptor import primitives
 from ....ops.activations import hard_swish
 from ....ops.function import float32_value, from_numpy
 from ...ir import ops
 from .. import views
 from ..dispatch import rule
-from ..planes import floats, kernel_value, planes
+from ..planes import floats, planes, pointwise
 from ..pointwise import record_pointwise
 from ..proxy import Proxy
 from ..record import constant
 from .elementwise import on_planes, suits_kernels
 
 
-def _activation_rule(kind: str, *functions: Any) -> None:
+def _activation_rule(kind: str, *functions: Any, value: Any = None) -> None:
     @rule(*functions)
     def _activate(function: Any, *args: Any, **kwargs: Any) -> Any:
         x = (*args, *kwargs.values())[-1]  # a layer comes before it
         if suits_kernels(x):
-            return on_planes(x, ops.Activation(kind))
+            return on_planes(x, lambda own: call(kind, own, value=value))
         return record_pointwise(function, *args, **kwargs)
 
 
-_activation_rule("gelu", nn.gelu, nn.GELU.execute)
+#: Jittor has these two in float32, whatever the dtype.
+_GELU_CONSTANTS = float32_value(math.sqrt(2)), float32_value(1 / math.sqrt(math.pi))
+_activation_rule("gelu", nn.gelu, nn.GELU.execute, value=_GELU_CONSTANTS)
 _activation_rule("silu", nn.silu, nn.SiLU.execute)
 _activation_rule("sigmoid", *primitives("sigmoid"))
 _activation_rule("tanh", *primitives("tanh"))
@@ -41,7 +46,7 @@ _activation_rule("hard_swish", hard_swish)
 @rule(nn.leaky_relu)
 def _leaky_relu(function: Any, x: Any, scale: Any = 0.01) -> Any:
     if suits_kernels(x) and type(scale) in (int, float):
-        return on_planes(x, ops.Activation("leaky_relu", float32_value(scale)))
+        return on_planes(x, lambda own: call("leaky_relu", own, number(float32_value(scale))))
     return function(x, scale)
 
 
@@ -60,8 +65,9 @@ def _no_inline_softmax(*_: Any) -> bool:
 def _dropout(_: Any, layer: nn.Dropout, x: Proxy) -> Any:
     if not _drops(layer):
         return x.copy_handle()  # as in Jittor, `+=` on it leaves x alone
-    op, draw = ops.Dropout(float(layer.p)), [constant(jt.random([2]).stop_grad(), "random")]
-    return Proxy(kernel_value(op, [floats(planes(x))], draw), x.layout)
+    value, draw = floats(planes(x)), constant(jt.random([2]).stop_grad(), "random")
+    op = ops.Pointwise(dropout(value.shape[1], float(layer.p)))
+    return Proxy(pointwise(op, [value], [draw]), x.layout)
 
 
 @rule(nn.Dropout2d.execute, nn.DropPath.execute)

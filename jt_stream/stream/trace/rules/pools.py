@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jittor import nn
@@ -30,6 +31,14 @@ LARGEST_WINDOW_POOL = 9
 MAX_INDEXED_TAPS = 256
 
 
+_BINS: dict[str, Callable[..., ops.Bins]] = {
+    "sum": ops.Bins,
+    "mean": ops.MeanBins,
+    "max": ops.MaxBins,
+    "first": functools.partial(ops.MaxBins, ties="first"),
+}
+
+
 class Resized(NamedTuple):
     """The note of a resized map."""
 
@@ -38,9 +47,13 @@ class Resized(NamedTuple):
 
 
 def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int]) -> Any:
+    """The "sum", "mean" or "max" of each window, or its "first" maximum.
+
+    Of several that tie, the first alone then has a gradient.
+    """
     axes = zip(x.size, kernel, stride, strict=True)
     shape = *x.shape[:2], *((n - length) // step + 1 for n, length, step in axes)
-    return record_reducer(ops.Bins(kind, tuple(kernel), tuple(stride)), [x], shape, x.dtype)
+    return record_reducer(_BINS[kind](tuple(kernel), tuple(stride)), [x], shape, x.dtype)
 
 
 def as_bins(x: Proxy, window: Window | ops.Window, size: Sequence[int]) -> bool:
@@ -130,7 +143,8 @@ def _average(layer: nn.Pool, x: Value, shape: Geometry) -> Value:
             "averages a window that holds no pixel, and so divides by zero. Use ceil_mode=False, "
             "or padding that counts."
         )
-    average = ops.Average(ops.Window(*window), x.size, counted, bool(layer.ceil_mode))
+    rounded = "output" if layer.ceil_mode else "gradient"
+    average = ops.Average(ops.Window(*window), x.size, counted, rounded)
     return kernel_value(average, [window_sum(x, *shape)])
 
 

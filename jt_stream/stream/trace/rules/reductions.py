@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jittor as jt
 from jittor import nn
 
+from ....expressions import functions
+from ....expressions.tree import Expr, of_map, reduced
 from ....intercept.interceptor import primitives
 from ....ops.pooling import shared_max, softmax_pool
 from ...ir import ops
 from ...ir.layout import Layout
 from .. import views
 from ..dispatch import rule
+from ..expressions import is_held_exactly, record_over_channels
 from ..planes import floats, planes, unpacking
 from ..pointwise import record_replay, replay_dims
 from ..proxy import Proxy
@@ -33,6 +36,17 @@ OPERATIONS = {
     "multiply": ("prod", "product", "reduce_multiply"),
     "logical_and": ("all_", "reduce_logical_and"),
     "logical_or": ("any_", "reduce_logical_or"),
+}
+#: The expressions of reductions over the channels. Each takes the tree and the number of channels.
+_OVER_CHANNELS: dict[str, Callable[[Expr, int], Expr]] = {
+    "add": lambda x, n: reduced("sum", x, n),
+    "mean": functions.mean,
+    "maximum": lambda x, n: reduced("max", x, n),
+    "minimum": lambda x, n: -reduced("max", -x, n),
+    "argmax": functions.argmax,
+    "argmin": lambda x, n: functions.argmax(-x, n),
+    "logical_or": lambda x, n: reduced("max", functions.is_true(x), n),
+    "logical_and": lambda x, n: -reduced("max", -functions.is_true(x), n),
 }
 _REDUCERS = {"add": ops.Sum, "mean": ops.Mean, "maximum": ops.Max, "minimum": ops.Min}
 
@@ -80,6 +94,15 @@ def _per_pixel(
         return reduce(v, own)
 
     call.__name__, kept = {"add": "sum"}.get(name, name), x.layout.with_lead(_shape(x, dims, True))
+    name = {"max": "maximum", "min": "minimum"}.get(name, name)
+    if (
+        name in _OVER_CHANNELS
+        and is_held_exactly(x)
+        and x.value.dtype in (recording().dtype, "bool")
+    ):
+        dtype = str(reduce(jt.empty([2, 2], x.dtype), [1]).dtype)
+        value = record_over_channels(x, sorted(dims), _OVER_CHANNELS[name], dtype)
+        return views.reshape(Proxy(value, kept), shape)
     own = [replay_dims(x.layout).index(dim) for dim in sorted(dims)]
     return views.reshape(record_replay(call, x.layout, kept, (x, own), {}), shape)
 
@@ -93,11 +116,14 @@ def _result_dtype(kind: type, x: Proxy, dims: Collection[int]) -> str:
     return "int32" if dtype == "bool" else dtype
 
 
-def _over_image(kind: type, x: Proxy, dims: Collection[int], shape: Sequence[int]) -> Any:
-    seen = replay_dims(x.layout)
+def _over_image(
+    kind: type, x: Proxy, dims: Collection[int], shape: Sequence[int], ties: str = "each"
+) -> Any:
+    seen, value = replay_dims(x.layout), floats(planes(x))
     lead = tuple(x.layout.lead[dim] for dim in seen)
-    op = kind(lead, tuple(i for i, dim in enumerate(seen) if dim in dims))
-    return record_reducer(op, [floats(planes(x))], shape, _result_dtype(kind, x, dims))
+    last = ties if issubclass(kind, ops.Max) else of_map(0, value.shape[1])
+    op = kind(lead, tuple(i for i, dim in enumerate(seen) if dim in dims), last)
+    return record_reducer(op, [value], shape, _result_dtype(kind, x, dims))
 
 
 def _along_some_axes(operation: str, x: Any, dims: Collection[int]) -> Any:
@@ -187,7 +213,7 @@ def _softmax(function: Any, x: Any, dim: Any = None, log: bool = False) -> Any:
     if not (x.layout.places and dims >= x.layout.dims and x.dtype.is_float()):
         return function(x, dim, log)
     x = views.settled(x)
-    shifted = x - _over_image(ops.SoftmaxShift, x, dims, _shape(x, dims, True)).stop_grad()
+    shifted = x - _over_image(ops.Max, x, dims, _shape(x, dims, True), "ignored").stop_grad()
     # What a mask leaves out may be larger than all that it keeps, and must not overflow.
     weights = (jt.minimum(30.0, shifted) if recording().masked else shifted).exp()
     total = weights.sum(sorted(dims), keepdims=True)
@@ -211,4 +237,6 @@ def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
 @rule(shared_max)
 def _shared_max(_: Any, x: Proxy) -> Proxy:
     value = _pooled(x)
-    return record_reducer(ops.SharedMax(value.shape[:2], ()), [value], value.shape[:2], value.dtype)
+    return record_reducer(
+        ops.Max(value.shape[:2], (), "share"), [value], value.shape[:2], value.dtype
+    )

@@ -1,0 +1,1 @@
+"""Per-pixel work as trees of named operations, with their derivatives. It needs no Jittor."""

@@ -1,0 +1,83 @@
+"""Functions that are written in terms of the operations that kernels know."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from .tree import Expr, Operand, call, channel, number, of_map, reduced, rewritten, where
+
+
+def maximum(a: Operand, b: Operand, ties: str = "second") -> Expr:
+    """At a tie the gradient goes to the "first" or the "second" operand, or they "share" it."""
+    return call("maximum", a, b, value=ties)
+
+
+def minimum(a: Operand, b: Operand, ties: str = "second") -> Expr:
+    return call("minimum", a, b, value=ties)
+
+
+def clamped(x: Expr, low: float, high: float) -> Expr:
+    """A clamp that passes no gradient at its bounds."""
+    x = maximum(x, number(low)) if low > -math.inf else x
+    return minimum(x, number(high)) if high < math.inf else x
+
+
+def stopped(x: Expr) -> Expr:
+    """The same value, without a gradient."""
+    return call("stop_grad", x)
+
+
+def is_true(x: Expr) -> Expr:
+    return call("not_equal", x, 0)
+
+
+def mean(x: Expr, channels: int) -> Expr:
+    return reduced("sum", x, channels) * number(1 / channels)
+
+
+def argmax(x: Expr, channels: int) -> Expr:
+    """The first channel that holds the maximum."""
+    others = where(x < reduced("max", x, channels), -math.inf, -channel(channels))
+    return 0 - reduced("max", others, channels)
+
+
+def dropout(channels: int, share: float) -> Expr:
+    """Of the first map. What is dropped follows from the place, and two uniform numbers in the
+    first constant."""
+    gain = number(1 / (1 - share) if share < 1 else 0)
+    return of_map(0, channels) * Expr("kept", (), (0, share), channels) * gain
+
+
+def _gelu(node: Expr) -> Expr:
+    """Its attribute is the root of 2 and the inverse root of pi, as a framework rounds them."""
+    (x,), (root, slope) = node.args, node.value
+    return x * call("normal", x * number(1 / root), value=slope)
+
+
+def _hard_swish(node: Expr) -> Expr:
+    (x,) = node.args
+    return where(x <= -3, 0, where(x >= 3, x, x * (x + 3) * (1 / 6)))
+
+
+def _layer_norm(node: Expr) -> Expr:
+    x, eps = node.args
+    centred = x - mean(x, x.channels)
+    inverse = 1 / call("sqrt", mean(centred * centred, x.channels) + eps)
+    return call("standardised", x, centred * inverse, inverse)
+
+
+_DEFINITIONS: dict[str, Callable[[Expr], Expr]] = {
+    "gelu": _gelu,
+    "silu": lambda node: node.args[0] * call("sigmoid", node.args[0]),
+    "hard_swish": _hard_swish,
+    "leaky_relu": lambda node: where(node.args[0] > 0, node.args[0], node.args[0] * node.args[1]),
+    "layer_norm": _layer_norm,
+}
+
+
+@functools.lru_cache(4096)
+def expanded(root: Expr) -> Expr:
+    """A tree with each function above written out."""
+    return rewritten(root, lambda n: _DEFINITIONS[n.op](n) if n.op in _DEFINITIONS else n)

@@ -1,0 +1,85 @@
+"""The pass that gives each map of a GPU's graph its memory format, and reorders where two meet."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from . import ops
+from .graph import Graph
+from .node import Node
+from .spec import CHANNEL_STEP, CHANNELS_LAST, PLANAR
+
+#: The kernels that read either format and write either, at no further cost.
+_CONVERTING = ops.Input | ops.Pointwise | ops.Concat | ops.Gather | ops.Replay
+#: The most products for each value up to which a resampling takes all its axes in one kernel.
+MOST_TAPS = 64
+
+
+def is_depthwise(node: Node, source: Node) -> bool:
+    """Whether a node is a convolution with one filter for each channel of its `source`."""
+    is_convolution = isinstance(node.op, ops.Convolution | ops.TransposedConvolution)
+    groups = getattr(node.op, "groups", 0)
+    return is_convolution and groups == node.spec.shape[1] == source.spec.shape[1]
+
+
+def _format_needed(node: Node, source: Node) -> str | None:
+    """The one format that a node's kernels take, or None if they take both."""
+    if ops.by_library(node.op):
+        return CHANNELS_LAST
+    if is_depthwise(node, source):
+        return (
+            CHANNELS_LAST
+            if node.spec.shape[1] >= CHANNEL_STEP and len(node.spec.size) > 2
+            else None
+        )
+    is_planar = ops.Convolution | ops.TransposedConvolution | ops.PixelProduct | ops.Product
+    return PLANAR if isinstance(node.op, is_planar) else None
+
+
+def spread_formats(graph: Graph) -> Graph:
+    """A kernel that takes both formats keeps that of its input.
+
+    One that converts for nothing writes what its readers need.
+    """
+    nodes = list(graph.nodes)
+    needs = [node.inputs and _format_needed(node, nodes[node.inputs[0]]) for node in nodes]
+    wanted: dict[int, str] = {}
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        passes_on = not isinstance(node.op, _CONVERTING) and wanted.get(index)
+        if own := needs[index] or passes_on:
+            wanted |= dict.fromkeys(node.inputs, own)  # the first reader's wish counts
+    reorders: dict[int, int] = {}
+
+    def in_format(source: int, own: str) -> int:
+        if nodes[source].spec.memory_format == own:
+            return source
+        if source not in reorders:
+            reorders[source] = len(nodes)
+            nodes.append(
+                Node(ops.Reorder(), nodes[source].spec._replace(memory_format=own), (source,))
+            )
+        return reorders[source]
+
+    for index, node in enumerate(graph.nodes):
+        specs = [nodes[source].spec for source in node.inputs]
+        if isinstance(node.op, _CONVERTING):
+            is_last = any(spec.memory_format == CHANNELS_LAST for spec in specs)
+            follows = is_last and node.spec.shape[1] >= CHANNEL_STEP
+            own = wanted.get(index, CHANNELS_LAST if follows else PLANAR)
+        elif specs and (needs[index] or not isinstance(node.op, ops.Reducer | ops.Unpool)):
+            own = needs[index] or specs[0].memory_format
+            node = node._replace(inputs=tuple(in_format(source, own) for source in node.inputs))
+        else:
+            own = specs[0].memory_format if specs else PLANAR
+        if isinstance(node.op, ops.Resample) and _has_few_taps(node.op):
+            node = node._replace(op=dataclasses.replace(node.op, at_once=True))
+        if node.spec.is_map and not isinstance(node.op, ops.Reducer):
+            node = node._replace(spec=node.spec._replace(memory_format=own))
+        nodes[index] = node
+    return graph.rebuilt(nodes)
+
+
+def _has_few_taps(op: ops.Resample) -> bool:
+    both = [(own, own.transposed) for own in op.bands if own]
+    return all(math.prod(pair[k].weights.shape[1] for pair in both) <= MOST_TAPS for k in (0, 1))
