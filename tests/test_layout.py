@@ -127,5 +127,7 @@ def test_public_names():
         "conv_weight_grad",
         "depthwise_conv1d",
         "depthwise_conv2d",
+        "depthwise_conv3d",
+        "max_pool3d",
         "max_pool2d",
     }

@@ -17,6 +17,7 @@ from ..kernels import library_trials
 from ..kernels.convolution import method_for
 from ..ops.arguments import geometry
 from ..ops.convolution import convolve
+from ..ops.depthwise import depthwise_conv3d
 from ..ops.function import cast, from_numpy, trainable
 from ..ops.max_pool import max_pool2d
 from ..stream.module import Stream
@@ -68,16 +69,21 @@ def _convolution(kernel: int, stride: int, groups: int, dtype: str, side: int) -
     weight = _noise(wide, CHANNELS, CHANNELS // groups, kernel, kernel)
     shape = geometry(x, kernel, stride, kernel // 2, 1)
     method = method_for(shape.window, groups, CHANNELS, (1, CHANNELS, *shape.size), dtype)
-    kernels = "ours" if method != "library" else "cuBLAS" if kernel == 1 else "cuDNN"
+    kernels = "cuDNN" if method == "library" else "ours"
     return _passes(lambda: convolve(x, weight, None, groups, shape), [x, weight]), kernels
+
+
+def _depthwise_3d(dtype: str, side: int) -> Any:
+    x = _noise(dtype, 1, CHANNELS, 16, side // 4, side // 4 + 3)
+    weight = _noise(max(dtype, "float32", key=_width), CHANNELS, 1, 3, 3, 3)
+    return _passes(lambda: depthwise_conv3d(x, weight, padding=1), [x, weight]), "ours"
 
 
 def _blank(dtype: str, side: int) -> Any:
     """Many equal terms of one sign, as on glass, are the worst case for a float32 sum."""
     x = from_numpy(np.full((1, 3, 6 * side, 6 * side), np.float32(0.7)), dtype).stop_grad()
     weight, shape = _noise(dtype, 8, 3, 3, 3), geometry(x, 3, 1, 1, 1)
-    kernels = "cuDNN" if False else "ours"
-    return lambda: jt.grad(convolve(x, weight, None, 1, shape).sum(), [weight]), kernels
+    return lambda: jt.grad(convolve(x, weight, None, 1, shape).sum(), [weight]), "ours"
 
 
 def _width(dtype: str) -> int:
@@ -96,7 +102,7 @@ def _streamed(dtype: str, side: int) -> Any:
         nn.BatchNorm(16),
         nn.silu,
         nn.Conv(16, 16, 3, 1, 1, groups=16),
-        nn.Conv(16, 8, 1),
+        nn.Conv(16, 8, 3, 1, 1),
         nn.silu,
         lambda x: x.mean([2, 3]),
         nn.Linear(8, 4),
@@ -105,7 +111,7 @@ def _streamed(dtype: str, side: int) -> Any:
     for parameter in net.parameters():
         own = _noise("float32", *parameter.shape) / 4 + 0.1 if trainable(parameter) else parameter
         parameter.assign(cast(own, max(dtype, "float32", key=_width)).sync())
-    stream = Stream(net, -(-side // 2), dtype=dtype)
+    stream = Stream(net, -(-side // 2), dtype=dtype, tf32=False)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 3, side + side // 3, side + 9), np.uint8)
     return _passes(lambda: stream(pixels), parameters), "Stream"
 
@@ -114,6 +120,7 @@ def _streamed(dtype: str, side: int) -> Any:
 JOBS: dict[str, tuple[Job, Sequence[str], bool]] = {
     "depthwise 3x3": (partial(_convolution, 3, 1, CHANNELS), ("float32", "bfloat16"), True),
     "depthwise 7x7": (partial(_convolution, 7, 1, CHANNELS), ("float32",), True),
+    "depthwise 3x3x3": (_depthwise_3d, ("float32", "bfloat16"), True),
     "max-pool 3x3": (_max_pool, ("float32",), True),
     "dense 3x3": (partial(_convolution, 3, 1, 1), tuple(TOLERANCES), True),
     "dense 3x3, no cuDNN": (partial(_convolution, 3, 1, 1), ("float32", "bfloat16"), False),

@@ -81,7 +81,7 @@ def check(
     rank = len(given[0]) - 2
     others: list[Shapes] = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES]
     given, usual = _suitable(module, [given, *others] if given == [SHAPE] else [given])
-    stream = Stream(module, tile or _tile(usual, given))
+    stream = Stream(module, tile or _tile(usual, given), tf32=False)
     plan = stream.plan(*given, axes=rank)
     if (need := plan.whole_image_bytes) > MAX_WHOLE_BYTES:
         raise ValueError(

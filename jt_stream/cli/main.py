@@ -123,7 +123,7 @@ def _plan(options: argparse.Namespace) -> int:
     start(options.device)
     from . import plan
 
-    plan.run(image, settings, out)
+    plan.run(image, settings, out, options.dtype)
     return 0
 
 

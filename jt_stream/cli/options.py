@@ -68,7 +68,11 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         choices=("frozen", "live"),
         help="BatchNorm's statistics (frozen, if there are weights)",
     )
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="of activations (float32)")
+    add(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="of activations (bfloat16 on a GPU that has it, else float32)",
+    )
     resolution = parser.add_argument_group("resolution").add_mutually_exclusive_group()
     resolution.add_argument("--mpp", type=float, help="resample to these micrometres per pixel")
     resolution.add_argument("--level", type=int, help="read this level of the pyramid (0)")

@@ -22,17 +22,18 @@ from ..stream.module import Stream, engine_of, keep_tile
 from ..stream.plan.memory.units import format_bytes
 from ..stream.plan.schedule import Schedule
 from ..train.run.settings import RESOURCES, Settings
+from ..train.run.study import fastest_dtype
 from ..train.tasks.catalogue import task_named
 
 #: A step is timed on the middle of an image or a volume, at the second side. The first compiles.
 TRIAL_SIDES = {2: (128, 1024), 3: (32, 96)}
 
 
-def run(image: Opened, settings: Settings, out: Path) -> None:
+def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None:
     learner = task_named(settings.task).example().learner(settings.blueprint(image.shape[0]))
     learner.set_mode(True, settings.norms == "live")
-    resources = {name: getattr(settings, name) for name in (*RESOURCES, "dtype")}
-    learner.bind([0], [1], None, **resources)
+    resources = {name: getattr(settings, name) for name in RESOURCES}
+    learner.bind([0], [1], None, dtype=dtype or fastest_dtype(), **resources)
     stream, process = learner.stream, psutil.Process().memory_info().rss
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan}")

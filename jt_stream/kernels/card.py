@@ -88,5 +88,10 @@ def runtime() -> Runtime:
     return Runtime()
 
 
+def has_bfloat16() -> bool:
+    """Whether the GPU in use computes in bfloat16 on its tensor cores, as all since the A100 do."""
+    return is_in_use() and min(jt.flags.cuda_archs, default=0) >= 80
+
+
 def is_in_use() -> bool:
     return bool(jt.flags.use_cuda)

@@ -1,7 +1,7 @@
 """Differentiable operations on our kernels."""
 
-from .depthwise import DepthwiseConv, depthwise_conv1d, depthwise_conv2d
-from .max_pool import max_pool2d
+from .depthwise import DepthwiseConv, depthwise_conv1d, depthwise_conv2d, depthwise_conv3d
+from .max_pool import max_pool2d, max_pool3d
 from .weight_grad import conv_weight_grad
 
 __all__ = [
@@ -9,5 +9,7 @@ __all__ = [
     "conv_weight_grad",
     "depthwise_conv1d",
     "depthwise_conv2d",
+    "depthwise_conv3d",
     "max_pool2d",
+    "max_pool3d",
 ]

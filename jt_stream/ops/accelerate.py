@@ -15,13 +15,13 @@ from .retrofit import retrofit
 Model = TypeVar("Model", bound=jt.Module)
 
 
-def accelerate(model: Model, *, tf32: bool = False) -> Model:
+def accelerate(model: Model, *, tf32: bool = True) -> Model:
     """Make the model's `nn.Conv` layers and max-pools use our kernels, and return it.
 
     The change is in place. Parameters, checkpoint keys and, up to rounding, results stay the same.
     A layer runs its stock code for any call that our kernels do not cover, such as one with
-    mixed dtypes. On a GPU, dense convolutions go to cuDNN in true float32, or with `tf32` stay on
-    Jittor's own calls, which round their inputs to 11 bits.
+    mixed dtypes. On a GPU, dense float32 convolutions stay on Jittor's own calls, which round
+    their inputs to 11 bits. With `tf32=False` they go to cuDNN in true float32.
     """
     retrofit(model, AcceleratedConv)
     for layer in model.modules():

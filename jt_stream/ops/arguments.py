@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,20 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.launch import FLOATS
-from ..kernels.operands import Pair, Window
+from ..kernels.operands import Pair, Sizes, Window
 
 Size = int | Sequence[int]
 Padding = int | Sequence[int] | str
 
 #: The largest kernel size, stride, dilation or padding.
 LIMIT = 2**16
-#: The most pixels that a dilated window, or a step down and across, may cover.
+#: The most pixels that a dilated window, or a step along all axes, may cover.
 AREA_LIMIT = 2**22
 
 
 class Geometry(NamedTuple):
     window: Window
-    size: Pair  # of the output
+    size: Sizes  # of the output
 
 
 def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tuple[int, ...]:
@@ -65,16 +66,16 @@ def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
     return vector
 
 
-def sides(padding: Padding, size: Pair, window: Window) -> tuple[Pair, Pair]:
-    """Any form of padding as ((top, bottom), (left, right))."""
+def sides(padding: Padding, size: Sizes, window: Window) -> list[Pair]:
+    """Any form of padding as what comes before and after the map along each axis."""
+    axes = len(size)
     if not isinstance(padding, str):
-        values = integers("padding", padding, (1, 2, 4), least=0)
+        values = integers("padding", padding, (1, axes, 2 * axes), least=0)
         if max(values) > LIMIT:
             raise ValueError(f"padding must be at most {LIMIT}, not {padding!r}")
-        if len(values) == 4:
-            left, right, top, bottom = values
-            return (top, bottom), (left, right)
-        return (values[0], values[0]), (values[-1], values[-1])
+        if len(values) == 2 * axes:  # from the last axis to the first
+            return list(zip(values[-2::-2], values[::-2], strict=True))
+        return [(pad, pad) for pad in values] * (axes // len(values))
 
     name = padding.lower()
     if name not in ("valid", "same", "real same"):
@@ -86,42 +87,44 @@ def sides(padding: Padding, size: Pair, window: Window) -> tuple[Pair, Pair]:
         total = max(0, (outputs - 1) * stride + window.extent(axis) - length)
         return (0, 0) if name == "valid" else (total // 2, total - total // 2)
 
-    return split(0), split(1)
+    return list(map(split, range(axes)))
 
 
 def geometry(
     x: jt.Var, kernel: Size, stride: Size, padding: Padding, dilation: Size, ceil: bool = False
 ) -> Geometry:
-    """The window and output size over the NCHW map `x`.
+    """The window and output size over `x`, which is a batch of images or of volumes.
 
     With `ceil`, a last window that overhangs is kept if it starts before the end of the map.
     """
-    size = x.shape[2], x.shape[3]
-    window = Window(pair("kernel_size", kernel), pair("stride", stride), pair("dilation", dilation))
+    size = tuple(x.shape)[2:]
+    named, axes = {"kernel_size": kernel, "stride": stride, "dilation": dilation}, range(len(size))
+    window = Window(*(sizes(name, value, len(size)) for name, value in named.items()))
     areas = {
-        "kernel_size at this dilation": window.extent(0) * window.extent(1),
-        "stride": window.stride[0] * window.stride[1],
+        "kernel_size at this dilation": math.prod(map(window.extent, axes)),
+        "stride": math.prod(window.stride),
     }
     for name, area in areas.items():
         if area > AREA_LIMIT:
             raise ValueError(f"{name} covers {area:,} pixels, and the limit is {AREA_LIMIT:,}")
     pads = sides(padding, size, window)
+    padded = [n + sum(ends) for n, ends in zip(size, pads, strict=True)]
 
     def outputs(axis: int) -> int:
-        step, padded = window.stride[axis], size[axis] + sum(pads[axis])
-        count = (padded - window.extent(axis)) // step + 1
-        overhangs = (count - 1) * step + window.extent(axis) < padded
+        step = window.stride[axis]
+        count = (padded[axis] - window.extent(axis)) // step + 1
+        overhangs = (count - 1) * step + window.extent(axis) < padded[axis]
         if ceil and overhangs and count * step < size[axis] + pads[axis][0]:
             count += 1
         if count < 1:
             raise ValueError(
                 f"kernel_size {window.kernel} at dilation {window.dilation} is larger than the "
-                f"padded input, {size[0] + sum(pads[0])} x {size[1] + sum(pads[1])}. "
-                "Use a larger input or more padding."
+                f"padded input, {' x '.join(map(str, padded))}. Use a larger input or more padding."
             )
         return count
 
-    return Geometry(window._replace(pad=(pads[0][0], pads[1][0])), (outputs(0), outputs(1)))
+    before = tuple(ends[0] for ends in pads)
+    return Geometry(window._replace(pad=before), tuple(map(outputs, axes)))
 
 
 def check_var(name: str, value: Any, layout: str) -> None:

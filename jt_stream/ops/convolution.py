@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import jittor as jt
 
 from ..kernels import convolution
-from ..kernels.copy import narrow
+from ..kernels.copy import convert, narrow
 from ..kernels.launch import FLOATS
-from ..kernels.operands import Epilogue, View, Window
+from ..kernels.operands import Epilogue, View, Window, padded
 from .arguments import Geometry, Size
 from .function import FirstOrder, Grads, cast
 from .windows import Windows, transposed_window
@@ -16,8 +19,10 @@ from .windows import Windows, transposed_window
 def convolve(
     x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, geometry: Geometry
 ) -> jt.Var:
-    """A convolution of checked arguments."""
-    return _Convolution(groups, geometry)(x, weight, bias)
+    """A convolution of checked arguments. Only a GPU takes a volume."""
+    is_depthwise = x.shape[1] == groups == weight.shape[0]
+    kind = _WithChannelsLast if x.ndim == 5 and is_depthwise and groups > 1 else _Convolution
+    return kind(groups, geometry)(x, weight, bias)
 
 
 def convolve_checked(
@@ -65,12 +70,12 @@ def require_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int)
 
 def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
     """The gradients of the weight and the bias, in float64."""
-    empty = x.samples * dy.height * dy.width == 0
+    empty = x.samples * math.prod(dy.size) == 0
     create = jt.zeros if empty else jt.empty
     dw = create([dy.channels, x.channels // groups, *window.kernel], "float64")
     db = create([dy.channels], "float64")
     if not empty:
-        shape = x.samples, dy.channels, dy.height, dy.width
+        shape = x.samples, dy.channels, *dy.size
         method = convolution.method_for(window, groups, x.channels, shape, x.dtype)
         convolution.filter_grad(x, dy, window, dw, db, False, method)
     return dw, db
@@ -96,27 +101,57 @@ class _Convolution(FirstOrder):
     def __init__(self, groups: int, geometry: Geometry) -> None:
         self.groups, (self.window, self.size) = groups, geometry
 
+    def read(self, var: jt.Var) -> View:
+        """A Var as the kernels read it."""
+        return View.of(var)
+
+    def blank(self, shape: Sequence[int]) -> View:
+        """A new map for a kernel to write."""
+        return View.of(jt.empty(shape, self.dtype))
+
+    def result(self, view: View) -> jt.Var:
+        return view.var
+
     def execute(self, x: jt.Var, weight: jt.Var, bias: jt.Var | None) -> jt.Var:
-        self.x, computed = x, FLOATS[str(x.dtype)][1]
+        self.shape, self.dtype, self.x = tuple(x.shape), str(x.dtype), self.read(x)
         self.dtypes = [str(p.dtype) for p in (weight, weight if bias is None else bias)]
-        bias = None if bias is None else cast(bias, computed)
-        weight = cast(weight, computed)
-        y = jt.empty([x.shape[0], weight.shape[0], *self.size], x.dtype)
-        method = convolution.method_for(self.window, self.groups, x.shape[1], y.shape, str(x.dtype))
-        self.filters = convolution.Filters(weight, self.groups, method)
-        if y.numel():
-            self.filters.forward(View.of(x), self.window, Epilogue(View.of(y), bias))
-        return y
+        computed, shape = FLOATS[self.dtype][1], (x.shape[0], weight.shape[0], *self.size)
+        bias, y = None if bias is None else cast(bias, computed), self.blank(shape)
+        method = convolution.method_for(self.window, self.groups, x.shape[1], shape, self.dtype)
+        self.filters = convolution.Filters(cast(weight, computed), self.groups, method)
+        if y.samples:
+            self.filters.forward(self.x, self.window, Epilogue(y, bias))
+        return self.result(y)
 
     def backward(self, upstream: Grads) -> Grads:
-        dy = View.of(cast(upstream[0], self.x.dtype))
-        dx = jt.empty(self.x.shape, self.x.dtype)
-        if self.wanted[0] and dx.numel():
-            self.filters.input_grad(dy, self.window, Epilogue(View.of(dx)))
-        grads = [dx if self.wanted[0] else None, None, None]
+        dy, grads = self.read(cast(upstream[0], self.dtype)), list[jt.Var | None]([None] * 3)
+        if self.wanted[0]:
+            if (dx := self.blank(self.shape)).samples:
+                self.filters.input_grad(dy, self.window, Epilogue(dx))
+            grads[0] = self.result(dx)
         if any(self.wanted[1:]):
-            sums = filter_grad(View.of(self.x), dy, self.window, self.groups)
+            sums = filter_grad(self.x, dy, self.window, self.groups)
             for index in (1, 2):
                 if self.wanted[index]:
                     grads[index] = narrow(sums[index - 1], self.dtypes[index - 1])
         return grads
+
+
+class _WithChannelsLast(_Convolution):
+    """A depthwise convolution of a volume on a GPU, whose fast kernels run along the channels."""
+
+    def read(self, var: jt.Var) -> View:
+        return _filled(self.blank(var.shape), View.of(var))
+
+    def blank(self, shape: Sequence[int]) -> View:
+        var = jt.empty([shape[0], math.prod(shape[2:]), 1, padded(shape[1])], self.dtype)
+        return View.channels_last(var, shape)
+
+    def result(self, view: View) -> jt.Var:
+        return _filled(View.of(jt.empty([*view.planes, *view.size], self.dtype)), view).var
+
+
+def _filled(target: View, source: View) -> View:
+    if target.samples:
+        convert(source, Epilogue(target))
+    return target

@@ -6,6 +6,7 @@ import jittor as jt
 
 from .arguments import Padding, Size, check_parameter, check_var, geometry, integers
 from .convolution import convolve
+from .volumes import convolve_volume
 
 
 def depthwise_conv2d(
@@ -29,9 +30,33 @@ def depthwise_conv2d(
     input, are refused.
     """
     check_var("x", x, "N, C, H, W")
-    check_parameter("weight", weight, "C * multiplier, 1, KH, KW", x)
-    outs, ins, *kernel = weight.shape
-    channels = x.shape[1]
+    _check_filters(x, weight, bias, "KH, KW")
+    shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
+    return convolve(x, weight, bias, x.shape[1], shape)
+
+
+def depthwise_conv3d(
+    x: jt.Var,
+    weight: jt.Var,
+    bias: jt.Var | None = None,
+    stride: Size = 1,
+    padding: Padding = 0,
+    dilation: Size = 1,
+) -> jt.Var:
+    """`depthwise_conv2d` for `x` (N, C, D, H, W) and `weight` (C * M, 1, KD, KH, KW).
+
+    `padding` is an int, (depth, rows, columns), (left, right, top, bottom, front, back), "valid",
+    "same" or "real same".
+    """
+    check_var("x", x, "N, C, D, H, W")
+    _check_filters(x, weight, bias, "KD, KH, KW")
+    shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
+    return convolve_volume(x, weight, bias, x.shape[1], shape)
+
+
+def _check_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, taps: str) -> None:
+    check_parameter("weight", weight, f"C * multiplier, 1, {taps}", x)
+    outs, ins, channels = weight.shape[0], weight.shape[1], x.shape[1]
     if ins != 1 or outs % channels:
         raise ValueError(
             f"x has {channels} channels, so weight must have shape "
@@ -41,7 +66,6 @@ def depthwise_conv2d(
         check_parameter("bias", bias, "C * multiplier", x)
         if bias.shape[0] != outs:
             raise ValueError(f"bias must have one value per filter, {outs}, not {bias.shape[0]}")
-    return convolve(x, weight, bias, channels, geometry(x, kernel, stride, padding, dilation))
 
 
 def depthwise_conv1d(

@@ -17,6 +17,11 @@ def trainable(value: Any) -> bool:
     return isinstance(value, jt.Var) and value.dtype.is_float() and not value.is_stop_grad()
 
 
+def are_plain(*values: Any) -> bool:
+    """Whether none of these is a stand-in for a Var, as the tracer and per-sample gradients use."""
+    return all(value is None or type(value) is jt.Var for value in values)
+
+
 def derived(result: jt.Var, *sources: Any) -> jt.Var:
     """`result`, marked as frozen if all that it was made from is. Jittor does not pass that on."""
     return result if any(map(trainable, sources)) else result.stop_grad()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import jittor as jt
 
 from ..kernels import max_pool
-from ..kernels.operands import Epilogue, View
+from ..kernels.launch import on_gpu
+from ..kernels.operands import Epilogue, View, Window
 from .arguments import Geometry, Padding, Size, check_var, geometry
-from .function import FirstOrder, Grads, cast
+from .function import FirstOrder, Grads, are_plain, cast
 
 
 def max_pool2d(
@@ -31,6 +32,33 @@ def max_pool2d(
     return pool(x, geometry(x, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
 
 
+def max_pool3d(
+    x: jt.Var,
+    kernel_size: Size,
+    stride: Size | None = None,
+    padding: Padding = 0,
+    dilation: Size = 1,
+    ceil_mode: bool = False,
+) -> jt.Var:
+    """`max_pool2d` for `x` (N, C, D, H, W), without indices."""
+    check_var("x", x, "N, C, D, H, W")
+    stride = kernel_size if stride is None else stride
+    return pool_volume(x, geometry(x, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def pool_volume(x: jt.Var, shape: Geometry) -> jt.Var:
+    """Max-pooling of a checked volume. A CPU pools each slice, and then along the depth."""
+    if on_gpu() and are_plain(x):
+        return pool(x, shape, False)
+    (batch, channels, depth, height, width), (count, rows, columns) = x.shape, shape.size
+    slices = x.reshape([batch, channels * depth, height, width])
+    y: jt.Var = pool(slices, Geometry(shape.window.flat, (rows, columns)), False)
+    along = Window(*((own[0], rest) for own, rest in zip(shape.window, (1, 1, 1, 0), strict=True)))
+    y = y.reshape([batch, channels, depth, rows * columns])
+    y = pool(y, Geometry(along, (count, rows * columns)), False)
+    return y.reshape([batch, channels, *shape.size])
+
+
 def stock_geometry(layer: jt.nn.Pool, x: jt.Var) -> Geometry:
     """The geometry of a stock pool, whose ceil mode keeps even a window that lies outside."""
     (top, left), (down, across) = layer.padding, layer.stride
@@ -52,7 +80,7 @@ class _MaxPool(FirstOrder):
         self.shape, self.dtype = tuple(x.shape), x.dtype
         y = jt.empty([*self.shape[:2], *self.size], x.dtype)
         coded = self.return_indices or self.wanted[0]
-        self.codes = jt.empty(y.shape if coded else [1, 1, 1, 1], max_pool.code_dtype(self.window))
+        self.codes = jt.empty(y.shape if coded else [1] * y.ndim, max_pool.code_dtype(self.window))
         if y.numel():
             max_pool.forward(
                 View.of(x), self.window, Epilogue(View.of(y)), View.of(self.codes), coded

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jittor as jt
 
 from ..kernels.copy import narrow
+from ..kernels.launch import on_gpu
 from ..kernels.operands import View, Window
 from .arguments import Padding, Size, check_var, geometry, integers
 from .convolution import filter_grad, per_sample_filter_grad
@@ -136,27 +137,20 @@ def _of_volumes(
     groups: int,
     per_sample: bool,
 ) -> jt.Var:
-    """Each tap in depth is a gradient over planes, summed over the slices that it pairs up."""
-    named = {"kernel_size": kernel, "stride": stride, "dilation": dilation}
-    (taps, *flat), (step, *strides), (gap, *gaps) = (_per_axis(k, v, 3) for k, v in named.items())
-    in_depth = padding
-    if not isinstance(padding, str):
-        ends = integers("padding", padding, (1, 3, 6), least=0)
-        if len(ends) < 6:  # from depth, rows, columns to left, right, top, bottom, front, back
-            ends = tuple(end for end in ends[::-1] for _ in range(6 // len(ends)))
-        padding, in_depth = tuple(ends[:4]), (0, 0, *ends[4:])
-    batch, channels, depth, height, width = x.shape
-    along, (count, _) = geometry(
-        jt.empty([1, 1, depth, 1]), (taps, 1), (step, 1), in_depth, (gap, 1)
-    )
-    window, size = geometry(jt.empty([1, 1, height, width]), flat, strides, padding, gaps)
-    _require_shape(dy, x, (count, *size))
+    """On a CPU, each tap in depth is a gradient over planes, summed over the slices it pairs up."""
+    solid, size = geometry(x, kernel, stride, padding, dilation)
+    _require_shape(dy, x, size)
+    if on_gpu():
+        of_views = per_sample_filter_grad if per_sample else filter_grad
+        return of_views(View.of(x), View.of(dy), solid, groups)[0]
+    (batch, channels, depth, *_), count, window = x.shape, size[0], solid.flat
+    taps, step, gap, pad = (own[0] for own in solid)
     slices, upstream, parts = x.transpose(2, 0, 1, 3, 4), dy.transpose(2, 0, 1, 3, 4), []
     together = batch if per_sample else 1
     for tap in range(taps):
-        shift = tap * gap - along.pad[0]
+        shift = tap * gap - pad
         first, stop = max(-(shift // step), 0), min((depth - 1 - shift) // step + 1, count)
-        shape = [dy.shape[1] * together, channels // groups, *flat]
+        shape = [dy.shape[1] * together, channels // groups, *window.kernel]
         if first < stop and batch:
             seen = slices[first * step + shift : (stop - 1) * step + shift + 1 : step]
             source, target = (
@@ -171,7 +165,7 @@ def _of_volumes(
     return dw.reshape([batch, dy.shape[1], *list(dw.shape)[1:]]) if per_sample else dw
 
 
-def _rectangle(region: Sequence[int] | None, size: tuple[int, int]) -> tuple[int, ...]:
+def _rectangle(region: Sequence[int] | None, size: Sequence[int]) -> tuple[int, ...]:
     if region is None:
         return 0, 0, *size
     if not isinstance(region, tuple | list) or len(region) != 4:

@@ -43,7 +43,8 @@ class Stream(jt.Module):
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
     for what does not stay in memory, by default the system's temporary one. `mask` is the default
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
-    On a GPU, `memory` counts the card, and `tf32` lets float32 convolutions round to 11 bits.
+    On a GPU, `memory` counts the card, and float32 convolutions round their inputs to 11 bits, as
+    Jittor's do, unless `tf32=False`.
 
     A module that cannot be streamed exactly raises `UnstreamableError` before any pixel is read.
     The parameters and attributes are the module's own, to read, replace and delete. A subclass
@@ -62,7 +63,7 @@ class Stream(jt.Module):
         scratch: str | os.PathLike[str] | None = None,
         mask: Any = None,
         distribute: str | None = None,
-        tf32: bool = False,
+        tf32: bool = True,
     ) -> None:
         if not isinstance(module, jt.Module) or isinstance(module, jt.Function):
             raise TypeError(

@@ -71,10 +71,20 @@ class Study:
 
     folder: Folder
     runs: list[Prepared]
+    #: Whether neither the user nor an earlier start chose a dtype, so that the device may.
+    leaves_dtype: bool
 
     @property
     def has_folds(self) -> bool:
         return len(self.runs) > 1
+
+    def in_dtype(self, dtype: str) -> Study:
+        def changed(run: Prepared) -> Prepared:
+            settings = dataclasses.replace(run.description.settings, dtype=dtype)
+            description = dataclasses.replace(run.description, settings=settings)
+            return dataclasses.replace(run, description=description)
+
+        return Study(self.folder, list(map(changed, self.runs)), False)
 
 
 def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any]) -> Study:
@@ -115,7 +125,7 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
             intake = intake_for(sides["train"], headers, own.reading, bands)
             description = Description(own, intake, task, model_print=model_print, **record)
         runs.append(Prepared(place, description, divided, headers, cache))
-    return Study(folder, runs)
+    return Study(folder, runs, not first and "dtype" not in given)
 
 
 def _counted(slides: Sequence[Slide], settings: Settings) -> Sequence[Slide]:

@@ -7,6 +7,7 @@ import gc
 
 import jittor as jt
 
+from ...kernels.card import has_bfloat16
 from ...ops import ranks
 from .cohort import validation_of
 from .evaluation import run_evaluation
@@ -18,8 +19,17 @@ from .trainer import Training
 OUT_OF_FOLD = "cross-validation"
 
 
+def fastest_dtype() -> str:
+    """The dtype of a new run's activations, unless the user chooses one."""
+    return "bfloat16" if all(ranks.gather(has_bfloat16())) else "float32"
+
+
 def train(study: Study) -> list[dict[str, float]]:
     """Each epoch's measures, with its "fold" if there are folds."""
+    if study.leaves_dtype and (dtype := fastest_dtype()) != "float32":
+        study = study.in_dtype(dtype)
+        if not jt.rank:
+            print(f"Activations are {dtype} on this GPU. Pass --dtype float32 for more digits.")
     if not study.has_folds:
         return Training(study.runs[0]).run()
     history = []

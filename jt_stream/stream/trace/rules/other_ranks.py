@@ -15,7 +15,8 @@ import numpy as np
 from jittor import nn
 
 from ....ops import interpolation, volumes
-from ....ops.arguments import Size, check_var
+from ....ops.arguments import Geometry, Size, check_var
+from ....ops.max_pool import pool_volume
 from ....ops.other_ranks import conv_transpose1d
 from ....ops.windows import sliding_window
 from ...ir import ops
@@ -36,7 +37,7 @@ def _is_volume(x: Any) -> bool:
     return is_map(x) and len(x.value.size) == 3
 
 
-@rule(nn.conv3d, volumes.conv3d)
+@rule(nn.conv3d)
 def _conv3d(
     function: Any,
     x: Proxy,
@@ -50,10 +51,18 @@ def _conv3d(
     require_held(x, weight, bias)
     if not _is_volume(x):
         return function(x, weight, bias, stride, padding, dilation, groups)
-    check_var("x", x, "N, C, D, H, W")
-    check_var("weight", weight, "O, C / groups, KD, KH, KW")
-    shape = sliding_window(x.layout.shape[2:], tuple(weight.shape)[2:], stride, padding, dilation)
-    if shape.window == ops.Window.point(3) and 1 not in x.layout.dims and not views.is_planar(x):
+    return volumes.conv3d(x, weight, bias, stride, padding, dilation, groups)
+
+
+@rule(volumes.convolve_volume)
+def _convolve_volume(
+    function: Any, x: Proxy, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
+) -> Any:
+    require_held(x, weight, bias)
+    if not _is_volume(x):
+        return function(x, weight, bias, groups, shape)
+    is_point = shape == (ops.Window.point(3), x.layout.shape[2:])
+    if is_point and 1 not in x.layout.dims and not views.is_planar(x):
         return on_channels(x, 1, lambda value: convolved(value, weight, bias, groups))
     return Proxy(convolved(planar_floats(x, 3), weight, bias, groups, shape))
 
@@ -86,6 +95,19 @@ def _conv_transpose1d(_: Any, x: Any, weight: Any, bias: Any, settings: Sequence
     return nn.conv_transpose(x.unsqueeze(2), filters, bias, *others).squeeze(2)
 
 
+def _maxima(x: Proxy, value: Value, window: ops.Window, size: Sequence[int]) -> Any:
+    if as_bins(x, window, size):
+        return record_bins(value, "first", window.kernel, window.stride)
+    return Proxy(kernel_value(ops.MaxPool(window), [value], size=size))
+
+
+@rule(pool_volume)
+def _pool_volume(function: Any, x: Proxy, shape: Geometry) -> Any:
+    if not _is_volume(x):
+        return function(x, shape)
+    return _maxima(x, planar_floats(x, 3), ops.Window(*shape.window), shape.size)
+
+
 @rule(nn.Pool3d.execute)
 def _pool3d(execute: Any, layer: Any, x: Any) -> Any:
     if not _is_volume(x):
@@ -99,10 +121,10 @@ def _pool3d(execute: Any, layer: Any, x: Any) -> Any:
     settings = layer.kernel_size, layer.stride, layer.padding, 1, bool(layer.ceil_mode)
     own, size = sliding_window(value.size, *settings)
     window, kind = ops.Window(*own), {"add": "sum", "mean": "mean"}.get(layer.op, "first")
-    if as_bins(x, window, size):
+    if kind == "first":
+        result = _maxima(x, value, window, size)
+    elif as_bins(x, window, size):
         result = record_bins(value, kind, window.kernel, window.stride)
-    elif kind == "first":
-        result = Proxy(kernel_value(ops.MaxPool(window), [value], size=size))
     elif kind == "mean" and layer.ceil_mode and not layer.count_include_pad:
         means = tuple(map(_means, value.size, size, window.kernel, window.stride, window.pad))
         result = Proxy(kernel_value(ops.Resample(means), [value], size=size))
