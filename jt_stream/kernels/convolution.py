@@ -67,16 +67,13 @@ class Filters:
         """Depthwise filters as the kernels for channels last read them."""
         return depthwise.arrange(self._weight)
 
-    def forward(self, x: View, window: Window, to: Epilogue, ceiling: float = math.inf) -> None:
-        """Only `depthwise.convolve` takes a `ceiling`."""
-        self._convolve(x, window, False, to, ceiling)
-
-    def input_grad(self, dy: View, window: Window, to: Epilogue) -> None:
-        self._convolve(dy, window, True, to, math.inf)
-
-    def _convolve(
-        self, source: View, window: Window, back: bool, to: Epilogue, ceiling: float
+    def apply(
+        self, source: View, window: Window, back: bool, to: Epilogue, ceiling: float = math.inf
     ) -> None:
+        """The forward pass, or going `back`, the input gradient.
+
+        Only `depthwise.convolve` takes a `ceiling`.
+        """
         weight, (x, y) = self._weight, (to.out, source) if back else (source, to.out)
         if _by_library(self._method, window, x, y):
             self._through_library(source, window, back, to)

@@ -1,4 +1,4 @@
-"""The Function behind every convolution, depthwise, grouped or dense."""
+"""The Function behind every convolution, whether depthwise, grouped or dense."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import jittor as jt
 
 from ..kernels import convolution
-from ..kernels.copy import convert, narrow
+from ..kernels.copy import narrow
 from ..kernels.launch import FLOATS
-from ..kernels.operands import Epilogue, View, Window, padded
+from ..kernels.operands import Epilogue, View, Window
 from .arguments import Geometry, Size
 from .function import FirstOrder, Grads, cast
 from .windows import Windows, transposed_window
@@ -19,10 +19,8 @@ from .windows import Windows, transposed_window
 def convolve(
     x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, geometry: Geometry
 ) -> jt.Var:
-    """A convolution of checked arguments. Only a GPU takes a volume."""
-    is_depthwise = x.shape[1] == groups == weight.shape[0]
-    kind = _WithChannelsLast if x.ndim == 5 and is_depthwise and groups > 1 else _Convolution
-    return kind(groups, geometry)(x, weight, bias)
+    """A convolution of images, with checked arguments."""
+    return Convolution(groups, geometry)(x, weight, bias)
 
 
 def convolve_checked(
@@ -97,7 +95,9 @@ def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tu
     return dw.reshape([batch, *shape]), db.reshape([batch, outs])
 
 
-class _Convolution(FirstOrder):
+class Convolution(FirstOrder):
+    """A convolution of planar maps as they lie. Only a GPU's kernels take a volume so."""
+
     def __init__(self, groups: int, geometry: Geometry) -> None:
         self.groups, (self.window, self.size) = groups, geometry
 
@@ -105,53 +105,39 @@ class _Convolution(FirstOrder):
         """A Var as the kernels read it."""
         return View.of(var)
 
-    def blank(self, shape: Sequence[int]) -> View:
-        """A new map for a kernel to write."""
-        return View.of(jt.empty(shape, self.dtype))
+    def apply(self, source: View, shape: Sequence[int], back: bool, bias: jt.Var | None) -> jt.Var:
+        """The output, or going `back`, the input's gradient. It has this shape."""
+        out = jt.empty(shape, self.dtype)
+        filters = convolution.Filters(self.weight, self.groups, self.method)
+        filters.apply(source, self.window, back, Epilogue(View.of(out), bias))
+        return out
 
-    def result(self, view: View) -> jt.Var:
-        return view.var
+    def sums(self, dy: View) -> tuple[jt.Var, jt.Var]:
+        """The gradients of the weight and the bias, in float64."""
+        return filter_grad(self.x, dy, self.window, self.groups)
 
     def execute(self, x: jt.Var, weight: jt.Var, bias: jt.Var | None) -> jt.Var:
-        self.shape, self.dtype, self.x = tuple(x.shape), str(x.dtype), self.read(x)
+        self.shape, self.dtype = tuple(x.shape), str(x.dtype)
+        self.x = self.read(x)
         self.dtypes = [str(p.dtype) for p in (weight, weight if bias is None else bias)]
         computed, shape = FLOATS[self.dtype][1], (x.shape[0], weight.shape[0], *self.size)
-        bias, y = None if bias is None else cast(bias, computed), self.blank(shape)
-        method = convolution.method_for(self.window, self.groups, x.shape[1], shape, self.dtype)
-        self.filters = convolution.Filters(cast(weight, computed), self.groups, method)
-        if y.samples:
-            self.filters.forward(self.x, self.window, Epilogue(y, bias))
-        return self.result(y)
+        self.weight, bias = cast(weight, computed), None if bias is None else cast(bias, computed)
+        self.method = convolution.method_for(
+            self.window, self.groups, x.shape[1], shape, self.dtype
+        )
+        return self._result(self.x, shape, False, bias)
+
+    def _result(
+        self, source: View, shape: Sequence[int], back: bool, bias: jt.Var | None
+    ) -> jt.Var:
+        return self.apply(source, shape, back, bias) if shape[0] else jt.empty(shape, self.dtype)
 
     def backward(self, upstream: Grads) -> Grads:
-        dy, grads = self.read(cast(upstream[0], self.dtype)), list[jt.Var | None]([None] * 3)
-        if self.wanted[0]:
-            if (dx := self.blank(self.shape)).samples:
-                self.filters.input_grad(dy, self.window, Epilogue(dx))
-            grads[0] = self.result(dx)
+        dy = self.read(cast(upstream[0], self.dtype))
+        grads = [self._result(dy, self.shape, True, None) if self.wanted[0] else None, None, None]
         if any(self.wanted[1:]):
-            sums = filter_grad(self.x, dy, self.window, self.groups)
+            sums = self.sums(dy)
             for index in (1, 2):
                 if self.wanted[index]:
                     grads[index] = narrow(sums[index - 1], self.dtypes[index - 1])
         return grads
-
-
-class _WithChannelsLast(_Convolution):
-    """A depthwise convolution of a volume on a GPU, whose fast kernels run along the channels."""
-
-    def read(self, var: jt.Var) -> View:
-        return _filled(self.blank(var.shape), View.of(var))
-
-    def blank(self, shape: Sequence[int]) -> View:
-        var = jt.empty([shape[0], math.prod(shape[2:]), 1, padded(shape[1])], self.dtype)
-        return View.channels_last(var, shape)
-
-    def result(self, view: View) -> jt.Var:
-        return _filled(View.of(jt.empty([*view.planes, *view.size], self.dtype)), view).var
-
-
-def _filled(target: View, source: View) -> View:
-    if target.samples:
-        convert(source, Epilogue(target))
-    return target

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jittor as jt
 
 from ..kernels.copy import narrow
-from ..kernels.launch import on_gpu
 from ..kernels.operands import View, Window
 from .arguments import Padding, Size, check_var, geometry, integers
 from .convolution import filter_grad, per_sample_filter_grad
 from .function import cast
+from .volumes import volume_filter_grad
 
 AXES = {3: "L", 4: "H, W", 5: "D, H, W"}
 
@@ -137,32 +137,16 @@ def _of_volumes(
     groups: int,
     per_sample: bool,
 ) -> jt.Var:
-    """On a CPU, each tap in depth is a gradient over planes, summed over the slices it pairs up."""
-    solid, size = geometry(x, kernel, stride, padding, dilation)
+    window, size = geometry(x, kernel, stride, padding, dilation)
     _require_shape(dy, x, size)
-    if on_gpu():
-        of_views = per_sample_filter_grad if per_sample else filter_grad
-        return of_views(View.of(x), View.of(dy), solid, groups)[0]
-    (batch, channels, depth, *_), count, window = x.shape, size[0], solid.flat
-    taps, step, gap, pad = (own[0] for own in solid)
-    slices, upstream, parts = x.transpose(2, 0, 1, 3, 4), dy.transpose(2, 0, 1, 3, 4), []
-    together = batch if per_sample else 1
-    for tap in range(taps):
-        shift = tap * gap - pad
-        first, stop = max(-(shift // step), 0), min((depth - 1 - shift) // step + 1, count)
-        shape = [dy.shape[1] * together, channels // groups, *window.kernel]
-        if first < stop and batch:
-            seen = slices[first * step + shift : (stop - 1) * step + shift + 1 : step]
-            source, target = (
-                View.of(v.reshape([-1, v.shape[2] * together, v.shape[3], v.shape[4]]))
-                for v in (seen, upstream[first:stop])
-            )
-            part = filter_grad(source, target, window, groups * together)[0]
-        else:
-            part = jt.zeros(shape, "float64")
-        parts.append(part.unsqueeze(2))
-    dw = jt.concat(parts, 2)
-    return dw.reshape([batch, dy.shape[1], *list(dw.shape)[1:]]) if per_sample else dw
+    views, (batch, outs, *_) = (View.of(x), View.of(dy)), dy.shape
+    if not per_sample:
+        return volume_filter_grad(*views, window, groups)[0]
+    shape = [batch, outs, x.shape[1] // groups, *window.kernel]
+    if not batch:
+        return jt.zeros(shape, "float64")
+    source, grad = map(View.one_sample, views)  # to the kernels, each sample is more groups
+    return volume_filter_grad(source, grad, window, batch * groups)[0].reshape(shape)
 
 
 def _rectangle(region: Sequence[int] | None, size: Sequence[int]) -> tuple[int, ...]:

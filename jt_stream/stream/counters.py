@@ -6,7 +6,8 @@
 | programs lowered | tile programs that were not in the cache |
 | kernel calls, and "calls of" a kernel's function | calls made by the native loop |
 | native calls | runs of that loop; one for each tile, unless Jittor replays a layer |
-| bytes moved, operations | the maps that kernels read and write; convolutions' products and sums |
+| bytes moved | the maps that kernels read and write |
+| operations, library operations | convolutions' products and sums, in our kernels and in cuDNN |
 | pixels convolved | output positions of convolutions, times their samples, recomputation included |
 | tile seconds | time in the loops over tiles |
 | kernel seconds, host seconds | its parts in kernels, and in moving or preparing data |

@@ -11,8 +11,7 @@ from tests.rig.programs import CudaOnCard, CudaOnHost
 def rig(request, tmp_path_factory):
     where, folder = request.config.getoption("--cuda"), tmp_path_factory.mktemp("rig")
     if where == "jittor":
-        with jt.flag_scope(use_cuda=1):
-            compile_in_parallel()
+        compile_in_parallel()
         return None
     if where == "host":
         return CudaOnHost(folder)

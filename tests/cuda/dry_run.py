@@ -1,6 +1,6 @@
 """Jobs for Jittor's real GPU mode over a runtime that computes nothing. See `test_compile.py`.
 
-Run as `python -m tests.cuda.dry_run FOLDER JOB`. What a job returns is printed as JSON.
+Run as `python -m tests.cuda.dry_run FOLDER JOB [ARGUMENT...]`. The job's result is printed as JSON.
 """
 
 import ctypes
@@ -69,13 +69,15 @@ def _compile(source, dtype):
     )
 
 
-def without_spills():
-    """Every kernel in every dtype compiles, and one that keeps an array in memory does not."""
+def without_spills(*dtypes):
+    """Every kernel in these dtypes compiles, and one that keeps an array in memory does not."""
+    with jt.flag_scope(use_cuda=0):
+        kernels = [kernel for dtype in dtypes for kernel in variants.every_kernel(dtype)]
     strict = " -Xptxas --warn-on-spills,--warn-on-local-memory-usage,--warning-as-error "
     jt.flags.nvcc_flags = jt.flags.nvcc_flags.replace(" -w ", " ") + strict
     jt.flags.use_parallel_op_compiler = 0
-    for dtype in FLOATS:
-        _compile(variants.all_in_one(dtype), dtype)
+    for dtype, source in variants.all_in_one(kernels).items():
+        _compile(source, dtype)
     try:
         _compile(SPILLING, "float32")
     except RuntimeError:
@@ -141,4 +143,4 @@ if __name__ == "__main__":
         ctypes.c_int.in_dll(library, "devices").value = 1
     jt.flags.use_cuda_host_allocator = 1  # as Jittor sets it when it starts with a card
     jt.flags.use_cuda = 1
-    print(json.dumps(globals()[sys.argv[2]]()))
+    print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))

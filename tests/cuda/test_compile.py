@@ -10,13 +10,17 @@ import sys
 from pathlib import Path
 
 import jittor as jt
+import numpy as np
 import pytest
 
-from jt_stream.kernels import launch, pixels
-from jt_stream.kernels.cuda.vectors import VECTORS
+import jt_stream as js
+from jt_stream.kernels import launch
 from jt_stream.runtime import machine, toolkit
+from tests.cuda import variants
+from tests.stream.test_expressions import SMOOTH, smooth_functions
 
 ROOT = Path(__file__).parents[2]
+OTHER_DTYPES = "float32", "float16", "float64"
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +37,12 @@ def dry_run(tmp_path_factory):
         build = [machine.compiler(), "-shared", "-fPIC", linking, ROOT / "tests/rig/no_card.cpp"]
         subprocess.run([*build, "-o", folder / name], check=True)
 
-    def run(job, archs):
+    def run(job, archs, *arguments):
         # Host code is not optimised, which halves the time for Jittor's core. Device code is.
         settings = {"nvcc_path": str(found.nvcc), "cuda_archs": archs, "cc_flags": " -O0 "}
         settings |= {"use_mkl": "0", "cache_name": "dry_run/default"}
         settings["cc_path"] = jt.flags.cc_path  # with precompiled headers
-        command = [sys.executable, "-m", "tests.cuda.dry_run", folder, job]
+        command = [sys.executable, "-m", "tests.cuda.dry_run", folder, job, *arguments]
         done = subprocess.run(
             command,
             cwd=ROOT,
@@ -57,19 +61,23 @@ def test_jittor_starts_with_all_its_libraries(dry_run):
     assert dry_run("libraries", "90") == ["cublas", "cudnn", "curand", "cufft", "cusparse"]
 
 
-def test_every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills(dry_run):
-    assert dry_run("without_spills", "80 90") == {"caught": True, "archs": [80, 90]}
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", *(pytest.param(own, marks=pytest.mark.slow) for own in OTHER_DTYPES)]
+)
+def test_every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills(dry_run, dtype):
+    assert dry_run("without_spills", "80 90", dtype) == {"caught": True, "archs": [80, 90]}
 
 
-@pytest.mark.parametrize("norms", ["frozen", pytest.param("live", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("norms", ["frozen", "live"])
 def test_only_the_image_crosses_the_bus_and_the_host_does_not_wait(dry_run, norms):
     steps = dry_run(f"{norms}_steps", "90")
     found = steps["ResNet-18"]
     assert found["tiles"] >= 4 and found["bytes_to_host"] == 0
-    assert 0 <= found["bytes_to_device"] - 2 * found["image"] <= found["parameters"]
+    assert 0 <= found["bytes_to_device"] - found["image"] <= found["parameters"]
     assert {own["synchronisations"] for own in steps.values()} == {0}
     assert found["library_calls"] >= 3 * 19 * found["tiles"] / 2
-    assert found["own_launches"] > 3 * found["library_calls"]
+    assert 0 < found["own_launches"] < 3 * found["library_calls"]
     assert found["peak"] < 4e9
 
 
@@ -83,11 +91,10 @@ def test_our_flags_give_the_code_that_nvcc_makes_without_fast_math(dry_run, tmp_
         command = [toolkit.find().nvcc, "-ptx", *flags, tmp_path / "a.cu", "-o", "-"]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    calls = "activate(x, x, 0, 0, 0, e), standardise(x, x, 0, 1, 1, e, 0)"
-    source = (
-        f"{VECTORS}{pixels.ACTIVATE}{pixels.STANDARDISE} void f(Map x, Epilogue e) {{{calls};}}"
-    )
-    unit = launch.translation_unit(source, "float32", "f(*(Map*)reads, *(Epilogue*)writes)", True)
+    module = jt.nn.Sequential(lambda x: smooth_functions(jt, x, [1.5] * (len(SMOOTH) + 4)))
+    kernels = variants.kernels_of(lambda: js.Stream(module)(np.zeros((1, 3, 9, 9), np.float32)))
+    source = variants.all_in_one(kernels)["float32"]
+    unit = launch.translation_unit(source, "float32", "none(reads, numbers)", True)
     (tmp_path / "a.cu").write_text(unit + "void* kept = (void*)jts::run;")
     plain = ptx()
     assert ptx("--use_fast_math") != plain

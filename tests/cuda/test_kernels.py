@@ -18,8 +18,8 @@ from tests.compare import (
     small_integers,
     to_var,
 )
-from tests.cuda.variants import AWKWARD, REAL_VALUED, TUNED
-from tests.ops import test_convolution, test_depthwise, test_max_pool
+from tests.cuda.variants import AWKWARD, PATCHES, REAL_VALUED, TUNED
+from tests.ops import test_convolution, test_depthwise, test_max_pool, test_volumes
 from tests.shapes import DENSE_CHANNELS, SAME, Case, cases
 
 # Around a pack, a thread's 4 or 8 results, and the tiles of 32, 64 and 128.
@@ -64,6 +64,35 @@ def test_depthwise_general(on_cuda, case, multiplier):
     assert not depthwise.tiles_variant(Window(case.kernel, case.stride, case.dilation))
     with on_cuda():
         assert_exact(test_depthwise.both(case, 2, multiplier, "float32", integers_from(case)))
+
+
+@pytest.mark.parametrize(("kernel", "stride"), PATCHES, ids=str)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_depthwise_with_the_channels_last(on_cuda, kernel, stride, data):
+    """A volume of one slice is an image."""
+    case = data.draw(test_volumes.cases((kernel, stride)))
+    with on_cuda():
+        assert_exact(test_volumes.depthwise(case, data.draw(st.sampled_from([2, 8, 9, 20]))))
+
+
+@pytest.mark.parametrize(
+    ("size", "channels", "stride", "multiplier"),
+    [((2, 75, 90), 3, 1, 1), ((1, 3, 5), 1100, 1, 1), ((4, 9, 11), 9, 3, 1), ((4, 9, 11), 2, 1, 3)],
+    ids=["several shares", "many channels", "stride 3", "multiplier"],
+)
+def test_depthwise_volumes_of_other_shapes(on_cuda, size, channels, stride, multiplier):
+    case = test_volumes.Case(2, size, (2, 3, 3), (stride,) * 3, (1, 1, 1), (1,) * 6, 0)
+    with on_cuda():
+        assert_exact(test_volumes.depthwise(case, channels, multiplier))
+
+
+@settings(max_examples=10)
+@given(test_volumes.cases(even=True))
+def test_dense_and_max_pool_on_volumes(on_cuda, case):
+    with on_cuda():
+        assert_exact(test_volumes.dense(case, 2, 3, 5))
+        assert_exact(test_volumes.max_pool(case._replace(dilation=(1, 1, 1)), case.seed % 2 == 1))
 
 
 @pytest.mark.parametrize(("dtype", "kernel", "stride", "dilation"), REAL_VALUED)

@@ -1,4 +1,4 @@
-"""Convolutions through cuDNN and cuBLAS, or on the host through the rig's imitations of them."""
+"""Convolutions through cuDNN, or on the host through the rig's imitation of it."""
 
 import warnings
 from unittest import mock
@@ -13,13 +13,14 @@ from jittor import models, nn
 import jt_stream as js
 from jt_stream.analysis import card_check
 from jt_stream.cli.card import print_table
-from jt_stream.kernels import libraries
-from jt_stream.kernels.cuda import vendor
+from jt_stream.kernels import libraries, library_trials
+from jt_stream.kernels.cuda import libraries as calls_of_cudnn
+from jt_stream.kernels.cuda.common import COMMON
 from jt_stream.ops.pooling import shared_max
 from jt_stream.stream.counters import counting
 from tests.compare import HALF_NETWORK, TOLERANCE, assert_close, integers_from, to_var
 from tests.cuda.test_kernels import assert_exact
-from tests.ops import test_convolution
+from tests.ops import test_convolution, test_volumes
 from tests.rig.programs import CudaOnCard
 from tests.shapes import SAME, Case, cases
 from tests.whole import Net, assert_same, numpy_layers, randomise, results
@@ -31,7 +32,7 @@ NONE = ((0, 0), (0, 0))
 def with_libraries(rig, on_cuda):
     if isinstance(rig, CudaOnCard):
         pytest.skip("the launcher links no library")
-    with mock.patch.object(libraries, "are_loaded", return_value=True), warnings.catch_warnings():
+    with mock.patch.object(library_trials, "is_loaded", lambda: True), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Our kernels are used instead")
         yield on_cuda
 
@@ -41,14 +42,17 @@ CHANNELS = st.sampled_from([(1, 3, 8), (1, 17, 5), (1, 8, 33), (2, 4, 8), (4, 2,
 
 @settings(max_examples=40)
 @given(cases(kernels=(1, 1, 2, 3, 4), widths=[1, 2, 5, 16, 33]), CHANNELS)
-@example(Case(3, (41, 37), (3, 3), (1, 1), SAME, (1, 1), 0), (1, 9, 10))  # bands of rows
-@example(Case(1, (47, 60), (5, 2), (3, 2), SAME, (2, 1), 0), (1, 9, 10))
-@example(Case(5, (12, 13), (3, 3), (2, 2), SAME, (1, 1), 0), (2, 8, 4))  # and of samples
-@example(Case(1, (75, 61), (1, 1), (2, 3), SAME, (1, 1), 0), (1, 20, 3))
-@example(Case(1, (4, 700), (3, 3), (1, 1), SAME, (1, 1), 0), (1, 8, 8))  # not one row fits
+@example(Case(1, (17, 20), (5, 2), (3, 2), SAME, (2, 1), 0), (1, 9, 10))
 def test_integers_match_exactly(with_libraries, case, channels):
     with with_libraries():
         assert_exact(test_convolution.both(case, channels, "float32", integers_from(case)))
+
+
+@settings(max_examples=10)
+@given(test_volumes.cases(even=True), CHANNELS)
+def test_volumes_match_exactly(with_libraries, case, channels):
+    with with_libraries():
+        assert_exact(test_volumes.dense(case, *channels))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -61,7 +65,7 @@ def test_integers_match_exactly(with_libraries, case, channels):
     ],
     ids=["dense", "grouped", "1 x 1"],
 )
-def test_half_types_with_the_channels_last(with_libraries, dtype, case, channels, rng):
+def test_half_types(with_libraries, dtype, case, channels, rng):
     """A result is rounded before its bias is added, and again after."""
     with with_libraries():
         found = test_convolution.both(case, channels, dtype, lambda *s: rng.normal(size=s))
@@ -86,25 +90,25 @@ def errors(on_cuda, module, rng, **settings):
     return [norm(got[name] - want[name]) / norm(want[name]) for name in want], done
 
 
-def test_a_stream_is_in_true_float32(with_libraries, rng):
-    found, done = errors(with_libraries, network(rng), rng)
+def test_a_stream_in_true_float32(with_libraries, rng):
+    found, done = errors(with_libraries, network(rng), rng, tf32=False)
     assert np.max(found) < 1e-5
-    assert done["calls of library_convolve"] and done["calls of library_filter_grad"]
-    assert not done["calls of convolve"] and not done["calls of filter_grad"]
+    assert done["calls of library_convolve"] and not done["calls of convolve"]
 
 
 @pytest.mark.parametrize(
     ("settings", "least", "most"),
-    [({"tf32": True}, 0, HALF_NETWORK["float16"]), ({"dtype": "bfloat16"}, 1e-4, 2**-4)],
-    ids=["tf32", "bfloat16"],
+    [({}, 0, HALF_NETWORK["float16"]), ({"dtype": "bfloat16"}, 1e-4, 2**-4)],
+    ids=["tf32 by default", "bfloat16"],
 )
 def test_a_stream_on_tensor_cores(with_libraries, rig, settings, least, most, rng):
     module = nn.Sequential(nn.Conv(3, 9, 3, 2), nn.Conv(9, 5, 1), nn.Conv(5, 4, 3))
-    found, _ = errors(with_libraries, randomise(module, rng, "float32"), rng, **settings)
+    found, done = errors(with_libraries, randomise(module, rng, "float32"), rng, **settings)
+    assert done["calls of library_filter_grad"] and not done["calls of filter_grad"]
     assert (1e-5 if rig else least) < np.max(found) < most  # a card may pass TF32 over
 
 
-def test_accelerate_and_per_sample_gradients_are_in_true_float32(with_libraries, rng):
+def test_per_sample_gradients_and_accelerate_without_tf32_are_in_true_float32(with_libraries, rng):
     module = randomise(nn.Sequential(nn.Conv(3, 8, 3), nn.Conv(8, 4, 1)), rng, "float32")
     image = to_var(rng.normal(size=(1, 3, 20, 31)), "float32")
     with numpy_layers():
@@ -116,7 +120,7 @@ def test_accelerate_and_per_sample_gradients_are_in_true_float32(with_libraries,
         assert_close(grads["0.weight"][0], summed, 1e-5)
         assert calls.call_count
         calls.reset_mock()
-        assert_same(results(js.accelerate(module), module, image), want, 1e-5)
+        assert_same(results(js.accelerate(module, tf32=False), module, image), want, 1e-5)
         assert calls.call_count
 
 
@@ -128,25 +132,26 @@ def test_ties_that_each_take_the_whole_gradient_stay_on_our_kernels(
 ):
     module = Net(lambda self, x: head(self.conv(x)), conv=nn.Conv(3, 4, 3))
     with with_libraries():
-        assert ("library" in str(js.Stream(module).plan((3, 40, 40)).graph)) == by_library
+        assert ("tf32" in str(js.Stream(module).plan((3, 40, 40)).graph)) == by_library
 
 
 @pytest.mark.parametrize(
     ("old", "new", "report"),
     [
-        ("CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH", "CUDNN_FMA_MATH : CUDNN_DEFAULT_MATH", "failed"),
+        ("if (!graph.is_accepted()) return;", "return;", r"failed \(it has no plan"),
+        ("ALPHA), CUDNN_TYPE_FLOAT, 1.f)", "ALPHA), CUDNN_TYPE_FLOAT, 1.001f)", "differs"),
         (
-            "const float one = 1, zero = 0;\n        const size",
-            "const float one = 1.001, zero = 0;\n        const size",
-            "differs",
+            "#include <mma.h>",
+            "#include <mma.h>\n#define CUDNN_MAJOR 8",
+            r"failed \(cuDNN 8.1 lacks",
         ),
     ],
-    ids=["an error", "a wrong number"],
+    ids=["no plan", "a wrong number", "too old"],
 )
 def test_a_faulty_library_is_passed_over_with_a_warning(with_libraries, rig, old, new, report, rng):
     if not rig:
         pytest.skip("faults are planted in the rig")
-    assert vendor.VENDOR.count(old) == 1
+    assert (calls_of_cudnn.CONVOLVE + COMMON).count(old) == 1
     call = rig._call
 
     def as_jittor_would(*arguments):
@@ -155,21 +160,24 @@ def test_a_faulty_library_is_passed_over_with_a_warning(with_libraries, rig, old
         except AssertionError as error:
             raise RuntimeError(error) from None
 
-    libraries.is_sound.cache_clear()
+    def planted(text):
+        return text.replace(old, new) if "cudnn.h" in text else text
+
+    library_trials.is_sound.cache_clear()
     with (
-        mock.patch.multiple(rig, edit=lambda text: text.replace(old, new), _call=as_jittor_would),
+        mock.patch.multiple(rig, edit=planted, _call=as_jittor_would),
         pytest.warns(UserWarning, match=f"dense convolution in float32 through cuDNN {report}"),
     ):
         module = randomise(nn.Sequential(nn.Conv(3, 4, 3)), rng, "float32")
-        found, done = errors(with_libraries, module, rng)
-    libraries.is_sound.cache_clear()
+        found, done = errors(with_libraries, module, rng, tf32=False)
+    library_trials.is_sound.cache_clear()
     assert np.max(found) < 1e-5 and not done["calls of library_convolve"]
 
 
 def test_the_switch_chooses_our_kernels(with_libraries, monkeypatch, rng):
     monkeypatch.setenv("JT_STREAM_CUDNN", "0")
     with with_libraries():
-        assert "library" not in str(js.Stream(network(rng)).plan((3, 40, 40)).graph)
+        assert "library" not in str(js.Stream(network(rng), tf32=False).plan((3, 40, 40)).graph)
 
 
 def test_the_doctors_table(with_libraries, capsys):
@@ -177,7 +185,7 @@ def test_the_doctors_table(with_libraries, capsys):
     table = capsys.readouterr().out
     assert status == 0, table
     assert table.count("| ok") == sum(len(dtypes) for _, dtypes, _ in card_check.JOBS.values())
-    assert all(word in table for word in ("cuDNN  ", "cuBLAS", "ours", "Stream"))
+    assert all(word in table for word in ("cuDNN  ", "ours", "Stream"))
 
 
 def test_the_doctor_tells_of_wrong_numbers_and_of_failures(capsys):

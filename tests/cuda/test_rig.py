@@ -3,12 +3,23 @@
 import contextlib
 import re
 
+import jittor as jt
+import numpy as np
 import pytest
 
-from jt_stream.kernels.cuda import depthwise, depthwise_filter, weight_grad
-from tests.compare import integers_from
+from jt_stream.expressions.tree import of_map
+from jt_stream.kernels.cuda import (
+    depthwise,
+    depthwise_filter,
+    depthwise_patches,
+    vectors,
+    weight_grad,
+)
+from jt_stream.kernels.operands import Table, View
+from jt_stream.kernels.pointwise import Term, evaluate
+from tests.compare import assert_equal, integers_from, small_integers, to_var
 from tests.cuda.test_kernels import assert_exact
-from tests.ops import test_convolution, test_depthwise
+from tests.ops import test_convolution, test_depthwise, test_volumes
 from tests.rig.programs import CudaOnHost
 from tests.shapes import SAME, Case
 
@@ -22,6 +33,18 @@ def run_depthwise():
 def run_dense():
     case = CASE._replace(size=(9, 11))
     assert_exact(test_convolution.both(case, (1, 8, 40), "float32", integers_from(case)))
+
+
+def run_volume():
+    case = test_volumes.Case(1, (2, 19, 21), (1, 3, 3), (1, 1, 1), (1, 1, 1), (1,) * 6, 0)
+    assert_exact(test_volumes.depthwise(case, 9))
+
+
+def run_sums():
+    values = small_integers(np.random.default_rng(0), 1, 11, 13, 8)
+    x, total = View.channels_last(to_var(values, "float32"), (1, 8, 11, 13)), jt.empty(8, "float64")
+    evaluate([x], terms=[Term(of_map(0, 8), 8, Table.of(total, 8))], add=False)
+    assert_equal(total, values.sum((0, 1, 2)))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +61,7 @@ def planted(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("job", [run_depthwise, run_dense])
+@pytest.mark.parametrize("job", [run_depthwise, run_dense, run_volume, run_sums])
 def test_without_a_fault_the_jobs_pass(planted, job):
     planted(job, depthwise.TILES, "void forward_tiles", "void forward_tiles")
 
@@ -49,6 +72,8 @@ BARRIERS = {
         (run_dense, weight_grad.FILTER_GRAD),
         (run_depthwise, depthwise.TILES),
         (run_depthwise, depthwise_filter.TILES),
+        (run_volume, depthwise_patches.FILTER_GRAD),
+        (run_sums, vectors.VECTORS),
     )
     for line in re.findall(r"__syncthreads\(\);  // .*", source)
 }

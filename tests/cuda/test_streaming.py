@@ -94,7 +94,7 @@ def test_uint8_is_normalised_on_the_device(on_cuda, rng):
     with numpy_layers():
         want = results(module, module, to_var(normalised, "float64").stop_grad())
     with on_cuda():
-        stream = js.Stream(module, 24, mean=mean, std=std)
+        stream = js.Stream(module, 24, mean=mean, std=std, tf32=False)
         got, again = (results(stream, module, pixels) for _ in range(2))
     assert_same(got, want, TOLERANCE["float32"])
     np.testing.assert_equal(again, got)

@@ -1,26 +1,19 @@
 """The compiled forms of the CUDA kernels."""
 
+import functools
 from collections import defaultdict
-from unittest import mock
 
 import jittor as jt
+import numpy as np
+from jittor import nn
 
-from jt_stream.kernels import (
-    batches,
-    border,
-    convolution,
-    copy,
-    launch,
-    libraries,
-    max_pool,
-    norms,
-    pixels,
-    planes,
-    resample,
-    statistics,
-    unfold,
-)
+import jt_stream as js
+from jt_stream.intercept.nests import leaves
+from jt_stream.kernels import batches, convolution, launch, max_pool
 from jt_stream.kernels.operands import Epilogue, View, Window
+from tests import masked, mixed
+from tests.rig.dry_card import dry_card
+from tests.whole import Net, trainables
 
 #: The depthwise filters that the benchmarks time, as (kernel, stride).
 TUNED = [
@@ -46,108 +39,111 @@ REAL_VALUED = [
 ]
 
 
-def _launch_on_statistics(dtype):
-    running, moments = jt.empty((1, 2, 3), "float64"), jt.empty((2, 1, 2), "float64")
-    table, vector, groups = jt.empty((1, 2), dtype), jt.empty(2, dtype), jt.zeros((2, 1), "int32")
-    statistics.join("sum", [moments], 1, jt.empty((1, 2, 3), "float64"))
-    statistics.result("sum", running, groups, dtype)
-    statistics.seed("sum", running, groups, table, 1, dtype)
-    norms.forward(moments, norms.Grouping(1), vector, vector, 1e-5, dtype)
-    norms.backward(moments, norms.Grouping(1), vector, moments, [table, table])
-    norms.follow(moments, vector, vector, 0.1)
-    copy.flag_overflow(moments, jt.empty((1, 1), "float64"))
-    with mock.patch.object(planes, "allocate", jt.empty):
-        planes.aim([jt.empty((1, 2), "float64")], 1, jt.empty((1, 2), dtype))
+#: With the channels last: one for each size of patch, and one whose rows are taken in turn.
+PATCHES = [*TUNED[:5], ((4, 2), (2, 1)), ((9, 13), (1, 1))]
 
 
-def _launch_all(dtype, forms):
+def _launch_planar(dtype, forms):
     def view(kind=dtype):
         return View.of(jt.empty((1, 2, 4, 4), kind))
 
-    x, epilogue, computed = view(), Epilogue(view()), launch.FLOATS[dtype][1]
+    x, computed = view(), launch.FLOATS[dtype][1]
     windows = [(Window(*form), 1) for form in forms]
     for window, ins in (*windows, (Window((3, 3), (3, 3)), 1), (Window((3, 3)), 2)):
         shape = (2, ins, *window.kernel)
         filters = convolution.Filters(jt.empty(shape, computed), 2 // ins)
-        filters.forward(x, window, epilogue)
-        filters.input_grad(x, window, epilogue)
+        for back in (False, True):
+            filters.apply(x, window, back, Epilogue(view()))
         sums = jt.empty(shape, "float64"), jt.empty(2, "float64")
         convolution.filter_grad(x, x, window, *sums, add=False)
-    if dtype != "float64" and libraries.are_loaded():
-        libraries.convolve(x, jt.empty(shape, computed), 1, window, False, epilogue, False)
-        libraries.filter_grad(x, x, window, *sums, False, False)
-    if dtype == computed:
-        _launch_on_statistics(dtype)
     for code in ("uint8", "int32"):
-        max_pool.forward(x, window, epilogue, view(code).var, True)
-        max_pool.input_grad(x, view(code).var, window, epilogue)
+        max_pool.forward(x, window, Epilogue(view()), view(code), True)
+        max_pool.input_grad(x, view(code), window, Epilogue(view()))
         max_pool.locate(view(code).var, window, (4, 4))
-    for total in sums:
-        copy.narrow(total, dtype)
-    copy.copy(x, epilogue)
-    copy.pick(x, jt.empty((4, 4), "int32"), epilogue)
-    for pixel in ("uint8", "uint16", "float32", "float64"):
-        copy.normalise(view(pixel), jt.empty((2, 2), "float64"), x)
     for pixel in ("uint8", "float32") if dtype == "float32" else ():
         draws, affine = jt.empty((1, 6), "int32"), jt.empty((2, 2), "float64")
         batches.batch(view(pixel).var, draws, 0, 1, affine, 0)
-    for other in {"float32": ("float16", "bfloat16")}.get(dtype, (dtype, computed)):
-        copy.convert(view(other), epilogue, 2.0)
-    border.extend(x, epilogue, (0, 0), (4, 4), ((0, 0), (0, 0)), False, False)
-    border.average(x, (0, 0), window, (4, 4), epilogue, (0, 0), False, False)
-    pixels.activate(x, "gelu", epilogue)
-    pixels.drop(x, (0, 0), jt.empty(2, computed), 0.5, epilogue)
-    numbers = jt.empty((4, 2), "int32")
-    pixels.gather(x, numbers, numbers, epilogue)
-    pixels.multiply(x, x, (1, 1, 1), (False, False), epilogue)
-    for other in {"float32": ("float32", "float16", "bfloat16")}.get(dtype, (dtype, computed)):
-        resample.resample(view(other), 0, numbers, jt.empty((4, 2), computed), (0, 0), epilogue)
-    unfold.unfold(x, window, epilogue)
-    unfold.unpool(x, x, (window, window), (4, 4), ((0, 0),) * 3, False, epilogue)
-    planes.apply(x, None, None, None, epilogue)
-    planes.attention_grad(x, x, jt.empty((1, 4), computed), False, epilogue)
-    with (
-        mock.patch.object(pixels, "allocate", jt.empty),
-        mock.patch.object(planes, "allocate", jt.empty),
-    ):
-        pixels.standardise(x, 1e-5, epilogue)
-        planes.sums(x)
 
 
-def all_in_one(dtype):
-    """A source with every kernel in it, since nvcc spends seconds on Jittor's headers per op."""
-    calls = defaultdict(list)
-    with (
-        mock.patch.object(launch, "_cuda_is_on", return_value=True),
-        mock.patch.object(
-            launch, "execute", lambda call: calls[call.kernel.source].append(call.kernel.expression)
-        ),
+def _launch_patches(dtype, forms):
+    x = View.channels_last(jt.empty((1, 16, 1, 8), dtype), (1, 8, 4, 4))
+    for kernel, stride in (*forms, ((3, 3), (3, 3))):
+        window, shape = Window(kernel, stride), (8, 1, *kernel)
+        filters = convolution.Filters(jt.empty(shape, launch.FLOATS[dtype][1]), 8)
+        for back in (False, True):
+            filters.apply(x, window, back, Epilogue(x))
+        sums = jt.empty(shape, "float64"), jt.empty(8, "float64")
+        convolution.filter_grad(x, x, window, *sums, add=False)
+
+
+def _blocks(self, x):
+    """What MobileNets and ConvNeXts are made of, and what pads, averages and drops."""
+    x = self.each(nn.relu6(self.stem(self.pad(x))))
+    y = nn.layer_norm(x.permute(0, 2, 3, 1), (8,), self.scale, self.scale)
+    x = x + self.linear(nn.gelu(y)).permute(0, 3, 1, 2)
+    return self.drop(self.pool(x * x.mean([2, 3], keepdims=True).sigmoid()))
+
+
+def _stream_networks(dtype):
+    rng, wide = np.random.default_rng(0), launch.FLOATS[dtype][1]
+    layers = {"stem": nn.Conv(3, 8, 3), "each": nn.Conv(8, 8, 3, groups=8), "scale": jt.ones(8)}
+    layers |= {"linear": nn.Linear(8, 8), "drop": nn.Dropout(0.5, is_train=True)}
+    layers |= {"pad": nn.ReflectionPad2d(1), "pool": nn.AvgPool2d(3, 2, ceil_mode=True)}
+    for module, shape, mask in (
+        (Net(_blocks, **layers), mixed.SHAPE, None),
+        (mixed.network(rng), mixed.SHAPE, None),
+        (masked.network(rng), masked.SHAPE, masked.blobs()),
     ):
-        _launch_all(dtype, TUNED + AWKWARD)
-    parts = [
-        f"namespace part{i} {{ {source}\n"
-        "void all(void* const* reads, void* const* writes, const double* numbers) {\n"
-        f"{';'.join(expressions)}; }} }}\n"
-        for i, (source, expressions) in enumerate(calls.items())
-    ]
-    uses = "".join(f"part{i}::all(buffers, buffers, numbers); " for i in range(len(parts)))
-    return "".join(parts) + (
-        "void none(void* const* buffers, const double* numbers) { " + uses + "}\n"
-        "void keep(const T*, I never, double* numbers) {\n"
-        "if (never) none((void**)numbers, numbers); }"
-    )
+        getattr(module, wide)()
+        results = js.Stream(module, 24, dtype=dtype, mask=mask)(np.zeros(shape, np.uint8))
+        with jt.flag_scope(no_fuse=1):
+            jt.grad(sum(y.sum() for y in leaves(results)), list(trainables(module).values()))
+
+
+def kernels_of(work):
+    with dry_card() as card:
+        work()
+    return list(card.kernels)
+
+
+def every_kernel(dtype):
+    def work():
+        _launch_planar(dtype, TUNED + AWKWARD)
+        _launch_patches(dtype, PATCHES)
+        _stream_networks(dtype)
+
+    return kernels_of(work)
+
+
+def all_in_one(kernels):
+    """For each dtype, one source with these kernels, as nvcc takes seconds to start on an op."""
+    calls = defaultdict(lambda: defaultdict(dict))
+    for kernel in kernels:
+        calls[kernel.dtype][kernel.source][kernel.expression] = None
+
+    def joined(sources):
+        parts = [
+            f"namespace part{i} {{ {source}\n"
+            "void all(void* const* reads, void* const* writes, const double* numbers) {\n"
+            f"{';'.join(expressions)}; }} }}\n"
+            for i, (source, expressions) in enumerate(sources.items())
+        ]
+        uses = "".join(f"part{i}::all(buffers, buffers, numbers); " for i in range(len(parts)))
+        return "".join(parts) + (
+            "void none(void* const* buffers, const double* numbers) { " + uses + "}\n"
+            "void keep(const T*, I never, double* numbers) {\n"
+            "if (never) none((void**)numbers, numbers); }"
+        )
+
+    return {dtype: joined(sources) for dtype, sources in calls.items()}
 
 
 def compile_in_parallel():
-    """Put the tested kernels in one lazy graph, which Jittor compiles on all cores."""
-    results, execute = [], launch.execute
-
-    def keep(call):
-        execute(call)
-        results.append(call.writes[0].clone())
-
-    with mock.patch.object(launch, "execute", keep):
-        for dtype in launch.FLOATS:
-            forms = [((k, k), (s, s)) for kind, k, s, _ in REAL_VALUED if kind == dtype]
-            _launch_all(dtype, TUNED + AWKWARD if dtype == "float32" else forms)
-    jt.sync(results, True)
+    """Have Jittor compile the kernels that are tested alone, on all cores."""
+    kernels = kernels_of(functools.partial(_launch_patches, "float32", PATCHES))
+    for dtype in launch.FLOATS:
+        forms = [((k, k), (s, s)) for kind, k, s, _ in REAL_VALUED if kind == dtype]
+        forms = TUNED + AWKWARD if dtype == "float32" else forms
+        kernels += kernels_of(functools.partial(_launch_planar, dtype, forms))
+    with jt.flag_scope(use_cuda=1):
+        launch.entry_points(kernels)

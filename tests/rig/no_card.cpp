@@ -68,20 +68,13 @@ int cudaLaunchKernel(void*, Dimensions, Dimensions, void**, size_t, void* stream
 int __cudaPushCallConfiguration() { return 1; }  // Jittor's own launches are then skipped
 
 #define NOTHING(name) int name() { return 0; }
-NOTHING(cudnnCreate) NOTHING(cudnnSetStream) NOTHING(cudnnCreateTensorDescriptor)
-NOTHING(cudnnCreateFilterDescriptor) NOTHING(cudnnCreateConvolutionDescriptor)
-NOTHING(cudnnSetTensor4dDescriptor) NOTHING(cudnnSetFilter4dDescriptor)
-NOTHING(cudnnSetConvolution2dDescriptor) NOTHING(cudnnSetConvolutionGroupCount)
-NOTHING(cudnnSetConvolutionMathType) NOTHING(cudnnGetConvolutionForwardWorkspaceSize)
-NOTHING(cudnnGetConvolutionBackwardDataWorkspaceSize)
-NOTHING(cudnnGetConvolutionBackwardFilterWorkspaceSize) NOTHING(cublasSetStream_v2)
-NOTHING(cublasSetWorkspace_v2) NOTHING(cublasSetMathMode)
-int cublasCreate_v2(void** handle) { return *handle = new char, 0; }
-int cudnnConvolutionForward() { return library_calls++, 0; }
-int cudnnConvolutionBackwardData() { return library_calls++, 0; }
-int cudnnConvolutionBackwardFilter() { return library_calls++, 0; }
+NOTHING(cudnnCreate) NOTHING(cudnnSetStream) NOTHING(cudnnBackendCreateDescriptor)
+NOTHING(cudnnBackendDestroyDescriptor) NOTHING(cudnnBackendSetAttribute) NOTHING(cudnnBackendFinalize)
+// The heuristic has one engine. Its lists of notes, the only long ones asked for, are empty.
+int cudnnBackendGetAttribute(void*, int, int, long most, long* count) { return *count = most < 2, 0; }
+int cudnnBackendExecute() { return library_calls++, 0; }
 int cudnnSetTensorNdDescriptor() { return inexact_calls++, 0; }
-int cublasGemmEx(void* handle, int, int, int, int, int, void*, void*, int type) {
-    return library_calls += handle != nullptr, inexact_calls += type == 1, 0;
+int cublasGemmEx(void*, int, int, int, int, int, void*, void*, int type) {
+    return inexact_calls += type == 1, 0;
 }
 }

@@ -12,6 +12,9 @@
 
 #include "cuda_runtime.h"
 
+#pragma weak __asan_poison_memory_region
+#pragma weak __asan_unpoison_memory_region
+
 int rig_backwards;  // the order of threads and blocks
 dim3 threadIdx, blockIdx, blockDim;
 alignas(128) unsigned char jts_shared[1 << 20];  // what a launch did not ask for is poisoned
@@ -108,8 +111,10 @@ uint64_t exchange(uint64_t value, int lane) {
 
 void run_grid(void (*thread)(void*), void* context, unsigned blocks, unsigned count, size_t shared) {
     body = thread, argument = context, blockDim = count;
-    ASAN_POISON_MEMORY_REGION(jts_shared, sizeof jts_shared);
-    ASAN_UNPOISON_MEMORY_REGION(jts_shared, shared);
+    if (__asan_poison_memory_region) {
+        __asan_poison_memory_region(jts_shared, sizeof jts_shared);
+        __asan_unpoison_memory_region(jts_shared, shared);
+    }
     for (unsigned i = 0; i < blocks; i++) {
         blockIdx = in_order(i, blocks);
         memset(jts_shared, 0xff, shared);  // NaN in every float type

@@ -46,9 +46,9 @@ INLINE void two_sums(const Task& task, I length, double (*totals)[2], Terms term
                     Vec p = sums[i][0], q = sums[i][1], a, b;
                     I x = start;
                     for (; x + L <= stop; x += L)
-                        terms(At{n, task.c + i, 0, x, L}, a, b), p += a, q += b;
+                        terms(in_row(n, task.c + i, x, L), a, b), p += a, q += b;
                     if (x < stop) {
-                        terms(At{n, task.c + i, 0, x, stop - x}, a, b);
+                        terms(in_row(n, task.c + i, x, stop - x), a, b);
                         p += tail ? a : Vec{}, q += tail ? b : Vec{};
                     }
                     sums[i][0] = p, sums[i][1] = q;
@@ -75,7 +75,7 @@ void forward(Map x, const T* weight, const T* bias, const T* mean, const T* vari
             for (I i = 0; i < task.count; i++) own[i].centre = T(own[i].rest);
             two_sums(task, x.W, totals, [&](I i) {
                 return [&, centre = T(own[i].centre)](At p, Vec& a, Vec& b) {
-                    a = grab(in, p) - centre, b = a * a;
+                    a = grab_one(in, p) - centre, b = a * a;
                 };
             });
             for (I i = 0; i < task.count; i++) {
@@ -92,7 +92,7 @@ void forward(Map x, const T* weight, const T* bias, const T* mean, const T* vari
         for (I n = task.first; n < task.last; n++) for (I i = 0; i < task.count; i++) {
             const Normalised normalised(own[i]);
             put_row(out, n, task.c + i, [&](At p) {
-                const Vec v = normalised(grab(in, p));
+                const Vec v = normalised(grab_one(in, p));
                 return floor > v ? floor : v;
             });
         }
@@ -119,7 +119,7 @@ void backward(Map x, Map dy, const double* table, I splits, I relu, Map dx, T* d
         // The gradient before the ReLU, and x less its centre.
         auto terms_for = [&](I i) {
             return [&, normalised = Normalised(own[i])](At p, Vec& grad, Vec& centred) {
-                const Vec v = grab(in, p), upstream = grab(given, p);
+                const Vec v = grab_one(in, p), upstream = grab_one(given, p);
                 grad = normalised(v) <= floor ? Vec{} : upstream, centred = v - normalised.centre;
             };
         };

@@ -28,10 +28,13 @@ template <int OUTS> struct PatchAxis {
 
 template <int KH, int KW, int SY, int SX, bool BACK, bool CLAMPS> struct Patches {
     static constexpr int BAND = KH ? KH : 1, TAPS = BAND * KW;
-    static constexpr int TH = KH > 1 ? 4 : KH ? SY : 1, TW = KH > 1 ? 4 : 16 / SY;
+    static constexpr int TH = KH > 1 ? 4 : KH ? SY : 1, TW = KH > 1 ? 4 : 16 / SY / SX;
     static constexpr int N = (TAPS <= 9 && KH ? 16 : 8) / sizeof(T);  // channels of a thread
     typedef Axis<BAND, KH ? SY : 1, TH, BACK> Y;
     typedef Axis<KW, SX, TW, BACK> X;
+    // The rows whose loads are in flight together. Without a branch after that many, the compiler
+    // starts all loads at once, and runs out of registers.
+    static constexpr int FLYING = 1 + (TAPS > 25 ? 96 : 192) / (X::SPAN * N * sizeof(T));
 
     Map source;
     LooseAxis deep, down;
@@ -79,6 +82,7 @@ template <int KH, int KW, int SY, int SX, bool BACK, bool CLAMPS> struct Patches
         const I corner = source.at(p.n, p.c, z, y, x), below = rows.apart.by * source.row;
         const I beside = columns.apart.by * source.column;
         UNROLL for (int i = 0; i < Y::SPAN; i++) {
+            if (i && i % FLYING == 0 && y + i * rows.apart.by >= source.H) return;
             const uint64_t real = within(y + i * rows.apart.by, source.H) ? inside : 0;
             UNROLL for (int e = 0; e < X::SPAN; e++) {
                 T values[N] = {};

@@ -10,7 +10,7 @@ struct alignas(16) Reach { I offset; int dx; uint16_t ky, kz; };
 // Rows are output channels, columns are channels read x taps, and the depth is a share of the
 // pixels. A thread fetches one pixel of each step, so a warp's accesses are to neighbours.
 struct FilterGrad {
-    static constexpr int THREADS = PRODUCT_THREADS, RESIDENT = 2;
+    static constexpr int THREADS = PRODUCT_THREADS, RESIDENT = sizeof(T) == 8 ? 1 : 2;
     typedef Step<S> L;
     Map x, dy;
     Window k;

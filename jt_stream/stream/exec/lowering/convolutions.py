@@ -77,10 +77,7 @@ class _Local:
         def by_tap(tap: int, view: View, to: Epilogue) -> None:
             weight, method = self._of_tap(self._scope.constant(0), tap), self._method
             filters = _Filters(weight, self._op, "direct" if direct else method, self._scope, tap)
-            if back:
-                filters.input_grad(view, self._window, to)
-            else:
-                filters.forward(view, self._window, to, self._ceiling)
+            filters.apply(view, self._window, back, to, math.inf if back else self._ceiling)
 
         if not self._depth:
             by_tap(0, source, target)

@@ -68,7 +68,7 @@ class _Calls:
     def _each(self, coarse: View, *views: View) -> Iterator[Any]:
         """All samples at once if they follow each other densely, and else each alone."""
         operations = 2 * math.prod(self._shape) * coarse.samples * math.prod(coarse.size)
-        self._scope.program.counts["operations"] += operations
+        self._scope.program.counts["library operations"] += operations
         if all(map(libraries.is_dense, (coarse, *views))):
             yield lambda view: view
             return

@@ -185,6 +185,5 @@ def _multiply_back(
     for number, x in enumerate(inputs):
         if target := targets(number):
             part = x.like(cell, scope.wide).view
-            write, other = (filters.input_grad, a) if number else (filters.forward, b)
-            write(other, POINT, Epilogue(_as_image(part)))
+            filters.apply(a if number else b, POINT, bool(number), Epilogue(_as_image(part)))
             convert(part, narrowed(target, x, cell))
