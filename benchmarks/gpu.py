@@ -1,5 +1,6 @@
 """All three kernel families on a GPU, on large single tiles."""
 
+import contextlib
 import sys
 import tempfile
 from functools import partial
@@ -9,6 +10,7 @@ import harness
 
 # isort: split
 import depthwise
+import depthwise_channels_last
 import jittor as jt
 import max_pool
 import report
@@ -35,6 +37,24 @@ FAMILIES = {
         depthwise,
         [("13x13", (1, 1024, 256, 256), (13, 13), 1), ("31x31", (1, 128, 512, 512), (31, 31), 1)],
     ),
+    "depthwise, channels last": (
+        depthwise_channels_last,
+        [
+            ("bfloat16 3x3", (1, 32, 2048, 2048), 3, 1),
+            ("bfloat16 3x3", (1, 144, 1023, 1025), 3, 1),
+            ("bfloat16 3x3 stride 2", (1, 96, 1536, 1536), 3, 2),
+            ("bfloat16 5x5", (1, 240, 768, 768), 5, 1),
+            ("bfloat16 7x7", (1, 96, 1024, 1024), 7, 1),
+        ],
+    ),
+    "depthwise in 3-D, channels last": (
+        depthwise_channels_last,
+        [
+            ("bfloat16 3x3x3", (1, 32, 128, 128, 128), 3, 1),
+            ("bfloat16 3x3x3 stride 2", (1, 64, 128, 128, 128), 3, 2),
+            ("bfloat16 5x5x5", (1, 64, 96, 96, 96), 5, 1),
+        ],
+    ),
     "weight gradient": (
         weight_grad,
         [
@@ -48,7 +68,7 @@ FAMILIES = {
 
 
 def through_jittor(layer, job, want):
-    harness.check(layer, job.ours(), want)
+    harness.check(layer, job, want)
     runs = {"ours": job.ours, "Jittor": job.stock, "cuDNN": job.cudnn}
     return {
         name: partial(sample, lambda run=run: jt.sync(run(), True))
@@ -59,18 +79,20 @@ def through_jittor(layer, job, want):
 
 def through_launcher(rig, layer, job, want):
     """The kernels' own time, by the card's events, from one run of twenty launches each."""
-    rig.runs, rig.repeats, rig.seconds = rig.runs[:1], 20, 0.0
-    with rig.installed():
-        harness.check(layer, job.ours(), want)
+    rig.runs, rig.repeats = rig.runs[:1], 20
+    harness.check(layer, job, want)
+    rig.seconds = 0.0
+    job.ours()
     return {"ours": lambda: [rig.seconds]}
 
 
-def main(options, folder):
+def main(options, folder, stack):
     if options.launcher:
         sys.path.append(str(Path(__file__).parents[1]))
         from tests.rig.programs import CudaOnCard
 
-        prepare = partial(through_launcher, CudaOnCard(folder))
+        prepare = partial(through_launcher, rig := CudaOnCard(folder))
+        stack.enter_context(rig.installed())
     else:
         jt.flags.use_cuda, prepare = 1, through_jittor
     torch = Torch("cuda")
@@ -115,5 +137,5 @@ if __name__ == "__main__":
     parser.add_argument(
         "--launcher", action="store_true", help="run our kernels outside Jittor, built by nvcc"
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as contexts:
+        main(parser.parse_args(), Path(scratch), contexts)

@@ -1,4 +1,4 @@
-"""Streamed steps on a GPU: against PyTorch on the whole image, and the card's load on a slide."""
+"""Streamed steps on a GPU: against PyTorch on the whole image, and the GPU's load on a slide."""
 
 import statistics
 import subprocess
@@ -9,153 +9,186 @@ from pathlib import Path
 import numpy as np
 import report
 import tifffile
+import twins
 from processes import answer, start_peer
-from torch_peer import LAYOUTS
 
-NETWORKS = {"ResNet-18": "Resnet18", "ResNet-50": "Resnet50"}
-BUDGET, DTYPE, ROUNDS, TILE = "8GB", "bfloat16", 5, 256
-TITLES = "network", "side", "PyTorch, s", "ours, s", "tile", "time vs PyTorch", "gradient error"
+#: Each network's input, our share of the GPU, and the target for our time over PyTorch's.
+JOBS = {
+    "resnet18": ((8192, 8192), "8GB", 1.0),
+    "resnet50": ((6144, 6144), "8GB", 1.0),
+    "mobilenet_v2": ((6144, 6144), "8GB", 0.8),
+    "convnext_tiny": ((4096, 4096), "8GB", 0.8),
+    "unet3d": ((128, 256, 256), "24GB", 1.2),
+}
+DTYPE, JPEG_TILE = "bfloat16", 256
+#: Steps follow each other in a round, as in training, and the clock stops when the GPU is done.
+WARM_ROUNDS, ROUNDS, STEPS = 1, 3, 4
+#: By the number of axes. Under autocast, planar images are never the faster.
+LAYOUTS = {2: ["channels_last"], 3: ["channels_last_3d", "contiguous_format"]}
+TITLES = (
+    *("network", "input", "budget", "PyTorch, ms", "ours, ms", "tile", "time vs PyTorch", "target"),
+    *("gradients' distance", "autocast's error"),
+)
 
 
-def pixels_of(side):
+def pixels_of(size):
     """Smooth with some grain, so that JPEG decodes it at about the speed of tissue."""
-    rng = np.random.default_rng(0)
-    coarse = rng.integers(40, 216, (1, 3, side // 8, side // 8), np.uint8)
-    return coarse.repeat(8, 2).repeat(8, 3) + rng.integers(0, 24, (1, 3, side, side), np.uint8)
+    rng, planes = np.random.default_rng(0), (1, 3 if len(size) == 2 else 1)
+    pixels = rng.integers(40, 216, (*planes, *(side // 8 for side in size)), np.uint8)
+    for axis in range(2, pixels.ndim):
+        pixels = pixels.repeat(8, axis)
+    return pixels + rng.integers(0, 24, pixels.shape, np.uint8)
 
 
-def streamed(pipe, network, image, device, weights):
-    """The image is a side or a path. Leaves the network's weights in a file."""
+def labels_of(pixels):
+    """One for an image, and one for each voxel of a volume."""
+    return np.array([1]) if pixels.ndim == 4 else (pixels[:, 0] > 127).astype(np.uint8)
+
+
+def streamed(pipe, name, image, device, folder):
+    """The image is a size or a path. Its pixels start on the host."""
     import jt_stream as js
 
     # isort: split
     import jittor as jt
-    from jittor import models
 
     jt.flags.use_cuda = int(device == "cuda")
-    model = js.freeze_norm_stats(getattr(models, NETWORKS[network])(num_classes=2))
-    for name, parameter in model.named_parameters():  # or the signal would grow with every block
-        if name.endswith(("bn2.weight", "bn3.weight")):
-            parameter.assign(parameter * 0.25)
-    np.savez(weights, **{name: p.numpy() for name, p in model.named_parameters()})
-    stream = js.Stream(model, memory=BUDGET, mean=0.5, std=0.25, dtype=DTYPE)
-    pixels = pixels_of(image) if isinstance(image, int) else js.open_image(image)
-    learned = {name: p for name, p in model.named_parameters() if not p.is_stop_grad()}
+    model = js.freeze_norm_stats(getattr(js.models, name)(folder, num_classes=twins.CLASSES))
+    stream = js.Stream(model, memory=JOBS[name][1], mean=0.5, std=0.25, dtype=DTYPE)
+    pixels = js.open_image(image) if isinstance(image, Path) else pixels_of(image)
+    labels = np.array([1]) if isinstance(image, Path) else labels_of(pixels)
+    learned = {key: p for key, p in model.named_parameters() if not p.is_stop_grad()}
     grads = []
 
-    def step():
-        grads[:] = jt.grad(stream(pixels)[:, 0].sum(), list(learned.values()), False)
-        jt.sync(grads, True)
+    def loss():
+        if labels.ndim > 1:
+            return stream(pixels, target=labels, loss=jt.nn.cross_entropy_loss)
+        return jt.nn.cross_entropy_loss(stream(pixels), jt.array(labels))
+
+    def steps():
+        for _ in range(STEPS):
+            grads[:] = jt.grad(loss(), list(learned.values()), False)
+            jt.sync(grads)
+        jt.sync_all(True)
 
     def facts():
-        arrays = dict(zip(learned, (grad.numpy() for grad in grads), strict=True))
-        return stream.plan(pixels.shape).tile[0], arrays
+        keys = map(getattr(model, "timm_name", str), learned)
+        arrays = dict(zip(keys, (grad.numpy() for grad in grads), strict=True))
+        return stream.plan(pixels.shape).tile, arrays
 
-    answer(pipe, step, facts)
-
-
-def resnet(p, x):
-    """Jittor's ResNets, with frozen norms."""
-    from torch.nn import functional
-
-    def layer(x, conv, norm, stride=1):
-        weight = p[f"{conv}.weight"]
-        x = functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2)
-        parts = (p[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
-        return functional.batch_norm(x, *parts)
-
-    x = functional.max_pool2d(layer(x, "conv1", "bn1", 2).relu_(), 3, 2, 1)
-    for block in dict.fromkeys(".".join(name.split(".")[:2]) for name in p if "layer" in name):
-        stride = 2 if block.endswith(".0") and not block.startswith("layer1") else 1
-        count, y = 2 + (f"{block}.conv3.weight" in p), x
-        for k in range(1, count + 1):
-            y = layer(y, f"{block}.conv{k}", f"{block}.bn{k}", stride if k == count - 1 else 1)
-            y = y.relu_() if k < count else y
-        if f"{block}.downsample.0.weight" in p:
-            x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-        x = y.add_(x).relu_()
-    return functional.linear(x.mean((2, 3)), p["fc.weight"], p["fc.bias"])
+    answer(pipe, steps, facts)
 
 
-def pytorch(pipe, side, device, weights, layout):
-    """The image is on the card already, and cuDNN picks its fastest algorithms."""
+def distance(got, want):
+    """The relative L2 distance between two sets of gradients."""
+    got, want = (np.concatenate([own[key].ravel() for key in want]) for own in (got, want))
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def pytorch(pipe, name, size, device, folder, layout):
+    """The image is on the GPU already, and cuDNN picks its fastest algorithms."""
     import torch
 
     torch.backends.cudnn.benchmark, layout = True, getattr(torch, layout)
-    p = {name: torch.tensor(array, device=device) for name, array in np.load(weights).items()}
-    p = {name: t.contiguous(memory_format=layout) if t.ndim == 4 else t for name, t in p.items()}
-    learned = {name: t.requires_grad_() for name, t in p.items() if "running" not in name}
-    image = (torch.tensor(pixels_of(side), device=device) / 255 - 0.5) / 0.25
-    image, grads = image.to(getattr(torch, DTYPE), memory_format=layout), []
+    model = twins.create(name, folder).to(device, memory_format=layout)
 
-    def step():
-        with torch.autocast(device, image.dtype):
-            loss = resnet(p, image)[:, 0].sum()
-        grads[:] = torch.autograd.grad(loss, list(learned.values()))
+    def stepper(size, dtype):
+        pixels = pixels_of(size)
+        image = (torch.tensor(pixels, device=device) / 255 - 0.5) / 0.25
+        image = image.to(dtype, memory_format=layout)
+        labels = torch.tensor(labels_of(pixels), device=device).long()
+
+        def step():
+            model.zero_grad()
+            with torch.autocast(device, enabled=dtype != torch.float32, dtype=torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(image), labels)
+            loss.backward()
+
+        return step
+
+    def gradients(first=lambda: None):
+        first()
+        return {key: p.grad.cpu().numpy() for key, p in model.named_parameters()}
+
+    step = stepper(size, torch.bfloat16)
+
+    def steps():
+        for _ in range(STEPS):
+            step()
         getattr(torch, device).synchronize()
 
-    answer(pipe, step, lambda: dict(zip(learned, (g.cpu().numpy() for g in grads), strict=True)))
+    def facts():
+        """The gradients, and their error on an input that is small enough for float32."""
+        found, small = gradients(), [min(side, 64 if len(size) == 3 else 1024) for side in size]
+        torch.backends.cudnn.benchmark = False
+        both = (gradients(stepper(small, dtype)) for dtype in (torch.bfloat16, torch.float32))
+        return found, distance(*both)
+
+    answer(pipe, steps, facts)
 
 
 def timed(ask):
-    """The median step after two that compile and tune, and the peer's facts. It then ends."""
-    seconds = statistics.median([ask("step") for _ in range(2 + ROUNDS)][2:])
+    """The median time of a step, and the peer's facts. The peer then ends."""
+    rounds = [ask("step") for _ in range(WARM_ROUNDS + ROUNDS)][WARM_ROUNDS:]
     facts = ask("facts")
     ask(None)
-    time.sleep(2)  # for its memory to leave the card
-    return seconds, facts
+    time.sleep(2)  # for its memory to leave the GPU
+    return statistics.median(rounds) / STEPS, facts
 
 
-def against_pytorch(network, options, weights):
-    ours, (tile, got) = timed(start_peer(streamed, network, options.side, options.device, weights))
-    peers = (start_peer(pytorch, options.side, options.device, weights, own) for own in LAYOUTS)
-    theirs, want = min(map(timed, peers), key=lambda result: result[0])
-    got, want = (np.concatenate([own[name].ravel() for name in want]) for own in (got, want))
-    error = np.linalg.norm(got - want) / np.linalg.norm(want)
-    if not error < 0.1:
-        raise SystemExit(f"{network}: our gradients and PyTorch's differ by {error:.0e}")
-    times = f"{theirs:.3f}", f"{ours:.3f}"
-    return [network, options.side, *times, tile, f"**{ours / theirs:.2f}**", f"{error:.0e}"]
+def against_pytorch(name, options, folder):
+    size, budget, target = JOBS[name]
+    size = tuple(max(side // options.shrink // 32, 1) * 32 for side in size)
+    job = name, size, options.device, folder
+    found = [timed(start_peer(pytorch, *job, layout)) for layout in LAYOUTS[len(size)]]
+    theirs, (want, their_error) = min(found, key=lambda result: result[0])
+    ours, (tile, got) = timed(start_peer(streamed, *job))
+    if not (apart := distance(got, want)) < 3 * their_error + 0.02:  # both sides round
+        raise SystemExit(f"{name}: our gradients and PyTorch's differ by {apart:.0e}")
+    size, tile = (" x ".join(map(str, own)) for own in (size, tile))
+    times = f"{theirs * 1e3:.0f}", f"{ours * 1e3:.0f}", tile, f"**{ours / theirs:.2f}**", target
+    return [f"`{name}`", size, budget, *times, f"{apart:.0e}", f"{their_error:.0e}"]
 
 
 def on_a_slide(options, folder):
-    path, side = folder / "slide.tif", options.slide_side
-    patch = pixels_of(2 * TILE)[0].transpose(1, 2, 0)
-    tiles = (patch[n % TILE :, n % 251 :][:TILE, :TILE] for n in range((side // TILE) ** 2))
-    settings = {"tile": (TILE, TILE), "photometric": "rgb", "compression": "jpeg", "bigtiff": True}
+    path, side, step = folder / "slide.tif", 32768 // options.shrink, JPEG_TILE
+    patch = pixels_of((2 * step, 2 * step))[0].transpose(1, 2, 0)
+    tiles = (patch[n % step :, n % 251 :][:step, :step] for n in range((-(-side // step)) ** 2))
+    settings = {"tile": (step, step), "photometric": "rgb", "compression": "jpeg", "bigtiff": True}
     tifffile.imwrite(path, tiles, shape=(side, side, 3), dtype="uint8", **settings)
-    ask = start_peer(streamed, "ResNet-18", path, options.device, folder / "weights.npz")
+    ask = start_peer(streamed, "resnet18", path, options.device, folder / "resnet18")
     ask("step")
     query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-i0"]
     with tempfile.TemporaryFile("w+") as log:
         watcher = options.device == "cuda" and subprocess.Popen([*query, "-lms", "100"], stdout=log)
-        seconds = statistics.median(ask("step") for _ in range(3))
+        seconds = ask("step") / STEPS
         if watcher:
             watcher.terminate()
             watcher.wait()
         log.seek(0)
         loads = list(map(float, log.read().split()))
     ask(None)
-    busy = f", and nvidia-smi finds the card busy for {np.mean(loads):.0f}% of it" if loads else ""
+    busy = f", and nvidia-smi finds the GPU busy for {np.mean(loads):.0f}% of it" if loads else ""
     return f"A ResNet-18 step on a JPEG-tiled file of side {side:,} takes {seconds:.2f} s{busy}."
 
 
 def main():
     parser = report.parser(__doc__)
-    parser.add_argument("--side", type=int, default=8192)
-    parser.add_argument("--slide-side", type=int, default=32768)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu, to try it")
+    parser.add_argument("--shrink", type=int, default=1, help="divide each side by this")
+    parser.add_argument("--only", choices=JOBS, nargs="+", default=JOBS)
     options = parser.parse_args()
-    if options.write and options.device == "cpu":
-        parser.error("--write needs a GPU")
-    head = f"{report.header('torch').replace('float32', DTYPE)} Ours has {BUDGET} of the card."
+    if options.write and (options.device, options.shrink, options.only) != ("cuda", 1, JOBS):
+        parser.error("--write needs a GPU, and every row at full size")
+    head, rows = report.header("torch", "timm").replace("float32", DTYPE), []
     print(head, report.table(TITLES, []), sep="\n\n")
-    with tempfile.TemporaryDirectory() as name:
-        rows = []
-        for network in NETWORKS:
-            rows.append(against_pytorch(network, options, Path(name, "weights.npz")))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.only:
+            (folder := Path(scratch, name)).mkdir()
+            rows.append(against_pytorch(name, options, folder))
             print(report.line(rows[-1]), flush=True)
-        print(f"\n{(slide := on_a_slide(options, Path(name)))}")
+        if "resnet18" in options.only:
+            print(f"\n{(slide := on_a_slide(options, Path(scratch)))}")
     if options.write:
         report.publish("gpu_steps", "\n\n".join([head, report.table(TITLES, rows), slide]))
 

@@ -37,12 +37,16 @@ class Job(NamedTuple):
     """`ours` and `stock` return the Vars to compute; `torch` is the peer's request."""
 
     ours: Callable
-    stock: Callable
+    stock: Callable | None
     torch: tuple
     bytes: int
     operations: int
     #: On a GPU, where `stock` is a kernel of Jittor's own.
     cudnn: Callable | None = None
+    #: Gives our results in the peer's layout, if `ours` does not.
+    checked: Callable | None = None
+    #: For their relative distance from the peer's.
+    tolerance: float = 1e-4
 
 
 class Row(NamedTuple):
@@ -73,16 +77,16 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def check(name, got, want):
-    for ours, theirs in zip(got, want, strict=True):
+def check(name, job, want):
+    for ours, theirs in zip((job.checked or job.ours)(), want, strict=True):
         error = np.linalg.norm(ours.numpy() - theirs) / np.linalg.norm(theirs)
-        if not error < 1e-4:
+        if not error < job.tolerance:
             raise SystemExit(f"{name}: our answer differs from PyTorch's by {error:.1e}")
 
 
 def measure(layer, job, torch, ceilings):
     """One row's figures."""
-    check(layer, job.ours(), torch.load(*job.torch))
+    check(layer, job, torch.load(*job.torch))
     runs = {"ours": lambda: jt.sync(job.ours()), "stock": lambda: jt.sync(job.stock())} | ceilings
     samplers = {name: partial(sample, run) for name, run in runs.items()}
     found = take_turns(samplers | {layout: partial(torch.sample, layout) for layout in LAYOUTS})

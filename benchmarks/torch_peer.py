@@ -54,7 +54,7 @@ def serve(connection, device):
     from torch.nn import functional
 
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # as we do not
+    torch.backends.cudnn.allow_tf32 = False  # as `js.ops` does not
     torch.set_flush_denormal(True)  # as our kernels do
 
     def timed(run):
@@ -67,7 +67,8 @@ def serve(connection, device):
         return torch.cuda.get_device_name(), 2 * source.nbytes / seconds
 
     def depthwise(x, weight, upstream, **settings):
-        y = functional.conv2d(x, weight, groups=x.shape[1], **settings)
+        convolve = functional.conv2d if x.ndim == 4 else functional.conv3d
+        y = convolve(x, weight, groups=x.shape[1], **settings)
         return y, *torch.autograd.grad(y, [x, weight], upstream)
 
     def weight_grad(x, weight, upstream, stride, padding, groups):
@@ -82,10 +83,10 @@ def serve(connection, device):
     operations = {"depthwise": depthwise, "weight_grad": weight_grad, "max_pool": max_pool}
 
     def prepare(layout, operation, arrays, settings):
-        layout = getattr(torch, layout)
-        tensors = [
-            torch.from_numpy(a).to(device, memory_format=layout).requires_grad_() for a in arrays
-        ]
+        layout = getattr(torch, layout + "_3d" * (layout == LAYOUTS[1] and arrays[0].ndim == 5))
+        dtype = getattr(torch, (settings := dict(settings)).pop("dtype", "float32"))
+        tensors = [torch.from_numpy(a).to(device, dtype, memory_format=layout) for a in arrays]
+        tensors = [tensor.requires_grad_() for tensor in tensors]
         return lambda: operations[operation](*tensors, **settings)
 
     runs = {}
@@ -101,7 +102,7 @@ def serve(connection, device):
         else:
             runs = {layout: prepare(layout, *request) for layout in LAYOUTS}
             results = runs[LAYOUTS[0]]()
-            connection.send([result.detach().cpu().numpy() for result in results])
+            connection.send([result.detach().float().cpu().numpy() for result in results])
 
 
 if __name__ == "__main__":

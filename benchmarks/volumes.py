@@ -4,16 +4,16 @@ import itertools
 import math
 import tempfile
 import timeit
-from pathlib import Path
 
 import numpy as np
 import report
-import safetensors.numpy
+import twins
 from processes import answer, peak_memory, start_peer
+from twins import CLASSES
 
 #: PyTorch takes 13 GB for the first.
 SHARED, LARGE, PLANNED = (128, 192, 224), (128, 256, 512), (256, 512, 512)
-CLASSES, TRIAL = 2, (32, 64, 64)
+TRIAL = (32, 64, 64)
 LAYOUTS = "contiguous_format", "channels_last_3d"
 TITLES = "volume", "run", "tile", "s", "s per million voxels", "process, GB", "scratch, GB", "note"
 
@@ -24,45 +24,13 @@ def inputs(size):
     return voxels.astype(np.float16), (voxels[:, 0] > 0.5).astype(np.uint8)
 
 
-def torch_unet():
-    """The twin of `js.models.unet3d`."""
-    import torch
-    from torch import nn
-
-    def twice(ins, outs, stride=1):
-        first, second = nn.Conv3d(ins, outs, 3, stride, 1), nn.Conv3d(outs, outs, 3, 1, 1)
-        first.bias = second.bias = None
-        rest = [(nn.InstanceNorm3d(outs, affine=True), nn.LeakyReLU(0.01, True)) for _ in range(2)]
-        return nn.Sequential(first, *rest[0], second, *rest[1])
-
-    class UNet(nn.Module):
-        def __init__(self, widths=(32, 64, 128, 256, 320)):
-            super().__init__()
-            rising = list(zip(widths[:0:-1], widths[-2::-1], strict=True))
-            self.down = nn.ModuleList(map(twice, (1, *widths), widths, (1, 2, 2, 2, 2)))
-            self.up = nn.ModuleList(nn.ConvTranspose3d(*own, 2, 2, bias=False) for own in rising)
-            self.join = nn.ModuleList(twice(2 * outs, outs) for _, outs in rising)
-            self.head = nn.Conv3d(widths[0], CLASSES, 1)
-
-        def forward(self, x):
-            skips = [x := level(x) for level in self.down][:-1]
-            for up, join in zip(self.up, self.join, strict=True):
-                x = join(torch.cat([skips.pop(), up(x)], 1))
-            return self.head(x)
-
-    return UNet()
-
-
 def pytorch(pipe, size, folder):
     """Leaves its weights in the folder. It takes the layout that is faster on a corner."""
     import torch
     import torch.nn.functional as F
 
     torch.set_flush_denormal(True)  # as our kernels do
-    torch.manual_seed(0)
-    model = torch_unet()
-    arrays = {key: value.numpy() for key, value in model.state_dict().items()}
-    safetensors.numpy.save_file(arrays, Path(folder, "model.safetensors"))
+    model = twins.create("unet3d", folder)
     optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
 
     def stepper(layout, size):

@@ -3,21 +3,20 @@
 import statistics
 import tempfile
 import timeit
-from pathlib import Path
 
 import numpy as np
 import report
-import safetensors.numpy
+import twins
 from processes import KEEP_MEMORY, answer, peak_memory, start_peer
-from torch_peer import LAYOUTS, import_timm
+from torch_peer import LAYOUTS
 
-#: Our name of each network, timm's, and the image's side.
+#: Each network's name in `js.models`, and the image's side.
 NETWORKS = {
-    "ResNet-18": ("resnet18", "resnet18", 2560),
-    "ResNet-50": ("resnet50", "resnet50", 1536),
-    "MobileNetV2": ("mobilenet_v2", "mobilenetv2_100", 2048),
-    "ConvNeXt-T": ("convnext_tiny", "convnext_tiny", 1280),
-    "U-Net": ("unet", None, 1024),
+    "ResNet-18": ("resnet18", 2560),
+    "ResNet-50": ("resnet50", 1536),
+    "MobileNetV2": ("mobilenet_v2", 2048),
+    "ConvNeXt-T": ("convnext_tiny", 1280),
+    "U-Net": ("unet", 1024),
 }
 BUDGET, ROUNDS, TRIAL_SIDE = "4GB", 3, 768
 TITLES = (
@@ -40,41 +39,10 @@ TITLES = (
 
 def inputs(network):
     """The uint8 image, and its label or map of labels."""
-    name, _, side = NETWORKS[network]
+    name, side = NETWORKS[network]
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (1, 3, side, side), np.uint8)
     return pixels, (pixels[:, 0] > 127).astype(np.uint8) if name == "unet" else np.array([1])
-
-
-def torch_unet():
-    """The twin of `js.models.unet`, as timm has no such network."""
-    import torch
-    from torch import nn
-
-    def twice(ins, outs):
-        convolutions = (nn.Conv2d(width, outs, 3, padding=1, bias=False) for width in (ins, outs))
-        layers = ((conv, nn.BatchNorm2d(outs), nn.ReLU(inplace=True)) for conv in convolutions)
-        return nn.Sequential(*(layer for group in layers for layer in group))
-
-    class UNet(nn.Module):
-        def __init__(self, widths=(32, 64, 128, 256, 512)):
-            super().__init__()
-            rising = widths[-2::-1]
-            self.down = nn.ModuleList(map(twice, (3, *widths), widths))
-            self.up = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in rising)
-            self.join = nn.ModuleList(twice(2 * width, width) for width in rising)
-            self.head = nn.Conv2d(widths[0], 2, 1)
-
-        def forward(self, x):
-            skips = [self.down[0](x)]
-            for level in self.down[1:]:
-                skips.append(level(nn.functional.max_pool2d(skips[-1], 2)))
-            x = skips.pop()
-            for up, join in zip(self.up, self.join, strict=True):
-                x = join(torch.cat([skips.pop(), up(x)], 1))
-            return self.head(x)
-
-    return UNet()
 
 
 def pytorch(pipe, network, folder, layout=None):
@@ -82,17 +50,8 @@ def pytorch(pipe, network, folder, layout=None):
     import torch
 
     torch.set_flush_denormal(True)  # as our kernels do
-    torch.manual_seed(0)
-    name = NETWORKS[network][1]
-    model = (import_timm().create_model(name, num_classes=2) if name else torch_unet()).eval()
-    for key, parameter in model.named_parameters():  # timm starts residual branches switched off
-        if key.endswith("gamma") or (key.endswith("weight") and not parameter.any()):
-            torch.nn.init.constant_(parameter, 0.25)
-    for layer in model.modules():  # so that the signal neither dies nor explodes without norms
-        if isinstance(layer, torch.nn.Conv2d):
-            torch.nn.init.normal_(layer.weight, 0, 1.2 / layer.weight[0].numel() ** 0.5)
-    arrays = {key: value.numpy() for key, value in model.state_dict().items()}
-    safetensors.numpy.save_file(arrays, Path(folder, "model.safetensors"))
+    name = NETWORKS[network][0]
+    model = twins.create(name, folder)
     optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
     pixels, label = map(torch.tensor, inputs(network))
 
@@ -101,7 +60,7 @@ def pytorch(pipe, network, folder, layout=None):
         optimizer.state.clear()
         image = (pixels[..., :side, :side] / 255 - 0.5) / 0.25
         image = image.contiguous(memory_format=getattr(torch, layout))
-        target = (label if name else label[:, :side, :side]).long()
+        target = (label[:, :side, :side] if name == "unet" else label).long()
 
         def step():
             optimizer.zero_grad()
@@ -175,7 +134,7 @@ def measure(network, folder):
     def seconds(own):
         return f"{statistics.median(own):.1f} ±{np.ptp(own) / 2 / statistics.median(own):.0%}"
 
-    cells = [network, NETWORKS[network][2], "NHWC" if layout == "channels_last" else "NCHW"]
+    cells = [network, NETWORKS[network][1], "NHWC" if layout == "channels_last" else "NCHW"]
     cells += seconds(times[0]), f"{theirs['peak'] / 1e9:.2f}"
     errors = []
     for ask, own in zip(peers[1:], times[1:], strict=True):

@@ -11,7 +11,9 @@ from jittor import models, nn
 import jt_stream as js
 from tests import mixed
 from tests.compare import JITTOR_CONSTANTS, TOLERANCE, to_var
+from tests.ops.test_volumes import compare_streamed
 from tests.pytorch import EPS, in_pytorch, tensors
+from tests.stream.test_expressions import compare_over_channels, compare_smooth_functions
 from tests.whole import Net, assert_agree, assert_same, in_jittor, numpy_layers, randomise, results
 
 
@@ -80,6 +82,17 @@ def test_resizing_unpooling_and_attention(on_cuda, rng):
     with on_cuda():
         got = in_jittor(js.Stream(module, (18, 24)), module, pixels)
     assert_agree(got, in_pytorch(mixed.reference(), tensors(module), pixels), JITTOR_CONSTANTS)
+
+
+def test_generated_kernels(on_cuda, rng):
+    with on_cuda():
+        compare_smooth_functions(rng, 3)
+        compare_over_channels(rng, 5)
+
+
+def test_the_ops_for_volumes(on_cuda, rng):
+    with on_cuda():
+        compare_streamed(rng)
 
 
 def small_network(rng):

@@ -77,12 +77,12 @@ class LateCard:
 
 
 @contextlib.contextmanager
-def late_card(ring=2**14, free=2**33):
+def late_card(ring=2**14, free=2**33, workspace=256):
     runtime = LateCard(free)
     with (
         mock.patch.multiple(card, runtime=lambda: runtime, is_in_use=lambda: True),
         mock.patch.object(bus, "RING_BYTES", ring),
-        mock.patch.object(memory, "WORKSPACE_BYTES", 256),
+        mock.patch.object(memory, "WORKSPACE_BYTES", workspace),
     ):
         try:
             yield runtime

@@ -216,7 +216,14 @@ class Builder:
         return js.freeze_norm_stats(Net(execute, layers=self.layers))
 
 
-def random_network(draw, masked=False, sides=(1, 2, 5, 12, 23, 31, 40)):
+KINDS = (
+    *("conv", "conv", "same_conv", "same_conv", "branches", "crop", "pool", "pad", "norm"),
+    *("statistic", "transposed", "resize", "resize", "pyramid", "unpooled", "tokens", "product"),
+    *("windows", "assigned", "constant", "permuted", "folded", "activation", "join", "join"),
+)
+
+
+def random_network(draw, masked=False, sides=(1, 2, 5, 12, 23, 31, 40), kinds=KINDS):
     """The module, an image for it, and the size of its output."""
     shape = (
         draw(st.integers(1, 2)),
@@ -224,26 +231,6 @@ def random_network(draw, masked=False, sides=(1, 2, 5, 12, 23, 31, 40)):
         *draw(pairs(sides)),
     )
     builder = Builder(draw, shape[1], shape[2:], masked)
-    kinds = [
-        "conv",
-        "conv",
-        "same_conv",
-        "same_conv",
-        "branches",
-        "crop",
-        "pool",
-        "pad",
-        "norm",
-        "statistic",
-        "transposed",
-        *("resize", "resize", "pyramid", "unpooled", "tokens", "product", "windows"),
-        *("assigned", "constant"),
-        "permuted",
-        "folded",
-        "activation",
-        "join",
-        "join",
-    ]
     without = ("statistic", "pyramid", "product") if masked else ()
     kinds = [kind for kind in kinds if kind not in without]
     for kind in ["conv", *draw(st.lists(st.sampled_from(kinds), min_size=2, max_size=9))]:
@@ -256,30 +243,34 @@ def random_network(draw, masked=False, sides=(1, 2, 5, 12, 23, 31, 40)):
 TILES = pairs([3, 5, 8, 13, 32])
 
 
+def compare_whole(draw, kinds=KINDS):
+    module, image, _ = random_network(draw, kinds=kinds)
+    assert_streams(module, image, [draw(TILES)])
+
+
+def compare_masked(draw, kinds=KINDS):
+    module, image, size = random_network(draw, masked=True, kinds=kinds)
+    rng, step = np.random.default_rng(draw(st.integers(0, 99))), draw(st.integers(1, 6))
+    chances = rng.random([-(-n // step) for n in list(image.shape)[2:]])
+    mask = chances < draw(st.sampled_from([0, 0.03, 0.3]))
+    mask.flat[rng.integers(mask.size)] = True
+    kept = to_var(stretched(mask, size).numpy(), "float64").stop_grad()
+    with numpy_layers():
+        want = results(lambda x: module(x) * kept, module, image)
+    got = results(js.Stream(module, draw(TILES), mask=mask), module, image)
+    assert_same(got, want, TOLERANCE["float64"])
+
+
 @given(st.data())
 def test_random_networks_match_the_whole_image(data):
     with jt.flag_scope(no_fuse=1), poisoned_arenas():
-        module, image, _ = random_network(data.draw)
-        assert_streams(module, image, [data.draw(TILES)])
+        compare_whole(data.draw)
 
 
 @given(st.data())
 def test_kept_positions_are_those_of_the_whole_image(data):
     with jt.flag_scope(no_fuse=1), poisoned_arenas():
-        module, image, size = random_network(data.draw, masked=True)
-        rng, step = (
-            np.random.default_rng(data.draw(st.integers(0, 99))),
-            data.draw(st.integers(1, 6)),
-        )
-        mask = rng.random([-(-n // step) for n in list(image.shape)[2:]]) < data.draw(
-            st.sampled_from([0, 0.03, 0.3])
-        )
-        mask.flat[rng.integers(mask.size)] = True
-        kept = to_var(stretched(mask, size).numpy(), "float64").stop_grad()
-        with numpy_layers():
-            want = results(lambda x: module(x) * kept, module, image)
-        got = results(js.Stream(module, data.draw(TILES), mask=mask), module, image)
-        assert_same(got, want, TOLERANCE["float64"])
+        compare_masked(data.draw)
 
 
 #: What a step takes whatever the image's size: its trace, and the notes of Python and Jittor.

@@ -68,6 +68,19 @@ def folds(study):
     return study / "folds"
 
 
+@pytest.mark.parametrize(
+    ("given", "starts_on_gpu", "recorded"),
+    [({}, True, "bfloat16"), ({"dtype": "float32"}, True, "float32"), ({}, False, "float32")],
+)
+def test_only_a_new_run_with_no_dtype_takes_bfloat16(
+    study, tmp_path, given, starts_on_gpu, recorded
+):
+    for epochs, on_gpu in ((1, starts_on_gpu), (2, not starts_on_gpu)):
+        with mock.patch("jt_stream.train.run.study.has_bfloat16", return_value=on_gpu):
+            fit(study, tmp_path, epochs=epochs, resume=True, **given)
+        assert json.loads((tmp_path / "run.json").read_text())["settings"]["dtype"] == recorded
+
+
 def test_the_folds_are_those_of_single_runs(study, folds, tmp_path):
     fit(study, tmp_path, fold=(2, 3))
     for name in ("split.csv", "metrics.csv"):
