@@ -32,6 +32,12 @@ def header(*packages):
     )
 
 
+def has_bfloat16():
+    """Whether the processor has dot products for it."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and bool(re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text()))
+
+
 def line(cells):
     return "| " + " | ".join(map(str, cells)) + " |"
 

@@ -1,51 +1,42 @@
 """A streamed training step against PyTorch's on the whole image. Each has its own process."""
 
+import itertools
 import statistics
 import tempfile
 import timeit
 
 import numpy as np
 import report
+import rivals
 import twins
-from processes import KEEP_MEMORY, answer, peak_memory, start_peer
+from processes import answer, peak_memory, start_peer
 from torch_peer import LAYOUTS
 
-#: Each network's name in `js.models`, and the image's side.
+#: Each network's name in `js.models`, and the image's height. It is 96 pixels wider.
 NETWORKS = {
     "ResNet-18": ("resnet18", 2560),
-    "ResNet-50": ("resnet50", 1536),
-    "MobileNetV2": ("mobilenet_v2", 2048),
-    "ConvNeXt-T": ("convnext_tiny", 1280),
+    "ResNet-34": ("resnet34", 1920),
+    "ResNet-50": ("resnet50", 1408),
+    "MobileNetV2": ("mobilenet_v2", 2176),
+    "ConvNeXt-T": ("convnext_tiny", 1152),
     "U-Net": ("unet", 1024),
 }
-BUDGET, ROUNDS, TRIAL_SIDE = "4GB", 3, 768
+DTYPES, BUDGET, ROUNDS, TRIAL_SIDE = ("float32", "bfloat16"), "1.5GB", 3, 384
 TITLES = (
-    "network",
-    "side",
-    "PyTorch's layout",
-    "PyTorch, s",
-    "PyTorch, GB",
-    "default, s",
-    "GB",
-    "tile",
-    "time vs PyTorch",
-    f"{BUDGET}, s",
-    "GB",
-    "tile",
-    "time vs PyTorch",
-    "gradient error",
+    *("network", "height", "dtype", "PyTorch's best", "PyTorch, s", "GB"),
+    *("default, s", "GB", "tile", "time vs PyTorch"),
+    *(f"{BUDGET}, s", "GB", "tile", "time vs PyTorch", "gradient error", "PyTorch's"),
 )
 
 
 def inputs(network):
     """The uint8 image, and its label or map of labels."""
     name, side = NETWORKS[network]
-    rng = np.random.default_rng(0)
-    pixels = rng.integers(0, 256, (1, 3, side, side), np.uint8)
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 3, side, side + 96), np.uint8)
     return pixels, (pixels[:, 0] > 127).astype(np.uint8) if name == "unet" else np.array([1])
 
 
-def pytorch(pipe, network, folder, layout=None):
+def pytorch(pipe, network, dtype, folder, layout, compiled):
     """Leaves its weights in the folder. With no layout, it tries both on a corner."""
     import torch
 
@@ -59,12 +50,18 @@ def pytorch(pipe, network, folder, layout=None):
         model.to(memory_format=getattr(torch, layout))
         optimizer.state.clear()
         image = (pixels[..., :side, :side] / 255 - 0.5) / 0.25
-        image = image.contiguous(memory_format=getattr(torch, layout))
+        image = image.to(getattr(torch, dtype), memory_format=getattr(torch, layout))
         target = (label[:, :side, :side] if name == "unet" else label).long()
+
+        def loss():
+            with torch.autocast("cpu", enabled=dtype == "bfloat16"):
+                return torch.nn.functional.cross_entropy(model(image), target)
+
+        forward = torch.compile(loss) if compiled else loss
 
         def step():
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(image), target).backward()
+            forward().backward()
             optimizer.step()
 
         return step
@@ -83,15 +80,15 @@ def pytorch(pipe, network, folder, layout=None):
     answer(pipe, stepper(layout), facts)
 
 
-def streamed(pipe, network, folder, memory):
+def streamed(pipe, network, dtype, folder, memory):
     import jt_stream as js
 
     # isort: split
     import jittor as jt
 
     name = NETWORKS[network][0]
-    model = js.freeze_norm_stats(js.models.create(name, folder, num_classes=2))
-    stream = js.Stream(model, memory=memory, mean=0.5, std=0.25)
+    model = js.freeze_norm_stats(js.models.create(name, folder, num_classes=twins.CLASSES))
+    stream = js.Stream(model, memory=memory, mean=0.5, std=0.25, dtype=dtype)
     # It learns nothing, or the loss would reach 0 and leave the backward pass no work.
     optimizer = jt.optim.SGD(model.parameters(), 0, momentum=0.9)
     pixels, label = inputs(network)
@@ -112,41 +109,38 @@ def streamed(pipe, network, folder, memory):
     answer(pipe, step, facts)
 
 
-def gradient_error(ours, theirs):
+def gradient_error(got, want):
     """The relative L2 distance, for the worst parameter."""
-    pairs = ((ours["gradients"][key], want) for key, want in theirs["gradients"].items())
-    return max(np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in pairs)
+    pairs = ((got["gradients"][key], own) for key, own in want["gradients"].items())
+    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
 
 
-def measure(network, folder):
-    warm = KEEP_MEMORY | {"THP_MEM_ALLOC_ENABLE": "1"}  # we ask for huge pages too
-    peers = [start_peer(pytorch, network, folder, environment=warm)]
-    peers[0]("step")  # by now it has written the weights
-    layout = peers[0]("facts")["layout"]
-    ordinary = start_peer(pytorch, network, folder, layout, environment={})
+def measure(network, dtype, folder, references):
+    """`references` gets the facts of each network's float32 step in PyTorch."""
+    job = network, dtype, folder
+    ordinary = start_peer(pytorch, *job, None, False, environment={})
     theirs = [ordinary(request) for request in ("step", "facts", None)][1]
+    want = references.setdefault(network, theirs)
+    best, how = rivals.fastest(pytorch, *job, theirs["layout"])
+    peers = [best]
     for memory in (None, BUDGET):
-        peers.append(start_peer(streamed, network, folder, memory, environment={}))
-        peers[-1]("step")
-    peers[0]("step")  # its heap settles in the second
+        peers.append(start_peer(streamed, *job, memory, environment={}))
+        rivals.warm(peers[-1])
     times = np.array([[ask("step") for ask in peers] for _ in range(ROUNDS)]).T
-
-    def seconds(own):
-        return f"{statistics.median(own):.1f} ±{np.ptp(own) / 2 / statistics.median(own):.0%}"
-
-    cells = [network, NETWORKS[network][1], "NHWC" if layout == "channels_last" else "NCHW"]
-    cells += seconds(times[0]), f"{theirs['peak'] / 1e9:.2f}"
-    errors = []
+    layout = "NHWC" if theirs["layout"] == "channels_last" else "NCHW"
+    cells = [network, NETWORKS[network][1], dtype, f"{layout}, {how}"]
+    cells += rivals.with_spread(times[0]), f"{theirs['peak'] / 1e9:.1f}"
+    errors, their_error = [], gradient_error(theirs, want)
     for ask, own in zip(peers[1:], times[1:], strict=True):
         ours = ask("facts")
-        errors.append(gradient_error(ours, theirs))
-        cells += seconds(own), f"{ours['peak'] / 1e9:.2f}", ours["tile"]
+        errors.append(gradient_error(ours, want))
+        cells += rivals.with_spread(own), f"{ours['peak'] / 1e9:.1f}", ours["tile"]
         cells.append(f"**{statistics.median(own / times[0]):.2f}**")
     for ask in peers:
         ask(None)
-    if not max(errors) < 1e-2:
+    if not max(errors) < 1e-2 + 2 * their_error:
         raise SystemExit(f"{network}: our gradients and PyTorch's differ by {max(errors):.0e}")
-    return [*cells, f"{max(errors):.0e}"]
+    return [*cells, f"{max(errors):.0e}", f"{their_error:.0e}" if their_error else ""]
 
 
 def main():
@@ -155,11 +149,13 @@ def main():
     options = parser.parse_args()
     if options.write and len(options.only) < len(NETWORKS):
         parser.error("--write needs every row")
-    head, rows = report.header("torch", "timm"), []
+    head, rows, references = report.header("torch", "timm").replace(", float32", ""), [], {}
+    dtypes = DTYPES if report.has_bfloat16() else DTYPES[:1]
+    head += " The processor has no bfloat16, which is unmeasured." * (dtypes != DTYPES)
     print(head, report.table(TITLES, []), sep="\n\n")
-    for network in options.only:
+    for network, dtype in itertools.product(options.only, dtypes):
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(measure(network, folder))
+            rows.append(measure(network, dtype, folder, references))
         print(report.line(rows[-1]), flush=True)
     if options.write:
         report.publish("whole_image", f"{head}\n\n{report.table(TITLES, rows)}")

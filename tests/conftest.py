@@ -34,6 +34,13 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True)
+def _tight_memory(request, monkeypatch):
+    """A test's maps are small, and would all be retained. A large image's are recomputed."""
+    if not request.node.get_closest_marker("spare_memory"):
+        monkeypatch.setattr("jt_stream.stream.plan.memory.policy.SPARE_SHARE", 0)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -55,13 +55,13 @@ class BlockImage(Image):
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         result = np.empty((self.shape[0], height, width), self.dtype)
         wanted = (0, self.shape[0]), (top, top + height), (left, left + width)
-        for parts in itertools.product(*map(_overlaps, wanted, self._block)):
+        for parts in itertools.product(*map(overlaps, wanted, self._block)):
             place, inside, target = zip(*parts, strict=True)
             result[target] = self._decode(*place)[inside]
         return result
 
 
-def _overlaps(span: tuple[int, int], size: int) -> list[tuple[int, slice, slice]]:
+def overlaps(span: tuple[int, int], size: int) -> list[tuple[int, slice, slice]]:
     """Each block that meets the span, with what they share as the block and the span count it."""
     start, stop = span
     parts = []

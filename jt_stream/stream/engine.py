@@ -39,7 +39,15 @@ from .ir.passes import choose_methods, optimise
 from .ir.sheets import split_into_sheets
 from .plan.mask import Mask
 from .plan.memory.card import CardBudget
-from .plan.memory.policy import Budget, disk_free, fitted, free_bytes, step_bytes, without_budget
+from .plan.memory.policy import (
+    Budget,
+    disk_free,
+    fitted,
+    free_bytes,
+    spend_spare,
+    step_bytes,
+    without_budget,
+)
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
 from .scenes import leave_out_gaps
@@ -48,7 +56,7 @@ from .storage.classes import check_classes
 from .storage.map_files import MapFile, is_path
 from .storage.masks import mask_from
 from .storage.source import Source, shape_of
-from .storage.store import Stores, bytes_on_card
+from .storage.store import Stores, bytes_kept
 from .targets import trace_target
 from .trace.tracer import Call, Trace, survey, trace
 
@@ -180,16 +188,21 @@ class Engine:
         return Call(self.module, *inputs.traced(wide))
 
     @functools.cached_property
+    def _host_bytes(self) -> float:
+        """This rank's share of what is free at the first call, so that choices do not wander."""
+        return free_bytes(current_host()) / ranks.on_this_machine()
+
+    @functools.cached_property
     def _card(self) -> CardBudget:
-        host_bytes = free_bytes(current_host()) / ranks.on_this_machine()
-        return CardBudget(self.budget.total if self.budget else None, current_card(), host_bytes)
+        total = self.budget.total if self.budget else None
+        return CardBudget(total, current_card(), self._host_bytes)
 
     def _spending(self, plain: Schedule, training: bool, cache: int) -> Schedule:
         if on_card():
-            return self._card.spend(plain, training, bytes_on_card())
-        return (
-            self.budget.spend(plain, current_host(), cache) if self.budget and training else plain
-        )
+            return self._card.spend(plain, training, bytes_kept())
+        if not self.budget:
+            return spend_spare(plain, training, self._host_bytes, bytes_kept())
+        return self.budget.spend(plain, current_host(), cache + bytes_kept()) if training else plain
 
     def step_bytes(self, chosen: Schedule) -> float:
         """What a training step with an optimiser adds to the process, or to the card."""

@@ -1,7 +1,9 @@
 """`open_volume`: values, spacing and orientation of each format, and what it refuses."""
 
+import itertools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import nibabel
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 import zarr
 
 import jt_stream as js
+from jt_stream.images.volumes import arrays, chunks, nifti
 from tests.volume_files import AFFINE, whole, write_dicom, write_nifti
 
 CORNER = [-0.5, -0.5, -0.5, 1]
@@ -43,6 +46,53 @@ def test_real_scans_are_read_as_nibabel_reads_them(name):
     theirs, ours = nibabel.load(path), js.open_volume(path)
     np.testing.assert_array_equal(whole(ours), theirs.get_fdata().T.reshape(ours.shape))
     np.testing.assert_allclose(ours.affine, theirs.affine)
+
+
+def write_zarr(path, voxels):
+    axes = [{"name": name} for name in "czyx"]
+    group = zarr.open_group(path, mode="w")
+    group.attrs["multiscales"] = [{"axes": axes, "datasets": [{"path": "0"}]}]
+    group.create_array("0", data=voxels, chunks=(1, 4, 7, 5))
+    return path
+
+
+def write_stack(path, voxels):
+    tifffile.imwrite(path, voxels[0], compression="zlib", photometric="minisblack")
+    return path
+
+
+COMPRESSED = {
+    "a.nii.gz": write_nifti,
+    "ct": lambda path, voxels: write_dicom(path, voxels[0]),
+    "a.tif": write_stack,
+    "a.zarr": write_zarr,
+}
+
+
+@pytest.mark.parametrize("name", COMPRESSED)
+@pytest.mark.parametrize("room", ["memory", "disk", "a short disk", "a full disk"])
+def test_a_sweep_decodes_each_chunk_once_where_there_is_room(tmp_path, voxels, name, room):
+    path, decoded, start = COMPRESSED[name](tmp_path / name, voxels[:1]), [], chunks.Chunks.__init__
+    whole(js.open_volume(path))  # a checksum is tested once in a process
+
+    def counting(self, shape, chunk, dtype, decode):
+        start(self, shape, chunk, dtype, lambda box: decoded.append(str(box)) or decode(box))
+
+    disk = 2000 if room == "a short disk" else 10**6
+    refusal = OSError("No space left") if room == "a full disk" else None
+    with (
+        mock.patch.multiple(chunks, CACHE_BYTES=10**6 * (room == "memory"), DISK_BYTES=disk),
+        mock.patch.object(arrays, "CHUNK_BYTES", 1000),
+        mock.patch.object(nifti, "CHUNK_BYTES", 1000),
+        mock.patch.object(chunks.Chunks, "__init__", counting),
+        mock.patch("os.pwrite", wraps=chunks.os.pwrite, side_effect=refusal),
+    ):
+        volume = js.open_volume(path)
+        for x, y, z in itertools.product((0, 4, 8), (0, 6, 12), (0, 3)):
+            want = voxels[:1, z : z + 4, y : y + 6, x : x + 5]
+            np.testing.assert_array_equal(volume.read(z, y, x, 4, 6, 5), want)
+    assert len(set(decoded)) > 2
+    assert (len(decoded) == len(set(decoded))) == (room in ("memory", "disk"))
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])

@@ -1,6 +1,7 @@
 """Random networks, sizes and tiles against the whole image in float64."""
 
 import tracemalloc
+from unittest import mock
 
 import jittor as jt
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from jittor import nn
 
 import jt_stream as js
+from jt_stream.stream.plan.memory import policy
 from jt_stream.stream.storage import arenas
 from tests.compare import TOLERANCE, to_var
 from tests.pytorch import stretched
@@ -245,7 +247,8 @@ TILES = pairs([3, 5, 8, 13, 32])
 
 def compare_whole(draw, kinds=KINDS):
     module, image, _ = random_network(draw, kinds=kinds)
-    assert_streams(module, image, [draw(TILES)])
+    with mock.patch.object(policy, "SPARE_SHARE", draw(st.sampled_from([0, 1e-6, 0.25]))):
+        assert_streams(module, image, [draw(TILES)])
 
 
 def compare_masked(draw, kinds=KINDS):

@@ -3,6 +3,7 @@
 import huggingface_hub
 import jittor as jt
 import numpy as np
+import pytest
 import safetensors.numpy
 import torch
 from jittor import models, nn
@@ -26,6 +27,7 @@ def whole_in_pytorch(timm, weights, pixels):
     return {"output": features.detach().numpy(), **grads}
 
 
+@pytest.mark.spare_memory
 def test_published_resnet18(slide_path, timm):
     m = models.resnet18()
     weights = safetensors.numpy.load_file(

@@ -1,4 +1,4 @@
-"""A budget's spare memory retains maps. That saves work, and changes no bit of any result."""
+"""Spare memory retains maps. That saves work, and changes no bit of any result."""
 
 from unittest import mock
 
@@ -10,7 +10,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.stream.counters import counting
-from jt_stream.stream.plan.memory import policy
+from jt_stream.stream.plan.memory import machine, policy
 from tests.rig.poison import poisoned_arenas
 from tests.whole import Net, randomise, trainables
 
@@ -97,3 +97,53 @@ def test_a_budget_beyond_the_machine_retains_only_what_is_free():
     module = nn.Sequential(*(nn.Conv(64, 64, 1) for _ in range(40)), nn.AdaptiveAvgPool2d(1))
     plan = js.Stream(module, 256, memory="1000GB").plan((64, 4000, 4000))
     assert plan.peak_bytes < psutil.virtual_memory().total
+
+
+def with_free(count):
+    return mock.patch("jt_stream.stream.engine.free_bytes", return_value=count)
+
+
+@pytest.mark.spare_memory
+def test_by_default_a_quarter_of_each_ranks_free_memory_is_spent_and_the_tile_stays():
+    module = nn.Sequential(*(nn.Conv(64, 64, 1) for _ in range(40)), nn.AdaptiveAvgPool2d(1))
+    plans = []
+    for free, ranks in ((0, 1), (2e10, 1), (2e10, 2)):
+        with with_free(free), mock.patch("jt_stream.ops.ranks.on_this_machine", lambda n=ranks: n):
+            plans.append(js.Stream(module).plan((64, 1000, 1000)))
+    alone, shared = (plan.peak_bytes - plans[0].peak_bytes for plan in plans[1:])
+    assert 3.5e9 < alone <= 5e9 and 1.5e9 < shared <= 2.5e9
+    assert len({plan.tile for plan in plans}) == 1
+
+
+def test_spare_memory_keeps_seams_and_maps_off_the_disk_and_changes_nothing(rng, monkeypatch):
+    monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
+    module, image = network(rng, live=True), rng.normal(size=SHAPE).astype(np.float32)
+    results, written = [], []
+    for room in (0, 250_000, 10**8):
+        monkeypatch.setattr(policy, "SPARE_SHARE", room / 1e10)
+        with with_free(1e10):
+            grads, done = step(js.Stream(module, 32), module, image)
+        results.append(grads)
+        written.append(done["bytes on disk"])
+    np.testing.assert_equal(results[1:], results[:1] * 2)
+    assert written[0] > written[1] > written[2] == 0
+
+
+@pytest.mark.parametrize(
+    ("membership", "group", "limit", "held"),
+    [
+        ("0::/", "", "memory.max", "anon"),
+        ("0::/slurm/job_7/step_0", "slurm/job_7", "memory.high", "shmem"),
+        ("5:cpu:/a\n4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+    ids=["a container", "a batch job", "version 1"],
+)
+def test_a_control_groups_limit_counts(tmp_path, monkeypatch, membership, group, limit, held):
+    (folder := tmp_path / group).mkdir(parents=True, exist_ok=True)
+    (tmp_path / "memory.max").write_text("max\n")
+    (folder / limit).write_text("5000\n")
+    (folder / "memory.stat").write_text(f"file 3000\n{held} 1200\n")
+    (tmp_path / "own").write_text(membership)
+    monkeypatch.setattr(machine, "MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "GROUPS", tmp_path)
+    assert machine.available_bytes() == 3800

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tokenize import TokenError
@@ -16,6 +17,7 @@ import tifffile
 from ..base import damaged
 from ..extra import library
 from .base import Array, Box, Volume, by_spacing
+from .chunks import CHUNK_BYTES, Chunks
 
 #: In millimetres, under the names that OME, NGFF and ImageJ give them.
 UNITS = {
@@ -44,15 +46,35 @@ class ArrayVolume(Volume):
                 "volume is numbers along Z, Y, X and perhaps C. Save each time point on its own."
             )
         super().__init__(path, [lengths.get(name, 1) for name in "CZYX"], affine)
-        self._opened, self._axes, self._lock = opened, axes, threading.Lock()
+        self._part = functools.partial(_part, path, opened, axes)
+        self._chunks = None
+        if own := getattr(array, "chunks", None):
+            stored = dict(zip(axes, own, strict=True))
+            chunk = _joined([stored.get(name, 1) for name in "CZYX"], self.shape, array.dtype)
+            self._chunks = Chunks(self.shape, chunk, array.dtype, self._part)
+            self._cache_bytes = self._chunks.memory_bytes
 
     def _read(self, box: Box) -> Array:
-        wanted = {"C": slice(None), **dict(zip("ZYX", box, strict=True))}
-        with self._lock, _decoding(self.path):
-            values = np.array(self._opened()[tuple(wanted.get(name, 0) for name in self._axes)])
-        kept = [name for name in self._axes if name in wanted]
-        values = values.transpose([kept.index(name) for name in "CZYX" if name in kept])
-        return values if "C" in kept else values[None]
+        return self._chunks.read(box) if self._chunks else self._part((slice(None), *box))
+
+
+def _joined(chunk: list[int], shape: Sequence[int], dtype: np.dtype[Any]) -> list[int]:
+    """A box of small chunks, as near to a cube as they allow."""
+    while math.prod(chunk) * dtype.itemsize * 2 <= CHUNK_BYTES and (
+        axes := [axis for axis in range(4) if chunk[axis] < shape[axis]]
+    ):
+        chunk[min(axes, key=chunk.__getitem__)] *= 2
+    return chunk
+
+
+def _part(path: Path, opened: Callable[[], Any], axes: str, box: Box) -> Array:
+    """The values within four slices, as (C, D, H, W)."""
+    wanted = dict(zip("CZYX", box, strict=True))
+    with _decoding(path):
+        values = np.array(opened()[tuple(wanted.get(name, 0) for name in axes)])
+    kept = [name for name in axes if name in wanted]
+    values = values.transpose([kept.index(name) for name in "CZYX" if name in kept])
+    return values if "C" in kept else values[None]
 
 
 @contextlib.contextmanager

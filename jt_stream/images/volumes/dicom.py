@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cachetools
 import numpy as np
 
 from ..base import damaged
 from ..extra import library
 from .base import Array, Box, Volume
+from .chunks import Chunks
 
-#: Of decoded slices, which each tile across them would otherwise decode again.
-CACHE_BYTES = 128_000_000
 #: A slice may lie this share of the spacing away from its place in an even stack.
 EVEN = 0.05
 #: DICOM counts to the patient's left and back, and NIfTI to the right and front.
@@ -117,20 +115,21 @@ class Series(Volume):
         steps = across * first.steps[1], down * first.steps[0], _even_step(folder, slices)
         affine[:3] = np.transpose([*steps, first.position])
         super().__init__(folder, (1, len(slices), *first.size), TO_NIFTI @ affine, True)
-        self._files, size = [own.path for own in slices], 4 * first.size[0] * first.size[1]
-        count = min(max(CACHE_BYTES // size, 1), len(slices))
-        kept = cachetools.cached(cachetools.LRUCache(count), condition=threading.Condition())
-        self._decode, self._cache_bytes = kept(_decode), count * size
+        decode = functools.partial(_decode, [own.path for own in slices])
+        self._chunks = Chunks(self.shape, (1, 1, *first.size), self.dtype, decode)
+        self._cache_bytes = self._chunks.memory_bytes
 
     def _read(self, box: Box) -> Array:
-        return np.stack([self._decode(path)[box[1:]].copy() for path in self._files[box[0]]])[None]
+        return self._chunks.read(box)
 
 
-def _decode(path: Path) -> Array:
+def _decode(files: Sequence[Path], box: Box) -> Array:
+    path = files[box[1].start]
     pydicom: Any = library("pydicom", path)
     try:
         own = pydicom.dcmread(path)
-        return np.asarray(pydicom.pixels.apply_modality_lut(own.pixel_array, own), np.float32)
+        values = pydicom.pixels.apply_modality_lut(own.pixel_array, own)
+        return np.asarray(values, np.float32)[None, None]
     except (RuntimeError, NotImplementedError) as error:  # it names the decoder to install
         raise ValueError(f"cannot decode {path}: {error}") from error
     except (

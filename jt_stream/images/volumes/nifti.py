@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gzip
+import itertools
 import math
 import threading
 import zlib
@@ -16,12 +17,15 @@ import numpy as np
 from ..base import damaged
 from ..extra import library
 from .base import Array, Box, Volume
+from .chunks import CHUNK_BYTES, Chunks
 
 GZIP = b"\x1f\x8b"
 #: What the index of a compressed file and its reader's buffers take, about.
 READER_BYTES = 32_000_000
 #: By the code of a header's unit of length: metres and micrometres.
 _MILLIMETRES = {1: 1e3, 3: 1e-3}
+#: The compressed files whose checksum was right, with the time of their last change.
+_CHECKED: set[tuple[Path, int]] = set()
 
 
 def _header_class(start: bytes) -> str:
@@ -44,11 +48,6 @@ class Nifti(Volume):
         nibabel = library("nibabel", path)
         with path.open("rb") as file:
             is_packed = file.read(2) == GZIP
-        self._lock, self._cache_bytes = threading.Lock(), READER_BYTES * is_packed
-        # It opens the file for each read, and so holds nothing open.
-        self._packed: Any = is_packed and library("indexed_gzip", path).IndexedGzipFile(
-            str(path), buffer_size=2**16, readbuf_size=2**18, spacing=2**20
-        )
         try:
             with gzip.open(path) if is_packed else path.open("rb") as file:
                 kind = getattr(nibabel, _header_class(file.read(540)))
@@ -67,45 +66,71 @@ class Nifti(Volume):
         is_placed = bool(header["sform_code"] or header["qform_code"])
         super().__init__(path, (math.prod(shape[3:]), *shape[2::-1]), affine, is_placed)
         self._offset = max(header.get_data_offset(), header.single_vox_offset)
-        self._line, self._is_checked = (slope or 1, level or 0), False
-        end = self._offset + math.prod(shape) * self._stored.itemsize
-        if not is_packed and path.stat().st_size < end:
+        self._line, self._packed = (slope or 1, level or 0), None
+        if is_packed:
+            self._packed = _Packed(path, self._offset, self.shape, self._stored)
+            self._cache_bytes = READER_BYTES + self._packed.chunks.memory_bytes
+        elif path.stat().st_size < self._offset + math.prod(shape) * self._stored.itemsize:
             raise damaged(path, "its voxels end early")
 
     def _read(self, box: Box) -> Array:
         if self._packed:
-            with self._lock:
-                values = self._inflated(box)
+            values = self._packed.read(box)
         else:
             values = np.memmap(self.path, self._stored, "r", self._offset, self.shape)[:, *box]
         slope, level = self._line
         return values if (slope, level) == (1, 0) else values * np.float64(slope) + level
 
-    def _inflated(self, box: Box) -> Array:
-        """Whole slices, one after the other, as a seek would inflate what it skips anyway."""
-        channels, depth, height, width = self.shape
-        size, slices = height * width * self._stored.itemsize, range(depth)[box[0]]
-        values = np.empty((channels, *(own.stop - own.start for own in box)), self._stored)
+
+class _Packed:
+    """The voxels of a compressed file. They are inflated in chunks of whole slices."""
+
+    def __init__(
+        self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        self._path, self._offset, self._shape, self._dtype = path, offset, shape, dtype
+        self._depth = max(CHUNK_BYTES // (math.prod(shape[2:]) * dtype.itemsize), 1)
+        # It opens the file for each read, and so holds nothing open.
+        indexed = library("indexed_gzip", path).IndexedGzipFile(
+            str(path), buffer_size=2**16, readbuf_size=2**18, spacing=2**20
+        )
+        decode = functools.partial(_inflated, indexed, offset, shape, dtype)
+        self.chunks = Chunks(shape, (1, self._depth, *shape[2:]), dtype, decode)
+        self._lock, self._is_checked = threading.Lock(), False
+
+    def read(self, box: Box) -> Array:
         try:
-            if not self._is_checked:
-                _verify(self.path, self.path.stat().st_ctime_ns)
-                self._is_checked = True
-            for channel in range(channels):
-                self._packed.seek(self._offset + (channel * depth + slices.start) * size)
-                for into in values[channel]:
-                    whole = np.frombuffer(self._packed.read(size), self._stored)
-                    into[...] = whole.reshape(height, width)[box[1:]]
+            with self._lock:
+                if not self._is_checked:
+                    self._check()
+                    self._is_checked = True
+            return self.chunks.read(box)
         except (OSError, ValueError, EOFError, zlib.error) as error:
-            raise damaged(self.path, "its compressed voxels cannot be read") from error
-        return values
+            raise damaged(self._path, "its compressed voxels cannot be read") from error
+
+    def _check(self) -> None:
+        """gzip's checksum is of the whole file, so a reader that seeks never tests it."""
+        if (version := (self._path, self._path.stat().st_ctime_ns)) in _CHECKED:
+            return
+        channels, depth = self._shape[:2]
+        with gzip.open(self._path) as file:
+            for channel, front in itertools.product(range(channels), range(0, depth, self._depth)):
+                box = slice(channel, channel + 1), slice(front, min(front + self._depth, depth))
+                values = _inflated(file, self._offset, self._shape, self._dtype, box)
+                self.chunks.keep((channel, front // self._depth, 0, 0), values)
+            while file.read(CHUNK_BYTES):
+                pass
+        _CHECKED.add(version)
 
 
-@functools.lru_cache(2**16)
-def _verify(path: Path, changed: int) -> None:
-    """gzip's checksum is of the whole file, so a reader that seeks never tests it."""
-    with gzip.open(path) as file:
-        while file.read(2**22):
-            pass
+def _inflated(
+    file: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], box: Box
+) -> Array:
+    """The whole slices of one channel that a box names."""
+    size, (channel, slices) = math.prod(shape[2:]) * dtype.itemsize, box[:2]
+    file.seek(offset + (channel.start * shape[1] + slices.start) * size)
+    count = slices.stop - slices.start
+    return np.frombuffer(file.read(count * size), dtype).reshape(1, count, *shape[2:])
 
 
 def write_nifti(

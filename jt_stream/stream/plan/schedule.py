@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,13 @@ THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 14_000
 Number = TypeVar("Number", bound=float)
 
 
+class Room(NamedTuple):
+    """The bytes that seams and stored maps may take of a card, or of a CPU's spare memory."""
+
+    card: float = 0
+    host: float = 0
+
+
 @functools.lru_cache(64)
 def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
     """An int is the side of a square tile. `limit` is the bytes of maps that may wait in memory.
@@ -45,11 +52,11 @@ def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int
 
 
 @functools.lru_cache(64)
-def _spending(plain: Schedule, retained: frozenset[int], card_room: float) -> Schedule:
-    if (retained, card_room) == (plain.retained, plain.card_room):
+def _spending(plain: Schedule, retained: frozenset[int], room: Room) -> Schedule:
+    if (retained, room) == (plain.retained, plain.room):
         return plain
     other = copy.copy(plain)
-    other.retained, other.card_room = retained, card_room
+    other.retained, other.room = retained, room
     for name in ("peak_bytes", "arenas")[: 1 + (retained != plain.retained)]:
         vars(other).pop(name, None)
     return other
@@ -65,8 +72,7 @@ class Schedule:
         self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid, self.frames)
         #: The stages whose maps the forward pass leaves for the backward pass.
         self.retained = frozenset[int]()
-        #: The bytes of a card that seams and stored maps may take.
-        self.card_room = 0.0
+        self.room = Room()
 
     @cached_property
     def _retention(self) -> Retention:
@@ -74,10 +80,13 @@ class Schedule:
 
     def retaining(self, room: float) -> Schedule:
         """This schedule, with the maps that are most worth that many bytes retained."""
-        return _spending(self, self._retention.within(room), self.card_room)
+        return _spending(self, self._retention.within(room), self.room)
 
     def keeping_on_card(self, room: float) -> Schedule:
-        return _spending(self, self.retained, room)
+        return _spending(self, self.retained, Room(card=room))
+
+    def keeping_off_disk(self, room: float) -> Schedule:
+        return _spending(self, self.retained, Room(host=room))
 
     @property
     def retained_bytes(self) -> int:
@@ -119,7 +128,7 @@ class Schedule:
         return [waiting_for(*parts, training, self.limit) for training in (False, True)]
 
     def waiting(self, training: bool) -> Waiting:
-        return self._waiting[training].on_card(self.card_room)
+        return self._waiting[training].on_card(self.room.card).off_disk(self.room.host)
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
@@ -174,7 +183,7 @@ class Schedule:
         notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
         notes *= math.prod(self.grid.counts)
         whole = self.waiting(True).resident + 2 * self.output_bytes + self.held_bytes
-        whole += weights + notes + sum(self.waiting(True).card)
+        whole += weights + notes + sum(self.waiting(True).kept)
         return self.arena_bytes(True) + self.retained_bytes + beside + reading + whole
 
     def unplanned_bytes(self, threads: int) -> int:
@@ -235,9 +244,11 @@ class Schedule:
             rows["order of axes"] = ", ".join(AXIS_NAMES[axis] for axis in self.grid.order)
         if (count := len(self.phases)) > 1:
             rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
-        if any(waiting.card):
+            if waiting.maps_on_disk and waiting.kept.maps:
+                rows["phases"] += f" but for {format_bytes(waiting.kept.maps)}"
+        if self.room.card and any(waiting.kept):
             rows["kept on the card"] = (
-                f"{format_bytes(sum(waiting.card))} of seams, maps and pixels"
+                f"{format_bytes(sum(waiting.kept))} of seams, maps and pixels"
             )
         if self.retained:
             rows["retained maps"] = f"{len(self.retained)}, {format_bytes(self.retained_bytes)}"

@@ -16,12 +16,12 @@ from ..plan.regions import Tile
 from .scratch import Receipt, ScratchFile
 
 #: The bytes that each kind of store has, of all calls whose backward pass is still to come. All
-#: kinds but the pixels that are decoded on the host are on the card.
+#: kinds but the pixels that are decoded on the host are on the device.
 _CLAIMED: Counter[str] = Counter()
 DECODED = "decoded"
 
 
-def bytes_on_card() -> int:
+def bytes_kept() -> int:
     return _CLAIMED.total() - _CLAIMED[DECODED]
 
 
@@ -56,7 +56,7 @@ class Store:
     def __init__(
         self, file_for: Callable[[Tile, int], ScratchFile | None], kind: str, room: int
     ) -> None:
-        """Stores of this `kind` have `room` bytes on a card."""
+        """Stores of this `kind` have `room` bytes on the device."""
         self._file_for, self._kind, self._room = file_for, kind, room
         self._items: dict[Tile, dict[int, _Item]] = {}
 
@@ -66,13 +66,13 @@ class Store:
         `place` is the buffer's own in the arena. The function may be told to keep fewer bytes.
         """
         item, spot = _Item(place.buffer.nbytes), place
-        stays = on_card() and _CLAIMED[self._kind] + item.nbytes <= self._room
+        stays = _CLAIMED[self._kind] + item.nbytes <= self._room
         file = None if stays else self._file_for(tile, key)
+        item.claim = Claim(self._kind, item.nbytes) if stays else None
         if on_card() and (
             stays or self._kind != "maps"
         ):  # the next tile must not wait for its seam
             item.block = CardMemory(item.nbytes)
-            item.claim = Claim(self._kind, item.nbytes) if stays else None
             spot = Spot(item.block, place.buffer._replace(offset=0))
         elif not (on_card() or file):
             spot = Spot(HostMemory(item.nbytes), place.buffer._replace(offset=0))
@@ -80,7 +80,7 @@ class Store:
         def store(nbytes: int = item.nbytes) -> None:
             if nbytes:
                 item.nbytes, self._items.setdefault(tile, {})[key] = nbytes, item
-            if nbytes and not stays:
+            if nbytes and not (stays and item.block):
                 kept = spot.buffer._replace(shape=(nbytes,), dtype="uint8")
                 spot.memory.read(kept, lambda values: item.settle(file, values))
 
@@ -142,7 +142,7 @@ class Stores:
 
     def __init__(self, waiting: Waiting, folder: str) -> None:
         self.waiting, self._folder = waiting, folder
-        self._room = _CLAIMED + Counter(waiting.card._asdict())
+        self._room = _CLAIMED + Counter(waiting.kept._asdict())
         self._room[DECODED] = waiting.decoded
         self._files: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
         self._seam_file = self._file() if waiting.seams_on_disk else None

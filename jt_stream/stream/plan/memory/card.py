@@ -45,7 +45,7 @@ class CardBudget:
             own = schedule.peak_bytes - waiting.resident
             own += policy.OPTIMISER_COPIES * schedule.constant_bytes
         else:
-            own = schedule.arena_bytes(False) + schedule.constant_bytes + sum(waiting.card)
+            own = schedule.arena_bytes(False) + schedule.constant_bytes + sum(waiting.kept)
             own += schedule.output_bytes + schedule.held_bytes
         return own * SLACK + self._card.fixed_bytes + LIBRARY_BYTES
 
@@ -59,7 +59,7 @@ class CardBudget:
                 if not tile and candidate.largest_frame >= LIBRARY_ELEMENTS:
                     continue
                 waiting = (
-                    sum(candidate.waiting(True)._replace(pixels=0).on_card(math.inf).card) * SLACK
+                    sum(candidate.waiting(True)._replace(pixels=0).on_card(math.inf).kept) * SLACK
                 )
                 left = self._total - self.step_bytes(candidate)
                 if left >= min(waiting, self._total / 2):

@@ -6,7 +6,6 @@ import contextlib
 import math
 import shutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -14,6 +13,7 @@ import psutil
 from ...ir.ops import Output
 from ..grid import TooManyTiles
 from ..schedule import Schedule
+from .machine import available_bytes
 from .units import format_bytes
 from .waiting import Waiting
 
@@ -31,6 +31,8 @@ WRITING_SIDE = 1024
 SLACK, EXTRA = 1.25, 120_000_000
 #: Copies of each parameter that an optimiser holds at the height of its step.
 OPTIMISER_COPIES = 5
+#: With no budget, this share of the free memory goes to retained maps and to what would be on disk.
+SPARE_SHARE = 0.25
 DISK_MEND = "Free some space, or point scratch= or TMPDIR at a larger disk."
 
 Side = int | tuple[int, ...]
@@ -51,6 +53,13 @@ def step_bytes(schedule: Schedule) -> float:
     return (schedule.peak_bytes - exact) * SLACK + exact + optimiser + EXTRA
 
 
+def spend_spare(plain: Schedule, training: bool, free: float, held: int) -> Schedule:
+    """Without a budget. Earlier calls have `held` bytes, for backward passes that are to come."""
+    room = min(free * SPARE_SHARE, free / 2 - step_bytes(plain)) - held
+    chosen = plain.keeping_off_disk(room)
+    return chosen.retaining(room - sum(chosen.waiting(True).kept)) if training else chosen
+
+
 class Budget:
     """A limit for the whole process."""
 
@@ -67,10 +76,15 @@ class Budget:
         return self.total - self._taken - cache - step_bytes(schedule)
 
     def spend(self, plain: Schedule, host: Host, cache: int, free: float = 0) -> Schedule:
-        """Retain maps in what a step leaves of the budget, and of half the `free` memory."""
+        """What a step leaves of the budget, and of half the `free` memory, goes to what would be
+        on disk, and then to retained maps."""
         cache += plain.unplanned_bytes(host.threads)
-        allowed = (free or self._free) / 2 - step_bytes(plain)
-        room = min(self._left(plain, cache), allowed)
+
+        def left_by(own: Schedule) -> float:
+            return min(self._left(own, cache), (free or self._free) / 2 - step_bytes(own))
+
+        kept = plain.keeping_off_disk(left_by(plain) / SLACK - plain.limit)
+        room = left_by(plain := kept if left_by(kept) >= 0 else plain)
         first = plain.retaining(room)
         # Retained maps leave the arena, which makes room for more.
         freed = max(plain.arena_bytes(True) - first.arena_bytes(True), 0) * SLACK
@@ -134,15 +148,7 @@ def _writes_out(schedule: Schedule) -> bool:
 
 
 def free_bytes(host: Host) -> float:
-    return min(psutil.virtual_memory().available, _left_in_container()) + host.reusable_bytes
-
-
-def _left_in_container() -> float:
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no such limit
-        return math.inf
-    return limit - int(psutil.Process().memory_info().rss)
+    return available_bytes() + host.reusable_bytes
 
 
 def require_memory(schedule: Schedule, wanted: float, have: float, place: str) -> None:

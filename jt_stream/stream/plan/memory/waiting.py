@@ -15,8 +15,9 @@ from ..phases import Handover
 from ..stages import Stage, made_by
 
 
-class OnCard(NamedTuple):
-    """The bytes that may stay on a card: seams for the next tiles, kept seams, maps, raw pixels."""
+class Kept(NamedTuple):
+    """The bytes that may stay on the device: seams for the next tiles, seams for the backward pass,
+    maps, and raw pixels. On a CPU they are bytes that would otherwise go to disk."""
 
     rows: int = 0
     seams: int = 0
@@ -41,7 +42,7 @@ class Waiting(NamedTuple):
     #: pass first sweeps a block forwards again.
     block: int = 0
     spills_rows: bool = True
-    card: OnCard = OnCard()
+    kept: Kept = Kept()
     outer: int = 0
     #: The raw pixels that more than one pass reads.
     pixels: int = 0
@@ -57,40 +58,50 @@ class Waiting(NamedTuple):
         sizes.append(int(max(min(self.maps, room), 0)))
         # Pixels can be read again, so they leave room for retained maps and for further calls.
         sizes.append(int(max(min(self.pixels, (room - sizes[-1]) / 2), 0)))
-        return self._replace(card=OnCard(*sizes))
+        return self._replace(kept=Kept(*sizes))
+
+    def off_disk(self, room: float) -> Waiting:
+        """With what fits this room in a CPU's memory, and would otherwise go to disk."""
+        if room <= 0:
+            return self
+        sizes = []
+        for size in (2 * self._row * self.rows_on_disk, self.seams * self.seams_on_disk):
+            sizes.append(size * (size <= room))
+            room -= sizes[-1]
+        return self._replace(kept=Kept(*sizes, int(min(self.maps, room)) * self.maps_on_disk))
 
     @property
     def _row(self) -> int:
         return self.seams // self.tiles[0]
 
     @property
-    def _kept(self) -> int:
+    def _lasting(self) -> int:
         rows = -(-self.tiles[0] // self.block) + self.block if self.block else 0
         return (self._row * rows or self.seams) * self.training
 
     @property
     def seams_on_disk(self) -> bool:
-        return self.training and not self.card.seams and self.seams > self.limit // 8
+        return self.training and not self.kept.seams and self.seams > self.limit // 8
 
     @property
     def rows_on_disk(self) -> bool:
         """Whether seams, or their gradients, wait on disk for the next row of tiles."""
-        return self.spills_rows and not self.card.rows and self._row > self.limit // 8
+        return self.spills_rows and not self.kept.rows and self._row > self.limit // 8
 
     @property
     def maps_on_disk(self) -> bool:
-        return self.maps - self.card.maps > self.limit
+        return self.maps - self.kept.maps > self.limit
 
     @property
     def on_disk(self) -> int:
-        seams = self._kept * self.seams_on_disk + 2 * self._row * self.rows_on_disk
-        return seams + (self.maps - self.card.maps) * self.maps_on_disk
+        seams = self._lasting * self.seams_on_disk + 2 * self._row * self.rows_on_disk
+        return seams + (self.maps - self.kept.maps) * self.maps_on_disk
 
     @property
     def resident_seams(self) -> int:
-        if self.training and not self.seams_on_disk and not self.card.seams:
+        if self.training and not self.seams_on_disk and not self.kept.seams:
             return self.seams
-        if self.card.rows:
+        if self.kept.rows:
             return 0
         return (
             min(3 * self._row // math.prod(self.tiles[1:2]), self._row)
@@ -101,12 +112,12 @@ class Waiting(NamedTuple):
     @property
     def decoded(self) -> int:
         """The host's room for pixels that do not fit on a card. They are a cache, and go first."""
-        return max(self.limit - self.resident, 0) * (self.pixels > self.card.pixels)
+        return max(self.limit - self.resident, 0) * (self.pixels > self.kept.pixels)
 
     @property
     def resident(self) -> int:
         """In the host's memory."""
-        return self.resident_seams + (0 if self.maps_on_disk else self.maps - self.card.maps)
+        return self.resident_seams + (0 if self.maps_on_disk else self.maps - self.kept.maps)
 
 
 def waiting_for(
