@@ -1,7 +1,7 @@
 """The choice between the convolution kernels, behind one set of three calls.
 
 A *method* is "direct", "winograd", or for cuDNN, "library" or "tf32". The CPU's kernels take
-planar images, and a GPU's take volumes and either format too.
+planar maps, and a GPU's take either format.
 """
 
 from __future__ import annotations
@@ -36,11 +36,10 @@ def method_for(
     channels_last: bool = False,
 ) -> str:
     """The fastest for a convolution that reads `ins` channels."""
-    (batch, outs, *depth, height, width), window = out_shape, Window(*window)
-    if library_trials.suits(window, groups, ins, outs, dtype, tf32, channels_last):
+    window = Window(*window)
+    if library_trials.suits(window, groups, ins, out_shape[1], dtype, tf32, channels_last):
         return "tf32" if tf32 and dtype == "float32" else "library"
-    slices = batch * math.prod(depth), outs, height, width
-    return "winograd" if winograd.suits(window.flat, groups, ins, slices, dtype) else "direct"
+    return "winograd" if winograd.suits(window, groups, ins, out_shape, dtype) else "direct"
 
 
 def _by_library(method: str, window: Window, x: View, y: View) -> bool:
@@ -105,7 +104,7 @@ def sum_dtype(x: View, dy: View, groups: int) -> str:
     Per-sample gradients are many short sums, and writing them is most of the work.
     """
     dense = not on_gpu() and not is_depthwise(x.channels // groups, dy.channels // groups)
-    short = x.samples * dy.height * dy.width <= 2**14
+    short = x.samples * math.prod(dy.size) <= 2**14
     return "float32" if dense and short and x.dtype == "float32" else "float64"
 
 

@@ -1,7 +1,7 @@
 """Dense and grouped convolution: forward and input gradient, as implicit matrix products.
 
-They read their views in place: on a CPU planar images, and on a GPU any view of five axes. The
-filter gradient is in `weight_grad.py`.
+They read their views in place: on a CPU planar ones, and on a GPU any. The filter
+gradient is in `weight_grad.py`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Depthwise convolution: forward, input gradient and filter gradient.
 
-Filters are `(C * multiplier, 1, *kernel)`. The CPU's kernels take planar images.
+Filters are `(C * multiplier, 1, *kernel)`. The CPU's kernels take planar maps.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def by_channels(x: View, y: View, window: Window) -> bool:
     against 12.2; 14 x 14 to 28 x 28 at stride 1, within 20%. Larger maps leave the cache.
     """
     small = max(view.height * view.row for view in (x, y)) <= 1024
-    return small and x.channels == y.channels >= 8 and max(map(window.extent, (0, 1))) <= 64
+    return small and x.channels == y.channels >= 8 and max(map(window.flat.extent, (0, 1))) <= 64
 
 
 def tiles_variant(window: Window) -> str | None:

@@ -257,6 +257,11 @@ template <class E> struct View {
     INLINE I at(I n, I c, I z, I y, I x) const {
         return at(n, c, y, JTS_ONLY_PLANAR ? x : x * column) + z * slice;
     }
+    // As an image.
+    INLINE View at_depth(I z) const {
+        View own = *this;
+        return own.origin += z * slice, own;
+    }
     INLINE bool holds(I z, I y, I x) const { return within(z, D) && holds(y, x); }
     // For the kernels of planar images.
     INLINE I at(I n, I c, I y, I x) const { return origin + n * sample + c * plane + y * row + x; }

@@ -1,6 +1,7 @@
 """Dense 3 x 3 convolution with a quarter of the products, by Winograd's F(4 x 4, 3 x 3). CPU only.
 
-Its rounding depends on a pixel's place in a block of 4 x 4, and on the rest of that block.
+A volume's filters have up to three taps along the depth. Its rounding depends on a pixel's place in
+a block of 4 x 4, and on the rest of that block.
 """
 
 from __future__ import annotations
@@ -35,9 +36,11 @@ def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype
     in 16 blocks, 2.2; maps of 3 x 3, which fill 9 of a block's 16 places, 1.8. With fewer channels,
     most of a group would be idle under AVX-512.
     """
-    if (*window[:3], groups) != ((3, 3), (1, 1), (1, 1), 1):
+    (depth, *kernel), stride, dilation, _ = window.solid
+    if kernel != [3, 3] or depth > 3 or max(*stride, *dilation, groups) > 1:
         return False
-    batch, outs, height, width = out_shape
+    samples, outs, *slices, height, width = out_shape
+    batch = samples * math.prod(slices)
     blocks = batch * math.ceil(height / 4) * math.ceil(width / 4)
     return (
         dtype != "float64"
@@ -52,14 +55,14 @@ def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype
 
 def arranged_shape(weight: jt.Var, back: bool) -> tuple[int, ...]:
     written, read = (weight.shape[1], weight.shape[0]) if back else tuple(weight.shape)[:2]
-    return written + -written % WIDEST_GROUP, read, 9
+    return written + -written % WIDEST_GROUP, read, math.prod(tuple(weight.shape)[2:])
 
 
 def arrange(weight: jt.Var, back: bool) -> jt.Var:
     """The filters as `convolve` reads them in one direction, for any number of calls."""
     arranged = jt.empty(arranged_shape(weight, back), weight.dtype)
-    outs, ins = weight.shape[0], weight.shape[1]
-    launch(cpu.ARRANGE, "arrange", str(weight.dtype), weight, outs, ins, back, Written(arranged))
+    sizes = weight.shape[0], weight.shape[1], arranged.shape[2] // 9
+    launch(cpu.ARRANGE, "arrange", str(weight.dtype), weight, *sizes, back, Written(arranged))
     return arranged
 
 

@@ -86,7 +86,7 @@ def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tu
     """
     batch, outs = dy.samples, dy.channels
     shape = [outs, x.channels // groups, *window.kernel]
-    if batch * dy.height * dy.width == 0:
+    if batch * math.prod(dy.size) == 0:
         return jt.zeros([batch, *shape], "float64"), jt.zeros([batch, outs], "float64")
     x, dy = x.one_sample(), dy.one_sample()
     dtype = convolution.sum_dtype(x, dy, batch * groups)
@@ -96,7 +96,7 @@ def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tu
 
 
 class Convolution(FirstOrder):
-    """A convolution of planar maps as they lie. Only a GPU's kernels take a volume so."""
+    """A convolution of planar maps as they lie."""
 
     def __init__(self, groups: int, geometry: Geometry) -> None:
         self.groups, (self.window, self.size) = groups, geometry

@@ -11,7 +11,6 @@ from ..kernels.operands import View, Window
 from .arguments import Padding, Size, check_var, geometry, integers
 from .convolution import filter_grad, per_sample_filter_grad
 from .function import cast
-from .volumes import volume_filter_grad
 
 AXES = {3: "L", 4: "H, W", 5: "D, H, W"}
 
@@ -139,14 +138,8 @@ def _of_volumes(
 ) -> jt.Var:
     window, size = geometry(x, kernel, stride, padding, dilation)
     _require_shape(dy, x, size)
-    views, (batch, outs, *_) = (View.of(x), View.of(dy)), dy.shape
-    if not per_sample:
-        return volume_filter_grad(*views, window, groups)[0]
-    shape = [batch, outs, x.shape[1] // groups, *window.kernel]
-    if not batch:
-        return jt.zeros(shape, "float64")
-    source, grad = map(View.one_sample, views)  # to the kernels, each sample is more groups
-    return volume_filter_grad(source, grad, window, batch * groups)[0].reshape(shape)
+    of_views = per_sample_filter_grad if per_sample else filter_grad
+    return of_views(View.of(x), View.of(dy), window, groups)[0]
 
 
 def _rectangle(region: Sequence[int] | None, size: Sequence[int]) -> tuple[int, ...]:

@@ -36,6 +36,11 @@ constexpr int REGISTERS = 32;
 constexpr int REGISTERS = VECTOR_BYTES == 64 ? 32 : 16;
 #endif
 
+// Intel's processors have these instructions too, but there they are slower than float32's.
+#if defined(__AVX512BF16__) && defined(__SSE4A__) && !defined(JTS_VECTOR_BYTES)
+#define JTS_BRAIN_DOTS
+#endif
+
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };
 """
@@ -104,6 +109,13 @@ INLINE double lane_sum(Vec v) {
 
 INLINE Vec load(const T* p) { return read<Vec>(p); }
 INLINE Vec load(const Brain* p) {
+#if defined(JTS_BRAIN_DOTS)
+    if (sizeof(T) == 4) {  // the compiler would widen each half apart
+        Lanes wide;
+        asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(read<Shorts>(p)));
+        return (Vec)(wide << 16);
+    }
+#endif
     Words bits = __builtin_convertvector(read<Shorts>(p), Words) << 16;
     return __builtin_convertvector((Floats)bits, Vec);
 }
@@ -121,6 +133,13 @@ INLINE void store(T* p, Vec v) {
 }
 // Both half types round to nearest, ties to even.
 INLINE void store(Brain* p, Vec v) {
+#if defined(JTS_BRAIN_DOTS)
+    if (sizeof(T) == 4) {
+        Shorts narrow;
+        asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(v));
+        return (void)memcpy(p, &narrow, sizeof narrow);
+    }
+#endif
     Words bits = (Words)__builtin_convertvector(v, Floats);
     Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     Words half = (bits & 0x7fffffff) > 0x7f800000 ? Words{} + 0x7fc0 : rounded;
@@ -156,6 +175,23 @@ template <class E> INLINE void store_some(E* p, Vec v, I count, I first = 0) {
     UNROLL for (I part = L / 2; part; part /= 2)
         if (count & part) memcpy(p + first, all + first, part * sizeof(E)), first += part;
 }
+
+// A matrix product takes its factors in *words*, each as large as a T. Where the processor has dot
+// products for bfloat16, a word is a pair of those, and otherwise it is one T.
+#if defined(JTS_BRAIN_DOTS)
+constexpr I PAIR = std::is_same<S, Brain>::value ? 2 : 1;
+#else
+constexpr I PAIR = 1;
+#endif
+typedef std::conditional<PAIR == 2, Brain, T>::type Factor;
+INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
+    if (PAIR == 1) sum += a * b;
+#if defined(JTS_BRAIN_DOTS)
+    else asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+INLINE Vec splat_word(const T* p) { return PAIR == 1 ? splat(*p) : (Vec)(Lanes{} + read<Lane>(p)); }
+
 // p[odd], p[odd + 2], ...; reads the 2 L elements from p.
 INLINE Vec load_alternate(const S* p, int odd = 0) {
     const Lanes n = lane_numbers();
@@ -293,8 +329,7 @@ struct Epilogue : Destination<S> {
     // For one slice of a volume.
     INLINE Epilogue at_depth(I z) const {
         Epilogue own = *this;
-        own.out.origin += z * out.slice, own.add.origin += z * add.slice;
-        own.gate.origin += z * gate.slice;
+        own.out = out.at_depth(z), own.add = add.at_depth(z), own.gate = gate.at_depth(z);
         return own;
     }
 

@@ -10,11 +10,11 @@ from .staging import TRANSPOSE
 _MULTIPLY = r"""
 constexpr I MR = REGISTERS == 32 ? 8 : 4;
 constexpr I NV = 3, PANEL = NV * L;        // a register tile is MR channels x PANEL pixels
-constexpr I PIXELS = 10 * 96 / sizeof(T);  // most pixels of a task, before rounding to panels
-constexpr I DEPTH = 192;                   // filter elements per pass; PIXELS x DEPTH stays in L2
+constexpr I PIXELS = PAIR * 960 / sizeof(T);  // most pixels of a task, before rounding to panels
+constexpr I DEPTH = PAIR * 192;  // filter elements per pass; PIXELS x DEPTH stays in L2
 
-// c = a b plus what came `before`, if anything, for b of [depth][PANEL] and c of [MR][PANEL], in
-// the first V vectors of each row.
+// c = a b plus what came `before`, if anything, for words b of [depth][PANEL] and c of
+// [MR][PANEL], in the first V vectors of each row.
 template <int V>
 INLINE void multiply(T* c, const T* before, const T* const (&a)[MR], const T* b, I depth) {
     Vec sums[MR][V] = {};
@@ -22,8 +22,8 @@ INLINE void multiply(T* c, const T* before, const T* const (&a)[MR], const T* b,
         Vec pixels[V];
         UNROLL for (int v = 0; v < V; v++) pixels[v] = load(b + v * L);
         UNROLL for (int m = 0; m < MR; m++) {
-            const Vec weight = splat(a[m][d]);
-            UNROLL for (int v = 0; v < V; v++) sums[m][v] += weight * pixels[v];
+            const Vec weight = splat_word(a[m] + d);
+            UNROLL for (int v = 0; v < V; v++) multiply_add(sums[m][v], weight, pixels[v]);
         }
     }
     if (before)
@@ -41,9 +41,9 @@ NOINLINE void multiply_few(T* c, const T* before, const T* const (&a)[MR], const
 """
 
 _OUTLET = r"""
-// Pixel (y, x) of an H x W grid reads the source with steps (sy, sx) and these taps, and is
-// written to (top + y * down, left + x * across).
-struct Product { Taps rows, columns; I sy, sx, H, W, top, left, down, across; };
+// Along each axis of a grid of this `size`, position i reads the source with the `stride` and these
+// taps, and is written to `first + i * gap`.
+struct Product { Taps slices, rows, columns; Steps stride, size, first, gap; };
 
 // To p[0], p[2] and so on. What lies between is written back as it is.
 INLINE void put_alternate(S* p, Vec v) {
@@ -63,19 +63,20 @@ struct Outlet {
     I step;
 
     void plan(const Segments& segments, const Product& p, const Epilogue& e) {
-        pieces.clear(), starts.clear(), step = p.across;
-        const bool flat = p.down * p.across == 1 && e.flat(p.W);
+        pieces.clear(), starts.clear(), step = p.gap.x;
+        const bool flat = p.gap.y * p.gap.x == 1 && e.flat(p.size.x);
         for (size_t i = 0; i < segments.size(); i++) {
             Segment s = segments[i];
-            for (; flat && i + 1 < segments.size() && segments[i + 1].n == s.n; i++)
+            for (; flat && i + 1 < segments.size() && segments[i + 1].y; i++)
                 s.count += segments[i + 1].count;
             for (I done = 0, some; done < s.count; done += some) {
                 const I at = (s.at + done) % PANEL;
-                const I y = p.top + s.y * p.down, x = p.left + (s.x + done) * step;
+                const I z = p.first.z + s.z * p.gap.z, y = p.first.y + s.y * p.gap.y;
+                const I x = p.first.x + (s.x + done) * step;
                 if (!at) starts.push_back(pieces.size());
                 some = least(least(L, PANEL - at), s.count - done);
-                pieces.push_back({at, some, e.out.at(s.n, 0, y, x), e.add.at(s.n, 0, y, x),
-                                  e.gate.at(s.n, 0, y, x)});
+                pieces.push_back({at, some, e.out.at(s.n, 0, z, y, x), e.add.at(s.n, 0, z, y, x),
+                                  e.gate.at(s.n, 0, z, y, x)});
             }
         }
         starts.push_back(pieces.size());
@@ -152,16 +153,34 @@ NOINLINE void turn(T* rows, I pitch, const T* w, I apart, I all_taps, const std:
     }
 }
 
+// A row of filters as words, of which the last is filled up with zeros.
+INLINE const T* in_pairs(T* words, const T* row, I length) {
+    Factor* const factors = (Factor*)words;
+    I i = 0;
+    for (; i + L <= length; i += L) store(factors + i, load(row + i));
+    if (i < length) {
+        T rest[L] = {};
+        memcpy(rest, row + i, (length - i) * sizeof(T));
+        store(factors + i, load(rest));
+    }
+    return words;
+}
+
 // A thread owns a range of pixels and a share of the channels at a time. Every output is summed in
 // the same order however the work is shared.
 template <int WORK>
 void run_product(const Map& source, const T* filters, I groups, const Window& k, bool back,
                  const Product& p, const Epilogue& target) {
     const I M = target.out.C / groups, depth = source.C / groups, bands = ceil_div(M, TURNED);
-    const I all_taps = k.kh * k.kw, total = source.N * p.H * p.W, threads = omp_get_max_threads();
+    const I all_taps = k.kd * k.kh * k.kw, threads = omp_get_max_threads();
+    const I total = source.N * p.size.z * p.size.y * p.size.x;
     std::vector<I> indices;
-    for (const Tap& row : p.rows)
-        for (const Tap& column : p.columns) indices.push_back(row.index * k.kw + column.index);
+    std::vector<Steps> shifts;
+    for (const Tap& slice : p.slices) for (const Tap& row : p.rows)
+        for (const Tap& column : p.columns) {
+            indices.push_back((slice.index * k.kh + row.index) * k.kw + column.index);
+            shifts.push_back({slice.shift, row.shift, column.shift});
+        }
     const I taps = indices.size();
     I ranges = ceil_div(total, PIXELS), shares = 1;
     if (ranges * groups < 8 * threads && ranges * groups % threads)
@@ -171,7 +190,7 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
     ranges = ceil_div(total, pixels);
     const I passes = taps ? least(depth, ceil_div(depth * taps, DEPTH)) : 1;
     const I chunk = round_up(ceil_div(depth, passes), taps == 1 ? 16 : 1);
-    const I apart = chunk * taps * PANEL + L, pitch = round_up(chunk * taps, L) | L;
+    const I apart = ceil_div(chunk * taps, PAIR) * PANEL + L, pitch = round_up(chunk * taps, L) | L;
     const bool distant = M * depth * all_taps * sizeof(T) > 1 << 17;  // filters beyond L2
     #pragma omp parallel
     {
@@ -179,6 +198,7 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
         const Epilogue epilogue = target;
         Scratch<T> packed(pixels / PANEL * apart), turned(back ? TURNED * pitch : 0);
         Scratch<T> sums(passes > 1 ? ceil_div(bands, shares) * TURNED * pixels : 0);
+        Scratch<T> paired(PAIR == 2 ? MR * pitch : 0);
         alignas(64) T tile[MR * PANEL + L] = {};
         std::vector<Patch> patches(taps);
         Segments segments, following;
@@ -187,29 +207,32 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
         for (I g = 0; g < groups; g++) for (I range = 0; range < ranges; range++)
         for (I share = 0; share < shares; share++) {
             const I count = least(pixels, total - range * pixels), panels = ceil_div(count, PANEL);
-            find_segments(segments, range * pixels, count, p.H, p.W);
+            find_segments(segments, range * pixels, count, p.size.z, p.size.y, p.size.x);
             outlet.plan(segments, p, epilogue);
-            Patch* patch = patches.data();
-            for (const Tap& row : p.rows) for (const Tap& column : p.columns)
-                    patch++->plan(segments, source, p.sy, p.sx, row.shift, column.shift,
-                                  {panels * NV, NV, apart});
+            for (I t = 0; t < taps; t++)
+                patches[t].plan(segments, source, p.stride, shifts[t], {panels * NV, NV, apart});
             const I top = bands * share / shares * TURNED;
             const I bottom = least(M, bands * (share + 1) / shares * TURNED);
             const T* const w = filters + g * M * depth * all_taps;
             for (I first = 0; first < depth; first += chunk) {
                 const I channels = least(chunk, depth - first), length = channels * taps;
-                for (I c = 0; c < channels; c++) for (I t = 0; t < taps; t++)
-                    patches[t].copy(packed + (c * taps + t) * PANEL, source, g * depth + first + c);
+                for (I c = 0, i = 0; c < channels; c++) for (I t = 0; t < taps; t++, i++) {
+                    T* const words = packed + i / PAIR * PANEL;
+                    if (i % PAIR) patches[t].copy<2>(words, source, g * depth + first + c);
+                    else patches[t].copy<PAIR - 1>(words, source, g * depth + first + c);
+                }
                 const bool finishing = first + channels == depth;
                 const I next = least(range + 1, ranges - 1) * pixels,
                         after = finishing ? 0 : first + chunk;
                 if (finishing)
-                    find_segments(following, next, least(pixels, total - next), p.H, p.W);
+                    find_segments(following, next, least(pixels, total - next), p.size.z, p.size.y,
+                                  p.size.x);
                 Ahead sources, weights;
                 if (taps)
                     look_at(sources, source, finishing ? following : segments, g * depth + after,
-                            least(chunk, depth - after), p.sy, p.sx,
-                            most(p.rows.front().shift, p.rows.back().shift) * source.row);
+                            least(chunk, depth - after), p.stride,
+                            most(shifts[0].y, shifts.back().y) * source.row +
+                                most(shifts[0].z, shifts.back().z) * source.slice);
                 sources.spread_over(ceil_div(bottom - top, MR) * panels);
                 for (I m = top; m < bottom; m += MR) {
                     if (m % TURNED == 0) {
@@ -231,6 +254,7 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
                         const I row = least(m + i, M - 1);
                         rows[i] = back ? turned + row % TURNED * pitch
                                        : w + (row * depth + first) * taps;
+                        if (PAIR == 2) rows[i] = in_pairs(paired + i * pitch, rows[i], length);
                     }
                     const bool last = m + MR >= bottom;
                     for (I i = 0; i < panels; i++) {
@@ -241,8 +265,9 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
                         const T* const seen = packed + i * apart;
                         const T* const before = first ? partial : nullptr;
                         const I rest = count - i * PANEL;
-                        if (rest > 2 * L) multiply<NV>(into, before, rows, seen, length);
-                        else multiply_few(into, before, rows, seen, length, rest);
+                        const I words = ceil_div(length, PAIR);
+                        if (rest > 2 * L) multiply<NV>(into, before, rows, seen, words);
+                        else multiply_few(into, before, rows, seen, words, rest);
                         if (finishing)
                             outlet.put<WORK>(epilogue, i, g * M + m, least(MR, M - m), tile,
                                              last ? top - m : MR, last ? pixels : 0);
@@ -254,17 +279,21 @@ void run_product(const Map& source, const T* filters, I groups, const Window& k,
 }
 
 void convolve(Map source, const T* filters, I groups, Window k, I back, Epilogue epilogue) {
-    const I H = epilogue.out.H, W = epilogue.out.W;
+    const I D = epilogue.out.D, H = epilogue.out.H, W = epilogue.out.W;
+    const Steps stride = {k.sz, k.sy, k.sx}, one = {1, 1, 1};
     std::vector<Product> products;
     if (!back)
-        products.push_back({forward_taps(k.kh, k.dy, k.top), forward_taps(k.kw, k.dx, k.left),
-                            k.sy, k.sx, H, W, 0, 0, 1, 1});
+        products.push_back({forward_taps(k.kd, k.dz, k.front), forward_taps(k.kh, k.dy, k.top),
+                            forward_taps(k.kw, k.dx, k.left), stride, {D, H, W}, {}, one});
     else
-        for (I y = 0; y < least(k.sy, H); y++) for (I x = 0; x < least(k.sx, W); x++)
+        for (I z = 0; z < least(k.sz, D); z++) for (I y = 0; y < least(k.sy, H); y++)
+            for (I x = 0; x < least(k.sx, W); x++)
                 products.push_back(
-                    {backward_taps(k.kh, k.dy, k.top, k.sy, y),
-                     backward_taps(k.kw, k.dx, k.left, k.sx, x), 1, 1, ceil_div(H - y, k.sy),
-                     ceil_div(W - x, k.sx), y, x, k.sy, k.sx});
+                    {backward_taps(k.kd, k.dz, k.front, k.sz, z),
+                     backward_taps(k.kh, k.dy, k.top, k.sy, y),
+                     backward_taps(k.kw, k.dx, k.left, k.sx, x), one,
+                     {ceil_div(D - z, k.sz), ceil_div(H - y, k.sy), ceil_div(W - x, k.sx)},
+                     {z, y, x}, stride});
     const auto run = epilogue.has_add || epilogue.has_gate ? run_product<2> : run_product<1>;
     for (const Product& p : products) run(source, filters, groups, k, back, p, epilogue);
 }

@@ -62,6 +62,17 @@ void correlate(T* out, bool add, const T* staged, const Weight* w, const Filter&
     if (!add) memset(out, 0, block.full_rows * stencil.blocks.columns * sizeof(T));
 }
 
+// Calls `visit(slice, tap, whether it is not the first)` for each tap from `z` that meets the map.
+// If none does, that many `results` are zero.
+template <class Visit>
+INLINE void over_slices(const Taps& taps, I z, const Map& map, T* results, I count, Visit visit) {
+    bool add = false;
+    for (const Tap& tap : taps)
+        if (within(z + tap.shift, map.D))
+            visit(map.at_depth(z + tap.shift), tap.index, add), add = true;
+    if (!add) memset(results, 0, count * sizeof(T));
+}
+
 // weights[group][tap] holds that tap of L channels.
 void weights_by_channels(Vec* weights, const T* w, I channels, I taps) {
     for (I c = 0; c < round_up(channels, L); c++)
@@ -71,14 +82,15 @@ void weights_by_channels(Vec* weights, const T* w, I channels, I taps) {
 """
 
 _FORWARD = r"""
-// A thread owns one block of one input channel at a time, or L whole channels.
-void forward(Map x, const T* w, Window k, I by_channels, Epilogue epilogue) {
-    const Map& out = epilogue.out;
+// A thread owns one block of one input channel in one slice at a time, or L whole channels there.
+void forward(Map x, const T* w, Window k, I by_channels, Epilogue whole) {
+    const Map& out = whole.out;
     const Taps rows = forward_taps(k.kh, k.dy, k.top), columns = forward_taps(k.kw, k.dx, k.left);
+    const Taps slices = forward_taps(k.kd, k.dz, k.front);
     const Stencil stencil(rows, columns, k.sy, k.sx, out.H, out.W, by_channels);
     const Filter filter(stencil, rows, columns, k.kw);
     const Blocks& b = stencil.blocks;
-    const I multiplier = out.C / x.C, taps = k.kh * k.kw;
+    const I multiplier = out.C / x.C, area = k.kh * k.kw, taps = k.kd * area;
     Scratch<Vec> weights(by_channels ? ceil_div(x.C, L) * taps : 0);
     if (by_channels) weights_by_channels(weights, w, x.C, taps);
     #pragma omp parallel
@@ -91,28 +103,42 @@ void forward(Map x, const T* w, Window k, I by_channels, Epilogue epilogue) {
             const Block block(b, 0, 0);
             Scratch<T> planes(L * to.places.size() + L);
             memset(staged, 0, stencil.size * sizeof(T));
-            #pragma omp for collapse(2) schedule(dynamic, batch_of(x.N * x.C / L + 1))
-            for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c += L) {
+            #pragma omp for collapse(3) schedule(dynamic, batch_of(x.N * x.C * out.D / L + 1))
+            for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c += L)
+            for (I z = 0; z < out.D; z++) {
+                const Epilogue epilogue = whole.at_depth(z);
                 Ahead ahead;
-                ahead.add_planes(x, n, c + L), epilogue.look_at_planes(ahead, n, c + L);
+                if (out.D == 1 && x.D == 1)
+                    ahead.add_planes(x, n, c + L), epilogue.look_at_planes(ahead, n, c + L);
                 ahead.spread_over(from.work() + block.vectors() * filter.work + to.work());
-                from.take(staged, x, n, c, ahead);
-                correlate(result, false, staged, weights + c / L * taps, filter, stencil, block,
-                          ahead);
+                over_slices(slices, z * k.sz, x, result, b.rows * b.columns,
+                            [&](const Map& image, I tap, bool add) {
+                    from.take(staged, image, n, c, ahead);
+                    correlate(result, add, staged, weights + c / L * taps + tap * area, filter,
+                              stencil, block, ahead);
+                });
                 to.put(epilogue, n, c, planes, result, ahead);
             }
         } else {
-            #pragma omp for collapse(4) schedule(dynamic, batch_of(x.N * x.C * b.count()))
-            for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++)
+            #pragma omp for collapse(5) schedule(dynamic, batch_of(x.N * x.C * out.D * b.count()))
+            for (I n = 0; n < x.N; n++) for (I c = 0; c < x.C; c++) for (I z = 0; z < out.D; z++)
             for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
+                const Epilogue epilogue = whole.at_depth(z);
                 const Block block(b, band, strip);
                 for (I o = c * multiplier; o < (c + 1) * multiplier; o++) {
                     Ahead ahead;
-                    stencil.look_below(ahead, x, n, c, block);
+                    stencil.look_below(ahead, x.at_depth(z * k.sz + slices.back().shift), n, c,
+                                       block);
                     epilogue.look_at(ahead, n, o, block.y, block.x, block.rows, block.columns);
-                    ahead.spread_over(block.vectors() * filter.work + stencil.staging_work(block));
-                    if (o == c * multiplier) stencil.load_block(staged, x, n, c, block, ahead);
-                    correlate(result, false, staged, w + o * taps, filter, stencil, block, ahead);
+                    ahead.spread_over(
+                        k.kd * (block.vectors() * filter.work + stencil.staging_work(block)));
+                    over_slices(slices, z * k.sz, x, result, b.rows * b.columns,
+                                [&](const Map& image, I tap, bool add) {
+                        if (o == c * multiplier || k.kd > 1)
+                            stencil.load_block(staged, image, n, c, block, ahead);
+                        correlate(result, add, staged, w + o * taps + tap * area, filter, stencil,
+                                  block, ahead);
+                    });
                     epilogue.put(n, o, block.y, block.x, block.rows, block.columns, result,
                                  b.columns);
                 }
@@ -140,10 +166,12 @@ void interleave(T* target, const T* phases, I count, I apart, I pitch, I rows, I
 
 // A gather. A thread owns one block of the output gradient at a time, or L whole channels, and
 // with it the stride x stride phases of the input gradient that lie over it.
-void input_grad(Map dy, const T* w, Window k, I by_channels, Epilogue epilogue) {
-    const Map& dx = epilogue.out;
+void input_grad(Map dy, const T* w, Window k, I by_channels, Epilogue whole) {
+    const Map& dx = whole.out;
     const I phases_y = least(k.sy, dx.H), phases_x = least(k.sx, dx.W);
-    std::vector<Taps> rows, columns;
+    std::vector<Taps> slices, rows, columns;
+    for (I p = 0; p < least(k.sz, dx.D); p++)
+        slices.push_back(backward_taps(k.kd, k.dz, k.front, k.sz, p));
     Taps all_rows, all_columns;
     for (I p = 0; p < phases_y; p++) {
         rows.push_back(backward_taps(k.kh, k.dy, k.top, k.sy, p));
@@ -160,7 +188,8 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Epilogue epilogue) 
     for (const Taps& r : rows)
         for (const Taps& c : columns) filters.emplace_back(stencil, r, c, k.kw);
     const Blocks& b = stencil.blocks;
-    const I multiplier = dy.C / dx.C, taps = k.kh * k.kw, area = b.rows * b.columns;
+    const I multiplier = dy.C / dx.C, each = k.kh * k.kw, taps = k.kd * each;
+    const I area = b.rows * b.columns;
     Scratch<Vec> weights(by_channels ? ceil_div(dx.C, L) * taps : 0);
     if (by_channels) weights_by_channels(weights, w, dx.C, taps);
     #pragma omp parallel
@@ -175,36 +204,48 @@ void input_grad(Map dy, const T* w, Window k, I by_channels, Epilogue epilogue) 
             const Block block(b, 0, 0);
             Scratch<T> planes(L * to.places.size() + L);
             memset(staged, 0, stencil.size * sizeof(T));
-            #pragma omp for collapse(2) schedule(dynamic, batch_of(dx.N * dx.C / L + 1))
-            for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c += L) {
+            #pragma omp for collapse(3) schedule(dynamic, batch_of(dx.N * dx.C * dx.D / L + 1))
+            for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c += L)
+            for (I z = 0; z < dx.D; z++) {
+                const Epilogue epilogue = whole.at_depth(z);
                 Ahead ahead;
-                ahead.add_planes(dy, n, c + L), epilogue.look_at_planes(ahead, n, c + L);
+                if (dx.D == 1 && dy.D == 1)
+                    ahead.add_planes(dy, n, c + L), epilogue.look_at_planes(ahead, n, c + L);
                 ahead.spread_over(from.work() + block.vectors() * taps + to.work());
-                from.take(staged, dy, n, c, ahead);
-                for (I p = 0; p < phases; p++)
-                    correlate(results + p * area, false, staged, weights + c / L * taps, filters[p],
-                              stencil, block, ahead);
+                over_slices(slices[floor_mod(z, k.sz)], floor_div(z, k.sz), dy, results,
+                            area * phases, [&](const Map& image, I tap, bool add) {
+                    from.take(staged, image, n, c, ahead);
+                    for (I p = 0; p < phases; p++)
+                        correlate(results + p * area, add, staged,
+                                  weights + c / L * taps + tap * each, filters[p], stencil, block,
+                                  ahead);
+                });
                 to.put(epilogue, n, c, planes, results, ahead);
             }
         } else {
             Scratch<T> woven(b.columns * phases_x);
-            #pragma omp for collapse(4) schedule(dynamic, batch_of(dx.N * dx.C * b.count()))
-            for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c++)
+            #pragma omp for collapse(5) schedule(dynamic, batch_of(dx.N * dx.C * dx.D * b.count()))
+            for (I n = 0; n < dx.N; n++) for (I c = 0; c < dx.C; c++) for (I z = 0; z < dx.D; z++)
             for (I strip = 0; strip < b.strips; strip++) for (I band = 0; band < b.bands; band++) {
+                const Epilogue epilogue = whole.at_depth(z);
                 const Block block(b, band, strip);
                 const I y = block.y * k.sy, height = least(block.rows * phases_y, dx.H - y);
                 const I x = block.x * k.sx, width = least(block.columns * phases_x, dx.W - x);
                 Ahead ahead;
-                stencil.look_below(ahead, dy, n, c * multiplier, block);
+                stencil.look_below(ahead, dy.at_depth(floor_div(z + k.front, k.sz)), n,
+                                   c * multiplier, block);
                 epilogue.look_at(ahead, n, c, y, x, height, width);
                 ahead.spread_over((block.vectors() * taps + stencil.staging_work(block)) *
                                   multiplier);
-                for (I m = 0, o = c * multiplier; m < multiplier; m++, o++) {
-                    stencil.load_block(staged, dy, n, o, block, ahead);
-                    for (I p = 0; p < phases; p++)
-                        correlate(results + p * area, m > 0, staged, w + o * taps, filters[p],
-                                  stencil, block, ahead);
-                }
+                over_slices(slices[floor_mod(z, k.sz)], floor_div(z, k.sz), dy, results,
+                            area * phases, [&](const Map& image, I tap, bool add) {
+                    for (I m = 0, o = c * multiplier; m < multiplier; m++, o++) {
+                        stencil.load_block(staged, image, n, o, block, ahead);
+                        for (I p = 0; p < phases; p++)
+                            correlate(results + p * area, add || m, staged,
+                                      w + o * taps + tap * each, filters[p], stencil, block, ahead);
+                    }
+                });
                 if (phases == 1) epilogue.put(n, c, y, x, height, width, results, b.columns);
                 else
                     for (I r = 0, row = 0, py = 0; r < height; r++) {

@@ -45,19 +45,22 @@ NOINLINE void gather_runs(Vec* sums, const T* staged, const T* dy, const Filter&
     }
 }
 
-// The same for every tap, and for the bias in sums[taps].
-void gather_block(Vec* sums, I taps, const T* staged, const T* dy, const Filter& filter,
+// The same for every tap of a slice.
+void gather_block(Vec* sums, const T* staged, const T* dy, const Filter& filter,
                   const Stencil& stencil, const Block& block, Ahead& ahead) {
     filter.each_length([&](auto k) {
         gather_runs<decltype(k)::value>(sums, staged, dy, filter, stencil, block, ahead);
     });
+}
+
+Vec block_sum(const T* dy, const Stencil& stencil, const Block& block) {
     const Blocks& b = stencil.blocks;
     const I step = stencil.result_step();
     Vec bias[QUAD] = {};
     for (I y = 0; y < block.rows; y += b.quad_rows)
         for (I j = 0; j < block.columns; j += b.quad_columns) UNROLL for (int r = 0; r < QUAD; r++)
                 bias[r] += load(dy + y * b.columns + j + r * step);
-    sums[taps] += (bias[0] + bias[1]) + (bias[2] + bias[3]);
+    return (bias[0] + bias[1]) + (bias[2] + bias[3]);
 }
 
 // A thread owns a fixed share of the blocks of one channel at a time, or of L channels. The shares
@@ -68,7 +71,8 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
     const Stencil stencil(rows, columns, k.sy, k.sx, dy.H, dy.W, by_channels);
     const Filter filter(stencil, rows, columns, k.kw);
     const Blocks& b = stencil.blocks;
-    const I multiplier = dy.C / x.C, taps = k.kh * k.kw, count = dy.N * b.bands * b.strips;
+    const I multiplier = dy.C / x.C, each = k.kh * k.kw, taps = k.kd * each;
+    const I count = dy.N * dy.D * b.count();
     const I together = by_channels ? L : 1, area = b.rows * b.columns;
     const I shares = least(ceil_div(256 * together, dy.C), ceil_div(count, 8));
     Scratch<double> partial(shares * (dy.C + L) * (taps + 1));
@@ -89,31 +93,42 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
             std::fill(totals, totals + together * (taps + 1), 0.0);
             for (I t = 0; t <= taps; t++) sums[t] = Vec{};
             const I first = count * share / shares, last = count * (share + 1) / shares;
-            I band = first % b.bands, strip = first / b.bands % b.strips,
-              n = first / b.bands / b.strips;
+            I band = first % b.bands, strip = first / b.bands % b.strips;
+            I z = first / b.count() % dy.D, n = first / b.count() / dy.D;
             for (I i = first; i < last; i++) {
                 const Block block(b, band, strip);
+                const Map grad = dy.at_depth(z);
+                const I front = z * k.sz - k.front;
                 Ahead ahead;
                 if (by_channels) {
                     const I next_n = i + 1 < last ? n + 1 : 0, next_o = i + 1 < last ? o : o + L;
-                    ahead.add_planes(x, next_n, next_o), ahead.add_planes(dy, next_n, next_o);
+                    if (x.D == 1 && dy.D == 1)
+                        ahead.add_planes(x, next_n, next_o), ahead.add_planes(dy, next_n, next_o);
                     ahead.spread_over(from.work() + above.work() + block.vectors() * taps);
-                    from.take(staged, x, n, o, ahead), above.take(upstream, dy, n, o, ahead);
+                    above.take(upstream, grad, n, o, ahead);
                 } else {
                     // After a channel's last block comes its next sample, or else the next channel.
-                    const bool turns = band + 1 == b.bands && n + 1 < dy.N;
-                    stencil.look_below(ahead, x, n + turns, o / multiplier - turns, block);
-                    const I end = least(dy.plane, dy.sample) / dy.row;
+                    const bool turns = band + 1 == b.bands && n + 1 < dy.N && dy.D == 1;
+                    stencil.look_below(ahead, x.at_depth(front + (k.kd - 1) * k.dz), n + turns,
+                                       o / multiplier - turns, block);
+                    const I end = least(dy.D > 1 ? dy.slice : dy.plane, dy.sample) / dy.row;
                     const I below = band + 1 == b.bands ? end : block.y + block.rows;
-                    ahead.add(dy, dy.at(n + turns, o - turns, below, block.x), least(b.rows, dy.H),
-                              block.columns);
+                    ahead.add(dy, grad.at(n + turns, o - turns, below, block.x),
+                              least(b.rows, dy.H), block.columns);
                     ahead.spread_over(block.vectors() * (taps + STAGING_WORK) +
-                                      stencil.staging_work(block));
-                    stencil.load_block(staged, x, n, o / multiplier, block, ahead);
-                    stage(upstream, b.columns, block.full_rows, block.full_columns, dy, n, o,
+                                      k.kd * stencil.staging_work(block));
+                    stage(upstream, b.columns, block.full_rows, block.full_columns, grad, n, o,
                           block.y, block.x, 1, 1, 0, ahead);
                 }
-                gather_block(sums, taps, staged, upstream, filter, stencil, block, ahead);
+                for (I tap = 0; tap < k.kd; tap++) {
+                    if (!within(front + tap * k.dz, x.D)) continue;
+                    const Map image = x.at_depth(front + tap * k.dz);
+                    if (by_channels) from.take(staged, image, n, o, ahead);
+                    else stencil.load_block(staged, image, n, o / multiplier, block, ahead);
+                    gather_block(sums + tap * each, staged, upstream, filter, stencil, block,
+                                 ahead);
+                }
+                sums[taps] += block_sum(upstream, stencil, block);
                 if ((i - first) % 64 == 63 || i + 1 == last)
                     for (I t = 0; t <= taps; t++) {
                         if (by_channels)
@@ -124,7 +139,8 @@ void filter_grad(Map x, Map dy, Window k, I by_channels, I add, double* dw, doub
                     }
                 if (++band == b.bands) {
                     band = 0;
-                    if (++strip == b.strips) strip = 0, n++;
+                    if (++strip == b.strips) strip = 0, z++;
+                    if (z == dy.D) z = 0, n++;
                 }
             }
         }

@@ -158,10 +158,11 @@ struct Stencil {
         return (b.full_rows + down.reach) * (b.full_columns + halo) / L * down.planes() *
                across.planes() * STAGING_WORK;
     }
-    // Asks for what the block below this one reads. Past the map's end, that is the next channel.
+    // Asks for what the block below this one reads. Past the map's end, that is the next slice
+    // or channel.
     INLINE void look_below(Ahead& ahead, const Map& map, I n, I c, const Block& b) const {
         const bool last = b.y + b.rows == blocks.H;
-        const I y = last ? least(map.plane, map.sample) / map.row
+        const I y = last ? least(map.D > 1 ? map.slice : map.plane, map.sample) / map.row
                          : (b.y + b.rows + down.reach) * down.step + down.first;
         ahead.add(map, map.at(n, c, y, b.x * across.step + across.first),
                   least(map.H, (blocks.rows + (last ? down.reach : 0)) * down.step),

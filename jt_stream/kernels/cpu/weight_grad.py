@@ -9,12 +9,12 @@ from .staging import TRANSPOSE
 
 _FILTER_GRAD = r"""
 constexpr I MR = REGISTERS == 32 ? 12 : 6, WIDE = 2 * L;  // a register tile is MR x WIDE of dw
-constexpr I PIXELS = 1024 / sizeof(T);  // per range: WIDE columns of it stay in L1
-constexpr I PITCH = PIXELS + 64 / sizeof(T);
+constexpr I PIXELS = PAIR * 1024 / sizeof(T);  // per range: WIDE columns of it stay in L1
+constexpr I PITCH = (1024 + 64) / sizeof(T);   // in words
 constexpr I ROWS = 192;        // of dw per task: that much of dy stays in L2
 constexpr I COLUMNS = 1152;    // of dw per task
 
-// dw[m][k] (+)= the sum over pixels of a[m][pixel] b[pixel][k], for m < R and k < columns.
+// dw[m][k] (+)= the sum over words of a[m][word] b[word][k], for m < R and k < columns.
 template <int R, int NV, class Sum>
 INLINE void multiply(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T* a, const T* b,
                      I count) {
@@ -26,8 +26,8 @@ INLINE void multiply(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T* 
         Vec seen[NV];
         UNROLL for (int v = 0; v < NV; v++) seen[v] = load(b + v * L);
         UNROLL for (int m = 0; m < R; m++) {
-            const Vec upstream = splat(a[m * PITCH]);
-            UNROLL for (int v = 0; v < NV; v++) sums[m][v] += upstream * seen[v];
+            const Vec upstream = splat_word(a + m * PITCH);
+            UNROLL for (int v = 0; v < NV; v++) multiply_add(sums[m][v], upstream, seen[v]);
         }
     }
     alignas(64) T values[R][NV * L];
@@ -60,7 +60,7 @@ NOINLINE void product(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T*
     }
 }
 
-// L rows, PITCH apart, become L columns of [pixel][WIDE].
+// L rows, PITCH apart, become L columns of [word][WIDE].
 INLINE void turn(T* columns, const T* rows, I count) {
     for (I pixel = 0; pixel < count; pixel += L) {
         Vec v[L];
@@ -70,7 +70,7 @@ INLINE void turn(T* columns, const T* rows, I count) {
     }
 }
 
-INLINE double row_sum(const T* row, I count) {
+INLINE double row_sum(const Factor* row, I count) {
     Vec sums[2] = {};
     I i = 0;
     for (; i + 2 * L <= count; i += 2 * L) sums[0] += load(row + i), sums[1] += load(row + i + L);
@@ -82,9 +82,11 @@ INLINE double row_sum(const T* row, I count) {
 // the shape alone and are added in order, in the type of dw, so the thread count cannot change
 // a bit. Large filters have rectangles enough for all threads, and so a single share.
 template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, Sum* dw, Sum* db) {
-    const I M = dy.C / groups, depth = x.C / groups, taps = k.kh * k.kw, K = depth * taps;
-    const I total = dy.N * dy.H * dy.W;
-    const I pixels = round_up(ceil_div(total, ceil_div(total, PIXELS)), L);
+    const I M = dy.C / groups, depth = x.C / groups, taps = k.kd * k.kh * k.kw;
+    const I K = depth * taps;
+    const Steps stride = {k.sz, k.sy, k.sx};
+    const I total = dy.N * dy.D * dy.H * dy.W;
+    const I pixels = round_up(ceil_div(total, ceil_div(total, PIXELS)), PAIR * L);
     const I ranges = ceil_div(total, pixels);
     const I rows = round_up(ceil_div(M, ceil_div(M, ROWS)), 2), bands = ceil_div(M, rows);
     I strips = ceil_div(K, COLUMNS);
@@ -102,7 +104,7 @@ template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, 
     #pragma omp parallel
     {
         const AtWork at_work;
-        Scratch<T> upstream((rows + MR) * PITCH), seen(L * PITCH), turned(pixels * WIDE);
+        Scratch<T> upstream((rows + MR) * PITCH), seen(L * PITCH), turned(pixels / PAIR * WIDE);
         memset(seen, 0, L * PITCH * sizeof(T));
         std::vector<Patch> patches(taps);
         Patch plain;
@@ -117,22 +119,26 @@ template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, 
             bool started = add && !share;
             if (!started && strip == 0) std::fill(biases, biases + height, 0.0);
             for (I m = height; m < height + MR / 2; m++)
-                memset(upstream + m * PITCH, 0, pixels * sizeof(T));
+                memset(upstream + m * PITCH, 0, pixels * sizeof(Factor));
             for (I range = ranges * share / shares; range < ranges * (share + 1) / shares;
                  range++) {
-                const I some = least(pixels, total - range * pixels), count = round_up(some, L);
+                const I some = least(pixels, total - range * pixels);
+                const I count = round_up(some, PAIR * L), words = ceil_div(some, PAIR);
                 const Panels row = {count / L, count / L, 0};
-                find_segments(segments, range * pixels, some, dy.H, dy.W);
-                plain.plan(segments, dy, 1, 1, 0, 0, row);
+                find_segments(segments, range * pixels, some, dy.D, dy.H, dy.W);
+                plain.plan(segments, dy, {1, 1, 1}, {}, row);
                 for (I t = 0; t < taps; t++)
-                    patches[t].plan(segments, x, k.sy, k.sx, t / k.kw * k.dy - k.top,
-                                    t % k.kw * k.dx - k.left, row);
+                    patches[t].plan(segments, x, stride,
+                                    {t / k.kw / k.kh * k.dz - k.front,
+                                     t / k.kw % k.kh * k.dy - k.top, t % k.kw * k.dx - k.left},
+                                    row);
                 for (I m = 0; m < height; m++) {
-                    plain.copy(upstream + m * PITCH, dy, top + m);
-                    if (strip == 0) biases[m] += row_sum(upstream + m * PITCH, count);
+                    Factor* const own = (Factor*)(upstream + m * PITCH);
+                    plain.copy(own, dy, top + m);
+                    if (strip == 0) biases[m] += row_sum(own, count);
                 }
                 const I next = least(range + 1, ranges - 1) * pixels, tiles = ceil_div(height, MR);
-                find_segments(following, next, least(pixels, total - next), dy.H, dy.W);
+                find_segments(following, next, least(pixels, total - next), dy.D, dy.H, dy.W);
                 Ahead far;
                 look_at(far, dy, following, top, height);
                 far.spread_over(tiles * ceil_div(right - left, WIDE));
@@ -145,16 +151,18 @@ template <class Sum> void filter_grad(Map x, Map dy, I groups, Window k, I add, 
                     const I first = ceil_div(after, taps);
                     Ahead near;
                     look_at(near, x, after > j ? segments : following, g * depth + first,
-                            ceil_div(least(after + WIDE, right), taps) - first, k.sy, k.sx,
-                            ((k.kh - 1) * k.dy - k.top) * x.row);
+                            ceil_div(least(after + WIDE, right), taps) - first, stride,
+                            ((k.kh - 1) * k.dy - k.top) * x.row +
+                                ((k.kd - 1) * k.dz - k.front) * x.slice);
                     near.spread_over(tiles);
                     for (I i = 0; i < width; i++) {
-                        patches[tap].copy(seen + i % L * PITCH, x, channel);
+                        patches[tap].copy((Factor*)(seen + i % L * PITCH), x, channel);
                         if (++tap == taps) tap = 0, channel++;
-                        if (i % L == L - 1 || i == width - 1) turn(turned + i / L * L, seen, count);
+                        if (i % L == L - 1 || i == width - 1)
+                            turn(turned + i / L * L, seen, count / PAIR);
                     }
                     (width > L ? product<2, Sum> : product<1, Sum>)(
-                        weights + j, K, height, width, started, upstream, turned, some, near, far);
+                        weights + j, K, height, width, started, upstream, turned, words, near, far);
                 }
                 started = true;
             }

@@ -33,7 +33,7 @@ INLINE void multiply(Vec* c, bool add, const T* a, I apart, const Vec* b, I dept
         c[2 * r + v] = add ? c[2 * r + v] + sums[r][v] : sums[r][v];
 }
 
-// The same for an even number of rows.
+// The same for any number of rows.
 template <bool OVER_CHANNELS>
 NOINLINE void product(Vec* c, bool add, const Vec* a, I apart, const Vec* b, I rows, I depth) {
     for (I row = 0; row < rows;) {
@@ -43,15 +43,11 @@ NOINLINE void product(Vec* c, bool add, const Vec* a, I apart, const Vec* b, I r
         const I rest = rows - row;  // two rows have too few chains of multiply-adds
         if (rest >= MR && rest != MR + 2) TILE_OF(MR);
         else if (rest >= 4) TILE_OF(4);
-        else TILE_OF(2);
+        else if (rest >= 2) TILE_OF(2);
+        else TILE_OF(1);
 #undef TILE_OF
     }
 }
-
-// The blocks that a thread takes at a time. Fewer pay more for transforming the filters. On 2 Zen 3
-// cores, in GFLOP/s of direct work: 64 channels, 253 at 24 blocks and 285 at 96; 512 channels, 386
-// at 72 and 279 at 144.
-inline I blocks_at_once(I channels) { return channels <= 128 ? 96 : 72; }
 """
 
 _CONVOLVE = r"""
@@ -59,10 +55,10 @@ constexpr I DEPTH = 128;  // channels per pass: one position's filters for them 
 
 // One position along one axis of the filter transform.
 template <int P> INLINE Vec filter_position(Vec a, Vec b, Vec c) {
-    if (P == 0) return a * T(.25);
-    if (P <= 2) return (P == 1 ? a + c + b : a + c - b) * T(-1. / 6);
-    if (P <= 4) return a * T(1. / 24) + c * T(1. / 6) + b * T(P == 3 ? 1. / 12 : -1. / 12);
-    return c;
+    if (P == 1 || P == 2) return (P == 1 ? a + c + b : b - (a + c)) * T(1. / 3);
+    if (P == 3) return (a + T(.5) * b + T(.25) * c) * T(-16. / 15);
+    if (P == 4) return (a - 2 * b + 4 * c) * T(1. / 15);
+    return P ? c : a;
 }
 // The six positions of row P, as [position][channel][2], from filters that are [channel][tap][2].
 template <int P> NOINLINE void take_filters(Vec* u, I position, const T* w, I channels) {
@@ -81,7 +77,7 @@ template <int P> NOINLINE void take_filters(Vec* u, I position, const T* w, I ch
     }
 }
 
-// Four rows of a run's outputs, `pitch` apart: NaN where a window holds what is not finite, else 0.
+// Adds NaN to four rows of a run's outputs, `pitch` apart, where a window holds what is not finite.
 void find_taint(T* taint, I pitch, const Map& x, const Tiling& tiling, const Segment& run) {
     Reader<6> reader = tiling.inputs(x, run);
     const I width = round_up(4 * run.count + 2, L);
@@ -95,7 +91,7 @@ void find_taint(T* taint, I pitch, const Map& x, const Tiling& tiling, const Seg
         }
     }
     for (I r = 0; r < 4; r++) for (I i = 0; i < 4 * run.count; i++) {
-        T& sum = taint[r * pitch + i] = 0;
+        T& sum = taint[r * pitch + i];
         for (I tap = 0; tap < 9; tap++) sum += seen[(r + tap / 3) * width + i + tap % 3];
     }
 }
@@ -118,74 +114,91 @@ NOINLINE void give_outputs(T* pixels, I pitch, const Vec* stack, I position, I c
     }
 }
 
-// A thread owns a range of blocks and a share of the output channels at a time. No output depends
-// on how the work is shared. Filters come from `arrange`.
+// Finishes a group of channels, from `first`, in one slice of a piece. `taint` may be null.
+void put_slice(const Epilogue& epilogue, const Piece& piece, const Vec* sums, I position, I first,
+               T* pixels, const T* taint, I pitch) {
+    const Map& out = epilogue.out;
+    for (I half = 0; half < 2 && first < out.C; half++, first += L)
+        for (const Segment& run : piece.runs) {
+            const I y = 4 * run.y, left = 4 * run.x;
+            const I height = least(4, out.H - y), width = least(4 * run.count, out.W - left);
+            give_outputs(pixels, pitch, sums + 2 * run.at + half, position, run.count);
+            for (I i = 0; i < least(L, out.C - first); i++) {
+                T* const values = pixels + 4 * i * pitch;
+                for (I r = 0; taint && r < height; r++) for (I j = 0; j < width; j++)
+                    values[r * pitch + j] += taint[r * pitch + 4 * run.at + j];
+                epilogue.put(run.n, first + i, y, left, height, width, values, pitch);
+            }
+        }
+}
+
+// Fills four rows, `pitch` apart, for each slice of a piece.
+NOINLINE void taint_piece(T* taint, I pitch, const Map& x, const Tiling& tiling, const Piece& piece,
+                          const Inputs& inputs) {
+    std::fill(taint, taint + piece.slices * 4 * pitch, T(0));
+    for (I s = 0; s < piece.slices; s++) for (I tap = 0; tap < inputs.taps; tap++) {
+        const I z = piece.z + s - inputs.front + tap;
+        if (inputs.tainted[floor_mod(z, inputs.slots)])
+            for (const Segment& run : piece.runs)
+                find_taint(taint + s * 4 * pitch + 4 * run.at, pitch, x.at_depth(z), tiling, run);
+    }
+}
+
+// A thread owns a piece and a share of the output channels at a time. No output depends on how the
+// work is shared. Filters come from `arrange`.
 void convolve(Map x, const T* filters, Window k, I back, Epilogue epilogue) {
     const Map& out = epilogue.out;
     const Tiling tiling(out, back ? 2 - k.top : k.top, back ? 2 - k.left : k.left);
-    const I threads = omp_get_max_threads(), groups = ceil_div(out.C, WIDE);
-    I ranges = ceil_div(tiling.count, blocks_at_once(x.C)), shares = 1;
-    if (ranges < 2 * threads && ranges % threads && out.C >= 128)
-        shares = least(threads, out.C / 64);
-    else ranges = round_up(ranges, threads);
-    const I blocks = round_up(ceil_div(tiling.count, ranges), 2);
-    const I pitch = round_up(4 * blocks, L) | L;
+    const I threads = omp_get_max_threads(), groups = ceil_div(out.C, WIDE), taps = k.kd;
+    I ranges = Pieces::ranges_for(tiling, x.C, taps), shares = 1;
+    const I count = Pieces(tiling, out.D, x.C, taps, ranges).count();
+    if (count < 2 * threads && count % threads && out.C >= 128) shares = least(threads, out.C / 64);
+    else if (count == ranges) ranges = round_up(ranges, threads);
+    const Pieces pieces(tiling, out.D, x.C, taps, ranges);
+    const I pitch = round_up(4 * pieces.blocks, L) | L;
     const I chunk = round_up(ceil_div(x.C, ceil_div(x.C, DEPTH)), WIDE), slab = 2 * chunk + 2;
-    ranges = ceil_div(tiling.count, blocks);
     void (*const take_row[])(Vec*, I, const T*, I) = {
         take_filters<0>, take_filters<1>, take_filters<2>,
         take_filters<3>, take_filters<4>, take_filters<5>};
     #pragma omp parallel
     {
         const AtWork at_work;
-        const Stack inputs(x.C, blocks), sums(WIDE, blocks);
+        Inputs inputs(x.C, pieces, taps, back ? taps - 1 - k.front : k.front);
+        const Stack sums(WIDE, pieces.slices * pieces.blocks);
         Scratch<Vec> row(6 * slab);
-        Scratch<T> pixels(4 * L * pitch), taint(4 * pitch);
-        Segments runs;
+        Scratch<T> pixels(4 * L * pitch), taint(pieces.slices * 4 * pitch);
+        Piece piece;
         #pragma omp for collapse(2) schedule(guided)
-        for (I range = 0; range < ranges; range++) for (I share = 0; share < shares; share++) {
-            const I count = least(blocks, tiling.count - range * blocks);
-            find_segments(runs, range * blocks, count, tiling.down, tiling.across);
-            bool tainted = false;
-            for (I c = 0; c < x.C; c += WIDE) {
-                for (const Segment& run : runs) {
-                    Vec* target = inputs.at(0, c / WIDE, run.at);
-                    if (take_inputs(target, inputs.position, x, c, tiling, run, false)) continue;
-                    take_inputs(target, inputs.position, x, c, tiling, run, tainted = true);
-                }
-                for (I p = 0; p < 36 && count % 2; p++)
-                    memset(inputs.at(p, c / WIDE, count), 0, 2 * sizeof(Vec));
-            }
-            for (const Segment& run : runs)
-                if (tainted) find_taint(taint + 4 * run.at, pitch, x, tiling, run);
+        for (I number = 0; number < pieces.count(); number++)
+        for (I share = 0; share < shares; share++) {
+            piece.take(pieces, tiling, number);
+            inputs.hold(x, tiling, piece, true);
+            const bool tainted = std::count(inputs.tainted.begin(), inputs.tainted.end(), true);
+            if (tainted) taint_piece(taint, pitch, x, tiling, piece, inputs);
             const I last_group = groups * (share + 1) / shares;
             for (I group = groups * share / shares; group < last_group; group++) {
                 for (I c = 0; c < x.C; c += chunk) {
-                    const I depth = least(chunk, x.C - c);
+                    const I depth = least(chunk, x.C - c), size = depth * 9 * WIDE;
                     const T* w = filters + (group * x.C + c) * 9 * WIDE;
+                    const I apart = groups * x.C * 9 * WIDE;
                     Ahead ahead;
-                    ahead.add(w, depth * 9 * WIDE, 1, chunk * 9 * WIDE, 0), ahead.spread_over(36);
-                    for (I p = 0; p < 36; p++) {
-                        if (p % 6 == 0) take_row[p / 6](row, slab, w, depth);
-                        ahead.step(1);
-                        product<true>(sums.at(p, 0), c > 0, inputs.at(p, c / WIDE), inputs.group,
-                                      row + p % 6 * slab, count + count % 2, depth);
-                    }
-                }
-                for (I first = group * WIDE; first < least(out.C, (group + 1) * WIDE); first += L)
-                    for (const Segment& run : runs) {
-                        const I y = 4 * run.y, left = 4 * run.x;
-                        const I height = least(4, out.H - y);
-                        const I width = least(4 * run.count, out.W - left);
-                        give_outputs(pixels, pitch, sums.at(0, 0, run.at) + first / L % 2,
-                                     sums.position, run.count);
-                        for (I i = 0; i < least(L, out.C - first); i++) {
-                            T* const values = pixels + 4 * i * pitch;
-                            for (I r = 0; tainted && r < height; r++) for (I j = 0; j < width; j++)
-                                values[r * pitch + j] += taint[r * pitch + 4 * run.at + j];
-                            epilogue.put(run.n, first + i, y, left, height, width, values, pitch);
+                    ahead.add(w, size, taps, chunk * 9 * WIDE, apart), ahead.spread_over(36 * taps);
+                    for (I first = 0; first < 36; first += 6) for (I tap = 0; tap < taps; tap++) {
+                        take_row[first / 6](row, slab, w + tap * apart, depth);
+                        for (I p = first; p < first + 6; p++) {
+                            ahead.step(1);
+                            inputs.each_span(piece, tap, [&](I from, I to, I blocks) {
+                                product<true>(sums.at(p, 0, to), c || tap,
+                                              inputs.at(p, c / WIDE, from), inputs.group,
+                                              row + p % 6 * slab, blocks, depth);
+                            });
                         }
                     }
+                }
+                for (I s = 0; s < piece.slices; s++)
+                    put_slice(epilogue.at_depth(piece.z + s), piece, sums.at(0, 0, s * piece.count),
+                              sums.position, group * WIDE, pixels,
+                              tainted ? taint + s * 4 * pitch : nullptr, pitch);
             }
         }
     }
@@ -193,16 +206,19 @@ void convolve(Map x, const T* filters, Window k, I back, Epilogue epilogue) {
 """
 
 ARRANGE = r"""
-// Filters as [group of channels written][channel read][tap][2 L], turned round if they go `back`.
-void arrange(const T* w, I outs, I ins, I back, T* arranged) {
-    const I written = back ? ins : outs, read = back ? outs : ins, wide = 2 * L;
+// Filters as [tap along the depth][group of channels written][channel read][tap][2 L], turned round
+// if they go `back`.
+void arrange(const T* w, I outs, I ins, I depth, I back, T* arranged) {
+    const I written = back ? ins : outs, read = back ? outs : ins, wide = 2 * L, taps = 9 * depth;
+    const I groups = ceil_div(written, wide);
     #pragma omp parallel for collapse(2) schedule(static)
-    for (I group = 0; group < ceil_div(written, wide); group++) for (I c = 0; c < read; c++)
-        for (I i = 0, m = group * wide; i < wide; i++, m++) {
-            T* const target = arranged + (group * read + c) * 9 * wide + i;
+    for (I group = 0; group < groups; group++) for (I c = 0; c < read; c++)
+        for (I z = 0; z < depth; z++) for (I i = 0, m = group * wide; i < wide; i++, m++) {
+            T* const target = arranged + ((z * groups + group) * read + c) * 9 * wide + i;
             UNROLL for (int t = 0; t < 9; t++)
-                target[t * wide] = m >= written ? 0 : back ? w[(c * ins + m) * 9 + 8 - t]
-                                                           : w[(m * ins + c) * 9 + t];
+                target[t * wide] = m >= written ? 0
+                                   : back       ? w[(c * ins + m + 1) * taps - 1 - 9 * z - t]
+                                                : w[(m * ins + c) * taps + 9 * z + t];
         }
 }
 """

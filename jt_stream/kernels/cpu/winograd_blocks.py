@@ -1,8 +1,9 @@
 """C++ that takes maps to and from the domain of Winograd's F(4 x 4, 3 x 3).
 
-A *block* is 4 x 4 outputs, and has 36 *positions* in that domain. The points are 0, 1, -1, 2, -2
-and infinity. Maps have their pixels innermost and the domain its channels, so each transform also
-transposes.
+A *block* is 4 x 4 outputs, and has 36 *positions* in that domain. The points are 0, 1, -1, 1/2,
+-2 and infinity, which round a third less than the usual ones. Maps have their pixels innermost and
+the domain its channels, so each transform also transposes. In a volume, each slice is transformed
+once, and the taps along the depth are summed in the domain.
 """
 
 from .patches import SEGMENTS
@@ -29,24 +30,26 @@ struct Stack {
 // gives exact zeros there, and a flat result.
 INLINE void from_six(const Vec* d, Vec* out, I step) {
     const Vec even = d[4] - d[2], odd = d[3] - d[1];
-    out[0] = even + 4 * (d[0] - d[2]);
-    out[step] = (d[3] + d[4]) - 4 * (d[1] + d[2]);
-    out[2 * step] = (d[4] - d[3]) + 4 * (d[1] - d[2]);
+    out[0] = (d[0] - d[2]) + even + T(1.5) * odd;
+    out[step] = even + odd + T(1.5) * (d[3] + d[2]);
+    out[2 * step] = even - odd + T(1.5) * (d[3] - d[2]);
     out[3 * step] = even + 2 * odd;
-    out[4 * step] = even - 2 * odd;
-    out[5 * step] = (d[5] - d[3]) - 4 * odd;
+    out[4 * step] = even - T(.5) * odd;
+    out[5 * step] = (d[5] - d[3]) - odd + T(1.5) * even;
 }
 // One axis of the output transform, and of its transpose, which the output gradient takes.
 INLINE void to_four(const Vec* m, I from, Vec* out, I step) {
     const Vec a = m[from] + m[2 * from], b = m[from] - m[2 * from];
-    const Vec c = m[3 * from] + m[4 * from], e = m[3 * from] - m[4 * from];
-    out[0] = m[0] + a + c, out[step] = b + 2 * e;
-    out[2 * step] = a + 4 * c, out[3 * step] = b + 8 * e + m[5 * from];
+    const Vec half = m[3 * from], two = m[4 * from];
+    out[0] = m[0] + a + (half + two), out[step] = b + T(.5) * half - 2 * two;
+    out[2 * step] = a + T(.25) * half + 4 * two;
+    out[3 * step] = b + m[5 * from] + T(.125) * half - 8 * two;
 }
 INLINE void from_four(const Vec* d, Vec* out, I step) {
-    const Vec a = d[0] + d[2], b = d[1] + d[3], c = d[0] + 4 * d[2], e = d[1] + 4 * d[3];
-    out[0] = d[0], out[step] = a + b, out[2 * step] = a - b;
-    out[3 * step] = c + 2 * e, out[4 * step] = c - 2 * e, out[5 * step] = d[3];
+    const Vec a = d[0] + d[2], b = d[1] + d[3];
+    out[0] = d[0], out[step] = a + b, out[2 * step] = a - b, out[5 * step] = d[3];
+    out[3 * step] = d[0] + T(.5) * d[1] + T(.25) * d[2] + T(.125) * d[3];
+    out[4 * step] = d[0] - 2 * d[1] + 4 * d[2] - 8 * d[3];
 }
 
 // The ROWS rows of a map that a run of blocks reads, from (y, x), a vector at a time. The outputs
@@ -151,6 +154,73 @@ NOINLINE bool take_inputs(Vec* stack, I position, const Map& x, I first, const T
     }
     return !any(probes[0] + probes[1] != 0);
 }
+
+// The cut of an output into *pieces*, each a range of the blocks of a slice in a few slices. Pieces
+// that follow each other go down the depth.
+struct Pieces {
+    I D, blocks, ranges, slices, layers;
+    // Fewer blocks pay more for transforming the filters. On 2 Zen 3 cores, in GFLOP/s of direct
+    // work: 64 channels, 253 at 24 blocks and 285 at 96; 512 channels, 386 at 72 and 279 at 144.
+    static I at_once(I channels, I taps) { return channels <= 128 && taps == 1 ? 96 : 72; }
+    static I ranges_for(const Tiling& tiling, I channels, I taps) {
+        return ceil_div(tiling.count, at_once(channels, taps) / taps);
+    }
+    Pieces(const Tiling& tiling, I D, I channels, I taps, I wanted)
+        : D(D), blocks(least(round_up(ceil_div(tiling.count, wanted), 2), tiling.count)),
+          ranges(ceil_div(tiling.count, blocks)),
+          slices(ceil_div(D, ceil_div(D, most(at_once(channels, taps) / blocks, 1)))),
+          layers(ceil_div(D, slices)) {}
+    I count() const { return ranges * layers; }
+};
+
+struct Piece {
+    I range, count, z, slices;
+    Segments runs;
+    void take(const Pieces& all, const Tiling& tiling, I number) {
+        range = number / all.layers, z = number % all.layers * all.slices;
+        count = least(all.blocks, tiling.count - range * all.blocks);
+        slices = least(all.slices, all.D - z);
+        find_segments(runs, range * all.blocks, count, 1, tiling.down, tiling.across);
+    }
+};
+
+// The transformed slices that a piece reads, in a ring. Those that the next piece shares stay.
+struct Inputs : Stack {
+    I taps, front, slots, range = -1, first = 0, end = 0;
+    std::vector<char> tainted;
+    Inputs(I channels, const Pieces& all, I taps, I front)
+        : Stack(channels, (all.slices + taps - 1) * all.blocks), taps(taps), front(front),
+          slots(all.slices + taps - 1), tainted(slots) {}
+
+    // If it `cleans`, what is not finite counts as zero, and taints its slice.
+    void hold(const Map& x, const Tiling& tiling, const Piece& piece, bool cleans) {
+        const I from = piece.z - front, to = from + piece.slices + taps - 1;
+        for (I z = piece.range == range && from >= first ? most(from, end) : from; z < to; z++) {
+            const I slot = floor_mod(z, slots);
+            const Map image = x.at_depth(z);
+            tainted[slot] = false;
+            for (I c = 0; c < x.C; c += WIDE) {
+                Vec* const start = at(0, c / WIDE, slot * piece.count);
+                for (I p = 0; p < 36 && !within(z, x.D); p++)
+                    memset(start + p * position, 0, 2 * piece.count * sizeof(Vec));
+                for (const Segment& run : piece.runs) {
+                    Vec* const target = start + 2 * run.at;
+                    if (!within(z, x.D)) break;
+                    if (!take_inputs(target, position, image, c, tiling, run, false) && cleans)
+                        take_inputs(target, position, image, c, tiling, run, tainted[slot] = true);
+                }
+            }
+        }
+        range = piece.range, first = from, end = to;
+    }
+    // Calls `visit(first block here, first block of the piece, blocks)` on what one tap reads.
+    template <class Visit> INLINE void each_span(const Piece& piece, I tap, Visit visit) const {
+        const I slot = floor_mod(piece.z - front + tap, slots);
+        const I some = least(piece.slices, slots - slot) * piece.count;
+        visit(slot * piece.count, 0, some);
+        if (const I rest = piece.slices * piece.count - some) visit(0, some, rest);
+    }
+};
 """
 
 BLOCKS = SEGMENTS + TRANSPOSE + _BLOCKS

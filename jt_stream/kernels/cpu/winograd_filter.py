@@ -39,10 +39,10 @@ NOINLINE void take_grads(Vec* stack, I position, const Map& dy, I first, const S
 
 // One axis of the filter transform's transpose.
 INLINE void to_three(const Vec* u, I from, Vec* out, I step) {
-    const Vec a = (u[from] + u[2 * from]) * T(-1. / 6), b = (u[from] - u[2 * from]) * T(-1. / 6);
-    const Vec c = u[3 * from] + u[4 * from], e = u[3 * from] - u[4 * from];
-    out[0] = u[0] * T(.25) + a + c * T(1. / 24), out[step] = b + e * T(1. / 12);
-    out[2 * step] = a + c * T(1. / 6) + u[5 * from];
+    const Vec a = (u[from] - u[2 * from]) * T(1. / 3), b = (u[from] + u[2 * from]) * T(1. / 3);
+    const Vec half = u[3 * from] * T(-4. / 15), two = u[4 * from] * T(1. / 15);
+    out[0] = u[0] + a + 4 * half + two, out[step] = b + 2 * (half - two);
+    out[2 * step] = a + half + 4 * two + u[5 * from];
 }
 // taps[output][half][9] = what came `before`, if anything, plus the stack's.
 NOINLINE void give_taps(Vec* taps, const Vec* before, const Vec* stack, I position) {
@@ -56,13 +56,13 @@ NOINLINE void give_taps(Vec* taps, const Vec* before, const Vec* stack, I positi
     }
 }
 
-// The corner of dw that a group of outputs and one of inputs make up.
+// The corner of dw that a group of outputs and one of inputs make up, at one of `depth` taps.
 struct Corner {
     double* dw;
-    I outs, count, pitch;
-    Corner(double* all, I out, I in, I all_outs, I all_ins)
-        : dw(all + 9 * (out * all_ins + in)), outs(least(WIDE, all_outs - out)),
-          count(9 * least(WIDE, all_ins - in)), pitch(9 * all_ins) {}
+    I outs, count, pitch, depth;
+    Corner(double* all, I out, I in, I tap, I all_outs, I all_ins, I depth)
+        : dw(all + 9 * ((out * all_ins + in) * depth + tap)), outs(least(WIDE, all_outs - out)),
+          count(9 * least(WIDE, all_ins - in)), pitch(9 * all_ins * depth), depth(depth) {}
     NOINLINE void put(const Vec* taps, bool add) const {
         typedef double Wide __attribute__((vector_size(VECTOR_BYTES)));
         typedef T Narrow __attribute__((vector_size(VECTOR_BYTES / 2)));
@@ -78,82 +78,86 @@ struct Corner {
             if (L < 9) UNROLL for (int c = 0; c < L; c++) channels[9 * c + 8] = taps[8][c];
         }
         for (I o = 0; o < outs; o++) {
-            double* const target = dw + o * pitch;
-            const T* const source = values + 9 * WIDE * o;
-            I i = 0;
-            for (; i + L / 2 <= count; i += L / 2) {
-                Wide sum = __builtin_convertvector(read<Narrow>(source + i), Wide);
-                if (add) sum += read<Wide>(target + i);
-                memcpy(target + i, &sum, sizeof sum);
+            for (I first = 0, run = depth == 1 ? count : 9; first < count; first += run) {
+                double* const target = dw + o * pitch + first * depth;
+                const T* const source = values + 9 * WIDE * o + first;
+                I i = 0;
+                for (; i + L / 2 <= run; i += L / 2) {
+                    Wide sum = __builtin_convertvector(read<Narrow>(source + i), Wide);
+                    if (add) sum += read<Wide>(target + i);
+                    memcpy(target + i, &sum, sizeof sum);
+                }
+                for (; i < run; i++) target[i] = add ? target[i] + source[i] : source[i];
             }
-            for (; i < count; i++) target[i] = add ? target[i] + source[i] : source[i];
         }
     }
 };
 
-// A thread owns a share of the ranges of blocks, and a band of the input channels, at a time.
-// Ranges and shares depend on the shape alone and are added in order.
-void add_blocks(const Map& x, const Map& dy, const Tiling& tiling, I start, I total, bool add,
-                double* dw, double* db) {
-    const I ins = ceil_div(x.C, WIDE), outs = ceil_div(dy.C, WIDE), size = ins * outs * TAPS;
-    const I wanted = ceil_div(total, blocks_at_once(dy.C));
+// A thread owns a share of the pieces, and a band of the output channels, at a time. Pieces and
+// shares depend on the shape alone and are added in order.
+void add_pieces(const Map& x, const Map& dy, const Window& k, const Tiling& tiling,
+                const Pieces& pieces, I start, I total, bool add, double* dw, double* db) {
+    const I ins = ceil_div(x.C, WIDE), outs = ceil_div(dy.C, WIDE), corners = outs * ins * k.kd;
+    const I size = corners * TAPS;
     I shares = 1;
-    while (2 * shares <= least(wanted, 32) && 2 * shares * size * L <= 1 << 20) shares *= 2;
-    const I ranges = round_up(wanted, shares), blocks = ceil_div(total, ranges);
-    const I bands = least(ins, ceil_div(omp_get_max_threads(), shares));
-    Scratch<Vec> partial(ranges > 1 ? shares * size : 0);
+    while (2 * shares <= least(total, 32) && 2 * shares * size * L <= 1 << 20) shares *= 2;
+    const I bands = least(outs, ceil_div(omp_get_max_threads(), shares));
+    Scratch<Vec> partial(total > 1 ? shares * size : 0);
     std::vector<double> biases(shares * outs * WIDE);
+    const auto corner_of = [&](I i) {
+        return Corner(dw, i / k.kd / ins * WIDE, i / k.kd % ins * WIDE, i % k.kd, dy.C, x.C, k.kd);
+    };
     #pragma omp parallel
     {
         const AtWork at_work;
-        const Stack inputs(WIDE, blocks), grads(dy.C, blocks), sums(WIDE, WIDE);
+        Inputs inputs(x.C, pieces, k.kd, k.front);
+        const Stack grads(WIDE, pieces.slices * pieces.blocks), sums(WIDE, WIDE);
         Scratch<Vec> taps(TAPS);
-        Segments runs;
+        Piece piece;
         #pragma omp for collapse(2) schedule(dynamic)
         for (I share = 0; share < shares; share++) for (I band = 0; band < bands; band++)
-        for (I each = ranges / shares, turn = 0; turn < each; turn++) {
-            const I range = share * each + turn, first = total * range / ranges;
-            const I count = total * (range + 1) / ranges - first;
-            const bool finishing = shares == 1 && turn == each - 1;
-            find_segments(runs, start + first, count, tiling.down, tiling.across);
-            for (I out = 0; out < outs; out++) {
-                for (const Segment& run : runs)
-                    take_grads(grads.at(0, out, run.at), grads.position, dy, out * WIDE, run);
-                for (I half = 0; half < 2 && !band; half++) {
+        for (I first = total * share / shares, end = total * (share + 1) / shares, turn = first;
+             turn < end; turn++) {
+            const bool finishing = shares == 1 && turn == end - 1;
+            piece.take(pieces, tiling, start + turn);
+            inputs.hold(x, tiling, piece, false);
+            for (I out = outs * band / bands; out < outs * (band + 1) / bands; out++) {
+                for (I s = 0; s < piece.slices; s++) for (const Segment& run : piece.runs)
+                    take_grads(grads.at(0, 0, s * piece.count + run.at), grads.position,
+                               dy.at_depth(piece.z + s), out * WIDE, run);
+                for (I half = 0; half < 2; half++) {
                     Vec sum = {};  // position (1, 1) is the sum of a block
-                    for (I i = 0; i < count; i++) sum += grads.at(7, out, i)[half];
+                    for (I i = 0; i < piece.slices * piece.count; i++)
+                        sum += grads.at(7, 0, i)[half];
                     double* const own = &biases[(share * outs + out) * WIDE + half * L];
                     for (I i = 0; i < L; i++) own[i] += sum[i];
                 }
-            }
-            for (I in = ins * band / bands; in < ins * (band + 1) / bands; in++) {
-                for (const Segment& run : runs)
-                    take_inputs(inputs.at(0, 0, run.at), inputs.position, x, in * WIDE, tiling,
-                                run, false);
-                for (I out = 0; out < outs; out++) {
-                    const Corner corner(dw, out * WIDE, in * WIDE, dy.C, x.C);
-                    Vec* const own =
-                        ranges > 1 ? partial + share * size + (in * outs + out) * TAPS : taps;
+                for (I i = out * ins * k.kd; i < (out + 1) * ins * k.kd; i++) {
+                    const Corner corner = corner_of(i);
+                    Vec* const own = total > 1 ? partial + share * size + i * TAPS : taps;
                     Ahead ahead;
-                    if (finishing) ahead.add(corner.dw, 0, corner.outs, corner.count, corner.pitch);
+                    if (finishing)
+                        ahead.add(corner.dw, 0, corner.outs, corner.count * k.kd, corner.pitch);
                     ahead.add(own, 0, 1, TAPS, 0), ahead.spread_over(36);
                     for (I p = 0; p < 36; p++) {
                         ahead.step(1);
-                        product<false>(sums.at(p, 0), false, grads.at(p, out), 0, inputs.at(p, 0),
-                                       WIDE, count);
+                        inputs.each_span(piece, i % k.kd, [&](I from, I to, I blocks) {
+                            product<false>(sums.at(p, 0), to > 0, grads.at(p, 0, to), 0,
+                                           inputs.at(p, i / k.kd % ins, from), WIDE, blocks);
+                        });
                     }
-                    give_taps(finishing ? taps : own, turn ? own : nullptr, sums.at(0, 0),
+                    give_taps(finishing ? taps : own, turn > first ? own : nullptr, sums.at(0, 0),
                               sums.position);
                     if (finishing) corner.put(taps, add);
                 }
             }
         }
         #pragma omp for schedule(static) nowait
-        for (I pair = 0; pair < (shares > 1 ? ins * outs : 0); pair++) {
-            Vec* const own = partial + pair * TAPS;
+        for (I i = 0; i < (shares > 1 ? corners : 0); i++) {
+            Vec* const own = partial + i * TAPS;
             for (I share = 1; share < shares; share++)
-                for (I i = 0; i < TAPS; i++) own[i] += own[share * size + i];
-            Corner(dw, pair % outs * WIDE, pair / outs * WIDE, dy.C, x.C).put(own, add);
+                for (I j = 0; j < TAPS; j++) own[j] += own[share * size + j];
+            corner_of(i).put(own, add);
         }
     }
     for (I o = 0; o < dy.C; o++) {
@@ -163,11 +167,13 @@ void add_blocks(const Map& x, const Map& dy, const Tiling& tiling, I start, I to
 }
 
 void filter_grad(Map x, Map dy, Window k, I add, double* dw, double* db) {
-    constexpr I IN_FLOAT = 1 << 15;  // blocks whose sum stays accurate before it goes to double
+    constexpr I IN_FLOAT = 340;  // pieces whose sum stays accurate before it goes to double
     const Tiling tiling(dy, k.top, k.left);
-    for (I start = 0; start < tiling.count; start += IN_FLOAT)
-        add_blocks(x, dy, tiling, start, least(IN_FLOAT, tiling.count - start), add || start, dw,
-                   db);
+    const I wanted = Pieces::ranges_for(tiling, x.C, k.kd);
+    const Pieces pieces(tiling, dy.D, x.C, k.kd, wanted + (wanted > 1 && wanted % 2 && dy.D == 1));
+    for (I start = 0; start < pieces.count(); start += IN_FLOAT)
+        add_pieces(x, dy, k, tiling, pieces, start, least(IN_FLOAT, pieces.count() - start),
+                   add || start, dw, db);
 }
 """
 

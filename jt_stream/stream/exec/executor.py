@@ -89,8 +89,6 @@ class Executor:
 
 
 def _folded(op: ops.Op, first: jt.Var, scale: Any = None, shift: Any = None) -> jt.Var:
-    if isinstance(op, ops.ByDepthTap):
-        return first.transpose(2, 0, 1, 3, 4)
     if isinstance(op, ops.FoldWeight):
         return first * scale.reshape([-1, *[1] * (first.ndim - 1)])
     assert isinstance(op, ops.FoldBias)

@@ -91,11 +91,6 @@ class FoldBias(Op):
     """`bias * scale + shift`. The scale or the shift may be absent."""
 
 
-@dataclass(frozen=True)
-class ByDepthTap(Op):
-    """A volume's filters as the CPU's kernels read them: (KD, O, C, KH, KW)."""
-
-
 # Maps.
 
 

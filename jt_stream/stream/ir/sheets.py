@@ -1,4 +1,4 @@
-"""The pass that fits a volume's layers to the CPU's kernels, which take two axes."""
+"""The pass that fits a volume's max-pools to the CPU's kernels, which take two axes."""
 
 from __future__ import annotations
 
@@ -10,20 +10,12 @@ _IDLE = ops.Window.point(3)
 
 
 def split_into_sheets(graph: Graph) -> Graph:
-    """Give convolutions their filters by depth tap, and pool the slices before the depth."""
+    """Pool the slices before the depth."""
     nodes = list(graph.nodes)
     for index, node in enumerate(graph.nodes):
         if isinstance(node.op, ops.MaxPool) and len(node.spec.size) == 3:
             *first, nodes[index] = _split(node.op, node, nodes[node.inputs[0]], len(nodes))
             nodes += first
-        elif isinstance(node.op, ops.Convolution | ops.TransposedConvolution):
-            weight, *others = node.constants
-            spec = nodes[weight or 0].spec
-            if len(spec.shape) == 5 and spec.shape[2] > 1:
-                outs, ins, depth, *kernel = spec.shape
-                spec = spec._replace(shape=(depth, outs, ins, *kernel))
-                nodes[index] = node._replace(constants=(len(nodes), *others))
-                nodes.append(Node(ops.ByDepthTap(), spec, constants=(weight,)))
     return graph.rebuilt(nodes)
 
 

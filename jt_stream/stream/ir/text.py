@@ -24,8 +24,6 @@ def format_graph(nodes: Sequence[Node], phases: Sequence[int], outputs: Sequence
             first, scale, shift = (*constants, None)[:3]
             first = f"({first})" if " + " in str(first) and scale else first
             names.append(f"{first}" + f" * {scale}" * bool(scale) + f" + {shift}" * bool(shift))
-        elif isinstance(node.op, ops.ByDepthTap):
-            names.append(str(constants[0]))
         else:
             call = _call(node, [names[index] for index in node.inputs], constants)
             names.append(f"%{len(lines)}")

@@ -30,7 +30,7 @@ from .tile_shapes import tile_like
 #: From steps of ResNet-18 and MobileNetV2 at tiles of 128 to 768, on 2 Zen 3 cores.
 WEIGHT_WORK, SEAM_WORK = 100, 200
 #: The scratch of each thread, and what Winograd's kernels add for each channel.
-THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 14_000
+THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 18_000
 
 Number = TypeVar("Number", bound=float)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -24,21 +25,42 @@ LOSSES = "train_loss", "val_loss"
 Case = Sequence[Slide]
 
 
+class Pace:
+    """The time that work takes. Work during which a compiler ran does not count."""
+
+    def __init__(self) -> None:
+        self._seconds, self._work, self._last = 0.0, 0, self._now()
+
+    @staticmethod
+    def _now() -> tuple[float, float]:
+        return time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+
+    def note(self, work: int) -> None:
+        """This much was done since the last call."""
+        (start, before), self._last = self._last, self._now()
+        if self._last[1] == before:
+            self._seconds += self._last[0] - start
+            self._work += work
+
+    def time_for(self, work: int) -> str:
+        """Empty until some work has been timed."""
+        if not self._work:
+            return ""
+        return f"{tqdm.format_interval(self._seconds * work / self._work)} left"
+
+
 class Reporter:
     def __init__(
         self, prepared: Prepared, epochs_done: int, done: Sequence[Case], is_over: bool
     ) -> None:
         self._prepared, settings = prepared, prepared.description.settings
-        self._epochs, self._start = settings.epochs, time.monotonic()
+        self._epochs, self._pace = settings.epochs, Pace()
         epoch = self._work(prepared.cases("train"), True) + self._work(
             prepared.cases("validation"), False
         )
         self._left = max(self._epochs - epochs_done, 0) * epoch - self._work(done, True)
-        self._done = 0
-        layout = "{percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left"
-        self._bar = tqdm(
-            total=self._left, bar_format=layout, smoothing=0, leave=False, disable=None
-        )
+        layout = "{percentage:3.0f}%|{bar}| {elapsed} so far{postfix}"
+        self._bar = tqdm(total=self._left, bar_format=layout, leave=False, disable=None)
         self._introduce()
         if epochs_done >= self._epochs:
             print(f"All {epochs_done} epochs are done. Pass more --epochs to go on.")
@@ -95,7 +117,9 @@ class Reporter:
         return pixels * (STEP_COST if training else 1)
 
     def advance(self, cases: Sequence[Case], training: bool) -> None:
-        self._done += (work := self._work(cases, training))
+        self._left -= (work := self._work(cases, training))
+        self._pace.note(work)
+        self._bar.set_postfix_str(self._pace.time_for(self._left) or "compiling", refresh=False)
         self._bar.update(work)
 
     def say(self, text: str) -> None:
@@ -103,12 +127,11 @@ class Reporter:
             print(text, flush=True)
 
     def announce(self, row: Mapping[str, float], best: bool) -> None:
-        left = (time.monotonic() - self._start) * (self._left - self._done) / self._done
         shown = *LOSSES, *self._prepared.description.task.headline
         measures = "  ".join(f"{name} {row[name]:.4f}" for name in shown)
         self.say(
             f"epoch {row['epoch']}/{self._epochs}  {measures}  {'best' * best:<4}  "
-            f"{tqdm.format_interval(left)} left"
+            f"{self._pace.time_for(self._left)}".rstrip()
         )
 
     def write(self, history: Sequence[Mapping[str, float]]) -> None:

@@ -7,8 +7,7 @@ import math
 
 import jittor as jt
 
-from ....kernels import convolution, depthwise, slices, stacks, winograd
-from ....kernels.launch import on_gpu
+from ....kernels import convolution, depthwise, winograd
 from ....kernels.operands import Buffer, Epilogue, View
 from ...ir import ops
 from . import library
@@ -19,12 +18,8 @@ from .windows import local_window
 Convolving = ops.Convolution | ops.TransposedConvolution
 
 
-def _for_winograd(
-    shape: tuple[int, ...], tap: int, back: bool, weight: jt.Var, *_: object
-) -> jt.Var:
-    if tuple(weight.shape) != shape:
-        weight = weight.reshape([-1, *shape])[tap]
-    return winograd.arrange(weight, back)
+def _for_winograd(shape: tuple[int, ...], back: bool, weight: jt.Var, *_: object) -> jt.Var:
+    return winograd.arrange(weight if tuple(weight.shape) == shape else weight.reshape(shape), back)
 
 
 def _by_taps(weight: jt.Var, *_: object) -> jt.Var:
@@ -32,16 +27,16 @@ def _by_taps(weight: jt.Var, *_: object) -> jt.Var:
 
 
 class _Filters(convolution.Filters):
-    """A stage's filters, or on a CPU those of one depth tap. The pass arranges them, once."""
+    """A stage's filters. The pass arranges them, once."""
 
-    def __init__(self, weight: Buffer, op: Convolving, method: str, scope: Scope, tap: int) -> None:
+    def __init__(self, weight: Buffer, op: Convolving, method: str, scope: Scope) -> None:
         super().__init__(weight, op.groups, method)
-        self._scope, self._tap = scope, tap
+        self._scope = scope
 
     def for_winograd(self, back: bool) -> Buffer:
         shape = winograd.arranged_shape(self._weight, back)
-        recipe = functools.partial(_for_winograd, self._weight.shape, self._tap, back)
-        return self._scope.arranged(2 * self._tap + back, shape, self._scope.wide, recipe)
+        recipe = functools.partial(_for_winograd, self._weight.shape, back)
+        return self._scope.arranged(back, shape, self._scope.wide, recipe)
 
     def by_taps(self) -> Buffer:
         shape = depthwise.arranged_shape(self._weight.shape)
@@ -58,49 +53,20 @@ class _Local:
         )
         self._method = "direct" if ops.by_library(op) else op.method
         self._ceiling = getattr(op, "ceiling", math.inf)
-        #: On a CPU, a volume's window along the depth.
-        self._depth = None
-        if len(op.window.kernel) == 3 and not on_gpu():
-            self._depth = slices.Depth(*(own[0] for own in self._window))
-            self._window = self._window.flat
+        (outs, ins, *_), kernel = scope.constant(0).shape, self._window.kernel
+        #: The filters', with the taps before the last axis as one.
+        self._shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
 
-    def _of_tap(self, filters: Buffer, tap: int) -> Buffer:
-        """The filters of one launch, as (O, C, taps before the last axis, taps along it)."""
-        taps = self._depth.kernel if self._depth else 1
-        (outs, ins), kernel = filters.shape[taps > 1 :][:2], self._window.kernel
-        shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
-        return filters._replace(offset=filters.offset + tap * filters.nbytes // taps, shape=shape)
-
-    def apply(self, source: View, back: bool, target: Epilogue, direct: bool = False) -> None:
+    def apply(self, source: View, back: bool, to: Epilogue, direct: bool = False) -> None:
         """The forward pass, or going `back`, the input gradient."""
-
-        def by_tap(tap: int, view: View, to: Epilogue) -> None:
-            weight, method = self._of_tap(self._scope.constant(0), tap), self._method
-            filters = _Filters(weight, self._op, "direct" if direct else method, self._scope, tap)
-            filters.apply(view, self._window, back, to, math.inf if back else self._ceiling)
-
-        if not self._depth:
-            by_tap(0, source, target)
-            return
-        for stack, to in stacks.of_samples(source, target, always=True):
-            slices.convolve(stack, self._depth, back, to, by_tap)
+        weight = self._scope.constant(0)._replace(shape=self._shape)
+        filters = _Filters(weight, self._op, "direct" if direct else self._method, self._scope)
+        filters.apply(source, self._window, back, to, math.inf if back else self._ceiling)
 
     def add_filter_grad(self, x: View, dy: View) -> None:
-        scope = self._scope
-
-        def by_tap(tap: int, view: View, grad: View, with_bias: bool) -> None:
-            dw = self._of_tap(scope.total(0), tap)
-            # Nobody reads the total of a missing bias, or the one after it.
-            db = scope.total(2 - with_bias, dw.shape[:1])
-            convolution.filter_grad(
-                view, grad, self._window, dw, db, True, self._method, self._ceiling
-            )
-
-        if not self._depth:
-            by_tap(0, x, dy, True)
-            return
-        for stack, grad in stacks.of_samples(x, dy, always=True):
-            slices.filter_grad(stack, grad, self._depth, by_tap)
+        dw = self._scope.total(0)._replace(shape=self._shape)
+        db = self._scope.total(1, self._shape[:1])  # nobody reads that of a missing bias
+        convolution.filter_grad(x, dy, self._window, dw, db, True, self._method, self._ceiling)
 
 
 def _count(scope: Scope, coarse: TileBuffer, passes: int = 1) -> None:
