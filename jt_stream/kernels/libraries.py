@@ -19,8 +19,8 @@ from .operands import UNBOUNDED, Epilogue, Sizes, View, Window, padded, stored_a
 PASSES, TYPES = ("forward", "input gradient", "filter gradient"), ("float32", "float16", "bfloat16")
 RELU = (0.0, math.inf)
 #: The most workspace that a plan may take in a tile program, which leaves room for a filter
-#: gradient. On whole images, cuDNN may copy planar maps.
-TILE_ROOM, WHOLE_ROOM = WORKSPACE_BYTES * 15 // 16, 2**40
+#: gradient.
+TILE_ROOM = WORKSPACE_BYTES * 15 // 16
 
 
 class Problem(NamedTuple):
@@ -97,8 +97,19 @@ def is_dense(view: View) -> bool:
     return view.padding == dense.padding and all(n == 1 or a == b for n, a, b in pairs)
 
 
+def takes_at_once(view: View) -> bool:
+    """Whether one call can have all samples. From 2^31 elements, only slow kernels are offered."""
+    return is_dense(view) and view.samples * view.sample < 2**31
+
+
+def room_for(problem: Problem) -> int:
+    """The workspace that a plan may take. Planar maps may be copied there, twice."""
+    elements = problem.ins * math.prod(problem.x) + problem.outs * math.prod(problem.y)
+    return TILE_ROOM + (not problem.channels_last) * 8 * problem.samples * elements
+
+
 def _arguments(problem: Problem, use: Use) -> tuple[Any, ...]:
-    return problem.numbers, TILE_ROOM if problem.channels_last else WHOLE_ROOM, use.trial
+    return problem.numbers, room_for(problem), use.trial
 
 
 def arranged_form(shape: Sizes, groups: int, dtype: str) -> tuple[Sizes, str]:

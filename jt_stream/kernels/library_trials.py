@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import warnings
@@ -14,7 +15,7 @@ from . import dense, libraries, weight_grad
 from .copy import convert
 from .launch import allocate, in_place_scope, on_gpu
 from .memory import download, upload, zeros
-from .operands import CHANNEL_STEP, Epilogue, View, Window, padded, stored_as
+from .operands import CHANNEL_STEP, UNBOUNDED, Epilogue, View, Window, padded, stored_as
 
 SWITCH = "JT_STREAM_CUDNN"
 #: Relative errors that rounding explains: that of the filters and of the result, or TF32's.
@@ -22,7 +23,7 @@ TOLERANCES = {"float32": 1e-5, "tf32": 2**-9, "float16": 2**-9, "bfloat16": 2**-
 #: Each kind's trial: its window on a volume, its groups, and the channels read and written.
 TRIALS = {
     "1 x 1": (Window((1, 1, 1), (1, 2, 1), (1, 1, 1), (0, 0, 0)), 1, 20, 12),
-    "dense": (Window((3, 3, 2), (1, 1, 2), (1, 1, 1), (1, 1, 0)), 1, 20, 12),
+    "dense": (Window((3, 3, 2), (1, 1, 2), (1, 1, 1), (1, 0, 0)), 1, 20, 12),
     "dilated": (Window((3, 3, 3), (1, 1, 1), (1, 2, 3), (1, 2, 3)), 1, 20, 12),
     "grouped": (Window((1, 3, 3), (1, 2, 1), (1, 1, 1), (0, 1, 1)), 2, 16, 32),
 }
@@ -108,11 +109,13 @@ def _trial(
         return download(planar).astype(float)
 
     x, dx, total = (as_map(noise(2, ins, *large)) for _ in range(3))
-    dy, y, fused, more = (as_map(noise(2, outs, *small)) for _ in range(4))
+    dy, y, more, *fused = (as_map(noise(2, outs, *small)) for _ in range(7))
     weight, bias = noise(outs, ins // groups, *window.kernel), noise(outs)
     calls = [(x, False, Epilogue(y)), (dy, True, Epilogue(dx))]
     if channels_last:
-        calls.append((x, False, Epilogue(fused, bias, dy, bounds=libraries.RELU)))
+        forms = itertools.product((None, dy), (UNBOUNDED, libraries.RELU))
+        for out, (add, bounds) in zip(fused, forms, strict=True):
+            calls.append((x, False, Epilogue(out, bias, add, bounds=bounds)))
         calls += (x, False, Epilogue(more, add=more)), (dy, True, Epilogue(total, add=total))
         filters, biases = (libraries.arrange(own, groups, dtype) for own in (weight, bias))
     else:

@@ -1,7 +1,9 @@
 """What steps at full size ask of a GPU, counted on the dry card and planned by the real cuDNN."""
 
 import functools
+import itertools
 import math
+import warnings
 
 import jittor as jt
 import numpy as np
@@ -9,8 +11,8 @@ import pytest
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.kernels import card
-from jt_stream.kernels.libraries import TILE_ROOM, WHOLE_ROOM, Problem
+from jt_stream.kernels import card, library_trials
+from jt_stream.kernels.libraries import TILE_ROOM, Problem, room_for
 from jt_stream.stream.counters import counting
 from jt_stream.stream.ir import ops
 from tests.rig import planner
@@ -82,11 +84,35 @@ def test_resnet50_moves_little_more_than_its_layers_must():
 
 
 @pytest.fixture(scope="module")
-def copies_a_map(tmp_path_factory):
-    """Tells whether a plan takes the workspace for that. It fails where there is no plan."""
+def library(tmp_path_factory):
     if not planner.library_home():
         pytest.skip("there is no cuDNN 9 from the cuda extra")
-    library = planner.Planner(tmp_path_factory.mktemp("planner"))
+    return planner.Planner(tmp_path_factory.mktemp("planner"))
+
+
+def without_a_plan(library, gpu, card):
+    problems = list(map(planner.problem_of, card.problems))
+    assert problems
+    return [own for own in problems if library.workspace(gpu, own, room_for(own)) is None]
+
+
+@pytest.mark.parametrize("gpu", planner.GPUS)
+@pytest.mark.parametrize(
+    ("dtype", "tf32"), [("float32", False), ("float32", True), ("float16", 0), ("bfloat16", 0)]
+)
+def test_cudnn_plans_the_trials_and_steps_on_a_whole_card(library, gpu, dtype, tf32):
+    model, trial = js.freeze_norm_stats(js.models.resnet18()), library_trials.is_sound.__wrapped__
+    with dry_card() as runtime, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        for form in itertools.product(library_trials.TRIALS, (2, 3), (False, True)):
+            trial(*form, dtype, bool(tf32))
+        stream = js.Stream(model, dtype=dtype, tf32=bool(tf32))
+        jt.grad(stream(np.zeros((1, 3, 8192, 8192), np.uint8)).sum(), model.conv1.weight)
+    assert not without_a_plan(library, gpu, runtime)
+
+
+@pytest.fixture(scope="module")
+def copies_a_map(library):
+    """Tells whether a plan takes the workspace for that. It fails where there is no plan."""
 
     def copies(gpu, problem):
         workspace = library.workspace(gpu, problem, TILE_ROOM)
@@ -97,7 +123,7 @@ def copies_a_map(tmp_path_factory):
             return False
         # Sums that are split among blocks take workspace too, but unlike copies, not on large maps.
         # Only an A100 keeps some forward sums there whatever the size, in float32.
-        larger = library.workspace(gpu, problem._replace(samples=samples), WHOLE_ROOM)
+        larger = library.workspace(gpu, problem._replace(samples=samples), 2**40)
         are_sums = (gpu, problem.pass_) == ("A100", 0) and larger >= 4 * samples * sizes[1]
         return larger >= samples * least and not are_sums
 

@@ -174,6 +174,17 @@ def test_a_faulty_library_is_passed_over_with_a_warning(with_libraries, rig, old
     assert np.max(found) < 1e-5 and not done["calls of library_convolve"]
 
 
+def test_nan_in_an_image_passes_a_relu(with_libraries, rng):
+    module = randomise(nn.Sequential(nn.Conv(3, 8, 3), nn.ReLU()), rng, "float32")
+    pixels, want = (
+        rng.normal(size=(1, 3, 20, 30)).astype(np.float32),
+        np.zeros((1, 8, 18, 28), bool),
+    )
+    pixels[0, 1, 9, 17], want[..., 7:10, 15:18] = np.nan, True
+    with with_libraries(), jt.no_grad():
+        np.testing.assert_array_equal(np.isnan(js.Stream(module, 16)(pixels).numpy()), want)
+
+
 def test_the_switch_chooses_our_kernels(with_libraries, monkeypatch, rng):
     monkeypatch.setenv("JT_STREAM_CUDNN", "0")
     with with_libraries():

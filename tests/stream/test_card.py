@@ -124,12 +124,11 @@ def test_calls_that_await_their_backward_pass_share_the_room(rng):
     module.append(lambda x: x.mean([2, 3]))
     pixels = rng.integers(0, 256, (1, 3, 400, 600), np.uint8)
     with late_card():
-        least = engine_of(js.Stream(module, 64)).step_bytes
-        budget = least(engine_of(js.Stream(module, 64)).schedule(pixels.shape).retaining(0))
-        budget -= pixels.nbytes * policy.SLACK
+        engine = engine_of(js.Stream(module, 64))
+        budget = engine.step_bytes(engine.schedule(pixels.shape).keeping_on_card(0).retaining(0))
         seams = js.Stream(module, 64).plan(pixels.shape).seam_bytes
     with late_card() as runtime:
-        stream, downloads, outputs = js.Stream(module, 64, memory=budget + 3 * seams), [], []
+        stream, downloads, outputs = js.Stream(module, 64, memory=budget + 6.5 * seams), [], []
         for _ in range(4):
             outputs.append(stream(pixels))
             downloads.append(runtime.moved.pop(card.DOWN, 0))

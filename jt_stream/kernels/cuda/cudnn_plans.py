@@ -79,11 +79,14 @@ struct Plan {
         graph.many(CUDNN_ATTR_OPERATIONGRAPH_OPS, CUDNN_TYPE_BACKEND_DESCRIPTOR, all.size(),
                    all.data());
         if (!graph.is_accepted()) return;
-        Builder heuristic(kept, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-        device.for_heuristic(heuristic);
-        heuristic.link(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.own)
-            .one(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, CUDNN_HEUR_MODE_A);
-        if (heuristic.is_accepted()) choose(heuristic.own, device, room);
+        for (auto mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+            Builder heuristic(kept, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+            device.for_heuristic(heuristic);
+            heuristic.link(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.own)
+                .one(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
+            if (heuristic.is_accepted()) choose(heuristic.own, device, room);
+            if (chosen) return;
+        }
     }
 
     // `operands` has one for each `Operand`, which is null where the problem has none.
@@ -126,6 +129,8 @@ private:
                          Descriptor out) {
         const Descriptor kind = Builder(kept, CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
             .one(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
+            .one(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, CUDNN_TYPE_NAN_PROPOGATION,
+                 CUDNN_PROPAGATE_NAN)
             .one(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT).done();
         Builder op(kept, CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
         if (other) op.link(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, other);

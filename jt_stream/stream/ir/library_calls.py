@@ -73,9 +73,14 @@ def fit_to_library(graph: Graph, takes_ceiling: Callable[[Any], bool]) -> Graph:
         # Two ways to one map can differ in their strides only where it is tiny.
         if not all(families.join(*link) for link in links_of(index, node)):
             nodes[index] = _changed(node, method="direct")
+    of_floats = set[int]()
     for index, node in enumerate(graph.nodes):
+        if "float" in getattr(node.op, "read_as", "") or of_floats.intersection(node.inputs):
+            of_floats.add(index)
         if not ops.by_library(nodes[index].op):
             continue
+        if index in of_floats and isinstance(node.op, ops.Convolution):
+            nodes[index] = _changed(nodes[index], may_meet_nan=True)
         own = [nodes[reader] for reader in readers[index]]
         if (ceiling := ops.bounds_of(node.op)[1]) < math.inf and all(
             _can_clamp(reader, index, node, takes_ceiling) for reader in own

@@ -133,6 +133,8 @@ class Convolution(Op):
     #: each of those reads its input as no more than that `ceiling`.
     leaves_ceiling: bool = False
     ceiling: float = math.inf
+    #: Whether its input may hold NaN, which a ReLU that cuDNN fuses need not pass on.
+    may_meet_nan: bool = False
 
 
 @dataclass(frozen=True)

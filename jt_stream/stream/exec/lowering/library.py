@@ -66,10 +66,10 @@ class _Calls:
             self.of_input, self.of_output = Region.at(corner, shape), fine
 
     def _each(self, coarse: View, *views: View) -> Iterator[Any]:
-        """All samples at once if they follow each other densely, and else each alone."""
+        """All samples at once if cuDNN takes them so, and else each alone."""
         operations = 2 * math.prod(self._shape) * coarse.samples * math.prod(coarse.size)
         self._scope.program.counts["library operations"] += operations
-        if all(map(libraries.is_dense, (coarse, *views))):
+        if all(map(libraries.takes_at_once, (coarse, *views))):
             yield lambda view: view
             return
         for n in range(coarse.samples):
@@ -113,7 +113,7 @@ class _Calls:
 def convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     calls, (low, high) = _Calls(op, scope, inputs[0]), op.bounds
     added = inputs[1].widened(calls.of_output).view if len(inputs) > 1 else None
-    fused = libraries.RELU if low == 0 else ops.UNBOUNDED
+    fused = libraries.RELU if low == 0 and not op.may_meet_nan else ops.UNBOUNDED
     to = Epilogue(out.widened(calls.of_output).view, bias_of(scope), added, bounds=fused)
     calls.apply(inputs[0].widened(calls.of_input).view, False, to)
     if (low, math.inf if op.leaves_ceiling else high) != fused:
