@@ -53,7 +53,7 @@ def test_with_neither_a_heavier_network_gets_a_smaller_tile():
         module = nn.Sequential(nn.Conv(3, width, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
         return js.Stream(module).plan((3, 5000, 5000)).tile[0]
 
-    assert tile(8) == tile(64) == 768 > tile(200) > tile(1000) == 384
+    assert tile(8) == tile(64) == 1024 > tile(500) > tile(3000) == 384
 
 
 @pytest.mark.parametrize(

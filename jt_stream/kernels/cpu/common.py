@@ -184,11 +184,11 @@ constexpr I PAIR = std::is_same<S, Brain>::value ? 2 : 1;
 constexpr I PAIR = 1;
 #endif
 typedef std::conditional<PAIR == 2, Brain, T>::type Factor;
-INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
-    if (PAIR == 1) sum += a * b;
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(JTS_BRAIN_DOTS)
-    else asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    if (PAIR == 2) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #endif
+    return PAIR == 2 ? sum : sum + a * b;
 }
 INLINE Vec splat_word(const T* p) { return PAIR == 1 ? splat(*p) : (Vec)(Lanes{} + read<Lane>(p)); }
 

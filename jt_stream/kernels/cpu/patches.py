@@ -108,7 +108,8 @@ struct Patch {
     }
 
     // HALF is 0 for whole elements of the target, and 1 or 2 for the first or second of a pair.
-    template <int HALF = 0, class E> void copy(E* target, const Map& map, I channel) const {
+    template <int HALF = 0, class E>
+    NOINLINE void copy(E* target, const Map& map, I channel) const {
         const I offset = channel * map.plane;
         const S* const data = map.data;
         const bool roomy = lowest + offset >= 0 && highest + offset <= map.size;

@@ -27,7 +27,8 @@ INLINE void multiply(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T* 
         UNROLL for (int v = 0; v < NV; v++) seen[v] = load(b + v * L);
         UNROLL for (int m = 0; m < R; m++) {
             const Vec upstream = splat_word(a + m * PITCH);
-            UNROLL for (int v = 0; v < NV; v++) multiply_add(sums[m][v], upstream, seen[v]);
+            UNROLL for (int v = 0; v < NV; v++)
+                sums[m][v] = multiply_add(upstream, seen[v], sums[m][v]);
         }
     }
     alignas(64) T values[R][NV * L];
@@ -61,7 +62,7 @@ NOINLINE void product(Sum* dw, I dw_pitch, I rows, I columns, bool add, const T*
 }
 
 // L rows, PITCH apart, become L columns of [word][WIDE].
-INLINE void turn(T* columns, const T* rows, I count) {
+NOINLINE void turn(T* columns, const T* rows, I count) {
     for (I pixel = 0; pixel < count; pixel += L) {
         Vec v[L];
         UNROLL for (int i = 0; i < L; i++) v[i] = load(rows + i * PITCH + pixel);

@@ -126,9 +126,8 @@ class Convolution(Op):
     window: Window
     groups: int = 1
     bounds: Bounds = UNBOUNDED
-    #: The kernels of every tile, and whether they serve only its gradients.
+    #: The kernels of every tile.
     method: str = "direct"
-    direct_forward: bool = False
     #: cuDNN clamps from below only. Where it leaves the upper bound to the readers of its result,
     #: each of those reads its input as no more than that `ceiling`.
     leaves_ceiling: bool = False

@@ -30,9 +30,7 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
 
     Those that feed a maximum over the image, or a pool's indices, stay direct. Winograd's algorithm
     rounds equal windows differently, as a library may in tiles of different shapes, and that breaks
-    their ties. Ties that share one gradient are left to the libraries. Convolutions that feed a
-    norm over the image keep a direct forward pass in place of Winograd's: the norm magnifies
-    rounding, which then flips ReLUs.
+    their ties. Ties that share one gradient are left to the libraries.
     """
     nodes = list(graph.nodes)
 
@@ -40,7 +38,6 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
         found = [index for index, node in enumerate(nodes) if wanted(node.op)]
         return set(ancestry(found, lambda index: nodes[index].inputs))
 
-    normalised = feeding(lambda op: isinstance(op, ops.Moments))
     tied = feeding(lambda op: _ties_of(op) != "ignored")
     direct = feeding(lambda op: _ties_of(op) in ("each", "first"))
     for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
@@ -51,10 +48,7 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
         method = method_for(op.window, op.groups, read.shape[1], written.shape, spec.dtype)
         if method == "winograd" and (is_transposed or index in tied):
             continue
-        op = dataclasses.replace(op, method=method)
-        if isinstance(op, ops.Convolution) and method == "winograd" and index in normalised:
-            op = dataclasses.replace(op, direct_forward=True)
-        nodes[index] = nodes[index]._replace(op=op)
+        nodes[index] = nodes[index]._replace(op=dataclasses.replace(op, method=method))
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 

@@ -57,10 +57,10 @@ class _Local:
         #: The filters', with the taps before the last axis as one.
         self._shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
 
-    def apply(self, source: View, back: bool, to: Epilogue, direct: bool = False) -> None:
+    def apply(self, source: View, back: bool, to: Epilogue) -> None:
         """The forward pass, or going `back`, the input gradient."""
         weight = self._scope.constant(0)._replace(shape=self._shape)
-        filters = _Filters(weight, self._op, "direct" if direct else self._method, self._scope)
+        filters = _Filters(weight, self._op, self._method, self._scope)
         filters.apply(source, self._window, back, to, math.inf if back else self._ceiling)
 
     def add_filter_grad(self, x: View, dy: View) -> None:
@@ -82,7 +82,7 @@ def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer
         return
     added = inputs[1].crop(out.region).view if len(inputs) > 1 else None
     epilogue = Epilogue(out.view, library.bias_of(scope), added, bounds=op.bounds)
-    _Local(op, scope, inputs[0]).apply(inputs[0].view, False, epilogue, op.direct_forward)
+    _Local(op, scope, inputs[0]).apply(inputs[0].view, False, epilogue)
     _count(scope, out)
 
 

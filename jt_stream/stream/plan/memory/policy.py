@@ -22,11 +22,9 @@ KEPT_IN_MEMORY = 250_000_000
 #: Tried in turn, until this many fit a budget.
 SIDES, COMPARED = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96, 64), 6
 #: With no budget, the side shrinks from the first towards the second until the arena and that many
-#: copies of the weights fit these bytes. A process with an optimiser then stays under 1.2 GB.
-USUAL_SIDES, TRAINING_COPIES, USUAL_BYTES = (768, 384), 5, 850_000_000
-#: It starts here for a call with `out`, which has no backward pass. On 2 Zen 5 cores a U-Net on
-#: ResNet-18 takes 25 s for 30 megapixels at 512, 23 s at 768 and 21 s at 1024.
-WRITING_SIDE = 1024
+#: copies of the weights fit these bytes. On 2 Zen 5 cores, ConvNeXt-T's step in bfloat16 takes
+#: 2.9 s at 768 and 2.6 s at 1024.
+USUAL_SIDES, TRAINING_COPIES, USUAL_BYTES = (1024, 384), 5, 2_500_000_000
 #: What Jittor's allocator and the libraries that a step loads add to the plan's peak.
 SLACK, EXTRA = 1.25, 120_000_000
 #: Copies of each parameter that an optimiser holds at the height of its step.
@@ -133,7 +131,7 @@ def without_budget(scheduler: Scheduler, tile: Side | None, host: Host) -> Sched
     if 2 * usual.output_bytes < free:  # or no tile would help
         with contextlib.suppress(TooManyTiles):
             trains = not _writes_out(usual)
-            for side in SIDES[SIDES.index(USUAL_SIDES[0] if trains else WRITING_SIDE) :]:
+            for side in SIDES[SIDES.index(USUAL_SIDES[0]) :]:
                 candidate = scheduler(side, KEPT_IN_MEMORY)
                 held = candidate.arena_bytes(trains) + TRAINING_COPIES * candidate.constant_bytes
                 modest = held <= USUAL_BYTES or side <= USUAL_SIDES[1]
