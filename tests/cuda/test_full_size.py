@@ -58,7 +58,7 @@ def test_the_pixels_go_up_once_and_nothing_comes_down(name):
 
 
 def test_only_the_output_comes_down_when_it_is_asked_for():
-    module, out = nn.Sequential(nn.Conv(3, 8, 3, 1, 1), nn.Conv(8, 2, 1)), np.empty((1, 2, 99, 90))
+    module, out = nn.Sequential(nn.Conv(3, 8, 3, 1, 1), nn.Conv(8, 2, 1)), np.zeros((1, 2, 99, 90))
     with dry_card() as runtime, counting() as done:
         js.Stream(module, 32)(np.zeros((1, 3, 99, 90), np.uint8), out=out.astype(np.float32))
     assert runtime.moved[card.DOWN] == 4 * out.size

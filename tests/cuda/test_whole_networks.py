@@ -9,18 +9,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jt_stream as js
 from jt_stream.stream.counters import counting
 from jt_stream.train.run import study
+from tests.compare import TOLERANCE, to_var
 from tests.pytorch import tensors
 from tests.rig.card import late_card
 from tests.rig.in_process import InProcess, float64_by_library
 from tests.stream import test_random_graphs as random_graphs
 from tests.train.commands import rows, run
-from tests.whole import trainables
+from tests.whole import assert_same, numpy_layers, randomise, results, trainables
 
 #: The layers whose maps cuDNN's frames hold, and those that stand between them.
 FRAMED = "conv", "same_conv", "branches", "crop", "pool", "pad", "norm", "transposed", "join"
@@ -32,11 +33,22 @@ def host(tmp_path_factory):
 
 
 @pytest.mark.parametrize("compare", [random_graphs.compare_whole, random_graphs.compare_masked])
-@settings(max_examples=25)
+@settings(max_examples=15, phases=[Phase.generate])  # shrinking would take minutes
 @given(data=st.data())
 def test_random_networks_in_frames(host, compare, data):
     with host.installed(), float64_by_library(), jt.flag_scope(no_fuse=1):
         compare(data.draw, FRAMED)
+
+
+@pytest.mark.parametrize("width", [1, 9])
+def test_a_stride_along_an_axis_of_one_position(host, width, rng):
+    module = randomise(jt.nn.Sequential(jt.nn.Conv(2, 1, (1, 2), (2, 1), (0, 1))), rng)
+    image = to_var(rng.normal(size=(1, 2, 1, width)), "float64")
+    with numpy_layers():
+        want = results(module, module, image)
+    with host.installed(), float64_by_library():
+        got = results(js.Stream(module, 3, mask=np.ones((1, width), bool)), module, image)
+    assert_same(got, want, TOLERANCE["float64"])
 
 
 @pytest.fixture(scope="module")

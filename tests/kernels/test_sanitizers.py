@@ -18,7 +18,7 @@ from tests.compare import (
     integers_from,
     to_var,
 )
-from tests.ops import test_convolution, test_depthwise, test_max_pool
+from tests.ops import test_convolution, test_depthwise, test_max_pool, test_volumes
 from tests.ops.test_winograd import compare as winograd_against_numpy
 from tests.pytorch import in_pytorch, tensors
 from tests.rig.programs import Cpu
@@ -34,6 +34,12 @@ def machine(request, tmp_path_factory):
     dtype, vector_bytes = request.param
     rig = Cpu(tmp_path_factory.mktemp("rig"), vector_bytes)
     yield dtype, rig.installed
+    rig.close()
+
+
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    yield (rig := Cpu(tmp_path_factory.mktemp("rig")))
     rig.close()
 
 
@@ -58,6 +64,16 @@ def test_dense(machine, case, channels):
     dtype, sanitised = machine
     with sanitised():
         for got, want, name in test_convolution.both(case, channels, dtype, integers_from(case)):
+            assert_close(got, want, TOLERANCE[dtype], name)
+
+
+@settings(max_examples=20)
+@given(test_volumes.cases(even=True), st.sampled_from([2, 9]))
+def test_volumes(machine, case, channels):
+    dtype, sanitised = machine
+    with sanitised():
+        found = test_volumes.depthwise(case, channels, 1, dtype)
+        for got, want, name in found + test_volumes.dense(case, 1, channels, 3, dtype):
             assert_close(got, want, TOLERANCE[dtype], name)
 
 
@@ -97,6 +113,25 @@ def test_winograd(machine, size, padding, rng):
     dtype, sanitised = machine
     with sanitised():  # the machine in float64 runs them in float32, at its width
         winograd_against_numpy(rng, 17, (17, 35), size, padding, dtype.replace("64", "32"))
+
+
+def test_winograd_on_a_volume(machine):
+    dtype, sanitised = machine
+    case = test_volumes.Case(1, (9, 11, 38), (3, 3, 3), (1, 1, 1), (1, 1, 1), (1,) * 6, 0)
+    with sanitised():
+        for got, want, name in test_volumes.dense(
+            case, 1, 17, 35, own := dtype.replace("64", "32")
+        ):
+            assert_close(got, want, TOLERANCE[own], name)
+
+
+@settings(max_examples=40)
+@given(cases(kernels=(1, 2, 3, 4)) | SMALL_POINTWISE, DENSE_CHANNELS | st.just((1, 401, 9)))
+def test_dense_in_bfloat16_whose_factors_may_go_in_pairs(native, case, channels):
+    with native.installed():
+        found = test_convolution.both(case, channels, "bfloat16", integers_from(case))
+    for got, want, name in found:
+        assert_close(got, want, TOLERANCE["bfloat16"], name)
 
 
 def test_the_rig_reports_a_stray_read(tmp_path):

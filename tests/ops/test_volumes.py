@@ -72,13 +72,13 @@ def depthwise(case, channels, multiplier=1, dtype="float32"):
     )
 
 
-def dense(case, groups, ins, outs):
+def dense(case, groups, ins, outs, dtype="float32"):
     """For an even padding."""
     rng = np.random.default_rng(case.seed)
     shapes = (case.batch, groups * ins, *case.size), (groups * outs, ins, *case.kernel)
     arrays = [small_integers(rng, *shape) for shape in (*shapes, (groups * outs,))]
     own = case.stride, case.padding[::-2], case.dilation, groups
-    return both(lambda *x: conv3d(*x, *own), lambda *x: F.conv3d(*x, *own), arrays, "float32", rng)
+    return both(lambda *x: conv3d(*x, *own), lambda *x: F.conv3d(*x, *own), arrays, dtype, rng)
 
 
 def max_pool(case, ceil_mode):
@@ -92,9 +92,16 @@ def max_pool(case, ceil_mode):
 
 
 @settings(max_examples=30)
-@given(cases(), st.integers(1, 3), st.integers(1, 2))
+@given(cases(), st.sampled_from([1, 3, 9, 17]), st.sampled_from([1, 1, 2]))
 def test_depthwise(case, channels, multiplier):
     for result in depthwise(case, channels, multiplier):
+        assert_equal(*result)
+
+
+@settings(max_examples=40)
+@given(cases(even=True), st.sampled_from([(1, 1, 9), (1, 23, 2), (2, 3, 5)]))
+def test_dense(case, channels):
+    for result in dense(case, *channels):
         assert_equal(*result)
 
 

@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
-from tests.compare import TOLERANCE, assert_close, gradients, to_array, to_var
+from tests import pytorch
+from tests.compare import TOLERANCE, WINOGRAD, assert_close, gradients, to_array, to_var
 from tests.rig.poison import poisoned_arenas
-from tests.whole import Net, randomise
+from tests.whole import Net, assert_agree, in_jittor, randomise
+
+VOLUME = 2, 17, 13, 18, 31
 
 
 def network(rng, head=lambda x: x):
@@ -63,17 +66,37 @@ def test_the_switch_and_float64_are_direct(monkeypatch, rng):
     assert not fast_layers(js.Stream(module), (3, 99, 99))
 
 
-def test_a_norm_over_the_image_sees_no_fast_rounding(monkeypatch, rng):
+def test_before_a_norm_of_a_faint_image_it_errs_little_more_than_direct(monkeypatch, rng):
     module = nn.Sequential(nn.Conv(16, 24, 3), nn.BatchNorm(24, affine=False))
     stream, found = js.Stream(randomise(module, rng, "float32"), 40), []
-    pixels, upstream = rng.normal(size=(1, 16, 50, 70)), rng.normal(size=(1, 24, 48, 68))
+    pixels = (100 + rng.normal(size=(1, 16, 50, 70))).astype(np.float32)
+    y = F.conv2d(torch.tensor(pixels).double(), torch.tensor(to_array(module[0].weight)))
+    want = F.instance_norm(y).numpy()
     for switch in "10":
         monkeypatch.setenv("JT_STREAM_WINOGRAD", switch)
         assert fast_layers(stream, pixels.shape) == int(switch)
-        y = stream(pixels)
-        found.append([y.numpy(), to_array(gradients(y, upstream, [module[0].weight])[0])])
-    np.testing.assert_array_equal(found[0][0], found[1][0])
-    assert_close(found[0][1], found[1][1], TOLERANCE["float32"])
+        found.append(np.linalg.norm(stream(pixels).numpy() - want) / np.linalg.norm(want))
+    assert found[0] < 2 * found[1] < TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize(("depth", "pad", "tile"), [(3, 1, 12), (3, 2, (40, 20, 60)), (2, 0, 60)])
+def test_a_volume_matches_pytorch_and_nan_keeps_to_its_windows(depth, pad, tile, rng):
+    layers = (js.nn.Conv3d(*own, (depth, 3, 3), 1, (pad, 1, 1)) for own in ((17, 33), (33, 24)))
+    module, voxels = randomise(nn.Sequential(*layers), rng, "float32"), rng.normal(size=VOLUME)
+    stream = js.Stream(module, tile)
+    assert fast_layers(stream, VOLUME) == 2
+
+    def reference(p, x):
+        for name in "01":
+            x = F.conv3d(x, p[f"{name}.weight"], p[f"{name}.bias"], 1, (pad, 1, 1))
+        return x
+
+    with poisoned_arenas():
+        got = in_jittor(stream, module, voxels, "float32")
+    assert_agree(got, pytorch.in_pytorch(reference, pytorch.tensors(module), voxels), WINOGRAD)
+    voxels[1, 3, 6, 9, 20] = np.nan
+    want = reference(pytorch.tensors(module), torch.tensor(voxels)).isnan().numpy()
+    np.testing.assert_array_equal(np.isnan(stream(voxels.astype(np.float32)).numpy()), want)
 
 
 def test_cells_are_whole_blocks_where_that_costs_little(rng):

@@ -37,8 +37,8 @@ NOINLINE void multiply(T* c, const T* before, const T* const (&a)[MR], const T* 
 
 _OUTLET = r"""
 // Along each axis of a grid of this `size`, position i reads the source with the `stride` and these
-// taps, and is written to `first + i * gap`. With two sets of `columns`, those make the even and the
-// odd columns of the output, which are woven together so that whole vectors are stored.
+// taps, and is written to `first + i * gap`. With two sets of `columns`, those make the even and
+// the odd columns of the output, which are woven together so that whole vectors are stored.
 struct Product { Taps slices, rows; std::vector<Taps> columns; Steps stride, size, first, gap; };
 
 // Where the pixels of a range go. It is planned once, and then serves every channel.

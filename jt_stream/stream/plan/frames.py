@@ -64,7 +64,7 @@ class _Axis:
         self._used, self._users, self._use_scales = np.array(uses).T
         self._members = np.array(sorted(families.members))
         self._family, self._scales = np.zeros((2, len(stages)), np.int64)
-        #: By family: whether this is its outermost axis that has more than one position.
+        #: By family: whether this is its outermost axis whose frames have more than one position.
         outer = []
         for number, members in enumerate(families):
             scales = [families.scales[index][axis] for index in members]
@@ -72,7 +72,10 @@ class _Axis:
             whole = np.array([int(scale * common) for scale in scales])
             self._family[members], self._scales[members] = number, whole // np.gcd.reduce(whole)
             longest = np.max([stages[index].size for index in members], 0)
-            outer.append(axis == np.argmax(longest > 1))
+            strided = [
+                len(set(own)) > 1 for own in zip(*map(families.scales.get, members), strict=True)
+            ]
+            outer.append(axis == np.argmax((longest > 1) | strided))
         self._count = len(outer)
         self.is_outer = np.zeros(len(stages), bool)
         self.is_outer[self._members] = np.array(outer)[self._family[self._members]]
