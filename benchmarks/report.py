@@ -23,19 +23,24 @@ def parser(description):
 def header(*packages):
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    vectors = " (AVX-512)" if _has("avx512f") else " (AVX2)" * _has("avx2")
     threads = os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jittor", *packages))
     return (
         f"`python benchmarks/{Path(sys.argv[0]).name}` on "
-        f"{model[1] if model else platform.machine()}, "
+        f"{model[1] if model else platform.machine()}{vectors}, "
         f"{threads} threads, float32; Python {platform.python_version()}, {versions}."
     )
 
 
+def _has(flag):
+    info = Path("/proc/cpuinfo")
+    return info.exists() and bool(re.search(rf"\b{flag}\b", info.read_text()))
+
+
 def has_bfloat16():
     """Whether the processor has dot products for it."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and bool(re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text()))
+    return _has("(avx512_|amx_)?bf16")
 
 
 def line(cells):

@@ -1,12 +1,15 @@
 """Finds the fastest way to run a PyTorch step, once it is fully warm."""
 
+import itertools
 import statistics
 
-from processes import KEEP_MEMORY, start_peer
+import numpy as np
+from processes import KEEP_MEMORY
 
 HUGE_PAGES = KEEP_MEMORY | {"THP_MEM_ALLOC_ENABLE": "1"}
 #: A step that is no more than this much faster than all before it ends the warm-up.
 SETTLED, MOST_WARM_STEPS = 0.95, 8
+TRIAL_STEPS = 4
 
 
 def warm(ask):
@@ -20,27 +23,33 @@ def warm(ask):
     return least
 
 
-def fastest(serve, *arguments):
-    """The warm peer that is fastest, and a word on how it runs.
+def fastest_set_up(trial, layouts):
+    """The layout and environment in which an eager step is fastest, with and without huge pages.
 
-    `serve(pipe, *arguments, compiled)` runs eagerly with and without huge pages, and then under
-    `torch.compile` with the better of the two. Each challenger takes turns with the best so far.
+    `trial(layout, environment)` starts a peer on a small input. They take turns, as a shared
+    machine's speed drifts.
     """
+    set_ups = list(itertools.product(layouts, (HUGE_PAGES, KEEP_MEMORY)))
+    peers = [trial(*own) for own in set_ups]
+    least = np.min([[ask("step") for ask in peers] for _ in range(TRIAL_STEPS)], axis=0)
+    for ask in peers:
+        ask(None)
+    return set_ups[least.argmin()]
 
-    def entrant(compiled, environment):
-        warm(ask := start_peer(serve, *arguments, compiled, environment=environment))
-        return ask, compiled, environment
 
-    def winner(*both):
-        rounds = zip(*([ask("step") for ask, *_ in both] for _ in range(2)), strict=True)
-        first, second = map(min, rounds)
-        best, other = both if first <= second else both[::-1]
-        other[0](None)
-        return best
+def eager_or_compiled(start):
+    """The faster of the warm peers `start(compiled)`, and its name. Their last steps are in a row."""
+    warm(eager := start(False))
+    seconds = warm(compiled := start(True))
+    peers = [(eager, "eager"), (compiled, "compiled")]
+    best, other = peers if min(eager("step"), eager("step")) <= seconds else peers[::-1]
+    other[0](None)
+    return best
 
-    best = winner(entrant(False, HUGE_PAGES), entrant(False, KEEP_MEMORY))
-    ask, compiled, environment = winner(best, entrant(True, best[2]))
-    return ask, ("compiled" if compiled else "eager") + ", huge pages" * (environment is HUGE_PAGES)
+
+def described(layout, environment, how):
+    layout = "channels last" if "last" in layout else "planar"
+    return f"{layout}, {how}" + ", huge pages" * (environment is HUGE_PAGES)
 
 
 def with_spread(times):

@@ -1,5 +1,6 @@
 """The networks of `js.models` in PyTorch, with random weights that both sides can load."""
 
+import os
 from pathlib import Path
 
 import safetensors.numpy
@@ -86,5 +87,7 @@ def create(name, folder):
         if isinstance(layer, torch.nn.Conv2d):
             torch.nn.init.normal_(layer.weight, 0, 1.2 / layer.weight[0].numel() ** 0.5)
     arrays = {key: value.numpy() for key, value in model.state_dict().items()}
-    safetensors.numpy.save_file(arrays, Path(folder, "model.safetensors"))
+    draft = Path(folder, f"{os.getpid()}.draft")  # several peers may start at once
+    safetensors.numpy.save_file(arrays, draft)
+    draft.replace(Path(folder, "model.safetensors"))
     return model.eval()

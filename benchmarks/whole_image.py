@@ -3,7 +3,6 @@
 import itertools
 import statistics
 import tempfile
-import timeit
 
 import numpy as np
 import report
@@ -21,7 +20,7 @@ NETWORKS = {
     "ConvNeXt-T": ("convnext_tiny", 1152),
     "U-Net": ("unet", 1024),
 }
-DTYPES, BUDGET, ROUNDS, TRIAL_SIDE = ("float32", "bfloat16"), "1.5GB", 3, 384
+DTYPES, BUDGET, ROUNDS, TRIAL_SIDE = ("float32", "bfloat16"), "1.5GB", 3, 768
 TITLES = (
     *("network", "height", "dtype", "PyTorch's best", "PyTorch, s", "GB"),
     *("default, s", "GB", "tile", "time vs PyTorch"),
@@ -36,48 +35,35 @@ def inputs(network):
     return pixels, (pixels[:, 0] > 127).astype(np.uint8) if name == "unet" else np.array([1])
 
 
-def pytorch(pipe, network, dtype, folder, layout, compiled):
-    """Leaves its weights in the folder. With no layout, it tries both on a corner."""
+def pytorch(pipe, network, dtype, folder, layout, compiled=False, side=None):
+    """Leaves its weights in the folder. With a `side`, it takes that corner of the image."""
     import torch
 
     torch.set_flush_denormal(True)  # as our kernels do
-    name = NETWORKS[network][0]
-    model = twins.create(name, folder)
+    name, layout = NETWORKS[network][0], getattr(torch, layout)
+    model = twins.create(name, folder).to(memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
     pixels, label = map(torch.tensor, inputs(network))
+    image = (pixels[..., :side, :side] / 255 - 0.5) / 0.25
+    image = image.to(getattr(torch, dtype), memory_format=layout)
+    target = (label[:, :side, :side] if name == "unet" else label).long()
 
-    def stepper(layout, side=None):
-        model.to(memory_format=getattr(torch, layout))
-        optimizer.state.clear()
-        image = (pixels[..., :side, :side] / 255 - 0.5) / 0.25
-        image = image.to(getattr(torch, dtype), memory_format=getattr(torch, layout))
-        target = (label[:, :side, :side] if name == "unet" else label).long()
+    def loss():
+        with torch.autocast("cpu", enabled=dtype == "bfloat16"):
+            return torch.nn.functional.cross_entropy(model(image), target)
 
-        def loss():
-            with torch.autocast("cpu", enabled=dtype == "bfloat16"):
-                return torch.nn.functional.cross_entropy(model(image), target)
+    forward = torch.compile(loss) if compiled else loss
 
-        forward = torch.compile(loss) if compiled else loss
-
-        def step():
-            optimizer.zero_grad()
-            forward().backward()
-            optimizer.step()
-
-        return step
-
-    if not layout:  # in turns, as a shared machine's speed drifts
-        trials = [
-            (min(timeit.repeat(stepper(own, TRIAL_SIDE), number=1, repeat=2)), own)
-            for own in LAYOUTS * 2
-        ]
-        layout = min(trials)[1]
+    def step():
+        optimizer.zero_grad()
+        forward().backward()
+        optimizer.step()
 
     def facts():
         gradients = {key: p.grad.numpy() for key, p in model.named_parameters()}
-        return {"peak": peak_memory(), "layout": layout, "gradients": gradients}
+        return {"peak": peak_memory(), "gradients": gradients}
 
-    answer(pipe, stepper(layout), facts)
+    answer(pipe, step, facts)
 
 
 def streamed(pipe, network, dtype, folder, memory):
@@ -118,17 +104,22 @@ def gradient_error(got, want):
 def measure(network, dtype, folder, references):
     """`references` gets the facts of each network's float32 step in PyTorch."""
     job = network, dtype, folder
-    ordinary = start_peer(pytorch, *job, None, False, environment={})
+    layout, environment = rivals.fastest_set_up(
+        lambda layout, own: start_peer(pytorch, *job, layout, False, TRIAL_SIDE, environment=own),
+        LAYOUTS,
+    )
+    ordinary = start_peer(pytorch, *job, layout, environment={})
     theirs = [ordinary(request) for request in ("step", "facts", None)][1]
     want = references.setdefault(network, theirs)
-    best, how = rivals.fastest(pytorch, *job, theirs["layout"])
+    best, how = rivals.eager_or_compiled(
+        lambda compiled: start_peer(pytorch, *job, layout, compiled, environment=environment)
+    )
     peers = [best]
     for memory in (None, BUDGET):
         peers.append(start_peer(streamed, *job, memory, environment={}))
         rivals.warm(peers[-1])
     times = np.array([[ask("step") for ask in peers] for _ in range(ROUNDS)]).T
-    layout = "NHWC" if theirs["layout"] == "channels_last" else "NCHW"
-    cells = [network, NETWORKS[network][1], dtype, f"{layout}, {how}"]
+    cells = [network, NETWORKS[network][1], dtype, rivals.described(layout, environment, how)]
     cells += rivals.with_spread(times[0]), f"{theirs['peak'] / 1e9:.1f}"
     errors, their_error = [], gradient_error(theirs, want)
     for ask, own in zip(peers[1:], times[1:], strict=True):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import importlib
 import os
+import shlex
 import sys
 import warnings
 from importlib.abc import MetaPathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from . import cuda_home, launcher, machine, toolkit
+from . import cuda_home, launcher, machine, op_compiler, toolkit
 
 FIRST_START = (
     "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and "
-    "each new kernel a few seconds more. Later runs start from the cache in {cache}."
+    "each new kernel about a second more. Later runs start from the cache in {cache}."
 )
 
 
@@ -35,7 +38,7 @@ def prepare() -> None:
     _choose_card()
     # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
     os.environ.setdefault("cache_name", "default")
-    sys.meta_path.insert(0, _Doorman())
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _StartHook())
 
 
 def _choose_device() -> None:
@@ -117,12 +120,30 @@ def _keep_subnormals() -> None:
         os.environ["LIBRARY_PATH"] = os.pathsep.join([str(folder), *filter(None, paths)])
 
 
-class _Doorman(MetaPathFinder):
-    """Runs our checks just before `import jittor`, whoever makes it. It finds no module itself."""
+def _compile_ops_quickly(compiler: ModuleType) -> None:
+    if compiler.cc_type == "g++":
+        words = compiler.flags.python_path, "-ES", op_compiler.__file__
+        compiler.flags.python_path = shlex.join(words)
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
+
+class _StartHook(MetaPathFinder):
+    """Runs our checks just before `import jittor`, whoever makes it, and chooses how ops compile
+    once Jittor's core is loaded."""
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
         if fullname == "jittor":
             refuse_if_broken()
             _keep_subnormals()
             if not core_is_compiled():
                 print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)
+        if fullname != "jittor.compiler":
+            return None
+        spec: Any = PathFinder.find_spec(fullname, path)
+        load = spec.loader.exec_module
+
+        def load_and_choose(module: ModuleType) -> None:
+            load(module)
+            _compile_ops_quickly(module)
+
+        spec.loader.exec_module = load_and_choose
+        return spec

@@ -10,7 +10,7 @@ SETTINGS = ("nvcc_path", "cc_path", "cache_name", "use_mkl", "python_config_path
 
 
 def python(code, **settings):
-    """Runs as a user who has set nothing but `settings`, so Jittor compiles in its own way."""
+    """Runs as a user who has set nothing but `settings`, without the tests' toolchain."""
     settings[toolchain.SWITCH] = "0"
     env = {name: value for name, value in os.environ.items() if name not in SETTINGS} | settings
     return subprocess.run(
@@ -25,6 +25,22 @@ def test_jittor_starts_with_onednn_and_no_settings():
     )
     assert "ok True 6.0" in run.stdout, run.stderr
     assert "compiles its core" not in run.stderr
+
+
+def test_ops_compile_with_and_without_jittors_pass_over_the_assembly(tmp_path):
+    """The second op asks that pass to turn a 41 into a 42."""
+    code = f"""
+import jt_stream, jittor as jt
+source = "// {tmp_path}\\n%s\\n@out(0) = 41;\\nasm(\\"nop\\");\\n%s"
+tuned = source % ('//@begin replace "41" "42"', "//@end")
+print("ok", *(jt.code([1], "int32", cpu_src=own).item() for own in (source % ("", ""), tuned)))
+try:
+    jt.code([1], "int32", cpu_src="no_such_name;").sync()
+except RuntimeError as error:
+    print("refused", "no_such_name" in str(error))
+"""
+    run = python(code)
+    assert "ok 41 42" in run.stdout and "refused True" in run.stdout, run.stderr
 
 
 def test_importing_is_light_and_keeps_the_users_settings():

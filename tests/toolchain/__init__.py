@@ -30,10 +30,16 @@ def compiler():
     # Remembered for child processes, which may find the front first on their PATH.
     real = shutil.which(os.environ.get("cc_path", "g++"))
     real = os.environ.setdefault("REAL_COMPILER", real)
-    driver = (HERE / "driver.py").read_text()
+    scripts = HERE / "driver.py", HERE.parents[1] / "jt_stream/runtime/op_compiler.py"
     python = os.path.realpath(sys.executable)
     target = subprocess.check_output([real, "-march=native", "-dM", "-E", "-xc++", os.devnull])
-    key = driver, python, real, target, metadata.version("jittor")
+    key = (
+        [script.read_text() for script in scripts],
+        python,
+        real,
+        target,
+        metadata.version("jittor"),
+    )
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
     folder = cache / "jt_stream" / f"tests_{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
     for name in ("bin", "built"):
@@ -42,8 +48,9 @@ def compiler():
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not os.access(front, os.X_OK):
-            (folder / "driver.py").write_text(driver)
-            words = python, "-IS", folder / "driver.py", folder / "built", real
+            for script in scripts:
+                shutil.copy(script, folder)
+            words = python, "-ES", folder / "driver.py", folder / "built", real
             front.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
             front.chmod(0o755)
     return front

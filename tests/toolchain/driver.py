@@ -1,68 +1,20 @@
 """A front for the C++ compiler that precompiles headers and builds each Jittor op once.
 
-Run as `driver.py FOLDER COMPILER ARGUMENT...`. It starts for every compile, so it imports little.
+Run as `driver.py FOLDER COMPILER ARGUMENT...`, beside a copy of the package's `op_compiler.py`.
 """
 
-import fcntl
-import hashlib
 import os
 import sys
 
-STANDARD = "".join(
-    f"#include <{name}>\n"
-    for name in (
-        *("algorithm", "cmath", "cstdint", "cstdio", "cstdlib", "cstring", "functional"),
-        *("iomanip", "iostream", "limits", "list", "map", "memory", "set", "sstream"),
-        *("stdexcept", "string", "unordered_map", "unordered_set", "vector"),
-    )
-)
-#: Every CPU op defines these two before its first include.
-OP_START = "#define JIT 1\n#define JIT_cpu 1\n"
-OP_HEADER = f'{OP_START}{STANDARD}#include "var.h"\n#include "fused_op.h"\n'
-LINKING = ("-l", "-L", "-Wl,", "-shared", "-fuse-ld")
-
-
-def run(*command):
-    if status := os.waitstatus_to_exitcode(
-        os.waitpid(os.posix_spawnp(command[0], command, os.environ), 0)[1]
-    ):
-        sys.exit(max(status, 1))
-
-
-def build_once(folder, key, suffix, build):
-    """The file that `build(path)` writes for this key. Others that want it wait for the first."""
-    stem = os.path.join(folder, hashlib.sha256(repr(key).encode()).hexdigest()[:24])
-    with open(f"{stem}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not os.path.exists(stem + suffix):
-            build(f"{stem}.draft")
-            os.rename(f"{stem}.draft", stem + suffix)
-    return stem + suffix
-
-
-def precompiled(folder, compiler, flags, text):
-    """Arguments that put `text`, compiled with these flags, in front of a source."""
-    flags = [flag for flag in flags if not flag.startswith(LINKING) and flag != "-c"]
-
-    def build(draft):
-        header = draft.removesuffix(".draft") + ".h"
-        with open(header, "w") as file:
-            file.write(text)
-        run(compiler, *flags, "-w", header, "-o", draft)
-
-    return "-include", build_once(folder, (flags, text), ".h.gch", build).removesuffix(".gch")
+from op_compiler import STANDARD, build_once, op_command, precompiled, run
 
 
 def compile_op(folder, compiler, source, flags, output):
     with open(source) as file:
         text = file.read()
-    header = OP_HEADER if text.lstrip().startswith(OP_START) else STANDARD
-
-    def build(draft):
-        included = precompiled(folder, compiler, flags, header)
-        run(compiler, *included, source, *flags, "-o", draft)
-
-    built = build_once(folder, (flags, text), ".so", build)
+    built = build_once(
+        folder, (flags, text), ".so", op_command(folder, compiler, source, text, flags)
+    )
     if os.path.lexists(output):
         os.unlink(output)
     os.link(built, output)
