@@ -38,7 +38,7 @@ def fastest_set_up(trial, layouts):
 
 
 def eager_or_compiled(start):
-    """The faster of the warm peers `start(compiled)`, and its name. Their last steps are in a row."""
+    """The faster of the warm peers `start(compiled)`, and its name."""
     warm(eager := start(False))
     seconds = warm(compiled := start(True))
     peers = [(eager, "eager"), (compiled, "compiled")]

@@ -1,8 +1,8 @@
-"""Writes what tests/release compares with. Run it with the released package first on the path:
+"""Trains small runs and records what they predict, for tests/release to compare with.
+
+Run it once for each released format of the run folder, with that release first on the path:
 
     PYTHONPATH=RELEASE:CHECKOUT python CHECKOUT/tests/release/record.py NEW_FOLDER
-
-The files of a release are written once, by that release, and never again.
 """
 
 import contextlib
@@ -14,119 +14,106 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import PIL.Image
-import safetensors.numpy
+import pydicom
+import rasterio
+import tifffile
 
 import jt_stream as js
+from tests.scenes import land, write_scene
+from tests.volume_files import write_dicom, write_nifti
 
-# isort: split
-import jittor as jt
-from jittor import nn
-
-from tests.release import surface
-
-SLIDES = 6
-#: Channels of each layer that carry a signal. All others keep zero gradients, and so compress.
-LIVE = 4
+#: For each run: its model, its other settings, and the files that it is asked about.
+RUNS = {
+    "folds": ("features", {"folds": 2, "seed": 3, "head_lr": 0.1}, ["0.tif", "5.tif"]),
+    "scenes": ("pixels", {"task": "segmentation", "lr": 0.03}, ["scene_0.tif"]),
+    "scans": ("voxels", {"task": "segmentation", "lr": 0.03}, ["scan_0"]),
+}
 
 
 def write_slides(rng):
-    """Coloured squares, with more red in those of odd number."""
-    lines = ["file,label,patient,split"]
-    for i in range(SLIDES):
-        squares = rng.integers(0, 160, (14, 18, 3)) + np.array([90 * (i % 2), 0, 40])
-        PIL.Image.fromarray(squares.astype(np.uint8).repeat(5, 0).repeat(5, 1)).save(f"{i}.png")
-        lines.append(f"{i}.png,{'red' if i % 2 else 'blue'},P{i},{'train' if i < 4 else 'val'}")
-    Path("labels.csv").write_text("\n".join(lines))
+    """RGBA that tifffile marks as such. The table has patients under a heading that was unknown."""
+    lines = ["file,label,participant_id"]
+    for i in range(8):
+        squares = rng.integers(0, 160, (8, 9, 4)) + np.array([90 * (i % 2), 0, 40, 0])
+        squares[..., 3] = 255 * (squares[..., 3] > 20)
+        pixels = squares.astype(np.uint8).repeat(5, 0).repeat(5, 1)
+        tifffile.imwrite(f"{i}.tif", pixels, photometric="rgb")
+        lines.append(f"{i}.tif,{'red' if i % 2 else 'blue'},P{i // 3}")
+    Path("folds.csv").write_text("\n".join(lines))
 
 
-def write_weights(path, rng):
-    """A ResNet-18 that is LIVE channels wide in effect. A negative bias shuts the others' ReLU."""
-    arrays = {}
-    for name, parameter in js.models.resnet18().named_parameters():
-        arrays[name] = array = np.zeros(tuple(parameter.shape), np.float32)
-        if array.ndim == 4:
-            live = array[:LIVE, :LIVE]
-            live[...] = rng.normal(0, live[0].size ** -0.5, live.shape)
-        elif array.ndim == 1:
-            positive = name.endswith(("weight", "running_var"))
-            array[:] = 1 if positive else -1 if name.endswith("bias") else 0
-            array[:LIVE] = rng.uniform(*((0.8, 1.2) if positive else (0, 0.3)), LIVE)
-            array[:LIVE] *= -1 if name.endswith("running_mean") else 1
-    safetensors.numpy.save_file(arrays, path)
+def write_scenes():
+    """Of 12 bits, with a scale and an offset."""
+    for i in range(3):
+        bands, labels = land(i, (36, 48))
+        with rasterio.open(write_scene(f"scene_{i}.tif", bands >> 6 << 6, nbits=12), "r+") as file:
+            file.scales, file.offsets = [1e-4] * 4, [-0.1] * 4
+        write_scene(f"labels_{i}.tif", labels - 10)
+    rows = (f"scene_{i}.tif,labels_{i}.tif" for i in range(3))
+    Path("scenes.csv").write_text("\n".join(["file,label", *rows]))
 
 
-def predictions(folder, checkpoint):
-    predictor = js.train.Predictor(folder / "run", checkpoint)
-    found = [predictor.predict(folder / f"{i}.png") for i in range(SLIDES)]
-    return {
-        "labels": [one.label for one in found],
-        "probabilities": [[one.probabilities[name] for name in ("blue", "red")] for one in found],
-        "embeddings": [one.embedding[:LIVE].tolist() for one in found],
-    }
+def write_scans(rng):
+    """In DICOM with white at the least value, and with padding."""
+    for i in range(3):
+        labels = rng.integers(0, 2, (4, 4, 4)).repeat(2, 0).repeat(3, 1).repeat(3, 2)
+        voxels = 300 * labels - 100
+        voxels[:, 0] = -1024 - np.arange(8)[:, None]
+        for path in (folder := write_dicom(Path(f"scan_{i}"), voxels)).iterdir():
+            own = pydicom.dcmread(path)
+            own.PhotometricInterpretation = "MONOCHROME1"
+            own.add_new("PixelPaddingValue", "US", 0)
+            own.save_as(path)
+        write_nifti(f"marks_{i}.nii.gz", labels.astype(np.uint8), js.open_volume(folder).affine)
+    rows = (f"scan_{i},marks_{i}.nii.gz" for i in range(3))
+    Path("scans.csv").write_text("\n".join(["file,label", *rows]))
 
 
-def resume(folder):
+def predictions(name):
+    """From the last checkpoint of a run in the working folder."""
+    model, settings, files = RUNS[name]
+    predictor = js.train.Predictor(name, "last", model=f"models.py:{model}")
+    if "task" not in settings:
+        return [list(predictor.predict(file).probabilities.values()) for file in files]
+    on_scans = name == "scans"
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "p.nii" if on_scans else "p.tif")
+        predictor.predict(files[0], probabilities=True).write_probabilities(out)
+        opened = (js.open_volume if on_scans else js.open_image)(out)
+        chances = opened.read(*[0] * len(opened.shape[1:]), *opened.shape[1:])
+    return chances[1].ravel()[::37].tolist()
+
+
+def resume(name):
     """One more epoch. Returns the measures of all."""
-    return js.train.fit(folder / "labels.csv", folder / "run", resume=True, epochs=3)
-
-
-def small_module():
-    return nn.Sequential(nn.Conv(3, 4, 3, padding=1), nn.ReLU(), nn.Conv(4, 2, 3, stride=2))
-
-
-def step(folder):
-    """Restores the StreamingCNN, and returns its tile, its output and its gradients."""
-    module, state = small_module(), json.loads((folder / "streaming_cnn.json").read_text())
-    module.load_parameters(safetensors.numpy.load_file(folder / "module.safetensors"))
-    streamed = js.StreamingCNN(module, (1, 3, 64, 64), state_dict=state)
-    image = js.open_image(folder / "0.png").read(0, 0, 41, 53)[None]
-    output = streamed.forward(image)
-    grads = streamed.backward(image, output)
-    return {
-        "tile_shape": list(streamed.tile_shape),
-        "output": output.numpy()[0, :, ::6, ::6].tolist(),
-        **{name: grad.numpy().ravel().tolist() for name, grad in grads.items()},
-    }
-
-
-def write_json(path, content):
-    """One line for each entry."""
-    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return js.train.fit(
+        f"{name}.csv", name, resume=True, epochs=3, model=f"models.py:{RUNS[name][0]}"
+    )
 
 
 def anonymous(member):
     member.uid = member.gid = member.mtime = 0
     member.uname = member.gname = ""
-    return member
+    return None if member.name.endswith((".png", ".html")) else member
 
 
 def record(out):
-    rng, here = np.random.default_rng(0), Path()
+    rng = np.random.default_rng(0)
+    shutil.copy(Path(__file__).parents[1] / "train/own_models.py", "models.py")
     write_slides(rng)
-    write_weights("start.safetensors", rng)
-    settings = {"epochs": 2, "batch": 2, "tile": 32, "lr": 0.003, "head_lr": 0.1}
-    js.train.fit("labels.csv", "run", weights="start.safetensors", **settings)
-    Path("start.safetensors").unlink()
-
-    jt.set_global_seed(0)
-    module = small_module()
-    state = js.StreamingCNN(module, (1, 3, 16, 24)).state_dict()
-    Path("streaming_cnn.json").write_text(json.dumps(state))
-    weights = {name: parameter.numpy() for name, parameter in module.named_parameters()}
-    safetensors.numpy.save_file(weights, "module.safetensors")
-
-    with tarfile.open("files.tar.xz", "w:xz") as archive:
-        for path in sorted(set(here.iterdir()) - {Path("files.tar.xz")}):
+    write_scenes()
+    write_scans(rng)
+    for name, (model, settings, _) in RUNS.items():
+        js.train.fit(f"{name}.csv", name, model=f"models.py:{model}", epochs=2, **settings)
+    shutil.rmtree("__pycache__", ignore_errors=True)
+    with tarfile.open(out / "files.tar.xz", "w:xz") as archive:
+        for path in sorted(Path().iterdir()):
             archive.add(path, filter=anonymous)
-    shutil.move("files.tar.xz", out)
-
-    write_json(out / "names.json", surface.names(surface.roots(here)))
-    write_json(out / "flags.json", surface.flags())
-    results = {name: predictions(here, name) for name in ("best", "last")}
-    results |= {"history": resume(here), "resumed": predictions(here, "last"), "step": step(here)}
-    write_json(out / "results.json", results)
+    lines = []
+    for name in RUNS:
+        found = {"last": predictions(name), "history": resume(name), "resumed": predictions(name)}
+        lines.append(f" {json.dumps(name)}: {json.dumps(found)}")
+    (out / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

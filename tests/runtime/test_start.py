@@ -1,9 +1,13 @@
+import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
-import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
+import jittor
+import pytest
 
+from jt_stream.runtime import op_compiler
 from tests import toolchain
 
 SETTINGS = ("nvcc_path", "cc_path", "cache_name", "use_mkl", "python_config_path", "cuda_arch")
@@ -27,20 +31,21 @@ def test_jittor_starts_with_onednn_and_no_settings():
     assert "compiles its core" not in run.stderr
 
 
-def test_ops_compile_with_and_without_jittors_pass_over_the_assembly(tmp_path):
-    """The second op asks that pass to turn a 41 into a 42."""
-    code = f"""
-import jt_stream, jittor as jt
-source = "// {tmp_path}\\n%s\\n@out(0) = 41;\\nasm(\\"nop\\");\\n%s"
-tuned = source % ('//@begin replace "41" "42"', "//@end")
-print("ok", *(jt.code([1], "int32", cpu_src=own).item() for own in (source % ("", ""), tuned)))
-try:
-    jt.code([1], "int32", cpu_src="no_such_name;").sync()
-except RuntimeError as error:
-    print("refused", "no_such_name" in str(error))
-"""
-    run = python(code)
-    assert "ok 41 42" in run.stdout and "refused True" in run.stdout, run.stderr
+@pytest.mark.parametrize("comment", ["", '//@begin replace "vmova" "vmovnt"'])
+def test_an_op_gets_jittors_pass_over_the_assembly_if_it_asks(comment, tmp_path):
+    source, built = tmp_path / "own_op.cc", tmp_path / "own_op.so"
+    source.write_text(f'{comment}\nextern "C" int own() {{ return 41; }}\n\n//@end\n')
+    tuner = Path(jittor.flags.jittor_path, "utils/asm_tuner.py")
+    compiler = f"--cc_path={os.environ.get('REAL_COMPILER', 'g++')}"
+    arguments = tuner, compiler, source, "-fPIC", "-shared", "-o", built
+    subprocess.run([sys.executable, op_compiler.__file__, *arguments], check=True)
+    assert ctypes.CDLL(str(built)).own() == 41
+    assert (tmp_path / "own_op.post.s").exists() == bool(comment)
+
+
+def test_a_compilers_error_is_shown_and_raised():
+    run = python("import jt_stream, jittor as jt; jt.code([1], 'int32', cpu_src='nil;').sync()")
+    assert run.returncode and "RuntimeError" in run.stderr and "not declared" in run.stderr
 
 
 def test_importing_is_light_and_keeps_the_users_settings():
