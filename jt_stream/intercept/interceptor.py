@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jittor as jt
@@ -17,6 +18,8 @@ Rule = Callable[..., Any]
 VAR_ATTRIBUTES = dict(vars(jt.Var))
 #: Held from the search for sites until they are restored, as threads share classes.
 _PATCHING = threading.RLock()
+#: Whether this thread put the rules in place. The calls of other threads pass them by.
+_IS_PATCHER = ContextVar("is_patcher", default=False)
 
 
 def primitives(*names: str) -> list[Any]:
@@ -80,6 +83,8 @@ class Interceptor:
 
     def _dispatcher(self, function: Any, body: Rule, always: bool) -> Rule:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if not _IS_PATCHER.get():
+                return function(*args, **kwargs)
             if always or self._applies(args, kwargs):
                 return body(function, *args, **kwargs)
             if self._otherwise:
@@ -108,12 +113,13 @@ class Interceptor:
         replacements = {**self._replacements, **(objects or {})}
         with _PATCHING:
             sites = find_sites(owners, replacements.keys()) + find_aliases(callers, replacements)
-            patch = Patch(sites, replacements)
+            patch, token = Patch(sites, replacements), _IS_PATCHER.set(True)
             try:
                 patch.apply()
                 yield patch
             finally:
                 patch.restore()
+                _IS_PATCHER.reset(token)
 
 
 @contextlib.contextmanager

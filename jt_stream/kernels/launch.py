@@ -304,7 +304,7 @@ def execute(call: Call) -> None:
         shapes, dtypes = [v.shape for v in call.writes], [v.dtype for v in call.writes]
         results = _op(kernel, shapes, dtypes, call.reads, data=data)
         for placeholder, result in zip(call.writes, results, strict=True):
-            placeholder.swap(result)
+            placeholder.swap(result.stop_grad())
     elif all((var.location() == "device") == kernel.on_gpu for var in call.writes):
         jt.sync(_op(kernel, call.reads, call.writes, data=data), False, False)
     else:  # Jittor would copy it across, and the kernel would write to the copy

@@ -1,7 +1,7 @@
 """Dense 3 x 3 convolution with a quarter of the products, by Winograd's F(4 x 4, 3 x 3). CPU only.
 
 A volume's filters have up to three taps along the depth. Its rounding depends on a pixel's place in
-a block of 4 x 4, and on the rest of that block.
+a block of 4 x 4, and on the rest of that block, unless the pixel's window is flat.
 """
 
 from __future__ import annotations

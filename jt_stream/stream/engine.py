@@ -23,6 +23,7 @@ from ..kernels.launch import FLOATS, in_place_scope, on_gpu
 from ..kernels.memory import on_card
 from ..ops import ranks
 from ..ops.function import substituted
+from ..ops.threads import TURN, grad_is_off, inferring
 from .exec.device import current_card, current_host
 from .exec.executor import Executor
 from .exec.forward import Execution
@@ -94,7 +95,7 @@ class Engine:
         mask, group = self.mask if mask is None else mask, ProcessGroup(self.shared)
         if gradient is not None and group.size > 1:
             raise ValueError("saliency does not share an image. Leave distribute= out for it.")
-        with in_place_scope(), contextlib.nullcontext() if out is None else jt.no_grad():
+        with TURN, in_place_scope(), contextlib.nullcontext() if out is None else inferring():
             inputs = Inputs(args, kwargs or {}, self.mean, self.std)
             handle = None if gradient is None else inputs.sources[0].send_gradient_to(gradient)
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
@@ -149,7 +150,7 @@ class Engine:
     ) -> list[Any]:
         stages, tiles = chosen.stages, Tiles(chosen, mask, group)
         trains = any(s.requires_grad for s in stages if isinstance(s.op, Reducer))
-        trains = trains and not jt.flags.no_grad
+        trains = trains and not grad_is_off()
         chosen = self._spending(chosen, trains, cache)
         waiting = self.require_fit(chosen, trains, tiles.share)
         sizes = chosen.arena_bytes(trains), chosen.retained_bytes
@@ -179,7 +180,7 @@ class Engine:
     def _dry_run(self) -> Iterator[None]:
         """What the module assigns to its Vars meanwhile, such as a count of batches, is dropped."""
         parameters = self.module.parameters()
-        with in_place_scope(), substituted(parameters, parameters):
+        with TURN, in_place_scope(), substituted(parameters, parameters):
             yield
 
     def _call_on(self, shapes: Sequence[tuple[int, ...]]) -> Call:
@@ -239,7 +240,7 @@ class Engine:
         usual = self._tiled(recall_skips(graph), masked, cache)
         if graph.rank < 3:
             return usual
-        need = usual.waiting(training := not jt.flags.no_grad).on_disk
+        need = usual.waiting(training := not grad_is_off()).on_disk
         sharing = ranks.on_this_machine() / group.size  # the disk, and perhaps the image
         if not group.anywhere(bool(need) and need * max(sharing, 1) > disk_free(self._folder)):
             return usual

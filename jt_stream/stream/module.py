@@ -17,6 +17,7 @@ from ..images.base import MAX_SIDE
 from ..kernels.launch import FLOATS
 from ..ops.arguments import Size, integers, per_channel, sizes
 from ..ops.function import trainable
+from ..ops.threads import grad_is_off
 from .engine import Engine
 from .plan.memory.policy import Budget
 from .plan.memory.units import parse_bytes
@@ -117,7 +118,7 @@ class Stream(jt.Module):
         maps, count in no pooling, statistic or loss, and are not computed.
         """
         module = self._engine.module
-        if self._may_warn and out is None and not jt.flags.no_grad:
+        if self._may_warn and out is None and not grad_is_off():
             self._may_warn = False
             _warn_if_frozen(module)
         if target is not None and loss is None and _takes(module, "target"):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..ops.arguments import integers
 from ..ops.function import cast, substituted, trainable
 from ..ops.optimiser import accumulate
+from ..ops.threads import inferring
 from .errors import UnstreamableError
 from .module import Stream, engine_of
 from .trace.rules.pixels import chance_layers
@@ -101,7 +102,7 @@ class StreamingCNN:
             raise ValueError("saliency=True needs streaming. Call enable(), or use jt.no_grad().")
         else:
             stream = Stream(_InDtypeOf(self.stream_module), whole, **self._normalisation)
-            with jt.no_grad():
+            with inferring():
                 normalised = stream(pixels)
             return self.stream_module(normalised.detach())
         if self._verbose:

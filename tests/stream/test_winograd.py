@@ -1,7 +1,5 @@
 """Winograd's algorithm inside a Stream: seams, epilogues, flat regions and ties."""
 
-import warnings
-
 import jittor as jt
 import numpy as np
 import pytest
@@ -136,16 +134,50 @@ def test_layers_that_feed_a_maximum_keep_its_ties(rng):
         assert_close(ours, theirs, TOLERANCE["float32"])
 
 
-def test_a_maximum_outside_the_stream_warns_of_broken_ties(rng):
-    module, pixels = network(rng), on_glass(rng).astype(np.float32)
-    stream = js.Stream(module, 40)
-    for head in (lambda y: y.max([2, 3]), lambda y: y.min([2, 3]) + y.mean([2, 3])):
-        with pytest.warns(UserWarning, match="maximum inside the streamed module"):
-            jt.grad(head(stream(pixels)).sum(), module.parameters())
-    with warnings.catch_warnings(action="error"):
-        jt.grad(stream(pixels).mean([2, 3]).sum(), module.parameters())
-        noise = rng.normal(size=pixels.shape).astype(np.float32)
-        jt.grad(stream(noise).max([2, 3]).sum(), module.parameters())
+@pytest.mark.parametrize("tile", [40, (26, 200)])
+def test_a_maximum_outside_the_stream_keeps_its_ties(tile, rng):
+    module, pixels = network(rng), on_glass(rng)
+
+    def ties(y):
+        return (y >= y.max((2, 3), keepdims=True) - 1e-12).astype(float)
+
+    stream = js.Stream(module, tile)
+    assert fast_layers(stream, pixels.shape) == 3
+    parameters = list(dict(module.named_parameters()).values())
+    got = jt.grad(stream(pixels.astype(np.float32)).max([2, 3]).sum(), parameters)
+    for ours, theirs in zip(got, in_pytorch(module, pixels, ties)[2:], strict=True):
+        assert_close(ours, theirs, TOLERANCE["float32"])
+
+
+def test_broken_ties_of_a_repeating_pattern_are_refused(rng):
+    module = network(rng)
+    stream, pixels = js.Stream(module, 40), np.tile(rng.random((1, 3, 6, 6), "f"), (15, 20))
+    with pytest.raises(FloatingPointError, match="maximum inside the streamed module"):
+        jt.grad(stream(pixels).max([2, 3]).sum(), module.parameters())
+    jt.grad(stream(pixels).mean([2, 3]).sum(), module.parameters())
+
+
+def test_a_black_background_without_biases_passes_no_gradient(rng):
+    module, pixels = network(rng), on_glass(rng) - 2
+    for name in "abcd":
+        getattr(module, name).bias.assign(jt.zeros_like(getattr(module, name).bias))
+    image = to_var(pixels, "float32")
+    y = js.Stream(module, 40)(image)
+    got = y, *jt.grad(y.sum(), [image, *dict(module.named_parameters()).values()])
+    want = in_pytorch(module, pixels, np.ones_like)
+    np.testing.assert_array_equal(y.numpy() == 0, want[0] == 0)
+    for ours, theirs in zip(got, want, strict=True):
+        assert_close(ours, theirs, TOLERANCE["float32"])
+
+
+def test_zeros_around_a_blob_in_a_volume_stay_zeros(rng):
+    conv = randomise(js.nn.Conv3d(17, 24, 3, 1, 1, bias=False), rng, "float32")
+    voxels = np.zeros(VOLUME)
+    voxels[:, :, 5:8, 6:11, 9:14] = rng.normal(size=(2, 17, 1, 5, 1))  # flat across, in places
+    want = F.conv3d(torch.tensor(voxels), torch.tensor(to_array(conv.weight)), None, 1, 1).numpy()
+    got = js.Stream(conv, 20)(voxels.astype(np.float32)).numpy()
+    np.testing.assert_array_equal(got == 0, want == 0)
+    assert_close(got, want, TOLERANCE["float32"])
 
 
 def test_a_nan_spreads_as_in_the_whole_image(rng):

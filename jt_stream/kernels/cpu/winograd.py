@@ -5,6 +5,7 @@ times as large as the filters, so they are made in the cache, a row of positions
 """
 
 from .winograd_blocks import BLOCKS
+from .winograd_flat import FLAT
 
 MULTIPLY = r"""
 constexpr I MR = REGISTERS == 32 ? 8 : 6;  // a register tile is MR rows x 2 vectors
@@ -116,13 +117,14 @@ NOINLINE void give_outputs(T* pixels, I pitch, const Vec* stack, I position, I c
 
 // Finishes a group of channels, from `first`, in one slice of a piece. `taint` may be null.
 void put_slice(const Epilogue& epilogue, const Piece& piece, const Vec* sums, I position, I first,
-               T* pixels, const T* taint, I pitch) {
+               T* pixels, const T* taint, I pitch, const FlatWindows& flat, I slice) {
     const Map& out = epilogue.out;
     for (I half = 0; half < 2 && first < out.C; half++, first += L)
         for (const Segment& run : piece.runs) {
             const I y = 4 * run.y, left = 4 * run.x;
             const I height = least(4, out.H - y), width = least(4 * run.count, out.W - left);
             give_outputs(pixels, pitch, sums + 2 * run.at + half, position, run.count);
+            if (flat.found) flat.replace(pixels, slice, run, first);
             for (I i = 0; i < least(L, out.C - first); i++) {
                 T* const values = pixels + 4 * i * pitch;
                 for (I r = 0; taint && r < height; r++) for (I j = 0; j < width; j++)
@@ -167,6 +169,7 @@ void convolve(Map x, const T* filters, Window k, I back, Epilogue epilogue) {
         const Stack sums(WIDE, pieces.slices * pieces.blocks);
         Scratch<Vec> row(6 * slab);
         Scratch<T> pixels(4 * L * pitch), taint(pieces.slices * 4 * pitch);
+        FlatWindows flat(x, tiling, filters, k, groups, pitch);
         Piece piece;
         #pragma omp for collapse(2) schedule(guided)
         for (I number = 0; number < pieces.count(); number++)
@@ -175,6 +178,7 @@ void convolve(Map x, const T* filters, Window k, I back, Epilogue epilogue) {
             inputs.hold(x, tiling, piece, true);
             const bool tainted = std::count(inputs.tainted.begin(), inputs.tainted.end(), true);
             if (tainted) taint_piece(taint, pitch, x, tiling, piece, inputs);
+            if (!back) flat.find(piece);
             const I last_group = groups * (share + 1) / shares;
             for (I group = groups * share / shares; group < last_group; group++) {
                 for (I c = 0; c < x.C; c += chunk) {
@@ -198,7 +202,7 @@ void convolve(Map x, const T* filters, Window k, I back, Epilogue epilogue) {
                 for (I s = 0; s < piece.slices; s++)
                     put_slice(epilogue.at_depth(piece.z + s), piece, sums.at(0, 0, s * piece.count),
                               sums.position, group * WIDE, pixels,
-                              tainted ? taint + s * 4 * pitch : nullptr, pitch);
+                              tainted ? taint + s * 4 * pitch : nullptr, pitch, flat, s);
             }
         }
     }
@@ -223,4 +227,4 @@ void arrange(const T* w, I outs, I ins, I depth, I back, T* arranged) {
 }
 """
 
-CONVOLVE = BLOCKS + MULTIPLY + _CONVOLVE
+CONVOLVE = BLOCKS + MULTIPLY + FLAT + _CONVOLVE

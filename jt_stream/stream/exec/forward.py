@@ -10,6 +10,7 @@ import jittor as jt
 
 from ...kernels.launch import on_gpu
 from ...kernels.memory import Memory, Spot, upload
+from ...ops.threads import grad_is_off
 from ..counters import COUNTS
 from ..ir import ops
 from ..plan.geometry import PhaseGeometry
@@ -73,7 +74,7 @@ class ForwardPass:
             execution.tiles.grid, execution.tiles.frames, self.stages, self.phase
         )
         self.reducers = {
-            index: reducer_for(execution.schedule, index, execution.objects, not jt.flags.no_grad)
+            index: reducer_for(execution.schedule, index, execution.objects, not grad_is_off())
             for index in self.phase.steps
             if isinstance(self.stages[index].op, ops.Reducer)
         }
@@ -82,7 +83,7 @@ class ForwardPass:
         self._read_whole = frozenset(index for index, own in sources.items() if own.is_on_device)
         self._written_whole = frozenset(i for i, own in sources.items() if own.gradient is None)
         trains = any(self.stages[index].requires_grad for index in self.phase.steps)
-        self.keeps_seams = trains and not jt.flags.no_grad
+        self.keeps_seams = trains and not grad_is_off()
         #: The seams that the backward pass starts from.
         self.seams = execution.stores.lasting_seams()
 

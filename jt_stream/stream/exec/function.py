@@ -11,6 +11,7 @@ import numpy as np
 from ...kernels.copy import narrow
 from ...kernels.launch import allocate, in_place_scope
 from ...ops.function import FirstOrder, Grads, cast
+from ...ops.threads import TURN
 from ..counters import COUNTS
 from .backward import BackwardPass, Gradients
 from .forward import ForwardPass
@@ -41,18 +42,17 @@ class PhaseFunction(FirstOrder):
     def execute(self, *arguments: jt.Var | None) -> list[jt.Var | None]:
         self.arguments, sweep = arguments, self.sweep
         group, tiles = sweep.execution.group, sweep.execution.tiles
-        with jt.no_grad():
-            constants = self._constants()
-            variables = [var for own in constants.values() for var in own.values]
-            sources = (sweep.execution.sources[index] for index in sweep.phase.sources)
-            variables += [source.var for source in sources if source.name == "constant"]
-            group.require_alike("weights and random numbers", variables)
-            for reducer in sweep.reducers.values():
-                reducer.start(tiles.selected, group)
-            sweep.run(constants)
-            for index, reducer in sweep.reducers.items() if group.size > 1 else ():
-                reducer.share(group, tiles.owners(index))
-            results = [reducer.result() for reducer in sweep.reducers.values()]
+        constants = self._constants()
+        variables = [var for own in constants.values() for var in own.values]
+        sources = (sweep.execution.sources[index] for index in sweep.phase.sources)
+        variables += [source.var for source in sources if source.name == "constant"]
+        group.require_alike("weights and random numbers", variables)
+        for reducer in sweep.reducers.values():
+            reducer.start(tiles.selected, group)
+        sweep.run(constants)
+        for index, reducer in sweep.reducers.items() if group.size > 1 else ():
+            reducer.share(group, tiles.owners(index))
+        results = [reducer.result() for reducer in sweep.reducers.values()]
         return [*results, *(_token() for _ in self.later)]
 
     def _constants(self) -> dict[int, Constants]:
@@ -79,10 +79,9 @@ class PhaseFunction(FirstOrder):
         if not sweep.keeps_seams or not (given or later):
             return [None] * len(self.wanted)
         sweep.execution.group.require_alike("loss", given.values())
-        with in_place_scope(), sweep.execution.stores.cleaning_up():
-            with jt.no_grad():
-                constants = self._constants()
-                back = self._run_backward(constants, given, later)
+        with TURN, in_place_scope(), sweep.execution.stores.cleaning_up():
+            constants = self._constants()
+            back = self._run_backward(constants, given, later)
             return self._gradients(back, constants)
 
     def _run_backward(

@@ -19,6 +19,7 @@ from ...images.gaps import Valid, filled, is_missing
 from ...images.opened import Opened, cache_bytes, coding_of
 from ...kernels.memory import on_card, to_upload
 from ...ops.function import cast, derived, snapshot, trainable
+from ...ops.threads import grad_is_off
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
 
@@ -50,7 +51,7 @@ class Source:
         #: A scale and a shift for each channel.
         self.affine = np.stack([self.scale, np.broadcast_to(shift, self.shape[1])], 1)
         self.var = snapshot(pixels) if isinstance(pixels, jt.Var) else None
-        self.requires_grad = trainable(self.var) and not jt.flags.no_grad
+        self.requires_grad = trainable(self.var) and not grad_is_off()
         self._pixels = pixels if self.var is None else self.var
         self.is_var = self.var is not None
         self.cache_bytes = cache_bytes(pixels) if isinstance(pixels, Opened) else 0

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jittor as jt
 
+from ...ops.threads import grad_is_off
 from ..ir.ops import Op, Opaque
 from ..ir.spec import TensorSpec
 
@@ -107,7 +108,7 @@ class Value:
     spec: TensorSpec
     inputs: tuple[Value, ...] = ()
     constants: tuple[Value | None, ...] = ()
-    stopped: bool = field(default_factory=lambda: bool(jt.flags.no_grad))
+    stopped: bool = field(default_factory=grad_is_off)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...intercept.nests import substitute
 from ...ops.function import cast
+from ...ops.threads import grad_is_off
 from ..ir import ops
 from ..ir.layout import Layout, Place
 from ..ir.spec import TensorSpec
@@ -59,7 +60,7 @@ def spread(operand: Any, layout: Layout) -> Proxy:
     layout, origin = layout.with_lead(shape), note_of(operand)
     own = layout.reshape(tuple(operand.shape)) if shape == layout.shape else None
     if own and own.places and isinstance(origin, Origin):
-        if (key := (own, jt.flags.no_grad)) not in origin.spread:
+        if (key := (own, grad_is_off())) not in origin.spread:
             origin.spread[key] = _repeated(origin, own)
         if (found := origin.spread[key]) is not None:
             result = view(found, layout, found.order)

@@ -13,6 +13,7 @@ import jittor as jt
 
 from ...intercept.nests import leaves, substitute
 from ...intercept.sites import owners_of
+from ...ops.threads import grad_is_off
 from ..errors import UnstreamableError
 from ..ir import ops
 from ..ir.graph import Graph, ancestry
@@ -156,7 +157,7 @@ def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) ->
 
 def _stopping(alias: Value, source: Node) -> ops.Op | None:
     """The copy that an alias needs, if it ends a gradient."""
-    if not alias.stopped or source.stopped or jt.flags.no_grad or "float" not in alias.dtype:
+    if not alias.stopped or source.stopped or grad_is_off() or "float" not in alias.dtype:
         return None
     if alias.is_replayed:
         return ops.Opaque(recording().keep(lambda maps, _: maps[0].clone()), "clone(<map 0>)")

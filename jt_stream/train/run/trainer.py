@@ -20,6 +20,7 @@ import numpy as np
 
 from ...ops import ranks
 from ...ops.function import from_numpy
+from ...ops.threads import inferring
 from ..data.samples import Sample
 from ..kit.loop import Batch, Loop
 from ..kit.steps import Optimise
@@ -302,7 +303,7 @@ class Training:
                 if name not in self.learner.learned:
                     p.assign(from_numpy(ranks.broadcast(p.numpy()), str(p.dtype)))
         for position in self._own(cases, False):
-            with self._watching(cases[position]), jt.no_grad():
+            with self._watching(cases[position]), inferring():
                 loss, outcome = self._assess(cases[position])
                 found[position] = outcome, loss.item()
             self._advance([cases[position]], training=False)

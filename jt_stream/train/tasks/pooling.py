@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...ops.function import from_numpy
+from ...ops.threads import inferring
 from ...stream.module import Stream
 from ...stream.plan.mask import Mask
 from ..data.samples import Sample
@@ -126,7 +127,7 @@ class SlideLearner(Learner):
         cache = self._cache
         kept = cache.read(sample) if cache else None
         if cache and kept is None and cache.takes(sample):
-            with jt.no_grad():
+            with inferring():
                 self._fill_cache(cache, sample)
             kept = cache.read(sample)
         if kept is None:
@@ -151,7 +152,7 @@ class SlideLearner(Learner):
 
     @classmethod
     def predict(cls, ensemble: Sequence[Self], sample: Sample, probabilities: bool) -> Any:
-        with jt.no_grad():
+        with inferring():
             return cls.prediction_of(
                 ensemble, [[own.embed(sample)] for own in ensemble], sample.slide.name
             )
@@ -169,7 +170,7 @@ class SlideLearner(Learner):
             ]
             for fold in range(len(ensemble))
         ]
-        with jt.no_grad():
+        with inferring():
             return cls.prediction_of(ensemble, bags, "the bag")
 
     @classmethod

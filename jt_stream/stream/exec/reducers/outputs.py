@@ -49,7 +49,7 @@ class Assembled(HostReducer):
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
         grad = cast(upstream, self.wide)
         if self._ties:
-            self._ties.warn_if_taken(grad)
+            self._ties.refuse_if_taken(grad)
         tables = [grad if loss_scale == 1 else grad * loss_scale]
         if on_card():  # which is not asked where the gradient is zero, as the host would wait
             return Seed(lambda _: True, tables)

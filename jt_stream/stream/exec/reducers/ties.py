@@ -1,11 +1,11 @@
-"""Notices a maximum that the caller takes over a returned map whose ties rounding has broken.
+"""Refuses a maximum that the caller takes over a returned map whose ties rounding has broken.
 
 Inside the module such a maximum keeps its layers direct. Outside, it shows only in the gradient.
+Our own kernels keep the ties of flat regions, but not those of a pattern that repeats.
 """
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import jittor as jt
@@ -24,9 +24,9 @@ NEAR = 1e-5
 #: Fewer of them are chance, and not a flat region.
 LEAST_TIES = 8
 ADVICE = (
-    "the loss takes the maximum or minimum of a streamed map over a flat region. Each tie gets the "
-    "whole gradient, and fast convolution rounds equal positions apart, so this gradient differs "
-    "from the whole image's. Take the maximum inside the streamed module, or set "
+    "the loss takes the maximum or minimum of a streamed map over equal values. Each tie gets the "
+    "whole gradient, and fast convolution rounds equal positions apart, so the gradient would "
+    "differ from the whole image's. Take the maximum inside the streamed module, or set "
     f"{winograd.SWITCH}=0, or on a GPU {library_trials.SWITCH}=0, in the environment."
 )
 
@@ -57,19 +57,19 @@ class NearTies:
             with np.errstate(invalid="ignore"):
                 least = (peak - margin).astype(view.dtype)
             near = _count_above(view, sign, least)
-            for plane in map(tuple, np.argwhere((near >= LEAST_TIES) & (near > ties)).tolist()):
+            doubtful = (near >= LEAST_TIES) & (near > ties) & (peak != 0)  # a ReLU's ties are exact
+            for plane in map(tuple, np.argwhere(doubtful).tolist()):
                 values = sign * download(whole, plane)
                 tied = values == peak[plane]
                 self._doubts.append(
                     (plane, np.packbits([tied, (values > least[plane]) & ~tied], -1))
                 )
 
-    def warn_if_taken(self, upstream: jt.Var) -> None:
+    def refuse_if_taken(self, upstream: jt.Var) -> None:
         """An extreme gives its ties one gradient, and what just missed them another."""
         for plane, bits in self._doubts:
             places = np.unpackbits(bits, -1, upstream.shape[-1]).view(bool)
             tied, missed = map(download(upstream, plane).__getitem__, places)
             gap = abs(tied[0] - missed[0])
             if gap > 0.1 * abs(tied[0]) and gap > 1000 * (np.ptp(tied) + np.ptp(missed)):
-                warnings.warn(ADVICE, stacklevel=1)
-                return
+                raise FloatingPointError(ADVICE)

@@ -10,6 +10,7 @@ from jittor import nn
 from jittor.depthwise_conv import DepthwiseConv
 
 from ....ops.function import FirstOrder
+from ....ops.threads import grad_is_off
 from ...ir.layout import Layout
 from .. import bands
 from ..dispatch import rule
@@ -42,7 +43,7 @@ def _function(call: Any, function: jt.Function, *args: Any) -> Any:
 
 def _seen_into(function: jt.Function, x: Any, *settings: Any) -> Any:
     """The result, if no gradient is asked for, or the Function takes it by resizing."""
-    if jt.flags.no_grad and any(map(is_map, (x, *settings))):
+    if grad_is_off() and any(map(is_map, (x, *settings))):
         return function.execute(x, *settings)
     if not (is_proxy(x) and x.ndim == 4) or any(isinstance(own, jt.Var) for own in settings):
         return None

@@ -73,9 +73,8 @@ def _on_batch_statistics(layer: nn.BatchNorm, x: Value) -> Value:
 
     def move_running_statistics(_: Any, given: Any) -> None:
         held = layer.running_mean, layer.running_var
-        with jt.no_grad():
-            moved = follow(given[0], held[0], cast(held[1], held[0].dtype), layer.momentum)
-            jt.sync(moved, False, False)
+        moved = follow(given[0].detach(), held[0], cast(held[1], held[0].dtype), layer.momentum)
+        jt.sync([own.stop_grad() for own in moved], False, False)
         for running, new in zip(held, moved, strict=True):
             running.update(cast(new, running.dtype))
 
