@@ -22,7 +22,8 @@ JOBS = {
 }
 DTYPE, JPEG_TILE = "bfloat16", 256
 #: Steps follow each other in a round, as in training, and the clock stops when the GPU is done.
-WARM_ROUNDS, ROUNDS, STEPS = 1, 3, 4
+#: A CPU only tries the script, and may take minutes for one step of PyTorch in bfloat16.
+WARM_ROUNDS, ROUNDS, STEPS = {"cuda": 1, "cpu": 0}, {"cuda": 3, "cpu": 1}, {"cuda": 4, "cpu": 1}
 #: By the number of axes. Under autocast, planar images are never the faster.
 LAYOUTS = {2: ["channels_last"], 3: ["channels_last_3d", "contiguous_format"]}
 TITLES = (
@@ -66,7 +67,7 @@ def streamed(pipe, name, image, device, folder):
         return jt.nn.cross_entropy_loss(stream(pixels), jt.array(labels))
 
     def steps():
-        for _ in range(STEPS):
+        for _ in range(STEPS[device]):
             grads[:] = jt.grad(loss(), list(learned.values()), False)
             jt.sync(grads)
         jt.sync_all(True)
@@ -113,7 +114,7 @@ def pytorch(pipe, name, size, device, folder, layout):
     step = stepper(size, torch.bfloat16)
 
     def steps():
-        for _ in range(STEPS):
+        for _ in range(STEPS[device]):
             step()
         getattr(torch, device).synchronize()
 
@@ -127,22 +128,24 @@ def pytorch(pipe, name, size, device, folder, layout):
     answer(pipe, steps, facts)
 
 
-def timed(ask):
+def timed(ask, device):
     """The median time of a step, and the peer's facts. The peer then ends."""
-    rounds = [ask("step") for _ in range(WARM_ROUNDS + ROUNDS)][WARM_ROUNDS:]
+    rounds = [ask("step") for _ in range(WARM_ROUNDS[device] + ROUNDS[device])]
     facts = ask("facts")
     ask(None)
     time.sleep(2)  # for its memory to leave the GPU
-    return statistics.median(rounds) / STEPS, facts
+    return statistics.median(rounds[WARM_ROUNDS[device] :]) / STEPS[device], facts
 
 
 def against_pytorch(name, options, folder):
     size, budget, target = JOBS[name]
     size = tuple(max(side // options.shrink // 32, 1) * 32 for side in size)
     job = name, size, options.device, folder
-    found = [timed(start_peer(pytorch, *job, layout)) for layout in LAYOUTS[len(size)]]
+    found = [
+        timed(start_peer(pytorch, *job, layout), options.device) for layout in LAYOUTS[len(size)]
+    ]
     theirs, (want, their_error) = min(found, key=lambda result: result[0])
-    ours, (tile, got) = timed(start_peer(streamed, *job))
+    ours, (tile, got) = timed(start_peer(streamed, *job), options.device)
     if not (apart := distance(got, want)) < 3 * their_error + 0.02:  # both sides round
         raise SystemExit(f"{name}: our gradients and PyTorch's differ by {apart:.0e}")
     size, tile = (" x ".join(map(str, own)) for own in (size, tile))
@@ -161,7 +164,7 @@ def on_a_slide(options, folder):
     query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-i0"]
     with tempfile.TemporaryFile("w+") as log:
         watcher = options.device == "cuda" and subprocess.Popen([*query, "-lms", "100"], stdout=log)
-        seconds = ask("step") / STEPS
+        seconds = ask("step") / STEPS[options.device]
         if watcher:
             watcher.terminate()
             watcher.wait()

@@ -13,7 +13,7 @@ from ..images.atomic import replacing
 from ..images.volumes.arrays import in_memory
 from ..images.volumes.base import Array, Volume, slabs
 from ..images.volumes.nifti import write_nifti
-from ..images.volumes.views import Resampled, as_stored
+from ..images.volumes.views import Resampled, as_stored, on_stored_grid
 from .heatmap import SATURATED, ScratchImages
 
 
@@ -70,11 +70,10 @@ class VolumeExplanation:
     def write_niftis(self, stem: str | os.PathLike[str]) -> list[Path]:
         """Save each map on the file's own grid, with its affine, as STEM_NAME.nii.gz."""
         paths, original = [], as_stored(self._volume)
-        size = original.shape[1:]
         for name, own in self._maps.items():
             paths.append(path := Path(f"{os.fspath(stem)}_{name}.nii.gz"))
-            pieces = map(_strongest, slabs(Resampled(own, size, nearest=False)))
+            pieces = map(_strongest, slabs(on_stored_grid(own, self._volume, nearest=False)))
             with replacing(path) as draft, draft.open("wb") as file:
                 sized = map(np.abs, pieces) if name == "saliency" else pieces
-                write_nifti(file, path, (1, *size), np.dtype(np.float32), original.affine, sized)
+                write_nifti(file, path, 1, np.dtype(np.float32), original, sized)
         return paths

@@ -26,9 +26,8 @@ def _fold(text: str) -> tuple[int, int]:
     return int(number), int(count)
 
 
-def _kinds(text: str) -> tuple[str, ...]:
-    kinds = text.lower().replace("color", "colour").replace(",", " ").split()
-    return () if kinds == ["none"] else tuple(kinds)
+def _nodata(text: str) -> float | str:
+    return "none" if text.lower() == "none" else float(text)
 
 
 def add_device(parser: Any) -> None:
@@ -99,14 +98,22 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--alpha", action=switch, help="the last of 2 or 4 bands is alpha, and is laid on white")
     add("--channel-axis", type=int, choices=(0, -1), help="of a saved array")
     add("--orient", action=switch, help="turn images and masks as their tags ask viewers to")
-    add("--nodata", type=float, metavar="VALUE", help="of missing pixels (as the file says)")
+    add("--nodata", type=_nodata, metavar="VALUE", help="of missing pixels, or none (the file's)")
+    add("--raw", action=switch, help="take stored numbers, without a scale, offset or padding")
+    add("--stretch", action=switch, help="spread a TIFF's samples of a few bits over their dtype")
+    add("--guess", action=switch, help="take the likeliest reading, in place of a refusal")
 
 
 def _add_table(parser: argparse.ArgumentParser, labelled: bool) -> None:
     add = parser.add_argument_group("table").add_argument
     add("--slides", metavar="FOLDER", help="under which its files or ids lie (the table's own)")
-    for name in ("file", "patient", *(("label", "time", "event") if labelled else ())):
+    for name in ("file", *(("label", "time", "event") if labelled else ())):
         add(f"--{name}-column", metavar="NAME", help=f"the heading of that column ({name})")
+    for name in ("patient", *["split"] * labelled, "mask", "mpp"):
+        add(f"--{name}-column", metavar="NAME", help=f"that column's heading, or none ({name})")
+    add("--encoding", metavar="NAME", help="of a CSV, such as gbk (Unicode, or else Windows-1252)")
+    add("--sheet", metavar="NAME", help="of a workbook that has slides on several")
+    add("--hidden-rows", choices=("use", "skip"), help="of a workbook that has some")
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
@@ -124,8 +131,14 @@ def add_train(parser: argparse.ArgumentParser) -> None:
         "--fold",
         type=_fold,
         metavar="K/N",
-        help="validate on fold K of N (the split column, or 1/5)",
+        help="train the model that holds out fold K of N",
     )
+    add(
+        "--inner-split",
+        action=argparse.BooleanOptionalAction,
+        help="slides outside a fold choose its epoch (yes); without, its scores are optimistic",
+    )
+    add("--split-seed", type=int, metavar="SEED", help="of the split and the folds (--seed)")
     _add_model(parser)
     add = parser.add_argument_group("training").add_argument
     add("--mask", choices=("tissue",), help="leave glass out, where the table names no mask")
@@ -150,7 +163,6 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     add("--class-weights", choices=("balanced", "none"), help="(balanced)")
     add(
         "--augment",
-        type=_kinds,
         metavar="KINDS",
         help="of flips,turns,colour,stain; or none (not stain)",
     )
@@ -162,7 +174,8 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     add("--crop", type=int, metavar="SIZE", help="take steps on random crops of this side")
     add("--ignore", nargs="+", metavar="VALUE", help="labels to leave out, besides nodata; or none")
     add("--classes", nargs="+", metavar="VALUE", help="the only labels that count (all)")
-    add("--class-property", metavar="NAME", help="that holds the class of a GeoJSON shape")
+    add("--class-property", metavar="NAME", help="that holds a GeoJSON shape's class, or none")
+    add("--background", metavar="VALUE", help="the class that mean scores leave out, or none (0)")
     _add_resources(parser)
 
 
@@ -186,6 +199,7 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("table", type=Path, nargs="?", metavar="TABLE", help="of labelled slides (the run's own)")
     add("--split", choices=("test", "validation", "all"), help="(test, if the table has that)")
+    add("--keep-seen", action="store_true", help="also score patients that the run has seen")
     add("--out", type=Path, metavar="FOLDER", help="(RUN/evaluation)")
 
 

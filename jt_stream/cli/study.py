@@ -7,8 +7,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from ..train.data.labels import TABLE_SETTINGS
 from ..train.run.commands import ready_to_evaluate, ready_to_export, ready_to_fit
-from ..train.run.settings import COLUMNS, RESOURCES, Settings
+from ..train.run.settings import RESOURCES, Settings
 from .device import import_jittor, start
 
 
@@ -28,8 +29,8 @@ def train(options: argparse.Namespace) -> int:
 
 
 def evaluate(options: argparse.Namespace) -> int:
-    names = "out", "split", "checkpoint", "model", "any_band_names", "overwrite", "slides"
-    given = _given(options, [*names, *RESOURCES, *(f"{name}_column" for name in COLUMNS)])
+    names = "out", "split", "checkpoint", "model", "any_band_names", "keep_seen", "overwrite"
+    given = _given(options, [*names, *RESOURCES, *TABLE_SETTINGS])
     work = ready_to_evaluate(options.folder, options.table, **given)
     start(options.device)
     work()

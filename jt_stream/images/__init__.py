@@ -6,13 +6,13 @@ import dataclasses
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from .array import open_npy
-from .base import Choices, Image, Raster, possible_nodata
+from .base import NO_NODATA, Choices, Image, Raster, possible_nodata
 from .colours import as_picture
+from .dicom_slides import file_of_folder, is_dicom_slide
 from .geodata import Dataset, has_sidecar, open_gdal
 from .labels import as_labels
 from .other_files import not_an_image
@@ -48,8 +48,10 @@ def open_image(
     alpha: bool | None = None,
     channel_axis: int | None = None,
     orient: bool | None = None,
-    nodata: float | None = None,
+    nodata: float | str | None = None,
+    raw: bool = False,
     like: Image | None = None,
+    class_property: str | None = None,
 ) -> Image:
     """Open a slide, a TIFF, a PNG, a JPEG, JPEG 2000, a VRT or a .npy file, by its content.
 
@@ -58,12 +60,14 @@ def open_image(
     pixel. A PNG or JPEG is decoded whole, now; all else is read piece by piece. With `labels`, it
     has the stored numbers or palette indices, which are never scaled, recoloured or blended.
 
-    Where a file leaves doubt, a warning says what was assumed, and an argument settles it: whether
-    the last of two or four bands is `alpha`; the `channel_axis`, 0 or -1, of a saved array; and
-    whether to `orient` the pixels as the file asks viewers to. `nodata` marks missing pixels.
+    A file that leaves doubt is refused until an argument settles it: whether the last of two or
+    four bands is `alpha`; the `channel_axis`, 0 or -1, of a saved array; and, where labels meet it,
+    whether to `orient` the pixels as the file asks viewers to. `nodata` marks missing pixels, or is
+    "none". A file's scale and offset are applied, which gives float32, unless it is opened `raw`.
 
     A list of files gives all their bands, on the finest one's grid. With `like`, an opened image,
-    the result is on that one's grid, and the file may be GeoJSON, whose shapes become labels.
+    the result is on that one's grid, and the file may be GeoJSON, whose shapes become labels by
+    their `class_property`.
     """
     files = [Path(own) for own in (path if isinstance(path, list | tuple) else [path])]  # type: ignore[arg-type]
     if not files:
@@ -71,8 +75,8 @@ def open_image(
     if like is not None and not (isinstance(like, Image) and level is None and mpp is None):
         raise ValueError("like must be the result of open_image, and goes without level and mpp")
     if like and len(files) == 1 and is_geojson(files[0]):
-        return shapes_as_labels(files[0], like)[0]
-    image = open_at(files, level, mpp, Choices(alpha, channel_axis, orient, nodata=nodata), labels)
+        return shapes_as_labels(files[0], like, class_property)[0]
+    image = open_at(files, level, mpp, Choices(alpha, channel_axis, orient, nodata, raw), labels)
     return on_grid_of(image, like, announce=True) if like else image
 
 
@@ -109,17 +113,20 @@ def open_levels(files: Sequence[Path], choices: Choices, labels: bool = False) -
 
 def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
     raster, levels = _raster(file, choices), []
-    coding, assumed = raster.coding, choices.assumed_mpp
-    if choices.nodata is not None:
-        nodata = possible_nodata(choices.nodata, raster.levels[0].dtype)
-        coding = dataclasses.replace(coding, nodata=nodata)
-    if assumed and raster.spacing and abs(sum(raster.spacing) / 2 / assumed - 1) > 0.05:
-        warnings.warn(
-            f"{file} states {sum(raster.spacing) / 2:.3g} micrometres per pixel, which counts, and "
-            f"not the {assumed:.3g} that was given for it.",
-            stacklevel=2,
-        )
+    coding, assumed = dataclasses.replace(raster.coding, choices=choices), choices.assumed_mpp
     dataset = raster.dataset or (Dataset(file) if has_sidecar(file) else None)
+    if dataset and (described := dataset.described(coding)) and not choices.raw:
+        coding = described
+    if choices.nodata is not None:
+        given = None if isinstance(choices.nodata, str) else choices.nodata
+        coding = dataclasses.replace(coding, nodata=possible_nodata(given, raster.levels[0].dtype))
+    if (turn := ORIENTATIONS.get(raster.orientation)) and choices.orient is None:
+        coding = dataclasses.replace(coding, unsettled_turn=turn[0])
+    if assumed and raster.spacing and abs(sum(raster.spacing) / 2 / assumed - 1) > 0.05:
+        choices.doubt(
+            f"{file} states {sum(raster.spacing) / 2:.3g} micrometres per pixel, and {assumed:.3g} "
+            "was given for it. Mend the one that is wrong, or pass --mpp-column none."
+        )
     for level in raster.levels:
         level._coding = (level._numbers or level)._coding = coding
         level._dataset = dataset
@@ -129,30 +136,22 @@ def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
         share_grid(level._numbers or level, level)
         levels.append(as_labels(level) if labels else as_picture(level))
         levels[-1]._is_labels = bool(labels)
-    if turn := ORIENTATIONS.get(raster.orientation):
-        if choices.orient:
-            levels = [Turned(level, *turn[1:]) for level in levels]
-        elif choices.orient is None:
-            warnings.warn(
-                f"{file} is read as stored, but viewers show it {turn[0]}, and a mask drawn there "
-                "will not line up. Pass orient=True (--orient) for what they show, or False "
-                "(--no-orient) to confirm this.",
-                stacklevel=6,
-            )
-    return levels
+    return [Turned(level, *turn[1:]) for level in levels] if turn and choices.orient else levels
 
 
 def check_choices(choices: Choices) -> None:
-    for name in ("alpha", "orient"):
+    for name in ("alpha", "orient", "raw", "stretch", "guess"):
         if (value := getattr(choices, name)) not in (None, True, False):
             raise ValueError(f"{name} must be True, False or None, not {value!r}")
-    if not (choices.nodata is None or isinstance(choices.nodata, numbers.Real)):
-        raise ValueError(f"nodata must be a number or None, not {choices.nodata!r}")
+    if not (choices.nodata in (None, NO_NODATA) or isinstance(choices.nodata, numbers.Real)):
+        raise ValueError(f'nodata must be a number, "none" or None, not {choices.nodata!r}')
     if choices.channel_axis not in (None, 0, -1, 2):
         raise ValueError(f"channel_axis must be 0, -1 or None, not {choices.channel_axis!r}")
 
 
 def _raster(file: Path, choices: Choices) -> Raster:
+    if file.is_dir() and is_dicom_slide(file):
+        file = file_of_folder(file)
     with file.open("rb") as stream:  # a missing or unreadable file raises the system's own error
         start = stream.read(8)
     # A MIRAX slide starts as a JPEG.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tokenize import TokenError
@@ -34,13 +33,10 @@ class ArrayImage(Image):
         )
 
 
-def warn_of_axis(path: Path, shape: Sequence[int], axis: int) -> None:
-    other = -1 - axis
-    warnings.warn(
-        f"{path} holds an array of shape {tuple(shape)}, and is read as {shape[axis]} channels. "
-        f"Say so with channel_axis={axis} (--channel-axis {axis}), or pass {other} for "
-        f"{shape[other]} channels.",
-        stacklevel=2,
+def doubt_axis(path: Path, shape: Sequence[int], choices: Choices) -> None:
+    choices.doubt(
+        f"{path} holds an array of shape {tuple(shape)}, whose channels could come first or last. "
+        f"Pass channel_axis=0 (--channel-axis 0) for {shape[0]} channels, or -1 for {shape[-1]}."
     )
 
 
@@ -55,13 +51,13 @@ def open_npy(path: Path, start: bytes, choices: Choices) -> Raster | None:
             raise damaged(path, error) from error
         return array[0] if array.ndim == 4 and len(array) == 1 else array
 
-    axis = _channel_axis(path, load(), choices.channel_axis)
+    axis = _channel_axis(path, load(), choices)
     image = ArrayImage(path, lambda: np.moveaxis(np.atleast_3d(load()), axis, 0))
     return Raster([image], Coding(alpha=bool(choices.alpha) and image.shape[0] in (2, 4)))
 
 
-def _channel_axis(path: Path, array: NDArray[Any], chosen: int | None) -> int:
-    shape = array.shape
+def _channel_axis(path: Path, array: NDArray[Any], choices: Choices) -> int:
+    shape, chosen = array.shape, choices.channel_axis
     if array.dtype.kind in "buif" and len(shape) == 2:
         return -1
     if array.dtype.kind in "buif" and len(shape) == 3:
@@ -71,7 +67,7 @@ def _channel_axis(path: Path, array: NDArray[Any], chosen: int | None) -> int:
         channels, side = shape[axis], min(shape[1], shape[-1 - axis])
         if channels == 1 or channels < min(side, MAX_CHANNELS + 1):
             if channels > 1 and FEWER * channels > side:
-                warn_of_axis(path, shape, axis)
+                doubt_axis(path, shape, choices)
             return axis
     raise ValueError(
         f"{path} holds {array.dtype} of shape {shape}. An image is numbers of shape (H, W), "

@@ -73,6 +73,12 @@ def _augment_volume(
     return volume_views.Mapped(volume, lambda values: values * gain)
 
 
+def kinds_in(text: str) -> tuple[str, ...]:
+    """The augmentations that a flag such as "flips,turns" or "none" names."""
+    kinds = text.lower().replace("color", "colour").replace(",", " ").split()
+    return () if kinds == ["none"] else tuple(kinds)
+
+
 def check_kinds(kinds: Collection[str], image: Opened | None = None) -> None:
     if isinstance(kinds, str) or not set(kinds) <= set(KINDS):
         raise ValueError(f"augmentations are a list from {', '.join(KINDS)}, not {kinds!r}")

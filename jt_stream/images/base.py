@@ -18,6 +18,10 @@ STREAMED_DTYPES = ("uint8", "uint16", "int16", "float16", "float32", "float64")
 #: Pixels of more micrometres than this are a program's default for print, such as 72 or 600 dpi.
 COARSEST_STATED = 40
 PRINT_UNITS = 1e3, 1e4, 25_400
+#: As `nodata`, this says that no pixel is missing.
+NO_NODATA = "none"
+#: For each band, or one for all: a polynomial's coefficients, from the constant.
+Calibration = tuple[tuple[float, ...], ...]
 
 
 def beyond_limits(channels: int, height: int, width: int) -> str | None:
@@ -30,6 +34,28 @@ def beyond_limits(channels: int, height: int, width: int) -> str | None:
     )
 
 
+class Choices(NamedTuple):
+    """The arguments of `open_image`, and flags of the commands, that settle how a file is read."""
+
+    alpha: bool | None = None
+    channel_axis: int | None = None
+    orient: bool | None = None
+    nodata: float | str | None = None
+    #: Whether to pass over a calibration, and the signs of missing pixels beyond the usual ones.
+    raw: bool = False
+    #: Whether a TIFF's samples of a few bits fill their dtype. None does that for pictures alone.
+    stretch: bool | None = None
+    #: Whether to take the likeliest reading of a file that leaves doubt.
+    guess: bool = False
+    #: Micrometres per pixel, for a file that states none.
+    assumed_mpp: float | None = None
+
+    def doubt(self, message: str) -> None:
+        """Refuses a file that can be read in several ways, unless a guess was asked for."""
+        if not self.guess:
+            raise ValueError(message)
+
+
 @dataclass(frozen=True, eq=False)
 class Coding:
     """How a file's stored numbers stand for colours."""
@@ -38,6 +64,10 @@ class Coding:
     palette: NDArray[np.uint8] | None = None
     #: Of a sample that does not fill its dtype.
     bits: int | None = None
+    #: Whether the picture spreads such samples over their dtype.
+    stretched: bool = True
+    #: From the stored numbers to what they measure.
+    calibration: Calibration | None = None
     #: Whether 0 is white.
     inverted: bool = False
     #: Whether the last band is opacity, and whether the others are multiplied by it.
@@ -52,20 +82,10 @@ class Coding:
     keeps_alpha: bool = False
     #: Why the numbers make no picture, if they do not.
     problem: str | None = None
-
-
-class Choices(NamedTuple):
-    """The arguments of `open_image` that settle what a file leaves open."""
-
-    alpha: bool | None = None
-    channel_axis: int | None = None
-    orient: bool | None = None
-    #: Reads a TIFF as runs of format 1 were trained: alpha as it is marked, pages as the channels,
-    #: and samples of a few bits unscaled.
-    by_tags: bool = False
-    nodata: float | None = None
-    #: Micrometres per pixel, for a file that states none.
-    assumed_mpp: float | None = None
+    #: How the file was opened.
+    choices: Choices = Choices()  # noqa: RUF009
+    #: What viewers do to it, where nobody has said whether to do the same.
+    unsettled_turn: str | None = None
 
 
 class Image(ABC):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import Coding, Image, full_scale, rounded
+from .calibration import calibrate
 from .views import Mapped
 
 
@@ -17,6 +18,8 @@ def as_picture(image: Image) -> Image:
     coding = image._coding
     if coding.problem:
         raise ValueError(f"{image.path} {coding.problem}")
+    if coding.calibration:
+        return Mapped(image, functools.partial(_measured, coding))
     flattens = has_transparency(coding) and not coding.keeps_alpha
     if not (flattens or rescales(coding) or coding.inverted):
         return image
@@ -25,7 +28,16 @@ def as_picture(image: Image) -> Image:
 
 def rescales(coding: Coding) -> bool:
     """Whether the picture has other units than the stored numbers."""
-    return coding.palette is not None or coding.bits is not None
+    return coding.palette is not None or bool(coding.bits and coding.stretched)
+
+
+def _measured(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.float32]:
+    """The calibrated values, with NaN for nodata."""
+    assert coding.calibration
+    values = calibrate(coding.calibration, pixels)
+    if coding.nodata is not None:
+        values[:, is_missing(coding, pixels)] = np.nan
+    return values
 
 
 def has_transparency(coding: Coding) -> bool:
@@ -41,6 +53,22 @@ def is_visible(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
     """For each pixel, whether it is not wholly transparent."""
     opacity = _opacity(coding, pixels)
     return np.ones(pixels.shape[1:], bool) if opacity is None else opacity > 0
+
+
+def is_missing(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each pixel of stored numbers. One band of 0, or of any 8-bit value, may be a colour."""
+    missing = np.zeros(pixels.shape[1:], bool)
+    if pixels.dtype.kind == "f":
+        missing |= ~np.isfinite(pixels).all(0)
+    if coding.nodata is not None:
+        nodata = pixels.dtype.type(coding.nodata) if pixels.dtype.kind == "f" else coding.nodata
+        if abs(nodata) > 1e38:  # files round float32's extremes in many ways
+            return missing | (np.abs(pixels) > 1e38).any(0)
+        may_be_real = nodata == 0 or pixels.dtype.itemsize == 1
+        missing |= (np.all if may_be_real else np.any)(pixels == nodata, 0)
+    if coding.alpha and coding.keeps_alpha:
+        missing |= pixels[-1] == 0
+    return missing
 
 
 def _opacity(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.float32] | None:
@@ -62,10 +90,10 @@ def _colours(coding: Coding, pixels: NDArray[Any]) -> NDArray[Any]:
     colours = pixels if coding.keeps_alpha else colour_bands(coding, pixels)
     if coding.palette is not None:
         colours = coding.palette[:3].take(colours[0], 1)
-    elif coding.bits:
+    elif coding.bits and coding.stretched:
         dtype = np.promote_types(colours.dtype, np.uint8)
         colours = rounded(colours * (full_scale(dtype) / stored_white(coding, dtype)), dtype)
-    white = full_scale(colours.dtype)
+    white = full_scale(colours.dtype) if rescales(coding) else stored_white(coding, colours.dtype)
     if coding.inverted:
         colours = colours.dtype.type(white) - colours
     if opacity is None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .base import Coding, Image, full_scale, rectangles, rounded
+from .base import NO_NODATA, Image, full_scale, rectangles, rounded
 from .blocks import BlockImage
-from .geodata import dataset_of
+from .colours import is_missing
 from .masks import MASK_SIDE, PackedMask
 from .opened import Opened
 from .resample import Nearest, size_within
@@ -23,22 +23,6 @@ from .volumes.base import Volume, slabs
 BLOCK = 1024
 
 
-def is_missing(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each pixel of stored numbers. One band of 0, or of any 8-bit value, may be a colour."""
-    missing = np.zeros(pixels.shape[1:], bool)
-    if pixels.dtype.kind == "f":
-        missing |= ~np.isfinite(pixels).all(0)
-    if coding.nodata is not None:
-        nodata = pixels.dtype.type(coding.nodata) if pixels.dtype.kind == "f" else coding.nodata
-        if abs(nodata) > 1e38:  # files round float32's extremes in many ways
-            return missing | (np.abs(pixels) > 1e38).any(0)
-        may_be_real = nodata == 0 or pixels.dtype.itemsize == 1
-        missing |= (np.all if may_be_real else np.any)(pixels == nodata, 0)
-    if coding.alpha and coding.keeps_alpha:
-        missing |= pixels[-1] == 0
-    return missing
-
-
 def gaps_of(image: Image) -> Image | None:
     """One band that is true where a pixel is missing, or None for a file that can have no gaps."""
     if image._find_gaps:
@@ -47,11 +31,12 @@ def gaps_of(image: Image) -> Image | None:
         inner = gaps_of(image._source)
         return inner and image._follow(inner)
     coding, parts = image._coding, []
+    if coding.choices.nodata == NO_NODATA:
+        return None
     if coding.nodata is not None or image.dtype.kind == "f" or coding.alpha & coding.keeps_alpha:
         parts.append(Mapped(image, lambda pixels: is_missing(coding, pixels)[None]))
-    if (dataset := dataset_of(image)) and dataset.has_mask:
-        mask = Nearest(dataset.image(masks=True), image.shape[1:])
-        parts.append(Mapped(mask, np.logical_not))
+    if image._dataset and (mask := image._dataset.mask(coding.choices.raw)):
+        parts.append(Mapped(Nearest(mask, image.shape[1:]), np.logical_not))
     return union(parts)
 
 
@@ -108,7 +93,7 @@ def find_valid(image: Opened) -> Valid | None:
 
 
 def _valid_voxels(volume: Volume) -> Valid | None:
-    if all(np.isfinite(own).all() for own in slabs(volume)):
+    if volume._is_complete or all(np.isfinite(own).all() for own in slabs(volume)):
         return None
     valid = np.concatenate([np.isfinite(own).all(0) for own in slabs(volume)])
     return Valid(volume.shape[1:], {}, PackedMask.of(valid))
@@ -119,10 +104,21 @@ def filled(image: Opened, valid: Valid, mean: ArrayLike) -> Opened:
     shape = -1, *[1] * len(valid.shape)
     values = rounded(np.reshape(mean, shape) * full_scale(image.dtype), image.dtype)
     if isinstance(image, Volume):
-        return volume_views.Mapped(image, lambda x: np.where(np.isfinite(x).all(0), x, values))
-    result = Combined(
-        [image, valid.open(image.path)],
-        lambda x, kept: x if kept.all() else np.where(kept, x, values),
+        return complete(
+            volume_views.Mapped(image, lambda x: np.where(np.isfinite(x).all(0), x, values))
+        )
+    sources = image, valid.open(image.path)
+    return complete(
+        Combined(sources, lambda x, kept: x if kept.all() else np.where(kept, x, values))
     )
-    result._find_gaps, result._coding = lambda: None, Coding()
+
+
+def complete(image: Opened) -> Opened:
+    """A view that is known to have no gaps, so that none are searched for."""
+    if isinstance(image, Volume):
+        volume = volume_views.Mapped(image, np.asarray)
+        volume._is_complete = True
+        return volume
+    result = Mapped(image, np.asarray)
+    result._find_gaps, result._coarser = lambda: None, image._coarser
     return result

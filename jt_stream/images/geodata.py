@@ -6,10 +6,11 @@ It also reads the pixels of JPEG 2000 and VRT files. Those of a GeoTIFF come thr
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import dataclasses
+import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Choices, Coding, Image, Raster, damaged, possible_nodata
+from .base import Calibration, Choices, Coding, Image, Raster, damaged, possible_nodata
 from .blocks import BlockImage
+from .calibration import of_sentinel
 from .extra import library
 
 JPEG_2000 = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
@@ -65,27 +67,61 @@ class Dataset:
             except rasterio.errors.RasterioError as error:
                 raise damaged(self.path, str(error.__cause__ or error)) from error
 
-    def image(self, masks: bool = False) -> Image:
-        """Its stored numbers, or the mask that its bands share, which is 0 at missing pixels."""
+    def image(self, only: Callable[..., Any] | None = None) -> Image:
+        """Its stored numbers, or `only` the one band that such a function of a window reads."""
         file = self.file
 
         def decode(_: int, row: int, column: int) -> NDArray[Any]:
             spans = zip((row, column), file.shape, strict=True)
             window = tuple((i * BLOCK, min((i + 1) * BLOCK, n)) for i, n in spans)
             with self._lock, self._reading():
-                if masks:
-                    return np.asarray(file.read_masks([1], window=window))
+                if only:
+                    return np.asarray(only(window=window) != 0)
                 return np.stack([file.read(band, window=window) for band in file.indexes])
 
-        count, dtype = (1, np.uint8) if masks else (file.count, np.result_type(*file.dtypes))
+        count, dtype = (1, bool) if only else (file.count, np.result_type(*file.dtypes))
         shape, block = (count, *file.shape), (count, BLOCK, BLOCK)
         image = BlockImage(self.path, shape, np.dtype(dtype), block, decode)
         image._cache_bytes += CACHE_BYTES
         return image
 
-    @property
-    def has_mask(self) -> bool:
-        return [flag.name for flag in self.file.mask_flag_enums[0]] == ["per_dataset"]
+    def mask(self, raw: bool) -> Image | None:
+        """False at the pixels that all bands lack, apart from those with the nodata value."""
+        file, flags = self.file, {flag.name for flag in self.file.mask_flag_enums[0]}
+        if flags == {"per_dataset"} or (flags == {"per_dataset", "nodata"} and not raw):
+            return self.image(functools.partial(file.read_masks, [1]))
+        if file.colorinterp[-1].name == "alpha" and file.count not in (1, 2, 4) and not raw:
+            return self.image(functools.partial(file.read, [file.count]))
+        return None
+
+    def described(self, coding: Coding) -> Coding:
+        """A coding with the nodata, scale and offset that GDAL finds in or beside the file."""
+        file, dtype = self.file, np.result_type(*self.file.dtypes)
+        if len({str(value) for value in file.nodatavals}) > 1:
+            raise ValueError(
+                f"the bands of {self.path} differ in their nodata. Give them one, or list their "
+                "own files."
+            )
+        # GDAL gives a PNG's transparent colour as nodata.
+        nodata = None if coding.transparent or file.driver == "PNG" else file.nodata
+        calibration: Calibration | None = tuple(zip(file.offsets, file.scales, strict=True))
+        if set(calibration or ()) == {(0, 1)} and (calibration := self._of_sentinel()):
+            nodata = nodata or 0
+        found = possible_nodata(nodata, dtype)
+        return dataclasses.replace(
+            coding,
+            nodata=coding.nodata if found is None else found,
+            calibration=calibration or coding.calibration,
+        )
+
+    def _of_sentinel(self) -> Calibration | None:
+        sources = self.file.files[1:] if self.file.driver == "VRT" else [self.path]
+        if len(found := {of_sentinel(Path(own)) for own in sources}) > 1:
+            raise ValueError(
+                f"{self.path} mixes Sentinel-2 bands with files of another offset. Give its bands "
+                "their scale and offset, or list their own files."
+            )
+        return next(iter(found), None)
 
 
 def has_sidecar(path: Path) -> bool:
@@ -100,38 +136,29 @@ def is_geodata(image: Any) -> bool:
     return isinstance(image, Image) and image._dataset is not None
 
 
-def dataset_of(image: Image) -> Dataset | None:
-    """None also where rasterio is missing, with a warning."""
-    if image._dataset is None or importlib.util.find_spec("rasterio"):
-        dataset: Dataset | None = image._dataset
-        return dataset
-    warnings.warn(
-        f"{image.path} is read without its place on earth and its mask. For those, install the "
-        'extra "geo": pip install "jt_stream[geo]"',
-        stacklevel=2,
-    )
-    return None
+def has_control_points(image: Any) -> bool:
+    """Whether an image is placed by points or by a sensor's model, and has no grid on earth."""
+    file = is_geodata(image) and image._dataset.file
+    return bool(file and not _has_grid(file) and (file.gcps[0] or file.rpcs))
 
 
-def require_rasterio(image: Any) -> None:
-    if is_geodata(image):
-        library("rasterio", image.path)
+def _has_grid(file: Any) -> bool:
+    return not (file.transform.is_identity or file.transform.is_degenerate)
+
+
+def refuse_control_points(image: Any) -> None:
+    if has_control_points(image):
+        raise ValueError(
+            f"{image.path} is placed by control points, so its pixels have no grid on earth. Give "
+            "it one first, as with gdalwarp."
+        )
 
 
 def georeference_of(image: Any) -> Georeference | None:
-    """That of an opened image or a view of one, at its own resolution and orientation."""
-    if not (is_geodata(image) and (dataset := dataset_of(image))):
+    """The grid on earth of an opened image or a view, at its own resolution and orientation."""
+    if not (is_geodata(image) and _has_grid(file := image._dataset.file)):
         return None
-    transform = dataset.file.transform
-    if transform.is_identity or transform.is_degenerate:
-        if dataset.file.gcps[0] or dataset.file.rpcs:
-            warnings.warn(
-                f"{image.path} is placed by control points, which are not used. To keep its place "
-                "on earth, give it a grid first, as with gdalwarp.",
-                stacklevel=2,
-            )
-        return None
-    return Georeference(dataset.file.crs, np.reshape(tuple(transform), (3, 3)) @ image._to_file)
+    return Georeference(file.crs, np.reshape(tuple(file.transform), (3, 3)) @ image._to_file)
 
 
 def metres_per_pixel(image: Any) -> float | None:
@@ -164,10 +191,6 @@ def open_gdal(path: Path, start: bytes, choices: Choices) -> Raster | None:
     file, palette = dataset.file, None
     if not file.count or any("complex" in dtype for dtype in file.dtypes):
         raise ValueError(f"{path} has no bands of real numbers. Save it as float32.")
-    if len({str(value) for value in file.nodatavals}) > 1:
-        raise ValueError(
-            f"the bands of {path} differ in their nodata. Give them one, or list their own files."
-        )
     if file.colorinterp[0].name == "palette":
         palette = np.zeros((3, np.iinfo(file.dtypes[0]).max + 1), np.uint8)
         for index, colour in file.colormap(1).items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,8 @@ from .views import Mapped
 
 #: The side of the pieces in which an image is searched.
 PIECE = 1024
+#: What JPEG adds to the zeros beside a white mark stays below this.
+RINGING = 64
 
 
 def as_labels(image: Image) -> Image:
@@ -46,22 +47,28 @@ def as_classes(image: Image) -> Image:
 def has_other_units(image: Image) -> bool:
     """Whether it is a picture whose values are on another scale than its labels."""
     coding = image._coding
-    return not image._is_labels and (rescales(coding) or coding.inverted or coding.alpha)
+    changes = rescales(coding) or coding.inverted or coding.alpha or coding.calibration
+    return bool(changes) and not image._is_labels
 
 
-def warn_if_lossy(image: Image) -> None:
-    if image._coding.lossy:
-        warnings.warn(
-            f"{image.path} has JPEG compression, which changes the numbers along every edge. Save "
-            "labels as PNG, or as TIFF with deflate.",
-            stacklevel=2,
+def require_one_pose(drawn: Any, image: Any) -> None:
+    """Refuses labels or a mask that may have been drawn on the image as viewers turn it."""
+    turns = [
+        own._coding.unsettled_turn if isinstance(own, Image) else None for own in (drawn, image)
+    ]
+    if turns[0] != turns[1]:
+        raise ValueError(
+            f"viewers show {(drawn if turns[0] else image).path} {turns[0] or turns[1]}, so it is "
+            "unclear how labels and masks lie on the image. Pass orient=True (--orient) if they "
+            "were drawn on what viewers show, or False (--no-orient) if on the stored pixels."
         )
 
 
 def is_marked(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
     """For each pixel, whether it has a number other than 0, and is neither nodata nor clear."""
     bands = colour_bands(coding, pixels)
-    marked: NDArray[np.bool_] = ((bands != 0) & (bands == bands)).any(0)
+    is_set = bands >= RINGING if coding.lossy else (bands != 0) & (bands == bands)
+    marked: NDArray[np.bool_] = is_set.any(0)
     if coding.nodata is not None:
         marked &= (bands != coding.nodata).any(0)
     return marked & is_visible(coding, pixels)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from .array import ArrayImage
 from .base import Image
 from .colours import colour_bands, has_transparency, is_visible
-from .labels import is_coloured, is_marked, warn_if_lossy
+from .labels import is_coloured, is_marked, require_one_pose
 from .opened import Opened
 from .resample import size_within, thumbnail
 from .views import Mapped
@@ -38,7 +37,6 @@ class NothingKept(ValueError):
 def read_mask(image: Image) -> NDArray[np.bool_]:
     """True where the image's numbers are not zero, or where black is drawn on transparency."""
     coding = image._coding
-    warn_if_lossy(image)
     marked = _anywhere(image, lambda pixels: is_marked(coding, pixels))
     if not has_transparency(coding):
         return marked
@@ -55,11 +53,9 @@ def read_mask(image: Image) -> NDArray[np.bool_]:
             is_drawn and _anywhere(image, lambda p: is_coloured(colour_bands(coding, p))).any()
         )
     if in_doubt:
-        warnings.warn(
-            f"the mask {image.path} is transparent in places and zero in others. Its zeros are "
-            f"{'kept, as drawn' if is_drawn else 'left out too'}. To leave no doubt, save it as "
-            "white on black.",
-            stacklevel=2,
+        coding.choices.doubt(
+            f"the mask {image.path} is transparent in places and zero in others, so its zeros may "
+            "be drawn or blank. Save it as white on black."
         )
     return visible if is_drawn else marked
 
@@ -107,7 +103,8 @@ def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArr
     A mask may cover just the scanned part of a slide, which is all that some viewers show.
     """
     size, bounds = tuple(image.shape)[-2:], getattr(image, "_bounds", None)
-    if bounds and not getattr(origin, "_bounds", None) and _is_cropped(mask, size, bounds, name):
+    require_one_pose(origin, image)
+    if bounds and not getattr(origin, "_bounds", None) and _is_cropped(mask, image, name):
         mask = _on_canvas(mask, size, bounds)
     require_proportion(mask.shape, size, name)
     if not mask.any():
@@ -134,7 +131,8 @@ def _fits(shape: Sequence[int], size: Sequence[float]) -> bool:
     return _misfit(shape, size) <= ALIKE * shape[0] * size[1] / max(size) + 1
 
 
-def _is_cropped(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any, name: str) -> bool:
+def _is_cropped(mask: NDArray[np.bool_], image: Any, name: str) -> bool:
+    size, bounds = image.shape[1:], image._bounds
     scanned = [length * (stop - start) for length, (start, stop) in zip(size, bounds, strict=True)]
     if not (_fits(mask.shape, scanned) and _fits(mask.shape, size)):
         return _fits(mask.shape, scanned)
@@ -146,13 +144,11 @@ def _is_cropped(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any, name:
 
     if evidence(scanned) != evidence(size):
         return evidence(scanned) > evidence(size)
-    cropped = _misfit(mask.shape, scanned) < _misfit(mask.shape, size) - 1
-    warnings.warn(
-        f"{name} fits both the slide's whole canvas and its scanned part, and is laid over the "
-        f"{'latter' if cropped else 'former'}. To leave no doubt, make it 1/32 of what it shows.",
-        stacklevel=2,
+    image._coding.choices.doubt(
+        f"{name} fits both the slide's whole canvas and its scanned part. Make it 1/32 of the one "
+        "that it shows."
     )
-    return cropped
+    return _misfit(mask.shape, scanned) < _misfit(mask.shape, size) - 1
 
 
 def _on_canvas(mask: NDArray[np.bool_], size: Sequence[int], bounds: Any) -> NDArray[np.bool_]:

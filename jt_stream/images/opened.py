@@ -74,13 +74,22 @@ def derived_labels(sources: Sequence[Opened], function: Callable[..., Any]) -> O
         result = volume_views.Combined(sources, function)
     else:
         result = views.Combined(sources, function)
-        result._coding = Coding()
+        result._coding = Coding(unsettled_turn=coding_of(sources[0]).unsettled_turn)
     result._is_labels = True
     return result
 
 
 def files_of(opened: Any) -> list[Path]:
     """Those that an image, a stack or a view of one is read from."""
+    return [own.path for own in _stored_parts(opened)]
+
+
+def calibrations_of(opened: Any) -> list[Any]:
+    """The calibration of each file that an image is read from, which may lie beside the file."""
+    return [coding_of(own).calibration for own in _stored_parts(opened)]
+
+
+def _stored_parts(opened: Any) -> Sequence[Any]:
     while hasattr(opened, "_source"):
         opened = opened._source
-    return [own.path for own in getattr(opened, "_files", [opened])]
+    return getattr(opened, "_files", [opened])

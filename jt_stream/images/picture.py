@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,7 +42,7 @@ def open_picture(path: Path, start: bytes, choices: Choices) -> Raster | None:
         return None
     try:  # not by PIL.Image.open, whose limit on size is a global setting and too low for our users
         with (PngImageFile if start.startswith(PNG) else JpegImageFile)(path) as file:
-            pixels, coding = _decode(path, file, choices.alpha is not False)
+            pixels, coding = _decode(path, file, choices)
             spacing = spacing_from_density(file.info.get("dpi", (0, 0)), 25_400)
             orientation = _orientation(file)
     except (OSError, SyntaxError, EOFError, zlib.error, imagecodecs.PngError) as error:
@@ -62,13 +61,13 @@ def _orientation(file: PIL.Image.Image) -> int:
         return 1
 
 
-def _decode(path: Path, file: Any, transparency: bool) -> tuple[NDArray[Any], Coding]:
+def _decode(path: Path, file: Any, choices: Choices) -> tuple[NDArray[Any], Coding]:
     size = f"{path} is {file.width} x {file.height}. A {file.format} must be decoded whole"
     if file.width * file.height > MAX_PIXELS:
         raise ValueError(f"{size}, and the limit is {MAX_PIXELS:,} pixels. {TO_TIFF}")
     try:
         if isinstance(file, PngImageFile):
-            return _png(path, file, transparency)
+            return _png(path, file, choices)
         return _jpeg(path, file), Coding(lossy=True)
     except MemoryError:
         raise MemoryError(f"{size}, and there is not enough memory. {TO_TIFF}") from None
@@ -88,13 +87,13 @@ def _jpeg(path: Path, file: JpegImageFile) -> NDArray[Any]:
     return channels_first(file if file.mode in ("L", "RGB") else file.convert("RGB"))
 
 
-def _png(path: Path, file: PngImageFile, transparency: bool) -> tuple[NDArray[Any], Coding]:
-    data = path.read_bytes()
+def _png(path: Path, file: PngImageFile, choices: Choices) -> tuple[NDArray[Any], Coding]:
+    data, transparency = path.read_bytes(), choices.alpha is not False
     bits, kind, _, _, interlaced = data[24:29]
     if _count_png_bytes(data) < _png_bytes(*file.size, bits * SAMPLES[kind], bool(interlaced)):
         raise EOFError("its data ends early")
     if file.n_frames > 1:
-        warnings.warn(f"{path} has {file.n_frames} frames. Only the first is read.", stacklevel=2)
+        choices.doubt(f"{path} has {file.n_frames} frames. Save the one that you mean.")
     if bits == 16:  # Pillow would keep 8
         pixels = np.atleast_3d(imagecodecs.png_decode(data)).transpose(2, 0, 1)[: SAMPLES[kind]]
     else:

@@ -128,8 +128,12 @@ def at_resolution(image: Image, mpp: float) -> Image:
             f"{image.path} has {image.mpp:.3g} micrometres per pixel, and {mpp} would enlarge it "
             f"more than {MOST_ENLARGEMENT} times. Check both figures."
         )
-    sides = zip(image.shape[1:], image._spacing, strict=True)
-    height, width = (max(round(length * spacing / mpp), 1) for length, spacing in sides)
+    return scaled(image, np.divide(image._spacing, mpp))
+
+
+def scaled(image: Image, factors: Any) -> Image:
+    """The image with this many times its rows and its columns."""
+    height, width = (max(round(n), 1) for n in np.multiply(image.shape[1:], factors).tolist())
     result = resized(image, (height, width), CLOSE_ENOUGH)
     if result is image:
         return image

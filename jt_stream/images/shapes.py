@@ -15,7 +15,8 @@ import shapely
 from numpy.typing import NDArray
 
 from .base import Coding, Image
-from .geodata import Georeference, gdal, georeference_of, reproject, require_rasterio
+from .geodata import Georeference, gdal, georeference_of, refuse_control_points, reproject
+from .labels import require_one_pose
 from .masks import MASK_SIDE
 from .resample import size_within
 from .views import share_grid
@@ -23,8 +24,13 @@ from .views import share_grid
 MAX_BYTES = 500_000_000
 #: The properties that may hold a shape's class. The first that any shape has counts.
 CLASS_PROPERTIES = ("classification", "class", "label", "class_name", "classname", "category")
-#: QuPath's class for what is to be left out.
-IGNORED = "Ignore*"
+#: QuPath's classes for what is to be left out, and for the area that was looked at. No name that
+#: ends in a star is a class.
+IGNORED, REGION = "Ignore*", "Region*"
+#: As `class_property`, this makes all shapes one class.
+NO_PROPERTY = "none"
+#: Edges are cut into pieces of this share of the shapes' extent before they are projected.
+LONGEST_EDGE = 1 / 1024
 QUPATH_KINDS = ("annotation", "detection", "cell", "tile", "tmaCore")
 BACKGROUND, UNCLASSIFIED = "background", "unclassified"
 #: A rectangle of this many pixels is tested point by point, and a larger one is halved first.
@@ -72,22 +78,39 @@ def read_shapes(
     has_annotations = "annotation" in kinds
     wanted = [kind == "annotation" or not has_annotations for kind in kinds]
     chosen = np.flatnonzero((shapely.get_dimensions(geometries) == 2) & np.array(wanted, bool))
+    require_one_pose(None, image)
+    if any(wanted) and not len(chosen):
+        image._coding.choices.doubt(
+            f"{path} has only points and lines, which cover no pixel. Give them a width, as with "
+            "a buffer, or draw areas."
+        )
     if len(chosen) < sum(wanted):
         warnings.warn(
             f"the points and lines of {path} have no area, and are left out.", stacklevel=2
         )
     if not len(chosen):
         return []
-    names = _names(path, [properties[index] for index in chosen], class_property)
-    if needs_classes and not by_qupath and set(names) == {UNCLASSIFIED} and any(properties):
-        keys = sorted({key for own in properties for key in own})
-        warnings.warn(
-            f"the shapes of {path} count as one class. If one of their properties holds a class, "
-            f"name it with --class-property: {', '.join(keys)}",
-            stacklevel=2,
+    properties = [properties[index] for index in chosen]
+    names = _names(path, properties, class_property)
+    in_doubt = needs_classes and not (by_qupath or class_property) and set(names) == {UNCLASSIFIED}
+    if in_doubt and (keys := _grouping_keys(properties)):
+        image._coding.choices.doubt(
+            f"the shapes of {path} may have their classes in {' or '.join(keys)}. Name that with "
+            f"--class-property (class_property=), or pass {NO_PROPERTY} if all are one class."
         )
     placed = _placed(path, geometries[chosen], system, by_qupath, image)
     return list(map(Shape, placed, names))
+
+
+def _grouping_keys(properties: Sequence[dict[str, Any]]) -> list[str]:
+    """The properties that sort shapes into groups, or that tell a few shapes apart by a word."""
+    keys = []
+    for key in sorted({key for own in properties for key in own}):
+        values = [own.get(key) for own in properties]
+        count, has_words = len(set(map(str, values))), any(isinstance(v, str) for v in values)
+        if count > 1 and (2 * count <= len(values) or (has_words and count <= 8)):
+            keys.append(key)
+    return keys
 
 
 def _features(content: Any) -> Iterator[dict[str, Any]]:
@@ -101,6 +124,8 @@ def _features(content: Any) -> Iterator[dict[str, Any]]:
 
 
 def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None) -> list[str]:
+    if chosen == NO_PROPERTY:
+        return [UNCLASSIFIED] * len(properties)
     present = {key for own in properties for key, value in own.items() if value is not None}
     if chosen and chosen.casefold() not in present:
         raise ValueError(
@@ -123,13 +148,15 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
     if not np.isfinite(bounds := shapely.total_bounds(geometries)).all():
         raise ValueError(f"{path} has coordinates that are not numbers. Export it again.")
     if not by_qupath:
-        require_rasterio(image)
+        refuse_control_points(image)
     if place := None if by_qupath else georeference_of(image):
         in_degrees = (np.abs(bounds) <= (360, 90, 360, 90)).all()
         with gdal(path) as rasterio:
             old = rasterio.CRS.from_user_input(system or "OGC:CRS84")
         if system or in_degrees:
             geometries = _nearby(geometries, old, place, image)
+            if (extent := np.ptp(shapely.total_bounds(geometries).reshape(2, 2), axis=0).max()) > 0:
+                geometries = shapely.segmentize(geometries, extent * LONGEST_EDGE)
             geometries = shapely.transform(geometries, lambda p: reproject(p, old, place.crs, path))
         matrix, reading = place.matrix, system or ("degrees" if in_degrees else "the scene's CRS")
     elif not by_qupath and (system or max(bounds[2:] - bounds[:2]) < 2):
@@ -139,9 +166,9 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
         )
     else:
         matrix, reading = to_qupath(image), "pixels at full resolution"
-    back = np.linalg.inv(matrix)
-    moved = shapely.transform(geometries, lambda points: points @ back[:2, :2].T + back[:2, 2])
-    moved = _sound(moved)
+    moved = _through(matrix, geometries)
+    if image._bounds and not place:
+        moved = _on_scanned_part(path, moved, _through(image._to_file, geometries), image)
     if not shapely.intersects(moved, shapely.box(0, 0, *image.shape[:0:-1])).any():
         raise ValueError(
             f"no shape of {path} overlaps {image.path}, with its coordinates read as {reading}: "
@@ -149,6 +176,31 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
             "that they belong together."
         )
     return moved
+
+
+def _through(matrix: NDArray[Any], geometries: Any) -> Any:
+    """Shapes in an image's pixels, given the matrix from those to their coordinates."""
+    back = np.linalg.inv(matrix)
+    return _sound(shapely.transform(geometries, lambda p: p @ back[:2, :2].T + back[:2, 2]))
+
+
+def _on_scanned_part(path: Path, cropped: Any, uncropped: Any, image: Any) -> Any:
+    """The reading that keeps to the scan. With --no-crop, QuPath counts from the canvas."""
+    (top, bottom), (left, right) = np.multiply(image._bounds, np.reshape(image.shape[1:], (2, 1)))
+    scan, total = shapely.box(left, top, right, bottom), shapely.area(cropped).sum() or 1
+    usual, other = (
+        1 - shapely.area(shapely.intersection(own, scan)).sum() / total
+        for own in (cropped, uncropped)
+    )
+    if usual < 0.01 or usual <= other:
+        return cropped
+    if other < 0.01 * usual:
+        return uncropped
+    image._coding.choices.doubt(
+        f"{usual:.0%} of the shapes of {path} lie off the scanned part of {image.path}, or "
+        f"{other:.0%} if they were drawn with --no-crop. Export them from the cropped slide."
+    )
+    return cropped
 
 
 def _nearby(geometries: Any, crs: Any, place: Georeference, image: Image) -> Any:
@@ -178,12 +230,17 @@ def to_qupath(image: Image) -> NDArray[np.float64]:
 
 
 class Drawn(Image):
-    """Each pixel has the number of the last shape that holds its centre, and otherwise 0."""
+    """Each pixel has the number of the last shape that holds its centre, or else `blank`."""
 
     def __init__(
-        self, path: Path, size: Sequence[int], geometries: Sequence[Any], numbers: Sequence[int]
+        self,
+        path: Path,
+        size: Sequence[int],
+        geometries: Sequence[Any],
+        numbers: Sequence[int],
+        blank: int = 0,
     ) -> None:
-        dtype = np.result_type(*map(np.min_scalar_type, (0, *set(numbers))))
+        dtype, self._blank = np.result_type(*map(np.min_scalar_type, (blank, *set(numbers)))), blank
         super().__init__(path, (1, *size), dtype)
         self._tree, self._values = shapely.STRtree(geometries), numbers
         shapely.prepare(self._tree.geometries)
@@ -191,7 +248,7 @@ class Drawn(Image):
         self._is_labels, self._lock = True, threading.Lock()
 
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        result = np.zeros((height, width), self.dtype)
+        result = np.full((height, width), self._blank, self.dtype)
 
         def fill(geometry: Any, value: int, x0: int, y0: int, x1: int, y1: int) -> None:
             part = result[y0 - top : y1 - top, x0 - left : x1 - left]
@@ -243,25 +300,28 @@ def shapes_mask(path: Path, image: Image, classes: Collection[str] = ()) -> NDAr
 
 
 def shapes_as_labels(
-    path: Path, image: Image, class_property: str | None = None
+    path: Path, image: Image, class_property: str | None = None, sparse: bool = False
 ) -> tuple[Image, dict[int, str]]:
     """The labels on an image's grid, and the class of each number.
 
     Classes that are all whole numbers keep them, and others are numbered from 1 by name. Smaller
-    shapes lie over larger ones. Ignore* lies over all, and is nodata.
+    shapes lie over larger ones. Ignore* lies over all. Starred classes are nodata, as is what no
+    shape covers in `sparse` labels, and Region* is passed over.
     """
     shapes = read_shapes(path, image, class_property, needs_classes=True)
+    shapes = [shape for shape in shapes if shape.name != REGION]
     shapes.sort(key=lambda shape: (shape.name == IGNORED, -shape.geometry.area))
-    names = sorted({shape.name for shape in shapes} - {IGNORED}, key=str.casefold)
+    names = sorted({name for _, name in shapes if not name.endswith("*")}, key=str.casefold)
     if names and all(name.isdecimal() and int(name) < 2**16 - 1 for name in names):
         numbers, classes = {name: int(name) for name in names}, {0: "0"}
         classes |= {number: str(number) for number in numbers.values()}
     else:
         numbers = {name: number for number, name in enumerate(names, 1)}
         classes = dict(enumerate([BACKGROUND, *names]))
-    numbers[IGNORED] = nodata = 255 if max(classes) < 255 else 2**16 - 1
-    geometries, values = [own.geometry for own in shapes], [numbers[own.name] for own in shapes]
-    drawn = Drawn(path, image.shape[1:], geometries, values)
+    nodata = 255 if max(classes) < 255 else 2**16 - 1
+    geometries = [own.geometry for own in shapes]
+    values = [numbers.get(own.name, nodata) for own in shapes]
+    drawn = Drawn(path, image.shape[1:], geometries, values, nodata * sparse)
     share_grid(drawn, image)
-    drawn._coding = Coding(nodata=nodata if nodata in values else None)
+    drawn._coding = Coding(nodata=nodata if sparse or nodata in values else None)
     return drawn, classes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from .base import Choices, Image, Raster, channels_first, damaged
 from .blocks import CACHE_BYTES, BlockImage
+from .dicom_slides import stated_spacings
 from .tiff import SIGNATURES, raster_of, reading
 from .tiff_pages import Pages
 from .views import Mapped
@@ -21,6 +23,7 @@ from .views import Mapped
 #: Above level 0, OpenSlide's pixels depend on where a read starts, so reads keep to one grid.
 BLOCK = 512
 UINT8 = np.dtype(np.uint8)
+Size = tuple[int, int]
 
 
 def _failure(path: Path, error: Exception) -> ValueError:
@@ -92,8 +95,11 @@ def open_slide(path: Path, start: bytes, choices: Choices) -> Raster | None:
         slide = openslide.OpenSlide(path)
     except openslide.OpenSlideError as error:
         raise _failure(path, error) from error
+    sizes = [own[::-1] for own in slide.level_dimensions]
+    if vendor == "dicom" and len(sizes) > 1 and not choices.raw:
+        sizes = _unpadded(sizes, stated_spacings(path))
     levels = [_Finest(path, slide)] + [
-        _level(path, slide, level, pages) for level in range(1, slide.level_count)
+        _level(path, slide, level, sizes[level], pages) for level in range(1, len(sizes))
     ]
     x, y = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
     for image in levels:
@@ -103,9 +109,22 @@ def open_slide(path: Path, start: bytes, choices: Choices) -> Raster | None:
     return Raster(levels, spacing=(down, across) if down > 0 and across > 0 else None)
 
 
-def _level(path: Path, slide: openslide.OpenSlide, level: int, pages: list[Pages]) -> Image:
+def _unpadded(sizes: list[Size], spacings: Mapping[Size, float]) -> list[Size]:
+    """Each level's size over the finest one's area. Scanners pad DICOM levels to whole tiles."""
+    if not all(map(spacings.get, sizes)):
+        return sizes
+    wanted = (np.multiply(sizes[0], spacings[sizes[0]] / spacings[own]) for own in sizes)
+    return [
+        own if np.abs(exact - own).max() <= 1 else (round(exact[0]), round(exact[1]))
+        for own, exact in zip(sizes, wanted, strict=True)
+    ]
+
+
+def _level(
+    path: Path, slide: openslide.OpenSlide, level: int, size: Size, pages: list[Pages]
+) -> Image:
     """OpenSlide takes places in level 0, and blurs a level in which they fall between pixels."""
-    size, block = slide.level_dimensions[level][::-1], functools.partial(_block, path, slide, level)
+    block = functools.partial(_block, path, slide, level)
     stored = next((own for own in pages if own.shape[1:] == size), None)
     if stored is None:
         return BlockImage(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .base import STREAMED_DTYPES, Coding, Image
 from .gaps import gaps_of, union
-from .geodata import dataset_of, is_geodata, metres_per_pixel
+from .geodata import is_geodata, metres_per_pixel
 from .views import Combined, share_grid
 from .warp import on_grid_of
 
@@ -34,8 +34,9 @@ class Stack(Image):
         self._files, placed = parts, [on_grid_of(part, grid) for part in parts]
         self._parts = list(map(_with_clean_rims, parts, placed))
         self._is_labels, self._cache_bytes = grid._is_labels, sum(p._cache_bytes for p in parts)
-        if len({part._coding.nodata for part in parts}) == 1:
-            self._coding = Coding(nodata=grid._coding.nodata)
+        shared = {None if part._coding.calibration else part._coding.nodata for part in parts}
+        nodata = shared.pop() if len(shared) == 1 else None
+        self._coding = Coding(nodata=nodata, choices=grid._coding.choices)
         self._find_gaps = lambda: union(list(map(gaps_of, placed)))
 
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
@@ -51,7 +52,7 @@ def _coarseness(part: Image) -> tuple[float, ...]:
 
 def _with_clean_rims(part: Image, placed: Image) -> Image:
     """Where resampling has blended nodata into its neighbours, those are nodata too."""
-    nodata = part._coding.nodata
+    nodata = None if part._coding.calibration else part._coding.nodata  # that has NaN for it
     if nodata is None or part.shape == placed.shape or not (gaps := gaps_of(placed)):
         return placed
     return Combined([placed, gaps], lambda x, missing: np.where(missing, x.dtype.type(nodata), x))
@@ -69,7 +70,7 @@ def band_names(image: Any) -> list[str] | None:
         if isinstance(image, Stack) and part.shape[0] == 1 and found:
             names.append(found[-1])
         else:
-            names += dataset.file.descriptions if (dataset := dataset_of(part)) else [None]
+            names += part._dataset.file.descriptions if part._dataset else [None]
     if not all(names):
         return None
     return [re.sub(r"^B0", "B", str(name).strip().upper()) for name in names]

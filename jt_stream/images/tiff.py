@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,17 @@ from typing import Any
 import tifffile
 from tifffile import PHOTOMETRIC
 
-from .array import FEWER, warn_of_axis
+from .array import FEWER, doubt_axis
 from .base import Choices, Image, Raster, damaged, full_scale
+from .calibration import SIGNED, Signed, of_imagej
 from .geodata import Dataset
 from .tiff_pages import Pages, Unsupported
-from .tiff_tags import coding_of, is_placed, nodata_of, spacing_of
+from .tiff_tags import GDAL_METADATA, coding_of, is_placed, nodata_of, spacing_of
 
 SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 ORIENTATION = 274
+#: Pages with fewer columns than this are no images, but rows of one.
+NARROWEST = 32
 
 
 @contextlib.contextmanager
@@ -29,7 +32,7 @@ def reading(path: Path) -> Iterator[tifffile.TiffFile]:
             yield file
     except Unsupported as error:
         raise ValueError(f"{path} {error}") from None
-    except (MemoryError, Warning):
+    except (MemoryError, ImportError, Warning):
         raise
     except Exception as error:  # a damaged header fails in any number of ways
         if str(error).startswith(str(path)):
@@ -44,17 +47,24 @@ def open_tiff(path: Path, start: bytes, choices: Choices) -> Raster | None:
         # A label or an overview may come before the scan.
         sizes = [series.size * (not series.keyframe.is_mask) for series in file.series]
         series = file.series[number := sizes.index(max(sizes))]
-        _require_all_planes(path, file)
-        as_rows = not choices.by_tags and _has_channels_last(path, series, choices.channel_axis)
+        _require_all_planes(path, file, choices)
+        as_rows = _has_channels_last(path, series, choices)
         levels = [_pages(path, level, as_rows) for level in series.levels]
         if (count := sizes.count(series.size)) > 1:
-            warnings.warn(
-                f"{path} holds {count} images of one size, and only the first is read. Save them "
-                "as the channels of one image, or each in a file of its own.",
-                stacklevel=2,
+            choices.doubt(
+                f"{path} holds {count} images of one size. Save them as the channels of one image, "
+                "or each in a file of its own. A stack of slices opens with js.open_volume."
             )
         is_geodata = is_placed(series.keyframe) or any(s.keyframe.is_mask for s in file.series)
+        is_geodata |= GDAL_METADATA in series.keyframe.tags
         raster = raster_of(levels, spacing_of(file, number), choices)
+        calibration = None if choices.raw else of_imagej(path, file.imagej_metadata)
+        if calibration == SIGNED and series.dtype == "uint16":
+            raster = raster._replace(levels=list(map(Signed, raster.levels)))
+        else:
+            raster = raster._replace(
+                coding=dataclasses.replace(raster.coding, calibration=calibration)
+            )
         return raster._replace(dataset=Dataset(path) if is_geodata else None)
 
 
@@ -78,7 +88,7 @@ def _stored(pages: Pages) -> Image:
     return image
 
 
-def _require_all_planes(path: Path, file: tifffile.TiffFile) -> None:
+def _require_all_planes(path: Path, file: tifffile.TiffFile, choices: Choices) -> None:
     """Where a description names more planes than there are, tifffile goes by those it finds."""
     key, found = file.series[0].keyframe, sum(series.size for series in file.series)
     stated = int((file.imagej_metadata or {}).get("images", 0))
@@ -93,22 +103,23 @@ def _require_all_planes(path: Path, file: tifffile.TiffFile) -> None:
     if file.filehandle.size > sum(key.databytecounts) * (found / key.size + 0.5) + 4096:
         raise EOFError(lack)
     # The description may have been copied from the file that this plane was taken from.
-    warnings.warn(f"{path} may be incomplete: {lack}.", stacklevel=2)
+    choices.doubt(f"{path} may be incomplete: {lack}. Copy it again, or save it without that.")
 
 
-def _has_channels_last(path: Path, series: Any, chosen: int | None) -> bool:
+def _has_channels_last(path: Path, series: Any, choices: Choices) -> bool:
     """tifffile saves an (H, W, C) array of other than 3 or 4 channels as H pages of W x C."""
     key = series.keyframe
     shape = series.size // key.size, key.imagelength, key.imagewidth
     if shape[0] == 1 or key.samplesperpixel > 1:
         return False
-    if chosen is not None:
-        return chosen != 0
+    if choices.channel_axis is not None:
+        return choices.channel_axis != 0
     if series.axes.endswith(("YXC", "YXS")):
         return True
     last = FEWER * shape[2] <= min(shape[:2])
-    if last or (FEWER * shape[0] > min(shape[1:]) and "C" not in series.axes):
-        warn_of_axis(path, shape, -last)
+    could_be_first = FEWER * shape[0] <= min(shape[1:]) or "C" in series.axes
+    if last == could_be_first or (last and shape[2] >= NARROWEST):
+        doubt_axis(path, shape, choices)
     return last
 
 

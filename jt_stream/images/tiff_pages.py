@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
@@ -149,8 +150,15 @@ class Pages:
         return decode
 
     def _unpack(self, data: bytes, page: Any, index: int) -> NDArray[Any]:
+        if self.key.compression == COMPRESSION.JPEG and self.key.shaped[0] > 1:
+            # tifffile would ask each grey plane for the colours of the whole.
+            return np.asarray(imagecodecs.jpeg_decode(data, tables=page.jpegtables))[None]
         block = self._decode(data, index, jpegtables=page.jpegtables)[0]
         pixels = np.ascontiguousarray(block[0].transpose(2, 0, 1))
+        if self.key.compression == COMPRESSION.LERC and pixels.dtype.kind == "f":
+            _, valid = imagecodecs.lerc_decode(data, masks=True)  # LERC keeps NaN as a mask
+            if valid is not None:
+                pixels = np.where(np.reshape(valid, (-1, *pixels.shape[1:])), pixels, np.nan)
         # OpenJPEG turns YCbCr into RGB only where the chroma is subsampled.
         if self._is_ycbcr and len(pixels) == 3 and data.startswith(CODESTREAM):
             return from_ycbcr(pixels) if data[CHROMA_STEP] == 1 else pixels

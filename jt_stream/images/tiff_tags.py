@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from typing import Any
 from xml.etree import ElementTree
 
@@ -48,10 +47,11 @@ def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
     """`key` is the image's first page."""
     kind, dtype = key.photometric, key.dtype
     packed = isinstance(key.bitspersample, int) and key.bitspersample < 8 * dtype.itemsize
-    packed &= dtype.kind == "b" or not choices.by_tags
+    is_picture = packed and key.bitspersample < 8 and not is_placed(key)
     coding = Coding(
         palette=_palette(key.colormap) if kind == PHOTOMETRIC.PALETTE else None,
         bits=key.bitspersample if packed and dtype.kind in "bu" else None,
+        stretched=dtype.kind == "b" or (is_picture if choices.stretch is None else choices.stretch),
         inverted=kind == PHOTOMETRIC.MINISWHITE,
         premultiplied=tuple(key.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,),
         nodata=nodata_of(key),
@@ -63,7 +63,7 @@ def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
     elif has_alpha:
         marked = len(key.extrasamples) == 1 and key.extrasamples[0] != EXTRASAMPLE.UNSPECIFIED
         has_alpha = marked and coarsest.shape[0] == key.samplesperpixel
-        has_alpha = has_alpha and (choices.by_tags or _judge_alpha(key, coarsest, coding))
+        has_alpha = has_alpha and _judge_alpha(key, coarsest, coding, choices)
     problem = _problem(key, coarsest.shape[0] - has_alpha, packed)
     keeps = key.is_geotiff and choices.alpha is None
     return dataclasses.replace(coding, alpha=has_alpha, keeps_alpha=keeps, problem=problem)
@@ -104,7 +104,7 @@ def _problem(key: Any, bands: int, packed: bool) -> str | None:
     return None
 
 
-def _judge_alpha(key: Any, image: Image, coding: Coding) -> bool:
+def _judge_alpha(key: Any, image: Image, coding: Coding, choices: Choices) -> bool:
     """Whether a band that is marked as alpha is that. tifffile and GDAL mark any fourth band so."""
     colours, band = _sample(image)
     visible = band[band != 0]
@@ -118,15 +118,12 @@ def _judge_alpha(key: Any, image: Image, coding: Coding) -> bool:
     is_wash = visible.size > 0 and not _varies(visible[None]) and visible[0] > 15
     meant = coding.premultiplied or (image.dtype == np.uint8 and (is_wash or not by_default))
     is_alpha = bool(is_opaque or (meant and (visible.size or not _varies(colours))))
-    if is_alpha:
-        reading = "It is laid on white and dropped. Pass alpha=False (--no-alpha) to keep it"
-    else:
-        reading = "By its values it is data, and it is kept. Pass alpha=True (--alpha) to drop it"
-    warnings.warn(
-        f"{image.path} marks band {image.shape[0]} as alpha. {reading}, or alpha={is_alpha} to "
-        "confirm this.",
-        stacklevel=2,
-    )
+    if is_alpha and by_default and not coding.premultiplied:
+        choices.doubt(
+            f"{image.path} marks band {image.shape[0]} as alpha, as its writer does with any last "
+            "band, and the values leave doubt. Pass alpha=True (--alpha) to lay the picture on "
+            "white, or False (--no-alpha) to keep the band."
+        )
     return is_alpha
 
 

@@ -11,8 +11,15 @@ from numpy.typing import NDArray
 
 from .base import Coding, Image, full_scale
 from .gaps import gaps_of
-from .geodata import Georeference, georeference_of, is_geodata, reproject
-from .labels import is_marked
+from .geodata import (
+    Georeference,
+    georeference_of,
+    has_control_points,
+    is_geodata,
+    refuse_control_points,
+    reproject,
+)
+from .labels import is_marked, require_one_pose
 from .masks import placed, read_mask
 from .resample import SOURCE_VALUES, Nearest, Resampled
 from .views import Mapped, share_grid
@@ -113,6 +120,14 @@ def _is_within(places: NDArray[Any], image: Image) -> NDArray[np.bool_]:
 
 def _locator(image: Image, grid: Image) -> Locate | None:
     ours, theirs = georeference_of(grid), georeference_of(image)
+    if ours or theirs:
+        refuse_control_points(image if ours else grid)
+    elif has_control_points(image) and has_control_points(grid):
+        points = [
+            [(p.row, p.col, p.x, p.y) for p in own._dataset.file.gcps[0]] for own in (image, grid)
+        ]
+        if points[0] != points[1]:
+            refuse_control_points(image)
     return _between(ours, theirs, image) if ours and theirs else None
 
 
@@ -130,9 +145,15 @@ def _placed_locator(image: Any, grid: Any) -> Locate | None:
 
 def has_other_grid(image: Any, grid: Any) -> bool:
     """Whether both have a place on earth, and their pixels are not the same ones."""
-    if not (locate := _placed_locator(image, grid)):
+    if not _placed_locator(image, grid):
         return False
-    return image.shape[1:] != grid.shape[1:] or not _has_same_area(locate, image, grid)
+    return image.shape[1:] != grid.shape[1:] or has_other_area(image, grid)
+
+
+def has_other_area(image: Any, grid: Any) -> bool:
+    """Whether both have a place on earth, and do not cover one area the same way round."""
+    locate = _placed_locator(image, grid)
+    return locate is not None and not _has_same_area(locate, image, grid)
 
 
 def is_concentric(image: Image, grid: Image) -> bool:
@@ -143,12 +164,20 @@ def is_concentric(image: Image, grid: Image) -> bool:
     return bool(np.abs(centre - np.divide(image.shape[:0:-1], 2)).max() <= 1)
 
 
-def on_grid_of(image: Image, grid: Image, announce: bool = False, blend: bool = True) -> Image:
+def on_grid_of(
+    image: Image,
+    grid: Image,
+    announce: bool = False,
+    blend: bool = True,
+    outside: float | None = None,
+) -> Image:
     """The image with one pixel for each of the `grid`'s. Refuses one that does not overlap it.
 
     Labels, and all that is warped, take the nearest pixel. What the image does not cover is a gap,
-    and reads as its nodata, or else as NaN, -1 or its greatest value. `announce` warns of that.
+    and reads as `outside`, its nodata, or else as NaN, -1 or its greatest value. `announce` warns
+    of that.
     """
+    require_one_pose(image, grid)
     size = grid.shape[1:]
     locate = _locator(image, grid) or _by_proportion(image, grid)
     if _has_same_area(locate, image, grid):
@@ -164,21 +193,23 @@ def on_grid_of(image: Image, grid: Image, announce: bool = False, blend: bool = 
             f"{image.path} does not overlap {grid.path}: it covers {_extent(image)}, and that "
             f"{_extent(grid)}. Check that they belong together, and the CRS of each."
         )
-    outside = _outside(image)
+    fills = [
+        _outside(own) if outside is None else outside for own in (image, image._numbers or image)
+    ]
     if announce and not covered.all():
         warnings.warn(
             f"{image.path} covers about {covered.mean():.0%} of {grid.path}. The rest reads as "
-            f"{outside:g}.",
+            f"{fills[0]:g}.",
             stacklevel=3,
         )
-    warped = Warped(image, grid, locate, outside)
+    warped = Warped(image, grid, locate, fills[0])
     if numbers := image._numbers:
-        warped._numbers = Warped(numbers, grid, locate, _outside(numbers))
+        warped._numbers = Warped(numbers, grid, locate, fills[1])
     return warped
 
 
 def _outside(image: Image) -> float:
-    if image._coding.nodata is not None:
+    if image._coding.nodata is not None and not (image._coding.calibration and image._numbers):
         return image._coding.nodata
     return {"f": np.nan, "i": -1, "b": 0}.get(image.dtype.kind, full_scale(image.dtype))
 
@@ -223,7 +254,7 @@ def _by_proportion(image: Image, grid: Image) -> Locate:
 def mask_over(mask: Image, image: Any) -> NDArray[np.bool_]:
     """An opened mask at low resolution, checked, and over the whole of the image."""
     name = f"the mask {mask.path}"
-    if not (locate := _placed_locator(mask, image)) or _has_same_area(locate, mask, image):
+    if not has_other_area(mask, image):
         return placed(read_mask(mask), mask, image, name)
     marked = Mapped(mask._numbers or mask, lambda pixels: is_marked(mask._coding, pixels)[None])
     marked._coding = Coding(nodata=0)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,19 +10,21 @@ import numpy as np
 import tifffile
 
 from .array import ArrayImage
-from .atomic import replacing
+from .atomic import replacing, write_text
 from .base import Image, rectangles
 from .extra import library
-from .geodata import Georeference, gdal, georeference_of, require_rasterio
+from .geodata import georeference_of, has_control_points, refuse_control_points
+from .geotiff import TILE, geo_tags, write_geotiff
 from .opened import Opened
-from .paged import TOP_SIDE, pyramid_of
+from .paged import pyramid_of
 from .tiff_tags import GDAL_NODATA
 from .views import Combined
 from .volumes.base import Volume, slabs
 from .volumes.nifti import write_nifti
-from .volumes.views import Resampled, as_stored
+from .volumes.views import as_stored, on_stored_grid
 
-TILE = 512
+#: The files in which GDAL keeps the overviews, mask and metadata of the one that they name.
+SIDECARS = ".ovr", ".OVR", ".msk", ".msk.ovr", ".aux.xml", ".ovr.aux.xml"
 
 
 class Style(NamedTuple):
@@ -37,6 +36,15 @@ class Style(NamedTuple):
     palette: Mapping[int, Sequence[int]] | None = None
     band_names: Sequence[str] = ()
     is_rgb: bool = False
+
+    @property
+    def colours(self) -> dict[str, Any]:
+        """The arguments by which tifffile writes its colours."""
+        table = np.zeros((3, 256), np.uint16)
+        for number, colour in (self.palette or {}).items():
+            table[:, number] = np.multiply(colour, 257)
+        kind = "rgb" if self.is_rgb else "palette" if self.palette else "minisblack"
+        return {"photometric": kind, "colormap": table if self.palette else None}
 
 
 def integer_style(values: Collection[float], nodata: float | None) -> Style:
@@ -67,7 +75,8 @@ def require_writable(path: Path, image: Opened) -> None:
         raise ValueError(f"a map of {image.path} goes in {' or '.join(suffixes)}, not in {path}")
     if is_volume:
         library("nibabel", path)
-    require_rasterio(image)
+    elif not isinstance(image, Image) or (image._to_file != np.eye(3)).any():
+        refuse_control_points(image)
 
 
 def write_map(
@@ -77,67 +86,56 @@ def write_map(
 
     A volume's map goes on its file's own grid.
     """
+    metadata = None
     with replacing(path) as draft:
         if isinstance(image, Volume):
-            _write_volume(draft, path, bands, as_stored(image), style)
-            return
-        pixels = Combined(bands, lambda *parts: np.concatenate(parts))
-        down, across = np.divide(image.shape[1:], pixels.shape[1:])
-        if place := georeference_of(image):
-            matrix = place.matrix @ np.diag([across, down, 1])
-            _write_geotiff(draft, pixels, place._replace(matrix=matrix), style)
-            # GDAL keeps a CRS that has no TIFF tags beside the file, and trusts one that is stale.
-            Path(f"{path}.aux.xml").unlink(missing_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                os.replace(f"{draft}.aux.xml", f"{path}.aux.xml")
+            _write_volume(draft, path, bands, image, style)
         else:
-            spacing = image._spacing and (image._spacing[0] * down, image._spacing[1] * across)
-            _, *coarser = pyramid_of(pixels, style.dtype.kind == "f", scratch)
-            levels = [bands, *(own.bands() for own in coarser if isinstance(own, ArrayImage))]
-            _write_ome_tiff(draft, levels, spacing, style)
+            metadata = _write_image(draft, bands, image, style, scratch)
+        for suffix in SIDECARS:  # GDAL would show the old map's
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+        if metadata:
+            write_text(Path(f"{path}.aux.xml"), metadata)
 
 
 def _write_volume(
-    draft: Path, path: Path, bands: Sequence[Volume], grid: Volume, style: Style
+    draft: Path, path: Path, bands: Sequence[Volume], volume: Volume, style: Style
 ) -> None:
-    size = grid.shape[1:]
-    if bands[0].shape[1:] != size:
-        bands = [Resampled(own, size, nearest=style.dtype.kind != "f") for own in bands]
-    pieces = (slab for own in bands for slab in slabs(own))
+    placed = (on_stored_grid(own, volume, nearest=style.dtype.kind != "f") for own in bands)
+    pieces = (slab for own in placed for slab in slabs(own))
     with draft.open("wb") as file:
-        write_nifti(file, path, (len(bands), *size), style.dtype, grid.affine, pieces)
+        write_nifti(file, path, len(bands), style.dtype, as_stored(volume), pieces)
 
 
-def _write_geotiff(draft: Path, pixels: Image, place: Georeference, style: Style) -> None:
-    count, height, width = pixels.shape
-    blends = style.dtype.kind == "f"
-    with gdal(draft) as rasterio:
-        profile = {
-            **{"driver": "GTiff", "count": count, "height": height, "width": width},
-            **{"dtype": style.dtype.name, "nodata": style.nodata, "crs": place.crs},
-            **{"tiled": True, "blockxsize": TILE, "blockysize": TILE, "bigtiff": "if_safer"},
-            **{"compress": "deflate", "zlevel": 3, "predictor": 3 if blends else 1},
-            "transform": rasterio.Affine(*place.matrix[:2].ravel()),
-            "photometric": "rgb" if style.is_rgb else "palette" if style.palette else "minisblack",
-        }
-        try:
-            with rasterio.open(draft.absolute(), "w", **profile) as file:
-                if style.palette:
-                    file.write_colormap(1, {k: tuple(rgb) for k, rgb in style.palette.items()})
-                for band, name in enumerate(style.band_names, 1):
-                    file.set_band_description(band, name)
-                for top, left, rows, columns in rectangles(height, width, TILE):
-                    values = pixels.read(top, left, rows, columns).astype(style.dtype)
-                    file.write(values, window=((top, top + rows), (left, left + columns)))
-                halvings = math.ceil(math.log2(max(height, width) / TOP_SIDE))
-                method = rasterio.enums.Resampling["average" if blends else "nearest"]
-                file.build_overviews([2**k for k in range(1, halvings + 1)], method)
-            # GDAL reports no error from closing, when it writes the last tiles.
-            with rasterio.open(draft.absolute()) as file:
-                file.read(out_shape=(count, 1, 1))
-                file.read(window=((height - 1, height), (width - 1, width)))
-        except rasterio.errors.RasterioError as error:
-            raise OSError(str(error.__cause__ or error)) from error
+def _write_image(
+    draft: Path, bands: Sequence[Image], image: Image, style: Style, scratch: str | None
+) -> str | None:
+    """Returns the content of an .aux.xml, if the map needs one."""
+    pixels = Combined(bands, lambda *parts: np.concatenate(parts))
+    down, across = np.divide(image.shape[1:], pixels.shape[1:])
+    levels = pyramid_of(pixels, style.dtype.kind == "f", scratch)
+    if place := _place_on_earth(image, down, across):
+        profile = {"count": len(bands), "dtype": style.dtype.name, "nodata": style.nodata}
+        tags, metadata = geo_tags(draft, place | profile, style.band_names)
+        write_geotiff(draft, levels, style.dtype, tags, **style.colours)
+        return metadata
+    spacing = image._spacing and (image._spacing[0] * down, image._spacing[1] * across)
+    coarser = (own.bands() for own in levels[1:] if isinstance(own, ArrayImage))
+    _write_ome_tiff(draft, [bands, *coarser], spacing, style)
+    return None
+
+
+def _place_on_earth(image: Image, down: float, across: float) -> dict[str, Any]:
+    """rasterio's arguments for a map whose pixels are this many of the image's apart."""
+    if place := georeference_of(image):
+        matrix = (place.matrix @ np.diag([across, down, 1]))[:2].ravel()
+        return {"crs": place.crs, "transform": library("rasterio", image.path).Affine(*matrix)}
+    if not has_control_points(image):
+        return {}
+    if (down, across) != (1, 1):
+        refuse_control_points(image)
+    (points, crs), sensor = image._dataset.file.gcps, image._dataset.file.rpcs
+    return {"gcps": points or None, "crs": crs, "rpcs": sensor}
 
 
 def _write_ome_tiff(
@@ -152,9 +150,6 @@ def _write_ome_tiff(
         metadata |= {"PhysicalSizeY": spacing[0], "PhysicalSizeX": spacing[1]}
     if style.band_names:
         metadata["Channel"] = {"Name": list(style.band_names)}
-    colours = np.zeros((3, 256), np.uint16)
-    for number, colour in (style.palette or {}).items():
-        colours[:, number] = np.multiply(colour, 257)
     tags = [] if style.nodata is None else [(GDAL_NODATA, "s", 0, f"{style.nodata:.10g}", False)]
     with tifffile.TiffWriter(draft, bigtiff=True, ome=True) as writer:
         for number, bands in enumerate(levels):
@@ -170,8 +165,6 @@ def _write_ome_tiff(
                 shape=(height, width, 3) if style.is_rgb else (count, height, width),
                 dtype=style.dtype,
                 tile=(TILE, TILE),
-                photometric="rgb" if style.is_rgb else "palette" if style.palette else "minisblack",
-                colormap=colours if style.palette else None,
                 compression="zlib",
                 subifds=None if number else len(levels) - 1,
                 subfiletype=int(number > 0),
@@ -180,4 +173,5 @@ def _write_ome_tiff(
                 metadata=None if number else metadata,
                 extratags=tags,
                 buffersize=2**24,
+                **style.colours,
             )

@@ -101,10 +101,12 @@ def _build(
         config = read_config(path.with_name(CONFIG), entry.architecture, path.name == FILE)
     model = entry.build(classes, channels)
     if headless:
-        dropped = _drop_head(model, entry)
+        for layer in (dropped := _head_layers(model, entry)):
+            delattr(model, layer)
         arrays = arrays and {k: v for k, v in arrays.items() if k.partition(".")[0] not in dropped}
     if arrays is not None:
-        load_weights(model, arrays, str(weights), entry.stem, entry.head, new_head)
+        optional = _head_layers(model, entry) if new_head else []
+        load_weights(model, arrays, str(weights), entry.stem, entry.head, new_head, optional)
     configure(model, config, channels)
     return model
 
@@ -123,12 +125,9 @@ def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
     return model
 
 
-def _drop_head(model: jt.Module, entry: Entry) -> list[str]:
-    """Returns the names of the layers that are gone."""
-    names = [entry.head.partition(".")[0], *["conv_head"] * isinstance(model, mobile.MobileNetV3)]
-    for name in names:
-        delattr(model, name)
-    return names
+def _head_layers(model: jt.Module, entry: Entry) -> list[str]:
+    """The names of the layers that follow the pooling."""
+    return [entry.head.partition(".")[0], *["conv_head"] * isinstance(model, mobile.MobileNetV3)]
 
 
 def timm_naming(name: str) -> tuple[str | None, Callable[[str], str]]:
@@ -138,20 +137,6 @@ def timm_naming(name: str) -> tuple[str | None, Callable[[str], str]]:
     entry = CATALOGUE[name]
     architecture = None if entry.build is volumes.ResNet18 else entry.architecture
     return architecture, getattr(entry.build, "timm_name", str)
-
-
-def after_pooling(name: str) -> dict[str, Any]:
-    """New parameters for the layers between a classifier's pooling and its last layer."""
-    entry = CATALOGUE[name]
-    if not entry.repository:
-        return {}
-    parameters = dict((model := entry.build(1, 3)).named_parameters())
-    dropped = _drop_head(model, entry)
-    return {
-        key: own.numpy()
-        for key, own in parameters.items()
-        if key.partition(".")[0] in dropped and not key.startswith(f"{entry.head}.")
-    }
 
 
 def builder(name: str, **defaults: Any) -> Callable[..., jt.Module]:

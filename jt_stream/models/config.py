@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,7 +37,10 @@ def read_config(path: Path, architecture: str | None, is_theirs: bool) -> Config
         from_timm = isinstance(content, dict) and bool(content.get("pretrained_cfg"))
         if not known and not (is_theirs and from_timm):
             if is_theirs:
-                warnings.warn(f"{path} is not timm's, and is passed over.", stacklevel=3)
+                raise ValueError(
+                    "it is not timm's, so the mean and std of the weights are unknown. Write "
+                    "timm's, or remove it if they are ImageNet's"
+                )
             return Config()
         arguments = dict(content.get("model_args") or {})
         stated = content | (content.get("pretrained_cfg") or {})

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,29 +56,30 @@ def _download(repository: str, with_config: bool) -> Path:
         try:
             if with_config:
                 huggingface_hub.hf_hub_download(repository, CONFIG)
-        except LocalEntryNotFoundError:
-            warnings.warn(
-                f"cannot get {CONFIG} of {repository}, so the usual padding, eps, mean and std are "
-                "assumed. Load it once with a connection.",
-                stacklevel=4,
-            )
-        except EntryNotFoundError:  # the repository has none
-            pass
+        except EntryNotFoundError as error:  # the repository may have none
+            if isinstance(error, LocalEntryNotFoundError):  # or we cannot tell
+                raise
     except Warning:
         raise
     except Exception as error:
+        reasons = (" ".join(str(own).split()) for own in (error, error.__cause__) if own)
         raise OSError(
-            f"cannot get {repository} from the Hugging Face Hub: "
-            f"{str(error).strip().splitlines()[0]}\nDownload its {FILE} and {CONFIG} elsewhere, "
-            "and pass their folder."
+            f"cannot get {repository} from the Hugging Face Hub: {' '.join(reasons)}\nDownload "
+            f"its {FILE} and {CONFIG} elsewhere, and pass their folder."
         ) from error
     return path
 
 
 def load_weights(
-    model: jt.Module, arrays: Arrays, source: str, stem: str, head: str, new_head: bool
+    model: jt.Module,
+    arrays: Arrays,
+    source: str,
+    stem: str,
+    head: str,
+    new_head: bool,
+    optional: Collection[str] = (),
 ) -> None:
-    """The keys are the model's own or, where those differ, timm's."""
+    """The keys are the model's own or timm's. The file may lack the `optional` layers."""
     parameters = dict(model.named_parameters())
     keys = {name: name for name in parameters}
     if f"{stem}.weight" not in arrays and hasattr(model, "timm_name"):
@@ -90,7 +90,8 @@ def load_weights(
         [k for k in arrays if k not in keys.values() and not k.endswith(".num_batches_tracked")],
     )
     wanted = {name: key for name, key in keys.items() if not (new_head and name in fresh)}
-    problems += _listed("The file lacks", [key for key in wanted.values() if key not in arrays])
+    needed = (key for name, key in wanted.items() if name.partition(".")[0] not in optional)
+    problems += _listed("The file lacks", [key for key in needed if key not in arrays])
     values = {name: arrays[key] for name, key in wanted.items() if key in arrays}
     if (first := f"{stem}.weight") in values:
         values[first] = _for_channels(values[first], parameters[first].shape[1])

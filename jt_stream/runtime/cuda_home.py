@@ -7,11 +7,11 @@ place of theirs. Neither Jittor nor the toolkit is changed.
 from __future__ import annotations
 
 import hashlib
-import os
 import shlex
 import tempfile
 from pathlib import Path
 
+from .machine import cache_home
 from .toolkit import Toolkit
 
 _RUNTIME = """
@@ -78,12 +78,8 @@ done
 """
 
 
-def _homes_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jt_stream"
-
-
 def is_ours(nvcc: str) -> bool:
-    return Path(nvcc).is_relative_to(_homes_folder())
+    return Path(nvcc).is_relative_to(cache_home())
 
 
 def _links(toolkit: Toolkit) -> dict[str, Path]:
@@ -117,7 +113,7 @@ def build(toolkit: Toolkit) -> Path:
     files = _files(toolkit, links)
     digest = hashlib.sha256(repr((links, files)).encode()).hexdigest()[:12]
     # No hyphen: Jittor takes "-dc" anywhere in a command for nvcc's option.
-    home = _homes_folder() / f"cuda{toolkit.release}_{digest}"
+    home = cache_home() / f"cuda{toolkit.release}_{digest}"
     if home.exists():
         return home
     home.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import os
 import shlex
+import signal
 import sys
+import threading
 import warnings
 from importlib.abc import MetaPathFinder
 from importlib.machinery import PathFinder
@@ -126,6 +128,25 @@ def _compile_ops_quickly(compiler: ModuleType) -> None:
         compiler.flags.python_path = shlex.join(words)
 
 
+def _keep_interrupts() -> None:
+    """Jittor's core ends the process on Ctrl-C at once, which would leave half-written files."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, handler)
+
+
+def _shield_workers() -> None:
+    """Ctrl-C also reaches Jittor's compiling workers, whose death would end this process."""
+    utilities: Any = importlib.import_module("jittor_utils")
+    start = utilities.pool_initializer
+
+    def start_shielded() -> None:
+        start()
+        signal.signal(signal.SIGINT, lambda *_: None)  # their compilers would inherit SIG_IGN
+
+    utilities.pool_initializer = start_shielded
+
+
 class _StartHook(MetaPathFinder):
     """Runs our checks just before `import jittor`, whoever makes it, and chooses how ops compile
     once Jittor's core is loaded."""
@@ -134,6 +155,7 @@ class _StartHook(MetaPathFinder):
         if fullname == "jittor":
             refuse_if_broken()
             _keep_subnormals()
+            _shield_workers()
             if not core_is_compiled():
                 print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)
         if fullname != "jittor.compiler":
@@ -144,6 +166,7 @@ class _StartHook(MetaPathFinder):
         def load_and_choose(module: ModuleType) -> None:
             load(module)
             _compile_ops_quickly(module)
+            _keep_interrupts()
 
         spec.loader.exec_module = load_and_choose
         return spec

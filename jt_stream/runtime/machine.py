@@ -85,3 +85,8 @@ def fatal_problems() -> list[Problem]:
         mend = "install its headers (`apt install libopenmpi-dev`), and leave use_mpi unset"
         problems.append(Problem("this runs under mpirun, and Jittor is without Open MPI", mend))
     return problems
+
+
+def cache_home() -> Path:
+    """The folder for what jt_stream keeps between runs and can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jt_stream"

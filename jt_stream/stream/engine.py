@@ -15,7 +15,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.volumes.base import require_same_place
+from ..images.opened import Opened
 from ..intercept.nests import leaves, substitute
 from ..kernels.convolution import method_for
 from ..kernels.depthwise import takes_ceiling
@@ -51,7 +51,7 @@ from .plan.memory.policy import (
 )
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
-from .scenes import leave_out_gaps
+from .scenes import VALID, without_gaps
 from .storage import arenas
 from .storage.classes import check_classes
 from .storage.map_files import MapFile, is_path
@@ -76,8 +76,9 @@ class Engine:
     mask: Any
     shared: bool
     tf32: bool
-    #: Values of earlier targets that named no class, and were warned of.
-    _excused: set[float] = field(default_factory=set)
+    normalise: str | None
+    #: The classes that earlier targets had.
+    _classes_seen: set[float] = field(default_factory=set)
 
     def call(
         self,
@@ -96,28 +97,30 @@ class Engine:
         if gradient is not None and group.size > 1:
             raise ValueError("saliency does not share an image. Leave distribute= out for it.")
         with TURN, in_place_scope(), contextlib.nullcontext() if out is None else inferring():
-            inputs = Inputs(args, kwargs or {}, self.mean, self.std)
+            inputs = Inputs(args, kwargs or {}, self.mean, self.std, self.normalise)
             handle = None if gradient is None else inputs.sources[0].send_gradient_to(gradient)
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
             rank = inputs.sources[0].rank
-            require_same_place(inputs.image, target)
             given = leaves((args, kwargs, target, mask))
             out = substitute(
                 out, lambda x: MapFile(x, inputs.image, given, self.scratch) if is_path(x) else x
             )
             files = [own for own in leaves(out) if isinstance(own, MapFile)]
-            mask, valid = leave_out_gaps(inputs.sources[0], inputs.image, mask, bool(files))
+            mask, gaps = _besides_gaps(mask, inputs.image), inputs.gaps
 
-            def trace_with(labels: Source | None) -> Trace:
+            def trace_with(labels: Source | None, has_gaps: bool = False) -> Trace:
                 dense = tiled(labels, wide, len(shape_of(target)) == rank + 2) if labels else None
                 call = Call(self.module, *inputs.traced(wide), loss, dense)
-                return self._trace(call, out, mask is not None)
+                return self._trace(call, out, mask is not None or bool(gaps) or has_gaps)
 
             if loss is None:
                 traced = trace_with(None)
             else:
-                traced, sources["target"] = trace_target(target, inputs.image, rank, trace_with)
-            kept = None if mask is None else mask_from(mask, inputs.image)
+                traced, sources["target"], valid = trace_target(
+                    target, inputs.image, rank, trace_with
+                )
+                gaps = [*gaps, valid] if valid else gaps
+            kept = without_gaps(None if mask is None else mask_from(mask, inputs.image), gaps)
             for source in sources.values():
                 source.mask = kept
             cache = sum(source.cache_bytes for source in sources.values())
@@ -128,7 +131,7 @@ class Engine:
                 self._check_classes(traced, sources["target"], chosen.tile)
             results = self._run(chosen, traced, sources, kept, group, cache)
             for file in files if not group.rank else ():
-                file.write(kept, valid)
+                file.write(kept, inputs.valid)
             paths = {id(file.array): file.path for file in files}
             result = traced.restore(results)
             return substitute(result, lambda x: paths.get(id(x), x)) if files else result, handle
@@ -137,7 +140,9 @@ class Engine:
         uses = [use for use in traced.class_uses if use.is_direct and target.shape[1] == 1]
         if uses:  # of a loss with several terms, the cross-entropy knows best what is left out
             use = max(uses, key=lambda use: (use.ignore_index is not None, use.divides))
-            check_classes(target, tile, use.classes, use.ignore_index, use.divides, self._excused)
+            check_classes(
+                target, tile, use.classes, use.ignore_index, use.divides, self._classes_seen
+            )
 
     def _run(
         self,
@@ -286,6 +291,18 @@ class Engine:
                 f"Call module.{needed}(), or leave dtype out."
             )
         return wide
+
+
+def _besides_gaps(mask: Any, image: Any) -> Any:
+    """The user's mask, or None for "valid", which asks for what every call does."""
+    if not (isinstance(mask, str) and mask == VALID):
+        return mask
+    if not (isinstance(image, Opened) or np.ma.isMaskedArray(image)):
+        raise TypeError(
+            f'mask="{VALID}" needs an image from js.open_image or js.open_volume. For an array, '
+            "pass np.ma.masked_invalid(array)."
+        )
+    return None
 
 
 def _check_call(inputs: Any, target: Any, loss: Any, out: Any) -> None:

@@ -11,13 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..images.base import MAX_SIDE
+from ..images.gaps import Valid
 from ..images.opened import Opened, is_labels
-from ..images.volumes.base import Volume, require_same_place
+from ..images.volumes.base import Volume
+from ..images.volumes.views import laid_over
+from ..images.warp import has_other_area, is_concentric, on_grid_of
 from ..intercept.nests import leaves, substitute
 from ..ops.function import from_numpy
 from .ir.node import Node
 from .ir.ops import Input
 from .ir.spec import TensorSpec
+from .scenes import valid_pixels
 from .storage.source import Source, image_source, shape_of
 from .trace.proxy import is_proxy
 from .trace.tracer import Tiled
@@ -50,7 +54,12 @@ class Inputs:
     """An argument is streamed if it is opened, or has the call's rank and more than one pixel."""
 
     def __init__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], mean: NDArray[Any], std: NDArray[Any]
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        mean: NDArray[Any],
+        std: NDArray[Any],
+        normalise: str | None = None,
     ) -> None:
         self._nest = tuple(args), dict(kwargs)
         given = leaves(self._nest)
@@ -61,15 +70,26 @@ class Inputs:
         #: The first image, to which a mask belongs.
         self.image = given[self._places[0]] if given else None
         self.sources = [image_source("image", self.image, mean, std)]
+        #: The first image's pixels that are not missing, and those of all images that have gaps.
+        self.valid = _fill_gaps(self.sources[0], self.image)
+        self.gaps: list[Valid] = [self.valid] if self.valid else []
         for number, place in enumerate(self._places[1:], 2):
-            image = given[place]
-            require_same_place(self.image, image)
+            image = _beside(laid_over(given[place], self.image), self.image)
             if is_labels(image) if isinstance(image, Opened) else str(image.dtype) in _NUMBERS:
-                self.sources.append(Source(f"input {number}", image))
+                self.sources.append(Source(f"input {number}", _unmasked(image)))
                 continue
-            is_alike = shape_of(image)[1] == self.sources[0].shape[1]
+            is_alike = normalise != "first" and shape_of(image)[1] == self.sources[0].shape[1]
+            changes = mean.any() or (std != 1).any()
+            if is_alike and changes and shape_of(image)[1] == 1 and not normalise:
+                raise ValueError(
+                    f"image {number} has one channel, as the first has, and may be a picture or a "
+                    'map of weights. Give the Stream normalise="all" to apply mean and std to it, '
+                    'or normalise="first" not to.'
+                )
             own = (mean, std) if is_alike else (np.zeros(1), np.ones(1))
             self.sources.append(image_source(f"image {number}", image, *own))
+            valid = _fill_gaps(self.sources[-1], image)
+            self.gaps += [valid] if valid and not has_other_area(image, self.image) else []
 
     def traced(self, wide: str) -> tuple[Any, Tiled]:
         """The args and kwargs for a trace in the dtype `wide`, and the largest image among them."""
@@ -83,6 +103,7 @@ class Inputs:
                 return images[place]
             if not isinstance(value, np.ndarray):
                 return value
+            value = _unmasked(value)
             return (
                 from_numpy(value, wide) if value.dtype.kind == "f" else jt.array(value)
             ).stop_grad()
@@ -90,6 +111,32 @@ class Inputs:
         pictures = (image for image in images.values() if not image.dtype)
         largest = max(pictures, key=lambda image: math.prod(image.node.spec.size))
         return substitute(self._nest, argument), largest
+
+
+def _fill_gaps(source: Source, image: Any) -> Valid | None:
+    if valid := valid_pixels(image):
+        source.fill_gaps(valid)
+    return valid
+
+
+def _unmasked(value: Any) -> Any:
+    if np.ma.is_masked(value):
+        raise ValueError("only images and targets may be masked arrays. Pass array.filled(VALUE).")
+    return np.ma.getdata(value) if np.ma.isMaskedArray(value) else value
+
+
+def _beside(other: Any, image: Any) -> Any:
+    """A further scene over the first one's area, unless it is a wider view of the same spot."""
+    if not has_other_area(other, image):
+        return other
+    if not is_concentric(other, image):
+        return on_grid_of(other, image)
+    if other.shape[1:] == image.shape[1:]:
+        raise ValueError(
+            f"{other.path} has the size and centre of {image.path}, and other pixels on the "
+            "ground. Open it with like= to pair them, or pass it as an array to keep its view."
+        )
+    return other
 
 
 def tiled(source: Source, wide: str, has_channels: bool = True) -> Tiled:

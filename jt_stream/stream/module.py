@@ -45,7 +45,8 @@ class Stream(jt.Module):
     for what does not stay in memory, by default the system's temporary one. `mask` is the default
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
     On a GPU, `memory` counts the card, and float32 convolutions round their inputs to 11 bits, as
-    Jittor's do, unless `tf32=False`.
+    Jittor's do, unless `tf32=False`. `normalise` says whether `mean` and `std` apply to "all"
+    images of a call that have the first one's channels, or to the "first" alone.
 
     A module that cannot be streamed exactly raises `UnstreamableError` before any pixel is read.
     The parameters and attributes are the module's own, to read, replace and delete. A subclass
@@ -65,6 +66,7 @@ class Stream(jt.Module):
         mask: Any = None,
         distribute: str | None = None,
         tf32: bool = True,
+        normalise: str | None = None,
     ) -> None:
         if not isinstance(module, jt.Module) or isinstance(module, jt.Function):
             raise TypeError(
@@ -79,6 +81,8 @@ class Stream(jt.Module):
             raise NotADirectoryError(f"scratch={folder!r} is not a folder. Create it first.")
         if distribute not in (None, "blocks"):
             raise ValueError(f'distribute must be "blocks" or None, not {distribute!r}')
+        if normalise not in (None, "all", "first"):
+            raise ValueError(f'normalise must be "all", "first" or None, not {normalise!r}')
         self._may_warn = True
         self._engine = Engine(
             module,
@@ -93,6 +97,7 @@ class Stream(jt.Module):
             mask,
             shared=distribute is not None,
             tf32=bool(tf32),
+            normalise=normalise,
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,23 +118,23 @@ class Stream(jt.Module):
 
         Every image among the arguments is read tile by tile, as is the target. With `out`, an
         array, a memory map or the path of a .tif or .nii.gz, the result is written there and has no
-        gradient. `mask` is "tissue", "valid" for all but nodata and NaN, a .geojson file, or an
-        array or opened image of any resolution. Positions that it leaves out are zero in returned
-        maps, count in no pooling, statistic or loss, and are not computed.
+        gradient. `mask` is "tissue", a .geojson file, or an array or opened image of any
+        resolution. Positions that it leaves out are zero in returned maps, count in no pooling,
+        statistic or loss, and are not computed. The same goes for the missing pixels of an opened
+        image or a masked array.
         """
         module = self._engine.module
         if self._may_warn and out is None and not grad_is_off():
             self._may_warn = False
             _warn_if_frozen(module)
-        if target is not None and loss is None and _takes(module, "target"):
+        if target is not None and loss is None and "target" in _parameters(module):
             named["target"], target = target, None
-        if mask is not None and _takes(module, "mask"):
-            warnings.warn(
-                "mask= chooses what the Stream computes, and does not reach the module. "
-                "To give that its own mask, pass it by position.",
-                stacklevel=4,
-            )
         args = inputs if image is _BY_NAME else (image, *inputs)
+        if mask is not None and "mask" in _parameters(module)[len(args) :]:
+            raise TypeError(
+                "mask= chooses what a Stream computes, and the module takes a mask too. Pass the "
+                "module's by position, or give the Stream its own when you make it."
+            )
         return self._engine.call(args, named, target=target, loss=loss, out=out, mask=mask)[0]
 
     def plan(self, shape: Sequence[int], *shapes: Sequence[int], axes: int | None = None) -> Plan:
@@ -205,8 +210,8 @@ def input_shapes(*shapes: Any, axes: int | None = None) -> list[tuple[int, ...]]
     ]
 
 
-def _takes(module: jt.Module, name: str) -> bool:
-    return name in inspect.signature(module.execute).parameters
+def _parameters(module: jt.Module) -> list[str]:
+    return list(inspect.signature(module.execute).parameters)
 
 
 def engine_of(stream: Stream) -> Engine:

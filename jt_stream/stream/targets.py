@@ -3,30 +3,59 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..images.base import Image
-from ..images.labels import as_classes, as_labels, has_other_units, warn_if_lossy
+import numpy as np
+
+from ..images.base import Image, full_scale
+from ..images.gaps import Valid, complete
+from ..images.labels import as_classes, as_labels, has_other_units, require_one_pose
+from ..images.opened import coding_of
 from ..images.volumes.base import Volume
-from ..images.volumes.views import unblended
+from ..images.volumes.views import as_classes as whole_voxels
+from ..images.volumes.views import laid_over, unblended
 from ..images.warp import has_other_grid, is_concentric, on_grid_of
 from .errors import UnstreamableError
-from .storage.source import Source, target_source
+from .scenes import valid_pixels
+from .storage.source import Source, shape_of, target_source
 from .trace.tracer import Trace
 
 
 def trace_target(
-    target: Any, image: Any, rank: int, trace: Callable[[Source], Trace]
-) -> tuple[Trace, Source]:
-    """A target with a place on earth is warped to its image's grid, unless it fits as it is."""
+    target: Any, image: Any, rank: int, trace: Callable[[Source, bool], Trace]
+) -> tuple[Trace, Source, Valid | None]:
+    """The trace, the target's source, and its pixels that count if some must be masked.
+
+    `trace` is also told whether they must. A target with a place on earth is warped to its
+    image's grid, unless it fits as it is.
+    """
+    target, plain = laid_over(target, image), lambda source: trace(source, False)
+    require_one_pose(target, image)
+    outside = None
+    if isinstance(target, Image) and target.dtype.kind in "iu" and coding_of(target).nodata == 0:
+        # Programs give labels that nodata so that their background is transparent.
+        target, outside = complete(target), full_scale(target.dtype)
     if has_other_grid(target, image):
         if target.shape[1:] != image.shape[1:] and is_concentric(target, image):
             with contextlib.suppress(UnstreamableError):  # the output may be coarser, or cropped
-                return _trace_as_read(target, rank, trace)
-        target = on_grid_of(target, image, announce=True, blend=False)
-    return _trace_as_read(target, rank, trace)
+                return _less_gaps(target, rank, *_trace_as_read(target, rank, plain), trace)
+        target = on_grid_of(target, image, blend=False, outside=outside)
+    return _less_gaps(target, rank, *_trace_as_read(target, rank, plain), trace)
+
+
+def _less_gaps(
+    target: Any, rank: int, traced: Trace, source: Source, trace: Callable[[Source, bool], Trace]
+) -> tuple[Trace, Source, Valid | None]:
+    """Cross-entropy leaves out what names no class by itself. Other losses need a mask."""
+    if np.ma.isMaskedArray(target):
+        target = target if len(shape_of(target)) == rank + 2 else target[:, None]
+    elif traced.class_uses and not _computes(traced):
+        return traced, source, None
+    if not (valid := valid_pixels(target)):
+        return traced, source, None
+    source.fill_gaps(valid)
+    return trace(source, True), source, valid
 
 
 def _trace_as_read(
@@ -37,7 +66,7 @@ def _trace_as_read(
     if isinstance(target, Volume):
         if not (traced := trace(given)).class_uses or _computes(traced):
             return traced, given
-        return traced, target_source(unblended(target), rank)
+        return traced, target_source(whole_voxels(unblended(target)), rank)
     if not isinstance(target, Image):
         return trace(given), given
     try:
@@ -50,15 +79,17 @@ def _trace_as_read(
         if not traced.class_uses:
             return traced, given
         if _computes(traced) and has_other_units(target):  # as in `target // 255`
-            _warn_of_units(target, "a picture, in which white is the greatest value")
-            return traced, given
+            raise _other_units(target)
         labels = target_source(as_labels(target), rank)
         if (labels.shape, labels.dtype) != (given.shape, given.dtype):
             traced = trace(labels)
-    if not _computes(traced):
-        warn_if_lossy(target)
-    elif has_other_units(target):
-        _warn_of_units(target, "its stored numbers")
+    if _computes(traced) and has_other_units(target):
+        raise _other_units(target)
+    if not _computes(traced) and coding_of(target).lossy:
+        raise ValueError(
+            f"{target.path} has JPEG compression, which changes the classes along every edge. Save "
+            "labels as PNG, or as TIFF with deflate."
+        )
     return traced, labels
 
 
@@ -66,9 +97,8 @@ def _computes(traced: Trace) -> bool:
     return not any(use.is_direct for use in traced.class_uses)
 
 
-def _warn_of_units(target: Image, reading: str) -> None:
-    warnings.warn(
-        f"the loss computes its classes from {target.path}, which is read as {reading}. To leave "
-        "no doubt, open it with labels=True and write the loss for the stored numbers.",
-        stacklevel=9,
+def _other_units(target: Image) -> ValueError:
+    return ValueError(
+        f"the loss computes its classes from {target.path}, whose picture has other values than "
+        "the file stores. Open it with labels=True, and write the loss for the stored numbers."
     )

@@ -67,8 +67,7 @@ def test_colours_become_plain(rng, tmp_path):
     assert_reads(path, (grey > 99) * np.uint8(255))
     for alpha, stored in (("unassalpha", (0, 100, 255, 51)), ("assocalpha", (0, 20, 51, 51))):
         tifffile.imwrite(path, np.full((H, W, 4), stored, np.uint8), extrasamples=[alpha])
-        with pytest.warns(UserWarning, match="laid on white"):
-            assert js.open_image(path).read(5, 5, 1, 1).ravel().tolist() == [204, 224, 255]
+        assert js.open_image(path, alpha=True).read(5, 5, 1, 1).ravel().tolist() == [204, 224, 255]
 
 
 def test_jpeg_tiles_are_rgb(tmp_path):

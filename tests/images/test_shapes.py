@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import rasterio
 import shapely
 from rasterio.features import rasterize
 from rasterio.warp import transform_geom
@@ -112,3 +113,38 @@ def test_shapes_on_earth_are_reprojected(crs, stated, saved, tmp_path):
 def test_refusals(content, message, plain, saved):
     with pytest.raises(ValueError, match=message):
         js.open_image(saved(content), like=plain)
+
+
+def test_starred_classes_are_no_classes(plain, saved):
+    region, fold = shapely.box(0, 0, 199, 95), shapely.box(150, 60, 170, 80)
+    path = saved(
+        [annotation(*own) for own in ((region, "Region*"), (INNER, "Tumor"), (fold, "Fold*"))]
+    )
+    want = rasterize([(INNER, 1), (fold, 255)], (96, 200))
+    np.testing.assert_array_equal(whole(js.open_image(path, like=plain))[0], want)
+
+
+def test_shapes_that_were_drawn_on_the_whole_canvas(saved, tmp_path):
+    write_leica(tmp_path / "a.scn", np.zeros((128, 192, 3), np.uint8), (100, 40), (300, 256))
+    slide, box = js.open_image(tmp_path / "a.scn"), shapely.box(60, 150, 220, 200)
+    got = whole(js.open_image(saved(annotation(box, "Tumor")), like=slide))[0]
+    np.testing.assert_array_equal(got, rasterize([box], (300, 256)))
+
+
+def test_a_long_edge_follows_its_parallel(saved, tmp_path):
+    grid = rasterio.Affine(200, 0, 450_000, 0, -200, 6_700_000)
+    scene = js.open_image(write_scene(tmp_path / "a.tif", np.zeros((500, 500), np.uint8), grid))
+    got = whole(js.open_image(saved(feature(shapely.box(9, 60, 21, 62))), like=scene))[0]
+    x, y = rasterio.transform.xy(grid, *np.indices(got.shape).reshape(2, -1))
+    latitudes = np.reshape(rasterio.warp.transform(UTM, "EPSG:4326", x, y)[1], got.shape)
+    assert (got != (latitudes > 60)).sum() < 5 and 0.3 < got.mean() < 0.7
+
+
+def test_shapes_that_may_have_classes_or_have_no_area(plain, saved):
+    path = saved([feature(RING, cover="water"), feature(PAIR, cover="forest")])
+    with pytest.raises(ValueError, match="may have their classes in cover"):
+        js.open_image(path, like=plain)
+    for chosen, count in (("cover", 2), ("none", 1)):
+        assert whole(js.open_image(path, like=plain, class_property=chosen)).max() == count
+    with pytest.raises(ValueError, match="only points and lines"):
+        js.open_image(saved(feature(INNER.boundary)), like=plain)

@@ -1,4 +1,4 @@
-"""Pictures are the stored pixels. Where a file leaves doubt, a warning says what was assumed."""
+"""Pictures are the stored pixels. A file that leaves doubt is refused until it is settled."""
 
 import gzip
 import io
@@ -36,8 +36,7 @@ def test_a_fourth_band_that_tifffile_marks_as_alpha(dtype, last, fourth, rng, pa
     want[3, : {"varied": 0, "blank": H}.get(fourth, 50)] = 255 * (fourth == "saturated")
     settings = {"photometric": "rgb", "planarconfig": "contig" if last else "separate"}
     tifffile.imwrite(path, want.transpose(1, 2, 0) if last else want, **settings)
-    with pytest.warns(UserWarning, match="marks band 4 as alpha.*it is kept"):
-        assert_is(path, want)
+    assert_is(path, want)
     assert_is(path, want, alpha=False)
     assert js.open_image(path, alpha=True).shape == (3, H, W)
 
@@ -47,8 +46,9 @@ def test_true_alpha_is_dropped_quietly_unless_it_hides_something(rng, path):
     pixels[:9, :, 3], pixels[9:, :, 3] = 0, 255
     want = np.where(pixels[..., 3], pixels.transpose(2, 0, 1)[:3], np.uint8(255))
     tifffile.imwrite(path, pixels)
-    with pytest.warns(UserWarning, match="laid on white and dropped"):
-        assert_is(path, want)
+    with pytest.raises(ValueError, match="the values leave doubt"):
+        js.open_image(path)
+    assert_is(path, want, alpha=True)
     pixels[:9] = 0
     for name in ("TIFF", "PNG"):
         PIL.Image.fromarray(pixels).save(path, name)
@@ -61,8 +61,7 @@ def test_true_alpha_is_dropped_quietly_unless_it_hides_something(rng, path):
 def test_channels_that_tifffile_saved_last(shape, settings, rng, path):
     array = rng.integers(0, 999, shape, np.uint16)
     tifffile.imwrite(path, array, **settings)
-    with pytest.warns(UserWarning, match=f"is read as {shape[2]} channels"):
-        assert_is(path, array.transpose(2, 0, 1))
+    assert_is(path, array.transpose(2, 0, 1))
     assert_is(path, array.transpose(2, 0, 1), channel_axis=-1)
     if shape[0] < 1024:
         assert_is(path, array, channel_axis=0)
@@ -72,8 +71,9 @@ def test_channels_that_tifffile_saved_last(shape, settings, rng, path):
 def test_a_cube_of_bands_is_in_doubt(write, rng, tmp_path):
     array, path = rng.random((20, 20 if write is tifffile.imwrite else 24, 30)), tmp_path / "a.npy"
     write(path, array)
-    with pytest.warns(UserWarning, match="is read as 20 channels"):
-        assert_is(path, array)
+    with pytest.raises(ValueError, match="for 20 channels, or -1 for 30"):
+        js.open_image(path)
+    assert_is(path, array, channel_axis=0)
     assert_is(path, array.transpose(2, 0, 1), channel_axis=-1)
 
 
@@ -112,11 +112,13 @@ def test_sixteen_bit_aperio(rng, path):
 
 @pytest.mark.parametrize("bits", [1, 2, 4, 12, 14])
 @pytest.mark.parametrize("photometric", [0, 1])
-def test_bit_depths_fill_their_dtype(bits, photometric, rng, path):
+def test_pictures_of_few_bits_fill_their_dtype_and_measurements_do_not(
+    bits, photometric, rng, path
+):
     numbers, dtype = rng.integers(0, 2**bits, (H, W)), np.uint8 if bits < 8 else np.uint16
     write_packed_tiff(path, numbers, bits, photometric)
     shares = numbers / (2**bits - 1)
-    want = np.rint((shares if photometric else 1 - shares) * np.iinfo(dtype).max)
+    want = np.rint((shares if photometric else 1 - shares) * (255 if bits < 8 else 2**bits - 1))
     assert_is(path, want[None].astype(dtype))
     assert_is(path, numbers[None].astype(dtype), labels=True)
 
@@ -163,8 +165,10 @@ def test_orientation(name, orientation, rng, path):
     else:
         picture.save(path, name, exif=picture.getexif())
         picture = PIL.Image.open(path)
-    with pytest.warns(UserWarning, match="viewers show it.*orient=True"):
-        assert_is(path, np.asarray(picture)[None])
+    assert_is(path, np.asarray(picture)[None])
+    np.save(labels := path.with_suffix(".npy"), np.asarray(picture))
+    with pytest.raises(ValueError, match=r"viewers show .*a\.tif .*orient=True"):
+        js.open_image(labels, like=js.open_image(path))
     assert_is(path, np.asarray(picture)[None], orient=False)
     assert_is(path, np.asarray(PIL.ImageOps.exif_transpose(picture))[None], orient=True)
 
@@ -211,14 +215,14 @@ def test_bad_exif_spoils_no_picture(name, exif, path):
 def test_a_plane_that_kept_the_description_of_its_stack(path):
     description = "ImageJ=1.53\nimages=3\nchannels=3\n"
     tifffile.imwrite(path, np.zeros((H, W), np.uint8), description=description, metadata=None)
-    with pytest.warns(UserWarning, match="1 of the 3 planes"):
-        assert js.open_image(path).shape == (1, H, W)
+    with pytest.raises(ValueError, match="1 of the 3 planes"):
+        js.open_image(path)
 
 
 def test_a_second_image_is_not_dropped_quietly(path):
     for _ in range(2):
         tifffile.imwrite(path, np.zeros((H, W), np.uint8), append=True)
-    with pytest.warns(UserWarning, match="holds 2 images"):
+    with pytest.raises(ValueError, match="holds 2 images"):
         js.open_image(path)
 
 

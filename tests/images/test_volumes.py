@@ -125,7 +125,7 @@ def test_dicom_slices_that_make_no_even_stack(tmp_path, voxels, order, message):
 
 def test_mixed_dicom_series(tmp_path, voxels):
     write_dicom(tmp_path, voxels[0])
-    with pytest.raises(ValueError, match=r"mixes 2 series: chest \(1.2.3\), 7 slices; .*1.2.4"):
+    with pytest.raises(ValueError, match=r"mixes 2 series: chest \(1.2.3\), 7 slices .*1.2.4"):
         js.open_volume(write_dicom(tmp_path, voxels[1, :2], series="1.2.4", prefix="b"))
     with pytest.raises(ValueError, match="Name the folder"):
         js.open_volume(tmp_path / "IM0")

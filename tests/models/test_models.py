@@ -9,6 +9,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 import jt_stream as js
 from jt_stream.models.catalogue import CATALOGUE
@@ -156,16 +157,29 @@ def test_what_a_configuration_says(arrays, tmp_path):
     assert load(miil, in_channels=1).std == (2,)
     assert load(own | {"model_args": {"bn_eps": 0.01, "drop_rate": 0.1}}).bn1.eps == 0.01
     blurred = miil | {"architecture": "resnetblur50"}
-    with pytest.warns(UserWarning, match="is not timm's"):
-        assert load({"architecture": "mobilenet_v3_small", "mean": 0.5}).mean[0] == 0.485
     assert load(blurred, "other.safetensors").bn1.eps == 1e-5
     for config, message in (
+        ({"architecture": "mobilenet_v3_small", "mean": 0.5}, "is not timm's"),
         (blurred, "describes resnetblur50, which computes otherwise"),
         (own | {"model_args": {"act_layer": "gelu"}}, "act_layer"),
         (own | {"pretrained_cfg": {"std": [0]}}, "not a model's configuration"),
     ):
         with pytest.raises(ValueError, match=message):
             load(config)
+
+
+def test_an_error_of_the_hub_keeps_its_reason(tmp_path, monkeypatch):
+    def download(repository, name):
+        if repository == "a/gated":
+            raise OSError("401 Client Error.\n\nAccess is restricted. Please log in.")
+        if name == "config.json":
+            raise LocalEntryNotFoundError("no connection")
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    for repository, reason in (("a/gated", "Please log in"), ("a/cached", "no connection")):
+        with pytest.raises(OSError, match=reason):
+            js.models.resnet18(repository)
 
 
 def test_sources_that_are_not_weights(tmp_path):

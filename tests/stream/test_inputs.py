@@ -56,7 +56,7 @@ def test_a_module_may_have_arguments_that_are_named_as_ours():
 
     stream, image = js.Stream(Guided()), np.ones((1, 1, 4, 4), np.float32)
     assert stream(image, target=image).numpy().min() == 2
-    with pytest.warns(UserWarning, match="pass it by position"):
+    with pytest.raises(TypeError, match="by position"):
         stream(image, mask=np.eye(2))
 
 
@@ -70,8 +70,19 @@ def test_an_input_too_many_or_without_an_image():
         stream(x=3)
 
 
-def test_a_warning_of_missing_classes_points_at_the_users_line():
-    image, target = np.ones((1, 2, 4, 4), np.float32), np.eye(4, dtype=np.uint8)[None] * 255
-    with pytest.warns(UserWarning, match="255") as caught:
-        js.Stream(nn.ReLU())(image, target=target, loss=nn.cross_entropy_loss)
-    assert [warning.filename for warning in caught] == [__file__]
+def test_a_mean_and_std_that_cannot_be_meant_are_refused():
+    image = np.full((1, 1, 4, 4), 100, np.int16)
+    stream = js.Stream(nn.Identity(), mean=-300, std=400)
+    with pytest.raises(ValueError, match=r"divided by 32767 .* cannot be meant"):
+        stream(image)
+    assert (stream(image.astype(np.float32)).numpy() == 1).all()
+
+
+def test_a_second_grey_image_is_normalised_only_when_asked():
+    def second(**settings):
+        ones = np.ones((1, 1, 4, 4), np.float32)
+        return js.Stream(Net(lambda _, x, y: y + 0 * x), mean=0.25, **settings)(ones, ones).numpy()
+
+    with pytest.raises(ValueError, match='normalise="all"'):
+        second()
+    assert (second(normalise="first") == 1).all() and (second(normalise="all") == 0.75).all()

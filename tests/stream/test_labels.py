@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from jittor import nn
 
 import jt_stream as js
+from jt_stream.images import open_at
 from jt_stream.images.array import ArrayImage
+from jt_stream.images.base import Choices
 from jt_stream.train.data.survey import Masking, open_mask
 from tests.image_files import whole, write_leica
 
@@ -105,18 +107,22 @@ def test_a_mask_keeps_what_is_marked(name, tmp_path):
 
 
 def test_black_beside_other_marks_is_in_doubt(tmp_path):
+    def assert_guess(want):
+        image, path = np.zeros((1, 3, *SIZE), np.uint8), tmp_path / "mask"
+        with pytest.raises(ValueError, match="transparent in places and zero in others"):
+            kept(image, js.open_image(path))
+        np.testing.assert_array_equal(
+            kept(image, open_at([path], None, None, Choices(guess=True))), want
+        )
+
     for colour, want in ((RED, INSIDE), (WHITE, INSIDE & (np.arange(32) < 16)[:, None])):
         pixels = painted((*colour, 255), (0, 0, 0, 0))
         pixels[16:, :, :3] = 0
         picture(pixels)(tmp_path / "mask")
-        with pytest.warns(UserWarning, match="transparent in places and zero in others"):
-            got = kept(np.zeros((1, 3, *SIZE), np.uint8), js.open_image(tmp_path / "mask"))
-        np.testing.assert_array_equal(got, want)
+        assert_guess(want)
     indices = np.where(INSIDE, 1, 2 * (np.arange(48) > 40))
     picture(indices, palette=[*RED, *WHITE, 0, 255, 0], transparency=1)(tmp_path / "mask")
-    with pytest.warns(UserWarning, match="zeros are kept"):
-        got = kept(np.zeros((1, 3, *SIZE), np.uint8), js.open_image(tmp_path / "mask"))
-    np.testing.assert_array_equal(got, ~INSIDE)
+    assert_guess(~INSIDE)
 
 
 @pytest.mark.parametrize("canvas", [(512, 320), (320, 480)], ids=["other", "same proportions"])
@@ -179,21 +185,15 @@ def divided(output, target):
     return nn.cross_entropy_loss(output, target // 255)
 
 
-def test_a_picture_stays_one_under_another_loss_or_arithmetic(scores, tmp_path):
+def test_a_picture_stays_one_under_another_loss_and_is_in_doubt_under_arithmetic(scores, tmp_path):
     TARGETS["palette"][0](path := tmp_path / "a")
     colours = np.reshape(COLOURS, (-1, 3))[CLASSES].transpose(2, 0, 1)
     want = ((scores - colours) ** 2).mean()
     assert streamed(scores, js.open_image(path), nn.mse_loss) == pytest.approx(want)
-    for name, want in (("one bit", ONES), ("boolean TIFF", 1 - ONES)):
+    for name in ("one bit", "boolean TIFF", "palette"):
         TARGETS[name][0](path)
-        with pytest.warns(UserWarning, match="is read as a picture"):
-            got = streamed(scores, js.open_image(path), divided)
-        assert got == cross_entropy(scores, want[None])
-    TARGETS["palette"][0](path)
-    with pytest.warns(UserWarning, match="is read as its stored numbers"):
-        assert streamed(scores, js.open_image(path), divided) == cross_entropy(
-            scores, CLASSES[None] // 255
-        )
+        with pytest.raises(ValueError, match="Open it with labels=True"):
+            streamed(scores, js.open_image(path), divided)
 
 
 def test_labels_are_only_flipped_turned_and_picked(scores, tmp_path):
@@ -215,9 +215,14 @@ def test_labels_are_only_flipped_turned_and_picked(scores, tmp_path):
 
 def test_values_that_name_no_class(scores):
     target, stream = ONES[None] * 255, js.Stream(nn.Identity(), 20)
-    with pytest.warns(UserWarning, match="holds 0, 255, and the 3 classes.*1, 2 never occurs"):
+    with pytest.raises(ValueError, match=r"holds 0, 255, and the 3 classes.*1, 2 never occurs"):
         stream(scores, target=target, loss=nn.CrossEntropyLoss())
-    stream(scores, target=target, loss=nn.CrossEntropyLoss())  # once is enough
+    for own in (CLASSES[None], target):  # beside other classes, 255 marks what to leave out
+        assert stream(scores, target=own, loss=nn.CrossEntropyLoss()).item() == cross_entropy(
+            scores, own
+        )
+    with pytest.raises(ValueError, match="0 never occurs, and 3 would be left out"):
+        streamed(scores, CLASSES[None] % 3 + 1)
     streamed(scores, target, functools.partial(nn.cross_entropy_loss, ignore_index=255))
     streamed(scores, target * 0)
     with pytest.raises(ValueError, match=r"holds 10, 20, 30, 255, .* no pixel counts"):
@@ -230,5 +235,7 @@ def test_values_that_name_no_class(scores):
 
 def test_labels_in_a_jpeg(scores, tmp_path):
     picture(ONES, "JPEG", quality=100)(tmp_path / "a")
-    with pytest.warns(UserWarning, match="JPEG compression"):
+    with pytest.raises(ValueError, match="JPEG compression"):
         streamed(scores, js.open_image(tmp_path / "a"))
+    picture(ONES * 255, "JPEG", quality=80)(tmp_path / "a")
+    np.testing.assert_array_equal(kept(scores, js.open_image(tmp_path / "a")), INSIDE)

@@ -21,6 +21,7 @@ from jittor import nn
 from tests.compare import TOLERANCE, assert_close
 from tests.scenes import GRID, UTM, land, write_scene
 from tests.volume_files import AFFINE, write_nifti
+from tests.whole import Net
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BANDS, LABELS = land(0, (300, 280))
@@ -50,7 +51,7 @@ def scene(folder, kind):
     return js.open_image(path), {"tile": 128, "mean": MEAN / 65535, "std": STD / 65535}
 
 
-@pytest.mark.parametrize(("kind", "mask"), [("nan", None), ("nodata", "valid")])
+@pytest.mark.parametrize(("kind", "mask"), [("nan", None), ("nodata", None), ("nodata", "valid")])
 def test_gaps_are_filled_and_left_out_of_a_loss_on_warped_labels(kind, mask, conv, tmp_path):
     image, settings = scene(tmp_path, kind)
     larger = np.pad(CLASSES, 9).repeat(2, 0).repeat(2, 1)
@@ -67,10 +68,36 @@ def test_gaps_are_filled_and_left_out_of_a_loss_on_warped_labels(kind, mask, con
     assert_close(jt.grad(loss, conv.weight).numpy(), weight.grad.numpy(), TOLERANCE["float32"])
 
 
-def test_nodata_that_is_read_as_a_number_is_warned_of(conv, tmp_path):
-    image, settings = scene(tmp_path, "nodata")
-    with pytest.warns(UserWarning, match='has NaN or nodata.*mask="valid"'):
-        js.Stream(conv, **settings)(image)
+def mean_of(*images, **call):
+    """Of the last image, over the positions that count."""
+    return js.Stream(Net(lambda _, *x: x[-1].mean()), 128)(*images, **call).item()
+
+
+def test_gaps_of_any_image_count_nowhere(tmp_path):
+    values = np.where(VALID, np.float32(1), -9999)
+    first = js.open_image(write_scene(tmp_path / "a.tif", BANDS))
+    second = js.open_image(write_scene(tmp_path / "b.tif", values, nodata=-9999))
+    masked = np.ma.masked_equal(values, -9999)[None, None]
+    assert mean_of(first, second) == mean_of(masked) == mean_of(first, masked) == 1
+    assert mean_of(second, mask=np.arange(4).reshape(2, 2) < 1) == 1
+    assert mean_of(js.open_image(second.path, nodata="none")) == pytest.approx(values.mean())
+    stream = js.Stream(nn.Identity(), 128)
+    for target in (second, masked):
+        assert stream(0 * masked.data, target=target, loss=nn.mse_loss).item() == 1
+
+
+def test_a_second_scene_is_paired_by_its_place(tmp_path):
+    first, ramp = (
+        js.open_image(write_scene(tmp_path / "a.tif", BANDS)),
+        np.float32(np.indices((300, 280))[1]),
+    )
+    near, far = (
+        js.open_image(write_scene(tmp_path / f"{n}.tif", ramp, GRID * Affine.translation(n, 0)))
+        for n in (80, 20_000)
+    )
+    assert mean_of(first, near) == pytest.approx(ramp[:, :200].mean())
+    with pytest.raises(ValueError, match="does not overlap"):
+        mean_of(first, far)
 
 
 def test_a_target_elsewhere_is_refused_and_one_for_a_cropped_output_is_not(tmp_path):

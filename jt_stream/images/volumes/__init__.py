@@ -10,11 +10,12 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from ..dicom_slides import is_dicom_slide
 from .arrays import open_npy, open_stack, open_zarr
 from .base import Volume
-from .dicom import Series, is_dicom
+from .dicom import INDEX, Series, dicom_files, is_dicom
 from .nifti import Nifti, is_nifti
-from .views import at_spacing
+from .views import as_classes, at_spacing
 
 TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 
@@ -24,17 +25,20 @@ def open_volume(
     spacing: float | Sequence[float] | None = None,
     *,
     labels: bool = False,
+    raw: bool = False,
 ) -> Volume:
-    """Open a NIfTI file, a folder of DICOM slices, an OME-Zarr, a TIFF stack or a .npy file.
+    """Open a NIfTI file, a DICOM folder or file, an OME-Zarr, a TIFF stack or a .npy file.
 
     The result has `.shape` (C, D, H, W), `.spacing`, `.affine` and `.read(front, top, left, depth,
     height, width)`. Voxels are read when they are needed, as float32 after the file's scale and
     intercept, and keep the file's orientation. `spacing` resamples them to that many millimetres
-    between slices, rows and columns. `labels` are never blended or normalised.
+    between slices, rows and columns. `labels` are whole numbers, and never blended or normalised.
+    `raw` passes over ImageJ's calibration, and DICOM's padding and inversion.
     """
     wanted = checked_spacing(spacing)
-    volume = _by_content(Path(path))
+    volume = _by_content(Path(path), raw)
     volume._is_labels = bool(labels)
+    volume = as_classes(volume) if labels else volume
     return at_spacing(volume, wanted) if wanted else volume
 
 
@@ -58,7 +62,7 @@ def _start(path: Path) -> bytes:
 
 def is_only_a_volume(path: Path) -> bool:
     """Whether it cannot be an image, as a TIFF or a .npy file can."""
-    return path.is_dir() or is_nifti(_start(path))
+    return (path.is_dir() or is_nifti(_start(path)) or is_dicom(path)) and not is_dicom_slide(path)
 
 
 def _is_zarr(folder: Path) -> bool:
@@ -66,17 +70,21 @@ def _is_zarr(folder: Path) -> bool:
 
 
 def is_volume_folder(path: Path) -> bool:
-    """Whether it is one volume, and not a folder of them."""
+    """Whether it is one volume or DICOM slide, and not a folder of them."""
     files = filter(Path.is_file, path.iterdir() if path.is_dir() else ())
-    return _is_zarr(path) or any(map(is_dicom, itertools.islice(files, 64)))
+    return (
+        _is_zarr(path)
+        or (path / INDEX).is_file()
+        or any(map(is_dicom, itertools.islice(files, 64)))
+    )
 
 
-def _by_content(path: Path) -> Volume:
+def _by_content(path: Path, raw: bool) -> Volume:
     if path.is_dir():
         if _is_zarr(path):
             return open_zarr(path)
-        if files := [own for own in sorted(path.iterdir()) if own.is_file() and is_dicom(own)]:
-            return Series(path, files)
+        if files := dicom_files(path):
+            return Series(path, files, raw)
         raise ValueError(
             f"{path} holds no DICOM slices, and is no OME-Zarr. Name one series' folder."
         )
@@ -85,9 +93,9 @@ def _by_content(path: Path) -> Volume:
     if start.startswith(b"\x93NUMPY"):
         return open_npy(path)
     if is_dicom(path):
-        raise ValueError(f"{path} is one DICOM file. Name the folder of its series.")
+        return Series(path, dicom_files(path.parent) if path.name == INDEX else [path], raw)
     if start.startswith(TIFF):
-        return open_stack(path)
+        return open_stack(path, raw)
     raise ValueError(
         f"{path} is not a NIfTI file, a TIFF stack or a .npy file. Convert a volume to NIfTI, or "
         "open an image with js.open_image."

@@ -15,9 +15,11 @@ import numpy as np
 import tifffile
 
 from ..base import damaged
+from ..calibration import calibrate, of_imagej
 from ..extra import library
 from .base import Array, Box, Volume, by_spacing
 from .chunks import CHUNK_BYTES, Chunks
+from .views import Mapped
 
 #: In millimetres, under the names that OME, NGFF and ImageJ give them.
 UNITS = {
@@ -47,7 +49,7 @@ class ArrayVolume(Volume):
             )
         super().__init__(path, [lengths.get(name, 1) for name in "CZYX"], affine)
         self._part = functools.partial(_part, path, opened, axes)
-        self._chunks = None
+        self._chunks, self._is_complete = None, array.dtype.kind != "f"
         if own := getattr(array, "chunks", None):
             stored = dict(zip(axes, own, strict=True))
             chunk = _joined([stored.get(name, 1) for name in "CZYX"], self.shape, array.dtype)
@@ -115,10 +117,13 @@ def _millimetres(sizes: Sequence[Any], units: Sequence[Any]) -> list[float] | No
     return [float(size) * UNITS[unit] for size, unit in zip(sizes, units, strict=True)]
 
 
-def open_stack(path: Path) -> Volume:
+def open_stack(path: Path, raw: bool) -> Volume:
     zarr = library("zarr", path)
     with _decoding(path):
         file = tifffile.TiffFile(path)
+        if file.is_shaped and len(file.series) == len(file.pages) > 1:  # written page by page
+            file.close()
+            file = tifffile.TiffFile(path, is_shaped=False)
         series, spacing = file.series[0], _stack_spacing(file)
         array = zarr.open(series.aszarr(level=0), mode="r")
         is_whole = _has_all_planes(file)
@@ -130,7 +135,9 @@ def open_stack(path: Path) -> Volume:
     if "Z" not in axes:  # plain pages are slices
         axes = axes[::-1].replace("I" if "I" in axes else "Q", "Z", 1)[::-1]
     axes = axes if "C" in axes else axes.replace("S", "C").replace("Q", "C", 1)
-    return ArrayVolume(path, lambda: array, axes, by_spacing(spacing))
+    volume = ArrayVolume(path, lambda: array, axes, by_spacing(spacing))
+    calibration = None if raw else of_imagej(path, file.imagej_metadata)
+    return Mapped(volume, functools.partial(calibrate, calibration)) if calibration else volume
 
 
 def _has_all_planes(file: tifffile.TiffFile) -> bool:
@@ -170,10 +177,12 @@ def open_zarr(path: Path) -> Volume:
     with _decoding(path):
         whole, finest = described[0], described[0]["datasets"][0]
         axes = [own if isinstance(own, dict) else {"name": own} for own in whole["axes"]]
-        steps = (s for own in (whole, finest) for s in own.get("coordinateTransformations", ()))
-        scale = np.prod([np.ones(len(axes)), *(s["scale"] for s in steps if "scale" in s)], 0)
-        moves = finest.get("coordinateTransformations", ())
-        shift = np.sum([0 * scale, *(s["translation"] for s in moves if "translation" in s)], 0)
+        scale, shift = np.ones(len(axes)), np.zeros(len(axes))
+        for step in (
+            s for own in (finest, whole) for s in own.get("coordinateTransformations", ())
+        ):
+            scale, shift = scale * step.get("scale", 1), shift * step.get("scale", 1)
+            shift = shift + step.get("translation", 0)
         names, array = "".join(own["name"][0].upper() for own in axes), group[finest["path"]]
     found = [names.index(name) for name in "ZYX" if name in names]
     units = [axes[i].get("unit") for i in found]
@@ -181,3 +190,11 @@ def open_zarr(path: Path) -> Volume:
     if affine is not None:
         affine[2::-1, 3] = _millimetres(shift[found].tolist(), units)
     return ArrayVolume(path, lambda: array, names, affine)
+
+
+def grid_of(volume: Volume) -> Volume:
+    """Zeros with the shape and place of a volume. It holds no file and no memory."""
+    zeros = np.broadcast_to(np.float32(0), volume.shape)
+    grid = ArrayVolume(volume.path, zeros.view, "CZYX", volume._affine)
+    grid._is_placed = volume._is_placed
+    return grid

@@ -29,6 +29,8 @@ class Volume(ABC):
 
     _cache_bytes = 0
     _is_labels = False
+    #: Whether it is known to have no missing voxel.
+    _is_complete = False
 
     def __init__(
         self, path: Path, shape: Sequence[int], affine: Array | None, is_placed: bool = False
@@ -146,6 +148,6 @@ def require_same_place(image: Any, other: Any) -> None:
     if gap > SAME_PLACE * min(image.spacing):
         raise ValueError(
             f"the affine of {other.path} differs from that of {image.path}: their corners lie up "
-            f"to {gap:.3g} mm apart. Resample it to that volume's grid and orientation, as "
+            f"to {gap:.3g} mm apart. Resample it to that volume's grid, as "
             "with nibabel.processing.resample_from_to, at order=0 for labels."
         )

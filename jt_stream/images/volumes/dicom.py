@@ -1,10 +1,10 @@
-"""A folder of DICOM slices, through pydicom."""
+"""A DICOM series, as a folder of slices, a disc or one file of frames, through pydicom."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,18 @@ from .chunks import Chunks
 EVEN = 0.05
 #: DICOM counts to the patient's left and back, and NIfTI to the right and front.
 TO_NIFTI = np.diag([-1.0, -1.0, 1.0, 1.0])
+#: The file that marks a disc, whose slices lie in folders below it.
+INDEX = "DICOMDIR"
+#: What is derived from a scan, and often lies in its folder.
+DERIVED = "RTDOSE", "RTIMAGE", "SEG"
+#: The attributes that place a slice, each with its functional group.
+GEOMETRY = (
+    ("PlaneOrientationSequence", "ImageOrientationPatient"),
+    ("PixelMeasuresSequence", "PixelSpacing"),
+    ("PlanePositionSequence", "ImagePositionPatient"),
+)
+#: The tags that hold the rescaling and the padding.
+LUT_TAGS = [0x281052, 0x281053, 0x283000, 0x280120, 0x280121]
 
 
 def is_dicom(path: Path) -> bool:
@@ -26,6 +38,11 @@ def is_dicom(path: Path) -> bool:
     with path.open("rb") as file:
         is_named = path.suffix.lower() in (".dcm", ".ima") and not path.name.startswith(".")
         return is_named or file.read(132)[128:] == b"DICM"
+
+
+def dicom_files(folder: Path) -> list[Path]:
+    found = (folder.rglob if (folder / INDEX).is_file() else folder.glob)("*")
+    return [own for own in sorted(found) if own.is_file() and is_dicom(own)]
 
 
 class _Slice(NamedTuple):
@@ -36,9 +53,12 @@ class _Slice(NamedTuple):
     directions: Array
     steps: Array
     position: Array
+    frame: int
+    #: The scale and intercept of an enhanced file's frame.
+    line: tuple[float, float] | None
 
 
-def _slice(path: Path) -> _Slice | None:
+def _header(path: Path) -> Any:
     """None for a file without pixels, such as a DICOMDIR or a report."""
     pydicom = library("pydicom", path)
     try:
@@ -50,28 +70,65 @@ def _slice(path: Path) -> _Slice | None:
         if "Image Storage" in kind or not own:
             raise damaged(path, "it ends before its pixels")
         return None
-    names = "ImageOrientationPatient", "PixelSpacing", "ImagePositionPatient"
-    if int(own.get("NumberOfFrames") or 1) > 1 or own.get("SamplesPerPixel", 1) > 1:
+    return own
+
+
+def _is_no_scan(header: Any) -> bool:
+    """Whether it says that it is a dose, a segmentation, a localiser or a screenshot."""
+    kinds = set(np.ravel(header.get("ImageType", ())))
+    is_capture = "Secondary Capture" in getattr(header.get("SOPClassUID"), "name", "")
+    return bool(
+        header.get("Modality") in DERIVED
+        or kinds & {"LOCALIZER", "SCOUT", "SCREEN SAVE"}
+        or (is_capture and "ImagePositionPatient" not in header)
+    )
+
+
+def _of_frame(header: Any, frame: int, group: str, name: str) -> Any:
+    """An attribute that an enhanced file keeps in a functional group, and others at the top."""
+    frames = header.get("PerFrameFunctionalGroupsSequence", [])
+    for groups in (*frames[frame : frame + 1], *header.get("SharedFunctionalGroupsSequence", [])):
+        if groups.get(group) and name in groups.get(group)[0]:
+            return groups.get(group)[0].get(name)
+    return header.get(name)
+
+
+def _slices(path: Path, header: Any) -> Iterator[_Slice]:
+    count = int(header.get("NumberOfFrames") or 1)
+    is_enhanced = len(header.get("PerFrameFunctionalGroupsSequence", ())) == count
+    if (count > 1 and not is_enhanced) or header.get("SamplesPerPixel", 1) > 1:
         raise ValueError(
-            f"{path} has several frames or colours. Convert it to NIfTI with dcm2niix."
+            f"{path} has colours, or several frames without their positions. Convert it to NIfTI "
+            "with dcm2niix."
         )
-    if missing := [name for name in names if not own.get(name)]:
-        raise ValueError(
-            f"{path} has no {missing[0]}, so it is no slice of a volume. Move it away."
+    series = f"{header.get('SeriesDescription') or 'unnamed'} ({header.get('SeriesInstanceUID')})"
+    for frame in range(count):
+        found = {name: _of_frame(header, frame, group, name) for group, name in GEOMETRY}
+        if missing := [name for name, value in found.items() if not value]:
+            raise ValueError(
+                f"{path} has no {missing[0]}, so it is no slice of a volume. Move it away."
+            )
+        directions, steps, position = (np.array(own, float) for own in found.values())
+        if (directions.size, steps.size, position.size) != (6, 2, 3):
+            raise damaged(path, "its orientation, spacing or position has too few numbers")
+        slope, level = (
+            _of_frame(header, frame, "PixelValueTransformationSequence", f"Rescale{name}")
+            for name in ("Slope", "Intercept")
         )
-    series = f"{own.get('SeriesDescription') or 'unnamed'} ({own.get('SeriesInstanceUID')})"
-    directions, steps, position = (np.array(own.get(name), float) for name in names)
-    if (directions.size, steps.size, position.size) != (6, 2, 3):
-        raise damaged(path, "its orientation, spacing or position has too few numbers")
-    return _Slice(path, series, (own.Rows, own.Columns), directions, steps, position)
+        line = (float(slope), float(level or 0)) if is_enhanced and slope else None
+        size = header.Rows, header.Columns
+        yield _Slice(path, series, size, directions, steps, position, frame, line)
 
 
 def _one_series(folder: Path, slices: Sequence[_Slice]) -> None:
     counts, first = Counter(own.series for own in slices), slices[0]
     if len(counts) > 1:
-        listed = "; ".join(f"{name}, {count} slices" for name, count in counts.most_common(5))
+        homes = {own.series: own.path.parent for own in slices}
+        listed = "; ".join(
+            f"{name}, {count} slices in {homes[name]}" for name, count in counts.most_common(5)
+        )
         raise ValueError(
-            f"{folder} mixes {len(counts)} series: {listed}. Give each its own folder."
+            f"{folder} mixes {len(counts)} series: {listed}. Name a folder that has one."
         )
     for own in slices:
         pairs = (own.directions, first.directions), (own.steps, first.steps)
@@ -104,10 +161,15 @@ def _even_step(folder: Path, slices: Sequence[_Slice]) -> Array:
 class Series(Volume):
     """Sorted by position along the slices' normal, whatever their names or numbers."""
 
-    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        slices = list(filter(None, map(_slice, files)))
+    def __init__(self, folder: Path, files: Sequence[Path], raw: bool) -> None:
+        headers = {path: own for path in files if (own := _header(path))}
+        scans = {path: own for path, own in headers.items() if not _is_no_scan(own)} or headers
+        slices = [own for path, header in scans.items() for own in _slices(path, header)]
         if len(slices) < 2:
-            raise ValueError(f"{folder} has {len(slices)} DICOM slice(s), and a volume needs more")
+            raise ValueError(
+                f"{folder} has {len(slices)} DICOM slice(s), and a volume needs more. Name the "
+                "folder of its series."
+            )
         _one_series(folder, slices)
         across, down = slices[0].directions.reshape(2, 3)
         slices.sort(key=lambda own: own.position @ np.cross(across, down))
@@ -115,7 +177,8 @@ class Series(Volume):
         steps = across * first.steps[1], down * first.steps[0], _even_step(folder, slices)
         affine[:3] = np.transpose([*steps, first.position])
         super().__init__(folder, (1, len(slices), *first.size), TO_NIFTI @ affine, True)
-        decode = functools.partial(_decode, [own.path for own in slices])
+        decode = functools.partial(_decode, slices, raw)
+        self._is_complete = raw or not any("PixelPaddingValue" in own for own in scans.values())
         self._chunks = Chunks(self.shape, (1, 1, *first.size), self.dtype, decode)
         self._cache_bytes = self._chunks.memory_bytes
 
@@ -123,12 +186,21 @@ class Series(Volume):
         return self._chunks.read(box)
 
 
-def _decode(files: Sequence[Path], box: Box) -> Array:
-    path = files[box[1].start]
+def _decode(slices: Sequence[_Slice], raw: bool, box: Box) -> Array:
+    """The values of one slice. Padding is NaN, and the greatest value is the brightest."""
+    path, *_, frame, line = slices[box[1].start]
     pydicom: Any = library("pydicom", path)
     try:
-        own = pydicom.dcmread(path)
-        values = pydicom.pixels.apply_modality_lut(own.pixel_array, own)
+        own = pydicom.Dataset()
+        stored = pydicom.pixels.pixel_array(path, index=frame, ds_out=own, specific_tags=LUT_TAGS)
+        padding = None if raw else _padding(own, stored)
+        if own.get("PhotometricInterpretation") == "MONOCHROME1" and not raw:
+            ends = -1 if own.PixelRepresentation else 2**own.BitsStored - 1
+            stored = ends - stored.astype(np.int64)
+        values = (
+            stored * line[0] + line[1] if line else pydicom.pixels.apply_modality_lut(stored, own)
+        )
+        values = values if padding is None else np.where(padding, np.nan, values)
         return np.asarray(values, np.float32)[None, None]
     except (RuntimeError, NotImplementedError) as error:  # it names the decoder to install
         raise ValueError(f"cannot decode {path}: {error}") from error
@@ -140,3 +212,13 @@ def _decode(files: Sequence[Path], box: Box) -> Array:
         pydicom.errors.InvalidDicomError,
     ) as error:
         raise damaged(path, error) from error
+
+
+def _padding(header: Any, stored: Array) -> Array | None:
+    if (value := header.get("PixelPaddingValue")) is None:
+        return None
+    limit = header.get("PixelPaddingRangeLimit")
+    ends = np.array([value, value if limit is None else limit])
+    if stored.dtype.kind == "i":  # writers often give signed pixels an unsigned tag
+        ends = ends.astype(np.uint16).view(np.int16)
+    return np.asarray((ends.min() <= stored) & (stored <= ends.max()))

@@ -8,7 +8,7 @@ import itertools
 import math
 import threading
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +24,9 @@ GZIP = b"\x1f\x8b"
 READER_BYTES = 32_000_000
 #: By the code of a header's unit of length: metres and micrometres.
 _MILLIMETRES = {1: 1e3, 3: 1e-3}
+#: The fields of a header that say where its voxels lie, besides their sizes and unit.
+_PLACE = "qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d"
+_PLACE_BY_AXIS = "qoffset", "srow"
 #: The compressed files whose checksum was right, with the time of their last change.
 _CHECKED: set[tuple[Path, int]] = set()
 
@@ -65,6 +68,7 @@ class Nifti(Volume):
         affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1)
         is_placed = bool(header["sform_code"] or header["qform_code"])
         super().__init__(path, (math.prod(shape[3:]), *shape[2::-1]), affine, is_placed)
+        self.header, self._is_complete = header, self._stored.kind != "f"
         self._offset = max(header.get_data_offset(), header.single_vox_offset)
         self._line, self._packed = (slope or 1, level or 0), None
         if is_packed:
@@ -136,18 +140,24 @@ def _inflated(
 def write_nifti(
     file: IO[bytes],
     path: Path,
-    shape: Sequence[int],
+    channels: int,
     dtype: np.dtype[Any],
-    affine: Array,
+    like: Volume,
     pieces: Iterable[Array],
 ) -> None:
-    """A volume (C, D, H, W) from the slabs of each channel in turn, compressed if `path` is."""
-    header = library("nibabel", path).Nifti1Header()
-    header.set_data_shape(tuple(shape[shape[0] == 1 :])[::-1])
+    """Write the slabs of each channel in turn where `like` lies, compressed if `path` is."""
+    given = like.header if isinstance(like, Nifti) else None
+    header = library("nibabel", path).Nifti1Header() if given is None else type(given)()
+    header.set_data_shape((*like.shape[:0:-1], channels)[: 3 + (channels > 1)])
     header.set_data_dtype(dtype)
-    header.set_xyzt_units("mm")
-    header.set_qform(affine, "scanner")
-    header.set_sform(affine, "scanner")
+    if given is None:
+        header.set_xyzt_units("mm")
+        header.set_qform(like.affine, "scanner")
+        header.set_sform(like.affine, "scanner")
+    else:
+        for name in (*_PLACE, *(f"{own}_{axis}" for own in _PLACE_BY_AXIS for axis in "xyz")):
+            header[name] = given[name]
+        header["pixdim"][:4], header["xyzt_units"] = given["pixdim"][:4], given["xyzt_units"] & 7
     is_packed = path.suffix.lower() == ".gz"
     with gzip.GzipFile("", "wb", 1, file, mtime=0) if is_packed else file as target:
         header.write_to(target)

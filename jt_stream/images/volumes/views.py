@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +10,19 @@ from typing import Any
 import numpy as np
 
 from ..resample import MOST_ENLARGEMENT, filtered, triangle_taps
-from .base import PIECE_VOXELS, Array, Box, Volume, stretched
+from .base import PIECE_VOXELS, Array, Box, Volume, is_placed, require_same_place, stretched
+
+#: A label may lie this far from its class. A NIfTI's scale often leaves it a little off.
+NEARLY_WHOLE = 0.05
+#: The letters for the two ends of each axis of the patient, as NIfTI counts them.
+ENDS = "LR", "PA", "IS"
 
 
 class _View(Volume):
     def __init__(self, source: Volume, size: Sequence[int], affine: Array | None) -> None:
         super().__init__(source.path, (source.shape[0], *size), affine, source._is_placed)
         self._source, self._cache_bytes = source, source._cache_bytes
-        self._is_labels = source._is_labels
+        self._is_labels, self._is_complete = source._is_labels, source._is_complete
 
 
 class Mapped(_View):
@@ -64,6 +70,102 @@ class Flipped(_View):
         sides = zip(box, self.shape[1:], self._flips, strict=True)
         own = tuple(slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides)
         return np.flip(self._source._read(own), tuple(np.flatnonzero(self._flips) + 1))
+
+
+class Reoriented(_View):
+    """Its axes are the source's in this `order`, and then some in reverse. It stays in place."""
+
+    def __init__(self, source: Volume, order: Sequence[int], flips: Sequence[bool]) -> None:
+        size, grid = [source.shape[1 + axis] for axis in order], np.diag([0.0, 0, 0, 1])
+        for own, (axis, flip) in enumerate(zip(order, flips, strict=True)):
+            grid[2 - axis, [2 - own, 3]] = (-1, size[own] - 1) if flip else (1, 0)
+        super().__init__(source, size, None if source._affine is None else source._affine @ grid)
+        self._order, self._flips = list(order), list(flips)
+
+    def _read(self, box: Box) -> Array:
+        sides = zip(box, self.shape[1:], self._flips, strict=True)
+        own = [slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides]
+        values = self._source._read(tuple(own[axis] for axis in np.argsort(self._order)))
+        turned = np.transpose(values, (0, *np.add(self._order, 1)))
+        return np.flip(turned, tuple(np.flatnonzero(self._flips) + 1))
+
+
+class _Classes(_View):
+    """The source's values as the whole numbers that they stand for."""
+
+    def _read(self, box: Box) -> Array:
+        values = self._source.read(*(s.start for s in box), *(s.stop - s.start for s in box))
+        if (off := np.abs(values - (classes := np.rint(values))) > NEARLY_WHOLE).any():
+            raise ValueError(
+                f"{self.path} has labels such as {values[off][0]:.4g}, which is no class. Save "
+                "whole numbers, and resample them by the nearest voxel."
+            )
+        return classes
+
+
+def as_classes(volume: Volume) -> Volume:
+    return _Classes(volume, volume.shape[1:], volume._affine)
+
+
+def _nearest_axes(cosines: Array) -> tuple[list[int], list[bool]]:
+    """For each row of a matrix, the column that suits it, and whether their entry is negative."""
+    orders = map(list, itertools.permutations(range(3)))
+    order = max(orders, key=lambda own: np.abs(cosines[range(3), own]).sum())
+    return order, (cosines[range(3), order] < 0).tolist()
+
+
+def _directions(volume: Volume) -> Array:
+    """Unit vectors in rows, along which the slices, rows and columns count."""
+    steps = volume.affine[:3, 2::-1].T
+    return np.asarray(steps / np.linalg.norm(steps, axis=1, keepdims=True))
+
+
+def _along(volume: Volume, directions: Array) -> Volume:
+    order, flips = _nearest_axes(directions @ _directions(volume).T)
+    return volume if order == [0, 1, 2] and not any(flips) else Reoriented(volume, order, flips)
+
+
+def orientation_of(volume: Volume) -> str | None:
+    """Towards where its columns, rows and slices count, as in "LPS", if a scanner has said."""
+    axes = zip(*_nearest_axes(_directions(volume)), strict=True)
+    return "".join(ENDS[k][not flip] for k, flip in axes)[::-1] if is_placed(volume) else None
+
+
+def in_orientation(volume: Volume, orientation: str | None) -> Volume:
+    """The volume with its axes turned to those of `orientation_of`, if both are known."""
+    if not orientation or orientation_of(volume) in (None, orientation):
+        return volume
+    signs = [[(end == own[1]) - (end == own[0]) for own in ENDS] for end in orientation[::-1]]
+    return _along(volume, np.array(signs))
+
+
+def laid_over(other: Any, image: Any) -> Any:
+    """Labels, a mask or a second volume with the axes of `image`, whose box it must cover.
+
+    One without an orientation is taken to have that of the image's file.
+    """
+    if isinstance(other, Volume) and is_placed(image):
+        if is_placed(other):
+            other = _along(other, _directions(image))
+        elif turn := _turn_of(image):
+            other = Reoriented(other, turn._order, turn._flips)
+    require_same_place(image, other)
+    return other
+
+
+def _turn_of(volume: Volume) -> Reoriented | None:
+    while isinstance(volume, _View) and not isinstance(volume, Reoriented):
+        volume = volume._source
+    return volume if isinstance(volume, Reoriented) else None
+
+
+def on_stored_grid(result: Volume, volume: Volume, nearest: bool) -> Volume:
+    """A map that covers a view of a file, with the voxels and axes of that file."""
+    if turn := _turn_of(volume):
+        back = np.argsort(turn._order).tolist()
+        result = Reoriented(result, back, [turn._flips[axis] for axis in back])
+    size = as_stored(volume).shape[1:]
+    return result if result.shape[1:] == size else Resampled(result, size, nearest)
 
 
 class Resampled(_View):
@@ -118,6 +220,8 @@ def unblended(volume: Volume) -> Volume:
         return Resampled(volume._source, volume.shape[1:], nearest=True)
     if isinstance(volume, Flipped):
         return Flipped(unblended(volume._source), volume._flips)
+    if isinstance(volume, Reoriented):
+        return Reoriented(unblended(volume._source), volume._order, volume._flips)
     return unblended(volume._source) if isinstance(volume, Mapped) else volume
 
 

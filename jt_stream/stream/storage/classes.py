@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -22,10 +21,10 @@ def check_classes(
     count: int,
     ignore_index: int | None,
     divides: bool,
-    excused: set[float],
+    seen: set[float],
 ) -> None:
-    """A loss that `divides` by the pixels that count needs one. Values that were warned of before
-    are `excused`, as an image need not show every class."""
+    """A loss that `divides` by the pixels that count needs one. `seen` gathers the classes of a
+    Stream's targets, as one image need not show them all."""
     classes = set(range(count)) - {ignore_index}
     found = _values(target, tile, classes)
     strays = found - classes - {ignore_index}
@@ -34,12 +33,13 @@ def check_classes(
     )
     if not found & classes and (divides or strays - IGNORED):
         raise ValueError(f"{held}, so no pixel counts in the loss. Number the classes from 0.")
-    if found & classes and classes - found and strays - excused:
-        excused |= strays
-        warnings.warn(
-            f"{held}. So {_listed(classes - found)} never occurs, and {_listed(strays)} is left "
-            "out of the loss. Number the classes from 0, or confirm this with ignore_index.",
-            stacklevel=7,
+    seen |= found & classes
+    # Beside the background alone, a mark for "leave out" may well be a mask's foreground.
+    doubtful = strays if seen == {0} and ignore_index is None else strays - IGNORED
+    if classes - seen and doubtful:
+        raise ValueError(
+            f"{held}. So {_listed(classes - found)} never occurs, and {_listed(doubtful)} would be "
+            "left out of the loss. Number the classes from 0, or confirm this with ignore_index."
         )
 
 

@@ -16,7 +16,8 @@ from ...images.base import Image
 from ...images.masks import NothingKept, placed, require_proportion
 from ...images.shapes import is_geojson, shapes_mask
 from ...images.tissue import find_tissue
-from ...images.volumes.base import Volume, is_placed, marked, require_same_place
+from ...images.volumes.base import Volume, is_placed, marked
+from ...images.volumes.views import laid_over
 from ...images.warp import mask_over
 from ..plan.mask import Mask
 from .source import shape_of
@@ -59,8 +60,7 @@ def _opened(image: Any) -> Image:
 def _over(mask: Any, image: Any, size: Sequence[int]) -> NDArray[np.bool_]:
     """For a volume or a signal."""
     if isinstance(mask, Volume) and len(size) == 3:
-        require_same_place(image, mask)
-        pixels = marked(mask)
+        pixels = marked(laid_over(mask, image))
     elif isinstance(mask, np.ndarray | jt.Var):
         pixels = _plane(mask, len(size))
     else:
@@ -74,7 +74,7 @@ def _over(mask: Any, image: Any, size: Sequence[int]) -> NDArray[np.bool_]:
 
 
 def _plane(mask: Any, rank: int) -> NDArray[np.bool_]:
-    array = mask.numpy() if isinstance(mask, jt.Var) else mask
+    array = mask.numpy() if isinstance(mask, jt.Var) else np.ma.filled(mask, 0)
     if array.ndim < rank or not array.size or array.size != math.prod(array.shape[-rank:]):
         axes = "length" if rank == 1 else "slices, " * (rank == 3) + "rows, columns"
         raise ValueError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -14,9 +13,9 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.base import STREAMED_DTYPES, Coding, full_scale
-from ...images.gaps import Valid, filled, is_missing
-from ...images.opened import Opened, cache_bytes, coding_of
+from ...images.base import STREAMED_DTYPES, full_scale, rounded
+from ...images.gaps import Valid, filled
+from ...images.opened import Opened, cache_bytes
 from ...kernels.memory import on_card, to_upload
 from ...ops.function import cast, derived, snapshot, trainable
 from ...ops.threads import grad_is_off
@@ -59,17 +58,21 @@ class Source:
         self.gradient: NDArray[Any] | None = None
         #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
         self.mask: Mask | None = None
-        #: Whether a missing pixel is still to be warned of.
-        self._watches = name == "image" and isinstance(pixels, Opened)
         self._checksums: dict[Region, int] = {}
         self._decoded: dict[Region, NDArray[Any]] = {}
         if self.var is not None and self.dtype == "float16":
             self._pixels = cast(self._pixels, "float32")
 
     def fill_gaps(self, valid: Valid) -> None:
-        """Read the missing pixels of an opened image as its mean, which then becomes 0."""
-        mean = -self.affine[:, 1] / self.affine[:, 0] / full_scale(self._pixels.dtype)
-        self._pixels, self._watches = filled(self._pixels, valid, mean), False
+        """Read missing pixels as the mean, which then becomes 0."""
+        pixels = self._pixels
+        mean = -self.affine[:, 1] / self.affine[:, 0] / full_scale(pixels.dtype)
+        if isinstance(pixels, Opened):
+            self._pixels = filled(pixels, valid, mean)
+        else:
+            values = rounded(mean * full_scale(pixels.dtype), pixels.dtype)
+            values = values.reshape(-1, *[1] * len(valid.shape))
+            self._pixels = np.where(valid.coarse.array(), np.ma.getdata(pixels), values)
 
     def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
         """Returns a Var that stands for the pixels in `jt.grad`."""
@@ -151,8 +154,6 @@ class Source:
         if self.mask and values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
             kept = self.mask.kept(self.shape[2:], region)
             values = np.where(finite | kept, values, values.dtype.type(0))
-        if self._watches and values.size:
-            self._warn_of_gaps(pixels, values[0], region)
         checksum = zlib.crc32(values.data) if values.size else 0
         if self._checksums.setdefault(region, checksum) != checksum:
             raise RuntimeError(
@@ -160,19 +161,6 @@ class Source:
                 "again. Leave the array alone until the gradients are taken, or pass a copy."
             )
         return values
-
-    def _warn_of_gaps(self, pixels: Opened, values: NDArray[Any], region: Region) -> None:
-        coding = coding_of(pixels)
-        if coding.nodata is None and pixels.dtype.kind != "f":
-            return
-        kept = self.mask.kept(self.shape[2:], region) if self.mask else True
-        if (is_missing(Coding(nodata=coding.nodata), values) & kept).any():
-            self._watches = False
-            warnings.warn(
-                f"{self.description} has NaN or nodata, which the module sees as they are. Pass "
-                'a Stream mask="valid" to fill those pixels and leave them out, as new runs do.',
-                stacklevel=2,
-            )
 
 
 def _parts(region: Region, threads: int) -> list[Region]:
@@ -230,6 +218,13 @@ def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -
                 + _CHANNELS_LAST
                 * (len(shape) == 3)
             )
+    if "int" in dtype and (np.abs(mean).max() > 1 or np.abs(std).max() > 2):
+        white = full_scale(np.dtype(dtype))
+        raise ValueError(
+            f"the {name} is {dtype}, which is divided by {white} before mean and std apply, so "
+            f"mean={mean.tolist()} and std={std.tolist()} cannot be meant. Divide both by "
+            f"{white}, or pass the {name} as float32."
+        )
     return Source(name, image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
 
 

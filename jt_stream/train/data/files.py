@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...images.atomic import is_same
+from ...images.dicom_slides import is_dicom_slide
 from ...images.volumes import is_volume_folder
 
 #: What may follow an id in the name of a slide, a scene or a volume.
@@ -31,9 +32,11 @@ def _folded(name: str) -> str:
 def slides_in(
     folder: Path, deep: bool = True, volumes: bool = False, suffix: re.Pattern[str] = SUFFIX
 ) -> Iterator[Path]:
-    """In order of their names. For `volumes`, a folder of DICOM slices is one."""
+    """In order of their names. A DICOM slide's folder is one, as for `volumes` is a series'."""
     for path in sorted(folder.glob("[!.]*")):
-        if suffix.search(path.name) or (volumes and is_volume_folder(path)):
+        if suffix.search(path.name) or (
+            is_volume_folder(path) if volumes else path.is_dir() and is_dicom_slide(path)
+        ):
             yield path
         elif deep and path.is_dir() and _may_hold_slides(path):
             yield from slides_in(path, deep, volumes, suffix)

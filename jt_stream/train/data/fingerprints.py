@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
+from ...images.atomic import write_text
 from ...images.geodata import files_behind
+from ...runtime.machine import cache_home
 
-#: A file up to this size is read whole, and a larger one in this many pieces of this size.
+#: A sample has all of a file up to this size, and this many pieces of this size of a larger one.
 WHOLE, PIECES, PIECE = 2**25, 128, 2**15
-#: About the most files of a folder that are looked at.
+#: About the most files of a folder that a sample has.
 FILES = 64
+#: A file that changed within this many nanoseconds may change again under the same time.
+RECENT = 3 * 10**9
+#: The characters of a sample's digest.
+SAMPLE_LENGTH = 32
+Stamp = list[tuple[int, ...]]
 
 
 def _parts(path: Path) -> list[Path]:
@@ -18,17 +29,22 @@ def _parts(path: Path) -> list[Path]:
     if path.suffix.lower() == ".vrt":
         return files_behind(path)
     if path.is_dir():
-        files = sorted(own for own in path.rglob("[!.]*") if own.is_file())
-        return files[:: len(files) // FILES + 1]
+        return sorted(own for own in path.rglob("[!.]*") if own.is_file())
     folder = path.with_suffix("")
     if path.suffix.lower() == ".mrxs" and folder.is_dir():
         return [path, *sorted(folder.glob("*.[dD][aA][tT]"))]
     return [path]
 
 
-def fingerprint(path: Path) -> str:
-    digest = hashlib.sha256()
-    for part in _parts(path):
+def _stamp(parts: Sequence[Path]) -> Stamp:
+    stats = (part.stat() for part in parts)
+    return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+
+
+def sample_print(path: Path) -> str:
+    """The start of a file's `fingerprint`. It is quick to take, and tells slides apart."""
+    digest, parts = hashlib.sha256(), _parts(path)
+    for part in parts[:: len(parts) // FILES + 1 if path.is_dir() else 1]:
         digest.update(b"%d:" % (size := part.stat().st_size))
         with part.open("rb") as file:
             if size <= WHOLE:
@@ -37,7 +53,39 @@ def fingerprint(path: Path) -> str:
             for number in range(PIECES):
                 file.seek(number * (size - PIECE) // (PIECES - 1))
                 digest.update(file.read(PIECE))
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:SAMPLE_LENGTH]
+
+
+def fingerprint(path: Path) -> str:
+    """A digest of every byte: that of a sample, followed by one of all if the sample is less."""
+    parts = _parts(path)
+    if len(parts) < FILES and all(part.stat().st_size <= WHOLE for part in parts):
+        return sample_print(path)
+    return sample_print(path) + _whole_print(path, parts)
+
+
+def _whole_print(path: Path, parts: Sequence[Path]) -> str:
+    """Remembered in the user's cache until a file is touched, as a study may have terabytes."""
+    stamp, started = _stamp(parts), time.time_ns()
+    key = hashlib.sha256(repr((path.resolve(), stamp)).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        return (cache_home() / "fingerprints" / key).read_text()
+    digest = hashlib.sha256()
+    for part in parts:
+        with part.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    found = digest.hexdigest()[:32]
+    if stamp == _stamp(parts) and all(own[-1] < started - RECENT for own in stamp):
+        with contextlib.suppress(OSError):
+            (folder := cache_home() / "fingerprints").mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as workshop:  # ranks write at once
+                write_text(folder / key, found, Path(workshop))
+    return found
+
+
+def agree(one: str, other: str) -> bool:
+    """Whether two fingerprints, of which either may be a sample's, are of one content."""
+    return one.startswith(other) or other.startswith(one)
 
 
 class Watched:
@@ -45,16 +93,15 @@ class Watched:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._stamp, self.fingerprint = self._stat(), fingerprint(path)
+        self._stamp, self.fingerprint = _stamp(_parts(path)), fingerprint(path)
 
-    def _stat(self) -> list[tuple[int, ...]]:
-        stats = (part.stat() for part in _parts(self._path))
-        return [(own.st_ino, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for own in stats]
-
-    def require_unchanged(self) -> None:
-        if (stamp := self._stat()) != self._stamp and fingerprint(self._path) != self.fingerprint:
+    def require_unchanged(self) -> bool:
+        """Returns whether it was touched since the last call, though its content is as it was."""
+        is_touched = (stamp := _stamp(_parts(self._path))) != self._stamp
+        if is_touched and fingerprint(self._path) != self.fingerprint:
             raise ValueError(
                 f"{self._path} was replaced during the run, which stops with its checkpoints as "
                 "they were. Restore the file and pass --resume, or start a new run."
             )
         self._stamp = stamp
+        return is_touched

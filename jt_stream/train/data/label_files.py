@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images import open_image
 from ...images.base import Image
 from ...images.gaps import gaps_of
-from ...images.geodata import require_rasterio
-from ...images.labels import as_classes, warn_if_lossy
+from ...images.labels import as_classes
 from ...images.opened import Opened, Window, coding_of, derived_labels, windows
 from ...images.shapes import BACKGROUND, is_geojson, shapes_as_labels
 from ...images.warp import on_grid_of
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
 from .cells import normal_form
-from .survey import Header
+from .survey import Header, open_drawn
 from .volumes import open_scan_labels
 
 #: The most values that are told apart in one file.
 MOST_VALUES = 1024
+#: The most classes that can be thin, in a file that has little else.
+MOST_THIN = 8
 #: For an image and for a volume: the cells along an axis.
 CELLS = {2: 32, 3: 12}
 #: About the number of an image's pixels that crops are laid on.
@@ -60,7 +59,10 @@ class Codes(NamedTuple):
         return f"#{int(code):06x}" if self.is_rgb else f"{code + 0.0:.10g}"
 
 
-def open_codes(path: Path, image: Opened, class_property: str | None, orient: bool | None) -> Codes:
+def open_codes(
+    path: Path, image: Opened, class_property: str | None, ignored: Sequence[str]
+) -> Codes:
+    """Where the background is among the `ignored`, what no shape covers has no label."""
     if not isinstance(image, Image):
         volume = open_scan_labels(path, image)
         if volume.shape[0] > 1:
@@ -68,23 +70,20 @@ def open_codes(path: Path, image: Opened, class_property: str | None, orient: bo
                 f"{path} has {volume.shape[0]} channels. Save one class number per voxel."
             )
         return Codes(volume)
-    require_rasterio(image)
     if is_geojson(path):
-        drawn, names = shapes_as_labels(path, image, class_property)
-        ignored = coding_of(drawn).nodata
+        drawn, names = shapes_as_labels(path, image, class_property, "0" in map(key_of, ignored))
+        blank = coding_of(drawn).nodata
         return Codes(
-            derived_labels([drawn], lambda x: np.where(x == ignored, np.nan, x.astype(np.float32))),
+            derived_labels([drawn], lambda x: np.where(x == blank, np.nan, x.astype(np.float32))),
             names,
         )
-    labels = as_classes(open_image(path, labels=True, orient=orient))
+    labels = as_classes(open_drawn(path, image))
     coding, is_rgb = coding_of(labels), labels.shape[0] == 3 and labels.dtype == np.uint8
     if labels.shape[0] > 1 and not is_rgb:
         raise ValueError(
             f"{path} has {labels.shape[0]} bands of {labels.dtype}. Save labels as one band of "
             "class numbers, or as 8-bit RGB with one colour for each class."
         )
-    warn_if_lossy(labels)
-    require_rasterio(labels)
     nodata = (
         None
         if coding.nodata is None
@@ -116,6 +115,8 @@ class Tally(NamedTuple):
     colour: Sequence[int] | None
     #: Some of its pixels, evenly drawn, one in each row.
     places: NDArray[np.int32]
+    #: Whether it is of GeoJSON.
+    is_drawn: bool
 
 
 def take_census(codes: Codes, header: Header, with_places: bool = False) -> list[Tally]:
@@ -161,6 +162,7 @@ def take_census(codes: Codes, header: Header, with_places: bool = False) -> list
         Tally(
             *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
             np.array(drawn[code], np.int32).reshape(-1, len(size)),
+            bool(codes.names),
         )
         for code, own in sorted(cells.items())
     ]
@@ -179,22 +181,18 @@ def require_no_strays(path: Path, tallies: Sequence[Tally]) -> None:
     total = sum(own.cells.sum() for own in tallies)
     thin = [own for own in tallies if 4 * own.solid < own.cells.sum()]
     solid = [own.name for own in tallies if 4 * own.solid >= own.cells.sum()]
-    if not thin or len(solid) < 2 or 2 * sum(own.cells.sum() for own in thin) > total:
+    order = [own.name for own in tallies]
+    between = order[order.index(solid[0]) : order.index(solid[-1])] if solid else []
+    are_few = 2 * sum(own.cells.sum() for own in thin) <= total
+    is_blurred = len(thin) > 2 or any(own.name in between for own in thin)
+    if not (is_blurred and are_few) and len(thin) <= MOST_THIN:
         return
-    largest = sorted(tallies, key=lambda own: -own.solid)
-    meant = [own.name for own in largest if own.name in solid and 100 * own.cells.sum() > total]
     listed = ", ".join(own.name for own in thin[:8]) + ", ..." * (len(thin) > 8)
-    message = (
+    raise ValueError(
         f"{path} has stray values ({listed}) that occur only in thin lines or specks, as after "
         "resizing with a filter or saving as JPEG. Save it without loss and resize it by the "
-        f"nearest pixel, or name the classes, as in --classes {' '.join(meant[:4])}, to leave "
-        "the other values out"
+        "nearest pixel, or name all its classes with --classes, to leave the other values out"
     )
-    if len(thin) > 2:
-        raise ValueError(message)
-    order = [own.name for own in tallies]
-    if any(order.index(solid[0]) < order.index(own.name) < order.index(solid[-1]) for own in thin):
-        warnings.warn(f"{message}. For now they are classes.", stacklevel=2)
 
 
 def within(cells: NDArray[Any], size: Sequence[int], window: Window | None) -> NDArray[np.float64]:

@@ -6,34 +6,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...images.opened import Window
-from .cells import NO_VALUE, normal_form, numbers_in
+from .cells import NO_VALUE, plain
+from .columns import OPTIONAL, SPLITS
 from .files import DRAWN_SUFFIX, Finder
-from .table import Problems, Row, plain, read_table
+from .patients import loose_key, patient_in_name, patient_key
+from .table import Problems, Row, TableOptions, numbers_in, read_table
 
 #: The headings that each column may go by, its own name first.
 Columns = Mapping[str, Sequence[str]]
 FILE = {"file": ("file", "filename", "path", "slide", "image", "filepath", "slide_id", "image_id")}
-OPTIONAL = {
-    "patient": (
-        *(
-            who + what
-            for who in ("patient", "case", "subject")
-            for what in ("", "s", "id", "no", "nr", "number")
-        ),
-        "mrn",
-    ),
-    "split": ("split", "set", "subset"),
-    "mask": ("mask", "mask_file", "mask_path"),
-    "mpp": ("mpp", "microns_per_pixel", "um_per_pixel"),
-}
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+#: As the heading of an optional column, this says that the table has none.
+NO_COLUMN = "none"
 #: The classes, and each row's target.
 Targets = tuple[tuple[str, ...], dict[int, tuple[float, ...]]]
 
@@ -107,11 +93,30 @@ class TableFormat(NamedTuple):
     headings: Mapping[str, str] = {}
     #: The same, for headings that the table need not have.
     likely: Mapping[str, str] = {}
-    unread: Sequence[str] = ()
+    options: TableOptions = TableOptions()
+
+
+#: The columns whose headings the user can give, and all the settings that describe a table.
+COLUMNS = ("file", "label", "time", "event", *OPTIONAL)
+TABLE_SETTINGS = ("slides", *(f"{name}_column" for name in COLUMNS), *TableOptions._fields)
+
+
+def table_format(given: Mapping[str, Any]) -> TableFormat:
+    """The format that the `TABLE_SETTINGS` among these settings describe."""
+    headings = {name: own for name in COLUMNS if (own := given.get(f"{name}_column"))}
+    options = TableOptions(*map(given.get, TableOptions._fields))
+    return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings, {}, options)
 
 
 def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Problems) -> Labels:
-    rows = _rows(path, form, label)
+    try:
+        return _parsed(path, form, label, problems)
+    except ValueError as error:
+        raise ValueError(f"{error}{problems.advice}") from error
+
+
+def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problems) -> Labels:
+    rows = _rows(form, label, problems)
     signs = {"-"} if any(row.cells.get("label") == "+" for row in rows) else set()
     labelled = []
     for row in rows:
@@ -152,19 +157,35 @@ def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Pr
         identity = tuple((own.st_dev, own.st_ino) for own in map(os.stat, files))
         if (first := first_rows.setdefault(identity, number)) != number:
             problems.add(number, f"repeats {cells['file']} from row {first}")
-        patient = normal_form(cells["patient"]) if "patient" in used else None
+        written = cells.get("patient", "")
+        if "patient" not in used and form.headings.get("patient") != NO_COLUMN:
+            written = patient_in_name(files[0])
+        patient = patient_key(written) or None
         slides.append(
             Slide(
                 *(number, cells["file"], files[0], targets.get(number, ()), patient, split, mask),
-                *(mpps.get(number), tuple(files[1:]), label_file, cells.get("patient", "")),
+                *(mpps.get(number), tuple(files[1:]), label_file, written),
             )
         )
+    _report_near_twins(slides, problems)
     return Labels(path, label.task, classes, tuple(slides))
 
 
-def _rows(path: Path, form: TableFormat, label: LabelFormat) -> list[Row]:
-    columns = {**FILE, **label.columns, **OPTIONAL}
-    columns = {name: own for name, own in columns.items() if name not in form.unread}
+def _report_near_twins(slides: Sequence[Slide], problems: Problems) -> None:
+    first: dict[str, Slide] = {}
+    for slide in slides:
+        other = first.setdefault(loose_key(slide.patient), slide) if slide.patient else slide
+        if other.patient != slide.patient:
+            problems.add(
+                slide.row,
+                f"has the patient {slide.patient_as_written}, and row {other.row} has "
+                f"{other.patient_as_written}; spell them alike if they are one, or else apart",
+            )
+
+
+def _rows(form: TableFormat, label: LabelFormat, problems: Problems) -> list[Row]:
+    optional = {n: own for n, own in OPTIONAL.items() if form.headings.get(n) != NO_COLUMN}
+    columns = {**FILE, **label.columns, **optional}
     named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
     if "event" in named and "censor" in plain(named["event"][0]):
         raise ValueError(
@@ -173,8 +194,8 @@ def _rows(path: Path, form: TableFormat, label: LabelFormat) -> list[Row]:
         )
     columns |= {n: (own, *columns[n]) for n, own in form.likely.items() if n in columns}
     required = list(dict.fromkeys([*named, *FILE, *label.columns]))
-    if not (rows := read_table(path, columns | named, required)):
-        raise ValueError(f"{path} lists no slides under its headings")
+    if not (rows := read_table(columns | named, required, form.options, problems)):
+        raise ValueError(f"{problems.path} lists no slides under its headings")
     return rows
 
 

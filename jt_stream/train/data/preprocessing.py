@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import itertools
-import json
-import warnings
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm.auto import tqdm
 
 from ...images import Image, open_at, open_levels
 from ...images.base import STREAMED_DTYPES, Choices, full_scale
 from ...images.geodata import metres_per_pixel
 from ...images.opened import Opened, cropped, windows
-from ...images.resample import at_resolution
+from ...images.resample import MOST_ENLARGEMENT, at_resolution, scaled
 from ...images.stack import band_names
-from ...images.volumes import is_only_a_volume
+from ...images.volumes import is_only_a_volume, open_volume
+from ...images.volumes.arrays import grid_of
 from .labels import Slide
 from .survey import Header
-from .volumes import ALIKE, Scans, open_scan
+from .volumes import ALIKE, Scans
 
 #: Images that are not 8-bit RGB are normalised by pieces of this many slides.
 SAMPLED = 32
@@ -31,28 +32,68 @@ SAMPLED = 32
 PIECES = {2: (256, 16), 3: (128, 8)}
 #: The output stride of every backbone.
 STRIDE = 32
+#: Scenes whose pixels differ by less than this factor on the ground, as by latitude, are alike.
+ALIKE_ON_EARTH = 1.25
 
 
 class Reading(NamedTuple):
-    """The settings of a run that decide how its slides are read."""
+    """How a run's slides are read, and brought to one resolution."""
 
     mpp: float | None
     level: int | None
     choices: Choices
-    on_volumes: bool
-    spacing: tuple[float, ...] | None
-    intensity: tuple[float, ...] | None
+    #: Of a run on volumes.
+    scans: Scans | None
+    #: The usual size of a pixel in its slides, and on the ground in its scenes.
+    seen_mpp: float | None = None
+    metres: float | None = None
+
+    def fitted(self, slides: Sequence[Slide]) -> Reading:
+        """With the median resolution of these slides. One that fails is reported when surveyed."""
+        mpps, metres, grids = [], [], []
+        for slide in tqdm(slides, "finding resolutions", leave=False, delay=2, disable=None):
+            with contextlib.suppress(OSError, ValueError):
+                if self.scans:
+                    grids.append(grid_of(open_volume(slide.path, raw=True)))
+                else:
+                    image = self._at_level(slide)
+                    mpps.append(None if self.mpp else image.mpp)
+                    metres.append(metres_per_pixel(image))
+        seen_mpp, seen_metres = (
+            statistics.median_high(stated) if (stated := list(filter(None, own))) else None
+            for own in (mpps, metres)
+        )
+        scans = self.scans and self.scans.fitted(grids)
+        return self._replace(scans=scans, seen_mpp=seen_mpp, metres=seen_metres)
 
     def open(self, slide: Slide) -> Opened:
-        if self.on_volumes:
-            return open_scan(_one_file(slide), self.spacing, self.intensity)
+        if self.scans:
+            return self.scans.open(_one_file(slide), self.choices)
         if is_only_a_volume(slide.path):
             raise ValueError(
                 f"{slide.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
                 "unet3d to segment them."
             )
-        choices = self.choices._replace(assumed_mpp=slide.mpp)
-        return usable(open_at(slide.image_files, self.level, self.mpp, choices))
+        image = self._at_level(slide)
+        factor = self.metres and (metres_per_pixel(image) or self.metres) / self.metres
+        if factor and factor > MOST_ENLARGEMENT:
+            raise ValueError(
+                f"{slide.path} has pixels of {metres_per_pixel(image):.3g} m, which is too coarse "
+                f"for this run's {self.metres:.3g} m"
+            )
+        if factor and max(factor, 1 / factor) >= ALIKE_ON_EARTH:
+            image = scaled(image, factor)
+        return usable(image)
+
+    def _at_level(self, slide: Slide) -> Image:
+        files, choices = slide.image_files, self.choices._replace(assumed_mpp=slide.mpp)
+        if self.seen_mpp is None:
+            return open_at(files, self.level, self.mpp, choices)
+        levels = open_levels(files, choices)
+        if levels[0].mpp is None:
+            return open_at(files, self.level, None, choices) if self.level else levels[0]
+        alike = (x for x in levels if x.mpp and abs(x.mpp / self.seen_mpp - 1) <= ALIKE)
+        return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
 
 
 def _one_file(slide: Slide) -> Path:
@@ -72,36 +113,24 @@ class Intake:
     std: Sequence[float]
     mpp: float | None
     level: int | None
-    #: The resolution that the training slides had at that level, if they stated and shared one.
+    #: The median resolution of the run's slides at that level, if they stated one.
     seen_mpp: float | None
-    #: Whether the run was started in format 1. See `Choices`.
-    by_tags: bool = False
     #: Of a run on volumes.
-    scans: Scans | None = None
-    #: Whether the run was started in format 4 or later. See `Masking`.
-    finds_gaps: bool = False
+    scans: Scans | None
     #: The names that the training scenes gave their bands.
-    bands: Sequence[str] | None = None
-    #: The usual size of those scenes' pixels on the ground.
-    metres: float | None = None
+    bands: Sequence[str] | None
+    #: The median size of those scenes' pixels on the ground.
+    metres: float | None
 
     def __post_init__(self) -> None:
         if isinstance(self.scans, dict):  # as it is stored
             object.__setattr__(self, "scans", Scans(**self.scans))
 
-    @property
-    def resolution(self) -> str:
-        """All that decides which pixels a file gives, as text."""
-        scans = self.scans and dataclasses.astuple(self.scans)
-        return json.dumps([self.mpp, self.level, self.seen_mpp, self.by_tags, scans])
+    def reading(self, choices: Choices) -> Reading:
+        return Reading(self.mpp, self.level, choices, self.scans, self.seen_mpp, self.metres)
 
-    def open(self, slide: Slide, choices: Choices = Choices()) -> Opened:  # noqa: B008
-        image: Opened
-        if self.scans:
-            image = self.scans.open(_one_file(slide))
-        else:
-            choices = choices._replace(by_tags=self.by_tags, assumed_mpp=slide.mpp)
-            image = self._at_resolution(slide, choices)
+    def open(self, slide: Slide, choices: Choices) -> Opened:
+        image = self.reading(choices).open(slide)
         names = band_names(image) if self.bands else None
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
             theirs, ours = (f" ({', '.join(own)})" if own else "" for own in (names, self.bands))
@@ -115,23 +144,7 @@ class Intake:
                 f"{', '.join(self.bands)}, in that order. If only their names differ, pass "
                 "--any-band-names."
             )
-        if self.metres and (own := metres_per_pixel(image)) and not 0.8 < own / self.metres < 1.25:
-            warnings.warn(
-                f"{slide.path} has pixels of {own:.3g} m, and most scenes of this run "
-                f"{self.metres:.3g} m. Bring it to those, as with gdalwarp -tr.",
-                stacklevel=2,
-            )
-        return usable(image) if isinstance(image, Image) else image
-
-    def _at_resolution(self, slide: Slide, choices: Choices) -> Image:
-        files = slide.image_files
-        if self.seen_mpp is None:
-            return open_at(files, self.level, self.mpp, choices)
-        levels = open_levels(files, choices)
-        if levels[0].mpp is None:
-            return open_at(files, self.level, None, choices) if self.level else levels[0]
-        alike = (x for x in levels if x.mpp and abs(x.mpp / self.seen_mpp - 1) <= ALIKE)
-        return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
+        return image
 
 
 def usable(image: Image) -> Image:
@@ -154,35 +167,10 @@ def intake_for(
     bands: Sequence[str] | None,
 ) -> Intake:
     channels, dtype = (first := headers[training[0].row]).shape[0], first.dtype
-    stated, seen = [header.mpp for header in headers.values() if header.mpp], None
-    if stated and reading.mpp is None:
-        middle = float(np.median(stated))
-        if max(abs(mpp / middle - 1) for mpp in stated) <= ALIKE:
-            seen = middle
-        else:
-            warnings.warn(
-                f"the slides have from {min(stated):.3g} to {max(stated):.3g} micrometres per "
-                "pixel. Pass --mpp to bring them to one resolution.",
-                stacklevel=2,
-            )
     is_rgb = (channels, dtype) == (3, "uint8")
     mean, std = ([], []) if is_rgb else _statistics(training, headers, reading)
-    grids = [header.grid for header in headers.values() if header.grid]
-    scans = Scans.of(grids, reading.spacing, reading.intensity) if grids else None
-    sizes = [header.metres for header in headers.values() if header.metres]
-    metres = float(np.median(sizes)) if sizes else None
-    resolution = reading.mpp, reading.level, seen
-    return Intake(
-        channels,
-        dtype,
-        mean,
-        std,
-        *resolution,
-        scans=scans,
-        finds_gaps=True,
-        bands=bands,
-        metres=metres,
-    )
+    resolution = reading.mpp, reading.level, reading.seen_mpp
+    return Intake(channels, dtype, mean, std, *resolution, reading.scans, bands, reading.metres)
 
 
 def _statistics(

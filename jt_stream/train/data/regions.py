@@ -9,30 +9,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.opened import Window
+from .splits import FOLDS, HELD_OUT, Splitting
 
 #: The share of crops that lie on a class drawn at random, so that rare ones are seen.
 BY_CLASS = 1 / 3
 
 
 def strips(
-    size: Sequence[int], labelled: NDArray[Any], fold: tuple[int, int]
-) -> tuple[Window, list[Window]]:
-    """Strip K of N across the longest axis, each with as many `labelled` pixels, and the rest."""
-    axis, (number, count) = int(np.argmax(size)), fold
+    size: Sequence[int], labelled: NDArray[Any], splitting: Splitting
+) -> list[tuple[Window, str]]:
+    """Strips across the longest axis, with their sides. They are cut by the `labelled` pixels."""
+    axis, (number, count) = int(np.argmax(size)), splitting.fold or (1, FOLDS)
     along = np.moveaxis(labelled, axis, 0).reshape(labelled.shape[axis], -1).sum(1)
     before = np.append(0, (along + 1e-9).cumsum())
-    cuts = np.interp(
-        np.linspace(0, before[-1], count + 1), before, np.linspace(0, size[axis], len(before))
-    )
+    start, stop = (number - 1) / count, number / count
+    parts = [(start, stop, "validation"), (0, start, "train"), (stop, 1, "train")]
+    if splitting.holds_out:  # the far end of the larger side validates
+        inner = (1 - 1 / count) / FOLDS
+        first, last = (inner, 1.0) if start > 1 - stop else (0.0, 1 - inner)
+        parts = [(start, stop, HELD_OUT), (first, start, "train"), (stop, last, "train")]
+        parts.append((0, first, "validation") if first else (last, 1, "validation"))
 
-    def window(start: int, stop: int) -> Window:
+    def window(*shares: float) -> Window:
+        places = np.linspace(0, size[axis], len(before))
+        low, high = map(round, np.interp(np.multiply(shares, before[-1]), before, places))
         corner, extent = [0] * len(size), list(size)
-        corner[axis], extent[axis] = start, stop - start
+        corner[axis], extent[axis] = low, high - low
         return tuple(corner), tuple(extent)
 
-    start, stop = (round(cut) for cut in cuts[number - 1 : number + 1])
-    rest = [window(a, b) for a, b in ((0, start), (stop, size[axis])) if b > a]
-    return window(start, stop), rest
+    return [(window(low, high), side) for low, high, side in parts if high > low]
 
 
 def random_crop(

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ...images.augment import augment, variant
-from ...images.gaps import filled
+from ...images.gaps import complete, filled
 from ...images.masks import MASK_SIDE, mask_as_opened
 from ...images.opened import Opened, Window, cropped, read_middle
 from ...stream.plan.mask import Mask
@@ -34,7 +34,7 @@ class Sample:
     def image(self, mean: Sequence[float]) -> Opened:
         """With its gaps at the `mean`."""
         image, valid = self.open(), self.header.valid
-        return self.posed(filled(image, valid, mean) if valid else image)
+        return self.posed(filled(image, valid, mean) if valid else complete(image))
 
     def posed(self, whole: Opened) -> Opened:
         """Anything on the slide's grid, cropped and augmented as the image is."""
@@ -61,6 +61,10 @@ class Sample:
         posed = self._augmented(mask_as_opened(self.slide.path, pixels))
         return Mask(read_middle(posed, max(posed.shape))[0] > 0)
 
+    def was_touched(self) -> bool:
+        """Whether a file's dates changed since the last call. Refuses one that was replaced."""
+        return sum(file.require_unchanged() for file in self.header.files) > 0
+
     @property
     def identity(self) -> str | None:
         """Equal for samples of a run that have equal pixels and masks. None for one that will not
@@ -71,5 +75,5 @@ class Sample:
             return None
         files = header.fingerprints[: len(self.slide.image_files)]
         masks = [header.mask, *(header.valid.blocks.values() if header.valid else ())]
-        facts = files, header.shape, self.slide.mpp, self.window, pose, masks
+        facts = files, header.calibrations, header.shape, self.slide.mpp, self.window, pose, masks
         return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,20 @@ from .table import Problems
 FOLDS = 5
 #: Takes the slides' targets in rows, and gives 1 or 0 for each stratum.
 Stratify = Callable[[NDArray[np.float64]], NDArray[np.float64]]
+#: The side of a fold's slides that neither train nor choose the epoch, and are only scored.
+HELD_OUT = "held-out"
+
+
+class Splitting(NamedTuple):
+    #: (K, N), with K from 1.
+    fold: tuple[int, int] | None = None
+    seed: int = 0
+    #: Whether a fold is held out, and other slides validate. Otherwise the fold validates.
+    inner_split: bool = True
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.fold and self.inner_split)
 
 
 def report_divided_patients(labels: Labels, problems: Problems, folded: bool) -> None:
@@ -26,20 +41,36 @@ def report_divided_patients(labels: Labels, problems: Problems, folded: bool) ->
                 problems.add(
                     slide.row,
                     f"puts patient {slide.patient} in {slide.split}, but row {other.row} puts "
-                    f"them in {other.split}; move one, or remove the patient column if that is "
+                    f"them in {other.split}; move one, or pass --patient-column none if that is "
                     "meant",
                 )
 
 
-def assign(labels: Labels, fold: tuple[int, int] | None, stratify: Stratify) -> list[str]:
-    """Each slide's side: "train", "validation" or "test". `fold` is (K, N), with K from 1."""
+def assign(labels: Labels, splitting: Splitting, stratify: Stratify) -> list[str]:
+    """Each slide's side: "train", "validation", "test" or `HELD_OUT`."""
     sides = [slide.split or "train" for slide in labels.slides]
-    if fold or "validation" not in sides:
-        free = [index for index, side in enumerate(sides) if side != "test"]
-        folds = _folds([labels.slides[index] for index in free], stratify, fold and fold[1])
-        for index, number in zip(free, folds, strict=True):
-            sides[index] = "validation" if number + 1 == (fold[0] if fold else 1) else "train"
-    require_all_classes(labels, sides)
+
+    def set_aside(side: str, number: int, count: int | None) -> None:
+        free = [index for index, own in enumerate(sides) if own not in ("test", HELD_OUT)]
+        folds = _folds([labels.slides[index] for index in free], stratify, count, splitting.seed)
+        for index, fold in zip(free, folds, strict=True):
+            sides[index] = side if fold + 1 == number else "train"
+
+    if splitting.fold:
+        set_aside(HELD_OUT if splitting.holds_out else "validation", *splitting.fold)
+        require_all_classes(labels, sides)
+    try:
+        if "validation" not in sides:
+            set_aside("validation", 1, None)
+        require_all_classes(labels, sides)
+    except ValueError as error:
+        if not splitting.holds_out:
+            raise
+        raise ValueError(
+            "too few patients lie outside a fold for some to choose the epoch while the others "
+            "have every class. Add slides, ask for more folds, or pass --no-inner-split to let "
+            "each fold choose its own epoch, which flatters its scores."
+        ) from error
     return sides
 
 
@@ -56,10 +87,10 @@ def require_all_classes(labels: Labels, sides: Sequence[str]) -> None:
         )
 
 
-def _folds(slides: Sequence[Slide], stratify: Stratify, count: int | None) -> list[int]:
+def _folds(slides: Sequence[Slide], stratify: Stratify, count: int | None, seed: int) -> list[int]:
     """Each patient, the heaviest first, joins the fold that has least of their kind.
 
-    This is the same in every run, so that the folds of one table never overlap.
+    This is the same in every run with one seed, so that the folds of one table never overlap.
     """
     members = by_patient(slides)
     if len(members) < (count or 2):
@@ -71,7 +102,7 @@ def _folds(slides: Sequence[Slide], stratify: Stratify, count: int | None) -> li
     strata = stratify(np.array([slide.target for slide in slides]))
     strata = strata / np.maximum(strata.sum(0), 1)
     shares = np.array([strata[group].sum(0) for group in members])
-    shuffled = np.random.RandomState(0).permutation(len(members))  # a stream that NumPy keeps fixed
+    shuffled = np.random.RandomState(seed).permutation(len(members))  # NumPy keeps this stream
     held, sizes, folds = np.zeros((count, strata.shape[1])), np.zeros(count), [0] * len(slides)
     for index in sorted(shuffled, key=lambda index: -shares[index].max().round(9)):
         # A class of one patient must not start in the fold that validates by default.

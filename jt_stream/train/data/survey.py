@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from ...images import open_image
+from ...images import open_at
+from ...images.base import Choices, Image
 from ...images.gaps import Valid, find_valid
-from ...images.geodata import metres_per_pixel
 from ...images.masks import NothingKept, PackedMask, placed
-from ...images.opened import Opened, cache_bytes
+from ...images.opened import Opened, cache_bytes, calibrations_of, coding_of
 from ...images.shapes import is_geojson, shapes_mask
 from ...images.stack import band_names
 from ...images.tissue import find_tissue
@@ -25,7 +25,7 @@ from ...stream.plan.mask import Mask
 from .fingerprints import Watched
 from .labels import Slide
 from .table import Problems
-from .volumes import ScanGrid, open_scan_mask
+from .volumes import open_scan_mask
 
 
 class Masking(NamedTuple):
@@ -35,19 +35,14 @@ class Masking(NamedTuple):
     default: str | None = None
     #: Those of a GeoJSON mask that count, or none for all.
     classes: Sequence[str] = ()
-    orient: bool | None = None
-    #: Whether missing pixels are looked for. Runs before format 4 take them as numbers.
-    finds_gaps: bool = True
 
 
 class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    mpp: float | None
-    grid: ScanGrid | None
     bands: list[str] | None
-    #: Of a pixel, on the ground.
-    metres: float | None
+    #: Of each of its files.
+    calibrations: list[Any]
     cache_bytes: int
     #: The share of the slide that its mask keeps. A slide at 0 is left out.
     kept: float
@@ -64,6 +59,13 @@ class Header(NamedTuple):
         return [file.fingerprint for file in self.files]
 
 
+def open_drawn(path: Path, image: Opened) -> Image:
+    """A raster of labels or a mask, turned as its image is, and with the same leave to guess."""
+    choices = coding_of(image).choices
+    own = Choices(orient=choices.orient, raw=choices.raw, guess=choices.guess)
+    return open_at([path], None, None, own, labels=True)
+
+
 def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np.bool_]:
     """The slide's tissue or a file, at low resolution and over the whole image."""
     if isinstance(image, Volume):
@@ -73,14 +75,14 @@ def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np
     if is_geojson(source):
         drawn = shapes_mask(Path(source), image, masking.classes)
         return placed(drawn, image, image, f"the mask {source}")
-    return mask_over(open_image(source, labels=True, orient=masking.orient), image)
+    return mask_over(open_drawn(Path(source), image), image)
 
 
 def examine(slide: Slide, image: Opened, masking: Masking, files: Sequence[Watched] = ()) -> Header:
     """Raises `NothingKept` for a slide of which no pixel is left."""
     source = slide.mask or masking.default
     mask = open_mask(source, image, masking) if source else None
-    if valid := find_valid(image) if masking.finds_gaps else None:
+    if valid := find_valid(image):
         coarse = valid.coarse.array()
         mask = coarse if mask is None else coarse & Mask(mask).over(coarse.shape)
         if not mask.any():
@@ -90,14 +92,11 @@ def examine(slide: Slide, image: Opened, masking: Masking, files: Sequence[Watch
 
 
 def _header(image: Opened, files: Sequence[Watched]) -> Header:
-    mpp, grid = (None, ScanGrid.of(image)) if isinstance(image, Volume) else (image.mpp, None)
     facts = (
         image.shape,
         image.dtype.name,
-        mpp,
-        grid,
         band_names(image),
-        metres_per_pixel(image),
+        calibrations_of(image),
         cache_bytes(image),
     )
     return Header(*facts, 0.0, None, None, list(files))
@@ -125,7 +124,9 @@ def survey(
     for usual, _ in Counter(kinds).most_common(1):
         for row, kind in zip(headers, kinds, strict=True):
             if kind != usual:
-                problems.add(row, f"has {kind}, and most slides have {usual}")
+                is_scaled = {any(own.calibrations) for own in headers.values()} == {True, False}
+                cause = "; only some state a scale and offset" * is_scaled
+                problems.add(row, f"has {kind}, and most slides have {usual}{cause}")
     return headers
 
 

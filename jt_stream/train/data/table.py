@@ -6,16 +6,18 @@ import contextlib
 import csv
 import io
 import itertools
+import math
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
-from .workbook import read_sheets
+from .cells import NUMBER, as_number, plain
+from .columns import settle_columns
+from .workbook import Sheet, read_sheets
 
 MAX_BYTES = 100_000_000
 SEPARATORS = ",;\t|"
@@ -36,11 +38,22 @@ class Row(NamedTuple):
     surplus: list[str]
 
 
+class TableOptions(NamedTuple):
+    """What the user has said of a table's file."""
+
+    encoding: str | None = None
+    sheet: str | None = None
+    #: "use" or "skip".
+    hidden_rows: str | None = None
+
+
 class Problems:
     """What is wrong with a table, by row."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        #: Ends each message about a table that is not in Unicode.
+        self.advice = ""
         self._found: list[tuple[int, str]] = []
 
     def add(self, row: int, problem: str) -> None:
@@ -61,6 +74,7 @@ class Problems:
         more = ["  ..."] * (len(self._found) > MOST_LISTED)
         raise ValueError(
             "\n".join([f"{self.path} has {len(self._found)} problem(s):", *lines, *more])
+            + self.advice
         )
 
 
@@ -69,15 +83,10 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
-def plain(name: str) -> str:
-    """A heading without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
 def _tidied(records: Iterable[Sequence[str]]) -> Records:
     for number, record in enumerate(records, 1):
         cells = (unicodedata.normalize("NFC", cell) for cell in record)
-        yield number, [cell.strip(" \t\n\xa0\u200b\ufeff\x1a") for cell in cells]
+        yield number, [cell.strip(" \t\r\n\xa0\u200b\ufeff\x1a") for cell in cells]
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[list[str]]:
@@ -92,9 +101,28 @@ def _records(path: Path, text: str, separator: str) -> Iterator[list[str]]:
         ) from error
 
 
-def _readings(path: Path) -> tuple[dict[str, Iterable[list[str]]], str, bool]:
+def _decoded(content: bytes, encoding: str | None, problems: Problems) -> str:
+    if encoding:
+        try:
+            return content.decode(encoding)
+        except (LookupError, UnicodeError) as error:
+            raise ValueError(
+                f"{problems.path} cannot be read as {encoding} ({error}). Pass another --encoding."
+            ) from error
+    found = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    if content and (
+        not str(found.original_encoding).startswith("utf") or "\0" in str(found.unicode_markup)
+    ):
+        problems.advice = (
+            f"\nThe table was read as {found.original_encoding}. If it is in another encoding, "
+            "pass --encoding, such as gbk, shift_jis, cp1251 or utf-16-le."
+        )
+    return found.unicode_markup or ""
+
+
+def _readings(options: TableOptions, problems: Problems) -> tuple[dict[str, Sheet], str, bool]:
     """The records of each sheet or under each separator, how the file starts, and which it is."""
-    if path.stat().st_size > MAX_BYTES:
+    if (path := problems.path).stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the {MAX_BYTES:,} bytes that a table may have")
     content = path.read_bytes()
     if content.startswith(COMPOUND_FILE) or path.suffix.lower() == ".ods":
@@ -102,39 +130,50 @@ def _readings(path: Path) -> tuple[dict[str, Iterable[list[str]]], str, bool]:
             f"{path} is an .xls or .ods workbook, or has a password. Save it as plain .xlsx or CSV."
         )
     if content.startswith(ZIP):
-        sheets = read_sheets(path)
-        first = next((row for rows in sheets.values() for row in rows if any(row)), [])
-        return dict(sheets), ",".join(first), True
-    decoded = charset_normalizer.from_bytes(
-        content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
-    ).best()
-    text = str(decoded or "")
-    return {own: _records(path, text, own) for own in SEPARATORS}, text.strip(), False
+        sheets = read_sheets(path, options.sheet)
+        first = next((row for sheet in sheets.values() for row in sheet.rows if any(row)), [])
+        return sheets, ",".join(first), True
+    text = _decoded(content, options.encoding, problems)
+    return {own: Sheet(_records(path, text, own)) for own in SEPARATORS}, text.strip(), False
 
 
 def read_table(
-    path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str]
+    columns: Mapping[str, Sequence[str]],
+    required: Sequence[str],
+    options: TableOptions,
+    problems: Problems,
 ) -> list[Row]:
     """The filled rows. `columns` has the headings that each may go by, its own name first."""
-    readings, start, is_workbook = _readings(path)
-    tables = {}
+    if options.hidden_rows not in (None, "use", "skip"):
+        raise ValueError(f"hidden_rows must be use or skip, not {options.hidden_rows!r}")
+    path, (readings, start, is_workbook), tables = problems.path, _readings(options, problems), {}
     for name, reading in readings.items():
-        if heading := _heading(records := _tidied(reading), columns, required):
-            tables[name] = (*heading, records)
-    for name, table in tables.items():
-        if is_workbook and len(tables) > 1:
-            warnings.warn(
-                f"{path} has slides on the sheets {', '.join(map(repr, tables))}, and only "
-                f"{name!r} is read. Save it with the one that you mean open, or hide the others.",
-                stacklevel=2,
-            )
-        return _rows(path, *table)
+        if heading := _heading(records := _tidied(reading.rows), columns, required):
+            tables[name] = (*heading, _shown(path, records, reading.hidden, options.hidden_rows))
+    if is_workbook and len(tables) > 1:
+        raise ValueError(
+            f"{path} has slides on the sheets {', '.join(map(repr, tables))}. Name one with "
+            "--sheet, or hide the others."
+        )
+    if tables:
+        return _rows(path, *next(iter(tables.values())))
     wanted = " and ".join(f"one named {' or '.join(columns[name][:4])}" for name in required)
     flags = " or ".join(f"--{name}-column" for name in required)
     raise ValueError(
         f"{path} needs a row of headings with {wanted}. Rename its columns, or name them with "
         f"{flags}. It starts: {start[:60]!r}"
     )
+
+
+def _shown(path: Path, records: Records, hidden: Collection[int], choice: str | None) -> Records:
+    for number, record in records:
+        if number in hidden and any(record) and not choice:
+            raise ValueError(
+                f"{path} has rows that are hidden or filtered out, from row {number}. Pass "
+                "--hidden-rows skip to leave them out, or --hidden-rows use."
+            )
+        if number not in hidden or choice == "use":
+            yield number, record
 
 
 def _heading(
@@ -164,25 +203,13 @@ def _rows(
     found: Mapping[str, list[int]],
     records: Iterable[tuple[int, list[str]]],
 ) -> list[Row]:
-    for name, places in found.items():
-        if len(places) > 1:
-            rivals = " and ".join(repr(header[place]) for place in places)
-            raise ValueError(
-                f"{path}: {rivals} could both be the {name} column. Name just one {name!r}."
-            )
-        for place, heading in enumerate(() if places else header):
-            if name in plain(heading) and [place] not in found.values():
-                warnings.warn(
-                    f"{path}: the column {heading!r} is not used. If it is the {name}, name it "
-                    f"{name!r}.",
-                    stacklevel=2,
-                )
+    filled = {number: record for number, record in records if any(record) and record != header}
+    places = settle_columns(path, header, found, list(filled.values()))
     rows, width = [], max(place for place, heading in enumerate(header) if heading) + 1
-    for number, record in records:
-        if any(record) and record != header:
-            padded = record + [""] * len(header)
-            cells = {name: padded[places[0]] for name, places in found.items() if places}
-            rows.append(Row(number, cells, list(filter(None, record[width:]))))
+    for number, record in filled.items():
+        padded = record + [""] * len(header)
+        cells = {name: padded[place] for name, place in places.items()}
+        rows.append(Row(number, cells, list(filter(None, record[width:]))))
     return rows
 
 
@@ -204,3 +231,22 @@ def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     """With a heading for each key that any row has."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     return "".join(map(csv_line, [names, *(map(row.get, names) for row in rows)]))
+
+
+def numbers_in(rows: Sequence[Row], column: str, problems: Problems) -> dict[int, float]:
+    """By row. A comma is a decimal one, unless the column leaves doubt of that."""
+    texts = {row.number: row.cells[column].replace("\u2212", "-") for row in rows}
+    commas = [text for text in texts.values() if "," in text]
+    points = any("." in text for text in texts.values())
+    grouped = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text) for text in commas)
+    numbers = {}
+    for row, text in texts.items():
+        if not NUMBER.fullmatch(text) or not math.isfinite(as_number(text)):
+            problems.add(row, f"the {column} {text!r} is not a plain number")
+        elif "," in text and (points or grouped):
+            problems.add(
+                row, f"the comma in {text!r} may mark thousands; write it with a point or none"
+            )
+        else:
+            numbers[row] = as_number(text)
+    return numbers

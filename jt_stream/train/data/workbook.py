@@ -5,27 +5,49 @@ from __future__ import annotations
 import re
 import warnings
 import zipfile
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 #: Of its XML, which is about ten times as long as the same table in CSV.
 MAX_UNPACKED, MAX_CELLS = 200_000_000, 20_000_000
+#: The text of a formula whose value was never computed.
+UNSAVED = "#UNSAVED!"
 
 
-def read_sheets(path: Path) -> dict[str, list[list[str]]]:
-    """The rows of each visible sheet, from the one that was open when the file was saved."""
+class Sheet(NamedTuple):
+    rows: Iterable[list[str]]
+    #: The numbers of the rows that are hidden, from 1.
+    hidden: Collection[int] = ()
+
+
+def read_sheets(path: Path, name: str | None) -> dict[str, Sheet]:
+    """The sheet of this name, or else each visible one."""
     import openpyxl  # slow to import
 
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
                 raise OverflowError
+            index = (
+                archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
+            )
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and extensions that it does not keep
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            shown.sort(key=lambda sheet: sheet is not book.active)
-            return {sheet.title: _rows(sheet) for sheet in shown}
+            chosen = [
+                sheet
+                for sheet in book.worksheets
+                if (
+                    sheet.title.casefold() == name.casefold()
+                    if name
+                    else sheet.sheet_state == "visible"
+                )
+            ]
+            chosen.sort(key=lambda sheet: sheet is not book.active)
+            # A library that computes no formula asks for that, and may save each value as 0.
+            sheets = {own.title: _sheet(own, b'fullCalcOnLoad="1"' in index) for own in chosen}
     except OverflowError:
         raise ValueError(
             f"{path} is too large a workbook, with more than {MAX_UNPACKED:,} bytes unpacked or "
@@ -37,6 +59,46 @@ def read_sheets(path: Path) -> dict[str, list[list[str]]]:
         raise ValueError(
             f"{path} is not a whole .xlsx workbook ({error}). Save it again as .xlsx or CSV."
         ) from error
+    if name and not sheets:
+        raise ValueError(f"{path} has no sheet {name!r}. It has: {', '.join(book.sheetnames)}")
+    return sheets
+
+
+def _sheet(sheet: Any, is_uncomputed: bool) -> Sheet:
+    """With what openpyxl's streaming mode passes over: hidden rows, formulas and merged cells."""
+    from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
+
+    rows, hidden, number = _rows(sheet), set(), 0
+
+    def put(row: int, column: int, text: str) -> None:
+        cells = rows[row - 1]
+        cells += [""] * (column - len(cells))
+        cells[column - 1] = text
+
+    with sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            if element.tag.endswith("}row"):
+                number = int(float(element.get("r", number + 1)))
+                hidden |= {number} if element.get("hidden") in ("1", "true") else set()
+                for place, cell in enumerate(element, 1):
+                    if _is_unsaved(cell, is_uncomputed):
+                        at = coordinate_to_tuple(cell.attrib["r"])[1] if cell.get("r") else place
+                        put(number, at, UNSAVED)
+                element.clear()
+            elif element.tag.endswith("}mergeCell"):
+                left, top, _, bottom = range_boundaries(element.attrib["ref"])
+                text = "".join(rows[top - 1][left - 1 : left]) if top <= len(rows) else ""
+                for row in range(top + 1, min(bottom, len(rows)) + 1) if text else ():
+                    if any(rows[row - 1]):
+                        put(row, left, text)
+    return Sheet(rows, hidden)
+
+
+def _is_unsaved(cell: Any, is_uncomputed: bool) -> bool:
+    if cell.find("{*}f") is None:
+        return False
+    value = cell.findtext("{*}v")
+    return (not value and cell.get("t") != "str") or (is_uncomputed and value == "0")
 
 
 def _rows(sheet: Any) -> list[list[str]]:
@@ -58,4 +120,5 @@ def _text(cell: Any) -> str:
     if type(value) in (int, float) and re.fullmatch(r"0\.0+", cell.number_format):  # or as 1.10
         shown = f"{value:.{len(cell.number_format) - 2}f}"
         return shown if float(shown) == value else str(value)
-    return "" if value is None else str(value)
+    # Other escapes look like the coordinates in a tile's name, and stay.
+    return re.sub("(_x000[AD]_\n?)+", "\n", "" if value is None else str(value))

@@ -8,10 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..data.copies import report_copies
+from ..data.fingerprints import SAMPLE_LENGTH, agree
 from ..data.labels import Slide, parse_labels, report_mixed_bags
+from ..data.patients import loose_key, patient_in_name, patient_key
+from ..data.splits import HELD_OUT
 from ..data.survey import survey
 from ..data.table import Problems
 from ..tasks.base import Headers
+from .folder import Description
 from .prepare import Study
 from .runs import Run
 
@@ -29,22 +34,37 @@ class Cohort(NamedTuple):
     cautions: Sequence[str] = ()
 
 
-def _validation(table: Path, parts: Sequence[Sequence[Slide]], headers: Headers) -> Cohort:
-    title = "held-out slides of each fold" if len(parts) > 1 else "validation slides"
-    caution = "These slides chose the best epoch, so the measures are a little optimistic."
-    return Cohort(table, title, dict(enumerate(parts)), headers, [caution])
+def _scored_side(description: Description) -> str:
+    """The side by which a run is judged where there are no test slides."""
+    return HELD_OUT if description.settings.task_options.splitting.holds_out else "validation"
+
+
+def _validation(
+    table: Path, run: Description, parts: Sequence[Sequence[Slide]], headers: Headers
+) -> Cohort:
+    if _scored_side(run) == HELD_OUT:
+        title, cautions = "held-out slides", []
+    else:
+        title = "validation slides"
+        cautions = ["These slides chose the best epoch, so the measures are optimistic."]
+    return Cohort(
+        table, title + " of each fold" * (len(parts) > 1), dict(enumerate(parts)), headers, cautions
+    )
 
 
 def validation_of(study: Study) -> Cohort:
-    first = study.runs[0]
-    parts = [run.slides("validation") for run in study.runs]
-    return _validation(Path(first.description.table or ""), parts, first.headers)
+    first = study.runs[0].description
+    parts = [run.slides(_scored_side(first)) for run in study.runs]
+    return _validation(Path(first.table or ""), first, parts, study.runs[0].headers)
 
 
 def choose_cohort(
-    run: Run, table: Path | None, split: str | None, given: Mapping[str, Any]
+    run: Run, table: Path | None, split: str | None, keep_seen: bool, given: Mapping[str, Any]
 ) -> Cohort:
-    """By default a table's test rows or, if an outside table has none, all its rows."""
+    """By default a table's test rows or, if an outside table has none, all its rows.
+
+    Patients that the run has seen are left out, unless the split is its validation.
+    """
     if split not in (None, *SPLITS):
         raise ValueError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
     description, task = run.description, run.task
@@ -73,6 +93,8 @@ def choose_cohort(
     if description.settings.bag == "patient":
         report_mixed_bags(slides, problems)
     headers = survey(slides, run.open, run.masking, task.check_labels, problems)
+    if split != "validation":
+        report_copies([s for s in slides if s.row in headers and headers[s.row].kept], problems)
     problems.report()
     blank = [slide.name for slide in slides if not headers[slide.row].kept]
     if len(blank) == len(slides):
@@ -81,59 +103,57 @@ def choose_cohort(
     cautions = [f"Left out, as all background: {_listed(blank)}."] * bool(blank)
     if run.was_masked_by_files and not any(slide.mask for slide in slides):
         cautions.append("The run was trained with masks, and these slides have none.")
-    cautions += [] if split == "validation" else _overlaps(run, parts[0], headers, labels.slides)
+    if split != "validation" and (seen := _seen(run, parts[0], headers, labels.slides)):
+        names = list(dict.fromkeys(slide.patient_as_written or slide.name for slide in seen))
+        who = f"{len(seen)} slide(s) of {len(names)} patient(s) that trained or validated the run"
+        if not keep_seen and len(seen) == len(parts[0]):
+            raise ValueError(
+                f"{path} has only {who}: {_listed(names)}. Name another table, or pass --split "
+                "validation. If other patients merely share their ids, pass --keep-seen."
+            )
+        verdict = "The measures are optimistic, as they count" if keep_seen else "Left out are"
+        cautions.append(f"{verdict} {who}: {_listed(names)}.")
+        left_out = set() if keep_seen else {slide.row for slide in seen}
+        parts = [[slide for slide in parts[0] if slide.row not in left_out]]
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
     if split == "validation":
-        cohort = _validation(path, parts, headers)
+        cohort = _validation(path, description, parts, headers)
         return cohort._replace(cautions=[*cohort.cautions, *cautions])
-    title = "test slides" if all(slide.split == "test" for slide in slides) else "slides"
+    title = "test slides" if all(slide.split == "test" for slide in parts[0]) else "slides"
     return Cohort(path, title, {None: parts[0]}, headers, cautions)
 
 
-def _held_out(description: Any, slides: Sequence[Slide], table: Path) -> list[Slide]:
-    names = {name for name, _, side, _ in description.slides if side == "validation"}
+def _held_out(description: Description, slides: Sequence[Slide], table: Path) -> list[Slide]:
+    wanted = _scored_side(description)
+    names = {name for name, _, side, _ in description.slides if side == wanted}
     if absent := names - {slide.name for slide in slides}:
-        raise ValueError(f"{table} lacks the run's validation slides {_listed(sorted(absent))}")
-    window: Any = description.held_out and tuple(map(tuple, description.held_out))
+        raise ValueError(f"{table} lacks the run's {wanted} slides {_listed(sorted(absent))}")
+    window: Any = tuple(map(tuple, description.windows.get(wanted, ()))) or None
     return [slide._replace(window=window) for slide in slides if slide.name in names]
 
 
-def _overlaps(
+def _seen(
     run: Run, slides: Sequence[Slide], headers: Headers, listed: Sequence[Slide]
-) -> list[str]:
-    """A slide is known by its content, or in a run without fingerprints by its name."""
-    cautions, seen = [], set[int]()
-    recorded = run.description.patients
-    if not recorded and any(slide.patient for slide in slides):  # as before format 4
-        recorded = {slide.name: slide.patient for slide in listed if slide.patient}
-        if not recorded.keys() >= {name for name, *_ in run.description.slides}:
-            cautions.append(
-                "The run does not record its patients, so only its slides are compared."
-            )
-    for wanted, verb in (("train", "trained"), ("validation", "validated")):
-        patients, contents = set(), set()
-        for _, own in run.members:
-            for name in (name for name, _, side, _ in own.slides if side == wanted):
-                patients.add(recorded.get(name))
-                contents.add(own.fingerprints.get(name, [name])[0])
-        patients.discard(None)
-        known = [
-            slide
-            for slide in slides
-            if slide.row not in seen
-            and (
-                slide.patient in patients
-                or {slide.name, headers[slide.row].fingerprints[0]} & contents
-            )
-        ]
-        seen |= {slide.row for slide in known}
-        if names := list(dict.fromkeys(slide.patient_as_written or slide.name for slide in known)):
-            cautions.append(
-                f"The run was {verb} on {len(names)} of these patients or their slides, so the "
-                f"measures are optimistic: {_listed(names)}."
-            )
-    return cautions
+) -> list[Slide]:
+    """The slides whose content or patient trained or validated any model of a run."""
+    stored, sides = run.description, ("train", "validation")
+    names = {name for _, own in run.members for name, _, side, _ in own.slides if side in sides}
+    contents: dict[str, list[str]] = {}
+    for name in names & stored.fingerprints.keys():
+        contents.setdefault((own := stored.fingerprints[name][0])[:SAMPLE_LENGTH], []).append(own)
+
+    def is_known(slide: Slide) -> bool:
+        """By its content or, where one of the two is not at hand, by its name."""
+        if slide.row not in headers or not contents:
+            return slide.name in names
+        own = headers[slide.row].fingerprints[0]
+        return any(agree(own, other) for other in contents.get(own[:SAMPLE_LENGTH], ()))
+
+    recorded = (stored.patients.get(n) or patient_key(patient_in_name(Path(n))) for n in names)
+    known = (slide.patient for slide in listed if is_known(slide))
+    patients = set(map(loose_key, filter(None, (*recorded, *known))))
+    return [s for s in slides if is_known(s) or (s.patient and loose_key(s.patient) in patients)]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ...images.atomic import require_places
+from ..data.labels import TABLE_SETTINGS
 from . import evaluation
 from . import export as exporting
 from .cohort import choose_cohort
 from .folder import Folder
 from .prepare import prepare
 from .runs import open_run, trained_members
-from .settings import COLUMNS, RESOURCES
+from .settings import RESOURCES
 
 Pathlike = str | os.PathLike[str]
 
@@ -60,10 +61,11 @@ def ready_to_evaluate(
     checkpoint: str = "best",
     model: str | None = None,
     any_band_names: bool = False,
+    keep_seen: bool = False,
     overwrite: bool = False,
     **given: Any,
 ) -> Callable[[], dict[str, Any]]:
-    if unknown := given.keys() - {*RESOURCES, "slides", *(f"{name}_column" for name in COLUMNS)}:
+    if unknown := given.keys() - {*RESOURCES, *TABLE_SETTINGS}:
         raise TypeError(f"evaluate has no option {min(unknown)!r}")
     run, place = (
         open_run(folder, checkpoint, model, any_band_names),
@@ -72,7 +74,7 @@ def ready_to_evaluate(
     inputs = *run.own_files, *(Path(own) for own in (table, run.description.table) if own)
     require_results([place / name for name in evaluation.FILES], place, overwrite, inputs)
     cohort, resources = (
-        choose_cohort(run, table, split, given),
+        choose_cohort(run, table, split, keep_seen, given),
         {k: given.get(k) for k in RESOURCES},
     )
     return lambda: evaluation.run_evaluation(run, cohort, place, resources)

@@ -19,12 +19,12 @@ from ..data.samples import Sample
 from ..data.table import csv_text
 from .cohort import Cohort
 from .ensemble import Ensemble
-from .estimates import LEVEL, RESAMPLES, Scored, by_fold, estimates
+from .estimates import LEVEL, RESAMPLES, Scored, arrays, by_fold, estimates
 from .report import Mistake, render, summary
 from .runs import Run
 
 #: Of metrics.json.
-VERSION = 1
+VERSION = 2
 FILES = ("slides.csv", "patients.csv", "metrics.json", "report.html")
 MISTAKES = 8
 
@@ -113,6 +113,8 @@ def run_evaluation(
         rows = [{**own.cells, **task.outcome_cells(own.outcome)} for own in cases]
         write_text(out / f"{level}s.csv", csv_text(rows))
     cautions = task.cautions(np.array([own.target for own in scoring.slides]))
+    if missed := task.never_found(*arrays(scoring.slides)):
+        cautions.append(f"The run never finds the class {', '.join(missed)}.")
     if mixed := sum(own.target is None for own in levels["patient"]):
         cautions.append(
             f"{mixed} patient(s) have slides with different labels, and count only by slide."
@@ -123,7 +125,7 @@ def run_evaluation(
     metrics: dict[str, Any] = {
         "version": VERSION,
         "task": task.name,
-        "table": str(cohort.table),
+        "table": cohort.table.name,
         "cohort": cohort.title,
         "models": len(run.members),
         "checkpoint": run.checkpoint,
@@ -146,5 +148,5 @@ def run_evaluation(
     write_text(
         out / "report.html", render(run, metrics, shown, levels[shown[-1]], scoring.mistakes())
     )
-    print(summary(metrics, task.headline, shown), f"Wrote {out / 'report.html'}", sep="\n")
+    print(summary(metrics, task.shown, shown), f"Wrote {out / 'report.html'}", sep="\n")
     return metrics

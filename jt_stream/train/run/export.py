@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -24,16 +23,9 @@ def export_member(folder: Folder, description: Description, checkpoint: str, out
         parts[part][name] = array
     architecture, rename = None, cast(Callable[[str], str], str)
     if not is_own(model := description.settings.model):
-        from ...models.catalogue import after_pooling, timm_naming  # starts Jittor
+        from ...models.catalogue import timm_naming  # starts Jittor
 
         architecture, rename = timm_naming(model)
-        if unused := after_pooling(model):  # without which timm would not load the rest
-            parts["backbone"] |= unused
-            warnings.warn(
-                f"a run has no {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}, so "
-                f"the export's are untrained. Use forward_features, which comes before them.",
-                stacklevel=2,
-            )
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / CONFIG, json.dumps(_config(description, architecture), indent=1))
     backbone = {rename(name): array for name, array in parts["backbone"].items()}
@@ -50,13 +42,15 @@ def _config(description: Description, architecture: str | None) -> Mapping[str, 
     size = [intake.channels, *[224] * (2 + bool(intake.scans))]
     return {
         "architecture": architecture,
-        "num_classes": 0,
-        "model_args": {name: value for name, value in arguments.items() if value},
+        # timm loads weights that lack their head only for another number of classes than theirs.
+        "num_classes": 1,
+        "model_args": {"num_classes": 0} | {name: own for name, own in arguments.items() if own},
         "pretrained_cfg": {
             "mean": intake.mean,
             "std": intake.std,
             "input_size": size,
-            "num_classes": 0,
+            "num_classes": 1,
+            "classifier": "head",
         },
         "jt_stream": {"mpp": intake.mpp or intake.seen_mpp, "classes": description.task.classes},
     }

@@ -22,13 +22,12 @@ from numpy.typing import NDArray
 
 from ...images.atomic import replacing, write_text
 from ..data.preprocessing import Intake
-from ..data.survey import Masking
 from ..tasks.base import Task
 from ..tasks.blueprint import Blueprint, Cache
 from ..tasks.catalogue import restored, stored
+from .migration import RELEASED, VERSION, migrated_description, migrated_progress
 from .settings import Settings
 
-VERSION = 4
 RUN, LAST, BEST = "run.json", "last.safetensors", "best.safetensors"
 #: It marks a folder that has one run for each fold.
 FOLDS = "folds.json"
@@ -46,26 +45,22 @@ class Description:
     task: Task
     #: Each slide's name, target, side and mask, as the run started with them.
     slides: list[list[Any]]
-    #: The tile in use, whether given or chosen: another would round differently.
-    tile: int | list[int] | None = None
-    #: How the backbone differs from the usual one of its name. Format 1 lacks these two.
-    backbone: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: By each slide's name, those of its files as the run started with them.
-    fingerprints: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    #: The rest is new in format 4. The table's path, and by each slide's name, what it says.
-    table: str | None = None
-    patients: dict[str, str] = dataclasses.field(default_factory=dict)
-    mpps: dict[str, float] = dataclasses.field(default_factory=dict)
-    #: The corner and the size of the part that validates, if one scene is split in space.
-    held_out: list[list[int]] | None = None
+    fingerprints: dict[str, list[str]]
+    #: The table's path, and by each slide's name, what it says.
+    table: str | None
+    patients: dict[str, str]
+    mpps: dict[str, float]
+    #: By side, the corner and the size of a part that does not train, if one scene is split.
+    windows: dict[str, list[list[int]]]
     #: The fingerprint of the file that has the user's own model.
-    model_print: str | None = None
-    #: Whether the backbone had learned before. None leaves that to the setting `weights`.
-    pretrained: bool | None = None
-
-    @property
-    def masking(self) -> Masking:
-        return self.settings.masking._replace(finds_gaps=self.intake.finds_gaps)
+    model_print: str | None
+    #: The tile in use, whether given or chosen: another would round differently.
+    tile: int | list[int] | None
+    #: How the backbone differs from the usual one of its name.
+    backbone: dict[str, Any]
+    #: Whether the backbone had learned before.
+    pretrained: bool
 
     def blueprint(self, model: str, weights: str | None = None) -> Blueprint:
         """`model` is the run's, as this command names it."""
@@ -74,7 +69,7 @@ class Description:
         )
 
     def cache(self, folder: Path, writes: bool) -> Cache:
-        return Cache(folder, repr((self.intake.resolution, self.settings.choices)), writes)
+        return Cache(folder, repr(self.intake.reading(self.settings.choices)), writes)
 
 
 class Folder:
@@ -98,9 +93,8 @@ class Folder:
         if not self.has(FOLDS):
             return None
         with self._reading(FOLDS):
-            return operator.index(
-                self._current(FOLDS, (self.path / FOLDS).read_text("utf-8-sig"))["folds"]
-            )
+            content, _ = self._parsed(FOLDS, (self.path / FOLDS).read_text("utf-8-sig"))
+            return operator.index(content["folds"])
 
     def mark_folds(self, count: int) -> None:
         self.write_text(FOLDS, json.dumps({"version": VERSION, "folds": count}))
@@ -145,8 +139,9 @@ class Folder:
         if not self.has(RUN):
             raise FileNotFoundError(f"{self.path} has no {RUN}, so it is not a run's folder")
         with self._reading(RUN):
-            content = self._current(RUN, (self.path / RUN).read_text("utf-8-sig"))
-            content["intake"].setdefault("by_tags", True)  # format 1
+            content = migrated_description(
+                *self._parsed(RUN, (self.path / RUN).read_text("utf-8-sig"))
+            )
             content["task"] = restored(content.pop("objective"))
             parts = {"settings": Settings, "intake": Intake}
             return Description(
@@ -163,21 +158,22 @@ class Folder:
     def load(self, name: str) -> tuple[Arrays, dict[str, Any]]:
         with self._reading(name), safetensors.safe_open(self.path / name, "numpy") as file:
             header = file.metadata()
-            progress = self._current(name, header["progress"])
+            progress, version = self._parsed(name, header["progress"])
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            has_none = json.loads(header["progress"])["version"] == 1 and "checksum" not in header
-            if not has_none and header["checksum"] != _checksum(arrays, header["progress"]):
+            if version > 1 and header["checksum"] != _checksum(arrays, header["progress"]):
                 raise self._damaged(name, "its checksum does not match")
-        return arrays, progress
+            return arrays, migrated_progress(progress, version)
 
-    def _current(self, name: str, text: str) -> dict[str, Any]:
+    def _parsed(self, name: str, text: str) -> tuple[dict[str, Any], int]:
+        """A file's JSON, and its format."""
         content: dict[str, Any] = json.loads(text)
-        if (version := content.pop("version")) not in range(1, VERSION + 1):
+        if (version := content.pop("version")) not in RELEASED:
+            mend = "Update jt_stream." if version > VERSION else "No release wrote it: train again."
             raise ValueError(
-                f"{self.path / name} is in format {version}, and this jt_stream reads up to "
-                f"{VERSION}. Update jt_stream."
+                f"{self.path / name} is in format {version}, and this jt_stream reads formats "
+                f"{', '.join(map(str, RELEASED))}. {mend}"
             )
-        return content
+        return content, version
 
     def _damaged(self, name: str, cause: str) -> ValueError:
         return ValueError(

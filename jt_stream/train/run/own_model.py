@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
 from ..data.fingerprints import fingerprint
@@ -34,9 +33,9 @@ def require_named(description: Description, given: str | None, folder: Folder) -
     if given.rpartition(":")[2] != stored.rpartition(":")[2]:
         raise ValueError(f"{folder.path} was trained with {stored!r}, and {given} has another name")
     if source_print(given) != description.model_print:
-        warnings.warn(
-            f"the file of {given} has changed since {folder.path} was started. The results hold "
-            "only if the network is the same.",
-            stacklevel=2,
+        raise ValueError(
+            f"the file of {given} has changed since {folder.path} was started, and may compute "
+            "otherwise with the same weights. Restore it, or if the network is the same, set "
+            f'"model_print" to "{source_print(given)}" in each run.json there.'
         )
     return given

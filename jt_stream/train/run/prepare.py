@@ -14,9 +14,11 @@ from typing import Any
 from ...images.augment import check_kinds
 from ...images.opened import Opened
 from ...runtime import launcher
+from ..data.copies import report_copies
+from ..data.fingerprints import agree
 from ..data.labels import Labels, Slide, by_patient, parse_labels, report_mixed_bags
-from ..data.preprocessing import intake_for
-from ..data.splits import report_divided_patients
+from ..data.preprocessing import Reading, intake_for
+from ..data.splits import HELD_OUT, report_divided_patients
 from ..data.survey import Header, shared_bands, survey
 from ..data.table import Problems
 from ..tasks.base import Headers
@@ -95,17 +97,20 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     first = next(filter(None, begun), None)
     settings = _continued(first, given, folder) if first else settings_for(given, None)
     kind, problems = task_named(settings.task), Problems(table)
-    form = settings.table_format._replace(
-        unread=["mpp"] * bool(first and not first.intake.finds_gaps)
-    )
-    labels = parse_labels(table, form, kind.label_format(), problems)
+    labels = parse_labels(table, settings.table_format, kind.label_format(), problems)
     if not first:
         settings = settings_for(given, labels.slides[0].path if labels.slides else None)
     model_print = source_print(settings.model)
     report_divided_patients(labels, problems, bool(settings.fold or count))
     if settings.bag == "patient":
         report_mixed_bags(labels.slides, problems)
-    headers = _survey(labels, settings, first, problems)
+    used = [slide for slide in labels.slides if slide.split != "test"]
+    reading = first.intake.reading(settings.choices) if first else settings.reading.fitted(used)
+    headers = _survey(labels.task, used, settings, reading, problems)
+    if not first:  # a run that resumes has the files that it had
+        report_copies(
+            [s for s in labels.slides if s.row not in headers or headers[s.row].kept], problems
+        )
     bands = shared_bands(headers, problems)
     labels = kind.completed(labels, headers, settings.task_options, problems)
     problems.report()
@@ -118,12 +123,22 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
             description = _resumed(earlier, own, labels, record, place)
         else:
             sides = {
-                name: [s for s, side in divided if side == name] for name in ("train", "validation")
+                name: [s for s, side in divided if side == name]
+                for name in ("train", "validation", HELD_OUT)
             }
             counted = {name: _counted(slides, own) for name, slides in sides.items()}
             task = task_named(labels.task).of(labels, counted, headers, own.task_options)
-            intake = intake_for(sides["train"], headers, own.reading, bands)
-            description = Description(own, intake, task, model_print=model_print, **record)
+            intake = intake_for(sides["train"], headers, reading, bands)
+            description = Description(
+                own,
+                intake,
+                task,
+                **record,
+                model_print=model_print,
+                tile=None,
+                backbone={},
+                pretrained=False,
+            )
         runs.append(Prepared(place, description, divided, headers, cache))
     return Study(folder, runs, not first and "dtype" not in given)
 
@@ -165,19 +180,14 @@ def _begun(folder: Folder, resume: bool) -> Description | None:
 
 
 def _survey(
-    labels: Labels, settings: Settings, earlier: Description | None, problems: Problems
+    task: str, slides: Sequence[Slide], settings: Settings, reading: Reading, problems: Problems
 ) -> dict[int, Header]:
-    reading, masking = settings.reading, earlier.masking if earlier else settings.masking
-    by_tags = bool(earlier and earlier.intake.by_tags)
-    reading = reading._replace(choices=reading.choices._replace(by_tags=by_tags))
-
     def open_slide(slide: Slide) -> Opened:
         check_kinds(settings.augment, image := reading.open(slide))
         return image
 
-    used = [slide for slide in labels.slides if slide.split != "test"]
-    census = functools.partial(task_named(labels.task).take_census, settings.task_options)
-    return survey(used, open_slide, masking, census, problems)
+    census = functools.partial(task_named(task).take_census, settings.task_options)
+    return survey(slides, open_slide, settings.masking, census, problems)
 
 
 def _divide(labels: Labels, headers: Headers, settings: Settings) -> list[tuple[Slide, str]]:
@@ -208,10 +218,9 @@ def _record(
         "table": os.path.abspath(labels.path),
         "patients": {s.name: s.patient for s in labels.slides if s.patient},
         "mpps": {s.name: s.mpp for s in labels.slides if s.mpp},
-        "held_out": next(
-            ([*map(list, s.window)] for s, side in divided if s.window and side == "validation"),
-            None,
-        ),
+        "windows": {
+            side: [*map(list, s.window)] for s, side in divided if s.window and side != "train"
+        },
     }
 
 
@@ -227,7 +236,7 @@ def _resumed(
             earlier.fingerprints.get(slide.name, ()),
             strict=False,
         )
-        if now != then
+        if not agree(now, then)
     ]
     if changed:
         more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
@@ -235,7 +244,7 @@ def _resumed(
             f"these files were replaced since {folder.path} was started: "
             f"{', '.join(changed[:8])}{more}. Restore them, or start a new run."
         )
-    fixed = "slides", "mpps", "held_out", *["patients"] * (settings.bag == "patient")
+    fixed = "slides", "mpps", "windows", *["patients"] * (settings.bag == "patient")
     if list(labels.classes) != earlier.task.classes or any(
         record[name] != getattr(earlier, name) for name in fixed
     ):

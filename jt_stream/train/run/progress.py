@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from ...images.opened import Window
 from ...runtime import launcher
 from ..data.labels import Slide
+from ..data.splits import HELD_OUT
 from ..data.table import csv_text
 from .prepare import Prepared
 
@@ -70,9 +71,13 @@ class Reporter:
     def _introduce(self) -> None:
         settings, task = self._prepared.description.settings, self._prepared.description.task
         training, validation = map(self._prepared.slides, ("train", "validation"))
+        held = self._prepared.slides(HELD_OUT)
         if window := validation[0].window:
+            rest = "".join(
+                f"and {_spans(own.window)}, which is held out, " for own in held if own.window
+            )
             print(
-                f"One scene trains, but for {_spans(window)}, which validates, "
+                f"One scene trains, but for {_spans(window)}, which validates, {rest}"
                 f"to predict {task.goal}"
             )
             if not settings.crop:
@@ -80,7 +85,7 @@ class Reporter:
         else:
             print(
                 f"{len(training)} slides train and {len(validation)} validate, "
-                f"to predict {task.goal}"
+                f"to predict {task.goal}" + f". {len(held)} are held out." * bool(held)
             )
             if not training[0].patient:
                 print("The table names no patients, so each slide counts as one")
@@ -126,9 +131,12 @@ class Reporter:
         with tqdm.external_write_mode():
             print(text, flush=True)
 
-    def announce(self, row: Mapping[str, float], best: bool) -> None:
-        shown = *LOSSES, *self._prepared.description.task.headline
+    def announce(self, row: Mapping[str, float], best: bool, missed: Sequence[str]) -> None:
+        shown = *LOSSES, *self._prepared.description.task.shown
         measures = "  ".join(f"{name} {row[name]:.4f}" for name in shown)
+        measures += f"  never found: {', '.join(missed[:8])}{', ...' * (len(missed) > 8)}" * bool(
+            missed
+        )
         self.say(
             f"epoch {row['epoch']}/{self._epochs}  {measures}  {'best' * best:<4}  "
             f"{self._pace.time_for(self._left)}".rstrip()

@@ -57,7 +57,7 @@ def summary(metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[s
         for name in names if metrics[level]["count"] else ():
             folds = metrics[level].get("folds")
             spread = f"; over the folds {_spread(folds[name])}" if folds else ""
-            lines.append(f"    {name:<10}{_estimate(metrics[level]['measures'][name])}{spread}")
+            lines.append(f"    {name:<9} {_estimate(metrics[level]['measures'][name])}{spread}")
     return "\n".join(lines)
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from ...images.atomic import is_same
 from ...images.opened import Opened
-from ..data.labels import Slide, TableFormat
+from ..data.labels import NO_COLUMN, Slide, TableFormat, table_format
 from ..data.preprocessing import Intake
 from ..data.samples import Sample
 from ..data.survey import Masking, examine
+from ..data.table import TableOptions
 from ..tasks.base import Task
 from .folder import BEST, LAST, Description, Folder
 from .own_model import require_named
-from .settings import table_format
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Run:
 
     @property
     def masking(self) -> Masking:
-        return self.description.masking
+        return self.description.settings.masking
 
     @property
     def own_files(self) -> list[Path]:
@@ -68,14 +68,16 @@ class Run:
         return Sample(slide, examine(slide, image, masking), lambda: image)
 
     def table_format(self, table: Path, given: Mapping[str, Any]) -> TableFormat:
-        """What is not given is as in training, though another table has its own slides, and may
-        have the usual headings for its files and patients."""
+        """What is not given is as in training. Another table shares only the headings of its
+        labels, and may have the run's or the usual ones for its other columns."""
         stored, said = self.description.settings.table_format, table_format(given)
-        is_own = bool(self.description.table) and is_same(table, Path(self.description.table or ""))
-        likely = {k: v for k, v in stored.headings.items() if k in ("file", "patient")}
-        fixed = {k: v for k, v in stored.headings.items() if k not in likely}
-        slides = said.slides or (stored.slides if is_own else None)
-        return TableFormat(slides, {**fixed, **said.headings}, likely)
+        if self.description.table and is_same(table, Path(self.description.table)):
+            options = (new or old for new, old in zip(said.options, stored.options, strict=True))
+            headings = {**stored.headings, **said.headings}
+            return TableFormat(said.slides or stored.slides, headings, {}, TableOptions(*options))
+        fixed = {k: v for k, v in stored.headings.items() if k in ("label", "time", "event")}
+        likely = {k: v for k, v in stored.headings.items() if k not in fixed and v != NO_COLUMN}
+        return said._replace(headings={**fixed, **said.headings}, likely=likely)
 
     def explained_class(self, label: str | None) -> int | None:
         self.task.require("explain")

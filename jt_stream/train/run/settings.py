@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ...images import check_choices
-from ...images.augment import DEFAULT, check_kinds
+from ...images.augment import DEFAULT, check_kinds, kinds_in
 from ...images.base import Choices
 from ...images.volumes import checked_spacing, is_only_a_volume
-from ..data.labels import TableFormat
+from ..data.labels import TABLE_SETTINGS, TableFormat, table_format
 from ..data.preprocessing import Reading
+from ..data.splits import Splitting
 from ..data.survey import Masking
+from ..data.volumes import Scans
 from ..tasks.blueprint import Blueprint, TaskOptions, is_own
 from ..tasks.catalogue import TASKS, task_named
 
@@ -24,10 +26,9 @@ HEADS = ("mean", "max", "attention")
 RESOURCES = ("memory", "tile", "scratch")
 #: Settings that may differ when a run is resumed.
 CHANGEABLE: tuple[str, ...] = ("epochs", *RESOURCES, "checkpoint_every")
-CHANGEABLE += ("patience", "slides", "cache")
+CHANGEABLE += ("patience", "cache", *TABLE_SETTINGS)
 VOLUME_MODELS = ("resnet18_3d", "unet3d")
-COLUMNS = ("file", "label", "patient", "time", "event")
-FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient", "nodata")
+FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient", "nodata", "stretch")
 FOR_VOLUMES = ("spacing", "intensity")
 
 
@@ -65,7 +66,7 @@ class Settings:
     spacing: tuple[float, ...] | None = None
     intensity: tuple[float, ...] | None = None
     volumes: bool = False
-    nodata: float | None = None
+    nodata: float | str | None = None
     slides: str | None = None
     file_column: str | None = None
     patient_column: str | None = None
@@ -80,8 +81,22 @@ class Settings:
     ignore: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     class_property: str | None = None
+    background: str | None = None
+    split_column: str | None = None
+    mask_column: str | None = None
+    mpp_column: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    hidden_rows: str | None = None
+    split_seed: int | None = None
+    inner_split: bool = True
+    raw: bool = False
+    stretch: bool | None = None
+    guess: bool = False
 
     def __post_init__(self) -> None:
+        if self.augment is None or isinstance(self.augment, str):
+            object.__setattr__(self, "augment", kinds_in(self.augment or "none"))
         check_kinds(self.augment)
         check_choices(self.choices)
         for name in ("weights", "scratch"):
@@ -94,7 +109,9 @@ class Settings:
             values = getattr(self, name)
             values = [values] if isinstance(values, str | int | float) else values or ()
             object.__setattr__(self, name, tuple(map(str, values)))
-        object.__setattr__(self, "freeze", None if self.freeze is None else str(self.freeze))
+        for name in ("freeze", "background"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(value))
         object.__setattr__(self, "weights", self.weights or "none")
         object.__setattr__(self, "augment", tuple(sorted(self.augment)))
         object.__setattr__(self, "fold", self.fold and tuple(self.fold))
@@ -108,8 +125,12 @@ class Settings:
         ):
             self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
         counts = {"epochs": 1, "warmup": 0, "batch": 1, "seed": 0, "patience": 1, "crop": 32}
-        for name, least in counts.items():
-            if (value := getattr(self, name)) is None and name in ("patience", "crop"):
+        for name, least in (counts | {"split_seed": 0}).items():
+            if (value := getattr(self, name)) is None and name in (
+                "patience",
+                "crop",
+                "split_seed",
+            ):
                 continue
             self._require(
                 name, type(value) is int and least <= value < 2**31, f"a whole number from {least}"
@@ -152,16 +173,24 @@ class Settings:
 
     @property
     def choices(self) -> Choices:
-        return Choices(self.alpha, self.channel_axis, self.orient, nodata=self.nodata)
+        return Choices(
+            self.alpha,
+            self.channel_axis,
+            self.orient,
+            self.nodata,
+            self.raw,
+            self.stretch,
+            self.guess,
+        )
 
     @property
     def reading(self) -> Reading:
-        resolution = self.mpp, self.level
-        return Reading(*resolution, self.choices, self.on_volumes, self.spacing, self.intensity)
+        scans = Scans(self.spacing, self.intensity) if self.on_volumes else None
+        return Reading(self.mpp, self.level, self.choices, scans)
 
     @property
     def masking(self) -> Masking:
-        return Masking(self.mask, self.mask_class, self.orient)
+        return Masking(self.mask, self.mask_class)
 
     @property
     def table_format(self) -> TableFormat:
@@ -169,8 +198,10 @@ class Settings:
 
     @property
     def task_options(self) -> TaskOptions:
-        labels = self.ignore, self.classes, self.class_property, self.orient
-        return TaskOptions(self.class_weights == "balanced", self.fold, self.crop, *labels)
+        labels = self.ignore, self.classes, self.class_property, self.background
+        seed = self.seed if self.split_seed is None else self.split_seed
+        splitting = Splitting(self.fold, seed, self.inner_split)
+        return TaskOptions(self.class_weights == "balanced", splitting, self.crop, *labels)
 
     def blueprint(self, channels: int) -> Blueprint:
         """Of the model with random weights."""
@@ -178,12 +209,6 @@ class Settings:
         return Blueprint(
             self.model, None, {}, *shape, self.head, self.freeze, self.bag == "patient"
         )
-
-
-def table_format(given: Mapping[str, Any]) -> TableFormat:
-    """From the settings `slides`, `file_column` and the like."""
-    headings = {name: own for name in COLUMNS if (own := given.get(f"{name}_column"))}
-    return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings)
 
 
 def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:

@@ -43,6 +43,11 @@ class Progress:
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
 
+def _seed(key: object) -> None:
+    """Jittor's generator gives the same numbers for 0 and 1, and related ones for small seeds."""
+    jt.set_global_seed(zlib.crc32(repr(key).encode()) >> 1, different_seed_for_mpi=False)
+
+
 class Training:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.folder = prepared, prepared.folder
@@ -87,14 +92,11 @@ class Training:
 
     def _set_up(self, resumed: bool) -> None:
         settings, description = self.settings, self.prepared.description
-        jt.set_global_seed(settings.seed, different_seed_for_mpi=False)
+        _seed(settings.seed)
         has_weights = settings.weights != "none"
         weights = settings.weights if has_weights and not resumed else None
         self.learner = self.task.learner(description.blueprint(settings.model, weights))
-        stated = description.pretrained
-        self.pretrained = has_weights or (
-            self.learner.is_pretrained if stated is None and not resumed else bool(stated)
-        )
+        self.pretrained = description.pretrained if resumed else self.learner.is_pretrained
         if not self.intake.mean:
             mean, std = self.learner.normalisation
             self.intake = dataclasses.replace(self.intake, mean=mean, std=std)
@@ -217,8 +219,7 @@ class Training:
         for position in self._own(batch.x, True):
             case = batch.x[position]
             seed = self.settings.seed, self.progress.epoch, batch.y[position]
-            # For dropout, which must not depend on where a run resumed.
-            jt.set_global_seed(zlib.crc32(repr(seed).encode()) >> 1, different_seed_for_mpi=False)
+            _seed(seed)  # for dropout, which must not depend on where a run resumed
             with self._watching(case):
                 loss, _ = self._assess(case, seed)
                 batch.loss += loss.item()
@@ -326,7 +327,7 @@ class Training:
         self._save(LAST)
         if self.reporter:
             self.reporter.write(self.progress.history)
-            self.reporter.announce(row, best)
+            self.reporter.announce(row, best, self.task.never_found(np.array(outcomes), targets))
 
     def _save(self, name: str) -> None:
         if jt.rank:

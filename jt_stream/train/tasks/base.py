@@ -96,7 +96,7 @@ class Task(ABC):
         cls, labels: Labels, headers: Headers, options: TaskOptions
     ) -> list[tuple[Slide, str]]:
         """Each slide, or part of one, with its side."""
-        return list(zip(labels.slides, assign(labels, options.fold, cls.strata), strict=True))
+        return list(zip(labels.slides, assign(labels, options.splitting, cls.strata), strict=True))
 
     @classmethod
     @abstractmethod
@@ -148,6 +148,15 @@ class Task(ABC):
 
     def cautions(self, targets: Array) -> list[str]:
         """What a reader of the measures over these targets should know."""
+        return []
+
+    @property
+    def shown(self) -> Sequence[str]:
+        """The measures that are printed."""
+        return self.headline
+
+    def never_found(self, outcomes: Array, targets: Array) -> list[str]:
+        """The classes that occur, and that are not once predicted rightly."""
         return []
 
     def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:

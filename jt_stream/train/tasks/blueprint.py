@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..data.splits import Splitting
+
 
 class TaskOptions(NamedTuple):
     balanced: bool = True
-    fold: tuple[int, int] | None = None
+    splitting: Splitting = Splitting()
     crop: int | None = None
     ignore: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     class_property: str | None = None
-    orient: bool | None = None
+    background: str | None = None
 
 
 class Blueprint(NamedTuple):

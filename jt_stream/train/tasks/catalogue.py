@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..data.labels import Labels, TableFormat, parse_labels
+from ..data.labels import TABLE_SETTINGS, Labels, parse_labels, table_format
 from ..data.table import Problems
 from .base import Task
 from .classes import Classes, Multilabel, Unstated
@@ -32,32 +32,25 @@ def stored(task: Task) -> dict[str, Any]:
 
 
 def restored(content: Mapping[str, Any]) -> Task:
-    """Before format 4, every task was stored with the fields of all."""
-    kind = TASKS[content["task"]]
-    return kind(**{field.name: content[field.name] for field in dataclasses.fields(kind)})
+    fields = dict(content)
+    return TASKS[fields.pop("task")](**fields)
 
 
 def read_labels(
     path: str | os.PathLike[str],
     task: str | None = None,
     label_column: str | None = None,
-    *,
-    slides: str | os.PathLike[str] | None = None,
-    file_column: str | None = None,
-    patient_column: str | None = None,
-    time_column: str | None = None,
-    event_column: str | None = None,
+    **settings: Any,
 ) -> Labels:
     """Read a CSV, TSV or .xlsx table of files and labels, and perhaps patients, splits and masks.
 
     Files, or their ids, are relative to the table or lie under the folder `slides`. Without a
-    `task` the labels are classes, unless they look like something else, which is an error.
+    `task` the labels are classes, unless they look like something else, which is an error. The
+    `settings` are the flags of `jt-stream train` that describe a table.
     """
-    headings = {"file": file_column, "label": label_column, "patient": patient_column}
-    headings |= {"time": time_column, "event": event_column}
-    form = TableFormat(
-        os.fspath(slides) if slides else None, {k: v for k, v in headings.items() if v}
-    )
+    if unknown := settings.keys() - set(TABLE_SETTINGS):
+        raise TypeError(f"read_labels has no setting {min(unknown)!r}")
+    form = table_format(settings | {"label_column": label_column})
     problems = Problems(Path(path))
     labels = parse_labels(Path(path), form, task_named(task).label_format(), problems)
     problems.report()

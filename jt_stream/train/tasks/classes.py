@@ -102,6 +102,14 @@ class Classes(SlideTask):
         text = f"No case has the class {' or '.join(absent)}, so means over the classes lack it."
         return [text] if absent else []
 
+    def never_found(self, outcomes: Array, targets: Array) -> list[str]:
+        found = (self._chosen(outcomes) * targets).any(0)
+        return [self.classes[i] for i in np.flatnonzero(targets.any(0) & ~found)]
+
+    def _chosen(self, outcomes: Array) -> Array:
+        """1 for each class that is predicted."""
+        return np.eye(len(self.classes))[outcomes.argmax(1)]
+
     def _by_class(self, measure: str, values: Any) -> dict[str, float]:
         pairs = zip(self.classes, values, strict=True)
         return {f"{measure}_{name}": float(own) for name, own in pairs if len(values) <= ITEMISED}
@@ -173,6 +181,9 @@ class Multilabel(Classes):
     @property
     def _rivalry(self) -> float:
         return 0
+
+    def _chosen(self, outcomes: Array) -> Array:
+        return (outcomes > 0.5) * 1.0
 
     def _counts(self, outcomes: Array, targets: Array) -> Array:
         """A confusion matrix for each label."""

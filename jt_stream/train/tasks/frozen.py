@@ -21,9 +21,13 @@ from ..data.samples import Sample
 from .blueprint import Cache
 
 #: Of the entries. It is part of each key, so a new one leaves old entries unused.
-VERSION = 1
+VERSION = 2
 #: What an entry leaves free on its disk, for checkpoints and scratch.
 RESERVE = 4_000_000_000
+
+
+class _Discarded(Exception):
+    """An entry is not to be kept."""
 
 
 class FeatureCache:
@@ -67,6 +71,7 @@ class FeatureCache:
             return
         # Runs may share the folder, so each draft has a place of its own.
         with (
+            contextlib.suppress(_Discarded),
             tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as workshop,
             replacing(path, Path(workshop)) as draft,
             draft.open("w+b") as file,
@@ -79,3 +84,5 @@ class FeatureCache:
             np.lib.format.write_array_header_1_0(file, header)
             file.flush()
             fill(paged(file, shape, np.float32))
+            if sample.was_touched():  # the features may be of what stood there meanwhile
+                raise _Discarded

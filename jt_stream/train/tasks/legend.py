@@ -22,6 +22,8 @@ from .blueprint import TaskOptions
 LEFT_OUT = 255
 #: With this among the values to ignore, a file's nodata is a class like any other.
 NO_NODATA = "none"
+#: As the background, this says that every class counts.
+NO_BACKGROUND = "none"
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,23 @@ class Legend:
             raise ValueError(
                 f"no label has the class {_listed(absent)}. They have: {_listed(found)}"
             )
-        if absent := sorted(set(ignored) - found.keys() - {NO_NODATA}):
+        # A shape of the class "Background" stays, where what no shape covers is ignored.
+        drawn = {key_of(own.name) for own in tallies if own.is_drawn}
+        if absent := sorted(set(ignored) - found.keys() - {NO_NODATA, *["0"] * bool(drawn)}):
             warnings.warn(
                 f"no label has {_listed(absent)} to ignore. They have: {_listed(found)}",
                 stacklevel=2,
             )
         real = {key_of(own.name) for own in tallies if not own.is_nodata}
-        if NO_NODATA not in ignored and len(real - set(ignored)) == 1 < len(
-            found.keys() - set(ignored)
-        ):
+        dropped = set(ignored) - (drawn & {"0"})
+        if NO_NODATA not in ignored and len(real - dropped) == 1 < len(found.keys() - dropped):
             ignored.append(NO_NODATA)
             warnings.warn(
                 "the labels have one class beside their nodata, which is therefore taken as the "
                 "other. Pass --ignore none to confirm this.",
                 stacklevel=2,
             )
-        keys = set(given or (found if NO_NODATA in ignored else real)) - set(ignored)
+        keys = set(given or (found if NO_NODATA in ignored else real)) - dropped
         if not 2 <= len(keys) <= LEFT_OUT - 1:
             raise ValueError(
                 f"the labels have {len(keys)} class(es) ({_listed(keys)}), and segmentation takes "
@@ -79,13 +82,15 @@ class Legend:
         colours: Any = [found[key].colour for key in order]
         return cls(names, colours if all(colours) else None, ignored, bool(given))
 
-    def number_of(self, name: str, is_nodata: bool, colour: Sequence[int] | None) -> int | None:
+    def number_of(
+        self, name: str, is_nodata: bool, colour: Sequence[int] | None, is_drawn: bool
+    ) -> int | None:
         """The class of a value, `LEFT_OUT`, or None for one that is unknown."""
         name = _as_colour(name, colour) if _kind(self.names[0]) == "colour" else name
         key, keys = key_of(name), list(map(key_of, self.names))
         if is_nodata and NO_NODATA not in self.ignored and not (self.is_closed and key in keys):
             return LEFT_OUT
-        if key in keys:
+        if key in keys and (is_drawn or key not in self.ignored):
             return keys.index(key)
         return LEFT_OUT if self.is_closed or key in self.ignored else None
 
@@ -95,7 +100,9 @@ class Legend:
 
         def number(code: float) -> int:
             if code not in known:
-                found = self.number_of(codes.name(code), code == codes.nodata, codes.colour(code))
+                found = self.number_of(
+                    codes.name(code), code == codes.nodata, codes.colour(code), bool(codes.names)
+                )
                 known[code] = LEFT_OUT if found is None else found
             return known[code]
 
@@ -140,6 +147,17 @@ class Legend:
         bright = colormaps["tab20"](np.r_[2:20:2, 0, 1:20:2], bytes=True)[:, :3]
         first = [[0, 0, 0]] * (key_of(self.names[0]) == "0")
         return np.array([*first, *np.resize(bright, (len(self.names) - len(first), 3))], np.uint8)
+
+
+def background_of(names: Sequence[str], chosen: str | None) -> int | None:
+    """The position of the class that means leave out: the one `chosen`, or else 0 or black."""
+    keys = list(map(key_of, names))
+    if chosen is None or chosen == NO_BACKGROUND:
+        usual = (keys.index(key) for key in ("0", "#000000") if key in keys and not chosen)
+        return next(usual, None)
+    if key_of(chosen) not in keys:
+        raise ValueError(f"no label has the background {chosen}. They have: {_listed(names)}")
+    return keys.index(key_of(chosen))
 
 
 def require_one_palette(entries: Sequence[tuple[str, Sequence[int] | None]]) -> None:

@@ -50,8 +50,8 @@ def kappa(counts: Array, quadratic: bool = False) -> float:
 
 
 def dice(counts: Array) -> Array:
-    """Each class's Dice coefficient, or F1 score, from a confusion matrix."""
-    return ratio(2 * counts.diagonal(), counts.sum(0) + counts.sum(1))
+    """Each class's Dice coefficient, or F1 score, from a confusion matrix or a stack of them."""
+    return ratio(2 * counts.diagonal(0, -2, -1), counts.sum(-2) + counts.sum(-1))
 
 
 def concordance(times: Array, events: Array, risks: Array) -> float:

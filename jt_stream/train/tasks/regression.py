@@ -9,9 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..data.cells import numbers_in
 from ..data.labels import LabelFormat, Labels, Slide, Targets
-from ..data.table import Problems, Row
+from ..data.table import Problems, Row, numbers_in
 from . import figures
 from .base import LABEL, Array, Headers
 from .blueprint import TaskOptions

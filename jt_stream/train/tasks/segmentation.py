@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overlays
-from ...images.opened import Opened, Window, windows
+from ...images.opened import Opened, Window, coding_of, windows
 from ...images.shapes import is_geojson
 from ..data.label_files import (
     Tally,
@@ -26,7 +26,7 @@ from ..data.labels import LabelFormat, Labels, Slide
 from ..data.preprocessing import STRIDE
 from ..data.regions import random_crop, strips
 from ..data.samples import Sample
-from ..data.splits import FOLDS, require_all_classes
+from ..data.splits import require_all_classes
 from ..data.survey import Header
 from ..data.table import Problems
 from ..data.volumes import LEAST_SIDE
@@ -34,7 +34,7 @@ from . import figures
 from .base import Array, Destinations, Headers, Task
 from .blueprint import Blueprint, TaskOptions, is_own
 from .label_map import LabelMap
-from .legend import LEFT_OUT, Legend, require_one_palette
+from .legend import LEFT_OUT, Legend, background_of, require_one_palette
 from .measures import confusion, dice, mean_of_defined, ratio
 
 #: The encoders that get a decoder, and the networks that are whole.
@@ -51,6 +51,8 @@ HEADINGS: tuple[str, ...] = (
 HEADINGS += ("segmentation", "mask")
 #: An epoch has at least this many crops.
 LEAST_CROPS = 16
+#: The most classes whose own Dice is printed.
+MOST_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,16 @@ class Segmentation(Task):
     """Its outcome is a confusion matrix of pixels."""
 
     name = "segmentation"
-    takes = ("crop", "ignore", "classes", "class_property", "out")
+    takes = ("crop", "ignore", "classes", "class_property", "background", "out")
     needs = "it needs pixels that have the class, or are predicted to"
-    headline = ("iou", "dice", "accuracy")
+    headline = ("dice", "iou")
 
     legend: Legend
     #: Of each class in the cross-entropy.
     weights: Sequence[float]
     class_property: str | None
-    orient: bool | None
+    #: The position of the class that the headline measures leave out.
+    background: int | None
 
     def __post_init__(self) -> None:
         if isinstance(self.legend, dict):  # as it is stored
@@ -97,11 +100,11 @@ class Segmentation(Task):
         if not (path := slide.label_file):  # which is reported already
             return []
         tallies = take_census(
-            open_codes(path, image, options.class_property, options.orient),
+            open_codes(path, image, options.class_property, options.ignore),
             header,
             bool(options.crop),
         )
-        if not (options.classes or is_geojson(path)):
+        if not (options.classes or is_geojson(path) or coding_of(image).choices.guess):
             ignored = set(map(key_of, options.ignore))
             counted = [t for t in tallies if not t.is_nodata and key_of(t.name) not in ignored]
             require_no_strays(path, counted)
@@ -137,17 +140,14 @@ class Segmentation(Task):
             return super().divide(labels, headers, options)
         legend, header = cls._legend(headers, options), headers[free[0].row]
         labelled = np.sum(_cells(legend, free[0], header), 0)
-        held, rest = strips(header.shape[1:], labelled, options.fold or (1, FOLDS))
+        cut, sides = zip(*strips(header.shape[1:], labelled, options.splitting), strict=True)
         least = STRIDE if len(header.shape) == 3 else LEAST_SIDE
-        if any(min(size) < least for _, size in (held, *rest)):
+        if any(min(size) < least for _, size in cut):
             raise ValueError(
                 f"the labels of {free[0].path} cover too little to be split in space, into strips "
                 f"of {least} pixels or more. Add a scene, or ask for fewer folds."
             )
-        parts = [
-            _with_classes(legend, free[0]._replace(window=own), header) for own in (held, *rest)
-        ]
-        sides = ["validation", *["train"] * len(rest)]
+        parts = [_with_classes(legend, free[0]._replace(window=own), header) for own in cut]
         require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), sides)
         tested = [(slide, "test") for slide in labels.slides if slide.split == "test"]
         return [*zip(parts, sides, strict=True), *tested]
@@ -165,13 +165,12 @@ class Segmentation(Task):
             [[own.sum() for own in _cells(legend, s, headers[s.row])] for s in sides["train"]], 0
         )
         weights = (counts.mean() / counts) ** options.balanced
-        return cls(
-            list(legend.names), legend, weights.tolist(), options.class_property, options.orient
-        )
+        background = background_of(legend.names, options.background)
+        return cls(list(legend.names), legend, weights.tolist(), options.class_property, background)
 
     @classmethod
     def example(cls) -> Self:
-        return cls(["0", "1"], Legend(["0", "1"], None, [], False), [1, 1], None, None)
+        return cls(["0", "1"], Legend(["0", "1"], None, [], False), [1, 1], None, 0)
 
     @property
     def goal(self) -> str:
@@ -222,7 +221,9 @@ class Segmentation(Task):
         slide, valid = sample.slide, sample.header.valid
         if "labels" not in sample.kept:
             assert slide.label_file
-            codes = open_codes(slide.label_file, sample.open(), self.class_property, self.orient)
+            codes = open_codes(
+                slide.label_file, sample.open(), self.class_property, self.legend.ignored
+            )
             sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(slide.path))
         return sample.posed(sample.kept["labels"])
 
@@ -230,7 +231,7 @@ class Segmentation(Task):
         if not slide.label_file:
             return
         tallies = take_census(
-            open_codes(slide.label_file, image, self.class_property, self.orient), header
+            open_codes(slide.label_file, image, self.class_property, self.legend.ignored), header
         )
         known = zip(self.classes, self.legend.colours or (), strict=False)
         require_one_palette([*known, *((own.name, own.colour) for own in tallies)])
@@ -258,32 +259,51 @@ class Segmentation(Task):
         return np.asarray(outcomes.sum(0))
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
-        counts = outcomes.sum(0)
-        by_class = {"iou": _iou(counts), "dice": dice(counts)}
-        return {
-            **{measure: mean_of_defined(own) for measure, own in by_class.items()},
-            "accuracy": float(ratio(counts.trace(), counts.sum())),
-            **{
-                f"{measure}_{name}": float(value)
-                for measure, own in by_class.items()
-                for name, value in zip(self.classes, own, strict=True)
-            },
+        """Each class's mean over the images that have it or are given it, as in nnU-Net. The
+        headline is the mean of those but the background's. Pooled figures count all pixels."""
+        total, found = outcomes.sum(0), {}
+        by_class = {
+            "dice": _mean_over_images(dice(outcomes)),
+            "iou": _mean_over_images(_iou(outcomes)),
         }
+        for measure, own in by_class.items():
+            found[measure] = mean_of_defined(own[self._foreground])
+        pooled = {"pooled_dice": dice(total), "pooled_iou": _iou(total)}
+        found |= {measure: mean_of_defined(own) for measure, own in pooled.items()}
+        found["accuracy"] = float(ratio(total.trace(), total.sum()))
+        for measure, own in (by_class | pooled).items():
+            found |= {f"{measure}_{n}": float(v) for n, v in zip(self.classes, own, strict=True)}
+        return found
+
+    @property
+    def _foreground(self) -> list[int]:
+        return [number for number in range(len(self.classes)) if number != self.background]
+
+    @property
+    def shown(self) -> Sequence[str]:
+        own = [f"dice_{self.classes[number]}" for number in self._foreground]
+        return *self.headline, *own * (1 < len(own) <= MOST_SHOWN)
+
+    def never_found(self, outcomes: Array, targets: Array) -> list[str]:
+        total = outcomes.sum(0)
+        return [self.classes[i] for i in np.flatnonzero(total.any(1) & (total.diagonal() == 0))]
 
     def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
         return dict(measures)
 
     def error(self, outcome: Array, target: Array) -> float:
         """Even a map without a wrong pixel is shown, where no other is worse."""
-        return 2 - mean_of_defined(_iou(outcome)) if outcome.any() else 0
+        score = mean_of_defined(_iou(outcome)[self._foreground])
+        return 2 - float(np.nan_to_num(score, nan=1)) if outcome.any() else 0
 
     def outcome_cells(self, outcome: Array) -> dict[str, Any]:
-        return self.measures(outcome[None], outcome[None])
+        measures = self.measures(outcome[None], outcome[None])
+        return {name: own for name, own in measures.items() if not name.startswith("pooled_")}
 
     def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
-        counts = outcomes.sum(0)
+        counts, scores = outcomes.sum(0), _mean_over_images(dice(outcomes))
         return {
-            "IoU by class": figures.bars(dict(zip(self.classes, _iou(counts), strict=True)), "IoU"),
+            "Dice by class": figures.bars(dict(zip(self.classes, scores, strict=True)), "Dice"),
             "Confusion matrix of pixels": figures.matrix(
                 counts, self.classes, self.classes, as_shares=True
             ),
@@ -334,11 +354,15 @@ class Segmentation(Task):
 
 
 def _number(legend: Legend, tally: Tally) -> int | None:
-    return legend.number_of(tally.name, tally.is_nodata, tally.colour)
+    return legend.number_of(tally.name, tally.is_nodata, tally.colour, tally.is_drawn)
 
 
 def _iou(counts: Array) -> Array:
-    return ratio(counts.diagonal(), counts.sum(0) + counts.sum(1) - counts.diagonal())
+    return np.asarray((scores := dice(counts)) / (2 - scores))
+
+
+def _mean_over_images(scores: Array) -> Array:
+    return ratio(np.nansum(scores, 0), np.isfinite(scores).sum(0))
 
 
 def _cells(legend: Legend, slide: Slide, header: Header) -> list[Array]:

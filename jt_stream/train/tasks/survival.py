@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ..data.cells import normal_form, numbers_in
+from ..data.cells import normal_form
 from ..data.labels import LabelFormat, Labels, Slide, Targets
-from ..data.table import Problems, Row
+from ..data.table import Problems, Row, numbers_in
 from . import figures
 from .base import Array, Headers
 from .blueprint import TaskOptions
@@ -68,8 +69,8 @@ class Survival(SlideTask):
                 f"no training slide of {labels.path} has an event. Check that 1 marks the event "
                 "and 0 censoring, or choose another split."
             )
-        # Of both sides, so that all folds have the same intervals and their risks can be pooled.
-        times = [s.target[0] for s in (*sides["train"], *sides["validation"]) if s.target[1]]
+        # Of all sides, so that all folds have the same intervals and their risks can be pooled.
+        times = [s.target[0] for s in itertools.chain(*sides.values()) if s.target[1]]
         edges = np.quantile(times, np.arange(1, INTERVALS + 1) / INTERVALS, method="inverted_cdf")
         return cls([], np.unique(edges).tolist())
 

@@ -34,7 +34,9 @@ def table(tmp_path):
 
 
 def assign(labels, fold):
-    return splits.assign(labels, fold, TASKS[labels.task].strata)
+    return splits.assign(
+        labels, splits.Splitting(fold, inner_split=False), TASKS[labels.task].strata
+    )
 
 
 def content(labels):
@@ -164,11 +166,6 @@ def test_names_stay_text_in_a_spreadsheet():
     assert next(csv.reader(io.StringIO(line))) == ["'=1+1", "'@a", "-1", "-0.5", 'a,"b"']
 
 
-def test_a_column_that_may_be_the_patient_is_not_passed_over_in_silence(table):
-    with pytest.warns(UserWarning, match="'Patient code' is not used"):
-        js.train.read_labels(table(CLEAN.replace("patient", "Patient code")))
-
-
 def test_a_full_stop_or_wide_letters_make_no_new_class(table):
     labels = js.train.read_labels(table("file,label\n0,pos\n1,\uff50\uff4f\uff53.\n2,neg"))
     assert labels.classes == ("neg", "pos") and labels.slides[1].target == (0, 1)
@@ -187,8 +184,9 @@ def test_a_workbook_reads_as_its_csv_does(table, tmp_path):
     sheet["B7"].number_format = "000"
     book.copy_worksheet(sheet).append([None, "gone"])
     book.save(path)
-    with pytest.warns(UserWarning, match="only 'slides' is read"):
-        last = js.train.read_labels(path).slides[-1]
+    with pytest.raises(ValueError, match="'slides', 'slides Copy'"):
+        js.train.read_labels(path)
+    last = js.train.read_labels(path, sheet="Slides").slides[-1]
     assert (last.row, last.path.name, last.patient) == (7, "007.svs", "3")
     path.write_bytes(path.read_bytes()[:900])
     with pytest.raises(ValueError, match=r"not a whole \.xlsx"):
@@ -226,7 +224,7 @@ def test_survival_and_mpp_columns(table):
 
 def test_the_mpp_column_serves_files_that_state_none(tmp_path):
     for i in range(4):
-        PIL.Image.new("RGB", (200, 160)).save(tmp_path / f"{i}.png")
+        PIL.Image.new("RGB", (200, 160), i).save(tmp_path / f"{i}.png")
     (tmp_path / "t.csv").write_text("file,label,mpp\n0,a,0.5\n1,b,1\n2,a,2\n3,b,1")
     (run,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, {"mpp": 2}).runs
     assert [header.shape[2] for header in run.headers.values()] == [50, 100, 200, 100]

@@ -60,9 +60,8 @@ def test_it_loads_in_timm(model, name, freeze, timm, rng, tmp_path):
         tensors(tmp_path / own / "model.safetensors") for own in ("start", "run/export")
     )
     moved = {key.partition(".")[0] for key in after if not after[key].equal(before[key])}
-    assert moved - {"head", "conv_head" * ("v3" in model)} == (
-        set() if freeze == "all" else {"layer4"}
-    )
+    assert moved == (set() if freeze == "all" else {"layer4"})
+    js.models.create(model, tmp_path / "run/export", new_head=True)
     js.train.fit(table, tmp_path / "again", weights=tmp_path / "run/export", **settings)
 
 

@@ -12,7 +12,7 @@ from tests.train.commands import run
 from tests.volume_files import AFFINE, whole, write_dicom, write_nifti
 
 SIZE = 20, 40, 48
-FLAGS = "--weights", "none", "--norms", "frozen", "--epochs", 1, "--batch", 2, "--fold", "1/2"
+FLAGS = "--weights", "none", "--norms", "frozen", "--epochs", 1, "--batch", 2
 FLAGS += "--spacing", 2.5, 1, 1, "--intensity", -1000, 400, "--head", "attention", "--tile", 64
 
 
@@ -30,7 +30,7 @@ def study(tmp_path_factory):
     return folder
 
 
-def test_a_run_on_volumes_resumes_and_predicts(study, capsys):
+def test_a_run_on_volumes_resumes_and_predicts(study):
     assert json.loads((study / "run/run.json").read_text())["settings"]["model"] == "resnet18_3d"
     assert run("train", study / "labels.csv", "--out", study / "run", "--resume", *FLAGS) == 0
     # The same voxels, already at the run's spacing, and beyond its range where those are.
@@ -40,7 +40,6 @@ def test_a_run_on_volumes_resumes_and_predicts(study, capsys):
     assert run("predict", study / "run", study / "b.nii", study / "e.nii", study / "d") == 0
     first, second, third = csv.DictReader((study / "run/predictions.csv").read_text().splitlines())
     assert first["p_ill"] == second["p_ill"] != third["p_ill"]
-    assert "is read as it is stored, LIP" in capsys.readouterr().err
 
 
 def test_maps_are_written_on_the_files_own_grid(study):

@@ -18,11 +18,13 @@ import jt_stream as js
 # isort: split
 import jittor as jt
 
+from jt_stream.images.base import Choices
 from jt_stream.images.opened import slices_of
 from jt_stream.train.data.samples import Sample
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
 from jt_stream.train.tasks.label_map import LabelMap
+from jt_stream.train.tasks.segmentation import Segmentation
 from tests.compare import JITTOR_CONSTANTS, TOLERANCE, assert_close
 from tests.image_files import whole
 from tests.scenes import GRID, UTM, land, write_scene
@@ -123,8 +125,8 @@ def test_other_bands_are_refused_by_name_and_band_files_are_stacked(scenes, trai
 
 
 def test_folds_make_an_ensemble_whose_counts_are_those_of_its_map(scenes, tmp_path):
-    js.train.fit(scenes / "all.csv", tmp_path, folds=2, epochs=1, **QUICK)
-    members = [tmp_path / f"fold_{k}" for k in (1, 2)]
+    js.train.fit(scenes / "all.csv", tmp_path, folds=3, epochs=1, **QUICK)
+    members = [tmp_path / f"fold_{k}" for k in (1, 2, 3)]
     bands, labels = land(3)
     chances = sum(
         own_scores(tensors(own / "best.safetensors"), normalised(intake_of(own), bands, VALID))[
@@ -158,7 +160,7 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     learner = own.description.task.learner(own.description.blueprint("resnet18"))
     learner.model.float64()
     learner.bind(intake.mean, intake.std, None, tile=64)
-    sample = Sample(slide, own.headers[2], lambda: intake.open(slide), None, *turn)
+    sample = Sample(slide, own.headers[2], lambda: intake.open(slide, Choices()), None, *turn)
     loss, counts = learner.assess([sample])
 
     weights = {
@@ -227,10 +229,13 @@ def test_predictions_have_the_labels_own_values(kind, tmp_path):
 def test_stray_greys_are_reported_before_training(tmp_path):
     mask = PIL.Image.fromarray(np.uint8(255) * (NUMBERS > 0))
     blurred = mask.resize((173, 83), PIL.Image.Resampling.BILINEAR)
-    with pytest.raises(ValueError, match=r"row 2: .*b\.png has stray values .* --classes 255 0,"):
+    with pytest.raises(ValueError, match=r"row 2: .*b\.png has stray values .* --classes"):
         prepared(tmp_path, blurred)
-    with pytest.raises(ValueError, match="stray values"), pytest.warns(UserWarning, match="JPEG"):
+    with pytest.raises(ValueError, match="stray values"):
         prepared(tmp_path, mask, "b.jpg")
+    lines = PIL.Image.fromarray(np.uint8(255) * (np.indices((240, 500)).sum(0) % 37 == 0))
+    with pytest.raises(ValueError, match="stray values"):
+        prepared(tmp_path, lines.resize((200, 96), PIL.Image.Resampling.BILINEAR))
     assert prepared(tmp_path, blurred, classes=[0, 255]).description.task.classes == ["0", "255"]
     with pytest.raises(ValueError, match="not in proportion"):
         prepared(tmp_path, mask.crop((0, 0, 192, 96)))
@@ -249,6 +254,30 @@ def test_shapes_name_their_classes(tmp_path):
         settings = {"class_property": "kind", "ignore": ignore}
         own = prepared(tmp_path, json.dumps(features), "b.geojson", **settings)
         assert own.description.task.classes == classes
+    features[0]["properties"]["kind"] = "Background"
+    own = prepared(tmp_path, json.dumps(features), "b.geojson", **settings)
+    (slide, _), stored = own.divided[0], own.description
+    sample = Sample(slide, own.headers[2], lambda: stored.intake.open(slide, Choices()))
+    assert whole(stored.task.labels_of(sample))[0, ::40, 0].tolist() == [0, 255, 1]
+
+
+def test_dice_is_the_mean_over_images_and_foreground_classes():
+    """The first image's tumour is found, the second's is missed, and the third has none."""
+    counts = np.array([[[9000, 0], [0, 1000]], [[9990, 0], [10, 0]], [[9999, 0], [0, 0]]], float)
+    task = Segmentation.example()
+    measures = task.measures(counts, counts)
+    assert (measures["dice"], measures["iou"], measures["dice_1"]) == (0.5, 0.5, 0.5)
+    assert measures["pooled_dice_1"] == pytest.approx(2000 / 2010)
+    assert task.measures(counts[1:], counts)["dice"] == 0
+    assert (task.never_found(counts[1:], counts), task.never_found(counts, counts)) == (["1"], [])
+
+
+@pytest.mark.parametrize(
+    ("shift", "chosen", "want"), [(0, None, 0), (1, None, None), (0, "none", None), (1, 3, 2)]
+)
+def test_which_class_is_the_background(shift, chosen, want, tmp_path):
+    own = prepared(tmp_path, PIL.Image.fromarray(NUMBERS + shift), background=chosen)
+    assert own.description.task.background == want
 
 
 def test_labels_that_lie_elsewhere_or_are_all_nodata_but_one(scenes, tmp_path):
@@ -285,8 +314,8 @@ def test_a_volumes_map_is_nifti_on_its_own_grid(rng, tmp_path):
 
 
 def test_files_agree_on_their_colours_or_are_refused(tmp_path):
-    for name in "abc":
-        np.save(tmp_path / f"{name}.npy", land(0)[0])
+    for seed, name in enumerate("abc"):
+        np.save(tmp_path / f"{name}.npy", land(seed)[0])
     (table := tmp_path / "t.csv").write_text("file,label\na.npy,a\nb.npy,b\nc.npy,c")
     for name, numbers in zip("abc", (NUMBERS, NUMBERS, 0 * NUMBERS), strict=True):
         PIL.Image.fromarray(COLOURS[numbers]).save(tmp_path / f"{name}.png")
@@ -305,7 +334,7 @@ def test_every_crop_has_a_labelled_pixel_and_none_of_the_held_out_strip(tmp_path
     (table := tmp_path / "t.csv").write_text("file,label\na,b")
     settings = QUICK | {"crop": 32, "classes": [0, 1], "fold": (3, 5)}
     (own,) = prepare(table, Folder(tmp_path / "run"), False, settings).runs
-    (held,), options = own.slides("validation"), own.description.settings.task_options
+    (held,), options = own.slides("held-out"), own.description.settings.task_options
     for seed, (slide,) in enumerate(own.cases("train") * 3):
         window = own.description.task.window(slide, own.headers[2], options, (seed,))
         assert (labels[slices_of(window)] < 9).any()
@@ -323,7 +352,7 @@ def test_a_volumes_labels_come_back_from_a_coarser_grid(rng, tmp_path):
         table, Folder(tmp_path / "run"), False, {"task": "segmentation", "spacing": spacing}
     ).runs
     task, slide = own.description.task, own.slides("train")[0]
-    sample = Sample(slide, own.headers[2], lambda: own.description.intake.open(slide))
+    sample = Sample(slide, own.headers[2], lambda: own.description.intake.open(slide, Choices()))
     numbers = task.labels_of(sample).read(0, 0, 0, 8, 10, 48).astype(np.uint8)
     LabelMap(task.legend, sample, numbers + 1, None, None).write(tmp_path / "c.nii.gz")
     saved = nibabel.load(tmp_path / "c.nii.gz")

@@ -284,7 +284,7 @@ def test_the_commands_on_the_real_slide(slide_path, tmp_path, capsys):
     """Two regions of copies of it are told apart, by attention, with masks, at 8 micrometres."""
     lines = ["file,label,mask,split"]
     for i in range(4):
-        shutil.copy(slide_path, tmp_path / f"{i}.svs")
+        (tmp_path / f"{i}.svs").write_bytes(slide_path.read_bytes() + bytes(i))
         mask = np.zeros((30, 22), np.uint8)
         mask[:, slice(8, 14) if i % 2 else slice(17, 22)] = 255
         PIL.Image.fromarray(mask).save(tmp_path / f"{i}.png")

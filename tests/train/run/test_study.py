@@ -19,6 +19,7 @@ import jt_stream as js
 from jt_stream.stream.counters import COUNTS
 from jt_stream.train.run.folder import Folder
 from jt_stream.train.run.prepare import prepare
+from jt_stream.train.run.trainer import Training
 from tests.compare import TOLERANCE, assert_close
 from tests.train.commands import OWN, rows, run, tensors
 
@@ -95,7 +96,7 @@ def test_each_slide_is_scored_by_the_fold_that_held_it_out(study, folds):
     assert [row["file"] for row in scored] == [f"s.{i}" for i in range(12)]
     for number in (0, 5, 11):
         own = folds / f"fold_{scored[number]['fold']}"
-        assert rows(own / "split.csv")[number]["split"] == "validation"
+        assert rows(own / "split.csv")[number]["split"] == "held-out"
         want = js.train.Predictor(own, model=MODEL).predict(slide(study, number))
         assert float(scored[number]["p_clear"]) == pytest.approx(want.probabilities["clear"], 1e-5)
     metrics = json.loads((folds / "cross-validation/metrics.json").read_text())
@@ -138,7 +139,7 @@ class Page(html.parser.HTMLParser):
 
 def test_the_test_split_is_scored_by_the_ensemble(study, folds, capsys):
     assert run("evaluate", folds, "--model", MODEL) == 0
-    assert "trained on" not in capsys.readouterr().err
+    assert "Left out" not in capsys.readouterr().err
     members = [js.train.Predictor(folds / f"fold_{k}", model=MODEL) for k in (1, 2, 3)]
     want = [[m.predict(slide(study, i)).probabilities["clear"] for m in members] for i in (12, 13)]
     by_slide, by_patient = (rows(folds / f"evaluation/{n}.csv") for n in ("slides", "patients"))
@@ -155,16 +156,23 @@ def test_the_test_split_is_scored_by_the_ensemble(study, folds, capsys):
 def test_an_outside_table_of_one_class_with_a_known_slide(study, folds, tmp_path, capsys):
     shutil.copy(slide(study, 2), tmp_path / "renamed.png")
     table = tmp_path / "outside.csv"
-    table.write_text(f"file,label,patient\nrenamed,CLEAR,Q\n{slide(study, 14)},clear,p0\n")
+    shutil.copy(slide(study, 14), tmp_path / "new.png")
+    known = f"file,label,patient\nrenamed,CLEAR,Q\n{slide(study, 12)},clear,p-00\n"
+    table.write_text(known)
+    assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "out") == 1
+    assert "has only 2 slide(s) of 2 patient(s) that trained" in capsys.readouterr().err
+    table.write_text(f"{known}new,clear,R\n")
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "out") == 0
-    assert "trained on 2 of these patients" in capsys.readouterr().err
+    assert "Left out are 2 slide(s)" in capsys.readouterr().err
+    assert [row["file"] for row in rows(tmp_path / "out/slides.csv")] == ["new"]
+    assert str(tmp_path) not in (tmp_path / "out/metrics.json").read_text()
+    kept = js.train.evaluate(folds, table, model=MODEL, out=tmp_path / "all", keep_seen=True)
+    assert kept["slide"]["count"] == 3 and "optimistic" in kept["cautions"][0]
     measures = json.loads((tmp_path / "out/metrics.json").read_text())["slide"]["measures"]
     assert measures["auc"]["value"] is None and measures["accuracy"]["value"] == 0
     page = Page(tmp_path / "out/report.html")
-    assert "Undefined" in page.text and "trained on 2" in page.text
-    assert [own["alt"] for _, own in page.tags if "jpeg" in own.get("src", "")].count(
-        "renamed"
-    ) == 1
+    assert "Undefined" in page.text and "never finds the class clear" in page.text
+    assert [own["alt"] for _, own in page.tags if "jpeg" in own.get("src", "")].count("new") == 1
     table.write_text("file,label\nrenamed,new\ngone,clear\n")
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "no") == 1
     printed = capsys.readouterr().err
@@ -185,6 +193,8 @@ def test_a_models_file_runs_only_if_it_is_named(study, folds, tmp_path, capsys):
     ):
         assert run(*command) == 1 and "pass it with --model" in capsys.readouterr().err
     assert run("export", place) == 0 and "0.weight" in tensors(place / "export/model.safetensors")
+    assert run("predict", place, slide(study, 0), "--model", f"{planted}:features") == 1
+    assert "has changed since" in capsys.readouterr().err
     assert not (tmp_path / "ran").exists()
 
 
@@ -208,7 +218,7 @@ def test_inputs_of_one_stem_keep_their_own_results(study, folds, tmp_path):
 
 
 def test_survival_ranks_the_ill_first(study, tmp_path):
-    history = fit(study, tmp_path, task="survival", epochs=4, fold=(1, 2))
+    history = fit(study, tmp_path, task="survival", epochs=4)
     assert list(history[0])[-1] == "c_index"
     metrics = js.train.evaluate(tmp_path, model=MODEL)
     assert metrics["patient"]["measures"]["c_index"]["value"] == 1
@@ -290,7 +300,12 @@ def test_cached_features_change_no_result(freeze, head, outline, tmp_path):
 
 
 def test_the_cache_is_used_only_for_what_is_the_same(study, outline, tmp_path):
-    settings = QUICK | {"freeze": "all", "augment": (), "cache": tmp_path / "cache", "epochs": 1}
+    settings = QUICK | {
+        "freeze": "all",
+        "augment": "none",
+        "cache": tmp_path / "cache",
+        "epochs": 1,
+    }
     names = iter("abcdefgh")
 
     def added(table=outline, **changes):
@@ -300,11 +315,24 @@ def test_the_cache_is_used_only_for_what_is_the_same(study, outline, tmp_path):
         assert (COUNTS["forward tiles"] > before[0]) == (count > 0)
         return count
 
-    assert added() == 8 and added(epochs=3, head_lr=1, fold=(2, 2)) == 0
-    assert added(seed=2) == added(dtype="bfloat16") == added(head="max") == 8  # other weights first
+    assert added() == 8 and added(epochs=3, head_lr=1, split_seed=1) == 0
+    assert added(seed=1) == added(dtype="bfloat16") == added(head="max") == 8  # other weights first
     text = outline.read_text().replace("outline.geojson", "", 1).replace("s.7.png", "../0/s.9.png")
     (study / "changed.csv").write_text(text)
     assert added(study / "changed.csv") == 2
+
+
+def test_a_slide_that_is_replaced_leaves_nothing_in_the_cache(study, tmp_path):
+    for i in range(4):
+        shutil.copy(slide(study, i), tmp_path / f"{i}.png")
+    (table := tmp_path / "t.csv").write_text("file,label\n0,a\n1,a\n2,b\n3,b")
+    settings = QUICK | {"freeze": "all", "augment": "none"}
+    (own,) = prepare(table, Folder(tmp_path / "run"), False, settings).runs
+    for i in range(4):
+        shutil.copy(slide(study, i + 4), tmp_path / f"{i}.png")
+    with pytest.raises(ValueError, match="was replaced during the run"):
+        Training(own).run()
+    assert not list(tmp_path.glob("run/cache/*"))
 
 
 def test_patience_stops_a_run_that_does_not_improve(study, tmp_path):
@@ -329,7 +357,7 @@ def test_a_model_that_pools_by_itself_is_taken_as_it_is(study, tmp_path):
         ({"model": f"{OWN}:Absent"}, "has no Absent"),
         ({"model": "gone.py:Net"}, "no file gone.py"),
         ({"model": f"{OWN}:Pooled", "head": "max"}, "must give a map"),
-        ({"freeze": "layer9", "folds": 2}, "all, or one of 0, 1"),
+        ({"freeze": "layer9", "folds": 3}, "all, or one of 0, 1"),
         ({"folds": 3, "fold": (1, 3)}, "Pass one of them"),
         ({"folds": 7}, "7 folds need"),
         ({"crop": 64}, "crop does not apply to the task classes"),
@@ -345,7 +373,7 @@ def test_refusals(settings, message, study, tmp_path):
 def test_bags_are_weighed_and_not_their_slides(study, tmp_path):
     lines = [f"{slide(study, i)},{i > 3},{min(i, 4 + i % 4)}" for i in range(16)]
     (tmp_path / "t.csv").write_text("\n".join(["file,label,patient", *lines]))
-    settings = QUICK | {"bag": "patient", "fold": (1, 2)}
+    settings = QUICK | {"bag": "patient", "fold": (1, 2), "inner_split": False}
     (own,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, settings).runs
     assert own.description.task.weights == [1, 1]
 
@@ -365,6 +393,6 @@ def test_folds_never_share_a_layer_that_is_made_on_import(study, tmp_path):
     (tmp_path / "my_layers.py").write_text(f"{OWN.read_text()}\nbody = features()")
     (tmp_path / "net.py").write_text("from my_layers import body")
     model = f"{tmp_path}/net.py:body"
-    fit(study, tmp_path / "both", model=model, folds=2, epochs=1)
-    fit(study, tmp_path / "second", model=model, fold=(2, 2), epochs=1)
+    fit(study, tmp_path / "both", model=model, folds=3, epochs=1)
+    fit(study, tmp_path / "second", model=model, fold=(2, 3), epochs=1)
     assert rows(tmp_path / "both/fold_2/metrics.csv") == rows(tmp_path / "second/metrics.csv")

@@ -68,7 +68,8 @@ class Waiting(NamedTuple):
         for size in (2 * self._row * self.rows_on_disk, self.seams * self.seams_on_disk):
             sizes.append(size * (size <= room))
             room -= sizes[-1]
-        return self._replace(kept=Kept(*sizes, int(min(self.maps, room)) * self.maps_on_disk))
+        sizes.append(int(min(self.maps, room)) * self.maps_on_disk)
+        return self._replace(kept=Kept(*sizes))
 
     @property
     def _row(self) -> int:

@@ -1,0 +1,126 @@
+"""Finds the optional columns of a table, and refuses one that could leak if it were passed over."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from .cells import NO_VALUE, normal_form, plain
+from .workbook import UNSAVED
+
+WHO = "patient", "case", "subject", "participant", "donor", "person", "animal"
+#: The headings that each optional column may go by, its own name first.
+OPTIONAL = {
+    "patient": (
+        *(
+            who + what
+            for who in WHO
+            for what in ("", "s", "id", "no", "nr", "number", "uid", "uuid", "barcode", "code")
+        ),
+        *("case_submitter_id", "bcr_patient_barcode", "bcr_patient_uuid", "mrn", "ptid", "usubjid"),
+    ),
+    "split": ("split", "set", "subset"),
+    "mask": ("mask", "mask_file", "mask_path"),
+    "mpp": ("mpp", "microns_per_pixel", "um_per_pixel"),
+}
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+#: In a heading: words for a patient, and for what is said of one.
+PATIENT_WORD = re.compile(rf"{'|'.join(WHO)}|submitter|\b(pat|pt|subj)\b|\b(p|pat|pt|subj?)id\b")
+TRAIT_WORD = re.compile(
+    r"\b(age|sex|gender|weight|height|bmi|race|ethnicity|status|type|group|control|position|class"
+    r"|label|diagnosis|outcome|stage|grade|notes?|count|site|birth|date)\b"
+)
+#: In a heading, the words for a split, and for what may be one. In a cell, those for a side.
+SPLIT_WORD = re.compile(r"split|partition|\b(k|cv)?folds?\b")
+VAGUE_WORD = re.compile(r"\b(data ?set|phase|cohort|group|usage|set)\b")
+SIDE_WORD = re.compile(r"\b(train(ing)?|val|validation|test(ing)?|h[oe]ld ?out)\b")
+YES_OR_NO = {"0", "1", "true", "false", "yes", "no", "y", "n", "x", ""}
+
+
+def _words(text: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)
+    return " ".join(re.findall(r"[^\W\d_]+", spaced)).casefold()
+
+
+def _is_split(cells: Sequence[str]) -> bool:
+    sides = {SPLITS.get(plain(cell)) for cell in cells if cell}
+    return None not in sides and bool(sides & {"train", "test"})
+
+
+def _may_be_split(heading: str, cells: Sequence[str]) -> bool:
+    words, values = _words(heading), set(map(normal_form, set(cells)))
+    is_flag = values <= YES_OR_NO and bool(SIDE_WORD.search(words) or words == "is valid")
+    names_sides = any(len(_words(v).split()) <= 2 and SIDE_WORD.search(_words(v)) for v in values)
+    if UNSAVED in cells:
+        return bool(SPLIT_WORD.search(words) or VAGUE_WORD.search(words))
+    return len(values) > 1 and bool(SPLIT_WORD.search(words) or is_flag or names_sides)
+
+
+def _may_be_patient(heading: str, cells: Sequence[str]) -> bool:
+    words, given = _words(heading), [cell for cell in cells if not NO_VALUE.fullmatch(cell)]
+    repeats = len(set(map(normal_form, given))) < len(given) or UNSAVED in cells
+    return bool(PATIENT_WORD.search(words)) and not TRAIT_WORD.search(words) and repeats
+
+
+#: For each optional column: whether one with this heading and these cells may be it.
+SUSPECTS: Mapping[str, Callable[[str, Sequence[str]], bool]] = {
+    "patient": _may_be_patient,
+    "split": _may_be_split,
+    "mask": lambda heading, cells: (
+        "mask" in _words(heading).split()
+        and any(re.search(r"\.[a-z]{2,7}$", cell, re.IGNORECASE) for cell in cells)
+    ),
+    "mpp": lambda heading, cells: "mpp" in _words(heading).split() and any(cells),
+}
+
+
+def _grouping(cells: Sequence[str]) -> list[int]:
+    first: dict[str, int] = {}
+    return [first.setdefault(normal_form(cell), row) for row, cell in enumerate(cells)]
+
+
+def settle_columns(
+    path: Path,
+    header: Sequence[str],
+    found: Mapping[str, list[int]],
+    records: Sequence[Sequence[str]],
+) -> dict[str, int]:
+    """The place of each column that the table has, given those that its headings name."""
+
+    def cells(place: int) -> list[str]:
+        return [record[place] if place < len(record) else "" for record in records]
+
+    taken, settled = {place for own in found.values() for place in own}, {}
+    others = [place for place in range(len(header)) if place not in taken]
+    for name, places in found.items():
+        if name in OPTIONAL:
+            places = [place for place in places if any(cells(place))]
+        if name == "split" and not places:
+            places = [place for place in others if _is_split(cells(place))]
+        if name == "patient" and len({tuple(_grouping(cells(own))) for own in places}) == 1:
+            places = places[-1:]  # as a portal's export has an id and a barcode
+        if len(places) > 1:
+            rivals = " and ".join(repr(header[place]) for place in places)
+            raise ValueError(
+                f"{path}: {rivals} could both be the {name} column. Name just one {name!r}, or "
+                f"pass --{name}-column."
+            )
+        if places:
+            settled[name] = places[0]
+            if UNSAVED in cells(places[0]):
+                raise ValueError(
+                    f"{path}: the column {header[places[0]]!r} has formulas whose values were not "
+                    "saved. Save the workbook from a spreadsheet program, or write values."
+                )
+        for place in others if not places and name in SUSPECTS else ():
+            if SUSPECTS[name](header[place], cells(place)):
+                raise ValueError(
+                    f"{path}: the column {header[place]!r} may be the {name}. Pass --{name}-column "
+                    f"with its heading if it is, or --{name}-column none."
+                )
+    return settled
