@@ -141,8 +141,10 @@ def _shield_workers() -> None:
     start = utilities.pool_initializer
 
     def start_shielded() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         start()
         signal.signal(signal.SIGINT, lambda *_: None)  # their compilers would inherit SIG_IGN
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
     utilities.pool_initializer = start_shielded
 
@@ -158,6 +160,8 @@ class _StartHook(MetaPathFinder):
             _shield_workers()
             if not core_is_compiled():
                 print(FIRST_START.format(cache=cache_folder()), file=sys.stderr, flush=True)
+        if fullname == "jittor.compile_extern":  # the core is loaded by now
+            _keep_interrupts()
         if fullname != "jittor.compiler":
             return None
         spec: Any = PathFinder.find_spec(fullname, path)
@@ -166,7 +170,6 @@ class _StartHook(MetaPathFinder):
         def load_and_choose(module: ModuleType) -> None:
             load(module)
             _compile_ops_quickly(module)
-            _keep_interrupts()
 
         spec.loader.exec_module = load_and_choose
         return spec

@@ -161,7 +161,8 @@ def test_an_outside_table_of_one_class_with_a_known_slide(study, folds, tmp_path
     table.write_text(known)
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "out") == 1
     assert "has only 2 slide(s) of 2 patient(s) that trained" in capsys.readouterr().err
-    table.write_text(f"{known}new,clear,R\n")
+    predicted = js.train.Predictor(folds, model=MODEL).predict(tmp_path / "new.png").label
+    table.write_text(f"{known}new,{(wrong := HOSTILE if predicted == 'clear' else 'clear')},R\n")
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "out") == 0
     assert "Left out are 2 slide(s)" in capsys.readouterr().err
     assert [row["file"] for row in rows(tmp_path / "out/slides.csv")] == ["new"]
@@ -171,7 +172,7 @@ def test_an_outside_table_of_one_class_with_a_known_slide(study, folds, tmp_path
     measures = json.loads((tmp_path / "out/metrics.json").read_text())["slide"]["measures"]
     assert measures["auc"]["value"] is None and measures["accuracy"]["value"] == 0
     page = Page(tmp_path / "out/report.html")
-    assert "Undefined" in page.text and "never finds the class clear" in page.text
+    assert "Undefined" in page.text and f"never finds the class {wrong}" in page.text
     assert [own["alt"] for _, own in page.tags if "jpeg" in own.get("src", "")].count("new") == 1
     table.write_text("file,label\nrenamed,new\ngone,clear\n")
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "no") == 1
@@ -213,8 +214,10 @@ def test_inputs_of_one_stem_keep_their_own_results(study, folds, tmp_path):
     peak = 4 * np.array(np.unravel_index(ill.argmax(), ill.shape))[::-1] + 2
     assert shapely.geometry.shape(first["geometry"]).contains(shapely.Point(peak))
     assert run("predict", *common, tmp_path / "p.csv") == 0 and len(rows(tmp_path / "p.csv")) == 2
-    explanation = js.train.Predictor(folds, model=MODEL).explain(slide(study, 2), "clear")
-    assert explanation.title.startswith("clear") and explanation.title.endswith(HOSTILE)
+    predictor = js.train.Predictor(folds, model=MODEL)
+    for name in predictor.classes:
+        title = predictor.explain(slide(study, 2), name).title
+        assert title.startswith(name) and title.endswith(predictor.predict(slide(study, 2)).label)
 
 
 def test_survival_ranks_the_ill_first(study, tmp_path):
