@@ -68,3 +68,8 @@ def answer(pipe, step, facts):
     while request := pipe.recv():
         start = time.perf_counter()
         pipe.send((step(), time.perf_counter() - start)[1] if request == "step" else facts())
+
+
+def spend_no_spare_memory():
+    """For benchmarks of the least memory. By default a Stream spends a share of what is free."""
+    mock.patch("jt_stream.stream.plan.memory.policy.SPARE_SHARE", 0).start()

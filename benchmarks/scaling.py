@@ -11,7 +11,7 @@ import PIL.Image
 import report
 import synthetic_slide
 from lightstream_peer import lightstream_step
-from processes import dispatch, in_a_process, peak_memory
+from processes import dispatch, in_a_process, peak_memory, spend_no_spare_memory
 
 import jt_stream as js
 
@@ -26,6 +26,7 @@ def timed_step(model, image, **settings):
 
     from jt_stream.stream.counters import counting
 
+    spend_no_spare_memory()
     stream = js.Stream(model, mean=0.5, std=0.25, **settings)
     optimizer, label = jt.optim.SGD(model.parameters(), 0), jt.array([1])
     patch = np.random.default_rng(0).integers(0, 256, (1, 3, 256, 256), np.uint8)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import report
-from processes import dispatch, in_a_process, peak_memory
+from processes import dispatch, in_a_process, peak_memory, spend_no_spare_memory
 
 TILE = 768
 LIVE = "ResNet-18, live BatchNorm"
@@ -82,6 +82,7 @@ def train(network, size, streamed, steps, gradient_file, tile=TILE):
     # It learns nothing, or the loss would reach 0 and leave the backward pass no work.
     optimizer = jt.optim.SGD(parameters, 0, momentum=0.9)
     initial = [parameter.numpy() for parameter in parameters]
+    spend_no_spare_memory()
     stream = js.Stream(backbone, tile, mean=0.5, std=0.25)
 
     def step(pixels):
