@@ -101,6 +101,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--nodata", type=_nodata, metavar="VALUE", help="of missing pixels, or none (the file's)")
     add("--raw", action=switch, help="take stored numbers, without a scale, offset or padding")
     add("--stretch", action=switch, help="spread a TIFF's samples of a few bits over their dtype")
+    add("--resample", action=switch, help="bring files to one resolution and orientation (yes)")
     add("--guess", action=switch, help="take the likeliest reading, in place of a refusal")
 
 

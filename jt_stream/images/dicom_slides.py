@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import openslide
@@ -27,12 +29,27 @@ def is_dicom_slide(path: Path) -> bool:
         )
 
 
+def _series(files: Sequence[Path]) -> set[str]:
+    read = library("pydicom", files[0]).dcmread
+    return {read(own, stop_before_pixels=True).SeriesInstanceUID for own in files}
+
+
+def is_one_slide(folder: Path, images: re.Pattern[str]) -> bool:
+    """Whether a folder holds one such slide, and no other file with a name of `images`."""
+    if not (folder.is_dir() and is_dicom_slide(folder)):
+        return False
+    files = _slide_files(folder)
+    others = (own for own in folder.glob("[!.]*") if own not in files)
+    return (
+        not any(own.is_dir() or images.search(own.name) for own in others)
+        and len(_series(files)) == 1
+    )
+
+
 def file_of_folder(folder: Path) -> Path:
     """A file through which OpenSlide opens the one slide in a folder."""
     files = _slide_files(folder)
-    read = library("pydicom", folder).dcmread
-    series = {read(own, stop_before_pixels=True).SeriesInstanceUID for own in files}
-    if len(series) > 1:
+    if len(series := _series(files)) > 1:
         raise ValueError(f"{folder} holds {len(series)} slides. Name a file of the one you mean.")
     return files[0]
 

@@ -115,7 +115,8 @@ class Dataset:
         )
 
     def _of_sentinel(self) -> Calibration | None:
-        sources = self.file.files[1:] if self.file.driver == "VRT" else [self.path]
+        others = (own for own in self.file.files if not Path(own).name.startswith(self.path.name))
+        sources = others if self.file.driver == "VRT" else [self.path]
         if len(found := {of_sentinel(Path(own)) for own in sources}) > 1:
             raise ValueError(
                 f"{self.path} mixes Sentinel-2 bands with files of another offset. Give its bands "

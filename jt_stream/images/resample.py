@@ -31,6 +31,8 @@ def triangle_taps(
     weights = (
         np.maximum(1 - np.abs(places - centres) / radius, 0) * (places >= 0) * (places < length)
     )
+    # A tap without weight must not reach a NaN.
+    places = np.where(weights > 0, places, places[weights.argmax(0), np.arange(count)])
     return places.clip(0, length - 1), (weights / sum(weights)).astype(np.float32)
 
 

@@ -67,7 +67,7 @@ def suits(
 def is_sound(kind: str, axes: int, channels_last: bool, dtype: str, tf32: bool) -> bool:
     """Whether all three passes agree with ours on a small case. Warns if they do not."""
     try:
-        with in_place_scope(), jt.no_grad():
+        with in_place_scope():
             sides = [_trial(kind, axes, channels_last, dtype, tf32, own) for own in (False, True)]
         pairs = zip(*sides, strict=True)
         error = np.max([np.linalg.norm(b - a) / (np.linalg.norm(a) + 1e-30) for a, b in pairs])

@@ -10,6 +10,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from .threads import grad_is_off
+
 Grads = Sequence[jt.Var | None]
 
 
@@ -74,7 +76,7 @@ class FirstOrder(jt.Function):
         held = [snapshot(arg) if isinstance(arg, jt.Var) else arg for arg in args]
         self.wanted = [trainable(arg) for arg in held]
         self._sources = [arg for arg in held if trainable(arg)]
-        return super().__call__(*held)
+        return self.execute(*held) if grad_is_off() else super().__call__(*held)
 
     def grad(self, *upstream: jt.Var | None) -> Grads:
         given = [grad for grad in upstream if grad is not None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import multiprocessing
 import os
 import shlex
 import signal
@@ -137,6 +138,8 @@ def _keep_interrupts() -> None:
 
 def _shield_workers() -> None:
     """Ctrl-C also reaches Jittor's compiling workers, whose death would end this process."""
+    if multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
+        return  # the function below cannot be sent to a process that is spawned
     utilities: Any = importlib.import_module("jittor_utils")
     start = utilities.pool_initializer
 

@@ -120,7 +120,8 @@ class Engine:
                     target, inputs.image, rank, trace_with
                 )
                 gaps = [*gaps, valid] if valid else gaps
-            kept = without_gaps(None if mask is None else mask_from(mask, inputs.image), gaps)
+            kept = None if mask is None else mask_from(mask, inputs.image)
+            kept = without_gaps(kept, gaps, bool(files))
             for source in sources.values():
                 source.mask = kept
             cache = sum(source.cache_bytes for source in sources.values())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from ..images.gaps import Valid, find_valid
 from ..images.masks import PackedMask
-from ..images.opened import Opened, read_middle
+from ..images.opened import Opened, read_middle, slices_of, windows
 from .plan.mask import Mask
+from .plan.regions import Region
 
 VALID = "valid"
 #: The most pixels of a mask that has one for each of the image's.
@@ -46,25 +47,33 @@ def valid_pixels(image: Any) -> Valid | None:
     return valid
 
 
-def without_gaps(mask: Mask | None, gaps: Sequence[Valid]) -> Mask | None:
-    """The positions that the user's mask keeps, and at which no image lacks a pixel."""
-    planes = [*map(_exactly, gaps), *([mask.pixels] if mask else [])]
+def without_gaps(mask: Mask | None, gaps: Sequence[Valid], to_file: bool) -> Mask | None:
+    """The positions that the user's mask keeps, and at which no image lacks a pixel.
+
+    A map that goes `to_file` gets its nodata from the gaps themselves, so its mask may be coarse.
+    """
+    planes = [*(_plane(own, to_file) for own in gaps), *([mask.pixels] if mask else [])]
     if len(planes) < 2:
         return mask or (Mask(planes[0]) if planes else None)
-    size = max((own.shape for own in planes), key=math.prod)
-    if not (
-        kept := functools.reduce(np.logical_and, (Mask(own).over(size) for own in planes))
-    ).any():
+    kept = np.ones(size := max((own.shape for own in planes), key=math.prod), bool)
+    for plane, window in itertools.product(planes, windows(size)):
+        part = slices_of(window)
+        kept[part] &= (
+            plane[part] if plane.shape == size else Mask(plane).kept(size, Region.at(*window))
+        )
+    if not kept.any():
         raise ValueError("no position is left that the mask keeps and that every image has")
     return Mask(kept)
 
 
-def _exactly(valid: Valid) -> NDArray[np.bool_]:
-    if not valid.blocks:
+def _plane(valid: Valid, may_be_coarse: bool) -> NDArray[np.bool_]:
+    is_large = (count := math.prod(valid.shape)) > MOST_EXACT
+    if not valid.blocks or (is_large and may_be_coarse):
         return valid.coarse.array()
-    if (count := math.prod(valid.shape)) > MOST_EXACT:
+    if is_large:
         raise ValueError(
             f"an image has missing pixels, which are left out of up to {MOST_EXACT:,} in one "
-            f"call, and it has {count:,}. Open it at a coarser level, or use jt-stream train."
+            f"call, and it has {count:,}. Use jt-stream train, or open it at a coarser level, or "
+            'with nodata="none" and pass a mask of your own.'
         )
-    return read_middle(valid.open(Path()), max(valid.shape))[0] > 0
+    return read_middle(valid.open(Path()), max(valid.shape))[0].view(bool)

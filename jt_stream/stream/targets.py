@@ -11,12 +11,14 @@ import numpy as np
 from ..images.base import Image, full_scale
 from ..images.gaps import Valid, complete
 from ..images.labels import as_classes, as_labels, has_other_units, require_one_pose
-from ..images.opened import coding_of
+from ..images.opened import coding_of, is_labels
 from ..images.volumes.base import Volume
 from ..images.volumes.views import as_classes as whole_voxels
 from ..images.volumes.views import laid_over, unblended
 from ..images.warp import has_other_grid, is_concentric, on_grid_of
 from .errors import UnstreamableError
+from .ir.graph import Graph, ancestry
+from .ir.ops import Reducer
 from .scenes import valid_pixels
 from .storage.source import Source, shape_of, target_source
 from .trace.tracer import Trace
@@ -34,8 +36,10 @@ def trace_target(
     require_one_pose(target, image)
     outside = None
     if isinstance(target, Image) and target.dtype.kind in "iu" and coding_of(target).nodata == 0:
+        outside = full_scale(target.dtype)
         # Programs give labels that nodata so that their background is transparent.
-        target, outside = complete(target), full_scale(target.dtype)
+        if target.shape[0] == 1 and (target.dtype.itemsize == 1 or is_labels(target)):
+            target = complete(target)
     if has_other_grid(target, image):
         if target.shape[1:] != image.shape[1:] and is_concentric(target, image):
             with contextlib.suppress(UnstreamableError):  # the output may be coarser, or cropped
@@ -50,12 +54,27 @@ def _less_gaps(
     """Cross-entropy leaves out what names no class by itself. Other losses need a mask."""
     if np.ma.isMaskedArray(target):
         target = target if len(shape_of(target)) == rank + 2 else target[:, None]
-    elif traced.class_uses and not _computes(traced):
+    elif traced.class_uses and (not _computes(traced) or source.nodata == 0):
         return traced, source, None
     if not (valid := valid_pixels(target)):
         return traced, source, None
+    if _uses_statistics(traced.graph):
+        raise ValueError(
+            "the target has missing pixels. Masking them would also leave them out of the "
+            "statistics that the module takes of the image, as in its norms. Pass a plain array or "
+            'open it with nodata="none", and leave them out in the loss.'
+        )
     source.fill_gaps(valid)
     return trace(source, True), source, valid
+
+
+def _uses_statistics(graph: Graph) -> bool:
+    """Whether a map depends on a sum, mean or extreme over the image."""
+    nodes = graph.nodes
+    maps = [i for i, n in enumerate(nodes) if n.spec.is_map and not isinstance(n.op, Reducer)]
+    return any(
+        isinstance(nodes[i].op, Reducer) for i in ancestry(maps, lambda i: nodes[i].operands)
+    )
 
 
 def _trace_as_read(

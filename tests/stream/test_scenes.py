@@ -86,6 +86,20 @@ def test_gaps_of_any_image_count_nowhere(tmp_path):
         assert stream(0 * masked.data, target=target, loss=nn.mse_loss).item() == 1
 
 
+def test_gaps_of_a_target_never_change_a_norms_statistics():
+    target = np.ma.masked_array(
+        BANDS[None].astype(np.float32), np.broadcast_to(~VALID, BANDS.shape)
+    )
+    with pytest.raises(ValueError, match="statistics that the module takes"):
+        js.Stream(nn.GroupNorm(1, 4))(target.data, target=target, loss=nn.mse_loss)
+
+
+def test_resampling_puts_nan_in_no_valid_pixel(tmp_path):
+    fine = write_scene(tmp_path / "a.tif", np.where(VALID, np.float32(1), np.nan))
+    coarse = write_scene(tmp_path / "b.tif", BANDS[:, :100, :56], GRID * Affine.scale(5, 3))
+    assert mean_of(js.open_image(fine, like=js.open_image(coarse))) == pytest.approx(1)
+
+
 def test_a_second_scene_is_paired_by_its_place(tmp_path):
     first, ramp = (
         js.open_image(write_scene(tmp_path / "a.tif", BANDS)),

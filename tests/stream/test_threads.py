@@ -1,6 +1,8 @@
 """Streams in several threads at once."""
 
+import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jittor as jt
@@ -44,3 +46,12 @@ def test_threads_train_as_each_would_alone(frequent_switches):
         for ours, theirs in zip(got, want, strict=True):
             assert theirs.any()
             np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_a_call_that_writes_to_an_array_keeps_nothing(rng):
+    stream = js.Stream(nn.Sequential(nn.Conv(3, 4, 3), nn.GroupNorm(1, 4)), 16)
+    stream(rng.random((1, 3, 40, 50), np.float32), out=(out := np.zeros((1, 4, 38, 48), "f")))
+    written = weakref.ref(out)
+    del out
+    gc.collect()
+    assert written() is None

@@ -27,6 +27,10 @@ def pixels(channels=4, classes=3):
     return nn.Sequential(nn.Conv(channels, 8, 3, 1, 1), nn.ReLU(), nn.Conv(8, classes, 1))
 
 
+def two_classes():
+    return pixels(classes=2)
+
+
 def voxels():
     return nn.Sequential(nn.Conv3d(1, 4, 3, 1, 1), nn.ReLU(), nn.Conv3d(4, 2, 1))
 

@@ -29,8 +29,8 @@ GEOMETRY = (
     ("PixelMeasuresSequence", "PixelSpacing"),
     ("PlanePositionSequence", "ImagePositionPatient"),
 )
-#: The tags that hold the rescaling and the padding.
-LUT_TAGS = [0x281052, 0x281053, 0x283000, 0x280120, 0x280121]
+#: The tags of the padding value and of its range.
+PADDING = [0x280120, 0x280121]
 
 
 def is_dicom(path: Path) -> bool:
@@ -115,7 +115,7 @@ def _slices(path: Path, header: Any) -> Iterator[_Slice]:
             _of_frame(header, frame, "PixelValueTransformationSequence", f"Rescale{name}")
             for name in ("Slope", "Intercept")
         )
-        line = (float(slope), float(level or 0)) if is_enhanced and slope else None
+        line = (float(slope or 1), float(level or 0)) if is_enhanced else None
         size = header.Rows, header.Columns
         yield _Slice(path, series, size, directions, steps, position, frame, line)
 
@@ -191,8 +191,13 @@ def _decode(slices: Sequence[_Slice], raw: bool, box: Box) -> Array:
     path, *_, frame, line = slices[box[1].start]
     pydicom: Any = library("pydicom", path)
     try:
-        own = pydicom.Dataset()
-        stored = pydicom.pixels.pixel_array(path, index=frame, ds_out=own, specific_tags=LUT_TAGS)
+        if line:  # one frame of many
+            own = pydicom.Dataset()
+            stored = pydicom.pixels.pixel_array(
+                path, index=frame, ds_out=own, specific_tags=PADDING
+            )
+        else:
+            stored = pydicom.pixels.pixel_array(own := pydicom.dcmread(path), index=frame)
         padding = None if raw else _padding(own, stored)
         if own.get("PhotometricInterpretation") == "MONOCHROME1" and not raw:
             ends = -1 if own.PixelRepresentation else 2**own.BitsStored - 1

@@ -147,7 +147,7 @@ def laid_over(other: Any, image: Any) -> Any:
     if isinstance(other, Volume) and is_placed(image):
         if is_placed(other):
             other = _along(other, _directions(image))
-        elif turn := _turn_of(image):
+        elif (turn := _turn_of(image)) and not _turn_of(other):
             other = Reoriented(other, turn._order, turn._flips)
     require_same_place(image, other)
     return other

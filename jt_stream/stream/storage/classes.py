@@ -27,7 +27,7 @@ def check_classes(
     Stream's targets, as one image need not show them all."""
     classes = set(range(count)) - {ignore_index}
     found = _values(target, tile, classes)
-    strays = found - classes - {ignore_index}
+    strays = found - classes - {ignore_index, target.nodata}
     held = (
         f"{target.description} holds {_listed(found)}, and the {count} classes are 0 to {count - 1}"
     )

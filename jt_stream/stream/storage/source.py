@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...images.base import STREAMED_DTYPES, full_scale, rounded
 from ...images.gaps import Valid, filled
-from ...images.opened import Opened, cache_bytes
+from ...images.opened import Opened, cache_bytes, coding_of
 from ...kernels.memory import on_card, to_upload
 from ...ops.function import cast, derived, snapshot, trainable
 from ...ops.threads import grad_is_off
@@ -54,6 +54,7 @@ class Source:
         self._pixels = pixels if self.var is None else self.var
         self.is_var = self.var is not None
         self.cache_bytes = cache_bytes(pixels) if isinstance(pixels, Opened) else 0
+        self.nodata = coding_of(pixels).nodata if isinstance(pixels, Opened) else None
         #: An array to which the gradient is added, in place of a Var's.
         self.gradient: NDArray[Any] | None = None
         #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.

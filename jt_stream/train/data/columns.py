@@ -17,6 +17,7 @@ OPTIONAL = {
             who + what
             for who in WHO
             for what in ("", "s", "id", "no", "nr", "number", "uid", "uuid", "barcode", "code")
+            if who in WHO[:4] or what not in ("", "s")  # a donor may be "living"
         ),
         *("case_submitter_id", "bcr_patient_barcode", "bcr_patient_uuid", "mrn", "ptid", "usubjid"),
     ),
@@ -39,6 +40,7 @@ TRAIT_WORD = re.compile(
 SPLIT_WORD = re.compile(r"split|partition|\b(k|cv)?folds?\b")
 VAGUE_WORD = re.compile(r"\b(data ?set|phase|cohort|group|usage|set)\b")
 SIDE_WORD = re.compile(r"\b(train(ing)?|val|validation|test(ing)?|h[oe]ld ?out)\b")
+SIDE_PART = re.compile(rf"{SIDE_WORD.pattern}|\b(train|test|valid)|\b(tr|ts|te)\b")
 YES_OR_NO = {"0", "1", "true", "false", "yes", "no", "y", "n", "x", ""}
 
 
@@ -55,7 +57,8 @@ def _is_split(cells: Sequence[str]) -> bool:
 def _may_be_split(heading: str, cells: Sequence[str]) -> bool:
     words, values = _words(heading), set(map(normal_form, set(cells)))
     is_flag = values <= YES_OR_NO and bool(SIDE_WORD.search(words) or words == "is valid")
-    names_sides = any(len(_words(v).split()) <= 2 and SIDE_WORD.search(_words(v)) for v in values)
+    side = SIDE_PART if VAGUE_WORD.search(words) else SIDE_WORD
+    names_sides = any(len(own.split()) <= 2 and side.search(own) for own in map(_words, set(cells)))
     if UNSAVED in cells:
         return bool(SPLIT_WORD.search(words) or VAGUE_WORD.search(words))
     return len(values) > 1 and bool(SPLIT_WORD.search(words) or is_flag or names_sides)
@@ -84,13 +87,25 @@ def _grouping(cells: Sequence[str]) -> list[int]:
     return [first.setdefault(normal_form(cell), row) for row, cell in enumerate(cells)]
 
 
+def _joins(cells: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether one column has the same value in rows that another tells apart."""
+    theirs = _grouping(others)
+    return any(
+        cells[row] and theirs[row] != theirs[first] for row, first in enumerate(_grouping(cells))
+    )
+
+
 def settle_columns(
     path: Path,
     header: Sequence[str],
     found: Mapping[str, list[int]],
     records: Sequence[Sequence[str]],
+    named: Sequence[str],
 ) -> dict[str, int]:
-    """The place of each column that the table has, given those that its headings name."""
+    """The place of each column that the table has, given those that its headings name.
+
+    The `named` ones are beyond doubt.
+    """
 
     def cells(place: int) -> list[str]:
         return [record[place] if place < len(record) else "" for record in records]
@@ -117,10 +132,19 @@ def settle_columns(
                     f"{path}: the column {header[places[0]]!r} has formulas whose values were not "
                     "saved. Save the workbook from a spreadsheet program, or write values."
                 )
-        for place in others if not places and name in SUSPECTS else ():
+        # A case or an accession may be one of several of a patient.
+        is_vague = (
+            name == "patient"
+            and name not in named
+            and places
+            and "patient" not in plain(header[places[0]])
+        )
+        for place in others if name in SUSPECTS and (is_vague or not places) else ():
+            if is_vague and not _joins(cells(place), cells(places[0])):
+                continue
             if SUSPECTS[name](header[place], cells(place)):
                 raise ValueError(
                     f"{path}: the column {header[place]!r} may be the {name}. Pass --{name}-column "
-                    f"with its heading if it is, or --{name}-column none."
+                    f"with the heading of the one that is, or --{name}-column none."
                 )
     return settled

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...images.atomic import is_same
-from ...images.dicom_slides import is_dicom_slide
+from ...images.dicom_slides import is_one_slide
 from ...images.volumes import is_volume_folder
 
 #: What may follow an id in the name of a slide, a scene or a volume.
@@ -35,7 +35,7 @@ def slides_in(
     """In order of their names. A DICOM slide's folder is one, as for `volumes` is a series'."""
     for path in sorted(folder.glob("[!.]*")):
         if suffix.search(path.name) or (
-            is_volume_folder(path) if volumes else path.is_dir() and is_dicom_slide(path)
+            is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
         ):
             yield path
         elif deep and path.is_dir() and _may_hold_slides(path):

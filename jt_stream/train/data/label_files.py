@@ -118,6 +118,11 @@ class Tally(NamedTuple):
     #: Whether it is of GeoJSON.
     is_drawn: bool
 
+    @property
+    def is_solid(self) -> bool:
+        """Whether it fills areas, and not just lines and specks."""
+        return bool(4 * self.solid >= self.cells.sum())
+
 
 def take_census(codes: Codes, header: Header, with_places: bool = False) -> list[Tally]:
     """Of the pixels that the slide's mask keeps and that are not missing."""
@@ -179,8 +184,8 @@ def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
 def require_no_strays(path: Path, tallies: Sequence[Tally]) -> None:
     """Resizing and JPEG leave thin lines of values that lie between those of the classes."""
     total = sum(own.cells.sum() for own in tallies)
-    thin = [own for own in tallies if 4 * own.solid < own.cells.sum()]
-    solid = [own.name for own in tallies if 4 * own.solid >= own.cells.sum()]
+    thin = [own for own in tallies if not own.is_solid]
+    solid = [own.name for own in tallies if own.is_solid]
     order = [own.name for own in tallies]
     between = order[order.index(solid[0]) : order.index(solid[-1])] if solid else []
     are_few = 2 * sum(own.cells.sum() for own in thin) <= total

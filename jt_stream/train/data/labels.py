@@ -6,13 +6,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ...images.opened import Window
 from .cells import NO_VALUE, plain
 from .columns import OPTIONAL, SPLITS
 from .files import DRAWN_SUFFIX, Finder
-from .patients import loose_key, patient_in_name, patient_key
+from .patients import BARCODE, loose_key, patient_in_name, patient_key
 from .table import Problems, Row, TableOptions, numbers_in, read_table
 
 #: The headings that each column may go by, its own name first.
@@ -79,9 +80,14 @@ class LabelFormat(NamedTuple):
     names_files: bool = False
     #: For a row that has no label.
     advice: str = ""
+    #: Columns that a table may have, and that serve nothing else.
+    unused: Columns = MappingProxyType({})
 
-
-UNLABELLED = LabelFormat("", {}, lambda *_: ((), {}))
+    def unlabelled(self) -> LabelFormat:
+        """The format of a table to predict. Its files of labels must not be taken for masks."""
+        return LabelFormat(
+            "", {}, lambda *_: ((), {}), unused=self.columns if self.names_files else {}
+        )
 
 
 class TableFormat(NamedTuple):
@@ -168,6 +174,8 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
             )
         )
     _report_near_twins(slides, problems)
+    if "patient" not in form.headings:
+        _report_divided_barcodes(slides, problems)
     return Labels(path, label.task, classes, tuple(slides))
 
 
@@ -183,10 +191,25 @@ def _report_near_twins(slides: Sequence[Slide], problems: Problems) -> None:
             )
 
 
+def _report_divided_barcodes(slides: Sequence[Slide], problems: Problems) -> None:
+    first: dict[str, Slide] = {}
+    for slide in slides:
+        barcode = BARCODE.search(slide.path.name)
+        other = first.setdefault(patient_key(barcode[1]), slide) if barcode else slide
+        if other.patient != slide.patient:
+            problems.add(
+                slide.row,
+                f"has a file with the barcode of row {other.row}'s, and another patient; mend "
+                "that, or confirm it with --patient-column",
+            )
+
+
 def _rows(form: TableFormat, label: LabelFormat, problems: Problems) -> list[Row]:
     optional = {n: own for n, own in OPTIONAL.items() if form.headings.get(n) != NO_COLUMN}
     columns = {**FILE, **label.columns, **optional}
     named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
+    unused = {n: (form.headings.get(n, own[0]), *own) for n, own in label.unused.items()}
+    columns = {**unused, **columns}
     if "event" in named and "censor" in plain(named["event"][0]):
         raise ValueError(
             f"in a column named {named['event'][0]!r}, 1 may mean censored, and not the event. Add "

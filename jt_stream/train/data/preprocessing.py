@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import statistics
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,8 @@ class Reading(NamedTuple):
     choices: Choices
     #: Of a run on volumes.
     scans: Scans | None
+    #: Whether a scene or a scan that is unlike the others is brought to their grid.
+    resamples: bool = True
     #: The usual size of a pixel in its slides, and on the ground in its scenes.
     seen_mpp: float | None = None
     metres: float | None = None
@@ -57,33 +60,35 @@ class Reading(NamedTuple):
                     grids.append(grid_of(open_volume(slide.path, raw=True)))
                 else:
                     image = self._at_level(slide)
-                    mpps.append(None if self.mpp else image.mpp)
+                    mpps.append(image.mpp if self.resamples and not self.mpp else None)
                     metres.append(metres_per_pixel(image))
         seen_mpp, seen_metres = (
             statistics.median_high(stated) if (stated := list(filter(None, own))) else None
             for own in (mpps, metres)
         )
-        scans = self.scans and self.scans.fitted(grids)
+        scans = self.scans and self.scans.fitted(grids, self.resamples)
         return self._replace(scans=scans, seen_mpp=seen_mpp, metres=seen_metres)
 
     def open(self, slide: Slide) -> Opened:
         if self.scans:
-            return self.scans.open(_one_file(slide), self.choices)
+            return self.scans.open(_one_file(slide), self.choices, self.resamples)
         if is_only_a_volume(slide.path):
             raise ValueError(
                 f"{slide.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
                 "unet3d to segment them."
             )
         image = self._at_level(slide)
-        factor = self.metres and (metres_per_pixel(image) or self.metres) / self.metres
-        if factor and factor > MOST_ENLARGEMENT:
-            raise ValueError(
-                f"{slide.path} has pixels of {metres_per_pixel(image):.3g} m, which is too coarse "
-                f"for this run's {self.metres:.3g} m"
-            )
-        if factor and max(factor, 1 / factor) >= ALIKE_ON_EARTH:
-            image = scaled(image, factor)
-        return usable(image)
+        own, usual = metres_per_pixel(image), self.metres
+        if not (own and usual and max(own / usual, usual / own) >= ALIKE_ON_EARTH):
+            return usable(image)
+        unlike = (
+            f"{slide.path} has pixels of {own:.3g} m, and most scenes of this run {usual:.3g} m"
+        )
+        if not self.resamples:
+            warnings.warn(f"{unlike}. The run does not resample.", stacklevel=2)
+        elif own / usual > MOST_ENLARGEMENT:
+            raise ValueError(f"{unlike}. That is too coarse to be brought to theirs.")
+        return usable(scaled(image, own / usual) if self.resamples else image)
 
     def _at_level(self, slide: Slide) -> Image:
         files, choices = slide.image_files, self.choices._replace(assumed_mpp=slide.mpp)
@@ -121,13 +126,16 @@ class Intake:
     bands: Sequence[str] | None
     #: The median size of those scenes' pixels on the ground.
     metres: float | None
+    resamples: bool
 
     def __post_init__(self) -> None:
         if isinstance(self.scans, dict):  # as it is stored
             object.__setattr__(self, "scans", Scans(**self.scans))
 
     def reading(self, choices: Choices) -> Reading:
-        return Reading(self.mpp, self.level, choices, self.scans, self.seen_mpp, self.metres)
+        return Reading(
+            self.mpp, self.level, choices, self.scans, self.resamples, self.seen_mpp, self.metres
+        )
 
     def open(self, slide: Slide, choices: Choices) -> Opened:
         image = self.reading(choices).open(slide)
@@ -170,7 +178,17 @@ def intake_for(
     is_rgb = (channels, dtype) == (3, "uint8")
     mean, std = ([], []) if is_rgb else _statistics(training, headers, reading)
     resolution = reading.mpp, reading.level, reading.seen_mpp
-    return Intake(channels, dtype, mean, std, *resolution, reading.scans, bands, reading.metres)
+    return Intake(
+        channels,
+        dtype,
+        mean,
+        std,
+        *resolution,
+        reading.scans,
+        bands,
+        reading.metres,
+        reading.resamples,
+    )
 
 
 def _statistics(

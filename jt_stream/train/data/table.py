@@ -156,7 +156,7 @@ def read_table(
             "--sheet, or hide the others."
         )
     if tables:
-        return _rows(path, *next(iter(tables.values())))
+        return _rows(path, required, *next(iter(tables.values())))
     wanted = " and ".join(f"one named {' or '.join(columns[name][:4])}" for name in required)
     flags = " or ".join(f"--{name}-column" for name in required)
     raise ValueError(
@@ -199,12 +199,13 @@ def _places(names: Sequence[str], headings: Sequence[str]) -> list[int]:
 
 def _rows(
     path: Path,
+    named: Sequence[str],
     header: Sequence[str],
     found: Mapping[str, list[int]],
     records: Iterable[tuple[int, list[str]]],
 ) -> list[Row]:
     filled = {number: record for number, record in records if any(record) and record != header}
-    places = settle_columns(path, header, found, list(filled.values()))
+    places = settle_columns(path, header, found, list(filled.values()), named)
     rows, width = [], max(place for place, heading in enumerate(header) if heading) + 1
     for number, record in filled.items():
         padded = record + [""] * len(header)

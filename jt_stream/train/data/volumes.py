@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,18 +59,28 @@ class Scans:
     seen_spacing: Sequence[float] | None = None
     orientation: str | None = None
 
-    def fitted(self, volumes: Sequence[Volume]) -> Scans:
+    def fitted(self, volumes: Sequence[Volume], resamples: bool) -> Scans:
         """With the spacing and orientation of these volumes, of which no voxel is read."""
         counts = Counter(filter(None, map(orientation_of, volumes))).most_common()
         orientation = counts[0][0] if counts else None
-        stated = [in_orientation(own, orientation).spacing for own in volumes if own.spacing]
+        stated = [
+            in_orientation(own, orientation).spacing for own in volumes if own.spacing and resamples
+        ]
         seen = list(map(statistics.median_high, zip(*stated, strict=True)))
         return Scans(
             self.spacing, self.intensity, None if self.spacing else seen or None, orientation
         )
 
-    def open(self, path: Path, choices: Choices) -> Opened:
-        volume = in_orientation(open_volume(path, raw=choices.raw), self.orientation)
+    def open(self, path: Path, choices: Choices, turns: bool) -> Opened:
+        volume = open_volume(path, raw=choices.raw)
+        if turns:
+            volume = in_orientation(volume, self.orientation)
+        elif self.orientation and (own := orientation_of(volume)) not in (None, self.orientation):
+            warnings.warn(
+                f"{path} is {own}, and most volumes of this run are {self.orientation}. The run "
+                "does not turn them.",
+                stacklevel=2,
+            )
         if self.spacing:
             volume = at_spacing(volume, self.spacing)
         elif self.seen_spacing and volume.spacing:

@@ -96,7 +96,7 @@ def choose_cohort(
     if split != "validation":
         report_copies([s for s in slides if s.row in headers and headers[s.row].kept], problems)
     problems.report()
-    blank = [slide.name for slide in slides if not headers[slide.row].kept]
+    blank = [slide.path.name for slide in slides if not headers[slide.row].kept]
     if len(blank) == len(slides):
         raise ValueError(f"every slide is all background under its mask: {_listed(blank)}")
     parts = [[slide for slide in part if headers[slide.row].kept] for part in parts]
@@ -104,7 +104,7 @@ def choose_cohort(
     if run.was_masked_by_files and not any(slide.mask for slide in slides):
         cautions.append("The run was trained with masks, and these slides have none.")
     if split != "validation" and (seen := _seen(run, parts[0], headers, labels.slides)):
-        names = list(dict.fromkeys(slide.patient_as_written or slide.name for slide in seen))
+        names = list(dict.fromkeys(slide.patient_as_written or slide.path.name for slide in seen))
         who = f"{len(seen)} slide(s) of {len(names)} patient(s) that trained or validated the run"
         if not keep_seen and len(seen) == len(parts[0]):
             raise ValueError(
@@ -115,6 +115,8 @@ def choose_cohort(
         cautions.append(f"{verdict} {who}: {_listed(names)}.")
         left_out = set() if keep_seen else {slide.row for slide in seen}
         parts = [[slide for slide in parts[0] if slide.row not in left_out]]
+    if not description.patients and split != "validation" and any(s.patient for s in slides):
+        cautions.append("The run records no patients, so only those that share a slide are known.")
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
     if split == "validation":
@@ -150,10 +152,13 @@ def _seen(
         own = headers[slide.row].fingerprints[0]
         return any(agree(own, other) for other in contents.get(own[:SAMPLE_LENGTH], ()))
 
-    recorded = (stored.patients.get(n) or patient_key(patient_in_name(Path(n))) for n in names)
-    known = (slide.patient for slide in listed if is_known(slide))
-    patients = set(map(loose_key, filter(None, (*recorded, *known))))
-    return [s for s in slides if is_known(s) or (s.patient and loose_key(s.patient) in patients)]
+    def keys(patient: str | None, file: str | Path) -> set[str]:
+        written = filter(None, (patient, patient_in_name(Path(file))))
+        return {loose_key(patient_key(own)) for own in written}
+
+    patients = {key for name in names for key in keys((stored.patients or {}).get(name), name)}
+    patients.update(key for s in listed if is_known(s) for key in keys(s.patient, s.path))
+    return [s for s in slides if is_known(s) or keys(s.patient, s.path) & patients]
 
 
 def _listed(names: Sequence[str]) -> str:

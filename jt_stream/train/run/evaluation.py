@@ -127,6 +127,7 @@ def run_evaluation(
         "task": task.name,
         "table": cohort.table.name,
         "cohort": cohort.title,
+        "scoring": task.scoring,
         "models": len(run.members),
         "checkpoint": run.checkpoint,
         "bootstrap": {"resamples": RESAMPLES, "level": LEVEL},

@@ -47,9 +47,9 @@ class Description:
     slides: list[list[Any]]
     #: By each slide's name, those of its files as the run started with them.
     fingerprints: dict[str, list[str]]
-    #: The table's path, and by each slide's name, what it says.
+    #: The table's path, and by each slide's name, what it says. None is for what is not known.
     table: str | None
-    patients: dict[str, str]
+    patients: dict[str, str] | None
     mpps: dict[str, float]
     #: By side, the corner and the size of a part that does not train, if one scene is split.
     windows: dict[str, list[list[int]]]

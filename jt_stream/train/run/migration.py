@@ -19,7 +19,7 @@ def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any
         return content
     settings, intake, task = content["settings"], content["intake"], content["objective"]
     if version == 1:
-        content |= {"backbone": {}, "fingerprints": {}, "table": None, "patients": {}, "mpps": {}}
+        content |= {"backbone": {}, "fingerprints": {}, "table": None, "patients": None, "mpps": {}}
         content |= {"held_out": None, "model_print": None, "pretrained": None}
         intake |= {"scans": None, "bands": None, "metres": None}
         for name in ("weights",) if task["task"] == "regression" else ("centre", "spread"):
@@ -27,15 +27,14 @@ def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any
     # Format 4 marked a run that was begun in format 1.
     began_in_1, _ = intake.pop("by_tags", True), intake.pop("finds_gaps", None)
     settings |= {"raw": True, "guess": True, "split_seed": 0, "inner_split": False}
-    settings |= {"hidden_rows": "use"}
+    settings |= {"hidden_rows": "use", "resample": False}
+    intake["resamples"] = False
     if began_in_1:
         settings |= {"nodata": "none", "mpp_column": "none", "alpha": intake["channels"] in (1, 3)}
-        has_arrays = any(name.lower().endswith(".npy") for name, *_ in content["slides"])
-        settings["channel_axis"] = None if has_arrays else 0
+        in_tiffs = not any(name.lower().endswith(".npy") for name, *_ in content["slides"])
+        settings["channel_axis"] = 0 if in_tiffs and intake["channels"] > 4 else None
     if not intake["scans"]:
         settings |= {"stretch": not began_in_1, "orient": bool(settings.get("orient"))}
-    if version == 4 and not content["patients"]:
-        settings["patient_column"] = "none"
     if content["pretrained"] is None:
         content["pretrained"] = settings["weights"] != "none"
     window = content.pop("held_out")

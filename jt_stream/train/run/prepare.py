@@ -16,7 +16,7 @@ from ...images.opened import Opened
 from ...runtime import launcher
 from ..data.copies import report_copies
 from ..data.fingerprints import agree
-from ..data.labels import Labels, Slide, by_patient, parse_labels, report_mixed_bags
+from ..data.labels import NO_COLUMN, Labels, Slide, by_patient, parse_labels, report_mixed_bags
 from ..data.preprocessing import Reading, intake_for
 from ..data.splits import HELD_OUT, report_divided_patients
 from ..data.survey import Header, shared_bands, survey
@@ -97,7 +97,10 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     first = next(filter(None, begun), None)
     settings = _continued(first, given, folder) if first else settings_for(given, None)
     kind, problems = task_named(settings.task), Problems(table)
-    labels = parse_labels(table, settings.table_format, kind.label_format(), problems)
+    form = settings.table_format
+    if first and first.patients == {}:  # patients would change the split that it started with
+        form = form._replace(headings={**form.headings, "patient": NO_COLUMN})
+    labels = parse_labels(table, form, kind.label_format(), problems)
     if not first:
         settings = settings_for(given, labels.slides[0].path if labels.slides else None)
     model_print = source_print(settings.model)
@@ -250,7 +253,8 @@ def _resumed(
     ):
         raise ValueError(
             f"{labels.path} has other slides, labels or splits than when {folder.path} was "
-            "started. Restore it, or start a new run."
+            "started. Restore it, or start a new run. If the run was started without its column "
+            "of splits or patients, pass --split-column none or --patient-column none."
         )
     chosen = all(
         getattr(settings, name) == getattr(earlier.settings, name) for name in ("tile", "memory")

@@ -89,6 +89,8 @@ class Reporter:
             )
             if not training[0].patient:
                 print("The table names no patients, so each slide counts as one")
+        if task.scoring:
+            print(task.scoring)
         if (
             settings.freeze
             and not set(settings.augment) <= {"flips", "turns"}

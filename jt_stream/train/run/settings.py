@@ -93,6 +93,7 @@ class Settings:
     raw: bool = False
     stretch: bool | None = None
     guess: bool = False
+    resample: bool = True
 
     def __post_init__(self) -> None:
         if self.augment is None or isinstance(self.augment, str):
@@ -186,7 +187,7 @@ class Settings:
     @property
     def reading(self) -> Reading:
         scans = Scans(self.spacing, self.intensity) if self.on_volumes else None
-        return Reading(self.mpp, self.level, self.choices, scans)
+        return Reading(self.mpp, self.level, self.choices, scans, self.resample)
 
     @property
     def masking(self) -> Masking:
@@ -198,7 +199,7 @@ class Settings:
 
     @property
     def task_options(self) -> TaskOptions:
-        labels = self.ignore, self.classes, self.class_property, self.background
+        labels = self.ignore, self.classes, self.class_property, self.background, self.guess
         seed = self.seed if self.split_seed is None else self.split_seed
         splitting = Splitting(self.fold, seed, self.inner_split)
         return TaskOptions(self.class_weights == "balanced", splitting, self.crop, *labels)

@@ -119,6 +119,11 @@ class Task(ABC):
         """What is predicted, in words."""
         return ", ".join(self.classes)
 
+    @property
+    def scoring(self) -> str:
+        """What a reader must know of how the headline measures are taken, if anything."""
+        return ""
+
     @abstractmethod
     def truth(self, slide: Slide) -> dict[str, Any]:
         """A slide's label, as the cells of a table."""

@@ -17,6 +17,7 @@ class TaskOptions(NamedTuple):
     classes: tuple[str, ...] = ()
     class_property: str | None = None
     background: str | None = None
+    guess: bool = False
 
 
 class Blueprint(NamedTuple):

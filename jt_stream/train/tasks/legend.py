@@ -53,10 +53,10 @@ class Legend:
         # A shape of the class "Background" stays, where what no shape covers is ignored.
         drawn = {key_of(own.name) for own in tallies if own.is_drawn}
         if absent := sorted(set(ignored) - found.keys() - {NO_NODATA, *["0"] * bool(drawn)}):
-            warnings.warn(
-                f"no label has {_listed(absent)} to ignore. They have: {_listed(found)}",
-                stacklevel=2,
-            )
+            message = f"no label has {_listed(absent)} to ignore. They have: {_listed(found)}"
+            if "name" in map(_kind, absent) and not options.guess:  # it may be misspelt
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=2)
         real = {key_of(own.name) for own in tallies if not own.is_nodata}
         dropped = set(ignored) - (drawn & {"0"})
         if NO_NODATA not in ignored and len(real - dropped) == 1 < len(found.keys() - dropped):

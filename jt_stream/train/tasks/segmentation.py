@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overlays
-from ...images.opened import Opened, Window, coding_of, windows
-from ...images.shapes import is_geojson
+from ...images.opened import Opened, Window, windows
 from ..data.label_files import (
     Tally,
     key_of,
@@ -53,6 +53,8 @@ HEADINGS += ("segmentation", "mask")
 LEAST_CROPS = 16
 #: The most classes whose own Dice is printed.
 MOST_SHOWN = 8
+#: A class with more than this share of the pixels may be a background, whatever its value.
+MOST_OF_A_CLASS = 0.8
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,8 @@ class Segmentation(Task):
     ) -> list[Tally]:
         if not (path := slide.label_file):  # which is reported already
             return []
-        tallies = take_census(
-            open_codes(path, image, options.class_property, options.ignore),
-            header,
-            bool(options.crop),
-        )
-        if not (options.classes or is_geojson(path) or coding_of(image).choices.guess):
-            ignored = set(map(key_of, options.ignore))
-            counted = [t for t in tallies if not t.is_nodata and key_of(t.name) not in ignored]
-            require_no_strays(path, counted)
-        return tallies
+        codes = open_codes(path, image, options.class_property, options.ignore)
+        return take_census(codes, header, bool(options.crop))
 
     @staticmethod
     def _legend(headers: Headers, options: TaskOptions) -> Legend:
@@ -121,6 +115,8 @@ class Segmentation(Task):
         cls, labels: Labels, headers: Headers, options: TaskOptions, problems: Problems
     ) -> Labels:
         """A slide's target tells which classes it has."""
+        if not (options.classes or options.guess):
+            _report_strays(labels.slides, headers, options, problems)
         problems.report()  # or classes would be missing for no fault of the user's
         legend = cls._legend(headers, options)
         slides = (_with_classes(legend, slide, headers.get(slide.row)) for slide in labels.slides)
@@ -166,6 +162,13 @@ class Segmentation(Task):
         )
         weights = (counts.mean() / counts) ** options.balanced
         background = background_of(legend.names, options.background)
+        is_open = background is None and not (options.background or options.guess)
+        if is_open and (share := counts.max() / counts.sum()) > MOST_OF_A_CLASS:
+            raise ValueError(
+                f"the class {(name := legend.names[counts.argmax()])} has {share:.0%} of the "
+                f"pixels. Pass --background {shlex.quote(name)} to leave it out of the mean "
+                "scores, or --background none."
+            )
         return cls(list(legend.names), legend, weights.tolist(), options.class_property, background)
 
     @classmethod
@@ -175,6 +178,15 @@ class Segmentation(Task):
     @property
     def goal(self) -> str:
         return f"{', '.join(self.classes)} at each pixel"
+
+    @property
+    def scoring(self) -> str:
+        rest = (
+            ""
+            if self.background is None
+            else f" but the background, {self.classes[self.background]}"
+        )
+        return f"Dice and IoU are means over the images, and over all classes{rest}."
 
     def truth(self, slide: Slide) -> dict[str, Any]:
         return {"label": slide.label_file and slide.label_file.name}
@@ -351,6 +363,22 @@ class Segmentation(Task):
         ):
             write(path)
         return [maps[0].name, *prediction.shares.values()]
+
+
+def _report_strays(
+    slides: Sequence[Slide], headers: Headers, options: TaskOptions, problems: Problems
+) -> None:
+    """A sliver of a value that another file has in bulk is no stray."""
+    ignored, counted = set(map(key_of, options.ignore)), {}
+    for row, header in headers.items():
+        tallies = (own for own in header.census or () if not (own.is_nodata or own.is_drawn))
+        counted[row] = [own for own in tallies if key_of(own.name) not in ignored]
+    solid = {own.name for tallies in counted.values() for own in tallies if own.is_solid}
+    for slide in slides:
+        if slide.label_file and slide.row in counted:
+            with problems.noting(slide.row):
+                own = [t for t in counted[slide.row] if t.is_solid or t.name not in solid]
+                require_no_strays(slide.label_file, own)
 
 
 def _number(legend: Legend, tally: Tally) -> int | None:

@@ -11,6 +11,7 @@ import numpy as np
 from jittor import nn
 from numpy.typing import NDArray
 
+from ...images.gaps import complete
 from ...images.opened import Opened, derived_labels, slices_of, windows
 from ...images.paged import scratch_array
 from ...models.catalogue import create
@@ -110,7 +111,7 @@ class Segmenter(Learner):
         if mask and not mask.pixels.any():  # a window that has nothing to learn from
             labels, mask = derived_labels([labels], lambda own: np.full_like(own, LEFT_OUT)), None
         loss, counts = self.stream(
-            sample.image(self.mean), target=labels, loss=self._loss, mask=mask
+            sample.image(self.mean), target=complete(labels), loss=self._loss, mask=mask
         )
         return loss, counts.numpy()[0].astype(float)
 

@@ -64,6 +64,9 @@ def test_a_split_is_known_by_its_cells(heading, folder):
         ("split", "is_test", "0001"),
         ("split", "dataset", ["internal", "internal", "internal", "external test"]),
         ("patient", "anonymised subject key", "ppqr"),
+        ("split", "phase", ["imagesTr", "imagesTr", "imagesTr", "imagesTs"]),
+        ("split", "Menge", ["TrainSet", "TrainSet", "TrainSet", "TestSet"]),
+        ("patient", "donor", ["living", "living", "deceased", "living"]),
         ("patient", "PID", "ppqr"),
         ("mask", "tissue_mask", ["0.png"] * 4),
         ("mpp", "scan mpp", "1111"),
@@ -74,6 +77,16 @@ def test_a_column_in_doubt_waits_for_a_flag(name, heading, cells, folder):
     with pytest.raises(ValueError, match=f"{heading!r} may be the {name}.*--{name}-column none"):
         patients(path)
     assert patients(path, **{f"{name}_column": "none"}) == [None] * 4
+
+
+def test_a_case_may_be_one_of_several_of_a_patient(folder):
+    with pytest.raises(ValueError, match="'PID' may be the patient"):
+        patients(path := table(folder, case_no="123", PID="ppq"))
+    assert patients(path, patient_column="PID") == ["p", "p", "q"]
+    for name in (names := ["TCGA-A1-A0SB-01Z", "TCGA-A1-A0SB-02Z"]):
+        (folder / f"{name}.svs").touch()
+    with pytest.raises(ValueError, match="row 3: has a file with the barcode of row 2's"):
+        patients(table(folder, file=names, case_no="12"))
 
 
 def test_columns_that_cannot_leak_are_passed_over(folder):

@@ -107,6 +107,13 @@ def test_the_map_is_the_whole_images_and_lies_where_its_scene_does(scenes, train
     assert share == pytest.approx((want.argmax(0) == 1)[VALID].mean())
 
 
+def test_predict_never_takes_a_tables_labels_for_masks(scenes, trained, tmp_path):
+    (tmp_path / "t.csv").write_text(f"image,mask\n{scenes}/3.tif,{scenes}/labels3.tif")
+    assert run("predict", trained, tmp_path / "t.csv", "--model", MODEL, "--out", tmp_path) == 0
+    with rasterio.open(tmp_path / "3_segmentation.tif") as file:
+        np.testing.assert_array_equal(file.read(1) > 0, VALID)
+
+
 def test_other_bands_are_refused_by_name_and_band_files_are_stacked(scenes, trained, tmp_path):
     predictor, bands = js.train.Predictor(trained, model=MODEL), land(3)[0] * VALID
     with pytest.raises(
@@ -280,6 +287,12 @@ def test_which_class_is_the_background(shift, chosen, want, tmp_path):
     assert own.description.task.background == want
 
 
+def test_a_class_that_covers_nearly_all_may_be_the_background(tmp_path):
+    labels = PIL.Image.fromarray(np.uint8(1 + (np.indices((96, 200))[0] < 9)))
+    with pytest.raises(ValueError, match="the class 1 has 91% of the pixels"):
+        prepared(tmp_path, labels)
+
+
 def test_labels_that_lie_elsewhere_or_are_all_nodata_but_one(scenes, tmp_path):
     (table := tmp_path / "t.csv").write_text(f"file,label\n{scenes}/0.tif,b.tif")
     write_scene(tmp_path / "b.tif", NUMBERS, GRID * Affine.translation(300, 0))
@@ -289,6 +302,11 @@ def test_labels_that_lie_elsewhere_or_are_all_nodata_but_one(scenes, tmp_path):
     with pytest.warns(UserWarning, match="one class beside their nodata"):
         (own,) = prepare(table, Folder(tmp_path / "run"), False, QUICK).runs
     assert own.description.task.classes == ["0", "1"]
+    stored, (slide,) = own.description, own.slides("validation")
+    learner = stored.task.learner(stored.blueprint(f"{OWN}:two_classes"))
+    learner.bind(stored.intake.mean, stored.intake.std, None, tile=64)
+    sample = Sample(slide, own.headers[2], lambda: stored.intake.open(slide, Choices()))
+    assert learner.assess([sample])[1].sum(1).tolist() == np.bincount(NUMBERS[VALID] // 2).tolist()
     with pytest.raises(ValueError, match="--task segmentation"):
         js.train.read_labels(table)
 

@@ -57,7 +57,9 @@ class NearTies:
             with np.errstate(invalid="ignore"):
                 least = (peak - margin).astype(view.dtype)
             near = _count_above(view, sign, least)
-            doubtful = (near >= LEAST_TIES) & (near > ties) & (peak != 0)  # a ReLU's ties are exact
+            # Near 0 and 1, an activation has clamped or saturated, and rounding broke no tie.
+            is_inner = (np.abs(peak) > margin) & (np.abs(np.abs(peak) - 1) > NEAR)
+            doubtful = (near >= LEAST_TIES) & (near > ties) & is_inner
             for plane in map(tuple, np.argwhere(doubtful).tolist()):
                 values = sign * download(whole, plane)
                 tied = values == peak[plane]
