@@ -51,25 +51,24 @@ def conv_weight_grad(
     if region is not None and x.ndim != 4:
         raise ValueError("region is for convolutions over two axes. Zero the rest of grad_output.")
     settings = kernel_size, stride, padding, dilation
-    with jt.no_grad():
-        if x.ndim == 5:
-            dw = _of_volumes(x, grad_output, *settings, groups, per_sample)
-        elif x.ndim == 3:
-            dw = _of_lines(x, grad_output, *settings, groups, per_sample)
-        else:
-            window, size = geometry(x, *settings)
-            _require_shape(grad_output, x, size)
-            dw = _of_planes(x, grad_output, window, _rectangle(region, size), groups, per_sample)
-        if into is None:
-            return narrow(dw, str(x.dtype))
-        check_var("into", into, "N, " * per_sample + "O, C / groups, K" + axes.replace(" ", " K"))
-        if tuple(into.shape) != tuple(dw.shape):
-            raise ValueError(
-                f"into must have the weight's shape{', per sample' * per_sample}, "
-                f"{tuple(dw.shape)}, not {tuple(into.shape)}"
-            )
-        # Run now, or a loop over tiles would keep every tile alive until the sum is read.
-        return into.assign(cast(into, "float64") + cast(dw, "float64")).sync(False, False)
+    if x.ndim == 5:
+        dw = _of_volumes(x, grad_output, *settings, groups, per_sample)
+    elif x.ndim == 3:
+        dw = _of_lines(x, grad_output, *settings, groups, per_sample)
+    else:
+        window, size = geometry(x, *settings)
+        _require_shape(grad_output, x, size)
+        dw = _of_planes(x, grad_output, window, _rectangle(region, size), groups, per_sample)
+    if into is None:
+        return narrow(dw, str(x.dtype)).stop_grad()
+    check_var("into", into, "N, " * per_sample + "O, C / groups, K" + axes.replace(" ", " K"))
+    if tuple(into.shape) != tuple(dw.shape):
+        raise ValueError(
+            f"into must have the weight's shape{', per sample' * per_sample}, "
+            f"{tuple(dw.shape)}, not {tuple(into.shape)}"
+        )
+    # Run now, or a loop over tiles would keep every tile alive until the sum is read.
+    return into.assign((cast(into, "float64") + cast(dw, "float64")).stop_grad()).sync(False, False)
 
 
 def _require_shape(grad_output: jt.Var, x: jt.Var, size: Sequence[int]) -> None:

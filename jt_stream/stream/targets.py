@@ -69,12 +69,11 @@ def _less_gaps(
 
 
 def _uses_statistics(graph: Graph) -> bool:
-    """Whether a map depends on a sum, mean or extreme over the image."""
+    """Whether one sum, mean or extreme over the image depends on another."""
     nodes = graph.nodes
-    maps = [i for i, n in enumerate(nodes) if n.spec.is_map and not isinstance(n.op, Reducer)]
-    return any(
-        isinstance(nodes[i].op, Reducer) for i in ancestry(maps, lambda i: nodes[i].operands)
-    )
+    read = [i for node in nodes if isinstance(node.op, Reducer) for i in node.operands]
+    earlier = ancestry(read, lambda index: nodes[index].operands)
+    return any(isinstance(nodes[index].op, Reducer) for index in earlier)
 
 
 def _trace_as_read(
