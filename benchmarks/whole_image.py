@@ -21,6 +21,8 @@ NETWORKS = {
     "U-Net": ("unet", 1024),
 }
 DTYPES, BUDGET, ROUNDS, TRIAL_SIDE = ("float32", "bfloat16"), "1.5GB", 3, 768
+#: For a network whose weights and optimiser leave no room in that budget.
+LARGER_BUDGETS = {"ConvNeXt-T": "2GB"}
 TITLES = (
     *("network", "height", "dtype", "PyTorch's best", "PyTorch, s", "GB"),
     *("default, s", "GB", "tile", "time vs PyTorch"),
@@ -115,7 +117,7 @@ def measure(network, dtype, folder, references):
         lambda compiled: start_peer(pytorch, *job, layout, compiled, environment=environment)
     )
     peers = [best]
-    for memory in (None, BUDGET):
+    for memory in (None, budget := LARGER_BUDGETS.get(network, BUDGET)):
         peers.append(start_peer(streamed, *job, memory, environment={}))
         rivals.warm(peers[-1])
     times = np.array([[ask("step") for ask in peers] for _ in range(ROUNDS)]).T
@@ -127,6 +129,7 @@ def measure(network, dtype, folder, references):
         errors.append(gradient_error(ours, want))
         cells += rivals.with_spread(own), f"{ours['peak'] / 1e9:.1f}", ours["tile"]
         cells.append(f"**{statistics.median(own / times[0]):.2f}**")
+    cells[-3] += f" of {budget}" * (budget != BUDGET)
     for ask in peers:
         ask(None)
     if not max(errors) < 1e-2 + 2 * their_error:
