@@ -175,7 +175,7 @@ def lightstream(folder):
     ]
     return (
         f"{report.table((f'ResNet-18 at {PEER_SIDE}', 'tile', 'step, s', 'peak, GB'), rows)}\n\n"
-        f"With default settings we are **{best['seconds'] / ours[0]['seconds']:.1f}x** as fast as "
+        f"With nothing retained we are **{best['seconds'] / ours[0]['seconds']:.1f}x** as fast as "
         f"lightstream at its best tile, in {ours[0]['peak'] / best['peak']:.2f} of the memory. The "
         f"first layer's gradients differ by at most {error:.0e}."
     )
