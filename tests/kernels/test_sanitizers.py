@@ -1,7 +1,10 @@
 """The property tests' shapes under AddressSanitizer and UBSan, and at other vector widths."""
 
 import jittor as jt
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jittor import models, nn
@@ -69,7 +72,7 @@ def test_dense(machine, case, channels):
 
 @settings(max_examples=20)
 @given(test_volumes.cases(even=True), st.sampled_from([2, 9]))
-def test_volumes(machine, case, channels):
+def test_convolutions_of_volumes(machine, case, channels):
     dtype, sanitised = machine
     with sanitised():
         found = test_volumes.depthwise(case, channels, 1, dtype)
@@ -123,6 +126,17 @@ def test_winograd_on_a_volume(machine):
             case, 1, 17, 35, own := dtype.replace("64", "32")
         ):
             assert_close(got, want, TOLERANCE[own], name)
+
+
+def test_winograd_on_flat_windows(machine, rng):
+    dtype, sanitised = machine
+    own, pixels = dtype.replace("64", "32"), np.zeros((2, 17, 21, 38))
+    pixels[..., 6:9, 11:30], pixels[..., 14:, 33] = rng.normal(size=(17, 3, 1)), 1
+    module = randomise(nn.Conv(17, 35, 3, padding=1), rng, "float32")
+    with sanitised():
+        got = js.Stream(module, 24, dtype=own)(pixels.astype(np.float32))
+    want = F.conv2d(torch.tensor(pixels), *tensors(module).values(), padding=1)
+    assert_close(got, want.detach().numpy(), TOLERANCE[own])
 
 
 @settings(max_examples=40)
