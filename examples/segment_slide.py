@@ -38,7 +38,15 @@ def main():
     PIL.Image.fromarray(labels := COLOURS[labels_of(pixels)]).save(out / "labels.png")
     (out / "table.csv").write_text(f'file,label\n"{options.slide.absolute()}",labels.png\n')
 
-    js.train.fit(out / "table.csv", out / "run", task="segmentation", mpp=MPP, crop=256, epochs=12)
+    js.train.fit(
+        out / "table.csv",
+        out / "run",
+        task="segmentation",
+        mpp=MPP,
+        crop=256,
+        epochs=12,
+        background="#ffffff",
+    )
     js.train.evaluate(out / "run", split="validation")
     js.train.Predictor(out / "run").predict(options.slide, out=out / "map.tif")
 
