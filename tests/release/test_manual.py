@@ -1,6 +1,9 @@
 """The manual's Python examples run as they are written, on small stand-ins for their files."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -73,10 +76,21 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
     "page",
     [pytest.param(own, marks=[pytest.mark.slow] * (own in SLOW)) for own in PAGES if examples(own)],
 )
-def test_the_examples_run(page, rng, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_examples_run(page, tmp_path):
+    """In a process of their own, since `memory=` counts what earlier tests left in this one."""
+    line = [sys.executable, "-m", "tests.release.test_manual", page, tmp_path]
+    subprocess.run(line, cwd=ROOT, check=True)
+
+
+def run_examples(page, folder):
+    os.chdir(folder)
+    rng = np.random.default_rng(0)
     write_files(rng)
     given = names(rng)
     for code in examples(page):
         if "local-dir:" not in code:  # tests/train/run/test_export.py has timm load an export
             exec(compile(code, page, "exec"), given)
+
+
+if __name__ == "__main__":
+    run_examples(*sys.argv[1:])
