@@ -7,9 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..images.dicom_slides import is_one_slide
-from ..images.volumes import is_volume_folder
-from ..train.data.files import SUFFIX, Finder, slides_in
+from ..train.data.files import Finder, is_slide_folder, slides_in
 from ..train.data.labels import NO_COLUMN, Slide, lone_slide, parse_labels
 from ..train.data.table import Problems, is_table
 from ..train.run.runs import Run, open_run
@@ -35,9 +33,7 @@ def slides_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> l
             listed = parse_labels(path, form, run.task.label_format().unlabelled(), problems).slides
             problems.report()
             slides += [_of_table(own, path) for own in listed] if tables > 1 else listed
-        elif path.is_dir() and not (
-            is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
-        ):
+        elif path.is_dir() and not is_slide_folder(path, volumes):
             if not (found := list(slides_in(path, volumes=volumes))):
                 raise FileNotFoundError(
                     f"{path} holds no file with the extension of a slide, a scene or a volume. "

@@ -145,9 +145,9 @@ def _placed_locator(image: Any, grid: Any) -> Locate | None:
 
 def has_other_grid(image: Any, grid: Any) -> bool:
     """Whether both have a place on earth, and their pixels are not the same ones."""
-    if not _placed_locator(image, grid):
+    if not (locate := _placed_locator(image, grid)):
         return False
-    return image.shape[1:] != grid.shape[1:] or has_other_area(image, grid)
+    return image.shape[1:] != grid.shape[1:] or not _has_same_area(locate, image, grid)
 
 
 def has_other_area(image: Any, grid: Any) -> bool:

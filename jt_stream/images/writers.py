@@ -69,13 +69,12 @@ def suffix_for(is_volume: bool) -> str:
 
 def require_writable(path: Path, image: Opened) -> None:
     """Refuses, before any work, a name or a machine with which `write_map` would fail."""
-    is_volume = isinstance(image, Volume)
-    suffixes = (".nii.gz", ".nii") if is_volume else (".tif", ".tiff")
+    suffixes = (".nii.gz", ".nii") if isinstance(image, Volume) else (".tif", ".tiff")
     if not path.name.lower().endswith(suffixes):
         raise ValueError(f"a map of {image.path} goes in {' or '.join(suffixes)}, not in {path}")
-    if is_volume:
+    if isinstance(image, Volume):
         library("nibabel", path)
-    elif not isinstance(image, Image) or (image._to_file != np.eye(3)).any():
+    elif (image._to_file != np.eye(3)).any():
         refuse_control_points(image)
 
 

@@ -59,6 +59,12 @@ class Cropped(_View):
         return self._source._read(tuple(slice(s.start + n, s.stop + n) for s, n in spans))
 
 
+def _mirrored(box: Box, size: Sequence[int], flips: Sequence[bool]) -> Box:
+    """Where a box lies once some axes of its volume are in reverse."""
+    sides = zip(box, size, flips, strict=True)
+    return tuple(slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides)
+
+
 class Flipped(_View):
     """With some of its axes in reverse, for augmentation. Its affine is not checked."""
 
@@ -67,8 +73,7 @@ class Flipped(_View):
         self._flips, self._is_placed = flips, False
 
     def _read(self, box: Box) -> Array:
-        sides = zip(box, self.shape[1:], self._flips, strict=True)
-        own = tuple(slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides)
+        own = _mirrored(box, self.shape[1:], self._flips)
         return np.flip(self._source._read(own), tuple(np.flatnonzero(self._flips) + 1))
 
 
@@ -83,8 +88,7 @@ class Reoriented(_View):
         self._order, self._flips = list(order), list(flips)
 
     def _read(self, box: Box) -> Array:
-        sides = zip(box, self.shape[1:], self._flips, strict=True)
-        own = [slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides]
+        own = _mirrored(box, self.shape[1:], self._flips)
         values = self._source._read(tuple(own[axis] for axis in np.argsort(self._order)))
         turned = np.transpose(values, (0, *np.add(self._order, 1)))
         return np.flip(turned, tuple(np.flatnonzero(self._flips) + 1))

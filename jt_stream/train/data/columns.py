@@ -65,9 +65,11 @@ def _may_be_split(heading: str, cells: Sequence[str]) -> bool:
 
 
 def _may_be_patient(heading: str, cells: Sequence[str]) -> bool:
-    words, given = _words(heading), [cell for cell in cells if not NO_VALUE.fullmatch(cell)]
-    repeats = len(set(map(normal_form, given))) < len(given) or UNSAVED in cells
-    return bool(PATIENT_WORD.search(words)) and not TRAIT_WORD.search(words) and repeats
+    words = _words(heading)
+    if not PATIENT_WORD.search(words) or TRAIT_WORD.search(words):
+        return False
+    given = [cell for cell in cells if not NO_VALUE.fullmatch(cell)]
+    return len(set(map(normal_form, given))) < len(given) or UNSAVED in cells
 
 
 #: For each optional column: whether one with this heading and these cells may be it.

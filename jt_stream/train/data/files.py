@@ -29,14 +29,17 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def is_slide_folder(path: Path, volumes: bool) -> bool:
+    """Whether a folder is itself one input: a DICOM slide or, for `volumes`, one volume."""
+    return is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
+
+
 def slides_in(
     folder: Path, deep: bool = True, volumes: bool = False, suffix: re.Pattern[str] = SUFFIX
 ) -> Iterator[Path]:
-    """In order of their names. A DICOM slide's folder is one, as for `volumes` is a series'."""
+    """The slides in a folder, in order of their names."""
     for path in sorted(folder.glob("[!.]*")):
-        if suffix.search(path.name) or (
-            is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
-        ):
+        if suffix.search(path.name) or is_slide_folder(path, volumes):
             yield path
         elif deep and path.is_dir() and _may_hold_slides(path):
             yield from slides_in(path, deep, volumes, suffix)

@@ -50,6 +50,11 @@ class Codes(NamedTuple):
     nodata: float | None = None
     palette: NDArray[np.uint8] | None = None
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the labels are shapes, whose classes have names."""
+        return bool(self.names)
+
     def colour(self, code: float) -> list[int] | None:
         return None if self.palette is None else self.palette[:3, int(code)].tolist()
 
@@ -167,7 +172,7 @@ def take_census(codes: Codes, header: Header, with_places: bool = False) -> list
         Tally(
             *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
             np.array(drawn[code], np.int32).reshape(-1, len(size)),
-            bool(codes.names),
+            codes.is_drawn,
         )
         for code, own in sorted(cells.items())
     ]

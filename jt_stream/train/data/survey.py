@@ -121,11 +121,11 @@ def survey(
             else:
                 headers[slide.row] = header._replace(census=take_census(slide, image, header))
     kinds = [f"{header.shape[0]} channel(s) of {header.dtype}" for header in headers.values()]
+    is_partly_scaled = {any(own.calibrations) for own in headers.values()} == {True, False}
+    cause = "; only some state a scale and offset" if is_partly_scaled else ""
     for usual, _ in Counter(kinds).most_common(1):
         for row, kind in zip(headers, kinds, strict=True):
             if kind != usual:
-                is_scaled = {any(own.calibrations) for own in headers.values()} == {True, False}
-                cause = "; only some state a scale and offset" * is_scaled
                 problems.add(row, f"has {kind}, and most slides have {usual}{cause}")
     return headers
 

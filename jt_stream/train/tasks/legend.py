@@ -101,7 +101,7 @@ class Legend:
         def number(code: float) -> int:
             if code not in known:
                 found = self.number_of(
-                    codes.name(code), code == codes.nodata, codes.colour(code), bool(codes.names)
+                    codes.name(code), code == codes.nodata, codes.colour(code), codes.is_drawn
                 )
                 known[code] = LEFT_OUT if found is None else found
             return known[code]
