@@ -7,9 +7,9 @@ from harness import Job, differentiate, noise
 # isort: split
 import jittor as jt
 
-from jt_stream.kernels import depthwise
-from jt_stream.kernels.copy import convert
-from jt_stream.kernels.operands import Epilogue, View, Window, padded
+from jt_stream.kernels.calls.operands import Epilogue, View, Window, padded
+from jt_stream.kernels.convolution import depthwise
+from jt_stream.kernels.movement.copy import convert
 
 DTYPE = "bfloat16"
 

@@ -22,7 +22,7 @@ def first_step(folder):
     # isort: split
     import jittor as jt
 
-    from jt_stream.train.run.trainer import Training
+    from jt_stream.study.run.trainer import Training
 
     for name in ("jit", "tmp"):  # an empty cache of ops
         Path(folder, name).mkdir()

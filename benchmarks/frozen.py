@@ -15,7 +15,7 @@ import tifffile
 
 os.environ.setdefault("FIX_TORCH_ERROR", "0")
 import jt_stream as js
-from jt_stream.train.run.trainer import Training
+from jt_stream.study.run.trainer import Training
 
 SLIDE = Path(__file__).parents[2] / "shared/data/cmu_small_region.svs"
 SLIDES, EPOCHS = 10, 4

@@ -21,7 +21,7 @@ from torch_peer import LAYOUTS, Torch
 PEERS = "Jittor", "cuDNN", "PyTorch"
 TITLES = "layer", "input", "ours, ms", *(f"vs {peer}" for peer in PEERS), "GB/s", "of a copy"
 
-#: Large enough that the card, not Python, sets the time. The settings are those of `make_job`.
+#: Large enough that the GPU, not Python, sets the time. The settings are those of `make_job`.
 FAMILIES = {
     "depthwise 3x3 to 7x7": (
         depthwise,
@@ -78,7 +78,7 @@ def through_jittor(layer, job, want):
 
 
 def through_launcher(rig, layer, job, want):
-    """The kernels' own time, by the card's events, from one run of twenty launches each."""
+    """The kernels' own time, by the GPU's events, from one run of twenty launches each."""
     rig.runs, rig.repeats = rig.runs[:1], 20
     harness.check(layer, job, want)
     rig.seconds = 0.0
@@ -89,15 +89,15 @@ def through_launcher(rig, layer, job, want):
 def main(options, folder, stack):
     if options.launcher:
         sys.path.append(str(Path(__file__).parents[1]))
-        from tests.rig.programs import CudaOnCard
+        from tests.rig.programs import CudaOnGpu
 
-        prepare = partial(through_launcher, rig := CudaOnCard(folder))
+        prepare = partial(through_launcher, rig := CudaOnGpu(folder))
         stack.enter_context(rig.installed())
     else:
         jt.flags.use_cuda, prepare = 1, through_jittor
     torch = Torch("cuda")
-    card, bandwidth = torch.describe()
-    head = f"{report.header('torch')} {card}, which copies {bandwidth / 1e9:.0f} GB/s."
+    gpu, bandwidth = torch.describe()
+    head = f"{report.header('torch')} {gpu}, which copies {bandwidth / 1e9:.0f} GB/s."
     print(head, report.table(TITLES, []), sep="\n\n")
 
     cells, means = [], []

@@ -2,7 +2,7 @@
 
 import jittor as jt
 
-from jt_stream.kernels.launch import Written, allocate, launch
+from jt_stream.kernels.calls.launch import Written, allocate, launch
 
 SOURCE = r"""
 void plain_copy(const T* from, I count, I library, T* to) {

@@ -75,7 +75,7 @@ def resnet_step(side, settings, folder=None):
 
 def train_epoch(table, out):
     """The second epoch of `jt-stream train`, with its validation and checkpoints left out."""
-    from jt_stream.train.run.trainer import Training
+    from jt_stream.study.run.trainer import Training
 
     stock, times = Training._train_epoch, []
 

@@ -64,8 +64,8 @@ def ours(folder, _):
     """The whole command. Reading runs beside the network, so it is counted in processor time."""
     from jt_stream.cli.main import main
     from jt_stream.stream.storage.source import Source
-    from jt_stream.train.run.runs import Run
-    from jt_stream.train.tasks.segmentation import Segmentation
+    from jt_stream.study.run.runs import Run
+    from jt_stream.study.tasks.segmentation import Segmentation
 
     spent = {"reading": 0.0, "writing": 0.0}
 

@@ -45,7 +45,7 @@ class Torch:
         return self._ask(layout)
 
     def describe(self):
-        """The card's name, and the bytes read plus written per second in a copy of 1 GB."""
+        """The GPU's name, and the bytes read plus written per second in a copy of 1 GB."""
         return self._ask("describe")
 
 

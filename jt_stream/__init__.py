@@ -14,12 +14,12 @@ from .runtime import environment as _environment
 if TYPE_CHECKING:
     from . import models, nn, ops, train
     from .analysis.check import check
-    from .analysis.per_sample import clipped_grads, per_sample_grads, per_sample_norms
     from .analysis.saliency import saliency
     from .images import open_image
-    from .images.tissue import find_tissue
+    from .images.regions.tissue import find_tissue
     from .images.volumes import open_volume
     from .ops.accelerate import accelerate
+    from .per_sample.gradients import clipped_grads, per_sample_grads, per_sample_norms
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
     from .stream.norms import freeze_norm_stats
@@ -55,11 +55,11 @@ _HOMES = {
     "accelerate": ".ops.accelerate",
     "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
-    "find_tissue": ".images.tissue",
+    "find_tissue": ".images.regions.tissue",
     "open_image": ".images",
     "open_volume": ".images.volumes",
     **dict.fromkeys(
-        ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".analysis.per_sample"
+        ("clipped_grads", "per_sample_grads", "per_sample_norms"), ".per_sample.gradients"
     ),
     "saliency": ".analysis.saliency",
     "register_layer": ".stream.trace.rules.custom",

@@ -1,7 +1,7 @@
 """Layers on our kernels, a pooling head that streams, and what volumes and signals need."""
 
 from .ops.layers import DepthwiseConv2d, MaxPool2d
-from .ops.other_ranks import (
+from .ops.layers_nd import (
     AvgPool1d,
     Conv3d,
     ConvTranspose1d,

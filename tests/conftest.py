@@ -29,7 +29,7 @@ def pytest_addoption(parser):
         "--cuda",
         default="host",
         choices=["host", "jittor", "launcher", "memcheck", "racecheck"],
-        help="where tests/cuda runs the kernels: imitated on the host, or on a card through Jittor "
+        help="where tests/cuda runs the kernels: imitated on the host, or on a GPU through Jittor "
         "or the rig's launcher, alone or under a tool of compute-sanitizer",
     )
 

@@ -21,13 +21,23 @@ MAY_IMPORT = {
     "models": "jittor ops",
     "stream": "jittor expressions images intercept kernels ops",
     "analysis": "jittor expressions images intercept kernels ops stream",
-    "train": "jittor analysis images intercept kernels models ops runtime stream",
-    "cli": "jittor analysis images models ops runtime stream train",
+    "per_sample": "jittor expressions intercept kernels ops",
+    "loop": "jittor intercept ops",
+    "recipe": "jittor images intercept kernels loop ops",
+    "study": "jittor analysis images intercept kernels loop models ops recipe runtime stream",
+    "train": "images loop recipe study",
+    "cli": "jittor analysis images loop models ops recipe runtime stream study",
 }
 #: The same for subfolders, among their siblings. Files beside them may import them all.
 WITHIN = {
-    "stream": {"ir": "", "plan": "ir", "trace": "ir", "storage": "plan", "exec": "ir plan storage"},
-    "train": {"kit": "", "data": "", "tasks": "data kit", "run": "data kit tasks"},
+    "stream": {
+        "ir": "",
+        "plan": "ir",
+        "trace": "ir",
+        "storage": "plan",
+        "arguments": "ir plan storage trace",
+        "exec": "ir plan storage",
+    },
 }
 
 

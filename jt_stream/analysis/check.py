@@ -31,7 +31,7 @@ MAX_WHOLE_BYTES = 2_000_000_000
 SHAPE = (2, 3, 131, 163)
 #: For modules that need a side that their strides divide, the size of ImageNet, or a larger one.
 OTHER_SIZES = (128, 160), (224, 224), (256, 320)
-OTHER_RANKS: dict[int | None, tuple[int, ...]] = {1: (2, 1, 2048), 3: (1, 1, 32, 48, 48)}
+OTHER_NDIMS: dict[int | None, tuple[int, ...]] = {1: (2, 1, 2048), 3: (1, 1, 32, 48, 48)}
 
 Shapes = list[tuple[int, ...]]
 
@@ -76,13 +76,13 @@ def check(
     if dtype not in TOLERANCES:
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
     given = input_shapes(
-        OTHER_RANKS.get(axes, SHAPE) if shape is SHAPE else shape, *shapes, axes=axes
+        OTHER_NDIMS.get(axes, SHAPE) if shape is SHAPE else shape, *shapes, axes=axes
     )
-    rank = len(given[0]) - 2
+    ndim = len(given[0]) - 2
     others: list[Shapes] = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES]
     given, usual = _suitable(module, [given, *others] if given == [SHAPE] else [given])
     stream = Stream(module, tile or _tile(usual, given), tf32=False)
-    plan = stream.plan(*given, axes=rank)
+    plan = stream.plan(*given, axes=ndim)
     if (need := plan.whole_image_bytes) > MAX_WHOLE_BYTES:
         raise ValueError(
             f"the whole-image run at {given[0]} would take {format_bytes(need)} or more, and the "

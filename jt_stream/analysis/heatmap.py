@@ -14,15 +14,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ..images.array import ArrayImage
-from ..images.atomic import replacing, write_text
 from ..images.base import Image
+from ..images.files.atomic import replacing, write_text
+from ..images.files.paged import pyramid_of, scratch_array
 from ..images.opened import Opened
-from ..images.paged import pyramid_of, scratch_array
-from ..images.pyramid import write_pyramid
-from ..images.resample import Resampled, thumbnail
-from ..images.views import Mapped
-from ..images.writers import Style, write_map
+from ..images.readers.array import ArrayImage
+from ..images.transforms.resample import Resampled, thumbnail
+from ..images.transforms.views import Mapped
+from ..images.writers.maps import Style, write_map
+from ..images.writers.pyramid import write_pyramid
 from ..stream.plan.memory.policy import require_room
 from .regions import strongest_regions
 from .thumbnails import displayable

@@ -9,7 +9,7 @@ import shapely
 from numpy.typing import NDArray
 
 from ..images.base import Image
-from ..images.shapes import to_qupath
+from ..images.regions.geojson import to_qupath
 
 #: A region's positions are among this share of those with evidence, and it is among these many.
 STRONGEST, MOST_REGIONS = 0.1, 20

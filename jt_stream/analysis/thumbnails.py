@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..images.base import Image
-from ..images.gaps import gaps_of
 from ..images.opened import Opened, nearest
-from ..images.resample import size_within, thumbnail
+from ..images.transforms.resample import size_within, thumbnail
+from ..images.values.gaps import gaps_of
 
 OVERVIEW_SIDE = 384
 #: An overlay's share of each pixel that it colours.

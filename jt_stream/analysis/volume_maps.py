@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..images.atomic import replacing
+from ..images.files.atomic import replacing
 from ..images.volumes.arrays import in_memory
 from ..images.volumes.base import Array, Volume, slabs
 from ..images.volumes.nifti import write_nifti

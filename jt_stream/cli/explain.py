@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..train.data.files import result_names
-from ..train.run.commands import require_results
-from ..train.run.ensemble import Ensemble
-from ..train.run.settings import Settings
+from ..study.data.files import result_names
+from ..study.run.commands import require_results
+from ..study.run.ensemble import Ensemble
+from ..study.run.settings import Settings
 from .device import start
 from .errors import describe
 from .inputs import resources_of, run_of, slides_of, warn_if_unmasked

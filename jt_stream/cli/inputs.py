@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..train.data.files import Finder, is_slide_folder, slides_in
-from ..train.data.labels import NO_COLUMN, Slide, lone_slide, parse_labels
-from ..train.data.table import Problems, is_table
-from ..train.run.runs import Run, open_run
-from ..train.run.settings import RESOURCES
+from ..study.data.files import Finder, is_slide_folder, slides_in
+from ..study.data.labels import NO_COLUMN, Slide, lone_slide, parse_labels
+from ..study.data.table import Problems, is_table
+from ..study.run.runs import Run, open_run
+from ..study.run.settings import RESOURCES
 
 
 def run_of(options: argparse.Namespace) -> Run:

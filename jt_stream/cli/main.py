@@ -108,10 +108,10 @@ def _on_slides(options: argparse.Namespace) -> int:
 
 
 def _plan(options: argparse.Namespace) -> int:
-    from ..images.atomic import require_place
-    from ..train.data.files import stem_of
-    from ..train.data.labels import lone_slide
-    from ..train.run.settings import settings_for
+    from ..images.files.atomic import require_place
+    from ..study.data.files import stem_of
+    from ..study.data.labels import lone_slide
+    from ..study.run.settings import settings_for
     from .explain import require_picture
     from .study import given_settings
 
@@ -147,9 +147,9 @@ def _doctor(options: argparse.Namespace) -> int:
     if reason := why_no_gpu():
         raise ValueError(f"--gpu: {reason}")
     import_jittor()
-    from . import card
+    from . import gpu
 
-    return card.run()
+    return gpu.run()
 
 
 def _demo(options: argparse.Namespace) -> int:

@@ -21,9 +21,9 @@ from ..ops.function import trainable
 from ..stream.module import Stream, engine_of, keep_tile
 from ..stream.plan.memory.units import format_bytes
 from ..stream.plan.schedule import Schedule
-from ..train.run.settings import RESOURCES, Settings
-from ..train.run.study import fastest_dtype
-from ..train.tasks.catalogue import task_named
+from ..study.run.settings import RESOURCES, Settings
+from ..study.run.study import fastest_dtype
+from ..study.tasks.catalogue import task_named
 
 #: A step is timed on the middle of an image or a volume, at the second side. The first compiles.
 TRIAL_SIDES = {2: (128, 1024), 3: (32, 96)}
@@ -37,7 +37,7 @@ def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None
     stream, process = learner.stream, psutil.Process().memory_info().rss
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan}")
-    place, total = "on the card", engine_of(stream).step_bytes(plan)
+    place, total = "on the GPU", engine_of(stream).step_bytes(plan)
     if not jt.flags.use_cuda:
         place, total = "whole process", total + process + cache_bytes(image)
     print(f"{place:<17}at most {format_bytes(total)}, with an optimiser", flush=True)

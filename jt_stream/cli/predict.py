@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..images.atomic import is_same, replacing, write_text
-from ..images.writers import require_writable, suffix_for
-from ..train.data.files import result_names
-from ..train.data.labels import Slide, by_patient
-from ..train.data.table import csv_line, csv_text
-from ..train.run.commands import require_results
-from ..train.run.ensemble import Ensemble
-from ..train.run.runs import Run
+from ..images.files.atomic import is_same, replacing, write_text
+from ..images.writers.maps import require_writable, suffix_for
+from ..study.data.files import result_names
+from ..study.data.labels import Slide, by_patient
+from ..study.data.table import csv_line, csv_text
+from ..study.run.commands import require_results
+from ..study.run.ensemble import Ensemble
+from ..study.run.runs import Run
 from .device import start
 from .errors import describe
 from .inputs import resources_of, run_of, slides_of, warn_if_unmasked

@@ -7,9 +7,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from ..train.data.labels import TABLE_SETTINGS
-from ..train.run.commands import ready_to_evaluate, ready_to_export, ready_to_fit
-from ..train.run.settings import RESOURCES, Settings
+from ..study.data.labels import TABLE_SETTINGS
+from ..study.run.commands import ready_to_evaluate, ready_to_export, ready_to_fit
+from ..study.run.settings import RESOURCES, Settings
 from .device import import_jittor, start
 
 

@@ -9,21 +9,21 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .array import open_npy
 from .base import NO_NODATA, Choices, Image, Raster, possible_nodata
-from .colours import as_picture
-from .dicom_slides import file_of_folder, is_dicom_slide
-from .geodata import Dataset, has_sidecar, open_gdal
-from .labels import as_labels
-from .other_files import not_an_image
-from .picture import open_picture
-from .resample import at_resolution
-from .shapes import is_geojson, shapes_as_labels
-from .slide import open_slide
-from .stack import Stack
-from .tiff import open_tiff
-from .views import Turned, share_grid
-from .warp import on_grid_of
+from .readers.array import open_npy
+from .readers.band_files import Stack
+from .readers.dicom_slides import file_of_folder, is_dicom_slide
+from .readers.geodata import Dataset, has_sidecar, open_gdal
+from .readers.other_files import not_an_image
+from .readers.picture import open_picture
+from .readers.slide import open_slide
+from .readers.tiff import open_tiff
+from .regions.geojson import is_geojson, shapes_as_labels
+from .transforms.resample import at_resolution
+from .transforms.views import Turned, share_grid
+from .transforms.warp import on_grid_of
+from .values.colours import as_picture
+from .values.labels import as_labels
 
 __all__ = ["Image", "open_image"]
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import views
 from .base import Coding, Image
-from .resample import Nearest
+from .transforms import views
+from .transforms.resample import Nearest
 from .volumes import views as volume_views
 from .volumes.base import Array, Volume
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jittor as jt
 from jittor import nn
 
-from ..ops.other_ranks import Upsample
+from ..ops.layers_nd import Upsample
 from .stock import ResNet
 
 WIDTHS = (256, 128, 64, 32, 16)

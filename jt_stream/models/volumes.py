@@ -7,7 +7,7 @@ import itertools
 import jittor as jt
 from jittor import nn
 
-from ..ops.other_ranks import Conv3d, ConvTranspose3d
+from ..ops.layers_nd import Conv3d, ConvTranspose3d
 
 UNET_WIDTHS = (32, 64, 128, 256, 320)
 RESNET_WIDTHS = (64, 128, 256, 512)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jittor as jt
 
-from ..kernels.launch import FLOATS, on_gpu
+from ..kernels.calls.launch import FLOATS, on_gpu
 from .arguments import geometry
 from .convolution import convolve
 from .max_pool import pool, stock_geometry

@@ -11,8 +11,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.launch import FLOATS
-from ..kernels.operands import Pair, Sizes, Window
+from ..kernels.calls.launch import FLOATS
+from ..kernels.calls.operands import Pair, Sizes, Window
 
 Size = int | Sequence[int]
 Padding = int | Sequence[int] | str
@@ -41,12 +41,12 @@ def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tup
     return tuple(map(int, values))
 
 
-def sizes(name: str, value: Size, rank: int, least: int = 1, most: int = LIMIT) -> tuple[int, ...]:
-    """An int, or one for each of `rank` axes."""
-    values = integers(name, value, (1, rank), least)
+def sizes(name: str, value: Size, ndim: int, least: int = 1, most: int = LIMIT) -> tuple[int, ...]:
+    """An int, or one for each of `ndim` axes."""
+    values = integers(name, value, (1, ndim), least)
     if max(values) > most:
         raise ValueError(f"{name} must be at most {most}, not {value!r}")
-    return values * (rank // len(values))
+    return values * (ndim // len(values))
 
 
 def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:

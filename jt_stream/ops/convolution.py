@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import jittor as jt
 
-from ..kernels import convolution
-from ..kernels.copy import narrow
-from ..kernels.launch import FLOATS
-from ..kernels.operands import Epilogue, View, Window
+from ..kernels.calls.launch import FLOATS
+from ..kernels.calls.operands import Epilogue, View, Window
+from ..kernels.convolution import methods
+from ..kernels.movement.copy import narrow
 from .arguments import Geometry, Size
 from .function import FirstOrder, Grads, cast
 from .windows import Windows, transposed_window
@@ -74,8 +74,8 @@ def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var,
     db = create([dy.channels], "float64")
     if not empty:
         shape = x.samples, dy.channels, *dy.size
-        method = convolution.method_for(window, groups, x.channels, shape, x.dtype)
-        convolution.filter_grad(x, dy, window, dw, db, False, method)
+        method = methods.method_for(window, groups, x.channels, shape, x.dtype)
+        methods.filter_grad(x, dy, window, dw, db, False, method)
     return dw, db
 
 
@@ -89,9 +89,9 @@ def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tu
     if batch * math.prod(dy.size) == 0:
         return jt.zeros([batch, *shape], "float64"), jt.zeros([batch, outs], "float64")
     x, dy = x.one_sample(), dy.one_sample()
-    dtype = convolution.sum_dtype(x, dy, batch * groups)
+    dtype = methods.sum_dtype(x, dy, batch * groups)
     dw, db = jt.empty([batch * outs, *shape[1:]], dtype), jt.empty([batch * outs], dtype)
-    convolution.filter_grad(x, dy, window, dw, db, add=False)
+    methods.filter_grad(x, dy, window, dw, db, add=False)
     return dw.reshape([batch, *shape]), db.reshape([batch, outs])
 
 
@@ -108,7 +108,7 @@ class Convolution(FirstOrder):
     def apply(self, source: View, shape: Sequence[int], back: bool, bias: jt.Var | None) -> jt.Var:
         """The output, or going `back`, the input's gradient. It has this shape."""
         out = jt.empty(shape, self.dtype)
-        filters = convolution.Filters(self.weight, self.groups, self.method)
+        filters = methods.Filters(self.weight, self.groups, self.method)
         filters.apply(source, self.window, back, Epilogue(View.of(out), bias))
         return out
 
@@ -122,9 +122,7 @@ class Convolution(FirstOrder):
         self.dtypes = [str(p.dtype) for p in (weight, weight if bias is None else bias)]
         computed, shape = FLOATS[self.dtype][1], (x.shape[0], weight.shape[0], *self.size)
         self.weight, bias = cast(weight, computed), None if bias is None else cast(bias, computed)
-        self.method = convolution.method_for(
-            self.window, self.groups, x.shape[1], shape, self.dtype
-        )
+        self.method = methods.method_for(self.window, self.groups, x.shape[1], shape, self.dtype)
         return self._result(self.x, shape, False, bias)
 
     def _result(

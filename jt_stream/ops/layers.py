@@ -6,7 +6,7 @@ import math
 
 import jittor as jt
 
-from ..kernels.operands import Window
+from ..kernels.calls.operands import Window
 from .arguments import Padding, Size, check_var, integers, pair, sides
 from .depthwise import depthwise_conv2d
 from .max_pool import max_pool2d

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import jittor as jt
 
-from ..kernels import max_pool
-from ..kernels.launch import on_gpu
-from ..kernels.operands import Epilogue, View, Window
+from ..kernels.calls.launch import on_gpu
+from ..kernels.calls.operands import Epilogue, View, Window
+from ..kernels.pooling import max_pool
 from .arguments import Geometry, Padding, Size, check_var, geometry
 from .function import FirstOrder, Grads, are_plain, cast
 

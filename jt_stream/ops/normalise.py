@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jittor as jt
 
-from ..kernels import norms
+from ..kernels.statistics import norms
 from .function import FirstOrder, Grads, cast
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import jittor as jt
 
-from ..kernels import convolution
-from ..kernels.copy import convert
-from ..kernels.launch import on_gpu
-from ..kernels.operands import Epilogue, View, Window, padded
+from ..kernels.calls.launch import on_gpu
+from ..kernels.calls.operands import Epilogue, View, Window, padded
+from ..kernels.convolution import methods
+from ..kernels.movement.copy import convert
 from .arguments import Geometry, Size, check_var
 from .convolution import (
     Convolution,
@@ -101,7 +101,7 @@ class _ChannelsLast(Convolution):
 
     def apply(self, source: View, shape: Sequence[int], back: bool, bias: jt.Var | None) -> jt.Var:
         view, out = self._blank(shape), jt.empty(shape, self.dtype)
-        filters = convolution.Filters(self.weight, self.groups)
+        filters = methods.Filters(self.weight, self.groups)
         filters.apply(source, self.window, back, Epilogue(view, bias))
         convert(view, Epilogue(View.of(out)))
         return out

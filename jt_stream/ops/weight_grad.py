@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import jittor as jt
 
-from ..kernels.copy import narrow
-from ..kernels.operands import View, Window
+from ..kernels.calls.operands import View, Window
+from ..kernels.movement.copy import narrow
 from .arguments import Padding, Size, check_var, geometry, integers
 from .convolution import filter_grad, per_sample_filter_grad
 from .function import cast

@@ -18,13 +18,13 @@ class Windows(NamedTuple):
 
 
 def _checked(
-    rank: int, kernel: Size, stride: Size, padding: Size, dilation: Size
+    ndim: int, kernel: Size, stride: Size, padding: Size, dilation: Size
 ) -> tuple[Sizes, Sizes, Sizes, Sizes]:
     return (
-        sizes("kernel_size", kernel, rank),
-        sizes("stride", stride, rank),
-        sizes("dilation", dilation, rank),
-        sizes("padding", padding, rank, least=0),
+        sizes("kernel_size", kernel, ndim),
+        sizes("stride", stride, ndim),
+        sizes("dilation", dilation, ndim),
+        sizes("padding", padding, ndim, least=0),
     )
 
 

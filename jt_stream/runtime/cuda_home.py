@@ -65,7 +65,7 @@ _RNN_CALLS = (
     "cudnnSetRNNDescriptor_v6",
 )
 
-# CUB needs C++17. Jittor builds machine code up to sm_90 alone; with PTX, newer cards run it too.
+# CUB needs C++17. Jittor builds machine code up to sm_90 alone; with PTX, newer GPUs run it too.
 _NVCC = """#!/bin/sh
 for argument; do
     shift

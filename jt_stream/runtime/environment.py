@@ -38,7 +38,7 @@ def prepare() -> None:
     if machine.version_of("jittor_offline") is None:  # Jittor would try to download oneDNN
         os.environ.setdefault("use_mkl", "0")
     _choose_device()
-    _choose_card()
+    _choose_gpu()
     # Left alone, a Jittor installed inside a git checkout is compiled again for every branch.
     os.environ.setdefault("cache_name", "default")
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _StartHook())
@@ -68,21 +68,21 @@ def _choose_device() -> None:
             _adapt(found)
 
 
-def _choose_card() -> None:
-    """Jittor gives each rank a card only through NCCL, and otherwise all take the first."""
+def _choose_gpu() -> None:
+    """Jittor gives each rank a GPU only through NCCL, and otherwise all take the first."""
     on_cpu = os.environ.get("nvcc_path") == "" or not toolkit.has_gpu()
     chosen = os.environ.get("use_nccl", "1") == "1" or "device_id" in os.environ
-    if on_cpu or chosen or not launcher.under_mpirun() or not (cards := toolkit.visible_cards()):
+    if on_cpu or chosen or not launcher.under_mpirun() or not (gpus := toolkit.visible_gpus()):
         return
     rank = launcher.local_rank()
-    # With one card named, a scheduler has most likely given this rank its own.
-    if rank >= len(cards) and (len(cards) > 1 or "CUDA_VISIBLE_DEVICES" not in os.environ):
+    # With one GPU named, a scheduler has most likely given this rank its own.
+    if rank >= len(gpus) and (len(gpus) > 1 or "CUDA_VISIBLE_DEVICES" not in os.environ):
         warnings.warn(
-            f"jt_stream: this machine has more ranks than GPUs ({len(cards)}), so they share them. "
+            f"jt_stream: this machine has more ranks than GPUs ({len(gpus)}), so they share them. "
             "Give each Stream its part with memory=.",
             stacklevel=2,
         )
-    os.environ["CUDA_VISIBLE_DEVICES"] = cards[rank % len(cards)]
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[rank % len(gpus)]
 
 
 def _adapt(found: toolkit.Toolkit) -> None:

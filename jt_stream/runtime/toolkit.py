@@ -16,7 +16,7 @@ from .machine import Problem, output_of
 
 #: Stock Jittor works with releases before this one.
 FIRST_ADAPTED = 13
-EXTRA_MEND = 'install jt_stream with its cuda extra (`pip install ".[cuda]"` in its folder)'
+EXTRA_REMEDY = 'install jt_stream with its cuda extra (`pip install ".[cuda]"` in its folder)'
 
 
 class Toolkit(NamedTuple):
@@ -41,7 +41,7 @@ def has_gpu() -> bool:
     return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
 
 
-def visible_cards() -> list[str]:
+def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them. Asking CUDA would fix that variable's value for good."""
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return named.replace(",", " ").split()
@@ -100,7 +100,7 @@ def library_problem(toolkit: Toolkit) -> Problem | None:
             for name in names
             if not (toolkit.has(f"lib*/lib{name}.so*") and toolkit.has(f"include/{name}.h"))
         ]
-        return Problem(f"CUDA lacks {', '.join(missing)}", EXTRA_MEND) if missing else None
+        return Problem(f"CUDA lacks {', '.join(missing)}", EXTRA_REMEDY) if missing else None
     root = toolkit.root
     folders = (f"{root}/lib*", f"{root}/targets/*/lib", "/usr/lib*", "/usr/lib/*-linux-gnu")
     if without_cudnn or any(glob.glob(f"{folder}/libcudnn.so.[78]*") for folder in folders):

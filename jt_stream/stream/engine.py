@@ -17,29 +17,34 @@ from numpy.typing import NDArray
 
 from ..images.opened import Opened
 from ..intercept.nests import leaves, substitute
-from ..kernels.convolution import method_for
-from ..kernels.depthwise import takes_ceiling
-from ..kernels.launch import FLOATS, in_place_scope, on_gpu
-from ..kernels.memory import on_card
+from ..kernels.calls.launch import FLOATS, in_place_scope, on_gpu
+from ..kernels.convolution.depthwise import takes_ceiling
+from ..kernels.convolution.methods import method_for
+from ..kernels.device.memory import uses_gpu_memory
 from ..ops import ranks
 from ..ops.function import substituted
 from ..ops.threads import TURN, grad_is_off, inferring
-from .exec.device import current_card, current_host
+from .arguments.classes import check_classes
+from .arguments.gaps import VALID, without_gaps
+from .arguments.inputs import Inputs, placeholders, tiled
+from .arguments.map_files import MapFile, is_path
+from .arguments.masks import mask_from
+from .arguments.targets import trace_target
+from .exec.device import current_gpu, current_host
 from .exec.executor import Executor
 from .exec.forward import Execution
 from .exec.pixels import Pixels
 from .exec.process_group import ProcessGroup
 from .exec.tiles import Tiles
-from .inputs import Inputs, placeholders, tiled
 from .ir.formats import spread_formats
 from .ir.graph import Graph
-from .ir.handovers import recall_skips, recompute_cheap_maps
 from .ir.library_calls import fit_to_library
 from .ir.ops import Input, Reducer
 from .ir.passes import choose_methods, optimise
-from .ir.sheets import split_into_sheets
+from .ir.pool_axes import split_pools_by_axis
+from .ir.stored_maps import recompute_cheap_maps, reload_skips
 from .plan.mask import Mask
-from .plan.memory.card import CardBudget
+from .plan.memory.gpu import GpuBudget
 from .plan.memory.policy import (
     Budget,
     disk_free,
@@ -51,14 +56,9 @@ from .plan.memory.policy import (
 )
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
-from .scenes import VALID, without_gaps
 from .storage import arenas
-from .storage.classes import check_classes
-from .storage.map_files import MapFile, is_path
-from .storage.masks import mask_from
 from .storage.source import Source, shape_of
 from .storage.store import Stores, bytes_kept
-from .targets import trace_target
 from .trace.tracer import Call, Trace, survey, trace
 
 
@@ -100,7 +100,7 @@ class Engine:
             inputs = Inputs(args, kwargs or {}, self.mean, self.std, self.normalise)
             handle = None if gradient is None else inputs.sources[0].send_gradient_to(gradient)
             sources, wide = {own.name: own for own in inputs.sources}, self._compute_dtype(inputs)
-            rank = inputs.sources[0].rank
+            ndim = inputs.sources[0].spatial_ndim
             given = leaves((args, kwargs, target, mask))
             out = substitute(
                 out, lambda x: MapFile(x, inputs.image, given, self.scratch) if is_path(x) else x
@@ -109,7 +109,7 @@ class Engine:
             mask, gaps = _besides_gaps(mask, inputs.image), inputs.gaps
 
             def trace_with(labels: Source | None, has_gaps: bool = False) -> Trace:
-                dense = tiled(labels, wide, len(shape_of(target)) == rank + 2) if labels else None
+                dense = tiled(labels, wide, len(shape_of(target)) == ndim + 2) if labels else None
                 call = Call(self.module, *inputs.traced(wide), loss, dense)
                 return self._trace(call, out, mask is not None or bool(gaps) or has_gaps)
 
@@ -117,7 +117,7 @@ class Engine:
                 traced = trace_with(None)
             else:
                 traced, sources["target"], valid = trace_target(
-                    target, inputs.image, rank, trace_with
+                    target, inputs.image, ndim, trace_with
                 )
                 gaps = [*gaps, valid] if valid else gaps
             kept = None if mask is None else mask_from(mask, inputs.image)
@@ -200,27 +200,27 @@ class Engine:
         return free_bytes(current_host()) / ranks.on_this_machine()
 
     @functools.cached_property
-    def _card(self) -> CardBudget:
+    def _gpu(self) -> GpuBudget:
         total = self.budget.total if self.budget else None
-        return CardBudget(total, current_card(), self._host_bytes)
+        return GpuBudget(total, current_gpu(), self._host_bytes)
 
     def _spending(self, plain: Schedule, training: bool, cache: int) -> Schedule:
-        if on_card():
-            return self._card.spend(plain, training, bytes_kept())
+        if uses_gpu_memory():
+            return self._gpu.spend(plain, training, bytes_kept())
         if not self.budget:
             return spend_spare(plain, training, self._host_bytes, bytes_kept())
         return self.budget.spend(plain, current_host(), cache + bytes_kept()) if training else plain
 
     def step_bytes(self, chosen: Schedule) -> float:
-        """What a training step with an optimiser adds to the process, or to the card."""
-        return self._card.step_bytes(chosen) if on_card() else step_bytes(chosen)
+        """What a training step with an optimiser adds to the process, or to the GPU."""
+        return self._gpu.step_bytes(chosen) if uses_gpu_memory() else step_bytes(chosen)
 
     def require_fit(self, chosen: Schedule, training: bool, share: float) -> Waiting:
         """What waits where, in a pass over a `share` of the tiles. Refuses what cannot fit."""
-        if on_card():
-            self._card.require_fit(chosen, training)
+        if uses_gpu_memory():
+            self._gpu.require_fit(chosen, training)
         share *= ranks.on_this_machine()  # they write as much to the same disk
-        return fitted(chosen, training, on_card(), self._folder, share)
+        return fitted(chosen, training, uses_gpu_memory(), self._folder, share)
 
     @property
     def _folder(self) -> str:
@@ -235,7 +235,7 @@ class Engine:
         if on_gpu():
             graph = spread_formats(fit_to_library(graph, takes_ceiling))
         else:
-            graph = split_into_sheets(graph)
+            graph = split_pools_by_axis(graph)
         return traced._replace(graph=graph)
 
     def _schedule(self, graph: Graph, masked: bool, cache: int, group: ProcessGroup) -> Schedule:
@@ -243,28 +243,31 @@ class Engine:
 
         That shows in the rounding, which for an image never depends on the disk.
         """
-        usual = self._tiled(recall_skips(graph), masked, cache)
-        if graph.rank < 3:
+        usual = self._tiled(reload_skips(graph), masked, cache)
+        if graph.spatial_ndim < 3:
             return usual
         need = usual.waiting(training := not grad_is_off()).on_disk
         sharing = ranks.on_this_machine() / group.size  # the disk, and perhaps the image
         if not group.anywhere(bool(need) and need * max(sharing, 1) > disk_free(self._folder)):
             return usual
-        lean = self._tiled(recall_skips(recompute_cheap_maps(graph)), masked, cache)
+        lean = self._tiled(reload_skips(recompute_cheap_maps(graph)), masked, cache)
         return lean if group.anywhere(lean.waiting(training).on_disk < need) else usual
 
-    def _tile_for(self, rank: int) -> tuple[int, ...] | None:
-        if self.tile and len(self.tile) not in (1, rank):
+    def _tile_for(self, ndim: int) -> tuple[int, ...] | None:
+        if self.tile and len(self.tile) not in (1, ndim):
             raise ValueError(
-                f"tile={self.tile} has {len(self.tile)} sides, and this input has {rank} spatial "
+                f"tile={self.tile} has {len(self.tile)} sides, and this input has {ndim} spatial "
                 "axes. Pass one side for each, or one int."
             )
-        return self.tile and (1,) * (rank == 1) + self.tile * (rank // len(self.tile))
+        return self.tile and (1,) * (ndim == 1) + self.tile * (ndim // len(self.tile))
 
     def _tiled(self, graph: Graph, masked: bool, cache: int) -> Schedule:
-        scheduler, tile = functools.partial(schedule, graph, masked), self._tile_for(graph.rank)
-        if on_card():
-            return self._card.choose(scheduler, tile)
+        scheduler, tile = (
+            functools.partial(schedule, graph, masked),
+            self._tile_for(graph.spatial_ndim),
+        )
+        if uses_gpu_memory():
+            return self._gpu.choose(scheduler, tile)
         if not self.budget:
             return without_budget(scheduler, tile, current_host())
         jt.gc()  # blocks that Jittor keeps from earlier steps would count against the budget

@@ -14,7 +14,7 @@ import jittor as jt
 import numpy as np
 
 from ..images.base import MAX_SIDE
-from ..kernels.launch import FLOATS
+from ..kernels.calls.launch import FLOATS
 from ..ops.arguments import Size, integers, per_channel, sizes
 from ..ops.function import trainable
 from ..ops.threads import grad_is_off
@@ -44,7 +44,7 @@ class Stream(jt.Module):
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
     for what does not stay in memory, by default the system's temporary one. `mask` is the default
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
-    On a GPU, `memory` counts the card, and float32 convolutions round their inputs to 11 bits, as
+    On a GPU, `memory` counts the GPU, and float32 convolutions round their inputs to 11 bits, as
     Jittor's do, unless `tf32=False`. `normalise` says whether `mean` and `std` apply to "all"
     images of a call that have the first one's channels, or to the "first" alone.
 
@@ -202,10 +202,10 @@ def input_shapes(*shapes: Any, axes: int | None = None) -> list[tuple[int, ...]]
     if len(shapes) == 1 and isinstance(shapes[0], list | tuple) and np.ndim(shapes[0][:1]) == 2:
         shapes = tuple(shapes[0])
     first = integers("shape", shapes[0], (axes + 1, axes + 2) if axes else (3, 4, 5), 1)
-    rank = axes or max(len(first) - 2, 2)
+    ndim = axes or max(len(first) - 2, 2)
     others = [integers("shape", own, (1, 2, 3, 4, 5), 1) for own in shapes[1:]]
     return [
-        (1, *own) if len(own) == rank + 1 and (rank > 1 or not number) else own
+        (1, *own) if len(own) == ndim + 1 and (ndim > 1 or not number) else own
         for number, own in enumerate([first, *others])
     ]
 

@@ -11,34 +11,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..images.augment import augment
-    from .kit.batches import Batches
-    from .kit.datasets import load_dataset
-    from .kit.loop import Loop, Step, Table
-    from .kit.losses import cross_entropy
-    from .kit.network import Add, Concat, Flatten, Identity, Network, Scale, WeightedAdd
-    from .kit.norms import BatchNorm, GhostBatchNorm, recompute_norm_stats
-    from .kit.optimisers import LARS, SGD, PiecewiseLinear, parameter_groups
-    from .kit.steps import Backward, Forward, Log, MovingAverage, Optimise
-    from .kit.whitening import whitening_conv
-    from .run.commands import evaluate, export, fit
-    from .run.predictor import Predictor
-    from .tasks.catalogue import read_labels
+    from ..images.transforms.augment import augment
+    from ..loop.loop import Loop, Step, Table
+    from ..recipe.batches import Batches
+    from ..recipe.datasets import load_dataset
+    from ..recipe.losses import cross_entropy
+    from ..recipe.network import Add, Concat, Flatten, Identity, Network, Scale, WeightedAdd
+    from ..recipe.norms import BatchNorm, GhostBatchNorm, recompute_norm_stats
+    from ..recipe.optimisers import LARS, SGD, PiecewiseLinear, parameter_groups
+    from ..recipe.steps import Backward, Forward, Log, MovingAverage, Optimise
+    from ..recipe.whitening import whitening_conv
+    from ..study.run.commands import evaluate, export, fit
+    from ..study.run.predictor import Predictor
+    from ..study.tasks.catalogue import read_labels
 
 _NAMES = {
-    "..images.augment": "augment",
-    ".kit.batches": "Batches",
-    ".kit.datasets": "load_dataset",
-    ".kit.loop": "Loop Step Table",
-    ".kit.losses": "cross_entropy",
-    ".kit.network": "Add Concat Flatten Identity Network Scale WeightedAdd",
-    ".kit.norms": "BatchNorm GhostBatchNorm recompute_norm_stats",
-    ".kit.optimisers": "LARS SGD PiecewiseLinear parameter_groups",
-    ".kit.steps": "Backward Forward Log MovingAverage Optimise",
-    ".kit.whitening": "whitening_conv",
-    ".tasks.catalogue": "read_labels",
-    ".run.predictor": "Predictor",
-    ".run.commands": "evaluate export fit",
+    "..images.transforms.augment": "augment",
+    "..recipe.batches": "Batches",
+    "..recipe.datasets": "load_dataset",
+    "..loop.loop": "Loop Step Table",
+    "..recipe.losses": "cross_entropy",
+    "..recipe.network": "Add Concat Flatten Identity Network Scale WeightedAdd",
+    "..recipe.norms": "BatchNorm GhostBatchNorm recompute_norm_stats",
+    "..recipe.optimisers": "LARS SGD PiecewiseLinear parameter_groups",
+    "..recipe.steps": "Backward Forward Log MovingAverage Optimise",
+    "..recipe.whitening": "whitening_conv",
+    "..study.tasks.catalogue": "read_labels",
+    "..study.run.predictor": "Predictor",
+    "..study.run.commands": "evaluate export fit",
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

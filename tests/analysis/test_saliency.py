@@ -11,7 +11,7 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.analysis.heatmap import Explanation, ScratchImages
-from jt_stream.images.array import ArrayImage
+from jt_stream.images.readers.array import ArrayImage
 from tests.compare import TOLERANCE, assert_close
 from tests.pytorch import EPS, tensors
 from tests.whole import Net, randomise

@@ -4,7 +4,7 @@ import jittor as jt
 import pytest
 
 from tests.cuda.variants import compile_in_parallel
-from tests.rig.programs import CudaOnCard, CudaOnHost
+from tests.rig.programs import CudaOnGpu, CudaOnHost
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def rig(request, tmp_path_factory):
         return None
     if where == "host":
         return CudaOnHost(folder)
-    return CudaOnCard(folder, tool=None if where == "launcher" else where)
+    return CudaOnGpu(folder, tool=None if where == "launcher" else where)
 
 
 @pytest.fixture
@@ -23,4 +23,4 @@ def on_cuda(rig):
     """A context manager, inside which our ops and `Stream` take their CUDA path."""
     yield rig.installed if rig else lambda: jt.flag_scope(use_cuda=1)
     if rig:
-        rig.close()  # each program holds memory on the card, and a sanitiser reports at its end
+        rig.close()  # each program holds memory on the GPU, and a sanitiser reports at its end

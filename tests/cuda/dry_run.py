@@ -25,7 +25,7 @@ import jittor as jt  # noqa: E402
 import numpy as np  # noqa: E402
 from jittor import models, nn  # noqa: E402
 
-from jt_stream.kernels.launch import FLOATS, Written, allocate, launch  # noqa: E402
+from jt_stream.kernels.calls.launch import FLOATS, Written, allocate, launch  # noqa: E402
 from tests.cuda import variants  # noqa: E402
 
 COUNTERS = (
@@ -141,6 +141,6 @@ def exact_products():
 if __name__ == "__main__":
     for library in STAND_INS:
         ctypes.c_int.in_dll(library, "devices").value = 1
-    jt.flags.use_cuda_host_allocator = 1  # as Jittor sets it when it starts with a card
+    jt.flags.use_cuda_host_allocator = 1  # as Jittor sets it when it starts with a GPU
     jt.flags.use_cuda = 1
     print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))

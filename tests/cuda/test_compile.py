@@ -1,4 +1,4 @@
-"""Jittor starts on this machine's CUDA, compiles our kernels and runs its GPU mode, with no card.
+"""Jittor starts on this machine's CUDA, compiles our kernels and runs its GPU mode, with no GPU.
 
 The work is done in other processes, by `dry_run.py`.
 """
@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jt_stream as js
-from jt_stream.kernels import launch
+from jt_stream.kernels.calls import launch
 from jt_stream.runtime import machine, toolkit
 from tests.cuda import variants
 from tests.stream.test_expressions import SMOOTH, smooth_functions
@@ -30,11 +30,11 @@ def dry_run(tmp_path_factory):
         pytest.skip("there is no nvcc of CUDA 13 or later")
     if problem := toolkit.library_problem(found):
         pytest.skip(f"{problem.cause}: {problem.mend}")
-    folder = tmp_path_factory.mktemp("no_card")
+    folder = tmp_path_factory.mktemp("no_gpu")
     for name in (f"libcudart.so.{found.release}", f"libcublas.so.{found.release}", "libcudnn.so.9"):
         (folder / "symbols").write_text(f"{name} {{ global: *; }};")
         linking = f"-Wl,-Bsymbolic,-soname,{name},--version-script={folder / 'symbols'}"
-        build = [machine.compiler(), "-shared", "-fPIC", linking, ROOT / "tests/rig/no_card.cpp"]
+        build = [machine.compiler(), "-shared", "-fPIC", linking, ROOT / "tests/rig/no_gpu.cpp"]
         subprocess.run([*build, "-o", folder / name], check=True)
 
     def run(job, archs, *arguments):

@@ -1,4 +1,4 @@
-"""What steps at full size ask of a GPU, counted on the dry card and planned by the real cuDNN."""
+"""What steps at full size ask of a GPU, counted on the dry GPU and planned by the real cuDNN."""
 
 import functools
 import itertools
@@ -11,12 +11,13 @@ import pytest
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.kernels import card, library_trials
-from jt_stream.kernels.libraries import TILE_ROOM, Problem, room_for
+from jt_stream.kernels.convolution import cudnn_trials
+from jt_stream.kernels.convolution.cudnn import TILE_ROOM, Problem, room_for
+from jt_stream.kernels.device import cuda_runtime
 from jt_stream.stream.counters import counting
 from jt_stream.stream.ir import ops
 from tests.rig import planner
-from tests.rig.dry_card import dry_card
+from tests.rig.dry_gpu import dry_gpu
 from tests.rig.full_size import step_of
 
 NETWORKS = "resnet50", "convnext_tiny", "convnextv2_tiny", "mobilenet_v3_large", "unet", "unet3d"
@@ -38,7 +39,7 @@ def test_activations_of_ones_own_are_not_replayed():
         return x * jt.tanh(jt.log(1 + jt.exp(x)))
 
     module = nn.Sequential(nn.Conv(3, 8, 3), nn.PReLU(8), nn.Conv(8, 8, 3), mish)
-    with dry_card():
+    with dry_gpu():
         kinds = kinds_in(js.Stream(module).plan((3, 99, 99)).graph)
     assert ops.Pointwise in kinds and not kinds & {ops.Replay, ops.Opaque, ops.Reorder}
 
@@ -52,16 +53,16 @@ def test_a_tile_is_one_native_call(name):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_pixels_go_up_once_and_nothing_comes_down(name):
-    moved, pixels = step(name).card.moved, step(name).pixels
+    moved, pixels = step(name).gpu.moved, step(name).pixels
     given = pixels.nbytes + pixels[:, 0].nbytes * ("unet" in name)
-    assert moved[card.DOWN] == 0 and given <= moved[card.UP] <= 1.05 * given
+    assert moved[cuda_runtime.DOWN] == 0 and given <= moved[cuda_runtime.UP] <= 1.05 * given
 
 
 def test_only_the_output_comes_down_when_it_is_asked_for():
     module, out = nn.Sequential(nn.Conv(3, 8, 3, 1, 1), nn.Conv(8, 2, 1)), np.zeros((1, 2, 99, 90))
-    with dry_card() as runtime, counting() as done:
+    with dry_gpu() as runtime, counting() as done:
         js.Stream(module, 32)(np.zeros((1, 3, 99, 90), np.uint8), out=out.astype(np.float32))
-    assert runtime.moved[card.DOWN] == 4 * out.size
+    assert runtime.moved[cuda_runtime.DOWN] == 4 * out.size
     assert done["native calls"] == done["forward tiles"]
 
 
@@ -90,8 +91,8 @@ def library(tmp_path_factory):
     return planner.Planner(tmp_path_factory.mktemp("planner"))
 
 
-def without_a_plan(library, gpu, card):
-    problems = list(map(planner.problem_of, card.problems))
+def without_a_plan(library, gpu, runtime):
+    problems = list(map(planner.problem_of, cuda_runtime.problems))
     assert problems
     return [own for own in problems if library.workspace(gpu, own, room_for(own)) is None]
 
@@ -100,10 +101,10 @@ def without_a_plan(library, gpu, card):
 @pytest.mark.parametrize(
     ("dtype", "tf32"), [("float32", False), ("float32", True), ("float16", 0), ("bfloat16", 0)]
 )
-def test_cudnn_plans_the_trials_and_steps_on_a_whole_card(library, gpu, dtype, tf32):
-    model, trial = js.freeze_norm_stats(js.models.resnet18()), library_trials.is_sound.__wrapped__
-    with dry_card() as runtime, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        for form in itertools.product(library_trials.TRIALS, (2, 3), (False, True)):
+def test_cudnn_plans_the_trials_and_steps_on_a_whole_gpu(library, gpu, dtype, tf32):
+    model, trial = js.freeze_norm_stats(js.models.resnet18()), cudnn_trials.is_sound.__wrapped__
+    with dry_gpu() as runtime, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        for form in itertools.product(cudnn_trials.TRIALS, (2, 3), (False, True)):
             trial(*form, dtype, bool(tf32))
         stream = js.Stream(model, dtype=dtype, tf32=bool(tf32))
         jt.grad(stream(np.zeros((1, 3, 8192, 8192), np.uint8)).sum(), model.conv1.weight)
@@ -133,7 +134,7 @@ def copies_a_map(library):
 @pytest.mark.parametrize("gpu", planner.GPUS)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_cudnn_plans_every_call_without_copying_a_map(copies_a_map, name, gpu):
-    problems = list(map(planner.problem_of, step(name).card.problems))
+    problems = list(map(planner.problem_of, step(name).gpu.problems))
     assert {problem.pass_ for problem in problems} == {0, 1, 2}
     assert not [problem for problem in problems if copies_a_map(gpu, problem)]
 

@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jt_stream as js
-from jt_stream.kernels import depthwise
-from jt_stream.kernels.operands import Window
+from jt_stream.kernels.calls.operands import Window
+from jt_stream.kernels.convolution import depthwise
 from tests import reference
 from tests.compare import (
     TOLERANCE,

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jittor import models, nn
 
 import jt_stream as js
-from jt_stream.analysis import card_check
-from jt_stream.cli.card import print_table
-from jt_stream.kernels import libraries, library_trials
+from jt_stream.analysis import gpu_check as gpu_check
+from jt_stream.cli.gpu import print_table
+from jt_stream.kernels.convolution import cudnn, cudnn_trials
 from jt_stream.kernels.cuda import libraries as calls_of_cudnn
 from jt_stream.kernels.cuda.common import COMMON
 from jt_stream.ops.pooling import shared_max
@@ -21,7 +21,7 @@ from jt_stream.stream.counters import counting
 from tests.compare import HALF_NETWORK, TOLERANCE, assert_close, integers_from, to_var
 from tests.cuda.test_kernels import assert_exact
 from tests.ops import test_convolution, test_volumes
-from tests.rig.programs import CudaOnCard
+from tests.rig.programs import CudaOnGpu
 from tests.shapes import SAME, Case, cases
 from tests.whole import Net, assert_same, numpy_layers, randomise, results
 
@@ -30,9 +30,9 @@ NONE = ((0, 0), (0, 0))
 
 @pytest.fixture
 def with_libraries(rig, on_cuda):
-    if isinstance(rig, CudaOnCard):
+    if isinstance(rig, CudaOnGpu):
         pytest.skip("the launcher links no library")
-    with mock.patch.object(library_trials, "is_loaded", lambda: True), warnings.catch_warnings():
+    with mock.patch.object(cudnn_trials, "is_loaded", lambda: True), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Our kernels are used instead")
         yield on_cuda
 
@@ -105,7 +105,7 @@ def test_a_stream_on_tensor_cores(with_libraries, rig, settings, least, most, rn
     module = nn.Sequential(nn.Conv(3, 9, 3, 2), nn.Conv(9, 5, 1), nn.Conv(5, 4, 3))
     found, done = errors(with_libraries, randomise(module, rng, "float32"), rng, **settings)
     assert done["calls of library_filter_grad"] and not done["calls of filter_grad"]
-    assert (1e-5 if rig else least) < np.max(found) < most  # a card may pass TF32 over
+    assert (1e-5 if rig else least) < np.max(found) < most  # a GPU may pass TF32 over
 
 
 def test_per_sample_gradients_and_accelerate_without_tf32_are_in_true_float32(with_libraries, rng):
@@ -114,7 +114,7 @@ def test_per_sample_gradients_and_accelerate_without_tf32_are_in_true_float32(wi
     with numpy_layers():
         want = results(module, module, image)
         summed = jt.grad(module(image).sum(), module[0].weight).numpy()
-    spy = mock.patch.object(libraries, "convolve", wraps=libraries.convolve)
+    spy = mock.patch.object(cudnn, "convolve", wraps=cudnn.convolve)
     with with_libraries(), spy as calls:
         grads = js.per_sample_grads(module, lambda y, _: y.sum(), image, jt.zeros(1))
         assert_close(grads["0.weight"][0], summed, 1e-5)
@@ -163,14 +163,14 @@ def test_a_faulty_library_is_passed_over_with_a_warning(with_libraries, rig, old
     def planted(text):
         return text.replace(old, new) if "cudnn.h" in text else text
 
-    library_trials.is_sound.cache_clear()
+    cudnn_trials.is_sound.cache_clear()
     with (
         mock.patch.multiple(rig, edit=planted, _call=as_jittor_would),
         pytest.warns(UserWarning, match=f"dense convolution in float32 through cuDNN {report}"),
     ):
         module = randomise(nn.Sequential(nn.Conv(3, 4, 3)), rng, "float32")
         found, done = errors(with_libraries, module, rng, tf32=False)
-    library_trials.is_sound.cache_clear()
+    cudnn_trials.is_sound.cache_clear()
     assert np.max(found) < 1e-5 and not done["calls of library_convolve"]
 
 
@@ -192,10 +192,10 @@ def test_the_switch_chooses_our_kernels(with_libraries, monkeypatch, rng):
 
 
 def test_the_doctors_table(with_libraries, capsys):
-    status = print_table(card_check.check_card(with_libraries, (9, 4)))
+    status = print_table(gpu_check.check_gpu(with_libraries, (9, 4)))
     table = capsys.readouterr().out
     assert status == 0, table
-    assert table.count("| ok") == sum(len(dtypes) for _, dtypes, _ in card_check.JOBS.values())
+    assert table.count("| ok") == sum(len(dtypes) for _, dtypes, _ in gpu_check.JOBS.values())
     assert all(word in table for word in ("cuDNN  ", "ours", "Stream"))
 
 
@@ -205,7 +205,7 @@ def test_the_doctor_tells_of_wrong_numbers_and_of_failures(capsys):
             raise RuntimeError("no such kernel")
         return lambda: [jt.array([1.0 if dtype == "float64" else 1.01])], "ours"
 
-    with mock.patch.object(card_check, "JOBS", {"a": (faulty, ("float32", "float16"), True)}):
-        assert print_table(card_check.check_card(jt.enable_grad)) == 1
+    with mock.patch.object(gpu_check, "JOBS", {"a": (faulty, ("float32", "float16"), True)}):
+        assert print_table(gpu_check.check_gpu(jt.enable_grad)) == 1
     table = capsys.readouterr().out
     assert "1.0e-02" in table and "DIFFERS" in table and "a in float16: no such kernel" in table

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jt_stream.expressions.tree import of_map
+from jt_stream.kernels.calls.operands import Table, View
 from jt_stream.kernels.cuda import (
     depthwise,
     depthwise_filter,
@@ -15,8 +16,7 @@ from jt_stream.kernels.cuda import (
     vectors,
     weight_grad,
 )
-from jt_stream.kernels.operands import Table, View
-from jt_stream.kernels.pointwise import Term, evaluate
+from jt_stream.kernels.generated.pointwise import Term, evaluate
 from tests.compare import assert_equal, integers_from, small_integers, to_var
 from tests.cuda.test_kernels import assert_exact
 from tests.ops import test_convolution, test_depthwise, test_volumes

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 import jt_stream as js
 from jt_stream.stream.counters import counting
-from jt_stream.train.run import study
+from jt_stream.study.run import study
 from tests.compare import TOLERANCE, to_var
 from tests.pytorch import tensors
-from tests.rig.card import late_card
+from tests.rig.gpu import late_gpu
 from tests.rig.in_process import InProcess, float64_by_library
 from tests.stream import test_random_graphs as random_graphs
-from tests.train.commands import rows, run
+from tests.study.commands import rows, run
 from tests.whole import assert_same, numpy_layers, randomise, results, trainables
 
 #: The layers whose maps cuDNN's frames hold, and those that stand between them.
@@ -58,7 +58,7 @@ def gpu(tmp_path_factory):
 
     @contextlib.contextmanager
     def installed():
-        with rig.installed(), late_card(2**24, workspace=2**25), counting() as done:
+        with rig.installed(), late_gpu(2**24, workspace=2**25), counting() as done:
             yield done
 
     return installed

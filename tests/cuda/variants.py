@@ -9,10 +9,13 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.intercept.nests import leaves
-from jt_stream.kernels import batches, convolution, launch, max_pool
-from jt_stream.kernels.operands import Epilogue, View, Window
+from jt_stream.kernels.calls import launch
+from jt_stream.kernels.calls.operands import Epilogue, View, Window
+from jt_stream.kernels.convolution import methods
+from jt_stream.kernels.movement import batches
+from jt_stream.kernels.pooling import max_pool
 from tests import masked, mixed
-from tests.rig.dry_card import dry_card
+from tests.rig.dry_gpu import dry_gpu
 from tests.whole import Net, trainables
 
 #: The depthwise filters that the benchmarks time, as (kernel, stride).
@@ -51,11 +54,11 @@ def _launch_planar(dtype, forms):
     windows = [(Window(*form), 1) for form in forms]
     for window, ins in (*windows, (Window((3, 3), (3, 3)), 1), (Window((3, 3)), 2)):
         shape = (2, ins, *window.kernel)
-        filters = convolution.Filters(jt.empty(shape, computed), 2 // ins)
+        filters = methods.Filters(jt.empty(shape, computed), 2 // ins)
         for back in (False, True):
             filters.apply(x, window, back, Epilogue(view()))
         sums = jt.empty(shape, "float64"), jt.empty(2, "float64")
-        convolution.filter_grad(x, x, window, *sums, add=False)
+        methods.filter_grad(x, x, window, *sums, add=False)
     for code in ("uint8", "int32"):
         max_pool.forward(x, window, Epilogue(view()), view(code), True)
         max_pool.input_grad(x, view(code), window, Epilogue(view()))
@@ -69,11 +72,11 @@ def _launch_patches(dtype, forms):
     x = View.channels_last(jt.empty((1, 16, 1, 8), dtype), (1, 8, 4, 4))
     for kernel, stride in (*forms, ((3, 3), (3, 3))):
         window, shape = Window(kernel, stride), (8, 1, *kernel)
-        filters = convolution.Filters(jt.empty(shape, launch.FLOATS[dtype][1]), 8)
+        filters = methods.Filters(jt.empty(shape, launch.FLOATS[dtype][1]), 8)
         for back in (False, True):
             filters.apply(x, window, back, Epilogue(x))
         sums = jt.empty(shape, "float64"), jt.empty(8, "float64")
-        convolution.filter_grad(x, x, window, *sums, add=False)
+        methods.filter_grad(x, x, window, *sums, add=False)
 
 
 def _blocks(self, x):
@@ -101,9 +104,9 @@ def _stream_networks(dtype):
 
 
 def kernels_of(work):
-    with dry_card() as card:
+    with dry_gpu() as gpu:
         work()
-    return list(card.kernels)
+    return list(gpu.kernels)
 
 
 def every_kernel(dtype):

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 import jt_stream as js
-from jt_stream.images import blocks, tiff_pages
+from jt_stream.images.readers import blocks, tiff_pages
 
 H, W = 70, 101
 

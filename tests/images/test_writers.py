@@ -12,8 +12,8 @@ import rasterio
 from rasterio.control import GroundControlPoint
 
 import jt_stream as js
-from jt_stream.images.paged import as_opened
-from jt_stream.images.writers import Style, write_map
+from jt_stream.images.files.paged import as_opened
+from jt_stream.images.writers.maps import Style, write_map
 from tests.scenes import UTM, write_scene
 
 

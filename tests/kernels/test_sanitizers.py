@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from jittor import models, nn
 
 import jt_stream as js
-from jt_stream.kernels import launch
-from jt_stream.kernels.operands import View
+from jt_stream.kernels.calls import launch
+from jt_stream.kernels.calls.operands import View
 from tests import mixed
 from tests.compare import (
     HALF_NETWORK,

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jt_stream as js
-from jt_stream.kernels import depthwise
+from jt_stream.kernels.convolution import depthwise
 from tests import reference
 from tests.compare import (
     TOLERANCE,

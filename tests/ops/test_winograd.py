@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.kernels import winograd
+from jt_stream.kernels.convolution import winograd
 from tests import reference
 from tests.compare import (
     TOLERANCE,

@@ -11,7 +11,7 @@ import PIL.Image
 import pytest
 
 from jt_stream.cli.main import main
-from jt_stream.train.run.folder import Folder
+from jt_stream.study.run.folder import Folder
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpicc"), reason="Open MPI is not installed")
 ROOT = Path(__file__).parents[2]

@@ -99,7 +99,7 @@ def anonymous(member):
 
 def record(out):
     rng = np.random.default_rng(0)
-    shutil.copy(Path(__file__).parents[1] / "train/own_models.py", "models.py")
+    shutil.copy(Path(__file__).parents[1] / "study/own_models.py", "models.py")
     write_slides(rng)
     write_scenes()
     write_scans(rng)

@@ -19,7 +19,7 @@ import jittor as jt
 from jittor import nn
 
 from tests.scenes import land, write_scene
-from tests.train import own_models
+from tests.study import own_models
 from tests.volume_files import write_nifti
 
 ROOT, SIDE = Path(__file__).parents[2], 64
@@ -88,7 +88,7 @@ def run_examples(page, folder):
     write_files(rng)
     given = names(rng)
     for code in examples(page):
-        if "local-dir:" not in code:  # tests/train/run/test_export.py has timm load an export
+        if "local-dir:" not in code:  # tests/study/run/test_export.py has timm load an export
             exec(compile(code, page, "exec"), given)
 
 

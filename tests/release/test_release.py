@@ -15,8 +15,8 @@ import jt_stream as js
 # isort: split
 from jittor import nn
 
-from jt_stream.train.data.labels import lone_slide
-from jt_stream.train.run.folder import Folder
+from jt_stream.study.data.labels import lone_slide
+from jt_stream.study.run.folder import Folder
 from tests.image_files import whole, write_packed_tiff
 from tests.release import record
 

@@ -1,4 +1,4 @@
-"""Training steps of well-known networks at full size, counted on the dry card."""
+"""Training steps of well-known networks at full size, counted on the dry GPU."""
 
 import collections
 import time
@@ -9,7 +9,7 @@ import numpy as np
 
 import jt_stream as js
 from jt_stream.stream.counters import counting
-from tests.rig.dry_card import dry_card
+from tests.rig.dry_gpu import dry_gpu
 
 #: The sides of each network's input, and the GPU memory that it gets.
 JOBS = {
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     backward: collections.Counter
     pixels: np.ndarray
     plan: Any
-    card: Any
+    gpu: Any
 
 
 def step_of(name, repeats=1):
@@ -40,10 +40,10 @@ def step_of(name, repeats=1):
     pixels[..., 0] = 1  # for the target's second class
     dense = {"target": pixels[:, 0], "loss": jt.nn.cross_entropy_loss} if "unet" in name else {}
     learned = [p for p in js.freeze_norm_stats(model).parameters() if not p.is_stop_grad()]
-    with dry_card() as card:
+    with dry_gpu() as gpu:
         stream = js.Stream(model, memory=memory, dtype="bfloat16")
         for _ in range(repeats):
-            card.moved.clear()
+            gpu.moved.clear()
             with counting() as forward:
                 forward["seconds"] -= time.perf_counter()
                 loss = stream(pixels, **dense).sum().sync()
@@ -53,4 +53,4 @@ def step_of(name, repeats=1):
                 grads = jt.grad(loss, learned, False)
                 backward["seconds"] += time.perf_counter()
             del grads  # which only Jittor's own ops would finish
-        return Step(forward, backward, pixels, stream.plan(pixels.shape), card)
+        return Step(forward, backward, pixels, stream.plan(pixels.shape), gpu)

@@ -1,6 +1,6 @@
 """The CUDA kernels on the host, optimised and in this process, for whole networks.
 
-The native loop calls them as it would on a card. There are no sanitisers.
+The native loop calls them as it would on a GPU. There are no sanitisers.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ from unittest import mock
 import jittor as jt
 import numpy as np
 
-from jt_stream.kernels import launch, libraries, library_trials, native
+from jt_stream.kernels.calls import launch, native
+from jt_stream.kernels.convolution import cudnn, cudnn_trials
 from jt_stream.stream.exec import cache
 from tests.rig.poison import poisoned_arenas
 from tests.rig.programs import ENTRY, HERE, memory_at
@@ -38,8 +39,8 @@ FLAGS = (
 def float64_by_library():
     """The imitation of cuDNN takes float64 in the place of float32."""
     with (
-        mock.patch.multiple(libraries, TYPES=("float64",), has_filter_grad=lambda *_: True),
-        mock.patch.object(library_trials, "is_sound", lambda *_: True),
+        mock.patch.multiple(cudnn, TYPES=("float64",), has_filter_grad=lambda *_: True),
+        mock.patch.object(cudnn_trials, "is_sound", lambda *_: True),
     ):
         yield
 
@@ -92,7 +93,7 @@ class InProcess:
         with (
             mock.patch.multiple(launch, execute=self.execute, entry_points=self.entry_points),
             mock.patch.object(launch, "_cuda_is_on", lambda: True),
-            mock.patch.object(library_trials, "is_loaded", lambda: True),
+            mock.patch.object(cudnn_trials, "is_loaded", lambda: True),
             poisoned_arenas(),
         ):
             try:

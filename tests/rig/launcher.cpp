@@ -95,7 +95,7 @@ int main() try {
             move(result.data(), buffers.starts[i], result.size());
             fwrite(result.data(), 1, result.size(), stdout);
         }
-        float milliseconds = 0;  // of the repeats together; only a card gives a time
+        float milliseconds = 0;  // of the repeats together; only a GPU gives a time
 #ifdef __CUDACC__
         cudaEvent_t start, stop;
         check(cudaEventCreate(&start)), check(cudaEventCreate(&stop));

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import jittor as jt
 
+from jt_stream.kernels.convolution.cudnn import Problem
 from jt_stream.kernels.cuda.cudnn_plans import PLANS, PROBLEM
-from jt_stream.kernels.libraries import Problem
 from jt_stream.runtime import toolkit
 
-#: NVIDIA's published figures for the two cards, under the names that cuDNN reads.
+#: NVIDIA's published figures for the two GPUs, under the names that cuDNN reads.
 _SHARED = {
     **{"warpSize": 32, "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048, "maxCtasPerSM": 32},
     **{"regsPerBlock": 2**16, "maxRegistersPerSM": 2**16, "maxSharedMemoryPerBlock": 48 << 10},

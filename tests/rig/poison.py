@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from jt_stream.kernels import memory
+from jt_stream.kernels.device import memory
 from jt_stream.stream.exec.workspace import Workspace
 
 

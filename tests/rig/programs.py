@@ -16,8 +16,8 @@ from unittest import mock
 import jittor as jt
 import numpy as np
 
-from jt_stream.kernels import launch, native
-from jt_stream.kernels.operands import length_of
+from jt_stream.kernels.calls import launch, native
+from jt_stream.kernels.calls.operands import length_of
 from jt_stream.runtime import toolkit
 from jt_stream.stream.exec import cache
 from tests.rig.poison import poisoned_arenas
@@ -235,7 +235,7 @@ class CudaOnHost(Rig):
         return [*super()._shared, built]
 
 
-class CudaOnCard(Rig):
+class CudaOnGpu(Rig):
     """The CUDA kernels built by nvcc alone, under a tool of compute-sanitizer if one is named."""
 
     gpu, runs = True, ((0, 0), (0, 1))

@@ -1,7 +1,7 @@
 // Runs the threads of a CUDA grid on the host, as coroutines.
 //
 // Each thread goes as far as it can before the next starts, and each warp as far as the next
-// barrier of its block. That is the most unequal progress that a card may show, so a thread that
+// barrier of its block. That is the most unequal progress that a GPU may show, so a thread that
 // reads what another wrote with no barrier between them is wrong forwards, backwards or both.
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>

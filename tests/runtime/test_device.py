@@ -94,13 +94,13 @@ def test_an_unusable_gpu_is_explained(install, release, libraries, cause, mend):
     ("visible", "rank", "want"),
     [(None, 1, "GPU-b2"), ("4,2,7", 2, "7"), ("5", 3, "5"), ("4,2", 3, "2"), (None, 2, "GPU-a1")],
 )
-def test_each_rank_gets_its_own_card(install, visible, rank, want, recwarn):
+def test_each_rank_gets_its_own_gpu(install, visible, rank, want, recwarn):
     listing = install(13, CUDA_13) / "bin/nvidia-smi"
     listing.write_text("#!/bin/sh\necho 'GPU 0: H (UUID: GPU-a1)\nGPU 1: H (UUID: GPU-b2)'\n")
     listing.chmod(0o755)
     os.environ.update(OMPI_COMM_WORLD_SIZE="4", OMPI_COMM_WORLD_LOCAL_RANK=str(rank))
     os.environ.update({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     environment._choose_device()
-    environment._choose_card()
+    environment._choose_gpu()
     assert os.environ["CUDA_VISIBLE_DEVICES"] == want
     assert bool(recwarn) == (want in ("2", "GPU-a1"))

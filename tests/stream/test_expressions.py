@@ -10,8 +10,8 @@ import jt_stream as js
 from jt_stream.expressions import functions
 from jt_stream.expressions.derivatives import gradients
 from jt_stream.expressions.tree import of_map
-from jt_stream.kernels.operands import Epilogue, View
-from jt_stream.kernels.pointwise import evaluate
+from jt_stream.kernels.calls.operands import Epilogue, View
+from jt_stream.kernels.generated.pointwise import evaluate
 from jt_stream.stream.counters import counting
 from tests.compare import JITTOR_CONSTANTS, assert_equal, small_integers, to_var
 from tests.pytorch import in_pytorch, tensors

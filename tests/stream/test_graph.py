@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from jittor import models, nn
 
 import jt_stream as js
-from jt_stream.stream.ir.layout import Layout
 from jt_stream.stream.ir.passes import optimise
+from jt_stream.stream.trace.factors import Factors
 from tests.whole import Net
 
 LISTING = """\
@@ -77,7 +77,7 @@ def regrouped(draw, shape):
 @given(st.data())
 def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(data):
     shape = data.draw(st.lists(st.integers(1, 4), min_size=3, max_size=5))
-    layout, places = Layout.planar(shape), list(np.indices(shape)[2:])
+    layout, places = Factors.planar(shape), list(np.indices(shape)[2:])
     for _ in range(3):
         order = data.draw(st.permutations(range(len(layout.shape))))
         layout, places = layout.permute(order), [own.transpose(order) for own in places]
@@ -95,9 +95,9 @@ def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(da
 
 
 def test_layouts_of_tokens_and_of_split_rows():
-    planar = Layout.planar((2, 6, 4, 5))
+    planar = Factors.planar((2, 6, 4, 5))
     tokens = planar.reshape((2, 6, 20)).permute((0, 2, 1))
     assert str(tokens) == "[2, h=4*w=5, 6]" and not tokens.is_apart(1)
     assert tokens.reshape((2, 4, 5, 6)) == planar.permute((0, 2, 3, 1))
-    assert planar.reshape((12, 1, 4, 5)) == Layout.planar((12, 1, 4, 5))
+    assert planar.reshape((12, 1, 4, 5)) == Factors.planar((12, 1, 4, 5))
     assert planar.reshape((2, 6, 2, 10)) is None

@@ -14,9 +14,9 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.images import open_at
-from jt_stream.images.array import ArrayImage
 from jt_stream.images.base import Choices
-from jt_stream.train.data.survey import Masking, open_mask
+from jt_stream.images.readers.array import ArrayImage
+from jt_stream.study.data.statistics import Masking, open_mask
 from tests.image_files import whole, write_leica
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -20,9 +20,9 @@ from jt_stream.stream.plan.selection import Selection
 from jt_stream.stream.plan.shares import region_of, share_out
 from jt_stream.stream.plan.stages import Stage
 
-#: For each rank, the longest side of an image and the shortest of a tile.
+#: For each ndim, the longest side of an image and the shortest of a tile.
 LIMITS = {1: (90, 1), 2: (24, 4), 3: (9, 3)}
-RANKS = pytest.mark.parametrize("rank", LIMITS)
+NDIMS = pytest.mark.parametrize("ndim", LIMITS)
 
 
 def reads(axis_map, position, size):
@@ -66,10 +66,10 @@ def seam_bytes(stages, grid):
     return waiting_for(stages, grid, Frames(stages, grid, False), (), True, 0).seams
 
 
-def draw_case(draw, rank):
+def draw_case(draw, ndim):
     """A chain with skips and side branches, whose axes all differ, and its grid."""
-    most, least = LIMITS[rank]
-    stages = [Stage(tuple(draw(st.integers(1, most)) for _ in range(rank)), channels=1)]
+    most, least = LIMITS[ndim]
+    stages = [Stage(tuple(draw(st.integers(1, most)) for _ in range(ndim)), channels=1)]
     for _ in range(draw(st.integers(1, 7))):
         kind = draw(st.sampled_from(["window", "window", "pad", "join", "transposed"]))
         inputs = (max(0, len(stages) - draw(st.sampled_from([1, 1, 1, 3]))),)
@@ -79,7 +79,7 @@ def draw_case(draw, rank):
         if kind == "join":
             inputs += (draw(st.sampled_from([i for i, s in enumerate(stages) if s.size == size])),)
         stages.append(Stage(size, inputs, maps, channels=1))
-    return stages, cut(stages, [draw(st.integers(least, most // 2)) for _ in range(rank)])
+    return stages, cut(stages, [draw(st.integers(least, most // 2)) for _ in range(ndim)])
 
 
 def lasts(stages):
@@ -130,22 +130,22 @@ def spoilt(unknown, stage):
     return unknown
 
 
-@RANKS
+@NDIMS
 @given(data=st.data())
-def test_cells_partition_each_map_and_seams_bring_all_that_tiles_read(rank, data):
-    stages, grid = draw_case(data.draw, rank)
+def test_cells_partition_each_map_and_seams_bring_all_that_tiles_read(ndim, data):
+    stages, grid = draw_case(data.draw, ndim)
     right, sent = follow_tiles(stages, grid, complete=True)
     assert all(right[index].all() for index in lasts(stages))
     assert seam_bytes(stages, grid) == 4 * sent
 
 
-@RANKS
+@NDIMS
 @settings(max_examples=60)
 @given(data=st.data())
-def test_a_selection_computes_what_a_mask_keeps_and_what_that_needs(rank, data):
-    stages, grid = draw_case(data.draw, rank)
+def test_a_selection_computes_what_a_mask_keeps_and_what_that_needs(ndim, data):
+    stages, grid = draw_case(data.draw, ndim)
     rng = np.random.default_rng(data.draw(st.integers(0, 99)))
-    mask = Mask(rng.random(rng.integers(1, 6, rank)) < 0.2)
+    mask = Mask(rng.random(rng.integers(1, 6, ndim)) < 0.2)
     boxes = {i: lambda cell, i=i: mask.box(stages[i].size, cell) for i in lasts(stages)}
     right, _ = follow_tiles(stages, Selection(grid, stages, boxes), complete=False)
     for index in lasts(stages):
@@ -159,9 +159,9 @@ def test_a_selection_computes_what_a_mask_keeps_and_what_that_needs(rank, data):
         assert (kept <= right[index]).all() and kept.any() == right[index].any()
 
 
-@RANKS
-def test_shares_partition_a_map(rank):
-    size, kept = (37, 50, 21)[:rank], np.random.default_rng(0).random((9, 7, 5)[:rank]) < 0.5
+@NDIMS
+def test_shares_partition_a_map(ndim):
+    size, kept = (37, 50, 21)[:ndim], np.random.default_rng(0).random((9, 7, 5)[:ndim]) < 0.5
     blocks = share_out(kept, size, 5)
     assert (sum(marks(region_of(block, size), size).astype(int) for block in blocks) == 1).all()
 

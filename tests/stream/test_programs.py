@@ -7,8 +7,8 @@ import pytest
 from jittor import nn
 
 import jt_stream as js
-from jt_stream.kernels import launch, native
-from jt_stream.kernels.operands import Buffer, Variable
+from jt_stream.kernels.calls import launch, native
+from jt_stream.kernels.calls.operands import Buffer, Variable
 from jt_stream.stream.counters import counting
 from jt_stream.stream.exec import cache
 from tests.compare import to_var

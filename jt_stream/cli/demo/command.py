@@ -15,10 +15,10 @@ from jittor import nn
 from numpy.typing import NDArray
 
 from ...images.base import Image, full_scale
+from ...loop.loop import Loop
+from ...recipe.steps import Backward, Forward, Log, Optimise
 from ...stream.module import Stream
 from ...stream.plan.memory.units import format_bytes
-from ...train.kit.loop import Loop
-from ...train.kit.steps import Backward, Forward, Log, Optimise
 from .network import STRIDE, WIDTHS, MaxHead, small_backbone
 from .stripes import striped_image
 

@@ -10,7 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from ..dicom_slides import is_dicom_slide
+from ..readers.dicom_slides import is_dicom_slide
 from .arrays import open_npy, open_stack, open_zarr
 from .base import Volume
 from .dicom import INDEX, Series, dicom_files, is_dicom

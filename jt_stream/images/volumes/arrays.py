@@ -15,8 +15,8 @@ import numpy as np
 import tifffile
 
 from ..base import damaged
-from ..calibration import calibrate, of_imagej
 from ..extra import library
+from ..values.calibration import calibrate, of_imagej
 from .base import Array, Box, Volume, by_spacing
 from .chunks import CHUNK_BYTES, Chunks
 from .views import Mapped

@@ -21,7 +21,7 @@ from typing import Any
 import cachetools
 import numpy as np
 
-from ..blocks import CACHE_BYTES, overlaps
+from ..readers.blocks import CACHE_BYTES, overlaps
 from .base import Array, Box
 
 #: The most that one volume takes of the free disk, as a share and in bytes.

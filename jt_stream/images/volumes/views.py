@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..resample import MOST_ENLARGEMENT, filtered, triangle_taps
+from ..transforms.resample import MOST_ENLARGEMENT, filtered, triangle_taps
 from .base import PIECE_VOXELS, Array, Box, Volume, is_placed, require_same_place, stretched
 
 #: A label may lie this far from its class. A NIfTI's scale often leaves it a little off.

@@ -1,6 +1,6 @@
 """C++ that every CPU kernel starts with: vectors, half types, views and the result's way out."""
 
-from ..operands import OPERANDS
+from ..calls.operands import OPERANDS
 
 _TYPES = r"""
 #include <algorithm>

@@ -3,7 +3,7 @@
 A kernel is a struct of its arguments with a `run(block)` method. The text is C++14, for CUDA 11.2.
 """
 
-from ..operands import OPERANDS
+from ..calls.operands import OPERANDS
 
 _TYPES = r"""
 #include <cmath>
@@ -39,9 +39,9 @@ typedef __nv_bfloat16 Brain;
 _COMMON = r"""
 constexpr T INF = __builtin_huge_val();
 constexpr int WARP = 32;
-constexpr I SHARED_BYTES = 48 << 10;  // what every card gives a block without being asked
+constexpr I SHARED_BYTES = 48 << 10;  // what every GPU gives a block without being asked
 // Reductions are cut into about this many blocks: 8 for each of an H100's multiprocessors. The
-// number is the same on every card, so that the sums are too.
+// number is the same on every GPU, so that the sums are too.
 constexpr I BLOCKS_WANTED = 1056;
 
 template <class E> DEVICE E* shared() { return (E*)jts_shared; }

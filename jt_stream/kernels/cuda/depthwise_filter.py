@@ -1,6 +1,6 @@
 """Depthwise convolution of planar images in CUDA: filter gradient.
 
-Space is cut into *shares*, so that one tile at batch 1 fills the card. Each block reduces its
+Space is cut into *shares*, so that one tile at batch 1 fills the GPU. Each block reduces its
 share with warp shuffles, and a second kernel adds the shares. There are no atomics.
 """
 

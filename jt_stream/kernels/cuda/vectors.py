@@ -125,7 +125,7 @@ template <class Boxes> struct Ranges {
     Divider groups, ranges, samples, inner;
     I length;
 
-    // A thread makes up to `visits`, as far as the blocks still fill the card.
+    // A thread makes up to `visits`, as far as the blocks still fill the GPU.
     Ranges(I N, I C, Boxes boxes, I visits)
         : boxes(boxes), N(N), C(C), runs(runs_of(C)), groups(1), ranges(1), samples(N), inner(1) {
         const I area = most(boxes.area(), 1);

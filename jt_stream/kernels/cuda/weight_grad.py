@@ -77,7 +77,7 @@ void filter_grad(Map x, Map dy, I groups, Window k, I add, double* dw, double* d
     const I size = dy.C * (K + 1);
     const I bands = ceil_div(M, ROWS), strips = ceil_div(K, COLUMNS),
             tiles = groups * bands * strips;
-    // Shares enough to fill the card and to keep sums short, within 2^26 partial sums.
+    // Shares enough to fill the GPU and to keep sums short, within 2^26 partial sums.
     const I total = dy.N * dy.D * dy.H * dy.W;
     const I wanted = most(ceil_div(BLOCKS_WANTED / 2, tiles), ceil_div(total, 16384));
     const I each = round_up(ceil_div(total, least(wanted, most(1, (1 << 26) / size))), 256);

@@ -10,9 +10,9 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.copy import flag_overflow
-from ...kernels.memory import HostMemory, Memory, Spot, download, upload, zeros
-from ...kernels.operands import Buffer
+from ...kernels.calls.operands import Buffer
+from ...kernels.device.memory import HostMemory, Memory, Spot, download, upload, zeros
+from ...kernels.movement.copy import flag_overflow
 from ..counters import COUNTS
 from ..ir import ops
 from ..plan.memory.arena import Name
@@ -77,7 +77,7 @@ class BackwardPass:
                 execution.tiles,
                 {made_by(sweep.stages, index): index for index in maps if index in active},
             )
-            for maker, reader, maps in execution.schedule.handovers
+            for maker, reader, maps in execution.schedule.stored_maps
             if reader == sweep.number
         }
         #: A source with an array for its gradient gets a Var of zeros, in the place of its own.
@@ -216,9 +216,7 @@ class _BackwardVisit(Visit):
             (memory, buffer), store = opened = back.seam_grads.open(
                 neighbour(self.tile, of, -1), of, place
             )
-            if not isinstance(
-                memory, HostMemory
-            ):  # to look at a card's, the host would wait for it
+            if not isinstance(memory, HostMemory):  # to look at a GPU's, the host would wait for it
                 return opened
             return opened[0], lambda: store(_without_zeros(memory.view(buffer), transfer.strips))
         total: Any = back.sweep.execution.sources[of].gradient

@@ -6,9 +6,9 @@ import os
 
 import jittor as jt
 
-from ...kernels import bus, card, memory
+from ...kernels.device import cuda_runtime, memory, transfers
 from ...ops import ranks
-from ..plan.memory.card import Card
+from ..plan.memory.gpu import Gpu
 from ..plan.memory.policy import Host
 from ..storage import arenas
 
@@ -21,14 +21,16 @@ def current_host() -> Host:
     return Host(jt.get_mem_info().total_cpu_used + arenas.spare_bytes(), _cores())
 
 
-def current_card() -> Card:
-    """After all that is cached has been given back, which waits for the card."""
+def current_gpu() -> Gpu:
+    """After all that is cached has been given back, which waits for the GPU."""
     arenas.release()
     jt.gc()
-    # Seams that are being spilled have a copy on the card too, and no more than the ring holds.
-    return Card(card.runtime().free_bytes(), memory.WORKSPACE_BYTES + 2 * bus.RING_BYTES)
+    # Seams that are being spilled have a copy on the GPU too, and no more than the ring holds.
+    return Gpu(
+        cuda_runtime.runtime().free_bytes(), memory.WORKSPACE_BYTES + 2 * transfers.RING_BYTES
+    )
 
 
 def reading_threads() -> int:
-    """On a CPU the kernels have the cores. A card needs one, for its launches."""
-    return max(_cores() // ranks.on_this_machine() - 1, 1) if memory.on_card() else 1
+    """On a CPU the kernels have the cores. A GPU needs one, for its launches."""
+    return max(_cores() // ranks.on_this_machine() - 1, 1) if memory.uses_gpu_memory() else 1

@@ -13,7 +13,7 @@ from ..plan.stages import made_by
 from ..storage.source import Source
 from ..storage.store import Store
 from .forward import Execution, ForwardPass
-from .function import Mailbox, PhaseFunction
+from .function import GradientSlot, PhaseFunction
 
 
 class Executor:
@@ -21,9 +21,9 @@ class Executor:
         self._execution, self._graph = execution, execution.schedule.graph
         #: The value of each node that is no map, once it is known.
         self._known: dict[int, Any] = {}
-        #: By reading phase: the stores of its maps, and a mailbox and a token for each maker.
+        #: By reading phase: the stores of its maps, and a slot and a token for each maker.
         self._stored: list[dict[int, Store]] = [{} for _ in execution.schedule.phases]
-        self._makers: list[dict[int, tuple[Mailbox, jt.Var]]] = [
+        self._makers: list[dict[int, tuple[GradientSlot, jt.Var]]] = [
             {} for _ in execution.schedule.phases
         ]
 
@@ -46,9 +46,9 @@ class Executor:
         for index in set(phase.sources) - execution.sources.keys():
             (var,) = self._constants(execution.schedule.stages[index].node)
             execution.sources[index] = Source("constant", var)
-        handovers = [own for own in execution.schedule.handovers if own.maker == number]
-        sweep, later = ForwardPass(execution, number, stored), [Mailbox() for _ in handovers]
-        results = PhaseFunction(sweep, {k: mailbox for k, (mailbox, _) in makers.items()}, later)(
+        handovers = [own for own in execution.schedule.stored_maps if own.maker == number]
+        sweep, later = ForwardPass(execution, number, stored), [GradientSlot() for _ in handovers]
+        results = PhaseFunction(sweep, {k: slot for k, (slot, _) in makers.items()}, later)(
             *(execution.sources[index].var for index in phase.sources),
             *(var for index in phase.steps for var in self._constants(sweep.stages[index].node)),
             *(token for _, token in makers.values()),
@@ -56,9 +56,9 @@ class Executor:
         for index, result in zip(sweep.reducers, results, strict=False):
             self._learn(sweep.stages[index].node, result)
         tokens = results[len(sweep.reducers) :]
-        for (_, reader, maps), mailbox, token in zip(handovers, later, tokens, strict=True):
+        for (_, reader, maps), slot, token in zip(handovers, later, tokens, strict=True):
             self._stored[reader] |= {i: stored[made_by(sweep.stages, i)] for i in maps}
-            self._makers[reader][number] = mailbox, token
+            self._makers[reader][number] = slot, token
 
     def _constants(self, index: int) -> list[jt.Var | None]:
         node = self._graph.nodes[index]

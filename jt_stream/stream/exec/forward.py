@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jittor as jt
 
-from ...kernels.launch import on_gpu
-from ...kernels.memory import Memory, Spot, upload
+from ...kernels.calls.launch import on_gpu
+from ...kernels.device.memory import Memory, Spot, upload
 from ...ops.threads import grad_is_off
 from ..counters import COUNTS
 from ..ir import ops

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import jittor as jt
 import numpy as np
 
-from ...kernels.copy import narrow
-from ...kernels.launch import allocate, in_place_scope
+from ...kernels.calls.launch import allocate, in_place_scope
+from ...kernels.movement.copy import narrow
 from ...ops.function import FirstOrder, Grads, cast
 from ...ops.threads import TURN
 from ..counters import COUNTS
@@ -20,7 +20,7 @@ from .workspace import Constants
 
 
 @dataclass
-class Mailbox:
+class GradientSlot:
     """Where a phase leaves its gradients for the maps of one earlier phase."""
 
     gradients: Gradients | None = None
@@ -31,11 +31,11 @@ class PhaseFunction(FirstOrder):
 
     Gives the results of its reducers, and a token per later phase that reads its maps. Maps and
     their gradients go by stores. The tokens make Jittor keep the phases in order, and the gradient
-    of one says that its reader has just left gradients in the mailbox.
+    of one says that its reader has just left gradients in the slot.
     """
 
     def __init__(
-        self, sweep: ForwardPass, earlier: Mapping[int, Mailbox], later: Sequence[Mailbox]
+        self, sweep: ForwardPass, earlier: Mapping[int, GradientSlot], later: Sequence[GradientSlot]
     ) -> None:
         self.sweep, self.earlier, self.later = sweep, earlier, later
 
@@ -72,10 +72,10 @@ class PhaseFunction(FirstOrder):
             if grad is not None and sweep.stages[index].requires_grad
         }
         later = []
-        for mailbox, token in zip(self.later, upstream[count:], strict=True):
-            if token is not None and mailbox.gradients:
-                later.append(mailbox.gradients)
-            mailbox.gradients = None
+        for slot, token in zip(self.later, upstream[count:], strict=True):
+            if token is not None and slot.gradients:
+                later.append(slot.gradients)
+            slot.gradients = None
         if not sweep.keeps_seams or not (given or later):
             return [None] * len(self.wanted)
         sweep.execution.group.require_alike("loss", given.values())
@@ -117,9 +117,9 @@ class PhaseFunction(FirstOrder):
             for position, (var, wanted) in enumerate(zip(*own, strict=True)):
                 total = back.totals.pop((index, position), None)
                 grads.append(self._gradient(var, total, back.loss_scale) if wanted else None)
-        for maker, mailbox in self.earlier.items():
-            mailbox.gradients = back.left[maker] if back.left[maker].keys else None
-            grads.append(_token() if mailbox.gradients else None)
+        for maker, slot in self.earlier.items():
+            slot.gradients = back.left[maker] if back.left[maker].keys else None
+            grads.append(_token() if slot.gradients else None)
         return grads
 
     def _gradient(self, constant: jt.Var, total: jt.Var | None, loss_scale: float) -> jt.Var:

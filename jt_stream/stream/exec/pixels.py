@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.memory import Memory, holding, on_card
+from ...kernels.device.memory import Memory, holding, uses_gpu_memory
 from ..counters import COUNTS
 from ..plan.grid import Grid
 from ..plan.regions import Region, Tile
@@ -25,18 +25,18 @@ Key = tuple[int, Region]
 
 
 class Pixels:
-    """For a card, what one pass has read stays for the next, on the card or else on the host."""
+    """For a GPU, what one pass has read stays for the next, on the GPU or else on the host."""
 
     def __init__(self, sources: Mapping[int, Source], grid: Grid, stores: Stores) -> None:
         self._sources, self._grid, self._stores = sources, grid, stores
-        self._on_card: dict[Key, Memory] = {}
+        self._on_gpu: dict[Key, Memory] = {}
         self._claims: dict[Key, tuple[str, Claim]] = {}
 
     def _keeps(self, key: Key) -> str:
         """The kind of room in which a region stays, if any."""
         source = self._sources[key[0]]
         nbytes = math.prod(source.shape[:2]) * key[1].area * np.dtype(source.read_as).itemsize
-        for kind in ("pixels", DECODED)[: on_card() * (1 + source.is_decoded)]:
+        for kind in ("pixels", DECODED)[: uses_gpu_memory() * (1 + source.is_decoded)]:
             if key not in self._claims and (claim := self._stores.claim(kind, nbytes)):
                 self._claims[key] = kind, claim
         return self._claims[key][0] if key in self._claims else ""
@@ -58,18 +58,18 @@ class Pixels:
             return self._sources[key[0]].start(key[1], pool, threads, self._keeps(key) == DECODED)
 
         def take(key: Key) -> Memory:
-            if on_card() and key in self._on_card:
-                return self._on_card[key]
+            if uses_gpu_memory() and key in self._on_gpu:
+                return self._on_gpu[key]
             memory = holding((ahead.pop(key, None) or start(key))())
             if self._keeps(key) == "pixels":
-                self._on_card[key] = memory
+                self._on_gpu[key] = memory
             return memory
 
         def read(tiles: Sequence[Tile]) -> dict[int, Memory]:
             asked = time.perf_counter()
             found = {key[0]: take(key) for key in keys(tiles[:1])}
             ahead.clear()
-            ahead.update({key: start(key) for key in keys(tiles[1:]) if key not in self._on_card})
+            ahead.update({key: start(key) for key in keys(tiles[1:]) if key not in self._on_gpu})
             COUNTS["host seconds"] += time.perf_counter() - asked
             return found
 

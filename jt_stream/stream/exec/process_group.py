@@ -9,7 +9,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.memory import download, on_card, upload
+from ...kernels.device.memory import download, upload, uses_gpu_memory
 from ...ops import ranks
 
 Item = TypeVar("Item")
@@ -57,7 +57,7 @@ class ProcessGroup:
             return own
         total = np.zeros(shape) if own is None else download(own).reshape(shape)
         ranks.add_up(total)  # on a CPU, in the Var's own memory
-        return upload(total, total.dtype.name) if own is None or on_card() else own
+        return upload(total, total.dtype.name) if own is None or uses_gpu_memory() else own
 
 
 def _alike(first: Sequence[NDArray[Any]], second: Sequence[NDArray[Any]]) -> bool:

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...kernels.launch import Call, Kernel
-from ...kernels.native import CallTable, Symbols
-from ...kernels.operands import Buffer, Variable
+from ...kernels.calls.launch import Call, Kernel
+from ...kernels.calls.native import CallTable, Symbols
+from ...kernels.calls.operands import Buffer, Variable
 from ..plan.memory.arena import ArenaLayout, Name, Place, aligned
 
 #: The slot of the maps that one tile retains from its forward program for its backward program.

@@ -24,9 +24,9 @@ def replay(stage: Stage, objects: Sequence[Any], maps: Vars, constants: Vars) ->
         values.append(result.stop_grad() if stopped else result)
         taken += count
     result = values[-1].cast(maps[0].dtype)
-    shape, rank = list(result.shape), len(stage.size)
-    if shape[:-rank] != [stage.batch, stage.channels] and math.prod(shape[:-rank]) == stage.planes:
-        return result.reshape([stage.batch, stage.channels, *shape[-rank:]])
+    shape, ndim = list(result.shape), len(stage.size)
+    if shape[:-ndim] != [stage.batch, stage.channels] and math.prod(shape[:-ndim]) == stage.planes:
+        return result.reshape([stage.batch, stage.channels, *shape[-ndim:]])
     return result
 
 

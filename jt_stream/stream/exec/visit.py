@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.memory import Memory, Spot, holding
+from ...kernels.device.memory import Memory, Spot, holding
 from ..ir.spec import CHANNELS_LAST
 from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import jittor as jt
 
-from ...kernels import memory
-from ...kernels.launch import allocate
-from ...kernels.memory import Spot
-from ...kernels.native import CallTable, Linkage
-from ...kernels.operands import Buffer
+from ...kernels.calls.launch import allocate
+from ...kernels.calls.native import CallTable, Linkage
+from ...kernels.calls.operands import Buffer
+from ...kernels.device import memory
+from ...kernels.device.memory import Spot
 from ...ops.function import cast
 from ..counters import COUNTS
 from ..plan.memory.arena import Name

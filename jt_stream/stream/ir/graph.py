@@ -25,7 +25,7 @@ class Graph:
     #: Of arithmetic, weights and results.
     dtype: str
     #: The spatial axes that the module sees. The maps of a signal, which has one, are one row high.
-    rank: int = 2
+    spatial_ndim: int = 2
 
     @cached_property
     def phases(self) -> tuple[int, ...]:

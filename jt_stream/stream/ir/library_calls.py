@@ -88,7 +88,7 @@ def fit_to_library(graph: Graph, takes_ceiling: Callable[[Any], bool]) -> Graph:
             nodes[index] = _changed(nodes[index], leaves_ceiling=True)
             for reader in readers[index]:
                 nodes[reader] = _changed(nodes[reader], ceiling=ceiling)
-    return graph.rebuilt(_cut_at_strides(nodes, readers) if graph.rank == 3 else nodes)
+    return graph.rebuilt(_cut_at_strides(nodes, readers) if graph.spatial_ndim == 3 else nodes)
 
 
 def _changed(node: Node, **attributes: Any) -> Node:

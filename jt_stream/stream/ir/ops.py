@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from ...expressions.tree import Expr, of_map
-from .tables import Array, Bands, Picks
+from .tables import Array, BandMatrix, Picks
 
 Sizes = tuple[int, ...]
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 
 
-class Window(NamedTuple):
+class WindowSpec(NamedTuple):
     """Along each axis, output i reads the inputs `i * stride - pad + tap * dilation`."""
 
     kernel: Sizes
@@ -27,8 +27,8 @@ class Window(NamedTuple):
     pad: Sizes
 
     @classmethod
-    def point(cls, rank: int) -> Window:
-        return cls((1,) * rank, (1,) * rank, (1,) * rank, (0,) * rank)
+    def point(cls, ndim: int) -> WindowSpec:
+        return cls((1,) * ndim, (1,) * ndim, (1,) * ndim, (0,) * ndim)
 
     @property
     def covers_own_position(self) -> bool:
@@ -108,7 +108,7 @@ class Input(Op):
 
 
 @dataclass(frozen=True)
-class Recall(Op):
+class Reload(Op):
     """A map of an earlier phase, read like an image: it has no seams, and may lag by any amount."""
 
     #: The range to which the recalled map is clamped.
@@ -123,7 +123,7 @@ class Convolution(Op):
     """
 
     roles = "weight", "bias"
-    window: Window
+    window: WindowSpec
     groups: int = 1
     bounds: Bounds = UNBOUNDED
     #: The kernels of every tile.
@@ -141,7 +141,7 @@ class TransposedConvolution(Op):
     """A convolution's input gradient, as a forward pass."""
 
     roles = ("weight",)
-    window: Window
+    window: WindowSpec
     groups: int = 1
     method: str = "direct"
 
@@ -178,7 +178,7 @@ class MaxPool(Op):
     the axis 0 or 1, along which the window is a single position.
     """
 
-    window: Window
+    window: WindowSpec
     across: int | None = None
 
 
@@ -186,7 +186,7 @@ class MaxPool(Op):
 class Winners(Op):
     """The tap, in raster order, that wins each window of a max-pool."""
 
-    window: Window
+    window: WindowSpec
 
 
 @dataclass(frozen=True)
@@ -197,8 +197,8 @@ class Unpool(Op):
     `row * widths[1] + column` of the result. It counts only if it lies in the value's own `window`.
     """
 
-    window: Window
-    pool: Window
+    window: WindowSpec
+    pool: WindowSpec
     widths: Sizes
 
 
@@ -206,7 +206,7 @@ class Unpool(Op):
 class Unfold(Op):
     """Gives each channel one plane for each tap of the window. The padding is `fill`."""
 
-    window: Window
+    window: WindowSpec
     fill: float = 0.0
 
 
@@ -214,14 +214,14 @@ class Unfold(Op):
 class Fold(Op):
     """The gradient of `Unfold`, as a forward pass."""
 
-    window: Window
+    window: WindowSpec
 
 
 @dataclass(frozen=True)
 class Resample(Op):
     """A linear map along each axis that has bands."""
 
-    bands: tuple[Bands | None, ...]
+    bands: tuple[BandMatrix | None, ...]
     #: Whether one kernel takes all axes, with no map between them.
     at_once: bool = False
 
@@ -270,7 +270,7 @@ class Average(Op):
     "gradient", if either is named.
     """
 
-    window: Window
+    window: WindowSpec
     size: Sizes
     counted: bool
     rounded: str = ""

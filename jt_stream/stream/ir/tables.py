@@ -28,7 +28,7 @@ class _ByValue:
         return hash(self._digest)
 
 
-class Bands(_ByValue):
+class BandMatrix(_ByValue):
     """Along one axis, output i is the inputs from `starts[i]` to `stops[i]`, times `weights[i]`.
 
     Neither end ever goes back, which is what lets it stream.
@@ -41,7 +41,7 @@ class Bands(_ByValue):
         super().__init__(size, self.starts, self.stops, self.weights)
 
     @classmethod
-    def of(cls, size: int, taps: Array, weights: Any = 1.0) -> Bands:
+    def of(cls, size: int, taps: Array, weights: Any = 1.0) -> BandMatrix:
         """From the positions that each output reads, as (outputs, taps). Those outside are 0."""
         inside = (taps >= 0) & (taps < size)
         stops = np.maximum.accumulate(np.where(inside, taps + 1, 0).max(1))
@@ -60,7 +60,7 @@ class Bands(_ByValue):
         return np.stack([self.starts, self.stops], 1)
 
     @cached_property
-    def transposed(self) -> Bands:
+    def transposed(self) -> BandMatrix:
         """What gives the inputs' gradients from those of the outputs."""
         inputs = np.arange(self.size)
         starts, stops = (np.searchsorted(own, inputs, "right") for own in (self.stops, self.starts))
@@ -68,7 +68,7 @@ class Bands(_ByValue):
             0, len(self) - 1
         )
         taps = (inputs[:, None] - self.starts[outputs]).clip(0, self.weights.shape[1] - 1)
-        return Bands(len(self), starts, stops, self.weights[outputs, taps])
+        return BandMatrix(len(self), starts, stops, self.weights[outputs, taps])
 
     def __str__(self) -> str:
         return f"{self.size}->{len(self)}"

@@ -82,8 +82,8 @@ def _attributes(op: ops.Op) -> Iterator[str]:
             yield f"across={'dh'[value]}"
         elif field.name == "pool" or isinstance(value, Expr):
             continue
-        elif isinstance(value, ops.Window):
-            point = ops.Window.point(len(value.kernel))
+        elif isinstance(value, ops.WindowSpec):
+            point = ops.WindowSpec.point(len(value.kernel))
             for name, own, usual in zip(value._fields, value, point, strict=True):
                 if own != usual or name == "kernel":
                     yield f"{name}={_value(own)}"

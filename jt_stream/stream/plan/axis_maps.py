@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..ir import ops
-from ..ir.tables import Bands
+from ..ir.tables import BandMatrix
 from .regions import NOTHING, Span
 
 
@@ -123,7 +123,7 @@ def nominal(ratio: Fraction) -> Fraction:
 class BandMap(WindowMap):
     """Each output reads its own band. Beyond both ends, they go on at their mean distance."""
 
-    bands: Bands
+    bands: BandMatrix
 
     @cached_property
     def _line(self) -> tuple[int, int, Fraction]:
@@ -170,7 +170,7 @@ class BandMap(WindowMap):
 _SPREADING = ops.TransposedConvolution | ops.Fold | ops.Unpool
 
 
-def axis_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
+def axis_maps(op: ops.Op, ndim: int) -> tuple[WindowMap, ...]:
     """An operation's map for each spatial axis. All its inputs share them."""
     if isinstance(op, ops.Resample):
         return tuple(BandMap(bands=bands) if bands else WindowMap() for bands in op.bands)
@@ -184,4 +184,4 @@ def axis_maps(op: ops.Op, rank: int) -> tuple[WindowMap, ...]:
         return tuple(PadMap(pad=pad, reflect=op.reflect) for pad in op.pad)
     if isinstance(op, ops.Replay) and op.reach:
         return tuple(WindowMap(2 * reach + 1, 1, reach) for reach in op.reach)
-    return (WindowMap(),) * rank
+    return (WindowMap(),) * ndim

@@ -49,12 +49,12 @@ class TileGeometry:
 
     @cached_property
     def stages(self) -> dict[int, StageGeometry]:
-        rank, shifts = self._shifts.shape[1], iter(self._shifts.tolist())
+        ndim, shifts = self._shifts.shape[1], iter(self._shifts.tolist())
         found = {}
         for (index, inputs), boxes in zip(self._phase.reads, self._boxes.tolist(), strict=True):
             held, cell, frame, window, *seams = map(Region.of, boxes)
             own = tuple(tuple(next(shifts)) for _ in inputs)
-            received, sent = tuple(seams[:rank]), tuple(seams[rank:])
+            received, sent = tuple(seams[:ndim]), tuple(seams[ndim:])
             found[index] = StageGeometry(held, cell, frame, window, received, sent, own)
         return found
 

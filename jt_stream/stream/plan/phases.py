@@ -32,7 +32,7 @@ class Phase(NamedTuple):
         return sorted((*self.steps, *self.sources, *self.loads))
 
 
-class Handover(NamedTuple):
+class StoredMaps(NamedTuple):
     """The maps that pass from one phase to a later one, as that knows them."""
 
     maker: int
@@ -40,7 +40,7 @@ class Handover(NamedTuple):
     maps: tuple[int, ...]
 
 
-def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple[Handover, ...]]:
+def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple[StoredMaps, ...]]:
     steps: list[list[int]] = [[] for _ in range(max(stage.phase for stage in stages) + 1)]
     sources: list[set[int]] = [set() for _ in steps]
     passed: dict[tuple[int, int], set[int]] = {}
@@ -52,7 +52,7 @@ def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple
                 sources[stage.phase].add(source)
             elif stages[source].phase != stage.phase:
                 passed.setdefault((stages[source].phase, stage.phase), set()).add(source)
-    handovers = tuple(Handover(*pair, tuple(sorted(passed[pair]))) for pair in sorted(passed))
+    handovers = tuple(StoredMaps(*pair, tuple(sorted(passed[pair]))) for pair in sorted(passed))
 
     def phase(number: int) -> Phase:
         loads = {index for h in handovers if h.reader == number for index in h.maps}

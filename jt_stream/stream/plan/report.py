@@ -29,7 +29,7 @@ class Plan:
     @property
     def order(self) -> tuple[int, ...]:
         """The spatial axes, counted from 0, from the one along which tiles advance most slowly."""
-        return self._schedule.grid.order if self.graph.rank > 1 else (0,)
+        return self._schedule.grid.order if self.graph.spatial_ndim > 1 else (0,)
 
     @property
     def stride(self) -> tuple[float, ...]:

@@ -36,9 +36,9 @@ Number = TypeVar("Number", bound=float)
 
 
 class Room(NamedTuple):
-    """The bytes that seams and stored maps may take of a card, or of a CPU's spare memory."""
+    """The bytes that seams and stored maps may take of a GPU, or of a CPU's spare memory."""
 
-    card: float = 0
+    gpu: float = 0
     host: float = 0
 
 
@@ -66,8 +66,8 @@ class Schedule:
     def __init__(self, graph: Graph, masked: bool, tile: tuple[int, ...], limit: int) -> None:
         self.graph, self.masked, self.tile, self.limit = graph, masked, tile, limit
         self.stages = stages_of(graph)
-        self.grid = cut(self.stages, tile, longest_first=graph.rank != 2)
-        self.phases, self.handovers = split_into_phases(self.stages)
+        self.grid = cut(self.stages, tile, longest_first=graph.spatial_ndim != 2)
+        self.phases, self.stored_maps = split_into_phases(self.stages)
         self.frames = Frames(self.stages, self.grid, masked)
         self._wide, self._envelopes = ITEMSIZES[graph.dtype], envelopes(self.grid, self.frames)
         #: The stages whose maps the forward pass leaves for the backward pass.
@@ -82,8 +82,8 @@ class Schedule:
         """This schedule, with the maps that are most worth that many bytes retained."""
         return _spending(self, self._retention.within(room), self.room)
 
-    def keeping_on_card(self, room: float) -> Schedule:
-        return _spending(self, self.retained, Room(card=room))
+    def keeping_on_gpu(self, room: float) -> Schedule:
+        return _spending(self, self.retained, Room(gpu=room))
 
     def keeping_off_disk(self, room: float) -> Schedule:
         return _spending(self, self.retained, Room(host=room))
@@ -124,11 +124,11 @@ class Schedule:
 
     @cached_property
     def _waiting(self) -> list[Waiting]:
-        parts = self.stages, self.grid, self.frames, self.handovers
+        parts = self.stages, self.grid, self.frames, self.stored_maps
         return [waiting_for(*parts, training, self.limit) for training in (False, True)]
 
     def waiting(self, training: bool) -> Waiting:
-        return self._waiting[training].on_card(self.room.card).off_disk(self.room.host)
+        return self._waiting[training].on_gpu(self.room.gpu).off_disk(self.room.host)
 
     @property
     def output_shapes(self) -> list[tuple[int, ...]]:
@@ -140,7 +140,7 @@ class Schedule:
 
     def by_axis(self, values: Iterable[Number]) -> tuple[Number, ...]:
         """Those of the axes that the module sees."""
-        return tuple(values)[-self.graph.rank :]
+        return tuple(values)[-self.graph.spatial_ndim :]
 
     @cached_property
     def output_bytes(self) -> int:
@@ -230,7 +230,7 @@ class Schedule:
         def waits(count: int, on_disk: bool) -> str:
             return format_bytes(count) + (", on disk" if on_disk else "")
 
-        axes, waiting = self.grid.axes[-self.graph.rank :], self.waiting(True)
+        axes, waiting = self.grid.axes[-self.graph.spatial_ndim :], self.waiting(True)
         counts = self.by_axis(self.grid.counts)
         rows = {
             "image": by(self._shape_of(0)),
@@ -240,16 +240,14 @@ class Schedule:
             "stride": by(self.stride),
             "seams": waits(waiting.seams, waiting.seams_on_disk),
         }
-        if self.graph.rank == 3:
+        if self.graph.spatial_ndim == 3:
             rows["order of axes"] = ", ".join(AXIS_NAMES[axis] for axis in self.grid.order)
         if (count := len(self.phases)) > 1:
             rows["phases"] = f"{count}, which store {waits(waiting.maps, waiting.maps_on_disk)}"
             if waiting.maps_on_disk and waiting.kept.maps:
                 rows["phases"] += f" but for {format_bytes(waiting.kept.maps)}"
-        if self.room.card and any(waiting.kept):
-            rows["kept on the card"] = (
-                f"{format_bytes(sum(waiting.kept))} of seams, maps and pixels"
-            )
+        if self.room.gpu and any(waiting.kept):
+            rows["kept on the GPU"] = f"{format_bytes(sum(waiting.kept))} of seams, maps and pixels"
         if self.retained:
             rows["retained maps"] = f"{len(self.retained)}, {format_bytes(self.retained_bytes)}"
         rows["peak memory"] = f"{format_bytes(self.peak_bytes)} predicted for a training step"

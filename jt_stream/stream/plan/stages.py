@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     phase: int = 0
     #: Its index in the graph.
     node: int = 0
-    #: Of a `Recall`, which is a source, the stage whose map it reads.
+    #: Of a `Reload`, which is a source, the stage whose map it reads.
     origin: int | None = None
     memory_format: str = PLANAR
     #: Whether cuDNN convolves the map, and so also gives a part of its gradient.
@@ -70,7 +70,7 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
         spec = graph.nodes[node.inputs[0]].spec if reduces else node.spec
         if isinstance(node.op, ops.Convolution):
             assert len(inputs) < 2 or node.op.window.covers_own_position
-        origin, inputs = (inputs[0], ()) if isinstance(node.op, ops.Recall) else (None, inputs)
+        origin, inputs = (inputs[0], ()) if isinstance(node.op, ops.Reload) else (None, inputs)
         constants = node.constants if inputs else ()  # a source reads its own tile by tile
         places[index] = len(stages)
         stages.append(

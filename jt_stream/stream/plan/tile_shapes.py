@@ -59,8 +59,8 @@ def _shapes(graph: Graph) -> list[tuple[tuple[float, int], int, tuple[int, ...]]
 
 def tile_like(graph: Graph, side: int) -> tuple[int, ...]:
     """For a volume, the shape with the least seams, or the smallest if none is small enough."""
-    if graph.rank < 3:
-        return (side, side) if graph.rank == 2 else (1, side * side)
+    if graph.spatial_ndim < 3:
+        return (side, side) if graph.spatial_ndim == 2 else (1, side * side)
     shapes = _shapes(graph)
     most = max(side * side, min(positions for _, positions, _ in shapes))
     return min((cost, tile) for cost, positions, tile in shapes if positions <= most)[1]

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from ...kernels import memory
+from ...kernels.device import memory
 
 #: By the user of the last pass, so that the memory goes when that does.
 _SPARE: weakref.WeakKeyDictionary[Any, Block] = weakref.WeakKeyDictionary()
@@ -53,7 +53,11 @@ class Lease:
 
     def _fits(self, block: Block) -> bool:
         large = self._exact and block.size > 1.02 * self._size
-        return block.size >= self._size and not large and block.arena.on_card == memory.on_card()
+        return (
+            block.size >= self._size
+            and not large
+            and block.arena.uses_gpu_memory == memory.uses_gpu_memory()
+        )
 
     @contextlib.contextmanager
     def block(self) -> Iterator[Block]:
@@ -84,4 +88,4 @@ def release() -> None:
 
 def spare_bytes() -> int:
     """Of host memory."""
-    return sum(block.size for block in _SPARE.values() if not block.arena.on_card)
+    return sum(block.size for block in _SPARE.values() if not block.arena.uses_gpu_memory)

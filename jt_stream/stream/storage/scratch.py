@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..counters import COUNTS
-from ..plan.memory.policy import DISK_MEND
+from ..plan.memory.policy import DISK_REMEDY
 
 
 class Receipt(NamedTuple):
@@ -45,7 +45,7 @@ class ScratchFile:
             yield
         except OSError as error:
             raise OSError(
-                f"cannot write scratch to {self._folder}: {error}. {DISK_MEND}"
+                f"cannot write scratch to {self._folder}: {error}. {DISK_REMEDY}"
             ) from error
 
     def put(self, array: NDArray[Any]) -> Receipt:

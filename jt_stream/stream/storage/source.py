@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.base import STREAMED_DTYPES, full_scale, rounded
-from ...images.gaps import Valid, filled
 from ...images.opened import Opened, cache_bytes, coding_of
-from ...kernels.memory import on_card, to_upload
+from ...images.values.gaps import Valid, filled
+from ...kernels.device.memory import to_upload, uses_gpu_memory
 from ...ops.function import cast, derived, snapshot, trainable
 from ...ops.threads import grad_is_off
 from ..plan.mask import Mask
@@ -39,8 +39,8 @@ class Source:
     """
 
     def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
-        self.rank = len(shape_of(pixels)) - 2
-        pixels = _with_axis(pixels, 2) if self.rank == 1 else pixels
+        self.spatial_ndim = len(shape_of(pixels)) - 2
+        pixels = _with_axis(pixels, 2) if self.spatial_ndim == 1 else pixels
         self.name, self.shape, self.dtype = name, shape_of(pixels), _dtype(pixels)
         self.description = (
             f"the {name} {pixels.path}" if isinstance(pixels, Opened) else f"the {name}"
@@ -78,7 +78,7 @@ class Source:
     def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
         """Returns a Var that stands for the pixels in `jt.grad`."""
         self.var, self.requires_grad = jt.zeros((1, 1)), True
-        self.gradient = array[:, :, None] if self.rank == 1 else array
+        self.gradient = array[:, :, None] if self.spatial_ndim == 1 else array
         return self.var
 
     def start(
@@ -99,7 +99,7 @@ class Source:
 
         if type(pixels) is np.ndarray and region.area * math.prod(self.shape[:2]) < QUICK_READ:
             return lambda: read(region)
-        if not on_card() and len(parts) == 1:
+        if not uses_gpu_memory() and len(parts) == 1:
             return pool.submit(read, region).result
         values = to_upload((*self.shape[:2], *region.shape), self.read_as)
         # Finished tasks may linger, and must not keep pinned memory from its next use.
@@ -229,17 +229,17 @@ def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -
     return Source(name, image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
 
 
-def target_source(target: Any, rank: int) -> Source:
+def target_source(target: Any, ndim: int) -> Source:
     """Its values are taken as they are."""
     _require_pixels("target", target)
     shape, dtype = shape_of(target), _dtype(target)
-    ranks = (rank,) if isinstance(target, Opened) else (rank, rank - 1)
+    ranks = (ndim,) if isinstance(target, Opened) else (ndim, ndim - 1)
     if len(shape) - 2 not in ranks or min(shape) < 1:
-        size = SIZES[rank]
+        size = SIZES[ndim]
         raise ValueError(
             f"the target must have shape (N, {size}) or (N, C, {size}) with no empty axis, not "
             f"{shape}. For one mask of shape ({size}), pass mask[None]."
         )
     if not dtype.startswith(("bool", "int", "uint", "float")):
         raise TypeError(f"the target must hold integers, floats or booleans, not {dtype}")
-    return Source("target", target if len(shape) == rank + 2 else _with_axis(target, 1))
+    return Source("target", target if len(shape) == ndim + 2 else _with_axis(target, 1))

@@ -1,4 +1,4 @@
-"""`Store`: buffers that wait for a later tile or phase, on the card, on the host or in files."""
+"""`Store`: buffers that wait for a later tile or phase, on the GPU, on the host or in files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, KeysView
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.memory import CardMemory, HostMemory, Memory, Spot, on_card
+from ...kernels.device.memory import GpuMemory, HostMemory, Memory, Spot, uses_gpu_memory
 from ..plan.memory.waiting import Waiting
 from ..plan.regions import Tile
 from .scratch import Receipt, ScratchFile
@@ -34,11 +34,11 @@ class Claim:
 
 
 class _Item:
-    """A stored buffer. It is in a `block` on a card, or on the host, or in both while it moves."""
+    """A stored buffer. It is in a `block` on a GPU, or on the host, or in both while it moves."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.block: CardMemory | None = None
+        self.block: GpuMemory | None = None
         self.claim: Claim | None = None
         self.values: NDArray[np.uint8] | Receipt | None = None
 
@@ -50,7 +50,7 @@ class _Item:
 class Store:
     """Buffers by the tile that will read them and a key: a seam's axis, or a map's stage.
 
-    Programs write and read them in place, unless they wait on disk, or for a card on the host.
+    Programs write and read them in place, unless they wait on disk, or for a GPU on the host.
     """
 
     def __init__(
@@ -69,12 +69,12 @@ class Store:
         stays = _CLAIMED[self._kind] + item.nbytes <= self._room
         file = None if stays else self._file_for(tile, key)
         item.claim = Claim(self._kind, item.nbytes) if stays else None
-        if on_card() and (
+        if uses_gpu_memory() and (
             stays or self._kind != "maps"
         ):  # the next tile must not wait for its seam
-            item.block = CardMemory(item.nbytes)
+            item.block = GpuMemory(item.nbytes)
             spot = Spot(item.block, place.buffer._replace(offset=0))
-        elif not (on_card() or file):
+        elif not (uses_gpu_memory() or file):
             spot = Spot(HostMemory(item.nbytes), place.buffer._replace(offset=0))
 
         def store(nbytes: int = item.nbytes) -> None:
@@ -105,9 +105,9 @@ class Store:
     def memory_of(self, tile: Tile, key: int) -> Memory | None:
         """A buffer's own memory, if that is on the device in use."""
         item = self._items[tile][key]
-        if item.block and not on_card():
+        if item.block and not uses_gpu_memory():
             raise RuntimeError("use_cuda was switched off between a forward and a backward pass")
-        if item.block or on_card() or not isinstance(item.values, np.ndarray):
+        if item.block or uses_gpu_memory() or not isinstance(item.values, np.ndarray):
             return item.block
         return HostMemory(item.nbytes, item.values)
 
@@ -152,7 +152,7 @@ class Stores:
         return file
 
     def claim(self, kind: str, nbytes: int) -> Claim | None:
-        """Room for "pixels" on the card, or for `DECODED` ones on the host, if there is some."""
+        """Room for "pixels" on the GPU, or for `DECODED` ones on the host, if there is some."""
         return Claim(kind, nbytes) if _CLAIMED[kind] + nbytes <= self._room[kind] else None
 
     def maps(self) -> Store:

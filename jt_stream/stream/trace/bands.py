@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..ir import ops
-from ..ir.tables import Array, Bands
+from ..ir.tables import Array, BandMatrix
 from .planes import floats, kernel_value, moved
 from .recording import Value, refuse
 
@@ -40,37 +40,37 @@ def _cubic(distance: Array) -> Array:
 
 
 @functools.lru_cache(256)
-def resizing(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> Bands:
+def resizing(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> BandMatrix:
     if mode == "area":
         # Its compiler multiplies by the reciprocal, so that some bins take in one pixel more.
         ends = (np.arange(new + 1)[:, None] * old).astype(np.float32) * np.float32(1 / new)
         starts, stops = np.floor(ends[:-1]).astype(int), np.ceil(ends[1:]).astype(int)
         taps = starts + np.arange((stops - starts).max())
-        return Bands.of(old, np.where(taps < stops, taps, -1), 1 / (stops - starts))
+        return BandMatrix.of(old, np.where(taps < stops, taps, -1), 1 / (stops - starts))
     coordinates = _coordinates(old, new, mode, align_corners, tf_mode)[:, None]
     whole = np.floor(rounded := coordinates.astype(np.float32))
     first, part = whole.astype(np.int64), rounded - whole
     if mode == "nearest":
-        return Bands.of(old, first)
+        return BandMatrix.of(old, first)
     if mode == "bilinear":
-        return Bands.of(old, first + np.arange(2), np.hstack([1 - part, part]))
+        return BandMatrix.of(old, first + np.arange(2), np.hstack([1 - part, part]))
     offsets, part = np.arange(-1, 3), coordinates - whole  # its compiler fuses that step too
-    return Bands.of(old, (first + offsets).clip(0, old - 1), _cubic(np.abs(offsets - part)))
+    return BandMatrix.of(old, (first + offsets).clip(0, old - 1), _cubic(np.abs(offsets - part)))
 
 
 @functools.lru_cache(64)
-def averaging(length: int, kernel: int, stride: int) -> Bands:
+def averaging(length: int, kernel: int, stride: int) -> BandMatrix:
     starts = np.arange(0, length - kernel + 1, stride)
-    return Bands.of(length, starts[:, None] + np.arange(kernel), 1 / kernel)
+    return BandMatrix.of(length, starts[:, None] + np.arange(kernel), 1 / kernel)
 
 
 @functools.lru_cache(64)
-def repeating(length: int) -> Bands:
+def repeating(length: int) -> BandMatrix:
     """From one position to all."""
-    return Bands.of(1, np.zeros((length, 1), np.int64))
+    return BandMatrix.of(1, np.zeros((length, 1), np.int64))
 
 
-def resampled(value: Value, bands: Sequence[Bands | None]) -> Value:
+def resampled(value: Value, bands: Sequence[BandMatrix | None]) -> Value:
     """For bands that only move values."""
     size = [len(own) if own else n for own, n in zip(bands, value.size, strict=True)]
     return moved(ops.Resample(tuple(bands)), value, size) if any(bands) else value

@@ -11,14 +11,14 @@ import jittor as jt
 from ...intercept.interceptor import Rule
 from ...intercept.nests import leaves, substitute
 from ..ir import ops
-from ..ir.layout import Layout
 from ..ir.spec import TensorSpec
+from .factors import Factors
 from .obstacles import note_obstacle
 from .origins import REPEATABLE, name_of, note_call
 from .planes import front_of, size_of
 from .proxy import RULES, Proxy, forwarded, is_map, is_proxy
 from .record import plain_spec
-from .recording import UNKNOWN_MEND, Refusal, Value, recording, refuse
+from .recording import UNKNOWN_REMEDY, Refusal, Value, recording, refuse
 from .selections import is_selection, on_selections
 from .spread import on_summaries
 
@@ -71,7 +71,7 @@ def rule(
 
 
 def _no_rule(function: Any, /, *_: Any, **__: Any) -> None:
-    refuse(f"calls {function.__name__}, which has no streaming rule. {UNKNOWN_MEND}")
+    refuse(f"calls {function.__name__}, which has no streaming rule. {UNKNOWN_REMEDY}")
 
 
 RULES.default(_dispatcher(_no_rule, False, False))
@@ -103,10 +103,10 @@ def _made_up(function: Any, args: Any, kwargs: Any) -> Any:
         if (
             not layout
             and len(shape) == 2 + recording().axes
-            and any(own == Layout.planar(own.shape) for own in layouts)
+            and any(own == Factors.planar(own.shape) for own in layouts)
         ):
-            layout = Layout.planar(shape)
-        if not layout or len(layout.places) < recording().rank or min(shape) < 1:
+            layout = Factors.planar(shape)
+        if not layout or len(layout.places) < recording().spatial_ndim or min(shape) < 1:
             return Proxy(Value(ops.Op(), plain_spec(shape, dtype)))
         spec = TensorSpec(dtype, (*front_of(layout.lead), *size_of(layout)), True)
         return Proxy(Value(ops.Op(), spec), layout)

@@ -13,7 +13,7 @@ from types import FrameType
 
 import jittor as jt
 
-from .recording import UNKNOWN_MEND, Refusal, recording
+from .recording import UNKNOWN_REMEDY, Refusal, recording
 
 #: Each with its line number, the outermost first.
 Frames = Sequence[tuple[FrameType, int]]
@@ -46,7 +46,7 @@ def _reason(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     reason = str(error).partition("Failed reason")[2]
     if "Wrong inputs arguments" in str(error) and (not reason or "is_type<" in reason):
-        return f"`{frame.line}` uses an operation that has no streaming rule. {UNKNOWN_MEND}"
+        return f"`{frame.line}` uses an operation that has no streaming rule. {UNKNOWN_REMEDY}"
     return f"{type(error).__name__}: {str(error) or frame.line}"
 
 

@@ -50,7 +50,7 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
     if sequences and len(result) == len(out):
         return [array for pair in zip(result, out, strict=True) for array in _arrays_for(*pair)]
     if callable(out) and is_map(result):  # what the engine has made of a path
-        size = result.layout.size(recording().axes)[-recording().rank :]
+        size = result.layout.size(recording().axes)[-recording().spatial_ndim :]
         out = out(result.layout.shape, result.value.dtype, size)
     if not (is_proxy(result) and isinstance(out, np.ndarray)):
         raise TypeError(

@@ -9,15 +9,15 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from ...kernels.memory import upload
+from ...kernels.device.memory import upload
 from ...ops.function import cast, derived
 from ..ir import ops
-from ..ir.layout import Layout
 from ..ir.spec import TensorSpec
 from ..ir.tables import Array, Picks
+from .factors import Factors
 from .proxy import Proxy
 from .record import Invocation, constant, record_reducer, record_summary
-from .recording import GLOBAL_MEND, Value, recording, refuse
+from .recording import GLOBAL_REMEDY, Value, recording, refuse
 
 #: The most values that one pixel of a map may have.
 MAX_PLANES = 2**22
@@ -31,15 +31,15 @@ def order_of(x: Proxy) -> Array:
     return np.arange(x.value.spec.planes).reshape(x.layout.lead) if x.order is None else x.order
 
 
-def require_few_planes(layout: Layout) -> None:
+def require_few_planes(layout: Factors) -> None:
     if math.prod(layout.lead) > MAX_PLANES:
         refuse(
             f"makes a map of shape {layout}, with {math.prod(layout.lead):,} values a pixel, "
-            f"where the limit is {MAX_PLANES:,}. {GLOBAL_MEND}"
+            f"where the limit is {MAX_PLANES:,}. {GLOBAL_REMEDY}"
         )
 
 
-def view(x: Proxy, layout: Layout, order: Array | None) -> Proxy:
+def view(x: Proxy, layout: Factors, order: Array | None) -> Proxy:
     """The same planes, seen in another way."""
     require_few_planes(layout)
     order = None if order is None else order.reshape(layout.lead)
@@ -72,7 +72,7 @@ def pointwise(
     return Value(op, TensorSpec(dtype or first.dtype, shape, True), tuple(inputs), tuple(constants))
 
 
-def size_of(layout: Layout) -> tuple[int, ...]:
+def size_of(layout: Factors) -> tuple[int, ...]:
     return layout.size(recording().axes)
 
 
@@ -169,7 +169,7 @@ def on_channels(x: Proxy, dim: int, record: Callable[[Value], Value]) -> Proxy:
     return Proxy(result, x.layout.with_lead(order.shape), order)
 
 
-def arrangement(layout: Layout) -> tuple[list[int], list[int]]:
+def arrangement(layout: Factors) -> tuple[list[int], list[int]]:
     """A shape that has each spatial axis apart, and the order that then puts them last."""
     factors = [factor for factor in layout.factors if factor.size > 1]
     order = sorted(
@@ -185,7 +185,7 @@ def reordered(v: jt.Var, shape: Sequence[int], order: Sequence[int], new: Sequen
     return v if list(v.shape) == list(new) else v.reshape(list(new))
 
 
-def unpacking(layout: Layout, dtype: str) -> Callable[[jt.Var], jt.Var]:
+def unpacking(layout: Factors, dtype: str) -> Callable[[jt.Var], jt.Var]:
     """What turns the whole of a map's `planes` into the Var that the module would have."""
     sizes, order = arrangement(layout)
 

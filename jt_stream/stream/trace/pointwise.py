@@ -11,20 +11,22 @@ import jittor as jt
 
 from ...intercept.interceptor import Rule
 from ...intercept.nests import leaves, substitute
-from ..ir.layout import Layout
 from . import views
 from .expressions import record_expression
+from .factors import Factors
 from .planes import assembled, front_of, planes, replayed, require_few_planes, shaped
 from .proxy import Proxy, is_map
 from .record import as_var, take_apart, try_out
-from .recording import GLOBAL_MEND, recording, refuse
+from .recording import GLOBAL_REMEDY, recording, refuse
 from .spread import LARGEST_SUMMARY, Uniform, aligned, broadcast_together, spread, varies
 
 
 def require_one_size(maps: Sequence[Proxy]) -> None:
     if (
         len(
-            sizes := sorted({" x ".join(map(str, x.value.size[-recording().rank :])) for x in maps})
+            sizes := sorted(
+                {" x ".join(map(str, x.value.size[-recording().spatial_ndim :])) for x in maps}
+            )
         )
         > 1
     ):
@@ -45,13 +47,13 @@ def broadcast_shape(operands: Sequence[Any]) -> tuple[int, ...]:
     )
 
 
-def _refuse_places(first: Layout, second: Layout) -> NoReturn:
+def _refuse_places(first: Factors, second: Factors) -> NoReturn:
     pairs = itertools.product(first.places, second.places)
     if any(a.axis == b.axis and first.shape[b.dim] == 1 == second.shape[a.dim] for a, b in pairs):
         refuse(
             f"pairs each pixel with every other, as attention between all pixels does: {first} "
             f"meets {second}. Attend within windows, or to a pooled summary. Otherwise: "
-            f"{GLOBAL_MEND}"
+            f"{GLOBAL_REMEDY}"
         )
     refuse(
         f"combines {first} with {second}, whose rows and columns, h and w, do not line up. Look "
@@ -59,13 +61,13 @@ def _refuse_places(first: Layout, second: Layout) -> NoReturn:
     )
 
 
-def common_layout(maps: Sequence[Proxy], shape: Sequence[int]) -> Layout:
-    """In each spatial axis, the finest of these maps, which have the rank of the shape."""
+def common_layout(maps: Sequence[Proxy], shape: Sequence[int]) -> Factors:
+    """In each spatial axis, the finest of these maps, which have the ndim of the shape."""
     places = sorted((place for x in maps for place in x.layout.places), key=lambda p: p.size)
-    return Layout.of(shape, {place.axis: place for place in places}.values())
+    return Factors.of(shape, {place.axis: place for place in places}.values())
 
 
-def conformed(x: Any, layout: Layout) -> Any:
+def conformed(x: Any, layout: Factors) -> Any:
     """A map with the layout's spatial axes, or a constant or summary that is 1 long there."""
     if is_map(x) and isinstance(x.note, Uniform):
         x = x.note.small
@@ -84,7 +86,7 @@ def conformed(x: Any, layout: Layout) -> Any:
     return x
 
 
-def as_map(x: Any, layout: Layout) -> Proxy:
+def as_map(x: Any, layout: Factors) -> Proxy:
     """`conformed`, as a map in any case. It keeps its lengths in the other dimensions."""
     result = conformed(x, layout)
     if not is_map(result):
@@ -92,24 +94,24 @@ def as_map(x: Any, layout: Layout) -> Proxy:
     return views.expand(result, aligned(x.shape, len(layout.shape)))
 
 
-def _few_as_summaries(operands: Sequence[Any], rank: int) -> Sequence[Any]:
+def _few_as_summaries(operands: Sequence[Any], ndim: int) -> Sequence[Any]:
     """Where each pixel of one map meets all of a smaller one with few, that becomes a summary."""
     maps = sorted(filter(is_map, operands), key=lambda x: math.prod(x.value.size))
     few, many = (math.prod(x.value.size) for x in (maps[0], maps[-1]))
     if few < many and 1 < few <= LARGEST_SUMMARY:
-        small, large = (views.lifted(x, rank).layout for x in (maps[0], maps[-1]))
+        small, large = (views.lifted(x, ndim).layout for x in (maps[0], maps[-1]))
         if small.dims.isdisjoint(large.dims):
             return [assembled(x) if x is maps[0] else x for x in operands]
     return operands
 
 
-def align(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
+def align(operands: Sequence[Any]) -> tuple[list[Any], Factors]:
     """The operands `conformed` and `compact`, with a map among them, and the result's layout."""
     shape = broadcast_shape(operands)
     operands = _few_as_summaries(operands, len(shape))
     maps = [x for x in operands if is_map(x)]
     leading = [x for x in maps if not isinstance(x.note, Uniform)]
-    if all(len(x.layout.places) < recording().rank for x in leading):
+    if all(len(x.layout.places) < recording().spatial_ndim for x in leading):
         leading += [x for x in maps if isinstance(x.note, Uniform)][:1]
     leading = [views.lifted(x, len(shape)) for x in leading]
     layout = common_layout(leading, shape)
@@ -125,12 +127,14 @@ def align(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
     return [views.compact(x) if is_map(x) else x for x in found], layout
 
 
-def replay_dims(layout: Layout) -> list[int]:
+def replay_dims(layout: Factors) -> list[int]:
     """The dimensions that a replay sees, before the rows and columns."""
     return [dim for dim, n in enumerate(layout.lead) if n > 1 or dim not in layout.dims]
 
 
-def record_replay(function: Rule, layout: Layout, result: Layout, args: Any, kwargs: Any) -> Proxy:
+def record_replay(
+    function: Rule, layout: Factors, result: Factors, args: Any, kwargs: Any
+) -> Proxy:
     """Record a call on operands that are `conformed` to a layout, and come in its `replay_dims`."""
     call, dims = take_apart(function, args, kwargs), replay_dims(layout)
     leads = [[x.layout.lead[dim] for dim in dims] for x in call.maps]
@@ -153,7 +157,7 @@ def record_replay(function: Rule, layout: Layout, result: Layout, args: Any, kwa
     return Proxy(replayed(call, list(map(planes, call.maps)), front_of(result.lead), dtype), result)
 
 
-def record_aligned(function: Rule, operands: Sequence[Any], layout: Layout, call: Any) -> Proxy:
+def record_aligned(function: Rule, operands: Sequence[Any], layout: Factors, call: Any) -> Proxy:
     """Record a `call`, as (args, kwargs), with the `align`ed operands in the place of its Vars."""
     require_few_planes(layout)
     given = iter(operands)

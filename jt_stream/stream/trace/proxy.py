@@ -17,10 +17,10 @@ import numpy as np
 from ...intercept.interceptor import Interceptor
 from ...intercept.nests import leaves
 from ...intercept.stand_in import StandIn
-from ..ir.layout import Layout
 from ..ir.tables import Array
+from .factors import Factors
 from .obstacles import note_obstacle
-from .recording import UNKNOWN_MEND, Refusal, Value, recording, refuse
+from .recording import UNKNOWN_REMEDY, Refusal, Value, recording, refuse
 
 
 def is_proxy(value: Any) -> bool:
@@ -60,11 +60,11 @@ class Proxy(StandIn):
     def __init__(
         self,
         value: Value,
-        layout: Layout | None = None,
+        layout: Factors | None = None,
         order: Array | None = None,
         note: Any = None,
     ) -> None:
-        whole = Layout.planar if value.spec.is_map else Layout
+        whole = Factors.planar if value.spec.is_map else Factors
         self.value, self.layout = value, layout or whole(value.shape)
         self.order, self.note = order, note
 
@@ -74,7 +74,7 @@ class Proxy(StandIn):
 
     @staticmethod
     def refuse_method(name: str, *args: Any) -> NoReturn:
-        refuse(f"calls Var.{name}, which has no streaming rule. {UNKNOWN_MEND}")
+        refuse(f"calls Var.{name}, which has no streaming rule. {UNKNOWN_REMEDY}")
 
     @property
     def shape(self) -> jt.NanoVector:

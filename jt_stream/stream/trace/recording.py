@@ -16,11 +16,11 @@ from ...ops.threads import grad_is_off
 from ..ir.ops import Op, Opaque
 from ..ir.spec import TensorSpec
 
-UNKNOWN_MEND = (
+UNKNOWN_REMEDY = (
     "Write it with supported operations, declare its layer with js.register_layer (see "
     "docs/layers.md for both), or apply it to the streamed output."
 )
-GLOBAL_MEND = (
+GLOBAL_REMEDY = (
     "End the streamed module before it and apply it to the streamed output, as in "
     "`head(js.Stream(backbone)(image))`."
 )
@@ -50,8 +50,8 @@ class Recording:
     module: jt.Module | None = None
     #: In a survey, which goes on after each refusal, their messages.
     obstacles: list[str] | None = None
-    #: The spatial axes of the image, as `Graph.rank` counts them.
-    rank: int = 2
+    #: The spatial axes of the image, as `Graph.spatial_ndim` counts them.
+    spatial_ndim: int = 2
     #: How many rules are running.
     depth: int = 0
     #: The Vars, functions and arrays that operations name by their index.
@@ -76,7 +76,7 @@ class Recording:
     @property
     def axes(self) -> int:
         """The spatial axes of each value."""
-        return max(self.rank, 2)
+        return max(self.spatial_ndim, 2)
 
     def keep(self, item: Any) -> int:
         self.objects.append(item)

@@ -13,10 +13,10 @@ from ...intercept.nests import substitute
 from ...ops.function import cast
 from ...ops.threads import grad_is_off
 from ..ir import ops
-from ..ir.layout import Layout, Place
 from ..ir.spec import TensorSpec
 from . import bands, views
 from .exact_products import exact
+from .factors import Factors, Place
 from .origins import ELEMENTWISE, RESHAPES, Origin, in_shape, name_of, note_call, note_of
 from .planes import arrangement, as_dtype, front_of, reordered, size_of, view
 from .proxy import Proxy, is_proxy
@@ -28,19 +28,19 @@ LARGEST_SUMMARY = 1024
 
 
 class Uniform(NamedTuple):
-    """The note of a map that repeats a `small` constant or summary of its rank over space."""
+    """The note of a map that repeats a `small` constant or summary of its ndim over space."""
 
     small: Any
 
 
-def aligned(shape: Sequence[int], rank: int) -> tuple[int, ...]:
-    return (1,) * (rank - len(shape)) + tuple(shape)
+def aligned(shape: Sequence[int], ndim: int) -> tuple[int, ...]:
+    return (1,) * (ndim - len(shape)) + tuple(shape)
 
 
 def broadcast_together(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
     """NumPy's function fails on shapes with more elements than it can count."""
-    rank = max(map(len, shapes))
-    lengths = [set(own) - {1} for own in zip(*(aligned(s, rank) for s in shapes), strict=True)]
+    ndim = max(map(len, shapes))
+    lengths = [set(own) - {1} for own in zip(*(aligned(s, ndim) for s in shapes), strict=True)]
     return (
         None
         if any(len(own) > 1 for own in lengths)
@@ -48,13 +48,13 @@ def broadcast_together(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | Non
     )
 
 
-def varies(operand: Any, layout: Layout) -> bool:
+def varies(operand: Any, layout: Factors) -> bool:
     """Whether a constant or summary has a length where a map has its rows or columns."""
     shape = aligned(operand.shape, len(layout.shape))
     return any(shape[dim] > 1 for dim in layout.dims)
 
 
-def spread(operand: Any, layout: Layout) -> Proxy:
+def spread(operand: Any, layout: Factors) -> Proxy:
     """A map with the spatial axes of the `layout`, and elsewhere the operand's lengths."""
     shape = aligned(operand.shape, len(layout.shape))
     layout, origin = layout.with_lead(shape), note_of(operand)
@@ -73,9 +73,9 @@ def spread(operand: Any, layout: Layout) -> Proxy:
     return _read(operand, shape, layout)
 
 
-def _read(operand: Any, shape: tuple[int, ...], layout: Layout) -> Proxy:
+def _read(operand: Any, shape: tuple[int, ...], layout: Factors) -> Proxy:
     """The operand is held whole, and read tile by tile."""
-    own = Layout.of(shape, (place for place in layout.places if shape[place.dim] > 1))
+    own = Factors.of(shape, (place for place in layout.places if shape[place.dim] > 1))
     value = _source(operand, own, (*front_of(own.lead), *size_of(own)))
     sides = zip(size_of(own), size_of(layout), strict=True)
     stretch = [None if stored == size else bands.repeating(size) for stored, size in sides]
@@ -84,7 +84,7 @@ def _read(operand: Any, shape: tuple[int, ...], layout: Layout) -> Proxy:
     return Proxy(value, layout, order, None if own.places else Uniform(reshaped(operand, shape)))
 
 
-def _source(operand: Any, layout: Layout, shape: tuple[int, ...]) -> Value:
+def _source(operand: Any, layout: Factors, shape: tuple[int, ...]) -> Value:
     wide = recording().dtype
 
     def as_planes(_: Any, given: Sequence[jt.Var]) -> jt.Var:
@@ -103,15 +103,15 @@ def _source(operand: Any, layout: Layout, shape: tuple[int, ...]) -> Value:
 
 def broadcast(x: Any, shape: Sequence[int], dims: Sequence[int] = ()) -> tuple[Any, Any]:
     """The shape in which `jt.broadcast` sees x, and that of its result."""
-    rank = max(len(shape), x.ndim + len(dims))
-    kept = [dim for dim in range(rank) if dim not in [own % rank for own in dims]][-x.ndim :]
-    own = tuple(x.shape[kept.index(dim)] if dim in kept else 1 for dim in range(rank))
+    ndim = max(len(shape), x.ndim + len(dims))
+    kept = [dim for dim in range(ndim) if dim not in [own % ndim for own in dims]][-x.ndim :]
+    own = tuple(x.shape[kept.index(dim)] if dim in kept else 1 for dim in range(ndim))
     if not (whole := broadcast_together([own, shape])):
         refuse(f"broadcasts shape {tuple(x.shape)} to {tuple(shape)}, which it does not fit.")
     return own, whole
 
 
-def spread_to(operand: Any, layout: Layout) -> Proxy:
+def spread_to(operand: Any, layout: Factors) -> Proxy:
     """With the whole shape of the layout."""
     found = spread(operand, layout)
     result = views.expand(found, layout.shape)
@@ -119,7 +119,7 @@ def spread_to(operand: Any, layout: Layout) -> Proxy:
     return result
 
 
-def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
+def _repeated(origin: Origin, layout: Factors) -> Proxy | None:
     """The call's result in this layout, from maps of its operands, if it can be had so."""
     name, args, kwargs = name_of(origin.function), origin.args, origin.kwargs
     if name in ELEMENTWISE:
@@ -142,9 +142,11 @@ def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
     if not is_proxy(x):
         return None
     if name == "resize":
-        if layout != Layout.planar(layout.shape):
+        if layout != Factors.planar(layout.shape):
             return None
-        return Proxy(bands.resize(views.planar(spread(x, Layout.planar(x.shape))), *rest, **kwargs))
+        return Proxy(
+            bands.resize(views.planar(spread(x, Factors.planar(x.shape))), *rest, **kwargs)
+        )
     if name in RESHAPES:
         own = layout.reshape(x.layout.shape)
         found = spread(x, own) if own else None
@@ -156,7 +158,7 @@ def _repeated(origin: Origin, layout: Layout) -> Proxy | None:
     return spread_to(in_shape(x, own), layout)
 
 
-def _counting(origin: Origin, layout: Layout) -> Proxy | None:
+def _counting(origin: Origin, layout: Factors) -> Proxy | None:
     """`jt.index(shape)` or `jt.index(shape, dim)`."""
     _, *rest = origin.args or [None]
     if origin.kwargs or len(rest) > 1 or not all(type(dim) is int for dim in rest):
@@ -176,18 +178,18 @@ def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _as_a_map(shape: tuple[int, ...], is_resized: bool) -> Layout | None:
+def _as_a_map(shape: tuple[int, ...], is_resized: bool) -> Factors | None:
     """Where the rows and columns are in a shape, if it is plain that it has them."""
     size, known = shape[2:], recording().sizes
     most = LARGEST_SUMMARY if is_resized else math.inf if shape[1:-1] in known else 256 * 256
     axes = recording().axes
     if len(size) == axes and min(size) > 1 and (size in known or math.prod(size) > most):
-        return Layout.planar(shape)
+        return Factors.planar(shape)
     for size in sorted(own for own in known if math.prod(own) > 4 * LARGEST_SUMMARY):
         for dim, length in enumerate(shape):
             if shape[dim : dim + axes] == size:
-                return Layout.of(shape, (Place(a, dim + a, 1, n) for a, n in enumerate(size)))
+                return Factors.of(shape, (Place(a, dim + a, 1, n) for a, n in enumerate(size)))
             if length == math.prod(size):
                 places = (Place(a, dim, math.prod(size[:a]), n) for a, n in enumerate(size))
-                return Layout.of(shape, places)
+                return Factors.of(shape, places)
     return None

@@ -17,9 +17,9 @@ from ...ops.threads import grad_is_off
 from ..errors import UnstreamableError
 from ..ir import ops
 from ..ir.graph import Graph, ancestry
-from ..ir.layout import Layout
 from ..ir.node import Node
 from . import rules  # noqa: F401  (importing them registers them)
+from .factors import Factors
 from .obstacles import message
 from .outputs import Outputs
 from .planes import as_dtype, planes
@@ -53,12 +53,12 @@ class Tiled:
     #: As the module or the loss sees it, if it is no picture.
     dtype: str | None = None
     has_channels: bool = True
-    rank: int = 2
+    spatial_ndim: int = 2
 
     def proxy(self, value: Value) -> Proxy:
         recording().sizes.add(value.size)
-        shape = *value.shape[: 1 + self.has_channels], *value.size[-self.rank :]
-        layout = Layout.planar(value.shape).reshape(shape)
+        shape = *value.shape[: 1 + self.has_channels], *value.size[-self.spatial_ndim :]
+        layout = Factors.planar(value.shape).reshape(shape)
         return Proxy(as_dtype(value, self.dtype or value.dtype), layout)
 
 
@@ -102,7 +102,9 @@ def survey(call: Call, masked: bool) -> list[str]:
 
 @contextlib.contextmanager
 def _recorded(call: Call, masked: bool, obstacles: list[str] | None) -> Iterator[Recording]:
-    state = Recording(call.image.node.spec.dtype, masked, call.module, obstacles, call.image.rank)
+    state = Recording(
+        call.image.node.spec.dtype, masked, call.module, obstacles, call.image.spatial_ndim
+    )
     token = RECORDING.set(state)
     try:
         yield state
@@ -134,7 +136,7 @@ def _run(call: Call, state: Recording) -> tuple[Value, Any]:
         _check_result(result)
     except Exception as error:
         text = message(module, error, list(traceback.walk_tb(error.__traceback__)))
-        text += _AS_A_SIGNAL.format(call.image.node.spec.shape[1]) * (state.rank == 1)
+        text += _AS_A_SIGNAL.format(call.image.node.spec.shape[1]) * (state.spatial_ndim == 1)
         _forget_locals(error)
         raise UnstreamableError(text) from error
     return values[call.image], result
@@ -152,7 +154,7 @@ def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) ->
             nodes.append(Node(op, value.spec, inputs, constants, value.stopped))
     place = places.__getitem__
     ends = tuple(map(place, outputs)), tuple(map(place, effects))
-    return Graph(tuple(nodes), *ends, image.dtype, recording().rank)
+    return Graph(tuple(nodes), *ends, image.dtype, recording().spatial_ndim)
 
 
 def _stopping(alias: Value, source: Node) -> ops.Op | None:

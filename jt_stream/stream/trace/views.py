@@ -13,10 +13,10 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ..ir import ops
-from ..ir.layout import Layout, Place
+from .factors import Factors, Place
 from .planes import front_of, gathered, moved, order_of, planes, view
 from .proxy import Proxy
-from .recording import GLOBAL_MEND, Value, recording, refuse
+from .recording import GLOBAL_REMEDY, Value, recording, refuse
 
 #: The longest side of a block.
 MAX_BLOCK = 64
@@ -24,10 +24,10 @@ MAX_BLOCK = 64
 Blocks = Mapping[int, int]
 
 
-def lifted(x: Proxy, rank: int) -> Proxy:
+def lifted(x: Proxy, ndim: int) -> Proxy:
     """With dimensions of length 1 in front, as broadcasting sees it."""
     shape = x.layout.shape
-    return x if len(shape) == rank else reshape(x, (1,) * (rank - len(shape)) + shape)
+    return x if len(shape) == ndim else reshape(x, (1,) * (ndim - len(shape)) + shape)
 
 
 def permute(x: Proxy, dims: Sequence[int]) -> Proxy:
@@ -58,7 +58,7 @@ def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
     if result is None:
         refuse(
             f"reshapes {x.layout} to {tuple(shape)}, which cuts the rows or columns, and not into "
-            f"whole blocks of at most {MAX_BLOCK}. {GLOBAL_MEND}"
+            f"whole blocks of at most {MAX_BLOCK}. {GLOBAL_REMEDY}"
         )
     return result
 
@@ -66,7 +66,7 @@ def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
 def _in_blocks(x: Proxy, shape: Sequence[int]) -> Proxy | None:
     """The reshaped map, if the shape cuts its axes into blocks that are small enough."""
     blocks = x.layout.blocks_in(shape)
-    coarse = Layout.of(x.layout.shape, x.layout.coarser(blocks).places).reshape(shape)
+    coarse = Factors.of(x.layout.shape, x.layout.coarser(blocks).places).reshape(shape)
     if not coarse or max(blocks.values(), default=1) > MAX_BLOCK:
         return None
     result = _coarsened(x, blocks | _single_windows(coarse, blocks))
@@ -75,7 +75,7 @@ def _in_blocks(x: Proxy, shape: Sequence[int]) -> Proxy | None:
     return view(result, layout, result.order)
 
 
-def _single_windows(layout: Layout, cut: Collection[int] = ()) -> dict[int, int]:
+def _single_windows(layout: Factors, cut: Collection[int] = ()) -> dict[int, int]:
     """The axes that are one window long, in (..., windows, rows, windows, columns, ...)."""
     single = {
         p.axis: p
@@ -88,9 +88,9 @@ def _single_windows(layout: Layout, cut: Collection[int] = ()) -> dict[int, int]
     return {axis: p.size for axis, p in single.items() if p.size <= MAX_BLOCK // 2}
 
 
-def _window(blocks: Blocks) -> ops.Window:
+def _window(blocks: Blocks) -> ops.WindowSpec:
     sides = tuple(blocks.get(axis, 1) for axis in range(recording().axes))
-    return ops.Window.point(len(sides))._replace(kernel=sides, stride=sides)
+    return ops.WindowSpec.point(len(sides))._replace(kernel=sides, stride=sides)
 
 
 def _coarsened(x: Proxy, blocks: Blocks) -> Proxy:
@@ -103,7 +103,7 @@ def _coarsened(x: Proxy, blocks: Blocks) -> Proxy:
     order = np.arange(result.spec.planes).reshape(*sizes, *window.kernel)
     for axis in blocks:
         order = order.swapaxes(x.layout.position(axis), axis - recording().axes)
-    layout = Layout.of(x.layout.shape, x.layout.coarser(blocks).places)
+    layout = Factors.of(x.layout.shape, x.layout.coarser(blocks).places)
     return Proxy(result, layout, order.reshape(layout.lead))
 
 
@@ -112,7 +112,7 @@ def refined(x: Proxy, places: Sequence[Place]) -> Proxy | None:
     if tuple(places) == x.layout.places:
         return x
     start = tuple(place._replace(size=x.value.size[place.axis]) for place in places)
-    coarse, fine = Layout(x.layout.shape, start), Layout(x.layout.shape, tuple(places))
+    coarse, fine = Factors(x.layout.shape, start), Factors(x.layout.shape, tuple(places))
     counted = (math.prod(factor.size for factor in own.factors) for own in (coarse, fine))
     if not set(x.layout.places) <= set(start) or set(counted) != {math.prod(coarse.shape)}:
         return None
@@ -129,7 +129,7 @@ def refined(x: Proxy, places: Sequence[Place]) -> Proxy | None:
     return Proxy(moved(ops.Fold(window), value, size, channels), fine)
 
 
-def _finest(layout: Layout, dims: Collection[int]) -> tuple[Place, ...]:
+def _finest(layout: Factors, dims: Collection[int]) -> tuple[Place, ...]:
     """Where each axis in these dimensions has taken in the factor that follows it."""
     inner = {p.axis: layout.factors[layout.position(p.axis) + 1].size for p in layout.places}
     return layout.finer({p.axis: inner[p.axis] for p in layout.places if p.dim in dims}).places
@@ -145,11 +145,11 @@ def apart(x: Proxy, dims: Collection[int]) -> Proxy:
 def as_planar(x: Proxy) -> Proxy | None:
     """In the layout (N, C, H, W) or (N, C, D, H, W), if that is what its dimensions are."""
     is_whole = x.ndim == 2 + len(x.value.size)
-    return refined(x, Layout.planar(x.layout.shape).places) if is_whole else None
+    return refined(x, Factors.planar(x.layout.shape).places) if is_whole else None
 
 
 def is_planar(x: Proxy) -> bool:
-    return x.ndim == 2 + len(x.value.size) and x.layout == Layout.planar(x.layout.shape)
+    return x.ndim == 2 + len(x.value.size) and x.layout == Factors.planar(x.layout.shape)
 
 
 def is_turned(x: Proxy) -> bool:
@@ -184,9 +184,9 @@ def planar(x: Proxy, axes: int = 2) -> Value:
     return planes(result, x.layout.shape[:2])
 
 
-def resized(layout: Layout, size: Sequence[int]) -> Layout:
+def resized(layout: Factors, size: Sequence[int]) -> Factors:
     """With the spatial axes at other lengths. Those that change are apart."""
     shape = list(layout.shape)
     for place in layout.places:
         shape[place.dim] = shape[place.dim] // place.size * size[place.axis]
-    return Layout.of(shape, (place._replace(size=size[place.axis]) for place in layout.places))
+    return Factors.of(shape, (place._replace(size=size[place.axis]) for place in layout.places))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ....expressions.tree import Expr, nodes_of
-from ....kernels.operands import Buffer, Epilogue, Table, Variable, View, three
+from ....kernels.calls.operands import Buffer, Epilogue, Table, Variable, View, three
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region

@@ -7,8 +7,8 @@ import math
 
 import jittor as jt
 
-from ....kernels import convolution, depthwise, winograd
-from ....kernels.operands import Buffer, Epilogue, View
+from ....kernels.calls.operands import Buffer, Epilogue, View
+from ....kernels.convolution import depthwise, methods, winograd
 from ...ir import ops
 from . import library
 from .base import Inputs, Scope, Targets, backward, forward
@@ -26,7 +26,7 @@ def _by_taps(weight: jt.Var, *_: object) -> jt.Var:
     return depthwise.arrange(weight)
 
 
-class _Filters(convolution.Filters):
+class _Filters(methods.Filters):
     """A stage's filters. The pass arranges them, once."""
 
     def __init__(self, weight: Buffer, op: Convolving, method: str, scope: Scope) -> None:
@@ -66,7 +66,7 @@ class _Local:
     def add_filter_grad(self, x: View, dy: View) -> None:
         dw = self._scope.total(0)._replace(shape=self._shape)
         db = self._scope.total(1, self._shape[:1])  # nobody reads that of a missing bias
-        convolution.filter_grad(x, dy, self._window, dw, db, True, self._method, self._ceiling)
+        methods.filter_grad(x, dy, self._window, dw, db, True, self._method, self._ceiling)
 
 
 def _count(scope: Scope, coarse: TileBuffer, passes: int = 1) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import jittor as jt
 
 from ....expressions.tree import Expr, number, of_map, where
-from ....kernels import libraries, weight_grad
-from ....kernels.copy import convert
-from ....kernels.memory import zeros
-from ....kernels.operands import Buffer, Epilogue, Table, View, Window
-from ....kernels.pointwise import Term, evaluate
+from ....kernels.calls.operands import Buffer, Epilogue, Table, View, Window
+from ....kernels.convolution import cudnn, weight_grad
+from ....kernels.device.memory import zeros
+from ....kernels.generated.pointwise import Term, evaluate
+from ....kernels.movement.copy import convert
 from ...ir import ops
 from ...plan.regions import Region, Span
 from .base import Inputs, Scope, Targets
@@ -33,13 +33,13 @@ def bias_of(scope: Scope) -> Any:
 
 
 def _filters(groups: int, dtype: str, weight: jt.Var, *_: object) -> jt.Var:
-    return libraries.arrange(weight, groups, dtype)
+    return cudnn.arrange(weight, groups, dtype)
 
 
 def _bias(dtype: str, weight: jt.Var, bias: jt.Var | None) -> jt.Var:
     if bias is None:
-        return zeros(*libraries.arranged_form((weight.shape[0],), 1, dtype))
-    return libraries.arrange(bias.reshape([-1]), 1, dtype)
+        return zeros(*cudnn.arranged_form((weight.shape[0],), 1, dtype))
+    return cudnn.arrange(bias.reshape([-1]), 1, dtype)
 
 
 class _Calls:
@@ -49,7 +49,7 @@ class _Calls:
     """
 
     def __init__(self, op: Convolving, scope: Scope, x: TileBuffer) -> None:
-        self._scope, self._use = scope, libraries.Use(op.groups, op.method == "tf32")
+        self._scope, self._use = scope, cudnn.Use(op.groups, op.method == "tf32")
         self._window, strides = Window(*op.window), op.window.stride
         outs, ins, *kernel = scope.constant(0).shape
         self._shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
@@ -69,14 +69,14 @@ class _Calls:
         """All samples at once if cuDNN takes them so, and else each alone."""
         operations = 2 * math.prod(self._shape) * coarse.samples * math.prod(coarse.size)
         self._scope.program.counts["library operations"] += operations
-        if all(map(libraries.takes_at_once, (coarse, *views))):
+        if all(map(cudnn.takes_at_once, (coarse, *views))):
             yield lambda view: view
             return
         for n in range(coarse.samples):
             yield functools.partial(View.take, samples=range(n, n + 1))
 
     def _arranged(self, part: int, shape: tuple[int, ...], recipe: Any) -> Buffer:
-        form = libraries.arranged_form(shape, self._use.groups, self._scope.stage.dtype)
+        form = cudnn.arranged_form(shape, self._use.groups, self._scope.stage.dtype)
         return self._scope.arranged(part, *form, recipe)
 
     def apply(self, source: View, back: bool, to: Epilogue) -> None:
@@ -90,7 +90,7 @@ class _Calls:
         weight = self._scope.constant(0)._replace(shape=self._shape)
         for own in self._each(source if back else to.out, source, *to.views):
             arguments = weight, (filters, bias), self._window, back, to.through(own)
-            libraries.convolve(own(source), *arguments, self._use)
+            cudnn.convolve(own(source), *arguments, self._use)
 
     def pass_to(self, source: View, back: bool, x: TileBuffer, target: Epilogue) -> None:
         """Write, or add, the gradient of all that the tile holds of the stage's input."""
@@ -103,8 +103,8 @@ class _Calls:
     def add_filter_grad(self, fine: View, coarse: View) -> None:
         dw = self._scope.total(0)._replace(shape=self._shape)
         for own in self._each(coarse, fine):
-            if libraries.has_filter_grad(fine.dtype, self._use.tf32):
-                libraries.filter_grad(own(fine), own(coarse), self._window, dw, True, self._use)
+            if cudnn.has_filter_grad(fine.dtype, self._use.tf32):
+                cudnn.filter_grad(own(fine), own(coarse), self._window, dw, True, self._use)
             else:
                 spare = self._scope.total(2, self._shape[:1])
                 weight_grad.filter_grad(own(fine), own(coarse), self._window, dw, spare, True)
@@ -113,7 +113,7 @@ class _Calls:
 def convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     calls, (low, high) = _Calls(op, scope, inputs[0]), op.bounds
     added = inputs[1].widened(calls.of_output).view if len(inputs) > 1 else None
-    fused = libraries.RELU if low == 0 and not op.may_meet_nan else ops.UNBOUNDED
+    fused = cudnn.RELU if low == 0 and not op.may_meet_nan else ops.UNBOUNDED
     to = Epilogue(out.widened(calls.of_output).view, bias_of(scope), added, bounds=fused)
     calls.apply(inputs[0].widened(calls.of_input).view, False, to)
     if (low, math.inf if op.leaves_ceiling else high) != fused:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from ....expressions.derivatives import gradients
 from ....expressions.functions import clamped
 from ....expressions.tree import Expr, of_map
-from ....kernels import pixels
-from ....kernels.copy import convert
-from ....kernels.operands import Epilogue, Table, View
-from ....kernels.pointwise import Term, evaluate
+from ....kernels.calls.operands import Epilogue, Table, View
+from ....kernels.generated.pointwise import Term, evaluate
+from ....kernels.movement import pixels
+from ....kernels.movement.copy import convert
 from ...ir import ops
 from ...plan.regions import Region
 from .base import Inputs, Scope, Targets, backward, forward

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ....expressions.tree import nodes_of, of_constant, of_map
-from ....kernels.copy import convert, normalise
-from ....kernels.launch import recording
-from ....kernels.measures import measure
-from ....kernels.operands import Epilogue, Table, View
-from ....kernels.pointwise import evaluate
+from ....kernels.calls.launch import recording
+from ....kernels.calls.operands import Epilogue, Table, View
+from ....kernels.generated.pointwise import evaluate
+from ....kernels.movement.copy import convert, normalise
+from ....kernels.statistics.measures import measure
 from ...ir import ops
 from ...plan.geometry import StageGeometry
 from ...plan.memory.arena import ArenaLayout, Name

@@ -6,11 +6,12 @@ import math
 
 from ....expressions.derivatives import gradients
 from ....expressions.tree import Expr, call, of_constant, of_map, where
-from ....kernels import convolution, measures, statistics
-from ....kernels.copy import convert
-from ....kernels.launch import allocate
-from ....kernels.operands import Buffer, Epilogue, Table, Variable, View, Window
-from ....kernels.pointwise import Term, evaluate
+from ....kernels.calls.launch import allocate
+from ....kernels.calls.operands import Buffer, Epilogue, Table, Variable, View, Window
+from ....kernels.convolution import methods
+from ....kernels.generated.pointwise import Term, evaluate
+from ....kernels.movement.copy import convert
+from ....kernels.statistics import measures, running_statistics
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region
@@ -85,7 +86,7 @@ def _add_up(op: ops.Sum, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     sums = allocate((scope.stage.batch, channels), "float64")
     term = Term(_where_kept(scope, op.expression, len(inputs)), channels, Table.of(sums, channels))
     evaluate(maps, scope.tables(op.expression), (), [term], scope.variables("cell"), add=False)
-    statistics.join(op.kind, sums, Variable(Name("kept", scope.number)), _running(scope))
+    running_statistics.join(op.kind, sums, Variable(Name("kept", scope.number)), _running(scope))
 
 
 @backward.register
@@ -172,7 +173,7 @@ def _filter_shape(op: ops.Product, first: View, second: View) -> tuple[int, ...]
 def _multiply(op: ops.Product, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     a, b = _factors(scope, inputs, out.region)
     sums = scope.program.outside(Name("running", scope.number), _filter_shape(op, a, b), "float64")
-    convolution.filter_grad(b, a, POINT, sums, scope.total(0, (a.channels,)), True)
+    methods.filter_grad(b, a, POINT, sums, scope.total(0, (a.channels,)), True)
 
 
 @backward.register
@@ -181,7 +182,7 @@ def _multiply_back(
 ) -> None:
     cell = grad.region
     a, b = _factors(scope, inputs, cell)
-    filters = convolution.Filters(scope.outside("seed", 0, _filter_shape(op, a, b)), op.groups)
+    filters = methods.Filters(scope.outside("seed", 0, _filter_shape(op, a, b)), op.groups)
     for number, x in enumerate(inputs):
         if target := targets(number):
             part = x.like(cell, scope.wide).view

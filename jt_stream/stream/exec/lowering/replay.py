@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ....kernels.border import extend
-from ....kernels.copy import convert, copy
-from ....kernels.operands import Buffer, Epilogue
+from ....kernels.calls.operands import Buffer, Epilogue
+from ....kernels.movement.border import extend
+from ....kernels.movement.copy import convert, copy
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region, Span

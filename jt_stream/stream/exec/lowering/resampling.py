@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ....kernels import resample, unfold
-from ....kernels.operands import Epilogue, View, Window
+from ....kernels.calls.operands import Epilogue, View, Window
+from ....kernels.movement import resample
+from ....kernels.pooling import unfold
 from ...ir import ops
 from ...plan.regions import Region
 from .base import Inputs, Scope, Targets, backward, forward
@@ -15,15 +16,15 @@ def _passes(op: ops.Resample, scope: Scope, x: TileBuffer, back: bool, target: E
     """From x to the target, which have one length along each axis without bands."""
     corners = scope.variables("held", scope.stage.inputs[0]), scope.variables("cell")
     ours, theirs = corners[::-1] if back else corners
-    passes, rank = op.passes[::-1] if back else op.passes, len(op.bands)
+    passes, ndim = op.passes[::-1] if back else op.passes, len(op.bands)
     for axes in passes:
-        bands: list[resample.Bands | None] = [None] * rank
+        bands: list[resample.AxisTables | None] = [None] * ndim
         shape = list(x.region.shape)
         for axis in axes:
             spans, weights = (scope.table(4 * axis + 2 * back + part) for part in (0, 1))
-            bands[axis] = resample.Bands(spans, weights, ours[axis], theirs[axis])
-            shape[axis] = target.out.size[axis - rank]
-        result = None if axes is passes[-1] else x.like(Region.at([0] * rank, shape), scope.wide)
+            bands[axis] = resample.AxisTables(spans, weights, ours[axis], theirs[axis])
+            shape[axis] = target.out.size[axis - ndim]
+        result = None if axes is passes[-1] else x.like(Region.at([0] * ndim, shape), scope.wide)
         resample.resample(x.view, bands, Epilogue(result.view) if result else target)
         x = result or x
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ....kernels.copy import convert
-from ....kernels.operands import Buffer, Epilogue
+from ....kernels.calls.operands import Buffer, Epilogue
+from ....kernels.movement.copy import convert
 from ...plan.memory.arena import STRIP_ALIGNMENT, Name, aligned
 from ...plan.regions import Region
 from ...plan.stages import Stage

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....kernels.copy import convert, copy, fill_around
-from ....kernels.launch import allocate
-from ....kernels.operands import Buffer, Epilogue, View, padded, stored_as
+from ....kernels.calls.launch import allocate
+from ....kernels.calls.operands import Buffer, Epilogue, View, padded, stored_as
+from ....kernels.movement.copy import convert, copy, fill_around
 from ...ir.spec import CHANNELS_LAST
 from ...plan.regions import Region
 from ...plan.stages import Stage

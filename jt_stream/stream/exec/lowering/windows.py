@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ....kernels import border, max_pool, stacks
-from ....kernels.copy import convert, copy
-from ....kernels.launch import absent
-from ....kernels.operands import Epilogue, View, Window
+from ....kernels.calls.launch import absent
+from ....kernels.calls.operands import Epilogue, View, Window
+from ....kernels.movement import border
+from ....kernels.movement.copy import convert, copy
+from ....kernels.pooling import max_pool, volume_slices
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region
@@ -22,7 +23,7 @@ def local_padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
     return tuple(own + sign * shift for own, shift in zip(pad, x.region.corner, strict=True))
 
 
-def local_window(window: ops.Window, x: TileBuffer, sign: int = 1) -> Window:
+def local_window(window: ops.WindowSpec, x: TileBuffer, sign: int = 1) -> Window:
     """The window as seen from there too. With the sign -1, x holds the windows' results."""
     return Window(*window._replace(pad=local_padding(window.pad, x, sign)))
 
@@ -53,7 +54,7 @@ def _launches(op: ops.MaxPool, window: Window, codes: View, cell: View) -> Itera
     for n in range(cell.samples):
 
         def sheets(view: View, n: int = n) -> View:
-            own = stacks.stack_of(view.take(range(n, n + 1)), across)
+            own = volume_slices.stack_of(view.take(range(n, n + 1)), across)
             return own if min(view.size) else own.nothing(cell.size[across])
 
         buffer = codes.var

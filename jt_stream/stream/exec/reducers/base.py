@@ -9,7 +9,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels.memory import download
+from ....kernels.device.memory import download
 from ...ir.spec import TensorSpec
 from ...plan.regions import Region
 from ...plan.stages import Stage

@@ -10,8 +10,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels.launch import allocate
-from ....kernels.memory import download, on_card, zeros
+from ....kernels.calls.launch import allocate
+from ....kernels.device.memory import download, uses_gpu_memory, zeros
 from ....ops.function import cast
 from ....ops.ranks import broadcast
 from ...plan.regions import Region
@@ -51,7 +51,9 @@ class Assembled(HostReducer):
         if self._ties:
             self._ties.refuse_if_taken(grad)
         tables = [grad if loss_scale == 1 else grad * loss_scale]
-        if on_card():  # which is not asked where the gradient is zero, as the host would wait
+        if (
+            uses_gpu_memory()
+        ):  # which is not asked where the gradient is zero, as the host would wait
             return Seed(lambda _: True, tables)
         values = download(tables[0])
         return Seed(functools.cache(lambda cell: bool(values[cell.slices].any())), tables)

@@ -13,9 +13,9 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels import statistics
-from ....kernels.copy import narrow
-from ....kernels.memory import download, on_card, upload, zeros
+from ....kernels.device.memory import download, upload, uses_gpu_memory, zeros
+from ....kernels.movement.copy import narrow
+from ....kernels.statistics import running_statistics
 from ....ops.function import cast
 from ...ir import ops
 from ...plan.regions import Region
@@ -24,8 +24,8 @@ from .base import HostReducer, Seed, numbers
 
 
 def _seed(upstream: jt.Var, tables: list[jt.Var]) -> Seed:
-    """A card is not asked whether the gradient is zero, as the host would wait for the answer."""
-    some = on_card() or bool(download(upstream).any())
+    """A GPU is not asked whether the gradient is zero, as the host would wait for the answer."""
+    some = uses_gpu_memory() or bool(download(upstream).any())
     return Seed(lambda _: some, tables)
 
 
@@ -56,15 +56,17 @@ class Statistic(HostReducer):
         shares = group.gather(numbers(self.running))
         self.running = zeros(tuple(self.running.shape), "float64")
         for share in shares:
-            statistics.join(self.op.kind, upload(share, "float64"), 0, self.running)
+            running_statistics.join(self.op.kind, upload(share, "float64"), 0, self.running)
 
     def result(self) -> jt.Var:
         dtype, sign = self.spec.dtype, getattr(self.op, "sign", 1)
         is_float = dtype in ("float32", "float64")
         given = self.op.kind, self.running, self._groups, dtype if is_float else "float64", sign
         if is_float:
-            return statistics.result(*given).reshape(list(self.spec.shape)).sync(False, False)
-        total = numbers(statistics.result(*given))
+            return (
+                running_statistics.result(*given).reshape(list(self.spec.shape)).sync(False, False)
+            )
+        total = numbers(running_statistics.result(*given))
         if dtype == "int32" and np.abs(total).max() >= 2**31:
             raise OverflowError("a sum over the image passes int32. Cast the map to float first.")
         return upload(total.reshape(self.spec.shape), dtype)
@@ -78,7 +80,7 @@ class Statistic(HostReducer):
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
         given = self.running, self._groups, upstream, loss_scale, self.wide
         shared = getattr(self.op, "ties", "") == "share"
-        return _seed(upstream, statistics.seed(self.op.kind, *given, shared))
+        return _seed(upstream, running_statistics.seed(self.op.kind, *given, shared))
 
 
 class Bins(Statistic):
@@ -89,7 +91,7 @@ class Bins(Statistic):
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
         seed = super().seed(upstream, loss_scale)
-        if on_card():
+        if uses_gpu_memory():
             return seed
         some = download(upstream).reshape(self.spec.shape).any((0, 1))
 
@@ -113,7 +115,7 @@ class Extreme(Statistic):
         self._leads: dict[Region, tuple[NDArray[Any], NDArray[Any]]] = {}
 
     def note(self, cell: Region) -> None:
-        if on_card():
+        if uses_gpu_memory():
             return
         now = numbers(self.running).reshape(-1, 3)[:, :2]
         values, (low, high) = now[:, 1] * self.op.sign, ops.bounds_of(self.source.op)
@@ -124,7 +126,7 @@ class Extreme(Statistic):
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
         seed = super().seed(upstream, loss_scale)
-        if on_card():
+        if uses_gpu_memory():
             return seed
         peaks, grads = self._figures()[1].ravel(), download(seed.tables[1]).ravel()
         held = {

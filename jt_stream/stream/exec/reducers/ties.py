@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....expressions.tree import number, of_constant, of_map
-from ....kernels import library_trials, winograd
-from ....kernels.measures import measure
-from ....kernels.memory import download, upload, zeros
-from ....kernels.operands import Table, View
-from ....kernels.pointwise import Term, evaluate
+from ....kernels.calls.operands import Table, View
+from ....kernels.convolution import cudnn_trials, winograd
+from ....kernels.device.memory import download, upload, zeros
+from ....kernels.generated.pointwise import Term, evaluate
+from ....kernels.statistics.measures import measure
 
 #: Values this near a plane's extreme, as a share of its largest magnitude, may have been ties.
 NEAR = 1e-5
@@ -27,7 +27,7 @@ ADVICE = (
     "the loss takes the maximum or minimum of a streamed map over equal values. Each tie gets the "
     "whole gradient, and fast convolution rounds equal positions apart, so the gradient would "
     "differ from the whole image's. Take the maximum inside the streamed module, or set "
-    f"{winograd.SWITCH}=0, or on a GPU {library_trials.SWITCH}=0, in the environment."
+    f"{winograd.SWITCH}=0, or on a GPU {cudnn_trials.SWITCH}=0, in the environment."
 )
 
 

@@ -31,7 +31,7 @@ SLACK, EXTRA = 1.25, 120_000_000
 OPTIMISER_COPIES = 5
 #: With no budget, this share of the free memory goes to retained maps and to what would be on disk.
 SPARE_SHARE = 0.25
-DISK_MEND = "Free some space, or point scratch= or TMPDIR at a larger disk."
+DISK_REMEDY = "Free some space, or point scratch= or TMPDIR at a larger disk."
 
 Side = int | tuple[int, ...]
 #: Takes a tile, and the bytes that may wait in memory.
@@ -159,13 +159,15 @@ def require_memory(schedule: Schedule, wanted: float, have: float, place: str) -
         )
 
 
-def fitted(schedule: Schedule, training: bool, on_card: bool, folder: str, share: float) -> Waiting:
+def fitted(
+    schedule: Schedule, training: bool, uses_gpu_memory: bool, folder: str, share: float
+) -> Waiting:
     """What waits where, if a `share` of the tiles writes to the folder. Refuses what the host or
     its disk cannot hold."""
     waiting = schedule.waiting(training)
     whole = schedule.output_bytes + schedule.held_bytes + waiting.resident
     host = psutil.virtual_memory().total + psutil.swap_memory().total
-    need = schedule.peak_bytes if training and not on_card else whole
+    need = schedule.peak_bytes if training and not uses_gpu_memory else whole
     require_memory(schedule, need, host, "machine")
     if waiting.on_disk and waiting.on_disk * share > disk_free(folder):
         # Only now: writing seams costs far less than the forward pass that blocks add.
@@ -185,5 +187,5 @@ def require_room(folder: str, size: float, advice: str = "") -> None:
     if free < size:
         raise OSError(
             f"this pass keeps {format_bytes(size)} of scratch files in {folder}, which has "
-            f"{format_bytes(free)} free. {DISK_MEND}{advice}"
+            f"{format_bytes(free)} free. {DISK_REMEDY}{advice}"
         )

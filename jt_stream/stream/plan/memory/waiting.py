@@ -1,4 +1,4 @@
-"""What waits between tiles and between phases, and where: on a card, in memory or on disk."""
+"""What waits between tiles and between phases, and where: on a GPU, in memory or on disk."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from ...ir.ops import Input
 from ..frames import Frames
 from ..grid import Grid, seam_part
-from ..phases import Handover
+from ..phases import StoredMaps
 from ..stages import Stage, made_by
 
 
@@ -47,8 +47,8 @@ class Waiting(NamedTuple):
     #: The raw pixels that more than one pass reads.
     pixels: int = 0
 
-    def on_card(self, room: float) -> Waiting:
-        """With what fits this room on a card. Each kind of seam does so whole or not at all."""
+    def on_gpu(self, room: float) -> Waiting:
+        """With what fits this room on a GPU. Each kind of seam does so whole or not at all."""
         sizes = []
         for size in (2 * self._row, self.seams * self.training):
             # Strips are aligned, and Jittor gives a seam of a few megabytes up to twice its size.
@@ -112,7 +112,7 @@ class Waiting(NamedTuple):
 
     @property
     def decoded(self) -> int:
-        """The host's room for pixels that do not fit on a card. They are a cache, and go first."""
+        """The host's room for pixels that do not fit on a GPU. They are a cache, and go first."""
         return max(self.limit - self.resident, 0) * (self.pixels > self.kept.pixels)
 
     @property
@@ -125,7 +125,7 @@ def waiting_for(
     stages: Sequence[Stage],
     grid: Grid,
     frames: Frames,
-    handovers: Sequence[Handover],
+    handovers: Sequence[StoredMaps],
     training: bool,
     limit: int,
 ) -> Waiting:

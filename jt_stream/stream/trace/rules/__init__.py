@@ -10,11 +10,11 @@ from . import (  # noqa: F401
     lookups,
     losses,
     norms,
-    other_ranks,
     pixels,
     pools,
     products,
     reductions,
     reindex,
     shapes,
+    signals_and_volumes,
 )

@@ -10,16 +10,16 @@ import jittor as jt
 import numpy as np
 
 from ....intercept.interceptor import VAR_ATTRIBUTES, primitives
-from ...ir.layout import Layout, Place
-from ...ir.tables import Bands
+from ...ir.tables import BandMatrix
 from .. import bands, views
 from ..dispatch import rule
+from ..factors import Factors, Place
 from ..origins import Item, as_tuple, note_of
 from ..planes import assembled, order_of, planes, size_of, view
 from ..pointwise import as_map, broadcast_shape, conformed
 from ..proxy import ARITHMETIC, Proxy, is_map, refuse_selection
 from ..record import as_var, reshaped
-from ..recording import UNKNOWN_MEND, recording, refuse
+from ..recording import UNKNOWN_REMEDY, recording, refuse
 from ..selections import covering, is_selection, whole
 from ..spread import aligned, on_summaries, spread, spread_to
 from ..stores import store
@@ -69,13 +69,13 @@ def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> An
     if not any(map(is_map, (x, y, *given))):
         return on_summaries(VAR_ATTRIBUTES["setitem"], x, slices, y, op)
     if str(op) != "void":
-        refuse(f"scatters into a map with op={op!r}. {UNKNOWN_MEND}")
+        refuse(f"scatters into a map with op={op!r}. {UNKNOWN_REMEDY}")
     entries = indexing.entries_of(slices, x.ndim)
     y = y if isinstance(y, jt.Var) else jt.array(y).stop_grad()
     while y.ndim > indexing.destinations(entries)[1] and y.ndim > 1 and y.shape[0] == 1:
         y = y.squeeze(0)
     if not is_map(x):
-        if len(y.layout.places) < recording().rank:
+        if len(y.layout.places) < recording().spatial_ndim:
             return _setitem(function, x, slices, assembled(y))
         x = spread_to(x, _layout_around(x.shape, entries, y))
     return _replaced(x, entries, y)
@@ -99,10 +99,10 @@ def _by_mask(x: Any, given: Sequence[Any], y: Any) -> Any:
     )
 
 
-def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> Layout:
+def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> Factors:
     """For a Var of this shape, into which these entries put the map y."""
-    dims, rank = indexing.destinations(entries)
-    sources, y = {new: old for old, new in dims.items()}, views.lifted(views.settled(y), rank)
+    dims, ndim = indexing.destinations(entries)
+    sources, y = {new: old for old, new in dims.items()}, views.lifted(views.settled(y), ndim)
     if not y.layout.dims <= sources.keys():
         refuse(f"spreads the rows or columns of {y.layout} over a list of places. Use slices.")
     places: list[Place] = []
@@ -110,7 +110,7 @@ def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> La
         dim = sources[place.dim]
         size = shape[dim] if y.layout.is_apart(place.dim) else place.size
         places.append(place._replace(dim=dim, size=size))
-    return Layout.of(shape, places)
+    return Factors.of(shape, places)
 
 
 def _replaced(x: Proxy, entries: Sequence[Any], y: Any) -> Proxy:
@@ -120,8 +120,8 @@ def _replaced(x: Proxy, entries: Sequence[Any], y: Any) -> Proxy:
     for dim in x.layout.dims:  # a single row keeps its dimension
         if isinstance(rest[at := indexing.by_dimension(rest)[dim]], int):
             rest[at] = ALL
-            dims, rank = indexing.destinations(rest)
-            y = y.reshape(aligned(y.shape, rank - 1)).unsqueeze(dims[dim])
+            dims, ndim = indexing.destinations(rest)
+            y = y.reshape(aligned(y.shape, ndim - 1)).unsqueeze(dims[dim])
     places = indexing.picked(np.arange(order_of(x).size).reshape(x.layout.lead), rest)
     if not places.size:
         return view(x, x.layout, x.order)
@@ -140,7 +140,7 @@ def _replaced(x: Proxy, entries: Sequence[Any], y: Any) -> Proxy:
     return pieced(Pieces((*values, y.value), owners, numbers), x.layout, x.value.dtype)
 
 
-def _inside(layout: Layout, ranges: Sequence[range]) -> Any:
+def _inside(layout: Factors, ranges: Sequence[range]) -> Any:
     """Whether each pixel is in the ranges."""
     found: Any = None
     for axis, dim, _, size in layout.places:
@@ -153,7 +153,7 @@ def _inside(layout: Layout, ranges: Sequence[range]) -> Any:
     return found
 
 
-def _placed(y: Any, region: Layout, layout: Layout, ranges: Sequence[range]) -> Any:
+def _placed(y: Any, region: Factors, layout: Factors, ranges: Sequence[range]) -> Any:
     """y, which has the size of the ranges, in their place in the layout."""
     if not is_map(y := conformed(y, region)):
         return y
@@ -161,5 +161,5 @@ def _placed(y: Any, region: Layout, layout: Layout, ranges: Sequence[range]) -> 
     for own, size in zip(ranges, size_of(layout), strict=True):
         taps = np.full((size, 1), -1)
         taps[own, 0] = np.arange(len(own))
-        tables.append(Bands.of(len(own), taps) if len(own) < size else None)
+        tables.append(BandMatrix.of(len(own), taps) if len(own) < size else None)
     return Proxy(bands.resampled(planes(y), tables), layout.with_lead(y.layout.shape))

@@ -10,8 +10,8 @@ import numpy as np
 from jittor import nn
 
 from ....expressions.tree import of_constant, of_map
-from ....kernels.memory import upload
-from ....kernels.operands import Window
+from ....kernels.calls.operands import WindowSpec
+from ....kernels.device.memory import upload
 from ....ops.arguments import Geometry, Size, check_var, geometry
 from ....ops.convolution import convolve
 from ....ops.windows import transposed_window
@@ -20,10 +20,10 @@ from ..dispatch import rule
 from ..planes import kernel_value, on_channels, pointwise
 from ..proxy import Proxy, is_map
 from ..record import constant, rearranged, reshaped
-from ..recording import UNKNOWN_MEND, Value, refuse
+from ..recording import UNKNOWN_REMEDY, Value, refuse
 from ..views import is_planar, is_turned, planar, turned
 
-POINT = Window((1, 1))
+POINT = WindowSpec((1, 1))
 
 
 def convolved(
@@ -36,8 +36,8 @@ def convolved(
     """`shape` is the window and the result's size. Without one, the filters are 1 x 1."""
     _check_filters(x.shape[1], weight, bias, groups)
     constants = constant(weight), None if bias is None else constant(bias)
-    window, size = shape or (ops.Window.point(len(x.size)), x.size)
-    op = ops.Convolution(ops.Window(*window), groups)
+    window, size = shape or (ops.WindowSpec.point(len(x.size)), x.size)
+    op = ops.Convolution(ops.WindowSpec(*window), groups)
     return kernel_value(op, [x], constants, weight.shape[0], size)
 
 
@@ -80,7 +80,7 @@ def planar_floats(x: Proxy, axes: int = 2) -> Value:
 
 def require_held(x: Any, *filters: Any) -> None:
     if not is_map(x) or any(map(is_map, filters)):
-        refuse(f"convolves with filters that are a map. {UNKNOWN_MEND}")
+        refuse(f"convolves with filters that are a map. {UNKNOWN_REMEDY}")
 
 
 @rule(convolve)
@@ -174,7 +174,7 @@ def spread_by(x: Value, weight: jt.Var, bias: jt.Var | None, groups: int, *setti
         )
     _check_bias(bias, outs)
     window, size = transposed_window(x.size, tuple(weight.shape)[2:], *settings)
-    op = ops.TransposedConvolution(ops.Window(*window), groups)
+    op = ops.TransposedConvolution(ops.WindowSpec(*window), groups)
     y = kernel_value(op, [x], [constant(weight)], outs, size)
     return y if bias is None else affine(y, None, bias)
 

@@ -40,7 +40,11 @@ def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
 
     @rule(vars(layer_class)["execute"])
     def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Any:
-        if all(map(is_map, maps)) and {x.ndim for x in maps} == {3} and recording().rank == 1:
+        if (
+            all(map(is_map, maps))
+            and {x.ndim for x in maps} == {3}
+            and recording().spatial_ndim == 1
+        ):
             rows = [x.unsqueeze(2) for x in maps]
             return _record(_on_rows(execute), layer, rows, (0, *sizes("reach", reach, 1, 0)))[
                 :, :, 0

@@ -36,7 +36,7 @@ def _cast(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Proxy:
     return record_pointwise(function, x, *args, **kwargs)
 
 
-class Factors(NamedTuple):
+class Multiplied(NamedTuple):
     """The note of a product that is larger than either factor. A sum over it need not form it."""
 
     first: Any
@@ -66,7 +66,7 @@ def _multiply(function: Any, x: Any, y: Any) -> Proxy:
         for own in (a, b)
     )
     if grew and a.dtype == b.dtype and result.value.dtype in FLOATS:
-        result.note = None if result.value.stopped else Factors(held(x), held(y))
+        result.note = None if result.value.stopped else Multiplied(held(x), held(y))
     return result
 
 

@@ -11,11 +11,11 @@ from jittor.depthwise_conv import DepthwiseConv
 
 from ....ops.function import FirstOrder
 from ....ops.threads import grad_is_off
-from ...ir.layout import Layout
 from .. import bands
 from ..dispatch import rule
+from ..factors import Factors
 from ..proxy import Proxy, is_map, is_proxy
-from ..recording import UNKNOWN_MEND, recording, refuse
+from ..recording import UNKNOWN_REMEDY, recording, refuse
 from ..spread import on_summaries, spread
 from ..views import planar
 from .pools import Resized
@@ -37,7 +37,7 @@ def _function(call: Any, function: jt.Function, *args: Any) -> Any:
         return on_summaries(call, function, *args)
     refuse(
         f"calls {type(function).__name__}, a jt.Function or backward hook whose gradient cannot be "
-        f"seen into. {UNKNOWN_MEND}"
+        f"seen into. {UNKNOWN_REMEDY}"
     )
 
 
@@ -55,7 +55,7 @@ def _seen_into(function: jt.Function, x: Any, *settings: Any) -> Any:
         return None
     if tuple(grad.shape) != tuple(x.shape) or y.dtype != x.dtype:
         return None
-    source = planar(x if is_map(x) else spread(x, Layout.planar(x.shape)))
+    source = planar(x if is_map(x) else spread(x, Factors.planar(x.shape)))
     # It has the gradient that is wanted, and adds nothing to the result.
     carrier: Any = Proxy(
         bands.resampled(source, [own and own.transposed for own in grad.note.bands])

@@ -11,15 +11,15 @@ import numpy as np
 
 from ....intercept.interceptor import VAR_ATTRIBUTES, primitives
 from ...ir import ops
-from ...ir.layout import Layout
 from ...ir.tables import Array
 from .. import views
 from ..dispatch import rule
+from ..factors import Factors
 from ..origins import as_tuple, item_note
 from ..planes import as_dtype, floats, moved, order_of, planes, view
 from ..proxy import Proxy, is_map, is_proxy, refuse_selection
 from ..record import as_var
-from ..recording import GLOBAL_MEND, UNKNOWN_MEND, refuse
+from ..recording import GLOBAL_REMEDY, UNKNOWN_REMEDY, refuse
 from ..selections import covering, select
 from ..spread import on_summaries
 from .convolutions import window_sum
@@ -38,21 +38,21 @@ def selects(x: Any, index: Sequence[Any]) -> bool:
     return any(is_proxy(mask) or (is_map(x) and mask.ndim > 1) for mask in masks)
 
 
-def entries_of(index: Any, rank: int) -> list[Any]:
+def entries_of(index: Any, ndim: int) -> list[Any]:
     """A slice, an int or an array for each dimension, and None for each new one."""
     entries: list[Any] = []
     for entry in as_tuple(index):
         if is_proxy(entry) or isinstance(entry, str):
-            refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
+            refuse(f"indexes with values from the image. {UNKNOWN_REMEDY}")
         if isinstance(entry, jt.Var | np.ndarray | list | tuple | range):
             array = np.asarray(entry.numpy() if isinstance(entry, jt.Var) else entry)
             entries += np.nonzero(array) if array.dtype == bool else [array]
         else:
             is_plain = entry is None or entry is ... or isinstance(entry, slice)
             entries.append(entry if is_plain else operator.index(entry))
-    missing = rank - sum(entry is not None and entry is not ... for entry in entries)
+    missing = ndim - sum(entry is not None and entry is not ... for entry in entries)
     if missing < 0:
-        refuse(f"indexes a map of {rank} axes with {rank - missing} entries.")
+        refuse(f"indexes a map of {ndim} axes with {ndim - missing} entries.")
     at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
     entries[at : at + 1] = [ALL] * missing
     return entries
@@ -64,18 +64,18 @@ def by_dimension(entries: Sequence[Any]) -> list[int]:
 
 
 def destinations(entries: Sequence[Any]) -> tuple[dict[int, int], int]:
-    """The dimension that each sliced one becomes, and the rank of the result."""
+    """The dimension that each sliced one becomes, and the ndim of the result."""
     kept = [i for i, entry in enumerate(entries) if not isinstance(entry, int)]
     arrays = [at for at, i in enumerate(kept) if isinstance(entries[i], np.ndarray)]
-    rank = max((entries[kept[at]].ndim for at in arrays), default=0)
+    ndim = max((entries[kept[at]].ndim for at in arrays), default=0)
     # The arrays' dimensions take their place if they are neighbours, and otherwise come first.
     first = arrays[0] if arrays and arrays[-1] - arrays[0] < len(arrays) else 0
     found = {}
     for dim, i in enumerate(by_dimension(entries)):
         if isinstance(entries[i], slice):
             at = kept.index(i)
-            found[dim] = at - sum(own < at for own in arrays) + rank * (at >= first)
-    return found, len(kept) - len(arrays) + rank
+            found[dim] = at - sum(own < at for own in arrays) + ndim * (at >= first)
+    return found, len(kept) - len(arrays) + ndim
 
 
 def picked(array: Array, entries: Sequence[Any]) -> Array:
@@ -91,7 +91,7 @@ def spatial_ranges(x: Proxy, entries: Sequence[Any]) -> tuple[Proxy, list[range]
     for dim in x.layout.dims:
         at, every = by_dimension(entries)[dim], range(x.shape[dim])
         if isinstance(entry := entries[at], np.ndarray):
-            refuse(f"picks rows or columns by a list. Use slices. Otherwise: {GLOBAL_MEND}")
+            refuse(f"picks rows or columns by a list. Use slices. Otherwise: {GLOBAL_REMEDY}")
         own = every[entry] if isinstance(entry, slice) else range(every[entry], every[entry] + 1)
         rest[at] = ALL if isinstance(entry, slice) else 0
         if own != every:
@@ -104,7 +104,7 @@ def spatial_ranges(x: Proxy, entries: Sequence[Any]) -> tuple[Proxy, list[range]
             refuse(
                 f"slices axis {place.dim} of {x.layout}, in which the rows or columns are merged "
                 f"with others, as for a class token. Slice before flattening. Otherwise: "
-                f"{GLOBAL_MEND}"
+                f"{GLOBAL_REMEDY}"
             )
         if not own or own.step < 0:
             refuse(f"takes the rows or columns {own}. Slices must run forwards and not be empty.")
@@ -118,12 +118,12 @@ def subsampled(x: Proxy, ranges: Sequence[range]) -> Proxy:
     if (steps := tuple(own.step for own in ranges)) == (1,) * len(size):
         result = moved(ops.ConstantPad(pad, 0.0), value, size)
     else:
-        window = ops.Window.point(len(size))._replace(stride=steps, pad=pad)
+        window = ops.WindowSpec.point(len(size))._replace(stride=steps, pad=pad)
         result = as_dtype(window_sum(floats(value), window, size), value.dtype)
     return Proxy(result, views.resized(x.layout, size))
 
 
-def picked_layout(layout: Layout, entries: Sequence[Any], lead: Sequence[int]) -> Layout:
+def picked_layout(layout: Factors, entries: Sequence[Any], lead: Sequence[int]) -> Factors:
     """After entries that leave the rows and columns whole, and give one pixel this shape."""
     dims, shape = destinations(entries)[0], list(lead)
     for dim in layout.dims:
@@ -144,7 +144,7 @@ def _getitem(function: Any, x: Any, slices: Any, return_x: int | None = None) ->
         if len(given) == 1 and is_map(given[0]):
             return looked_up(x, given[0])
         if any(map(is_map, given)):
-            refuse(f"indexes with values from the image. {UNKNOWN_MEND}")
+            refuse(f"indexes with values from the image. {UNKNOWN_REMEDY}")
         return on_summaries(function, x, slices)
     whole, ranges, rest = spatial_ranges(x, entries_of(slices, x.ndim))
     part = subsampled(whole, ranges)

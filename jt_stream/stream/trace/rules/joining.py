@@ -11,15 +11,15 @@ import jittor as jt
 import numpy as np
 
 from ...ir import ops
-from ...ir.layout import Layout
 from ...ir.tables import Array
 from .. import views
 from ..dispatch import rule
+from ..factors import Factors
 from ..planes import FLOATS, as_dtype, assembled, gathered, kernel_value, order_of, replayed, shaped
 from ..pointwise import as_map, common_layout, require_one_size
 from ..proxy import Proxy, is_map
 from ..record import Invocation
-from ..recording import GLOBAL_MEND, Value, refuse
+from ..recording import GLOBAL_REMEDY, Value, refuse
 from ..spread import LARGEST_SUMMARY, Uniform
 
 
@@ -37,7 +37,7 @@ class Pieces(NamedTuple):
         return cls((x.value,), np.zeros(x.layout.lead, int), order_of(x))
 
 
-def pieced(pieces: Pieces, layout: Layout, dtype: str) -> Proxy:
+def pieced(pieces: Pieces, layout: Factors, dtype: str) -> Proxy:
     """Each value gives the planes that are used, for each sample if all use as many."""
     values, owners, planes = pieces
     used, firsts = np.unique(owners, return_index=True)
@@ -69,21 +69,21 @@ def _concatenated(parts: Sequence[Value], channels: int) -> Value:
 
 @rule(jt.concat)
 def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Any:
-    rank = arr[0].ndim
+    ndim = arr[0].ndim
     shapes = [tuple(x.shape) for x in arr]
-    if not -rank <= dim < rank or len({(*s[:dim], len(s), *s[dim:][1:]) for s in shapes}) > 1:
+    if not -ndim <= dim < ndim or len({(*s[:dim], len(s), *s[dim:][1:]) for s in shapes}) > 1:
         maps = [x for x in arr if is_map(x)]
-        if all(dim % rank not in x.layout.dims for x in maps):
+        if all(dim % ndim not in x.layout.dims for x in maps):
             require_one_size(maps)
         refuse(
             f"concatenates shapes {' and '.join(map(str, shapes))} on axis {dim}, which do not fit."
         )
-    dim, arr = dim % rank, [x for x in arr if x.shape[dim]]
+    dim, arr = dim % ndim, [x for x in arr if x.shape[dim]]
     maps = [x for x in arr if is_map(x)]
     if len(arr) == 1:
         return arr[0].clone()
     if any(dim in x.layout.dims for x in maps):
-        is_flat = rank == 2 or (len(maps) > 1 and not any(x.layout.is_apart(dim) for x in maps))
+        is_flat = ndim == 2 or (len(maps) > 1 and not any(x.layout.is_apart(dim) for x in maps))
         if is_flat and all(math.prod(x.value.size) <= LARGEST_SUMMARY for x in maps):
             return jt.concat([assembled(x) if is_map(x) else x for x in arr], dim)
         return _padded(arr, dim)
@@ -106,7 +106,7 @@ def _padded(arr: Sequence[Any], dim: int) -> Any:
     if not x.layout.is_apart(dim) or any(arr[i].shape[dim] > 1 for i in read if i != main):
         refuse(
             f"concatenates on axis {dim} of {x.layout}, which puts far pixels side by side, as a "
-            f"roll or a joint list of tokens does. Join the channels. Otherwise: {GLOBAL_MEND}"
+            f"roll or a joint list of tokens does. Join the channels. Otherwise: {GLOBAL_REMEDY}"
         )
     result = jt.nn.pad(
         x, [0, 0] * (x.ndim - 1 - dim) + [starts[main], starts[-1] - starts[main + 1]]

@@ -8,7 +8,7 @@ import jittor as jt
 
 from ..dispatch import rule
 from ..proxy import is_map
-from ..recording import UNKNOWN_MEND, recording, refuse
+from ..recording import UNKNOWN_REMEDY, recording, refuse
 
 #: The most entries from which each pixel may choose.
 MAX_ENTRIES = 1024
@@ -19,7 +19,7 @@ def _chosen(index: Any, dim: int, count: int) -> Any:
     if count > MAX_ENTRIES or index.shape[dim] != 1 or index.dtype.is_float():
         refuse(
             "indexes with values from the image. That streams for one integer a pixel, among at "
-            f"most {MAX_ENTRIES} entries. {UNKNOWN_MEND}"
+            f"most {MAX_ENTRIES} entries. {UNKNOWN_REMEDY}"
         )
     numbers = jt.arange(count).reshape([-1, *[1] * (index.ndim - 1 - dim)])
     return (index == numbers) | (index == numbers - count)
@@ -31,7 +31,7 @@ def _require_same_pixels(x: Any, dim: int, index: Any) -> None:
         refuse(
             f"gathers or scatters along axis {dim} of shape {tuple(x.shape)} by an index of shape "
             f"{tuple(index.shape)}. That streams only within each pixel: deformable sampling has "
-            f"no bound. {UNKNOWN_MEND}"
+            f"no bound. {UNKNOWN_REMEDY}"
         )
 
 

@@ -58,7 +58,7 @@ def _cross_entropy(
     """Along the channels of each pixel. A label that names no class is left out, as in Jittor."""
     if (
         not is_map(output)
-        or output.ndim not in (2, 4, 2 + recording().rank)
+        or output.ndim not in (2, 4, 2 + recording().spatial_ndim)
         or 1 in output.layout.dims
     ):
         refuse(

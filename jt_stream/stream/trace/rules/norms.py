@@ -8,8 +8,8 @@ import jittor as jt
 from jittor import nn
 
 from ....expressions.tree import call, number, of_constant, of_map
-from ....kernels.launch import on_gpu
-from ....kernels.norms import Grouping, follow
+from ....kernels.calls.launch import on_gpu
+from ....kernels.statistics.norms import Grouping, follow
 from ....ops.function import cast, derived, float32_value
 from ....ops.normalise import Coefficients
 from ...ir import ops
@@ -18,7 +18,7 @@ from ..dispatch import rule
 from ..planes import FLOATS, on_channels, planes, pointwise
 from ..proxy import Proxy, is_map
 from ..record import Invocation, constant, parts_of, record_reducer, record_summary, summary
-from ..recording import UNKNOWN_MEND, Value, recording, refuse
+from ..recording import UNKNOWN_REMEDY, Value, recording, refuse
 from .convolutions import affine
 
 
@@ -34,7 +34,7 @@ def _normalise(
         if not isinstance(part, jt.Var):
             part = jt.full(planes[1:], part).stop_grad()
         if is_map(part):
-            refuse(f"takes its scale or shift from a map. {UNKNOWN_MEND}")
+            refuse(f"takes its scale or shift from a map. {UNKNOWN_REMEDY}")
         if part.numel() != planes[1]:
             refuse(f"normalises {part.numel()} channels, but its input has {planes[1]}.")
         parameters.append(constant(part))

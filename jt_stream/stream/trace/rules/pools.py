@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from jittor import nn
 
-from ....kernels.operands import Window
+from ....kernels.calls.operands import WindowSpec
 from ....ops.arguments import Geometry, pair, sizes
 from ....ops.max_pool import pool, stock_geometry
 from ...ir import ops
-from ...ir.tables import Bands
+from ...ir.tables import BandMatrix
 from .. import bands
 from ..dispatch import rule
 from ..planes import assembled, kernel_value
 from ..proxy import Proxy, is_map
 from ..record import record_reducer
-from ..recording import GLOBAL_MEND, Value, recording, refuse
+from ..recording import GLOBAL_REMEDY, Value, recording, refuse
 from ..spread import LARGEST_SUMMARY
 from ..views import MAX_BLOCK, is_turned, planar, turned
 from .convolutions import planar_floats, window_sum
@@ -43,7 +43,7 @@ class Resized(NamedTuple):
     """The note of a resized map."""
 
     source: Value
-    bands: tuple[Bands | None, ...]
+    bands: tuple[BandMatrix | None, ...]
 
 
 def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int]) -> Any:
@@ -56,7 +56,7 @@ def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int
     return record_reducer(_BINS[kind](tuple(kernel), tuple(stride)), [x], shape, x.dtype)
 
 
-def as_bins(x: Proxy, window: Window | ops.Window, size: Sequence[int]) -> bool:
+def as_bins(x: Proxy, window: WindowSpec | ops.WindowSpec, size: Sequence[int]) -> bool:
     """Whether a pool has so few and large windows that it is better taken as a summary."""
     whole, ones = x.layout.shape[2:], (1,) * len(size)
     if recording().masked:
@@ -79,9 +79,9 @@ def as_bins(x: Proxy, window: Window | ops.Window, size: Sequence[int]) -> bool:
 @rule(pool)
 def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
     if is_turned(x) and 1 in shape.window.kernel and not return_indices:  # or ties would move
-        other = Geometry(Window(*(own[::-1] for own in shape.window)), shape.size[::-1])
+        other = Geometry(WindowSpec(*(own[::-1] for own in shape.window)), shape.size[::-1])
         return _max_pool(None, turned(x), other, False).transpose(0, 1, 3, 2)
-    value, window = planar_floats(x), ops.Window(*shape.window)
+    value, window = planar_floats(x), ops.WindowSpec(*shape.window)
     if not return_indices and as_bins(x, *shape):
         return record_bins(value, "first", window.kernel, window.stride)
     result = Proxy(kernel_value(ops.MaxPool(window), [value], size=shape.size))
@@ -113,7 +113,7 @@ def _pool_layer(execute: Any, layer: nn.Pool, x: Any) -> Any:
     value = planar_floats(x)
     if layer.op not in ("maximum", "minimum", "mean", "add"):
         refuse(f"pools with op={layer.op!r}. Use maximum, minimum, mean or add.")
-    window = Window(layer.kernel_size, layer.stride, pad=layer.padding)
+    window = WindowSpec(layer.kernel_size, layer.stride, pad=layer.padding)
     is_whole = tuple(window.kernel) == value.size and not any(window.pad)
     shape = Geometry(window, (1, 1)) if is_whole else stock_geometry(layer, x)
     if layer.op == "maximum":
@@ -144,7 +144,7 @@ def _average(layer: nn.Pool, x: Value, shape: Geometry) -> Value:
             "or padding that counts."
         )
     rounded = "output" if layer.ceil_mode else "gradient"
-    average = ops.Average(ops.Window(*window), x.size, counted, rounded)
+    average = ops.Average(ops.WindowSpec(*window), x.size, counted, rounded)
     return kernel_value(average, [window_sum(x, *shape)])
 
 
@@ -191,7 +191,7 @@ def _unpool(_: Any, layer: nn.MaxUnpool2d, x: Proxy, id: Any, output_size: Any =
     grown = [n * step for n, step in zip(value.size, layer.stride, strict=True)]
     size = pair("output_size", tuple(output_size or grown)[-2:], most=2**31)
     if tuple(layer.stride) == tuple(layer.kernel_size):
-        own = ops.Window(tuple(layer.stride), tuple(layer.stride), (1, 1), (0, 0))
+        own = ops.WindowSpec(tuple(layer.stride), tuple(layer.stride), (1, 1), (0, 0))
     elif size[1] == width:
         own = window
     else:
@@ -221,5 +221,5 @@ def _resize(_: Any, img: Proxy, size: Sequence[int], *args: Any, **kwargs: Any) 
 def _grid_sample(*_: Any, **__: Any) -> None:
     refuse(
         "samples a map at places that have no bound, as deformable sampling and grid_sample do, so "
-        f"any pixel may need any other. {GLOBAL_MEND}"
+        f"any pixel may need any other. {GLOBAL_REMEDY}"
     )

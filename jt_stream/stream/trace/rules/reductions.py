@@ -14,17 +14,17 @@ from ....expressions.tree import Expr, of_map, reduced
 from ....intercept.interceptor import primitives
 from ....ops.pooling import shared_max, softmax_pool
 from ...ir import ops
-from ...ir.layout import Layout
 from .. import views
 from ..dispatch import rule
 from ..expressions import is_held_exactly, record_over_channels
+from ..factors import Factors
 from ..planes import floats, planes, unpacking
 from ..pointwise import record_replay, replay_dims
 from ..proxy import Proxy
 from ..record import record_reducer, record_summary
-from ..recording import GLOBAL_MEND, Value, recording, refuse
+from ..recording import GLOBAL_REMEDY, Value, recording, refuse
 from .convolutions import planar_floats
-from .elementwise import Factors
+from .elementwise import Multiplied
 from .pools import record_bins
 from .products import contracted
 
@@ -58,10 +58,10 @@ def _dimensions(
     dim, keepdims = named.pop("dims", dim), named.pop("keepdim", keepdims)
     if named:
         raise TypeError(f"unexpected argument {min(named)!r}")
-    dims, rank = list(dim) if hasattr(dim, "__len__") else [dim], x.ndim
-    if any(not -rank <= dim < rank for dim in dims):
-        refuse(f"reduces axes {tuple(dims)} of a map that has {rank}.")
-    return {dim % rank for dim in dims} or set(range(rank)), bool(keepdims)
+    dims, ndim = list(dim) if hasattr(dim, "__len__") else [dim], x.ndim
+    if any(not -ndim <= dim < ndim for dim in dims):
+        refuse(f"reduces axes {tuple(dims)} of a map that has {ndim}.")
+    return {dim % ndim for dim in dims} or set(range(ndim)), bool(keepdims)
 
 
 def _shape(x: Proxy, dims: Collection[int], keepdims: bool) -> list[int]:
@@ -71,7 +71,7 @@ def _shape(x: Proxy, dims: Collection[int], keepdims: bool) -> list[int]:
 
 def _reduce(operation: str, x: Any, dims: set[int], keepdims: bool) -> Any:
     shape = _shape(x, dims, keepdims)
-    is_product = operation == "add" and isinstance(x.note, Factors)
+    is_product = operation == "add" and isinstance(x.note, Multiplied)
     if is_product and (result := contracted(x.note.first, x.note.second, dims)) is not None:
         return result.reshape(shape)
     if dims.isdisjoint(x.layout.dims) and (x.layout.places or operation not in _REDUCERS):
@@ -138,7 +138,7 @@ def _along_some_axes(operation: str, x: Any, dims: Collection[int]) -> Any:
     source, name = -x if operation == "minimum" else x, {"add": "sum", "mean": "mean"}
     bins = record_bins(floats(planes(source)), name.get(operation, "max"), sides, sides)
     places = [place for place in x.layout.places if place.axis not in axes]
-    thin = Layout.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
+    thin = Factors.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
     unpack, dtype = unpacking(thin, bins.value.dtype), _result_dtype(_REDUCERS[operation], x, dims)
 
     def finish(v: jt.Var) -> jt.Var:
@@ -168,7 +168,7 @@ def _any_reduction(_: Any, x: Proxy, op: Any, *args: Any, **kwargs: Any) -> Any:
 def _arg_reduce(function: Any, x: Proxy, op: str, dim: int, keepdims: bool) -> Any:
     dims, _ = _dimensions(x, dim)
     if dims & x.layout.dims:
-        refuse(f"asks where along the rows or columns the {op} is. {GLOBAL_MEND}")
+        refuse(f"asks where along the rows or columns the {op} is. {GLOBAL_REMEDY}")
     shape = _shape(x, dims, keepdims)
     return tuple(
         _per_pixel(lambda v, own, i=i: function(v, op, own[0], False)[i], name, x, dims, shape)

@@ -14,10 +14,10 @@ import numpy as np
 
 from ....intercept.interceptor import primitives
 from ...ir import ops
-from ...ir.layout import Layout, Place
-from ...ir.tables import Array, Bands, Picks
+from ...ir.tables import Array, BandMatrix, Picks
 from .. import bands, views
 from ..dispatch import rule
+from ..factors import Factors, Place
 from ..index_text import Unreadable, digits_of, evaluate, parse
 from ..planes import (
     as_dtype,
@@ -31,7 +31,7 @@ from ..planes import (
 )
 from ..proxy import Proxy, is_map
 from ..record import as_var
-from ..recording import UNKNOWN_MEND, Value, refuse
+from ..recording import UNKNOWN_REMEDY, Value, refuse
 
 #: The most pixels that a window may span.
 MAX_TAPS = views.MAX_BLOCK**2
@@ -39,14 +39,14 @@ _UNEVEN = "does not move a window evenly and forwards, as a flip does not"
 
 
 def _refuse_indexes(indexes: Sequence[Any], why: str) -> NoReturn:
-    refuse(f"reindexes by {list(indexes)}, which {why}. {UNKNOWN_MEND}")
+    refuse(f"reindexes by {list(indexes)}, which {why}. {UNKNOWN_REMEDY}")
 
 
 @rule(*primitives("reindex_var"))
 def _by_values(*_: Any, **__: Any) -> None:
     refuse(
         "reads a map at places that other Vars give, as deformable sampling does, and those have "
-        f"no bound. {UNKNOWN_MEND}"
+        f"no bound. {UNKNOWN_REMEDY}"
     )
 
 
@@ -109,7 +109,7 @@ class _Axis(NamedTuple):
     #: Which of the window's taps each element of a pixel takes.
     taps: Any = 0
     #: In place of a window.
-    bands: Bands | None = None
+    bands: BandMatrix | None = None
 
 
 def _axis(places: Array, others: Sequence[Array], size: int, fill: float) -> _Axis:
@@ -127,11 +127,11 @@ def _axis(places: Array, others: Sequence[Array], size: int, fill: float) -> _Ax
     is_inside = places.min() >= 0 and places.max() < size
     if first.size > 1 or steps.min() < 0 or not (is_inside or fill == 0):
         raise Unreadable
-    return _Axis(digit, count, bands=Bands.of(size, places.reshape(-1, 1)))
+    return _Axis(digit, count, bands=BandMatrix.of(size, places.reshape(-1, 1)))
 
 
-def _window(axes: Sequence[_Axis]) -> ops.Window:
-    window = ops.Window(*zip(*(axis.window for axis in axes), strict=True))
+def _window(axes: Sequence[_Axis]) -> ops.WindowSpec:
+    window = ops.WindowSpec(*zip(*(axis.window for axis in axes), strict=True))
     if math.prod(window.kernel) > MAX_TAPS:
         raise Unreadable
     return window
@@ -140,7 +140,7 @@ def _window(axes: Sequence[_Axis]) -> ops.Window:
 def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
     value, window = bands.resampled(value, [axis.bands for axis in axes]), _window(axes)
     size, taps = tuple(axis.count for axis in axes), math.prod(window.kernel)
-    if window == ops.Window.point(len(axes)) and size == value.size:
+    if window == ops.WindowSpec.point(len(axes)) and size == value.size:
         return value.alias()
     if window.kernel == window.stride == (1,) * len(axes):
         return moved(ops.ConstantPad(window.pad, float(fill)), value, size)
@@ -182,7 +182,7 @@ def _reindexed(x: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr], fill
     indices = [np.zeros(1, int) if dim in x.layout.dims else own for dim, own in enumerate(indices)]
     digits = [1 if i in [axis.digit for axis in axes] else n for i, n in enumerate(digits)]
     indices += [np.asarray(axis.taps) for axis in axes]
-    return _picked(value, Layout.of(shape, places), order, indices, digits, fill)
+    return _picked(value, Factors.of(shape, places), order, indices, digits, fill)
 
 
 def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Proxy:
@@ -202,7 +202,7 @@ def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Prox
         axes[place.axis] = _axis(indices[dims[0]], [taken], shape[dims[0]], 0)
         places.append(Place(place.axis, dims[0], 1, shape[dims[0]]))
         lengths[dims[0]], digits[digit] = 1, 1
-    layout, window = Layout.of(shape, places), _window(axes)
+    layout, window = Factors.of(shape, places), _window(axes)
     dims = [place.dim for place in places]
     if any(axis.bands for axis in axes) or len(set(dims)) < len(dims):
         raise Unreadable
@@ -229,7 +229,7 @@ def _taken(order: Array, indices: Sequence[Array]) -> Array:
 
 def _picked(
     value: Value,
-    layout: Layout,
+    layout: Factors,
     order: Array,
     indices: Sequence[Array],
     digits: Sequence[int],

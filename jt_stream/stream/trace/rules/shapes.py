@@ -12,14 +12,14 @@ from jittor import nn
 
 from ....intercept.interceptor import primitives
 from ...ir import ops
-from ...ir.layout import Layout, Place
 from .. import views
 from ..dispatch import rule
+from ..factors import Factors, Place
 from ..origins import in_shape
 from ..planes import assembled, kernel_value, moved, planes, view
 from ..pointwise import align, as_map
 from ..proxy import Proxy, is_map
-from ..recording import GLOBAL_MEND, recording, refuse
+from ..recording import GLOBAL_REMEDY, recording, refuse
 from ..spread import broadcast, on_summaries, spread_to
 
 
@@ -53,7 +53,7 @@ def _broadcast(_: Any, x: Any, shape: Any = None, dims: Sequence[int] = (), y: A
     x = views.reshape(x, own) if is_map(x) else in_shape(x, own)
     if not is_map(x):
         return spread_to(x, views.lifted(like, len(whole)).layout.with_lead(whole))
-    is_thin = len(x.layout.places) < recording().rank
+    is_thin = len(x.layout.places) < recording().spatial_ndim
     if is_thin and is_map(like):
         x = as_map(x, align([x, like])[1])
     elif is_thin and max(np.divide(whole, own)[2:], default=1) > views.MAX_BLOCK:
@@ -95,7 +95,7 @@ def _shifted(x: Proxy, place: Place, step: int) -> Proxy:
             return Proxy(kernel_value(ops.ConstantPad(pad, op.fill), [x.value]), x.layout, x.order)
     refuse(
         "calls roll on the rows or columns, as shifted windows do, which joins opposite edges "
-        f"of the image. Pad and crop to shift. Otherwise: {GLOBAL_MEND}"
+        f"of the image. Pad and crop to shift. Otherwise: {GLOBAL_REMEDY}"
     )
 
 
@@ -118,7 +118,7 @@ def _pad(
         return x
     size = [n + sum(pair) for n, pair in zip(x.value.size, spatial, strict=True)]
     result = moved(_padding(x.value.size, spatial, mode, value), planes(x), size)
-    layout = Layout.planar([*x.layout.shape[:2], *size]) if is_planar else None
+    layout = Factors.planar([*x.layout.shape[:2], *size]) if is_planar else None
     return Proxy(result, layout or views.resized(x.layout, size))
 
 

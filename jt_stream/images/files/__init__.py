@@ -1,0 +1,1 @@
+"""Helpers for files: atomic writes, and arrays that are paged from disk."""

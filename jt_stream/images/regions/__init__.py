@@ -1,0 +1,1 @@
+"""Regions of an image: masks, the tissue on a slide, and GeoJSON shapes."""

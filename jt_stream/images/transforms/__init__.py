@@ -1,0 +1,1 @@
+"""Images that are computed from others as they are read."""

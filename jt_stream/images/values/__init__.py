@@ -1,0 +1,1 @@
+"""What stored numbers mean: colours, measurements, labels or missing pixels."""

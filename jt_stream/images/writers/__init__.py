@@ -1,0 +1,1 @@
+"""Writers of maps: GeoTIFF, pyramidal TIFF and NIfTI."""

@@ -1,0 +1,1 @@
+"""Launchers of the convolution kernels, and the choice between them."""

@@ -1,0 +1,1 @@
+"""Kernels whose source is generated from per-pixel expressions."""

@@ -1,0 +1,1 @@
+"""Launchers of the kernels that move pixels: copies, borders, resampling and batches."""

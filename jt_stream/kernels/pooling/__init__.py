@@ -1,0 +1,1 @@
+"""Launchers of the max-pool, unpool and unfold kernels."""

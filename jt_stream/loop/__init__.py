@@ -1,0 +1,1 @@
+"""The training loop that the fast recipe and studies share."""

@@ -1,0 +1,1 @@
+"""The arguments of a streamed call, checked: images, targets, masks and output files."""

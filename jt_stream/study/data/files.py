@@ -1,0 +1,136 @@
+"""Finds the files that a table's cells name, by path or by id, and the slides in a folder."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...images.files.atomic import is_same
+from ...images.readers.dicom_slides import is_one_slide
+from ...images.volumes import is_volume_folder
+
+#: What may follow an id in the name of a slide, a scene or a volume.
+SUFFIX = re.compile(
+    r"(\.ome)?\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|dcm|btf|tf[28]|qptiff"
+    r"|png|jpe?g|jp2|vrt|npy|nii|nii\.gz|zarr)$",
+    re.IGNORECASE,
+)
+#: The same for a mask or for labels.
+DRAWN_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.(geo)?json$", re.IGNORECASE)
+#: Between the files of one cell.
+SEPARATOR = re.compile(r"\s*[;|\n]\s*")
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def is_slide_folder(path: Path, volumes: bool) -> bool:
+    """Whether a folder is itself one input: a DICOM slide or, for `volumes`, one volume."""
+    return is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
+
+
+def slides_in(
+    folder: Path, deep: bool = True, volumes: bool = False, suffix: re.Pattern[str] = SUFFIX
+) -> Iterator[Path]:
+    """The slides in a folder, in order of their names."""
+    for path in sorted(folder.glob("[!.]*")):
+        if suffix.search(path.name) or is_slide_folder(path, volumes):
+            yield path
+        elif deep and path.is_dir() and _may_hold_slides(path):
+            yield from slides_in(path, deep, volumes, suffix)
+
+
+def _may_hold_slides(folder: Path) -> bool:
+    """A run's own pictures and maps are none."""
+    is_run = any((folder / name).is_file() for name in ("last.safetensors", "folds.json"))
+    return not (is_run or _mirax_of(folder) or _leads_back(folder))
+
+
+def _mirax_of(folder: Path) -> Path | None:
+    """The slide that keeps its pixels in this folder."""
+    named = (Path(f"{folder}{suffix}") for suffix in (".mrxs", ".MRXS"))
+    return next(filter(os.path.isfile, named), None)
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))
+
+
+class Finder:
+    """Names are relative to a folder. With `deep`, an id may also lie in any folder below."""
+
+    def __init__(self, folder: Path, deep: bool = False, suffix: re.Pattern[str] = SUFFIX) -> None:
+        self._folder, self._deep, self._suffix = folder, deep, suffix
+        self._indexes: dict[Path, dict[str, list[Path]]] = {}
+
+    def find(self, name: str, other_than: Sequence[Path] = ()) -> Path:
+        """An id never stands for a file of `other_than`."""
+        if not name:
+            raise ValueError("names no file")
+        path = self._as_written(name)
+        if path and (not path.is_dir() or _mirax_of(path) or is_volume_folder(path)):
+            return _mirax_of(path) or path
+        wanted = self._folder / os.path.expanduser(name.replace("\\", "/"))
+        found = self._index(wanted.parent).get(_folded(wanted.name), [])
+        if path and not found:  # as in ID/ID.svs
+            found = self._index(path).get(_folded(wanted.name), [path])
+        found = [own for own in found if not any(is_same(own, other) for other in other_than)]
+        exact = [own for own in found if own.name.startswith(wanted.name)]
+        if len(found := exact or found) > 1:
+            raise ValueError(
+                f"{name} could be {' or '.join(map(str, found))}; write which, with its extension"
+            )
+        if not found:
+            raise ValueError(f"there is no file {self._folder / name}")
+        return found[0]
+
+    def find_all(self, cell: str) -> list[Path]:
+        """The one file of that name, or else those that the cell lists."""
+        names = [] if self._as_written(cell) else list(filter(None, SEPARATOR.split(cell)))
+        return list(map(self.find, names or [cell]))
+
+    def _as_written(self, name: str) -> Path | None:
+        """Windows writes backslashes, and macOS stores accents apart from their letters."""
+        for spelling in (name, name.replace("\\", "/")):
+            for form in (spelling, unicodedata.normalize("NFD", spelling)):
+                if os.path.exists(path := self._folder / os.path.expanduser(form)):
+                    return path
+        return None
+
+    def _index(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._indexes:
+            index = self._indexes[folder] = {}
+            for path in (
+                slides_in(folder, self._deep, False, self._suffix) if os.path.isdir(folder) else ()
+            ):
+                for key in {path.name, stem_of(path), self._suffix.sub("", path.name)}:
+                    index.setdefault(_folded(key), []).append(path)
+        return self._indexes[folder]
+
+
+def stem_of(path: Path) -> str:
+    return Path(Path(os.path.abspath(path)).name.removesuffix(".gz")).stem
+
+
+def result_names(paths: Sequence[Path]) -> list[str]:
+    """Each file's stem or, where others share that, enough of its path to tell them apart."""
+    groups = defaultdict(list)
+    for path in paths:
+        groups[_folded(stem_of(path))].append(os.path.abspath(path))
+    shared = {key: os.path.commonpath(map(os.path.dirname, own)) for key, own in groups.items()}
+    names, taken = [], Counter[str]()
+    for path in paths:
+        if len(groups[key := _folded(name := stem_of(path))]) > 1:
+            name = re.sub(r"[/.]", "_", os.path.relpath(path, shared[key]))[-150:]
+        first = name
+        while taken[_folded(name)]:
+            taken[_folded(first)] += 1
+            name = f"{first}_{taken[_folded(first)]}"
+        taken[_folded(name)] = 1
+        names.append(name)
+    return names

@@ -1,0 +1,107 @@
+"""Tells whether a file still has its content, whatever its dates or its place."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...images.files.atomic import write_text
+from ...images.readers.geodata import files_behind
+from ...runtime.machine import cache_home
+
+#: A sample has all of a file up to this size, and this many pieces of this size of a larger one.
+WHOLE, PIECES, PIECE = 2**25, 128, 2**15
+#: About the most files of a folder that a sample has.
+FILES = 64
+#: A file that changed within this many nanoseconds may change again under the same time.
+RECENT = 3 * 10**9
+#: The characters of a sample's digest.
+SAMPLE_LENGTH = 32
+Stamp = list[tuple[int, ...]]
+
+
+def _parts(path: Path) -> list[Path]:
+    """A volume may be a folder, and a MIRAX slide and a VRT keep their pixels in other files."""
+    if path.suffix.lower() == ".vrt":
+        return files_behind(path)
+    if path.is_dir():
+        return sorted(own for own in path.rglob("[!.]*") if own.is_file())
+    folder = path.with_suffix("")
+    if path.suffix.lower() == ".mrxs" and folder.is_dir():
+        return [path, *sorted(folder.glob("*.[dD][aA][tT]"))]
+    return [path]
+
+
+def _stamp(parts: Sequence[Path]) -> Stamp:
+    stats = (part.stat() for part in parts)
+    return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+
+
+def sample_print(path: Path) -> str:
+    """The start of a file's `fingerprint`. It is quick to take, and tells slides apart."""
+    digest, parts = hashlib.sha256(), _parts(path)
+    for part in parts[:: len(parts) // FILES + 1 if path.is_dir() else 1]:
+        digest.update(b"%d:" % (size := part.stat().st_size))
+        with part.open("rb") as file:
+            if size <= WHOLE:
+                digest.update(file.read())
+                continue
+            for number in range(PIECES):
+                file.seek(number * (size - PIECE) // (PIECES - 1))
+                digest.update(file.read(PIECE))
+    return digest.hexdigest()[:SAMPLE_LENGTH]
+
+
+def fingerprint(path: Path) -> str:
+    """A digest of every byte: that of a sample, followed by one of all if the sample is less."""
+    parts = _parts(path)
+    if len(parts) < FILES and all(part.stat().st_size <= WHOLE for part in parts):
+        return sample_print(path)
+    return sample_print(path) + _whole_print(path, parts)
+
+
+def _whole_print(path: Path, parts: Sequence[Path]) -> str:
+    """Remembered in the user's cache until a file is touched, as a study may have terabytes."""
+    stamp, started = _stamp(parts), time.time_ns()
+    key = hashlib.sha256(repr((path.resolve(), stamp)).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        return (cache_home() / "fingerprints" / key).read_text()
+    digest = hashlib.sha256()
+    for part in parts:
+        with part.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    found = digest.hexdigest()[:32]
+    if stamp == _stamp(parts) and all(own[-1] < started - RECENT for own in stamp):
+        with contextlib.suppress(OSError):
+            (folder := cache_home() / "fingerprints").mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as staging:  # ranks write at once
+                write_text(folder / key, found, Path(staging))
+    return found
+
+
+def agree(one: str, other: str) -> bool:
+    """Whether two fingerprints, of which either may be a sample's, are of one content."""
+    return one.startswith(other) or other.startswith(one)
+
+
+class Watched:
+    """A file whose fingerprint is taken again only when the system says that it was touched."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp, self.fingerprint = _stamp(_parts(path)), fingerprint(path)
+
+    def require_unchanged(self) -> bool:
+        """Returns whether it was touched since the last call, though its content is as it was."""
+        is_touched = (stamp := _stamp(_parts(self._path))) != self._stamp
+        if is_touched and fingerprint(self._path) != self.fingerprint:
+            raise ValueError(
+                f"{self._path} was replaced during the run, which stops with its checkpoints as "
+                "they were. Restore the file and pass --resume, or start a new run."
+            )
+        self._stamp = stamp
+        return is_touched

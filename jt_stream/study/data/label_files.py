@@ -1,0 +1,216 @@
+"""Opens a raster, a volume or GeoJSON of labels on its image's grid, and counts its classes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...images.base import Image
+from ...images.opened import Opened, Window, coding_of, derived_labels, windows
+from ...images.regions.geojson import BACKGROUND, is_geojson, shapes_as_labels
+from ...images.transforms.warp import on_grid_of
+from ...images.values.gaps import gaps_of
+from ...images.values.labels import as_classes
+from ...stream.plan.mask import Mask
+from ...stream.plan.regions import Region
+from .cells import normal_form
+from .statistics import Header, open_drawn
+from .volumes import open_scan_labels
+
+#: The most values that are told apart in one file.
+MOST_VALUES = 1024
+#: The most classes that can be thin, in a file that has little else.
+MOST_THIN = 8
+#: For an image and for a volume: the cells along an axis.
+CELLS = {2: 32, 3: 12}
+#: About the number of an image's pixels that crops are laid on.
+PLACES = 4096
+
+
+def key_of(name: str) -> str:
+    """Equal for all spellings of a class. What no shape covers is the class 0."""
+    return "0" if (key := normal_form(name)) == BACKGROUND else key
+
+
+class Codes(NamedTuple):
+    """A file's labels as one float32 band, with NaN where it has none."""
+
+    opened: Opened
+    #: Of each code, where the classes have names.
+    names: Mapping[int, str] = {}
+    #: Whether a code is a colour, as 0xRRGGBB.
+    is_rgb: bool = False
+    nodata: float | None = None
+    palette: NDArray[np.uint8] | None = None
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the labels are shapes, whose classes have names."""
+        return bool(self.names)
+
+    def colour(self, code: float) -> list[int] | None:
+        return None if self.palette is None else self.palette[:3, int(code)].tolist()
+
+    def name(self, code: float) -> str:
+        if self.names:
+            return self.names[int(code)]
+        return f"#{int(code):06x}" if self.is_rgb else f"{code + 0.0:.10g}"
+
+
+def open_codes(
+    path: Path, image: Opened, class_property: str | None, ignored: Sequence[str]
+) -> Codes:
+    """Where the background is among the `ignored`, what no shape covers has no label."""
+    if not isinstance(image, Image):
+        volume = open_scan_labels(path, image)
+        if volume.shape[0] > 1:
+            raise ValueError(
+                f"{path} has {volume.shape[0]} channels. Save one class number per voxel."
+            )
+        return Codes(volume)
+    if is_geojson(path):
+        drawn, names = shapes_as_labels(path, image, class_property, "0" in map(key_of, ignored))
+        blank = coding_of(drawn).nodata
+        return Codes(
+            derived_labels([drawn], lambda x: np.where(x == blank, np.nan, x.astype(np.float32))),
+            names,
+        )
+    labels = as_classes(open_drawn(path, image))
+    coding, is_rgb = coding_of(labels), labels.shape[0] == 3 and labels.dtype == np.uint8
+    if labels.shape[0] > 1 and not is_rgb:
+        raise ValueError(
+            f"{path} has {labels.shape[0]} bands of {labels.dtype}. Save labels as one band of "
+            "class numbers, or as 8-bit RGB with one colour for each class."
+        )
+    nodata = (
+        None
+        if coding.nodata is None
+        else float(np.float32(coding.nodata * (0x10101 if is_rgb else 1)))
+    )
+
+    def as_codes(pixels: NDArray[Any], gaps: NDArray[Any] | None = None) -> NDArray[np.float32]:
+        codes = pixels.astype(np.float32)
+        if is_rgb:
+            codes = codes[:1] * 0x10000 + codes[1:2] * 0x100 + codes[2:]
+        elif pixels.dtype.kind in "iu" and ((np.abs(codes) >= 2**24) & (codes != nodata)).any():
+            raise ValueError(f"{path} has labels beyond {2**24:,}. Number its classes from 0.")
+        return codes if gaps is None else np.where(gaps & (codes != nodata), np.nan, codes)
+
+    codes = derived_labels([labels, *filter(None, [gaps_of(labels)])], as_codes)
+    assert isinstance(codes, Image)
+    return Codes(on_grid_of(codes, image), {}, is_rgb, nodata, coding.palette)
+
+
+class Tally(NamedTuple):
+    """Of one value in one file."""
+
+    name: str
+    #: Its pixels in each cell of a coarse grid over the image.
+    cells: NDArray[np.int64]
+    #: Those of its pixels that equal the next one down and across.
+    solid: int
+    is_nodata: bool
+    colour: Sequence[int] | None
+    #: Some of its pixels, evenly drawn, one in each row.
+    places: NDArray[np.int32]
+    #: Whether it is of GeoJSON.
+    is_drawn: bool
+
+    @property
+    def is_solid(self) -> bool:
+        """Whether it fills areas, and not just lines and specks."""
+        return bool(4 * self.solid >= self.cells.sum())
+
+
+def count_classes(codes: Codes, header: Header, with_places: bool = False) -> list[Tally]:
+    """Of the pixels that the slide's mask keeps and that are not missing."""
+    size = header.shape[1:]
+    grid = [min(n, CELLS[len(size)]) for n in size]
+    cells, solid = dict[float, Any](), dict[float, int]()
+    drawn, rng = defaultdict[float, list[Any]](list), np.random.default_rng(0)
+    mask = header.mask and Mask(header.mask.array())
+    valid = header.valid and header.valid.open(codes.opened.path)
+    for corner, extent in windows(size):
+        kept = mask.kept(size, Region.at(corner, extent)) if mask else True
+        if kept is False:
+            continue
+        values = codes.opened.read(*corner, *extent)[0]
+        kept = kept & np.isfinite(values) & (valid.read(*corner, *extent)[0] > 0 if valid else True)
+        distinct = np.unique(counted := values[kept])
+        if len(cells.keys() | distinct[: MOST_VALUES + 1].tolist()) > MOST_VALUES:
+            raise ValueError(
+                f"{codes.opened.path} has more than {MOST_VALUES} different values, as a picture "
+                "has, or a mask that resizing or JPEG has blurred. Save one value for each class."
+            )
+        spans = zip(corner, extent, grid, size, strict=True)
+        places = np.ravel_multi_index(
+            np.ix_(*(np.arange(a, a + n) * g // s for a, n, g, s in spans)), grid
+        )
+        numbers, count = np.searchsorted(distinct, counted), math.prod(grid)
+        found = np.bincount(numbers * count + places[kept], minlength=len(distinct) * count)
+        solids = np.bincount(numbers[_is_solid(values)[kept]], minlength=len(distinct))
+        for code, own, inner in zip(
+            distinct.tolist(), found.reshape(-1, *grid), solids, strict=True
+        ):
+            cells[code], solid[code] = cells.get(code, 0) + own, solid.get(code, 0) + int(inner)
+            if with_places:
+                spots = np.flatnonzero(kept & (values == code))
+                wanted = min(
+                    math.ceil(PLACES * len(spots) / math.prod(size) / header.kept), len(spots)
+                )
+                drawn[code] += list(
+                    np.transpose(np.unravel_index(rng.choice(spots, wanted), extent)) + corner
+                )
+    return [
+        Tally(
+            *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
+            np.array(drawn[code], np.int32).reshape(-1, len(size)),
+            codes.is_drawn,
+        )
+        for code, own in sorted(cells.items())
+    ]
+
+
+def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """A volume's slices may be thick, so only rows and columns count."""
+    solid = np.zeros(values.shape, bool)
+    inner = values[..., :-1, :-1]
+    solid[..., :-1, :-1] = (inner == values[..., 1:, :-1]) & (inner == values[..., :-1, 1:])
+    return solid
+
+
+def require_no_strays(path: Path, tallies: Sequence[Tally]) -> None:
+    """Resizing and JPEG leave thin lines of values that lie between those of the classes."""
+    total = sum(own.cells.sum() for own in tallies)
+    thin = [own for own in tallies if not own.is_solid]
+    solid = [own.name for own in tallies if own.is_solid]
+    order = [own.name for own in tallies]
+    between = order[order.index(solid[0]) : order.index(solid[-1])] if solid else []
+    are_few = 2 * sum(own.cells.sum() for own in thin) <= total
+    is_blurred = len(thin) > 2 or any(own.name in between for own in thin)
+    if not (is_blurred and are_few) and len(thin) <= MOST_THIN:
+        return
+    listed = ", ".join(own.name for own in thin[:8]) + ", ..." * (len(thin) > 8)
+    raise ValueError(
+        f"{path} has stray values ({listed}) that occur only in thin lines or specks, as after "
+        "resizing with a filter or saving as JPEG. Save it without loss and resize it by the "
+        "nearest pixel, or name all its classes with --classes, to leave the other values out"
+    )
+
+
+def within(cells: NDArray[Any], size: Sequence[int], window: Window | None) -> NDArray[np.float64]:
+    """A census's counts, less the share of each cell that lies outside a window."""
+    if window is None:
+        return cells.astype(float)
+    shares = [
+        np.diff(np.linspace(0, n, count + 1).clip(start, start + extent)) * count / n
+        for n, count, start, extent in zip(size, cells.shape, *window, strict=True)
+    ]
+    return np.asarray(cells * functools.reduce(np.multiply.outer, shares))

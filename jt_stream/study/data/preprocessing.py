@@ -1,0 +1,221 @@
+"""What a run expects of its images, and how it opens them. No Jittor."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import statistics
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from ...images import Image, open_at, open_levels
+from ...images.base import STREAMED_DTYPES, Choices, full_scale
+from ...images.opened import Opened, cropped, windows
+from ...images.readers.band_files import band_names
+from ...images.readers.geodata import metres_per_pixel
+from ...images.transforms.resample import MOST_ENLARGEMENT, at_resolution, scaled
+from ...images.volumes import is_only_a_volume, open_volume
+from ...images.volumes.arrays import grid_of
+from .labels import Slide
+from .statistics import Header
+from .volumes import ALIKE, Scans
+
+#: Images that are not 8-bit RGB are normalised by pieces of this many slides.
+SAMPLED = 32
+#: The side and the number of those pieces, for an image and for a volume.
+PIECES = {2: (256, 16), 3: (128, 8)}
+#: The output stride of every backbone.
+STRIDE = 32
+#: Scenes whose pixels differ by less than this factor on the ground, as by latitude, are alike.
+ALIKE_ON_EARTH = 1.25
+
+
+class Reading(NamedTuple):
+    """How a run's slides are read, and brought to one resolution."""
+
+    mpp: float | None
+    level: int | None
+    choices: Choices
+    #: Of a run on volumes.
+    scans: Scans | None
+    #: Whether a scene or a scan that is unlike the others is brought to their grid.
+    resamples: bool = True
+    #: The usual size of a pixel in its slides, and on the ground in its scenes.
+    seen_mpp: float | None = None
+    metres: float | None = None
+
+    def fitted(self, slides: Sequence[Slide]) -> Reading:
+        """With the median resolution of these slides. One that fails is reported when surveyed."""
+        mpps, metres, grids = [], [], []
+        for slide in tqdm(slides, "finding resolutions", leave=False, delay=2, disable=None):
+            with contextlib.suppress(OSError, ValueError):
+                if self.scans:
+                    grids.append(grid_of(open_volume(slide.path, raw=True)))
+                else:
+                    image = self._at_level(slide)
+                    mpps.append(image.mpp if self.resamples and not self.mpp else None)
+                    metres.append(metres_per_pixel(image))
+        seen_mpp, seen_metres = (
+            statistics.median_high(stated) if (stated := list(filter(None, own))) else None
+            for own in (mpps, metres)
+        )
+        scans = self.scans and self.scans.fitted(grids, self.resamples)
+        return self._replace(scans=scans, seen_mpp=seen_mpp, metres=seen_metres)
+
+    def open(self, slide: Slide) -> Opened:
+        if self.scans:
+            return self.scans.open(_one_file(slide), self.choices, self.resamples)
+        if is_only_a_volume(slide.path):
+            raise ValueError(
+                f"{slide.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
+                "unet3d to segment them."
+            )
+        image = self._at_level(slide)
+        own, usual = metres_per_pixel(image), self.metres
+        if not (own and usual and max(own / usual, usual / own) >= ALIKE_ON_EARTH):
+            return usable(image)
+        unlike = (
+            f"{slide.path} has pixels of {own:.3g} m, and most scenes of this run {usual:.3g} m"
+        )
+        if not self.resamples:
+            warnings.warn(f"{unlike}. The run does not resample.", stacklevel=2)
+        elif own / usual > MOST_ENLARGEMENT:
+            raise ValueError(f"{unlike}. That is too coarse to be brought to theirs.")
+        return usable(scaled(image, own / usual) if self.resamples else image)
+
+    def _at_level(self, slide: Slide) -> Image:
+        files, choices = slide.image_files, self.choices._replace(assumed_mpp=slide.mpp)
+        if self.seen_mpp is None:
+            return open_at(files, self.level, self.mpp, choices)
+        levels = open_levels(files, choices)
+        if levels[0].mpp is None:
+            return open_at(files, self.level, None, choices) if self.level else levels[0]
+        alike = (x for x in levels if x.mpp and abs(x.mpp / self.seen_mpp - 1) <= ALIKE)
+        return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
+
+
+def _one_file(slide: Slide) -> Path:
+    if slide.bands:
+        raise ValueError(f"{slide.name} lists several files. Save a volume's channels in one.")
+    return slide.path
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The channels, dtype, normalisation and resolution of a run's images."""
+
+    channels: int
+    dtype: str
+    #: Empty until the run starts, if they are to be those that the weights expect.
+    mean: Sequence[float]
+    std: Sequence[float]
+    mpp: float | None
+    level: int | None
+    #: The median resolution of the run's slides at that level, if they stated one.
+    seen_mpp: float | None
+    #: Of a run on volumes.
+    scans: Scans | None
+    #: The names that the training scenes gave their bands.
+    bands: Sequence[str] | None
+    #: The median size of those scenes' pixels on the ground.
+    metres: float | None
+    resamples: bool
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scans, dict):  # as it is stored
+            object.__setattr__(self, "scans", Scans(**self.scans))
+
+    def reading(self, choices: Choices) -> Reading:
+        return Reading(
+            self.mpp, self.level, choices, self.scans, self.resamples, self.seen_mpp, self.metres
+        )
+
+    def open(self, slide: Slide, choices: Choices) -> Opened:
+        image = self.reading(choices).open(slide)
+        names = band_names(image) if self.bands else None
+        if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
+            theirs, ours = (f" ({', '.join(own)})" if own else "" for own in (names, self.bands))
+            raise ValueError(
+                f"{slide.path} has {image.shape[0]} channel(s) of {image.dtype}{theirs}, and this "
+                f"run takes {self.channels} of {self.dtype}{ours}"
+            )
+        if names and self.bands and names != list(self.bands):
+            raise ValueError(
+                f"{slide.path} has the bands {', '.join(names)}, and this run takes "
+                f"{', '.join(self.bands)}, in that order. If only their names differ, pass "
+                "--any-band-names."
+            )
+        return image
+
+
+def usable(image: Image) -> Image:
+    if image.dtype.name not in STREAMED_DTYPES:
+        raise ValueError(
+            f"{image.path} is {image.dtype}. Save it as one of {', '.join(STREAMED_DTYPES)}."
+        )
+    if min(image.shape[1:]) < STRIDE:
+        raise ValueError(
+            f"{image.path} is {image.shape[1]} x {image.shape[2]} at this resolution, and the "
+            f"models need {STRIDE} pixels a side"
+        )
+    return image
+
+
+def intake_for(
+    training: Sequence[Slide],
+    headers: Mapping[int, Header],
+    reading: Reading,
+    bands: Sequence[str] | None,
+) -> Intake:
+    channels, dtype = (first := headers[training[0].row]).shape[0], first.dtype
+    is_rgb = (channels, dtype) == (3, "uint8")
+    mean, std = ([], []) if is_rgb else _statistics(training, headers, reading)
+    resolution = reading.mpp, reading.level, reading.seen_mpp
+    return Intake(
+        channels,
+        dtype,
+        mean,
+        std,
+        *resolution,
+        reading.scans,
+        bands,
+        reading.metres,
+        reading.resamples,
+    )
+
+
+def _statistics(
+    slides: Sequence[Slide], headers: Mapping[int, Header], reading: Reading
+) -> tuple[list[float], list[float]]:
+    means, variances = [], []
+    for slide in slides[:: -(-len(slides) // SAMPLED)]:
+        image = reading.open(slide)
+        side, count = PIECES[len(image.shape) - 1]
+        side = int(side / max(image.shape[0] / 4, 1) ** (1 / (len(image.shape) - 1)))
+        pieces = itertools.islice(_pieces(slide, image, headers[slide.row], side), count)
+        pixels = np.concatenate(list(pieces), 1)
+        means.append(pixels.mean(1, np.float64) / full_scale(image.dtype))
+        variances.append(pixels.var(1, np.float64) / full_scale(image.dtype) ** 2)
+    std = np.sqrt(np.mean(variances, 0) + np.var(means, 0))
+    return np.mean(means, 0).tolist(), np.where(std > 0, std, 1).tolist()
+
+
+def _pieces(slide: Slide, image: Opened, header: Header, side: int) -> Iterator[NDArray[Any]]:
+    """The valid pixels, as (C, count), of pieces from all over the slide's window."""
+    valid = header.valid and header.valid.open(slide.path)
+    if slide.window:
+        image, valid = cropped(image, slide.window), valid and cropped(valid, slide.window)
+    places = list(windows(image.shape[1:], side))
+    for index in np.random.RandomState(0).permutation(len(places)):
+        corner, size = places[index]
+        kept = valid.read(*corner, *size).ravel() > 0 if valid else None
+        if kept is None or kept.any():
+            pixels = image.read(*corner, *size).reshape(image.shape[0], -1)
+            yield pixels if kept is None else pixels[:, kept]

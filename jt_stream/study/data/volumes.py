@@ -1,0 +1,94 @@
+"""How a run opens volumes and their masks, and brings them to one grid. No Jittor."""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...images.base import Choices
+from ...images.opened import Opened, nearest
+from ...images.regions.masks import NothingKept, require_proportion
+from ...images.volumes import open_volume
+from ...images.volumes.base import Volume, is_placed, marked
+from ...images.volumes.views import (
+    as_stored,
+    at_spacing,
+    in_orientation,
+    laid_over,
+    orientation_of,
+    windowed,
+)
+
+#: The least that the backbone takes along each axis.
+LEAST_SIDE = 8
+#: Resolutions this close count as one.
+ALIKE = 0.05
+
+
+def open_scan_labels(source: str | Path, volume: Volume) -> Volume:
+    """A mask or a file of labels, on the volume's grid."""
+    labels = open_volume(source, labels=True)
+    if not (is_placed(volume) and is_placed(labels)):
+        require_proportion(labels.shape[1:], as_stored(volume).shape[1:], str(source))
+    placed = nearest(laid_over(labels, volume), volume.shape[1:])
+    assert isinstance(placed, Volume)
+    return placed
+
+
+def open_scan_mask(source: str | Path, volume: Volume) -> NDArray[np.bool_]:
+    kept = marked(open_scan_labels(source, volume))
+    if not kept.any():
+        raise NothingKept(f"{volume.path} is all background: the mask {source} is zero everywhere")
+    return kept
+
+
+@dataclass(frozen=True)
+class Scans:
+    """How a run reads volumes."""
+
+    spacing: Sequence[float] | None
+    intensity: Sequence[float] | None
+    #: The median spacing of its volumes, unless one was asked for, and their commonest orientation.
+    seen_spacing: Sequence[float] | None = None
+    orientation: str | None = None
+
+    def fitted(self, volumes: Sequence[Volume], resamples: bool) -> Scans:
+        """With the spacing and orientation of these volumes, of which no voxel is read."""
+        counts = Counter(filter(None, map(orientation_of, volumes))).most_common()
+        orientation = counts[0][0] if counts else None
+        stated = [
+            in_orientation(own, orientation).spacing for own in volumes if own.spacing and resamples
+        ]
+        seen = list(map(statistics.median_high, zip(*stated, strict=True)))
+        return Scans(
+            self.spacing, self.intensity, None if self.spacing else seen or None, orientation
+        )
+
+    def open(self, path: Path, choices: Choices, turns: bool) -> Opened:
+        volume = open_volume(path, raw=choices.raw)
+        if turns:
+            volume = in_orientation(volume, self.orientation)
+        elif self.orientation and (own := orientation_of(volume)) not in (None, self.orientation):
+            warnings.warn(
+                f"{path} is {own}, and most volumes of this run are {self.orientation}. The run "
+                "does not turn them.",
+                stacklevel=2,
+            )
+        if self.spacing:
+            volume = at_spacing(volume, self.spacing)
+        elif self.seen_spacing and volume.spacing:
+            is_like = np.abs(np.divide(volume.spacing, self.seen_spacing) - 1).max() <= ALIKE
+            volume = volume if is_like else at_spacing(volume, self.seen_spacing)
+        if min(volume.shape[1:]) < LEAST_SIDE:
+            raise ValueError(
+                f"{path} is {' x '.join(map(str, volume.shape[1:]))} at this spacing, and the "
+                f"model needs {LEAST_SIDE} voxels a side"
+            )
+        return windowed(volume, *self.intensity) if self.intensity else volume

@@ -1,0 +1,1 @@
+"""Encoders: what turns an image into features, and the cache of frozen features."""

@@ -1,0 +1,60 @@
+"""Where a slide speaks for what a `SlideLearner`, or an ensemble of them, predicts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+from numpy.typing import NDArray
+
+from ...analysis.heatmap import Explanation, ScratchImages
+from ...analysis.saliency import add_saliency
+from ...analysis.volume_maps import VolumeExplanation
+from ...images.volumes.base import Volume
+from ..data.samples import Sample
+from .pooled import SlideLearner
+
+
+def explain(
+    ensemble: Sequence[SlideLearner], sample: Sample, chosen: int | None, scratch: str
+) -> Explanation | VolumeExplanation:
+    """For the class at `chosen`, by default the likeliest. An ensemble's maps are its means."""
+    task, image = ensemble[0].task, sample.open()
+    files, maps = ScratchImages(image, scratch), []
+    # One model's prediction comes with its forward pass.
+    known = [SlideLearner.predict(ensemble, sample, False)] if len(ensemble) > 1 else []
+    contrasts = []
+    for learner in ensemble:
+
+        def score(result: dict[str, Any], learner: SlideLearner = learner) -> jt.Var:
+            if not known:
+                known.append(SlideLearner.prediction_of(ensemble, [[result]], sample.slide.name))
+            contrasts.append(task.contrast(task.outcome(known[0]), chosen))
+            weights = contrasts[0][0]
+            if "map" in result:
+                attends = bool(learner.model.head.attention)
+                maps.append(
+                    _evidence(result["map"].numpy()[0], None if attends else weights, sample)
+                )
+            shares = jt.array(weights[None] / len(ensemble), "float32")
+            return learner.model.head(result["embedding"]) * shares
+
+        pixels, stream = sample.image(learner.mean), learner.mapped_stream()
+        add_saliency(stream, pixels, score, files.gradient, mask=sample.mask)
+    evidence, title = np.mean(maps, 0) if maps else None, contrasts[0][1]
+    attends = bool(ensemble[0].model.head.attention)
+    if isinstance(image, Volume):
+        return VolumeExplanation(title, image, files, evidence, attends)
+    return Explanation(title, image, files, evidence, attends)
+
+
+def _evidence(
+    maps: NDArray[Any], weights: NDArray[Any] | None, sample: Sample
+) -> NDArray[np.float32]:
+    """Attention relative to the strongest, or with `weights`, the sum of the activations."""
+    if weights is not None:
+        return np.tensordot(weights, maps, 1)[None].astype(np.float32)
+    maps = np.where(sample.mask.over(maps.shape[1:]) if sample.mask else True, maps, -np.inf)
+    return np.exp(maps - maps.max()).astype(np.float32)

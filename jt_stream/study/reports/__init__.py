@@ -1,0 +1,1 @@
+"""What an evaluation reports: measures with intervals, figures and the HTML page."""

@@ -1,0 +1,109 @@
+"""An evaluation as text for the terminal, and as one HTML page that needs no other file."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+from ..run.runs import Run
+from .estimates import Scored, arrays
+
+#: The most cells in the caption of a mistake.
+CAPTION = 8
+
+
+class Mistake(NamedTuple):
+    cells: Mapping[str, Any]
+    thumbnail: NDArray[np.uint8]
+
+
+def _number(value: Any) -> str:
+    if value is None or value != value:
+        return "undefined"
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.3f}" if abs(value) <= 1 else f"{value:.4g}"
+
+
+def _estimate(measure: Mapping[str, Any]) -> str:
+    if measure["value"] is None:
+        return f"undefined: {measure['undefined']}"
+    interval = measure["interval"]
+    within = " to ".join(map(_number, interval)) if interval else measure["undefined"]
+    return f"{_number(measure['value'])} ({within})"
+
+
+def _spread(folds: Mapping[str, Any]) -> str:
+    return _number(folds["mean"]) + (
+        f" \u00b1 {_number(folds['std'])}" * (folds["std"] is not None)
+    )
+
+
+def summary(metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[str]) -> str:
+    lines = [f"On the {metrics['cohort']}, with 95% intervals:"]
+    for level in levels:
+        lines.append(f"  by {level}, of {metrics[level]['count']}")
+        for name in names if metrics[level]["count"] else ():
+            folds = metrics[level].get("folds")
+            spread = f"; over the folds {_spread(folds[name])}" if folds else ""
+            lines.append(f"    {name:<9} {_estimate(metrics[level]['measures'][name])}{spread}")
+    return "\n".join(lines)
+
+
+def _address(kind: str, save: Any) -> str:
+    """A picture as a data URL, in which no name can become markup of the page."""
+    save(buffer := io.BytesIO(), format=kind)
+    media = {"svg": "svg+xml"}.get(kind, kind)
+    return f"data:image/{media};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def render(
+    run: Run,
+    metrics: Mapping[str, Any],
+    levels: Sequence[str],
+    cases: Sequence[Scored],
+    mistakes: Sequence[Mistake],
+) -> str:
+    """The figures are of the `cases`, which are those of the last of the `levels`."""
+    style: Any = {"text.parse_math": False, "svg.fonttype": "none"}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser has its own fonts
+        figures = [
+            (title, own, None)
+            if isinstance(own, str)
+            else (title, None, _address("svg", own.savefig))
+            for title, own in run.task.figures(*arrays(cases)).items()
+        ]
+    pictures = [
+        (
+            list(own.cells.items())[:CAPTION],
+            _address("jpeg", PIL.Image.fromarray(own.thumbnail).save),
+        )
+        for own in mistakes
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters.update(number=_number, estimate=_estimate, spread=_spread)
+    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    return environment.from_string(template).render(
+        run=run.folder.path.resolve().name,
+        table=Path(metrics["table"]).name,
+        model=Path(run.description.settings.model).name,
+        metrics=metrics,
+        levels=levels,
+        figures=figures,
+        mistakes=pictures,
+        key=run.task.key(),
+    )

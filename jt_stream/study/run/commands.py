@@ -1,0 +1,119 @@
+"""`fit`, `evaluate` and `export`. Each checks what it can, and only then starts Jittor."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...images.files.atomic import require_places
+from ..data.labels import TABLE_SETTINGS
+from . import evaluation
+from . import export as exporting
+from .cohort import choose_cohort
+from .folder import Folder
+from .prepare import prepare
+from .runs import open_run, trained_members
+from .settings import RESOURCES
+
+Pathlike = str | os.PathLike[str]
+
+
+def fit(
+    labels: Pathlike, out: Pathlike, *, resume: bool = False, **settings: Any
+) -> list[dict[str, float]]:
+    """Train on the slides of a table, in the folder `out`. Returns each epoch's measures.
+
+    The settings are the flags of `jt-stream train`. With `resume`, a run in that folder goes on
+    with its own settings, and an empty folder starts one.
+    """
+    return ready_to_fit(Path(labels), Path(out), resume, settings)()
+
+
+def ready_to_fit(
+    labels: Path, out: Path, resume: bool, settings: Mapping[str, Any]
+) -> Callable[[], list[dict[str, float]]]:
+    study = prepare(labels, Folder(out), resume, settings)
+
+    def work() -> list[dict[str, float]]:
+        from .study import train  # starts Jittor
+
+        return train(study)
+
+    return work
+
+
+def evaluate(run: Pathlike, table: Pathlike | None = None, **options: Any) -> dict[str, Any]:
+    """Score a run on its test split, or on an outside table. Returns the content of metrics.json.
+
+    The options are the flags of `jt-stream evaluate`.
+    """
+    return ready_to_evaluate(Path(run), None if table is None else Path(table), **options)()
+
+
+def ready_to_evaluate(
+    folder: Path,
+    table: Path | None,
+    *,
+    out: Pathlike | None = None,
+    split: str | None = None,
+    checkpoint: str = "best",
+    model: str | None = None,
+    any_band_names: bool = False,
+    keep_seen: bool = False,
+    overwrite: bool = False,
+    **given: Any,
+) -> Callable[[], dict[str, Any]]:
+    if unknown := given.keys() - {*RESOURCES, *TABLE_SETTINGS}:
+        raise TypeError(f"evaluate has no option {min(unknown)!r}")
+    run, place = (
+        open_run(folder, checkpoint, model, any_band_names),
+        Path(out or folder / "evaluation"),
+    )
+    inputs = *run.own_files, *(Path(own) for own in (table, run.description.table) if own)
+    require_results([place / name for name in evaluation.FILES], place, overwrite, inputs)
+    cohort, resources = (
+        choose_cohort(run, table, split, keep_seen, given),
+        {k: given.get(k) for k in RESOURCES},
+    )
+    return lambda: evaluation.run_evaluation(run, cohort, place, resources)
+
+
+def export(
+    run: Pathlike, out: Pathlike | None = None, *, checkpoint: str = "best", overwrite: bool = False
+) -> list[Path]:
+    """Write a run's backbone for timm and PyTorch. Returns the folder, or one for each fold."""
+    return ready_to_export(Path(run), out, checkpoint, overwrite)()
+
+
+def ready_to_export(
+    run: Path, out: Pathlike | None, checkpoint: str, overwrite: bool
+) -> Callable[[], list[Path]]:
+    members, name = trained_members(Folder(run), checkpoint)
+    top = Path(out or run / "export")
+    places = [top / folder.path.name for folder, _ in members] if len(members) > 1 else [top]
+    for place in places:
+        require_results([place / own for own in exporting.FILES], place, overwrite, ())
+
+    def work() -> list[Path]:
+        for member, place in zip(members, places, strict=True):
+            exporting.export_member(*member, name, place)
+        return places
+
+    return work
+
+
+def require_results(
+    paths: Sequence[Path], folder: Path | None, overwrite: bool, inputs: Iterable[Path]
+) -> None:
+    """Refuses results that cannot be written, or would replace a file. `folder` may be missing."""
+    if folder and not folder.is_dir():
+        above = next(own for own in (folder.absolute(), *folder.absolute().parents) if own.exists())
+        if not (above.is_dir() and os.access(above, os.W_OK)):
+            raise NotADirectoryError(f"cannot make the folder {folder}. Choose another --out.")
+        return
+    require_places(paths, inputs)
+    for path in paths:
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} exists. Pass --overwrite, or choose another name.")

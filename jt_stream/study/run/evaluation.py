@@ -1,0 +1,153 @@
+"""Scores a cohort, and writes the predictions, the measures and the report. Jittor starts here."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ...images.files.atomic import write_text
+from ..data.labels import Slide, by_patient
+from ..data.samples import Sample
+from ..data.table import csv_text
+from ..reports.estimates import LEVEL, RESAMPLES, Scored, arrays, by_fold, estimates
+from ..reports.report import Mistake, render, summary
+from .cohort import Cohort
+from .ensemble import Ensemble
+from .runs import Run
+
+#: Of metrics.json.
+VERSION = 2
+FILES = ("slides.csv", "patients.csv", "metrics.json", "report.html")
+MISTAKES = 8
+
+
+class _Scoring:
+    def __init__(self, run: Run, cohort: Cohort) -> None:
+        self.run, self.task, self.cohort = run, run.task, cohort
+        self.slides: list[Scored] = []
+        #: By patient: what the head makes of their bag.
+        self.bags: dict[str | int, Any] = {}
+        self.listed: list[Slide] = []
+        #: The worst so far, with their errors. A map's scratch file stays while it is among them.
+        self.worst: list[tuple[float, Scored, Slide, Any]] = []
+
+    def sample(self, slide: Slide) -> Sample:
+        opener = functools.cache(functools.partial(self.run.open, slide))
+        return Sample(slide, self.cohort.headers[slide.row], opener, slide.window)
+
+    def score(self, ensemble: Ensemble, slides: Sequence[Slide], fold: int | None) -> None:
+        bar = tqdm(total=len(slides), unit="slide", leave=False, delay=2, disable=None)
+        for group in by_patient(slides):
+            predictions = [self._one(ensemble, slides[position], fold) for position in group]
+            if self.run.description.settings.bag == "patient":
+                bag, sample = ensemble.pool(predictions), self.sample(slides[group[0]])
+                self.bags[self.slides[-1].patient] = self.task.outcome(bag, sample)
+            bar.update(len(group))
+        bar.close()
+
+    def _one(self, ensemble: Ensemble, slide: Slide, fold: int | None) -> Any:
+        prediction = ensemble.predict(sample := self.sample(slide))
+        outcome = self.task.outcome(prediction, sample)
+        cells = {"file": slide.name, "patient": slide.patient_as_written}
+        if fold is not None and len(self.run.members) > 1:
+            cells["fold"] = str(fold + 1)
+        scored = Scored(
+            cells | self.task.truth(slide), outcome, slide.target, slide.patient or slide.row, fold
+        )
+        self.slides.append(scored)
+        self.listed.append(slide)
+        if (error := self.task.error(outcome, np.array(slide.target))) > 0:
+            self.worst = sorted(
+                [*self.worst, (error, scored, slide, prediction)], key=lambda own: -own[0]
+            )
+            del self.worst[MISTAKES:]
+        return prediction
+
+    def patients(self) -> list[Scored]:
+        groups: dict[str | int, list[Scored]] = {}
+        for scored in self.slides:
+            groups.setdefault(scored.patient, []).append(scored)
+        patients = []
+        for patient, group in groups.items():
+            first, outcomes = group[0], np.array([own.outcome for own in group])
+            outcome = self.bags[patient] if self.bags else self.task.pooled(outcomes)
+            cells = {"patient": first.cells["patient"] or first.cells["file"], "slides": len(group)}
+            for name in [own for own in first.cells if own not in ("file", "patient")]:
+                distinct = list(dict.fromkeys(own.cells[name] for own in group))
+                cells[name] = distinct[0] if len(distinct) == 1 else " | ".join(map(str, distinct))
+            target = first.target if self.task.agree({own.target for own in group}) else None
+            patients.append(Scored(cells, outcome, target, patient, first.fold))
+        return patients
+
+    def mistakes(self) -> list[Mistake]:
+        return [
+            Mistake(
+                {**scored.cells, **self.task.outcome_cells(scored.outcome)},
+                self.task.thumbnail(prediction, self.sample(slide)),
+            )
+            for _, scored, slide, prediction in self.worst
+        ]
+
+
+def run_evaluation(
+    run: Run, cohort: Cohort, out: Path, resources: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the content of metrics.json."""
+    scoring, task = _Scoring(run, cohort), run.task
+    for fold, slides in cohort.parts.items():
+        scoring.score(Ensemble(run, resources, None if fold is None else [fold]), slides, fold)
+        gc.collect()  # a model and its streams refer to each other
+    order = np.argsort([slide.row for slide in scoring.listed], kind="stable")
+    scoring.slides = [scoring.slides[index] for index in order]
+    levels = {"slide": scoring.slides, "patient": scoring.patients()}
+    out.mkdir(parents=True, exist_ok=True)
+    for level, cases in levels.items():
+        rows = [{**own.cells, **task.outcome_cells(own.outcome)} for own in cases]
+        write_text(out / f"{level}s.csv", csv_text(rows))
+    cautions = task.cautions(np.array([own.target for own in scoring.slides]))
+    if missed := task.never_found(*arrays(scoring.slides)):
+        cautions.append(f"The run never finds the class {', '.join(missed)}.")
+    if mixed := sum(own.target is None for own in levels["patient"]):
+        cautions.append(
+            f"{mixed} patient(s) have slides with different labels, and count only by slide."
+        )
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+    levels["patient"] = [own for own in levels["patient"] if own.target is not None]
+    metrics: dict[str, Any] = {
+        "version": VERSION,
+        "task": task.name,
+        "table": cohort.table.name,
+        "cohort": cohort.title,
+        "scoring": task.scoring,
+        "models": len(run.members),
+        "checkpoint": run.checkpoint,
+        "bootstrap": {"resamples": RESAMPLES, "level": LEVEL},
+        "cautions": [*cohort.cautions, *cautions],
+    }
+    # Patients add nothing where each has one slide, or where the slides are strips of one scene.
+    by_slide = len(levels["patient"]) == len(levels["slide"]) or bool(scoring.listed[0].window)
+    shown = ["slide"] if by_slide else list(levels)
+    for level in shown:
+        cases = levels[level]
+        metrics[level] = {"count": len(cases), "measures": estimates(task, cases) if cases else {}}
+        if len(cohort.parts) > 1 and cases:
+            metrics[level]["folds"] = by_fold(task, cases, len(cohort.parts))
+    metrics.setdefault("patient", metrics["slide"])
+    write_text(
+        out / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False, allow_nan=False)
+    )
+    shown = shown[::-1] if mixed else shown
+    write_text(
+        out / "report.html", render(run, metrics, shown, levels[shown[-1]], scoring.mistakes())
+    )
+    print(summary(metrics, task.shown, shown), f"Wrote {out / 'report.html'}", sep="\n")
+    return metrics

@@ -1,0 +1,56 @@
+"""Writes a run's backbone under timm's names, with the config.json that timm reads."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from ...images.files.atomic import replacing, write_text
+from ..tasks.blueprint import is_own
+from .folder import Description, Folder, save_arrays
+
+FILES = MODEL, HEAD, CONFIG = "model.safetensors", "head.safetensors", "config.json"
+
+
+def export_member(folder: Folder, description: Description, checkpoint: str, out: Path) -> None:
+    """The user's own model keeps its names, and its file is not run."""
+    parts: dict[str, dict[str, Any]] = {"backbone": {}, "head": {}, "optimizer": {}}
+    for key, array in folder.load(checkpoint)[0].items():
+        part, _, name = key.partition(".")
+        parts[part][name] = array
+    architecture, rename = None, cast(Callable[[str], str], str)
+    if not is_own(model := description.settings.model):
+        from ...models.catalogue import timm_naming  # starts Jittor
+
+        architecture, rename = timm_naming(model)
+    out.mkdir(parents=True, exist_ok=True)
+    write_text(out / CONFIG, json.dumps(_config(description, architecture), indent=1))
+    backbone = {rename(name): array for name, array in parts["backbone"].items()}
+    for name, arrays in ((MODEL, backbone), (HEAD, parts["head"])):
+        with replacing(out / name) as draft:
+            save_arrays(arrays, draft, {"format": "pt"})
+            shutil.copymode(out / CONFIG, draft)  # safetensors makes its files private
+
+
+def _config(description: Description, architecture: str | None) -> Mapping[str, Any]:
+    intake, changed = description.intake, description.backbone
+    arguments = {"in_chans": intake.channels, "bn_eps": changed.get("norm_eps")}
+    arguments["pad_type"] = "same" if changed.get("same_padding") else None
+    size = [intake.channels, *[224] * (2 + bool(intake.scans))]
+    return {
+        "architecture": architecture,
+        # timm loads weights that lack their head only for another number of classes than theirs.
+        "num_classes": 1,
+        "model_args": {"num_classes": 0} | {name: own for name, own in arguments.items() if own},
+        "pretrained_cfg": {
+            "mean": intake.mean,
+            "std": intake.std,
+            "input_size": size,
+            "num_classes": 1,
+            "classifier": "head",
+        },
+        "jt_stream": {"mpp": intake.mpp or intake.seen_mpp, "classes": description.task.classes},
+    }

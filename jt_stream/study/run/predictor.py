@@ -1,0 +1,94 @@
+"""A trained run, applied to new slides."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...images.files.atomic import require_place
+from ...images.writers.maps import require_writable
+from ..data.labels import lone_slide
+from ..data.samples import Sample
+from .ensemble import Ensemble
+from .runs import open_run
+
+Pathlike = str | os.PathLike[str]
+#: One file, or those of a scene's bands.
+Files = Pathlike | Sequence[Pathlike]
+
+
+class Predictor:
+    """The model of the run in a folder, from its "best" or "last" checkpoint, or the ensemble of
+    its folds.
+
+    Slides are brought to the run's resolution. `memory`, `tile` and `scratch` are as for `Stream`.
+    `model` is FILE.py:NAME, for a run that was trained with your own. `any_band_names` takes
+    scenes whose bands are named otherwise than the run's.
+    """
+
+    def __init__(
+        self,
+        run: Pathlike,
+        checkpoint: str = "best",
+        *,
+        memory: str | int | None = None,
+        tile: int | None = None,
+        scratch: Pathlike | None = None,
+        model: str | None = None,
+        any_band_names: bool = False,
+    ) -> None:
+        self._run = open_run(run, checkpoint, model, any_band_names)
+        self.classes = tuple(self._run.task.classes)
+        #: Whether masks from files were used that a new slide does not get by itself.
+        self.trained_with_masks = self._run.was_masked_by_files
+        self._ensemble = Ensemble(self._run, {"memory": memory, "tile": tile, "scratch": scratch})
+
+    def _sample(self, path: Files, mask: Pathlike | None, mpp: float | None) -> Sample:
+        files = [path] if isinstance(path, str | os.PathLike) else path
+        return self._run.sample(lone_slide(*map(Path, files), mpp=mpp), mask)
+
+    def predict(
+        self,
+        path: Files,
+        mask: Pathlike | None = None,
+        *,
+        mpp: float | None = None,
+        out: Pathlike | None = None,
+        probabilities: bool = False,
+    ) -> Any:
+        """`mask` is a file or "tissue", and by default as in training. `mpp` is that of a file
+        that states none.
+
+        A segmentation is also written to `out`, and with `probabilities` it keeps those.
+        """
+        sample = self._sample(path, mask, mpp)
+        if out is not None:
+            self._run.task.require("out")
+            require_place(Path(out), *sample.slide.files, *self._run.own_files)
+            require_writable(Path(out), sample.open())
+        prediction = self._ensemble.predict(sample, probabilities)
+        if out is not None:
+            prediction.write(out)
+        return prediction
+
+    def pool(self, predictions: Sequence[Any]) -> Any:
+        """One prediction for a patient from those for their slides, in a run with bag="patient"."""
+        if self._run.description.settings.bag != "patient" or not predictions:
+            raise ValueError(
+                "pool takes one prediction or more, of a run trained with --bag patient"
+            )
+        return self._ensemble.pool(predictions)
+
+    def explain(
+        self,
+        path: Files,
+        label: str | None = None,
+        mask: Pathlike | None = None,
+        *,
+        mpp: float | None = None,
+    ) -> Any:
+        """Where the slide speaks for the class `label`, by default the likeliest."""
+        chosen = self._run.explained_class(label)
+        return self._ensemble.explain(self._sample(path, mask, mpp), chosen)

@@ -1,0 +1,116 @@
+"""A trained run, or the folds of a cross-validation, as prediction opens it. No Jittor."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...images.files.atomic import is_same
+from ...images.opened import Opened
+from ..data.labels import NO_COLUMN, Slide, TableFormat, table_format
+from ..data.preprocessing import Intake
+from ..data.samples import Sample
+from ..data.statistics import Masking, examine
+from ..data.table import TableOptions
+from ..tasks.base import Task
+from .folder import BEST, LAST, Description, Folder
+from .own_model import require_named
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Folder
+    #: The run itself, or its folds.
+    members: list[tuple[Folder, Description]]
+    #: The name of the file.
+    checkpoint: str
+    #: The model's name, or the user's file as this command names it.
+    model: str
+    any_band_names: bool = False
+
+    @property
+    def description(self) -> Description:
+        """Of the first member. All read slides alike, but for their normalisation."""
+        return self.members[0][1]
+
+    @property
+    def task(self) -> Task:
+        return self.description.task
+
+    @property
+    def masking(self) -> Masking:
+        return self.description.settings.masking
+
+    @property
+    def own_files(self) -> list[Path]:
+        folders = self.folder, *(folder for folder, _ in self.members)
+        return [path for folder in folders for path in folder.own_files]
+
+    @property
+    def was_masked_by_files(self) -> bool:
+        """Whether masks from files were used that a new slide does not get by itself."""
+        return not self.masking.default and any(own[3] for own in self.description.slides)
+
+    def open(self, slide: Slide) -> Opened:
+        intake: Intake = self.description.intake
+        if self.any_band_names:
+            intake = dataclasses.replace(intake, bands=None)
+        return intake.open(slide, self.description.settings.choices)
+
+    def sample(self, slide: Slide, mask: str | os.PathLike[str] | None = None) -> Sample:
+        """A new slide, opened. `mask` is "tissue" or a file, for one that has none of its own."""
+        image = self.open(slide)
+        masking = self.masking._replace(default=os.fspath(mask)) if mask else self.masking
+        return Sample(slide, examine(slide, image, masking), lambda: image)
+
+    def table_format(self, table: Path, given: Mapping[str, Any]) -> TableFormat:
+        """What is not given is as in training. Another table shares only the headings of its
+        labels, and may have the run's or the usual ones for its other columns."""
+        stored, said = self.description.settings.table_format, table_format(given)
+        if self.description.table and is_same(table, Path(self.description.table)):
+            options = (new or old for new, old in zip(said.options, stored.options, strict=True))
+            headings = {**stored.headings, **said.headings}
+            return TableFormat(said.slides or stored.slides, headings, {}, TableOptions(*options))
+        fixed = {k: v for k, v in stored.headings.items() if k in ("label", "time", "event")}
+        likely = {k: v for k, v in stored.headings.items() if k not in fixed and v != NO_COLUMN}
+        return said._replace(headings={**fixed, **said.headings}, likely=likely)
+
+    def explained_class(self, label: str | None) -> int | None:
+        self.task.require("explain")
+        folded = [name.casefold() for name in self.task.classes]
+        if label is not None and label.casefold() not in folded:
+            raise ValueError(
+                f"this run has no class {label!r}. It has: {', '.join(self.task.classes) or 'none'}"
+            )
+        return None if label is None else folded.index(label.casefold())
+
+
+def trained_members(
+    folder: Folder, checkpoint: str
+) -> tuple[list[tuple[Folder, Description]], str]:
+    """The run or its folds, and the name of the checkpoint that each has."""
+    if checkpoint not in ("best", "last"):
+        raise ValueError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}")
+    name, count = BEST if checkpoint == "best" else LAST, folder.fold_count()
+    members = []
+    for own in map(folder.fold, range(1, count + 1)) if count else [folder]:
+        if count and not own.has(name):
+            raise FileNotFoundError(
+                f"{own.path} has no {name} yet. Finish the folds with train --resume, or name "
+                "the folder of one that is done."
+            )
+        members.append((own, own.description()))
+        if not own.has(name):
+            raise FileNotFoundError(f"{own.path} has no {name} yet. Let it finish an epoch.")
+    return members, name
+
+
+def open_run(
+    path: str | os.PathLike[str], checkpoint: str, model: str | None, any_band_names: bool = False
+) -> Run:
+    members, name = trained_members(folder := Folder(path), checkpoint)
+    return Run(folder, members, name, require_named(members[0][1], model, folder), any_band_names)

@@ -1,0 +1,225 @@
+"""The settings of a run. No Jittor."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...images import check_choices
+from ...images.base import Choices
+from ...images.transforms.augment import DEFAULT, check_kinds, kinds_in
+from ...images.volumes import checked_spacing, is_only_a_volume
+from ..data.labels import TABLE_SETTINGS, TableFormat, table_format
+from ..data.preprocessing import Reading
+from ..data.splits import Splitting
+from ..data.statistics import Masking
+from ..data.volumes import Scans
+from ..tasks.blueprint import Blueprint, TaskOptions, is_own
+from ..tasks.catalogue import TASKS, task_named
+
+HEADS = ("mean", "max", "attention")
+RESOURCES = ("memory", "tile", "scratch")
+#: Settings that may differ when a run is resumed.
+CHANGEABLE: tuple[str, ...] = ("epochs", *RESOURCES, "checkpoint_every")
+CHANGEABLE += ("patience", "cache", *TABLE_SETTINGS)
+VOLUME_MODELS = ("resnet18_3d", "unet3d")
+FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient", "nodata", "stretch")
+FOR_VOLUMES = ("spacing", "intensity")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each setting is a flag of `jt-stream train` too, and is described in docs/runs.md."""
+
+    model: str = "resnet18"
+    weights: str = "imagenet"
+    head: str = "mean"
+    norms: str | None = None
+    task: str | None = None
+    label_column: str | None = None
+    fold: tuple[int, int] | None = None
+    mpp: float | None = None
+    level: int | None = None
+    mask: str | None = None
+    epochs: int = 10
+    warmup: int = 1
+    batch: int = 4
+    lr: float = 1e-4
+    head_lr: float = 3e-3
+    weight_decay: float = 0.01
+    class_weights: str = "balanced"
+    augment: tuple[str, ...] = DEFAULT
+    seed: int = 0
+    dtype: str = "float32"
+    tile: int | None = None
+    memory: str | int | None = None
+    scratch: str | None = None
+    checkpoint_every: float = 60.0
+    alpha: bool | None = None
+    channel_axis: int | None = None
+    orient: bool | None = None
+    spacing: tuple[float, ...] | None = None
+    intensity: tuple[float, ...] | None = None
+    volumes: bool = False
+    nodata: float | str | None = None
+    slides: str | None = None
+    file_column: str | None = None
+    patient_column: str | None = None
+    time_column: str | None = None
+    event_column: str | None = None
+    mask_class: tuple[str, ...] = ()
+    bag: str = "slide"
+    freeze: str | None = None
+    cache: str | None = None
+    patience: int | None = None
+    crop: int | None = None
+    ignore: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    class_property: str | None = None
+    background: str | None = None
+    split_column: str | None = None
+    mask_column: str | None = None
+    mpp_column: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    hidden_rows: str | None = None
+    split_seed: int | None = None
+    inner_split: bool = True
+    raw: bool = False
+    stretch: bool | None = None
+    guess: bool = False
+    resample: bool = True
+
+    def __post_init__(self) -> None:
+        if self.augment is None or isinstance(self.augment, str):
+            object.__setattr__(self, "augment", kinds_in(self.augment or "none"))
+        check_kinds(self.augment)
+        check_choices(self.choices)
+        for name in ("weights", "scratch"):
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+        for name in ("slides", "cache"):  # other commands may run from other folders
+            if value := getattr(self, name):
+                object.__setattr__(self, name, os.path.abspath(value))
+        for name in ("mask_class", "ignore", "classes"):
+            values = getattr(self, name)
+            values = [values] if isinstance(values, str | int | float) else values or ()
+            object.__setattr__(self, name, tuple(map(str, values)))
+        for name in ("freeze", "background"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(value))
+        object.__setattr__(self, "weights", self.weights or "none")
+        object.__setattr__(self, "augment", tuple(sorted(self.augment)))
+        object.__setattr__(self, "fold", self.fold and tuple(self.fold))
+        for name, choices in (
+            ("head", HEADS),
+            ("bag", ("slide", "patient")),
+            ("norms", (None, "frozen", "live")),
+            ("mask", (None, "tissue")),
+            ("class_weights", ("balanced", "none")),
+            ("dtype", ("float32", "float16", "bfloat16")),
+        ):
+            self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
+        counts = {"epochs": 1, "warmup": 0, "batch": 1, "seed": 0, "patience": 1, "crop": 32}
+        for name, least in (counts | {"split_seed": 0}).items():
+            if (value := getattr(self, name)) is None and name in (
+                "patience",
+                "crop",
+                "split_seed",
+            ):
+                continue
+            self._require(
+                name, type(value) is int and least <= value < 2**31, f"a whole number from {least}"
+            )
+        for name in ("lr", "head_lr", "weight_decay", "checkpoint_every"):
+            value = getattr(self, name)
+            self._require(
+                name, isinstance(value, int | float) and 0 <= value < math.inf, "a number from 0"
+            )
+        fold: Any = self.fold
+        sound = not fold or (list(map(type, fold)) == [int, int] and 1 <= fold[0] <= fold[1] > 1)
+        self._require("fold", sound, "K of N, with K from 1 to N and N at least 2")
+        self._require("level", self.level is None or self.mpp is None, "left out when mpp is given")
+        self._check_volume_settings()
+        kind = task_named(self.task)
+        others = {name for other in TASKS.values() for name in other.takes} - set(kind.takes)
+        for field in dataclasses.fields(self):
+            if field.name in others and getattr(self, field.name) != field.default:
+                kind.require(field.name)
+
+    def _check_volume_settings(self) -> None:
+        object.__setattr__(self, "spacing", checked_spacing(self.spacing))
+        if self.intensity is not None:
+            object.__setattr__(self, "intensity", ends := tuple(map(float, self.intensity)))
+            is_range = len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf
+            self._require("intensity", is_range, "a low and a higher number")
+        self._require("volumes", self.on_volumes or not self.volumes, f"left out for {self.model}")
+        for name in FOR_IMAGES if self.on_volumes else FOR_VOLUMES:
+            kind = "volumes" if self.on_volumes else "images. For volumes, pass --volumes"
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} does not apply to {self.model}, a model for {kind}.")
+
+    @property
+    def on_volumes(self) -> bool:
+        return self.volumes if is_own(self.model) else self.model in VOLUME_MODELS
+
+    def _require(self, name: str, sound: bool, wanted: str) -> None:
+        if not sound:
+            raise ValueError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+    @property
+    def choices(self) -> Choices:
+        return Choices(
+            self.alpha,
+            self.channel_axis,
+            self.orient,
+            self.nodata,
+            self.raw,
+            self.stretch,
+            self.guess,
+        )
+
+    @property
+    def reading(self) -> Reading:
+        scans = Scans(self.spacing, self.intensity) if self.on_volumes else None
+        return Reading(self.mpp, self.level, self.choices, scans, self.resample)
+
+    @property
+    def masking(self) -> Masking:
+        return Masking(self.mask, self.mask_class)
+
+    @property
+    def table_format(self) -> TableFormat:
+        return table_format(dataclasses.asdict(self))
+
+    @property
+    def task_options(self) -> TaskOptions:
+        labels = self.ignore, self.classes, self.class_property, self.background, self.guess
+        seed = self.seed if self.split_seed is None else self.split_seed
+        splitting = Splitting(self.fold, seed, self.inner_split)
+        return TaskOptions(self.class_weights == "balanced", splitting, self.crop, *labels)
+
+    def blueprint(self, channels: int) -> Blueprint:
+        """Of the model with random weights."""
+        shape = channels, 2 + self.on_volumes
+        return Blueprint(
+            self.model, None, {}, *shape, self.head, self.freeze, self.bag == "patient"
+        )
+
+
+def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:
+    """With the task's defaults. A run is on volumes if a setting or the `first` file says so."""
+    on_volumes = bool(
+        given.get("volumes")
+        or any(given.get(name) is not None for name in FOR_VOLUMES)
+        or (first and is_only_a_volume(first))
+    )
+    defaults = task_named(given.get("task")).defaults(on_volumes, given)
+    if is_own(given.get("model", "")):
+        defaults |= {"weights": "none", "volumes": on_volumes}
+    return Settings(**defaults | dict(given))

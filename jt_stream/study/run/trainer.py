@@ -1,0 +1,343 @@
+"""Training on slides. One checkpoint holds its state after a step, and it repeats exactly.
+
+Under MPI the ranks share out the cases of each step, and only rank 0 reports and writes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cachetools
+import jittor as jt
+import numpy as np
+
+from ...loop.loop import Batch, Loop
+from ...ops import ranks
+from ...ops.function import from_numpy
+from ...ops.threads import inferring
+from ...recipe.steps import Optimise
+from ..data.samples import Sample
+from .folder import BEST, LAST, Arrays
+from .prepare import Prepared
+from .progress import Case, Reporter
+
+MOMENTS = ("m", "values")  # as Jittor's AdamW names them
+#: Crops come from this many scenes at a time, so that each is opened once in an epoch.
+OPEN_SCENES = 8
+
+
+@dataclasses.dataclass
+class Progress:
+    """Whole epochs done, steps done in the next, and the sum of their cases' losses."""
+
+    epoch: int = 0
+    step: int = 0
+    loss: float = 0.0
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+
+def _seed(key: object) -> None:
+    """Jittor's generator gives the same numbers for 0 and 1, and related ones for small seeds."""
+    jt.set_global_seed(zlib.crc32(repr(key).encode()) >> 1, different_seed_for_mpi=False)
+
+
+class Training:
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared, self.folder = prepared, prepared.folder
+        description = prepared.description
+        self.settings, self.intake = description.settings, description.intake
+        self.task, self.cases = description.task, prepared.cases("train")
+        self.steps = math.ceil(len(self.cases) / self.settings.batch)
+        self.progress = Progress()
+        self._held = min(OPEN_SCENES, len(prepared.headers)) if self.settings.crop else 1
+        self._opened = cachetools.LRUCache[int, Any](self._held)
+
+    def run(self) -> list[dict[str, float]]:
+        # No rank writes before all have seen the folder as it was.
+        resumed = self.folder.has(LAST)
+        if len(set(ranks.gather(resumed))) > 1:
+            raise FileNotFoundError(
+                f"only some ranks see {self.folder.path}. Put it on a shared disk."
+            )
+        with contextlib.ExitStack() as stack:
+            if not jt.rank:
+                stack.enter_context(self.folder.held())
+            self._set_up(resumed)
+            self.reporter = None
+            if not jt.rank:
+                self._describe()
+                self.reporter = Reporter(
+                    self.prepared, self.progress.epoch, self._done(), self._is_stale
+                )
+                stack.enter_context(self.reporter).write(self.progress.history)
+            if not resumed:
+                self._save(LAST)
+            while self.progress.epoch < self.settings.epochs and not self._is_stale:
+                self._train_epoch()
+                self._validate()
+            if self.reporter and self.progress.epoch < self.settings.epochs:
+                self.reporter.say(
+                    f"Stopped after epoch {self.progress.epoch}, as {self.settings.patience} in a "
+                    "row did not lower the validation loss. Resume with more --patience to go on."
+                )
+            ranks.gather(None)  # so that every rank returns to a finished folder
+        return self.progress.history
+
+    def _set_up(self, resumed: bool) -> None:
+        settings, description = self.settings, self.prepared.description
+        _seed(settings.seed)
+        has_weights = settings.weights != "none"
+        weights = settings.weights if has_weights and not resumed else None
+        self.learner = self.task.learner(description.blueprint(settings.model, weights))
+        self.pretrained = description.pretrained if resumed else self.learner.is_pretrained
+        if not self.intake.mean:
+            mean, std = self.learner.normalisation
+            self.intake = dataclasses.replace(self.intake, mean=mean, std=std)
+        arrays: Arrays = {}
+        if resumed:
+            arrays, progress = self.folder.load(LAST)
+            self.progress = Progress(**progress)
+            self.learner.restore(arrays)
+        self.tile = self._choose_tile()
+        self._start_stage(arrays)
+        ranks.gather(None)  # all have read the checkpoint
+        self.saved_at = time.monotonic()
+
+    def _describe(self) -> None:
+        settled: dict[str, Any] = {"intake": self.intake, "tile": self.tile}
+        settled |= {"backbone": self.learner.config, "pretrained": self.pretrained}
+        self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
+
+    def _choose_tile(self) -> int | list[int]:
+        """One tile for all slides, which suits the largest. Refuses a run that cannot fit."""
+        prepared, description = self.prepared, self.prepared.description
+        resources = {name: getattr(self.settings, name) for name in ("dtype", "scratch", "memory")}
+        cache, tile = (
+            description.cache(prepared.cache, True),
+            description.tile or self.settings.tile,
+        )
+        self.learner.bind(self.intake.mean, self.intake.std, cache, tile=tile, **resources)
+        self.learner.set_mode(True, self._live_norms)
+        cases = [*self.cases, *prepared.cases("validation")]
+        largest = max((prepared.shape(s, True) for case in cases for s in case), key=math.prod)
+        share = max(prepared.work(case, True) for case in cases) / math.prod(largest[1:])
+        held = self._held * max(header.cache_bytes for header in prepared.headers.values())
+        return self.learner.settle(largest, held, share)
+
+    @property
+    def _live_norms(self) -> bool:
+        """Random weights have no statistics to freeze."""
+        return self.settings.norms == "live" if self.settings.norms else not self.pretrained
+
+    @property
+    def _warm_epochs(self) -> int:
+        """A backbone that is random or frozen has nothing to protect."""
+        parts = {name.partition(".")[0] for name in self.learner.learned}
+        return self.settings.warmup if self.pretrained and len(parts) > 1 else 0
+
+    @property
+    def _is_stale(self) -> bool:
+        """Whether the patience is spent. The warm-up spends none."""
+        losses, patience = (
+            [row["val_loss"] for row in self.progress.history],
+            self.settings.patience,
+        )
+        if not (patience and losses):
+            return False
+        return len(losses) - max(int(np.argmin(losses)) + 1, self._warm_epochs) >= patience
+
+    def _start_stage(self, arrays: Arrays) -> None:
+        """The head alone, or everything, with a new optimiser. `arrays` may hold its state."""
+        learned, warming = self.learner.learned, self.progress.epoch < self._warm_epochs
+        rates = {"head.": self.settings.head_lr} | (
+            {} if warming else {"backbone.": self.settings.lr}
+        )
+        parts = {part: [name for name in learned if name.startswith(part)] for part in rates}
+        self.names = [names for names in parts.values() if names]
+        self.rates = [rate for part, rate in rates.items() if parts[part]]
+        for name, parameter in learned.items():
+            parameter.requires_grad = not warming or name.startswith("head.")
+        groups = [{"params": [learned[name] for name in names]} for names in self.names]
+        self.optimizer = jt.optim.AdamW(groups, 0, weight_decay=self.settings.weight_decay)
+        for key, moment in self._moments().items():
+            moment.update(from_numpy(arrays.get(key, np.zeros(tuple(moment.shape))), "float32"))
+
+    def _moments(self) -> dict[str, jt.Var]:
+        return {
+            f"optimizer.{kind}.{name}": moment
+            for names, group in zip(self.names, self.optimizer.param_groups, strict=True)
+            for kind in MOMENTS
+            for name, moment in zip(names, group[kind], strict=True)
+        }
+
+    def _order(self) -> list[int]:
+        rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
+        order: list[int] = rng.permutation(len(self.cases)).tolist()
+        if self.settings.crop:
+            rows = rng.permutation(sorted({case[0].row for case in self.cases})).tolist()
+            groups = {row: place // OPEN_SCENES for place, row in enumerate(rows)}
+            order.sort(key=lambda index: groups[self.cases[index][0].row])
+        return order
+
+    def _done(self) -> list[Case]:
+        return [self.cases[i] for i in self._order()[: self.progress.step * self.settings.batch]]
+
+    def _own(self, cases: Sequence[Case], training: bool) -> list[int]:
+        """This rank's positions. Each case, from the largest, goes where there is least."""
+        work = [self.prepared.work(case, training) for case in cases]
+        loads, own = [0] * jt.world_size, []
+        for position in sorted(range(len(cases)), key=lambda position: -work[position]):
+            rank = loads.index(min(loads))
+            loads[rank] += work[position]
+            own += [position] * (rank == jt.rank)
+        return sorted(own)
+
+    def _train_epoch(self) -> None:
+        progress, size, order = self.progress, self.settings.batch, self._order()
+        self.learner.set_mode(True, self._live_norms and progress.epoch >= self._warm_epochs)
+        groups = (order[step * size :][:size] for step in range(progress.step, self.steps))
+        loop = Loop(
+            self._differentiate,
+            self._reduce,
+            self._schedule,
+            Optimise(self.optimizer),
+            self._record,
+        )
+        loop.run(([self.cases[index] for index in group], group) for group in groups)
+
+    def _differentiate(self, batch: Batch) -> None:
+        """Sum the gradients of this rank's cases. `optimizer.backward` would reduce each."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        batch.loss, batch.output = 0.0, [np.zeros(tuple(p.shape), np.float32) for p in parameters]
+        for position in self._own(batch.x, True):
+            case = batch.x[position]
+            seed = self.settings.seed, self.progress.epoch, batch.y[position]
+            _seed(seed)  # for dropout, which must not depend on where a run resumed
+            with self._watching(case):
+                loss, _ = self._assess(case, seed)
+                batch.loss += loss.item()
+                parts = jt.grad(loss / len(batch.x), parameters, False)
+                for total, part in zip(batch.output, parts, strict=True):
+                    total += part.numpy()
+            del loss, parts, part  # with them go the slide's seams
+            self._advance([case], training=True)
+
+    def _reduce(self, batch: Batch) -> None:
+        totals = iter(batch.output)
+        for total in batch.output:
+            ranks.add_up(total)
+        for group in self.optimizer.param_groups:
+            group["grads"] = [
+                from_numpy(next(totals), "float32").stop_grad() for _ in group["params"]
+            ]
+        batch.loss, batch.output = sum(ranks.gather(batch.loss)), None
+        self._advance_others(batch.x, training=True)
+
+    def _schedule(self, _: Batch) -> None:
+        settings, done = self.settings, self.progress.epoch * self.steps + self.progress.step
+        decay = (1 + math.cos(math.pi * done / (settings.epochs * self.steps))) / 2
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * decay
+        # For Adam's correction of its start. Jittor counts only its own `backward`.
+        warm_steps = self._warm_epochs * self.steps
+        self.optimizer.n_step = 1 + (done if done < warm_steps else done - warm_steps)
+
+    def _record(self, batch: Batch) -> None:
+        self.progress.loss += batch.loss
+        self.progress.step += 1
+        if time.monotonic() - self.saved_at >= self.settings.checkpoint_every:
+            self._save(LAST)
+
+    def _advance(self, cases: Sequence[Case], training: bool) -> None:
+        if self.reporter:
+            self.reporter.advance(cases, training)
+
+    def _advance_others(self, cases: Sequence[Case], training: bool) -> None:
+        own = set(self._own(cases, training))
+        self._advance([case for i, case in enumerate(cases) if i not in own], training)
+
+    @contextlib.contextmanager
+    def _watching(self, case: Case) -> Iterator[None]:
+        """Checked afterwards, and also if a slide then fails to read."""
+        try:
+            yield
+        finally:
+            for slide in case:
+                for file in self.prepared.headers[slide.row].files:
+                    file.require_unchanged()
+
+    def _assess(self, case: Case, seed: Sequence[int] | None = None) -> tuple[jt.Var, Any]:
+        """The loss and the outcome. With a `seed`, the slides are augmented and perhaps cropped."""
+        samples, options = [], self.settings.task_options
+        for number, slide in enumerate(case):
+            header = self.prepared.headers[slide.row]
+            own = (*seed, number) if seed and number else seed
+            window = self.task.window(slide, header, options, own) if own else slide.window
+            if slide.row not in self._opened:
+                opener = functools.partial(self.intake.open, slide, self.settings.choices)
+                self._opened[slide.row] = functools.cache(opener), {}
+            opener, kept = self._opened[slide.row]
+            samples.append(Sample(slide, header, opener, window, own, self.settings.augment, kept))
+        loss, outcome = self.learner.assess(samples)
+        if not (math.isfinite(loss.item()) and np.isfinite(outcome).all()):
+            raise self._diverged(f"the loss of {case[0].name} (row {case[0].row})")
+        return loss, outcome
+
+    def _diverged(self, what: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"{what} is not finite in epoch {self.progress.epoch + 1}, so the run stops with its "
+            "checkpoints as they were. Look for NaN in the image, or start again with a lower --lr."
+        )
+
+    def _validate(self) -> None:
+        progress, cases, found = self.progress, self.prepared.cases("validation"), {}
+        self.learner.set_mode(False, False)
+        if self._live_norms and jt.world_size > 1:  # those of the checkpoint are measured
+            for name, p in self.learner.model.named_parameters():
+                if name not in self.learner.learned:
+                    p.assign(from_numpy(ranks.broadcast(p.numpy()), str(p.dtype)))
+        for position in self._own(cases, False):
+            with self._watching(cases[position]), inferring():
+                loss, outcome = self._assess(cases[position])
+                found[position] = outcome, loss.item()
+            self._advance([cases[position]], training=False)
+        found = {position: pair for part in ranks.gather(found) for position, pair in part.items()}
+        outcomes, losses = zip(*(found[position] for position in range(len(cases))), strict=True)
+        self._advance_others(cases, training=False)
+        targets = np.array([case[0].target for case in cases])
+        row = {
+            "epoch": progress.epoch + 1,
+            "train_loss": progress.loss / len(self.cases),
+            "val_loss": float(np.mean(losses)),
+            **self.task.tracked(self.task.measures(np.array(outcomes), targets)),
+        }
+        best = all(row["val_loss"] < earlier["val_loss"] for earlier in progress.history)
+        self.progress = Progress(progress.epoch + 1, history=[*progress.history, row])
+        if self.progress.epoch == self._warm_epochs:
+            self._start_stage({})
+        if best:  # before the last, so that a run killed in between comes here again
+            self._save(BEST)
+        self._save(LAST)
+        if self.reporter:
+            self.reporter.write(self.progress.history)
+            self.reporter.announce(row, best, self.task.never_found(np.array(outcomes), targets))
+
+    def _save(self, name: str) -> None:
+        if jt.rank:
+            return
+        jt.gc()  # a tile's blocks make room for the copies
+        arrays = self.learner.arrays()
+        if name == LAST:
+            arrays |= {key: moment.numpy() for key, moment in self._moments().items()}
+        for key, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise self._diverged(key)
+        self.folder.save(name, arrays, dataclasses.asdict(self.progress))
+        self.saved_at = time.monotonic()

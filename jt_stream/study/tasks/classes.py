@@ -1,0 +1,263 @@
+"""Classification: one class for each slide, or any number of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ..data.cells import NUMBER, as_number, normal_form
+from ..data.labels import LabelFormat, Labels, Slide, Targets
+from ..data.table import Problems, Row
+from ..reports import figures
+from .base import LABEL, Array, Headers
+from .blueprint import TaskOptions
+from .measures import auc, confusion, dice, kappa, mean_of_defined, ratio
+from .slide_level import SlideTask, constant, softplus
+
+MAX_CLASSES = 1000
+#: With no more classes than this, each also has measures of its own.
+ITEMISED = 20
+
+
+@dataclass(frozen=True)
+class Classes(SlideTask):
+    name = "classes"
+    needs = "it needs cases of a class, and all but recall need cases of another too"
+    headline = ("accuracy", "auc", "kappa")
+
+    #: The loss weight of each class's slides, or for multi-label, of each label's positives.
+    weights: Sequence[float]
+
+    @classmethod
+    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
+        parse = functools.partial(_parse, lambda label: [label], 2, known)
+        return LabelFormat(cls.name, {"label": LABEL}, parse)
+
+    @classmethod
+    def of(
+        cls, labels: Labels, sides: Mapping[str, Sequence[Slide]], _: Headers, options: TaskOptions
+    ) -> Self:
+        weights = cls._balanced(np.array([slide.target for slide in sides["train"]]))
+        return cls(list(labels.classes), (weights if options.balanced else weights**0).tolist())
+
+    @classmethod
+    def example(cls) -> Self:
+        return cls(["a", "b"], [1, 1])
+
+    @staticmethod
+    def _balanced(targets: Array) -> Array:
+        return np.asarray(targets.sum(0).mean() / targets.sum(0))
+
+    def truth(self, slide: Slide) -> dict[str, Any]:
+        return {"label": self.label(np.array(slide.target))}
+
+    def loss(self, scores: Any, target: Array) -> Any:
+        shifted = scores - scores.max().stop_grad()
+        surprise = shifted.exp().sum().log() - (shifted * constant(scores, target)).sum()
+        return surprise * constant(scores, target @ self.weights)
+
+    def values(self, scores: Array) -> Array:
+        return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True)))
+
+    def label(self, values: Array) -> str:
+        return self.classes[int(values.argmax())]
+
+    def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
+        chosen = int(values.argmax()) if chosen is None else chosen
+        title = f"{self.classes[chosen]}, probability {values[chosen]:.3f}"
+        return np.eye(len(values))[
+            chosen
+        ] - self._rivalry, f"{title}; predicted: {self.label(values)}"
+
+    @property
+    def _rivalry(self) -> float:
+        """A class is only ever likely against the others."""
+        return 1 / len(self.classes)
+
+    def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
+        counts = confusion(targets.argmax(1), outcomes.argmax(1), len(self.classes))
+        aucs, recalls = (
+            list(map(auc, targets.T, outcomes.T)),
+            ratio(counts.diagonal(), counts.sum(1)),
+        )
+        is_mixed = np.count_nonzero(counts.sum(1)) > 1
+        return {
+            "accuracy": float(counts.trace() / counts.sum()),
+            "auc": mean_of_defined(aucs),
+            "kappa": kappa(counts, quadratic=all(map(NUMBER.fullmatch, self.classes))),
+            "balanced_accuracy": mean_of_defined(recalls if is_mixed else ()),
+            "f1": mean_of_defined(dice(counts) if is_mixed else ()),
+            **self._by_class("recall", recalls),
+            **(self._by_class("auc", aucs) if len(aucs) > 2 else {}),
+        }
+
+    def cautions(self, targets: Array) -> list[str]:
+        absent = [name for name, own in zip(self.classes, targets.T, strict=True) if not own.any()]
+        text = f"No case has the class {' or '.join(absent)}, so means over the classes lack it."
+        return [text] if absent else []
+
+    def never_found(self, outcomes: Array, targets: Array) -> list[str]:
+        found = (self._chosen(outcomes) * targets).any(0)
+        return [self.classes[i] for i in np.flatnonzero(targets.any(0) & ~found)]
+
+    def _chosen(self, outcomes: Array) -> Array:
+        """1 for each class that is predicted."""
+        return np.eye(len(self.classes))[outcomes.argmax(1)]
+
+    def _by_class(self, measure: str, values: Any) -> dict[str, float]:
+        pairs = zip(self.classes, values, strict=True)
+        return {f"{measure}_{name}": float(own) for name, own in pairs if len(values) <= ITEMISED}
+
+    def error(self, outcome: Array, target: Array) -> float:
+        return float(outcome.max() - outcome @ target)
+
+    def _curves(self, outcomes: Array, targets: Array) -> figures.Curves:
+        return dict(zip(self.classes, zip(targets.T, outcomes.T, strict=True), strict=True))
+
+    def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
+        curves = dict(list(self._curves(outcomes, targets).items())[len(self.classes) == 2 :])
+        counts = confusion(targets.argmax(1), outcomes.argmax(1), len(self.classes))
+        return {
+            "ROC": figures.roc(curves),
+            "Confusion matrix": figures.matrix(counts, self.classes, self.classes),
+            "Calibration": figures.calibration(curves),
+        }
+
+
+class Unstated(Classes):
+    """Where no task is given, labels are classes, unless they look like something else."""
+
+    @classmethod
+    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
+        stated = Classes.label_format(known)
+
+        def parse(rows: Sequence[Row], problems: Problems) -> Targets:
+            _require_no_doubt(rows, problems)
+            return stated.parse(rows, problems)
+
+        return stated._replace(parse=parse)
+
+
+@dataclass(frozen=True)
+class Multilabel(Classes):
+    name = "multilabel"
+    needs = "it needs cases with the label, and AUC and kappa need cases without it too"
+
+    @classmethod
+    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
+        def parts(label: str) -> list[str]:
+            names = re.split("[;|,]", label)
+            return [name.strip() for name in names if normal_form(name) not in ("", "none")]
+
+        parse = functools.partial(_parse, parts, 1, known)
+        return LabelFormat(cls.name, {"label": LABEL}, parse, advice="; write none for no class")
+
+    @classmethod
+    def strata(cls, targets: Array) -> Array:
+        return np.hstack([targets, 1 - targets])
+
+    @staticmethod
+    def _balanced(targets: Array) -> Array:
+        return np.asarray(np.maximum(len(targets) - targets.sum(0), 1) / targets.sum(0))
+
+    def loss(self, scores: Any, target: Array) -> Any:
+        shares = np.where(target > 0, self.weights, 1) / len(target)
+        return (
+            softplus(scores * constant(scores, 1 - 2 * target)) * constant(scores, shares)
+        ).sum()
+
+    def values(self, scores: Array) -> Array:
+        return np.exp(-np.logaddexp(0, -scores))
+
+    def label(self, values: Array) -> str:
+        return ";".join(n for n, p in zip(self.classes, values, strict=True) if p > 0.5) or "none"
+
+    @property
+    def _rivalry(self) -> float:
+        return 0
+
+    def _chosen(self, outcomes: Array) -> Array:
+        return (outcomes > 0.5) * 1.0
+
+    def _counts(self, outcomes: Array, targets: Array) -> Array:
+        """A confusion matrix for each label."""
+        return np.array(
+            [confusion(t, p > 0.5, 2) for t, p in zip(targets.T, outcomes.T, strict=True)]
+        )
+
+    def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
+        counts, aucs = self._counts(outcomes, targets), list(map(auc, targets.T, outcomes.T))
+        return {
+            "accuracy": float(counts.sum(0).trace() / counts.sum()),
+            "auc": mean_of_defined(aucs),
+            "kappa": mean_of_defined(map(kappa, counts)),
+            "f1": mean_of_defined(dice(own)[1] for own in counts),
+            **self._by_class("auc", aucs),
+        }
+
+    def error(self, outcome: Array, target: Array) -> float:
+        return float(np.maximum(np.abs(outcome - target) - 0.5, 0).sum())
+
+    def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
+        curves, counts = self._curves(outcomes, targets), self._counts(outcomes, targets)
+        rows = [f"{word}{name}" for name in self.classes for word in ("not ", "")]
+        return {
+            "ROC": figures.roc(curves),
+            "Confusion matrix": figures.matrix(counts.reshape(-1, 2), rows, ("absent", "present")),
+            "Calibration": figures.calibration(curves),
+        }
+
+
+def _parse(
+    parts_of: Any, fewest: int, known: Sequence[str] | None, rows: Sequence[Row], problems: Problems
+) -> Targets:
+    names, chosen = {normal_form(name): name for name in known or ()}, {}
+    for row in rows:
+        parts = {normal_form(part): part for part in parts_of(row.cells["label"])}
+        chosen[row.number] = set(parts)
+        for key, part in parts.items():
+            if known is None:
+                names.setdefault(key, key if NUMBER.fullmatch(part) else part)
+            elif key not in names:
+                problems.add(
+                    row.number, f"has the label {part!r}; the run knows {', '.join(known)}"
+                )
+        if len(names) > MAX_CLASSES:
+            problems.add(row.number, f"brings the classes past the limit of {MAX_CLASSES}")
+            return (), {}
+    keys = list(names)
+    if known is None:
+        keys.sort(key=lambda key: (as_number(key) if NUMBER.fullmatch(key) else math.inf, key))
+    if rows and len(keys) < fewest:
+        problems.add(
+            rows[0].number, "has the same label as all others, so there is nothing to learn"
+        )
+    targets = {number: tuple(float(key in own) for key in keys) for number, own in chosen.items()}
+    return tuple(names[key] for key in keys), targets
+
+
+def _require_no_doubt(rows: Sequence[Row], problems: Problems) -> None:
+    labels = {row.number: row.cells["label"] for row in rows}
+    marked = [n for n, text in labels.items() if re.search("[.,]", normal_form(text))]
+    signs = {
+        "regression": [n for n in marked if NUMBER.fullmatch(labels[n])],
+        "multilabel": [n for n, text in labels.items() if re.search("[;|,]", normal_form(text))],
+    }
+    if len(labels) > 20 and all(map(NUMBER.fullmatch, labels.values())):
+        many = len(set(labels.values())) > max(len(labels) // 3, 12)
+        signs["regression"] += list(labels) * many
+    signs["segmentation"] = [
+        n for n in marked if (problems.path.parent / labels[n][:200]).is_file()
+    ]
+    for task, numbers in signs.items():
+        if numbers:
+            raise ValueError(
+                f"{problems.path}, row {numbers[0]}: the label {labels[numbers[0]]!r} may not be "
+                f"one class. Say which is meant: --task {task} or --task classes."
+            )

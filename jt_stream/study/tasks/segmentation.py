@@ -1,0 +1,409 @@
+"""Segmentation: one class for each pixel of a slide, a scene or a volume."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...analysis.thumbnails import overlays
+from ...images.opened import Opened, Window, windows
+from ..data.label_files import (
+    Tally,
+    count_classes,
+    key_of,
+    open_codes,
+    require_no_strays,
+    within,
+)
+from ..data.labels import LabelFormat, Labels, Slide
+from ..data.preprocessing import STRIDE
+from ..data.regions import random_crop, strips
+from ..data.samples import Sample
+from ..data.splits import require_all_classes
+from ..data.statistics import Header
+from ..data.table import Problems
+from ..data.volumes import LEAST_SIDE
+from ..learners.label_map import LabelMap
+from ..reports import figures
+from .base import Array, Destinations, Headers, Task
+from .blueprint import Blueprint, TaskOptions, is_own
+from .legend import LEFT_OUT, Legend, background_of, require_one_palette
+from .measures import confusion, dice, mean_of_defined, ratio
+
+#: The encoders that get a decoder, and the networks that are whole.
+ENCODERS, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
+HEADINGS: tuple[str, ...] = (
+    "label",
+    "labels",
+    "annotation",
+    "annotations",
+    "target",
+    "ground_truth",
+    "gt",
+)
+HEADINGS += ("segmentation", "mask")
+#: An epoch has at least this many crops.
+LEAST_CROPS = 16
+#: The most classes whose own Dice is printed.
+MOST_SHOWN = 8
+#: A class with more than this share of the pixels may be a background, whatever its value.
+MOST_OF_A_CLASS = 0.8
+
+
+@dataclass(frozen=True)
+class Segmentation(Task):
+    """Its outcome is a confusion matrix of pixels."""
+
+    name = "segmentation"
+    takes = ("crop", "ignore", "classes", "class_property", "background", "out")
+    needs = "it needs pixels that have the class, or are predicted to"
+    headline = ("dice", "iou")
+
+    legend: Legend
+    #: Of each class in the cross-entropy.
+    weights: Sequence[float]
+    class_property: str | None
+    #: The position of the class that the headline measures leave out.
+    background: int | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.legend, dict):  # as it is stored
+            object.__setattr__(self, "legend", Legend(**self.legend))
+
+    @classmethod
+    def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
+        model = given.get("model", "unet3d" if on_volumes else ENCODERS[0])
+        weights = given.get("weights", "imagenet" if model in ENCODERS else "none")
+        defaults = {"model": model, "weights": weights, "class_weights": "none", "head_lr": 5e-4}
+        return (
+            defaults
+            | {"epochs": 20, "batch": 1}
+            | ({"lr": 1e-3} if weights in (None, "none") else {})
+        )
+
+    @classmethod
+    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
+        def parse(rows: Sequence[Any], _: Problems) -> Any:
+            return (), dict.fromkeys((row.number for row in rows), ())
+
+        return LabelFormat(cls.name, {"label": HEADINGS}, parse, names_files=True)
+
+    @classmethod
+    def count_classes(
+        cls, options: TaskOptions, slide: Slide, image: Opened, header: Header
+    ) -> list[Tally]:
+        if not (path := slide.label_file):  # which is reported already
+            return []
+        codes = open_codes(path, image, options.class_property, options.ignore)
+        return count_classes(codes, header, bool(options.crop))
+
+    @staticmethod
+    def _legend(headers: Headers, options: TaskOptions) -> Legend:
+        return Legend.of(
+            [own for header in headers.values() for own in header.census or ()], options
+        )
+
+    @classmethod
+    def completed(
+        cls, labels: Labels, headers: Headers, options: TaskOptions, problems: Problems
+    ) -> Labels:
+        """A slide's target tells which classes it has."""
+        if not (options.classes or options.guess):
+            _report_strays(labels.slides, headers, options, problems)
+        problems.report()  # or classes would be missing for no fault of the user's
+        legend = cls._legend(headers, options)
+        slides = (_with_classes(legend, slide, headers.get(slide.row)) for slide in labels.slides)
+        return dataclasses.replace(labels, classes=tuple(legend.names), slides=tuple(slides))
+
+    @classmethod
+    def strata(cls, targets: Array) -> Array:
+        return np.hstack([targets, 1 - targets])
+
+    @classmethod
+    def divide(
+        cls, labels: Labels, headers: Headers, options: TaskOptions
+    ) -> list[tuple[Slide, str]]:
+        """A single scene is split in space."""
+        free = [slide for slide in labels.slides if slide.split != "test"]
+        if len(free) != 1:
+            return super().divide(labels, headers, options)
+        legend, header = cls._legend(headers, options), headers[free[0].row]
+        labelled = np.sum(_cells(legend, free[0], header), 0)
+        cut, sides = zip(*strips(header.shape[1:], labelled, options.splitting), strict=True)
+        least = STRIDE if len(header.shape) == 3 else LEAST_SIDE
+        if any(min(size) < least for _, size in cut):
+            raise ValueError(
+                f"the labels of {free[0].path} cover too little to be split in space, into strips "
+                f"of {least} pixels or more. Add a scene, or ask for fewer folds."
+            )
+        parts = [_with_classes(legend, free[0]._replace(window=own), header) for own in cut]
+        require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), sides)
+        tested = [(slide, "test") for slide in labels.slides if slide.split == "test"]
+        return [*zip(parts, sides, strict=True), *tested]
+
+    @classmethod
+    def of(
+        cls,
+        labels: Labels,
+        sides: Mapping[str, Sequence[Slide]],
+        headers: Headers,
+        options: TaskOptions,
+    ) -> Self:
+        legend = cls._legend(headers, options)
+        counts = np.sum(
+            [[own.sum() for own in _cells(legend, s, headers[s.row])] for s in sides["train"]], 0
+        )
+        weights = (counts.mean() / counts) ** options.balanced
+        background = background_of(legend.names, options.background)
+        is_open = background is None and not (options.background or options.guess)
+        if is_open and (share := counts.max() / counts.sum()) > MOST_OF_A_CLASS:
+            raise ValueError(
+                f"the class {(name := legend.names[counts.argmax()])} has {share:.0%} of the "
+                f"pixels. Pass --background {shlex.quote(name)} to leave it out of the mean "
+                "scores, or --background none."
+            )
+        return cls(list(legend.names), legend, weights.tolist(), options.class_property, background)
+
+    @classmethod
+    def example(cls) -> Self:
+        return cls(["0", "1"], Legend(["0", "1"], None, [], False), [1, 1], None, 0)
+
+    @property
+    def goal(self) -> str:
+        return f"{', '.join(self.classes)} at each pixel"
+
+    @property
+    def scoring(self) -> str:
+        rest = (
+            ""
+            if self.background is None
+            else f" but the background, {self.classes[self.background]}"
+        )
+        return f"Dice and IoU are means over the images, and over all classes{rest}."
+
+    def truth(self, slide: Slide) -> dict[str, Any]:
+        return {"label": slide.label_file and slide.label_file.name}
+
+    def visits(
+        self, slides: Sequence[Slide], headers: Headers, options: TaskOptions
+    ) -> list[Slide]:
+        """With crops, as many as cover each scene's labels once."""
+        if not (side := options.crop):
+            return list(slides)
+        areas = np.array([np.sum(_cells(self.legend, s, headers[s.row])) for s in slides])
+        crops = [
+            np.minimum(s.window[1] if s.window else headers[s.row].shape[1:], side).prod()
+            for s in slides
+        ]
+        counts = areas / crops
+        counts = np.ceil(counts * max(LEAST_CROPS / counts.sum(), 1) - 1e-9).astype(int)
+        return [slide for slide, count in zip(slides, counts, strict=True) for _ in range(count)]
+
+    def window(
+        self, slide: Slide, header: Header, options: TaskOptions, seed: Sequence[int]
+    ) -> Window | None:
+        if not options.crop:
+            return slide.window
+        places = [own.places for own in header.census if _number(self.legend, own) != LEFT_OUT]
+        whole = (0,) * len(header.shape[1:]), header.shape[1:]
+        return random_crop(slide.window or whole, options.crop, places, seed)
+
+    def learner(self, blueprint: Blueprint) -> Any:
+        from ..learners.segmenter import Segmenter  # starts Jittor
+
+        whole = blueprint.model in UNETS
+        if not (whole or blueprint.model in ENCODERS or is_own(blueprint.model)):
+            raise ValueError(
+                f"{blueprint.model} does not segment. Choose from {', '.join(ENCODERS)}; "
+                f"{' or '.join(UNETS)}; or FILE.py:NAME."
+            )
+        return Segmenter(
+            blueprint, self.legend, self.weights, self.labels_of, blueprint.model in ENCODERS
+        )
+
+    def labels_of(self, sample: Sample) -> Opened:
+        """Class numbers, cropped and augmented as the image is."""
+        slide, valid = sample.slide, sample.header.valid
+        if "labels" not in sample.kept:
+            assert slide.label_file
+            codes = open_codes(
+                slide.label_file, sample.open(), self.class_property, self.legend.ignored
+            )
+            sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(slide.path))
+        return sample.posed(sample.kept["labels"])
+
+    def check_labels(self, slide: Slide, image: Opened, header: Header) -> None:
+        if not slide.label_file:
+            return
+        tallies = count_classes(
+            open_codes(slide.label_file, image, self.class_property, self.legend.ignored), header
+        )
+        known = zip(self.classes, self.legend.colours or (), strict=False)
+        require_one_palette([*known, *((own.name, own.colour) for own in tallies)])
+        if unknown := [t.name for t in tallies if _number(self.legend, t) is None]:
+            raise ValueError(
+                f"{slide.label_file} has the labels {', '.join(unknown[:8])}; the run knows "
+                f"{', '.join(self.classes)}"
+            )
+
+    def outcome(self, prediction: LabelMap, sample: Sample) -> Array:
+        labels, count = self.labels_of(sample), len(self.classes)
+        counts = np.zeros((count, count))
+        for corner, size in windows(labels.shape[1:]):
+            truth, found = (
+                own.read(*corner, *size).astype(np.uint8) for own in (labels, prediction.numbers)
+            )
+            counted = (truth != LEFT_OUT) & (found != LEFT_OUT)
+            counts += confusion(truth[counted], found[counted], count)
+        return counts
+
+    def agree(self, targets: Collection[Any]) -> bool:
+        return True
+
+    def pooled(self, outcomes: Array) -> Array:
+        return np.asarray(outcomes.sum(0))
+
+    def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
+        """Each class's mean over the images that have it or are given it, as in nnU-Net. The
+        headline is the mean of those but the background's. Pooled figures count all pixels."""
+        total, found = outcomes.sum(0), {}
+        by_class = {
+            "dice": _mean_over_images(dice(outcomes)),
+            "iou": _mean_over_images(_iou(outcomes)),
+        }
+        for measure, own in by_class.items():
+            found[measure] = mean_of_defined(own[self._foreground])
+        pooled = {"pooled_dice": dice(total), "pooled_iou": _iou(total)}
+        found |= {measure: mean_of_defined(own) for measure, own in pooled.items()}
+        found["accuracy"] = float(ratio(total.trace(), total.sum()))
+        for measure, own in (by_class | pooled).items():
+            found |= {f"{measure}_{n}": float(v) for n, v in zip(self.classes, own, strict=True)}
+        return found
+
+    @property
+    def _foreground(self) -> list[int]:
+        return [number for number in range(len(self.classes)) if number != self.background]
+
+    @property
+    def shown(self) -> Sequence[str]:
+        own = [f"dice_{self.classes[number]}" for number in self._foreground]
+        return *self.headline, *own * (1 < len(own) <= MOST_SHOWN)
+
+    def never_found(self, outcomes: Array, targets: Array) -> list[str]:
+        total = outcomes.sum(0)
+        return [self.classes[i] for i in np.flatnonzero(total.any(1) & (total.diagonal() == 0))]
+
+    def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
+        return dict(measures)
+
+    def error(self, outcome: Array, target: Array) -> float:
+        """Even a map without a wrong pixel is shown, where no other is worse."""
+        score = mean_of_defined(_iou(outcome)[self._foreground])
+        return 2 - float(np.nan_to_num(score, nan=1)) if outcome.any() else 0
+
+    def outcome_cells(self, outcome: Array) -> dict[str, Any]:
+        measures = self.measures(outcome[None], outcome[None])
+        return {name: own for name, own in measures.items() if not name.startswith("pooled_")}
+
+    def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
+        counts, scores = outcomes.sum(0), _mean_over_images(dice(outcomes))
+        return {
+            "Dice by class": figures.bars(dict(zip(self.classes, scores, strict=True)), "Dice"),
+            "Confusion matrix of pixels": figures.matrix(
+                counts, self.classes, self.classes, as_shares=True
+            ),
+        }
+
+    def thumbnail(self, prediction: LabelMap, sample: Sample) -> NDArray[np.uint8]:
+        maps = self.labels_of(sample), prediction.numbers
+        return overlays(sample.posed(sample.open()), maps, self.legend.palette())
+
+    def key(self) -> tuple[str, dict[str, Sequence[int]]]:
+        colours = zip(self.classes, self.legend.palette().tolist(), strict=True)
+        return "Each shows the image, its labels and the prediction.", {
+            n: c for n, c in colours if any(c)
+        }
+
+    def destinations(
+        self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
+    ) -> Destinations:
+        """`out` is a folder or, for one slide, the map itself."""
+        ends = (
+            own
+            for own in (".tif", ".tiff", ".nii", ".nii.gz")
+            if out and out.name.lower().endswith(own)
+        )
+        if out and (end := next(ends, None)):
+            if len(names) > 1:
+                raise ValueError(f"{len(names)} maps cannot go in {out}. Name a folder.")
+            stem = out.name[: -len(end)]
+            paths = [out, out.with_name(f"{stem}_probabilities{end}")]
+            return Destinations(out.with_name(f"{stem}_areas.csv"), [paths[: 1 + probabilities]])
+        folder, kinds = (
+            out or run / "predictions",
+            ("segmentation", "probabilities")[: 1 + probabilities],
+        )
+        maps = [[folder / f"{name}_{kind}{suffix}" for kind in kinds] for name in names]
+        return Destinations(folder / "predictions.csv", maps, folder)
+
+    @property
+    def headings(self) -> list[str]:
+        return ["map", *(f"share_{name}" for name in self.classes)]
+
+    def write(self, prediction: LabelMap, maps: Sequence[Path]) -> list[Any]:
+        for path, write in zip(
+            maps, (prediction.write, prediction.write_probabilities), strict=False
+        ):
+            write(path)
+        return [maps[0].name, *prediction.shares.values()]
+
+
+def _report_strays(
+    slides: Sequence[Slide], headers: Headers, options: TaskOptions, problems: Problems
+) -> None:
+    """A sliver of a value that another file has in bulk is no stray."""
+    ignored, counted = set(map(key_of, options.ignore)), {}
+    for row, header in headers.items():
+        tallies = (own for own in header.census or () if not (own.is_nodata or own.is_drawn))
+        counted[row] = [own for own in tallies if key_of(own.name) not in ignored]
+    solid = {own.name for tallies in counted.values() for own in tallies if own.is_solid}
+    for slide in slides:
+        if slide.label_file and slide.row in counted:
+            with problems.noting(slide.row):
+                own = [t for t in counted[slide.row] if t.is_solid or t.name not in solid]
+                require_no_strays(slide.label_file, own)
+
+
+def _number(legend: Legend, tally: Tally) -> int | None:
+    return legend.number_of(tally.name, tally.is_nodata, tally.colour, tally.is_drawn)
+
+
+def _iou(counts: Array) -> Array:
+    return np.asarray((scores := dice(counts)) / (2 - scores))
+
+
+def _mean_over_images(scores: Array) -> Array:
+    return ratio(np.nansum(scores, 0), np.isfinite(scores).sum(0))
+
+
+def _cells(legend: Legend, slide: Slide, header: Header) -> list[Array]:
+    """For each class, its pixels in each cell of the census that lie in the slide's window."""
+    tallies = header.census or ()
+    counts = np.zeros((len(legend.names), *(tallies[0].cells.shape if tallies else ())))
+    for tally in tallies:
+        if (number := _number(legend, tally)) not in (None, LEFT_OUT):
+            counts[number] += within(tally.cells, header.shape[1:], slide.window)
+    return list(counts)
+
+
+def _with_classes(legend: Legend, slide: Slide, header: Header | None) -> Slide:
+    if header is None:
+        return slide
+    return slide._replace(target=tuple(float(own.any()) for own in _cells(legend, slide, header)))

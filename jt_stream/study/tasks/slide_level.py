@@ -1,0 +1,112 @@
+"""What the tasks with one label for a whole slide have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...analysis.thumbnails import overview
+from ..data.samples import Sample
+from .base import Array, Destinations, Task
+from .blueprint import Blueprint
+
+VOLUME_MODEL = "resnet18_3d"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    #: A class, classes joined by ";", a number, or a risk from 0 to 1.
+    label: str | float
+    #: The probability of each class, or of surviving each interval. Empty for regression.
+    probabilities: dict[str, float]
+    #: Of an ensemble, those of its folds one after the other.
+    embedding: NDArray[np.float32]
+    #: For each fold, the logarithm of the slide's weight in a bag.
+    masses: tuple[float, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class SlideTask(Task):
+    """Its outcomes are `values`."""
+
+    takes = ("head", "bag", "embeddings", "explain")
+
+    @classmethod
+    def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"model": VOLUME_MODEL} if on_volumes else {}
+
+    @property
+    def value_names(self) -> Sequence[str]:
+        """Of the values, if they are probabilities."""
+        return self.classes
+
+    @property
+    def outputs(self) -> int:
+        return len(self.value_names) or 1
+
+    @abstractmethod
+    def loss(self, scores: Any, target: Array) -> Any:
+        """Of one slide or bag, from a Var of its scores."""
+
+    @abstractmethod
+    def values(self, scores: Array) -> Array:
+        """Probabilities, or the number predicted."""
+
+    @abstractmethod
+    def label(self, values: Array) -> str | float: ...
+
+    def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
+        """The weights of the scores that are explained for a class, and a title."""
+        return np.ones(self.outputs), f"{self.label(values):.4g}"
+
+    def learner(self, blueprint: Blueprint) -> Any:
+        from ..learners.pooled import SlideLearner  # starts Jittor
+
+        return SlideLearner(blueprint, self)
+
+    def prediction(self, values: Array, embedding: Any, masses: Sequence[float]) -> Prediction:
+        probabilities = dict(zip(self.value_names, values.tolist(), strict=False))
+        return Prediction(self.label(values), probabilities, embedding, tuple(masses))
+
+    def outcome(self, prediction: Prediction, sample: Sample | None = None) -> Array:
+        return np.array(list(prediction.probabilities.values()) or [float(prediction.label)])
+
+    def pooled(self, outcomes: Array) -> Array:
+        return np.asarray(outcomes.mean(0))
+
+    def outcome_cells(self, outcome: Array) -> dict[str, Any]:
+        return dict(zip(self.headings, [self.label(outcome), *outcome.tolist()], strict=False))
+
+    def thumbnail(self, prediction: Prediction, sample: Sample) -> NDArray[np.uint8]:
+        return overview(sample.open())
+
+    def destinations(
+        self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
+    ) -> Destinations:
+        return Destinations(out or run / "predictions.csv", [()] * len(names))
+
+    @property
+    def headings(self) -> list[str]:
+        return ["prediction", *(f"p_{name}" for name in self.value_names)]
+
+    def write(self, prediction: Prediction, maps: Sequence[Path]) -> list[Any]:
+        return [prediction.label, *prediction.probabilities.values()]
+
+
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)) of a Var, which neither overflows nor has a kink at 0."""
+    top = x.maximum(0).stop_grad()
+    return top + ((-top).exp() + (x - top).exp()).log()
+
+
+def constant(like: Any, values: Any) -> Any:
+    """A Var of these numbers in the dtype of another."""
+    from ...ops.function import from_numpy  # Jittor runs by now
+
+    return from_numpy(np.atleast_1d(values), str(like.dtype)).stop_grad()

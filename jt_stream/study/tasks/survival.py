@@ -1,0 +1,155 @@
+"""Survival by discrete-time hazards, whose likelihood needs no slide but its own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ..data.cells import normal_form
+from ..data.labels import LabelFormat, Labels, Slide, Targets
+from ..data.table import Problems, Row, numbers_in
+from ..reports import figures
+from .base import Array, Headers
+from .blueprint import TaskOptions
+from .measures import concordance
+from .slide_level import SlideTask, constant, softplus
+
+INTERVALS = 4
+UNITS = "time", "days", "months", "years"
+COLUMNS = {
+    "time": (
+        *("time", "duration", "follow_up", "time_to_event"),
+        *(f"{what}_{unit}" for what in ("survival", "os", "follow_up") for unit in UNITS),
+    ),
+    # Not "censorship", which is the opposite.
+    "event": ("event", "status", "vital_status", "os_status", "os_event", "death", "dead"),
+}
+EVENTS = {
+    **dict.fromkeys(
+        ("1", "yes", "y", "true", "event", "dead", "died", "deceased", "1:deceased"), 1.0
+    ),
+    **dict.fromkeys(("0", "no", "n", "false", "censored", "alive", "living", "0:living"), 0.0),
+}
+
+
+@dataclass(frozen=True)
+class Survival(SlideTask):
+    """A score is the log-odds of the event within an interval, for those who reach it.
+
+    The values are the chances of outliving each interval, and the risk is one less their mean.
+    """
+
+    name = "survival"
+    needs = "it needs an event, and a case that outlives it"
+    headline = ("c_index",)
+
+    #: Where each interval ends.
+    edges: Sequence[float]
+
+    @classmethod
+    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
+        return LabelFormat(cls.name, COLUMNS, _parse)
+
+    @classmethod
+    def strata(cls, targets: Array) -> Array:
+        times, events = targets.T
+        is_late = times > np.median(times[events > 0] if events.any() else times)
+        return np.eye(4)[(2 * events + is_late).astype(int)]
+
+    @classmethod
+    def of(
+        cls, labels: Labels, sides: Mapping[str, Sequence[Slide]], _: Headers, options: TaskOptions
+    ) -> Self:
+        if not any(slide.target[1] for slide in sides["train"]):
+            raise ValueError(
+                f"no training slide of {labels.path} has an event. Check that 1 marks the event "
+                "and 0 censoring, or choose another split."
+            )
+        # Of all sides, so that all folds have the same intervals and their risks can be pooled.
+        times = [s.target[0] for s in itertools.chain(*sides.values()) if s.target[1]]
+        edges = np.quantile(times, np.arange(1, INTERVALS + 1) / INTERVALS, method="inverted_cdf")
+        return cls([], np.unique(edges).tolist())
+
+    @classmethod
+    def example(cls) -> Self:
+        return cls([], [1, 2])
+
+    @property
+    def goal(self) -> str:
+        return f"survival to {', '.join(self.value_names)}"
+
+    @property
+    def value_names(self) -> list[str]:
+        return [f"{edge:.10g}" for edge in self.edges]
+
+    @property
+    def headings(self) -> list[str]:
+        return ["risk", *(f"survival_{name}" for name in self.value_names)]
+
+    def truth(self, slide: Slide) -> dict[str, Any]:
+        return {"time": slide.target[0], "event": int(slide.target[1])}
+
+    def _record(self, target: Array) -> tuple[Array, Array]:
+        """For each interval, whether it was outlived, and whether it had the event.
+
+        Whoever is censored in the second half of one counts as having outlived it.
+        """
+        (time, event), ends = target, np.array(self.edges)
+        if not event:
+            return (time >= (np.append(0, ends[:-1]) + ends) / 2) * 1.0, 0 * ends
+        return (time > ends) * 1.0, (np.arange(len(ends)) == np.searchsorted(ends, time)) * 1.0
+
+    def loss(self, scores: Any, target: Array) -> Any:
+        outlived, ended = self._record(target)
+        signed = scores * constant(scores, 1 - 2 * ended)
+        return (softplus(signed) * constant(scores, outlived + ended)).sum()
+
+    def values(self, scores: Array) -> Array:
+        return np.exp(-np.logaddexp(0, scores).cumsum(-1))
+
+    def label(self, values: Array) -> float:
+        return float(1 - values.mean())
+
+    def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
+        return np.ones(len(values)) / len(values), f"risk {self.label(values):.3f}"
+
+    def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
+        return {"c_index": concordance(targets[:, 0], targets[:, 1], 1 - outcomes.mean(1))}
+
+    def error(self, outcome: Array, target: Array) -> float:
+        """How far the chances of survival lie on the wrong side, where the truth is known."""
+        outlived, ended = self._record(target)
+        known = outlived + ended.cumsum()
+        return float((np.maximum(np.abs(outcome - outlived) - 0.5, 0) * known).sum())
+
+    def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
+        risks, title = 1 - outcomes.mean(1), "Kaplan-Meier curves, split at the median risk"
+        if not (is_high := risks > np.median(risks)).any():
+            return {title: "Undefined: it needs risks above the median."}
+        groups = {"low risk": ~is_high, "high risk": is_high}
+        return {
+            title: figures.kaplan_meier({name: targets[own] for name, own in groups.items()}),
+            "Calibration at the end of each interval": figures.survival_calibration(
+                {name: (targets[own], outcomes[own]) for name, own in groups.items()}, self.edges
+            ),
+        }
+
+
+def _parse(rows: Sequence[Row], problems: Problems) -> Targets:
+    times, targets = numbers_in(rows, "time", problems), {}
+    for row in rows:
+        time, event = times.get(row.number), EVENTS.get(normal_form(row.cells["event"]))
+        if event is None:
+            problems.add(
+                row.number,
+                f"has the event {row.cells['event']!r}; write 1 for an event and 0 if censored",
+            )
+        if time is not None and time < 0:
+            problems.add(row.number, f"has the time {time:g}, which is before the start")
+        elif time is not None and event is not None:
+            targets[row.number] = time, event
+    return (), dict(targets)
