@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "models": "jittor ops",
     "stream": "jittor expressions images intercept kernels ops",
     "analysis": "jittor expressions images intercept kernels ops stream",
-    "per_sample": "jittor expressions intercept kernels ops",
+    "per_sample": "jittor expressions images intercept kernels ops stream",
     "loop": "jittor intercept ops",
     "recipe": "jittor images intercept kernels loop ops",
     "study": "jittor analysis images intercept kernels loop models ops recipe runtime stream",

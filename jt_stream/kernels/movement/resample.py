@@ -61,7 +61,8 @@ template <class E> struct AlongRows {
     }
 };
 
-template <class E> void resample(View<E> x, AxisTables deep, AxisTables down, AxisTables across, Epilogue to) {
+template <class E>
+void resample(View<E> x, AxisTables deep, AxisTables down, AxisTables across, Epilogue to) {
     if (L > 1 && across.taps) each_element(to, AlongRows<E>{x, across});
     else each_run(to, Resampled<E>{x, deep, down, across});
 }

@@ -10,7 +10,7 @@ import numpy as np
 from jittor import nn
 
 from ....expressions.tree import of_constant, of_map
-from ....kernels.calls.operands import WindowSpec
+from ....kernels.calls.operands import Window
 from ....kernels.device.memory import upload
 from ....ops.arguments import Geometry, Size, check_var, geometry
 from ....ops.convolution import convolve
@@ -23,7 +23,7 @@ from ..record import constant, rearranged, reshaped
 from ..recording import UNKNOWN_REMEDY, Value, refuse
 from ..views import is_planar, is_turned, planar, turned
 
-POINT = WindowSpec((1, 1))
+POINT = Window((1, 1))
 
 
 def convolved(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jittor import nn
 
-from ....kernels.calls.operands import WindowSpec
+from ....kernels.calls.operands import Window
 from ....ops.arguments import Geometry, pair, sizes
 from ....ops.max_pool import pool, stock_geometry
 from ...ir import ops
@@ -56,7 +56,7 @@ def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int
     return record_reducer(_BINS[kind](tuple(kernel), tuple(stride)), [x], shape, x.dtype)
 
 
-def as_bins(x: Proxy, window: WindowSpec | ops.WindowSpec, size: Sequence[int]) -> bool:
+def as_bins(x: Proxy, window: Window | ops.WindowSpec, size: Sequence[int]) -> bool:
     """Whether a pool has so few and large windows that it is better taken as a summary."""
     whole, ones = x.layout.shape[2:], (1,) * len(size)
     if recording().masked:
@@ -79,7 +79,7 @@ def as_bins(x: Proxy, window: WindowSpec | ops.WindowSpec, size: Sequence[int]) 
 @rule(pool)
 def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
     if is_turned(x) and 1 in shape.window.kernel and not return_indices:  # or ties would move
-        other = Geometry(WindowSpec(*(own[::-1] for own in shape.window)), shape.size[::-1])
+        other = Geometry(Window(*(own[::-1] for own in shape.window)), shape.size[::-1])
         return _max_pool(None, turned(x), other, False).transpose(0, 1, 3, 2)
     value, window = planar_floats(x), ops.WindowSpec(*shape.window)
     if not return_indices and as_bins(x, *shape):
@@ -113,7 +113,7 @@ def _pool_layer(execute: Any, layer: nn.Pool, x: Any) -> Any:
     value = planar_floats(x)
     if layer.op not in ("maximum", "minimum", "mean", "add"):
         refuse(f"pools with op={layer.op!r}. Use maximum, minimum, mean or add.")
-    window = WindowSpec(layer.kernel_size, layer.stride, pad=layer.padding)
+    window = Window(layer.kernel_size, layer.stride, pad=layer.padding)
     is_whole = tuple(window.kernel) == value.size and not any(window.pad)
     shape = Geometry(window, (1, 1)) if is_whole else stock_geometry(layer, x)
     if layer.op == "maximum":
