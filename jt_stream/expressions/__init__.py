@@ -1,1 +1,1 @@
-"""Per-pixel work as trees of named operations, with their derivatives. It needs no Jittor."""
+"""Per-pixel arithmetic as expression trees, with their derivatives. Nothing here imports Jittor."""

@@ -1,4 +1,4 @@
-"""The gradients of an expression's maps and constants, as further expressions."""
+"""Reverse-mode differentiation: the gradients of an expression, as further expressions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .functions import expanded, mean
 from .tree import REDUCTIONS, Expr, Operand, call, nodes_of, number, reduced, where
 
-#: Each takes a function's argument and its result, and gives its slope there.
+#: The derivative of each function of one argument, from its argument `x` and its result `y`.
 _SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "exp": lambda x, y: y,
     "log": lambda x, y: 1 / x,
@@ -29,25 +29,24 @@ _SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "asinh": lambda x, y: 1 / call("sqrt", x * x + 1),
     "acosh": lambda x, y: 1 / call("sqrt", x * x - 1),
     "atanh": lambda x, y: 1 / (1 - x * x),
-    # The attribute of these two is their slope at 0. `normal(x)` is `erfc(-x) / 2`.
+    # For erf, normal and abs, the node's `value` is the slope at 0. `normal(x)` is `erfc(-x) / 2`.
     "erf": lambda x, y: call("exp", -x * x) * number(y.value),
     "normal": lambda x, y: call("exp", -x * x) * number(y.value),
-    # Its attribute is its slope at 0.
     "abs": lambda x, y: where(x > 0, 1, where(x < 0, -1, y.value)),
 }
 SMOOTH = tuple(_SLOPES)
 
 
 class Gradients(NamedTuple):
-    """Gradients by the position of each map or constant that has one."""
+    """The gradients of an expression's maps and constants, keyed by their input positions."""
 
     maps: dict[int, Expr]
-    #: Terms to be summed over all pixels, each with the channels that it is summed in.
+    #: A constant's gradient is a sum over all pixels of these (term, number of channels) pairs.
     constants: dict[int, tuple[tuple[Expr, int], ...]]
 
 
-def _chosen(node: Expr, grad: Expr) -> tuple[Expr, Expr]:
-    """The gradients of the two operands of a maximum or a minimum."""
+def _extremum_grads(node: Expr, grad: Expr) -> tuple[Expr, Expr]:
+    """Return the gradients of the two operands of a maximum or a minimum."""
     a, b = node.args if node.op == "maximum" else node.args[::-1]
     if node.value == "share":
         first = where(a > b, grad, where(a < b, 0, grad * 0.5))
@@ -56,8 +55,8 @@ def _chosen(node: Expr, grad: Expr) -> tuple[Expr, Expr]:
     return where(wins, grad, 0), where(wins, 0, grad)
 
 
-def _passed_on(node: Expr, grad: Expr) -> tuple[Operand | None, ...]:
-    """What each argument of a node gets of its gradient. Those left off get none."""
+def _argument_grads(node: Expr, grad: Expr) -> tuple[Operand | None, ...]:
+    """Return the gradient of each argument of a node. A missing entry or None means no gradient."""
     x, y, *_ = *node.args, node
     match node.op:
         case "add":
@@ -73,10 +72,10 @@ def _passed_on(node: Expr, grad: Expr) -> tuple[Operand | None, ...]:
         case "pow":
             return grad * y * call("pow", x, y - 1), grad * node * call("log", x)
         case "maximum" | "minimum":
-            return _chosen(node, grad)
+            return _extremum_grads(node, grad)
         case "where":
             return None, where(x, grad, 0), where(x, 0, grad)
-        case "sum" | "straight_through":  # the latter has its second argument's value
+        case "sum" | "straight_through":  # straight_through(x, y) has y's value and x's gradient
             return (grad,)
         case "max":
             return (where(call("equal", x, node), grad, 0),)
@@ -88,9 +87,9 @@ def _passed_on(node: Expr, grad: Expr) -> tuple[Operand | None, ...]:
 
 @functools.lru_cache(4096)
 def gradients(root: Expr, upstream: Expr) -> Gradients:
-    """The gradients that follow from the `upstream` gradient of a tree's value."""
+    """Return the gradients of a tree's inputs, given the `upstream` gradient of its value."""
     root, found = expanded(root), Gradients({}, {})
-    # By the channels of the node that passed them on, which a narrower node must sum over.
+    # Each node's gradient terms, keyed by their channel count: a broadcast node sums over channels.
     terms: dict[Expr, dict[int, list[Expr]]] = defaultdict(lambda: defaultdict(list))
     terms[root][root.channels].append(upstream)
     for node in reversed(nodes_of([root])):
@@ -106,7 +105,7 @@ def gradients(root: Expr, upstream: Expr) -> Gradients:
             found.maps[node.value] = grad
         elif node.args:
             channels = node.value if node.op in REDUCTIONS else node.channels
-            for arg, term in zip(node.args, _passed_on(node, grad), strict=False):
+            for arg, term in zip(node.args, _argument_grads(node, grad), strict=False):
                 if isinstance(term, Expr):
                     terms[arg][channels].append(term)
     return found

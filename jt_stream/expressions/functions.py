@@ -1,4 +1,4 @@
-"""Functions that are written in terms of the operations that kernels know."""
+"""Activations and other composite functions, written in terms of the primitive operations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .tree import Expr, Operand, call, channel, number, of_map, reduced, rewritt
 
 
 def maximum(a: Operand, b: Operand, ties: str = "second") -> Expr:
-    """At a tie the gradient goes to the "first" or the "second" operand, or they "share" it."""
+    """Return the larger operand. `ties` gives a tie's gradient to "first", "second" or "share"."""
     return call("maximum", a, b, value=ties)
 
 
@@ -19,13 +19,13 @@ def minimum(a: Operand, b: Operand, ties: str = "second") -> Expr:
 
 
 def clamped(x: Expr, low: float, high: float) -> Expr:
-    """A clamp that passes no gradient at its bounds."""
+    """Clamp `x` to [low, high]. No gradient passes where `x` equals a bound."""
     x = maximum(x, number(low)) if low > -math.inf else x
     return minimum(x, number(high)) if high < math.inf else x
 
 
 def stopped(x: Expr) -> Expr:
-    """The same value, without a gradient."""
+    """Return `x` with its gradient stopped."""
     return call("stop_grad", x)
 
 
@@ -38,20 +38,22 @@ def mean(x: Expr, channels: int) -> Expr:
 
 
 def argmax(x: Expr, channels: int) -> Expr:
-    """The first channel that holds the maximum."""
+    """Return the index of the first channel that holds the maximum."""
     others = where(x < reduced("max", x, channels), -math.inf, -channel(channels))
     return 0 - reduced("max", others, channels)
 
 
 def dropout(channels: int, share: float) -> Expr:
-    """Of the first map. What is dropped follows from the place, and two uniform numbers in the
-    first constant."""
+    """Return input map 0 with `share` of its elements dropped, and the rest scaled up.
+
+    The mask is a hash of the element's position and of two uniform numbers in constant 0.
+    """
     gain = number(1 / (1 - share) if share < 1 else 0)
     return of_map(0, channels) * Expr("kept", (), (0, share), channels) * gain
 
 
 def _gelu(node: Expr) -> Expr:
-    """Its attribute is the root of 2 and the inverse root of pi, as a framework rounds them."""
+    """Expand GELU. The node's `value` is sqrt(2) and 1 / sqrt(pi), as its framework rounds them."""
     (x,), (root, slope) = node.args, node.value
     return x * call("normal", x * number(1 / root), value=slope)
 
@@ -79,5 +81,5 @@ _DEFINITIONS: dict[str, Callable[[Expr], Expr]] = {
 
 @functools.lru_cache(4096)
 def expanded(root: Expr) -> Expr:
-    """A tree with each function above written out."""
+    """Return the tree with each composite function replaced by its definition."""
     return rewritten(root, lambda n: _DEFINITIONS[n.op](n) if n.op in _DEFINITIONS else n)

@@ -6,11 +6,11 @@ or, with one channel, a single number that all channels share.
 | leaf | stands for | its `value` |
 | --- | --- | --- |
 | map | an input map at this pixel | the input's position |
-| constant | a table with a number for each sample, each channel, or both | its position |
+| constant | a table with a number for each sample, each channel, or both | the table's position |
 | number | a number that a kernel gets at run time | the number |
 | literal | a number that is compiled in | the number |
 | channel | the channel's index | |
-| kept | whether dropout keeps this element | its draw's position, and the share dropped |
+| kept | whether dropout keeps this element | its seed constant's position, the share dropped |
 """
 
 from __future__ import annotations
@@ -44,8 +44,7 @@ class Expr:
     def __new__(
         cls, op: str, args: tuple[Expr, ...] = (), value: Any = None, channels: int = 1
     ) -> Expr:
-        """Only a leaf is told its `channels`."""
-        if args:
+        if args:  # only a leaf takes its `channels` from the caller
             channels = 1 if op in REDUCTIONS else max(arg.channels for arg in args)
         key = op, args, repr(value), channels  # as text, NaN is itself and -0.0 is not 0.0
         with _LOCK:
@@ -105,23 +104,28 @@ Operand = Expr | float
 
 
 def call(op: str, *args: Operand, value: Any = None) -> Expr:
+    """Return the node that applies `op` to the arguments. Python numbers become literals."""
     trees = (arg if isinstance(arg, Expr) else Expr("literal", value=float(arg)) for arg in args)
     return Expr(op, tuple(trees), value)
 
 
 def of_map(position: int, channels: int) -> Expr:
+    """Return the leaf for the input map at this position."""
     return Expr("map", (), position, channels)
 
 
 def of_constant(position: int, channels: int) -> Expr:
+    """Return the leaf for the constant table at this position."""
     return Expr("constant", (), position, channels)
 
 
 def number(value: float) -> Expr:
+    """Return a leaf for a number that is passed at run time, so changing it compiles nothing."""
     return Expr("number", value=float(value))
 
 
 def channel(channels: int) -> Expr:
+    """Return the leaf for the index of the current channel."""
     return Expr("channel", channels=channels) if channels > 1 else Expr("literal", value=0.0)
 
 
@@ -130,12 +134,12 @@ def where(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
 
 
 def reduced(op: str, tree: Expr, channels: int) -> Expr:
-    """The "sum" or "max" of a tree over that many channels. Each tie gets a maximum's gradient."""
+    """Return the "sum" or "max" of a tree over its channels. Tied maxima all get the gradient."""
     return call(op, tree, value=channels) if channels > 1 else tree
 
 
 def nodes_of(roots: Iterable[Expr], stops: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
-    """Each node of these trees once, after its arguments. The walk ends where `stops` says."""
+    """List each node once, after its arguments. A node for which `stops` holds is a leaf."""
     found: dict[Expr, None] = {}
 
     def visit(node: Expr) -> None:
@@ -150,12 +154,12 @@ def nodes_of(roots: Iterable[Expr], stops: Callable[[Expr], bool] = lambda _: Fa
 
 
 def width_of(*roots: Expr) -> int:
-    """The channels that a kernel for these trees goes through."""
+    """Return the number of channels that a kernel must loop over to evaluate these trees."""
     return max((n.value if n.op in REDUCTIONS else n.channels for n in nodes_of(roots)), default=1)
 
 
 def rewritten(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    """A tree in which each node is replaced by its `change`, from the leaves up."""
+    """Return the tree with `change` applied to each node, from the leaves up."""
     new: dict[Expr, Expr] = {}
     for node in nodes_of([root]):
         args = tuple(new[arg] for arg in node.args)
@@ -164,7 +168,7 @@ def rewritten(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 
 def substituted(root: Expr, maps: Mapping[int, Expr], constants: Mapping[int, int]) -> Expr:
-    """A tree with other trees in the place of its maps, and its constants renumbered."""
+    """Return the tree with its maps replaced by other trees, and its constants renumbered."""
 
     def change(node: Expr) -> Expr:
         if node.op == "constant":
@@ -177,7 +181,7 @@ def substituted(root: Expr, maps: Mapping[int, Expr], constants: Mapping[int, in
 
 
 def as_text(root: Expr, name_of: Callable[[Expr], str]) -> str:
-    """A formula that names each part that is used twice. `name_of` names maps and constants."""
+    """Format a tree as a formula, with shared parts as temporaries. `name_of` names the inputs."""
     nodes, signs = nodes_of([root]), ARITHMETIC | COMPARISONS
     uses = [arg for node in nodes for arg in node.args]
     texts: dict[Expr, str] = {}

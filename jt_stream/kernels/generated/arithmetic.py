@@ -1,4 +1,4 @@
-"""The C++ of each operation that an expression can name, for both devices."""
+"""The C++ for each primitive operation of an expression, shared by the CPU and CUDA."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _RARE = (
 )
 _EXACT = "sqrt", "floor", "ceil", "round", "trunc"
 
-#: Each takes the C++ of the operation's arguments.
+#: A format string for each operation. `{0}`, `{1}` and `{2}` stand for the C++ of its arguments.
 FORMULAS = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in ARITHMETIC.items()},
     **{name: f"{{0}} {sign} {{1}} ? splat(1) : splat(0)" for name, sign in COMPARISONS.items()},
@@ -18,7 +18,7 @@ FORMULAS = {
         name: f"per_lane([&](int j) {{{{ return std::{name}(lane({{0}}, j)); }}}})"
         for name in _EXACT
     },
-    # In float64, which --use_fast_math leaves alone.
+    # These are computed in float64, because --use_fast_math makes the float32 versions inexact.
     **{
         name: f"per_lane([&](int j) {{{{ return T(std::{name}(double(lane({{0}}, j)))); }}}})"
         for name in _RARE
@@ -40,6 +40,7 @@ FORMULAS = {
     "erf": "error_function({0})",
 }
 
+#: The C++ helpers that the formulas and the generated kernels call.
 FUNCTIONS = r"""
 DEVICE Vec logistic(Vec x) { return 1 / (1 + exponential(-x)); }
 
