@@ -16,8 +16,8 @@ import tifffile
 
 os.environ.setdefault("FIX_TORCH_ERROR", "0")  # keeps PyTorch's memory out of the figures
 import jt_stream as js
+from jt_stream.images.augment import KINDS
 from jt_stream.images.base import Image
-from jt_stream.images.transforms.augment import KINDS
 
 SLIDE = Path(__file__).parents[2] / "shared/data/cmu_small_region.svs"
 BUDGETS = [

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ..images.base import Image
 from ..images.opened import Opened, nearest
+from ..images.regions.gaps import gaps_of
 from ..images.transforms.resample import size_within, thumbnail
-from ..images.values.gaps import gaps_of
 
 OVERVIEW_SIDE = 384
 #: An overlay's share of each pixel that it colours.

@@ -9,9 +9,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from .band_files import Stack
 from .base import NO_NODATA, Choices, Image, Raster, possible_nodata
 from .readers.array import open_npy
-from .readers.band_files import Stack
 from .readers.dicom_slides import file_of_folder, is_dicom_slide
 from .readers.geodata import Dataset, has_sidecar, open_gdal
 from .readers.other_files import not_an_image
@@ -21,9 +21,9 @@ from .readers.tiff import open_tiff
 from .regions.geojson import is_geojson, shapes_as_labels
 from .transforms.resample import at_resolution
 from .transforms.views import Turned, share_grid
-from .transforms.warp import on_grid_of
 from .values.colours import as_picture
 from .values.labels import as_labels
+from .warp import on_grid_of
 
 __all__ = ["Image", "open_image"]
 

@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..images.transforms.augment import augment
+    from ..images.augment import augment
     from ..loop.loop import Loop, Step, Table
     from ..recipe.batches import Batches
     from ..recipe.datasets import load_dataset
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ..study.tasks.catalogue import read_labels
 
 _NAMES = {
-    "..images.transforms.augment": "augment",
+    "..images.augment": "augment",
     "..recipe.batches": "Batches",
     "..recipe.datasets": "load_dataset",
     "..loop.loop": "Loop Step Table",

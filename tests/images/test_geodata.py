@@ -9,7 +9,7 @@ from rasterio.warp import Resampling, calculate_default_transform, reproject
 
 import jt_stream as js
 from jt_stream.images.readers.geodata import georeference_of
-from jt_stream.images.values.gaps import find_valid
+from jt_stream.images.regions.gaps import find_valid
 from tests.image_files import whole
 from tests.scenes import GRID, UTM, land, write_scene
 

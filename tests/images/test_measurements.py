@@ -15,7 +15,7 @@ from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 
 import jt_stream as js
-from jt_stream.images.values.gaps import find_valid
+from jt_stream.images.regions.gaps import find_valid
 from tests import volume_files
 from tests.image_files import whole
 from tests.scenes import UTM, land, write_scene

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jt_stream as js
+from jt_stream.images.augment import KINDS, STAINS
 from jt_stream.images.readers.array import ArrayImage
 from jt_stream.images.transforms import resample
-from jt_stream.images.transforms.augment import KINDS, STAINS
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 37, 50), np.uint8)
 

@@ -69,7 +69,7 @@ def test_control_points_carry_over(pixels, tmp_path):
 INTERRUPTED = """
 import os, pathlib, signal, sys, time
 from jt_stream.cli import main
-from jt_stream.images.atomic import replacing
+from jt_stream.images.files.atomic import replacing
 
 def write(options):
     main.start("cpu")

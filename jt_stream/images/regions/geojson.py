@@ -18,7 +18,7 @@ from ..base import Coding, Image
 from ..readers.geodata import Georeference, gdal, georeference_of, refuse_control_points, reproject
 from ..transforms.resample import size_within
 from ..transforms.views import share_grid
-from ..values.labels import require_one_pose
+from ..values.labels import require_same_orientation
 from .masks import MASK_SIDE
 
 MAX_BYTES = 500_000_000
@@ -78,7 +78,7 @@ def read_shapes(
     has_annotations = "annotation" in kinds
     wanted = [kind == "annotation" or not has_annotations for kind in kinds]
     chosen = np.flatnonzero((shapely.get_dimensions(geometries) == 2) & np.array(wanted, bool))
-    require_one_pose(None, image)
+    require_same_orientation(None, image)
     if any(wanted) and not len(chosen):
         image._coding.choices.doubt(
             f"{path} has only points and lines, which cover no pixel. Give them a width, as with "

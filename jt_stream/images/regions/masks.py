@@ -19,7 +19,7 @@ from ..readers.array import ArrayImage
 from ..transforms.resample import size_within, thumbnail
 from ..transforms.views import Mapped
 from ..values.colours import colour_bands, has_transparency, is_visible
-from ..values.labels import is_coloured, is_marked, require_one_pose
+from ..values.labels import is_coloured, is_marked, require_same_orientation
 from ..volumes.arrays import in_memory
 
 #: The longest side at which a mask is held.
@@ -103,7 +103,7 @@ def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArr
     A mask may cover just the scanned part of a slide, which is all that some viewers show.
     """
     size, bounds = tuple(image.shape)[-2:], getattr(image, "_bounds", None)
-    require_one_pose(origin, image)
+    require_same_orientation(origin, image)
     if bounds and not getattr(origin, "_bounds", None) and _is_cropped(mask, image, name):
         mask = _on_canvas(mask, size, bounds)
     require_proportion(mask.shape, size, name)

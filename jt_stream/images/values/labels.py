@@ -51,7 +51,7 @@ def has_other_units(image: Image) -> bool:
     return bool(changes) and not image._is_labels
 
 
-def require_one_pose(drawn: Any, image: Any) -> None:
+def require_same_orientation(drawn: Any, image: Any) -> None:
     """Refuses labels or a mask that may have been drawn on the image as viewers turn it."""
     turns = [
         own._coding.unsettled_turn if isinstance(own, Image) else None for own in (drawn, image)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.opened import Opened, read_middle, slices_of, windows
+from ...images.regions.gaps import Valid, find_valid
 from ...images.regions.masks import PackedMask
-from ...images.values.gaps import Valid, find_valid
 from ..plan.mask import Mask
 from ..plan.regions import Region
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from ...images.base import MAX_SIDE
 from ...images.opened import Opened, is_labels
-from ...images.transforms.warp import has_other_area, is_concentric, on_grid_of
-from ...images.values.gaps import Valid
+from ...images.regions.gaps import Valid
 from ...images.volumes.base import Volume
 from ...images.volumes.views import laid_over
+from ...images.warp import has_other_area, is_concentric, on_grid_of
 from ...intercept.nests import leaves, substitute
 from ...ops.function import from_numpy
 from ..ir.node import Node

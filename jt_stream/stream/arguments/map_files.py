@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ...images.files.atomic import require_place
 from ...images.files.paged import as_opened, scratch_array
 from ...images.opened import Opened, coding_of, files_of, nearest, slices_of, windows
-from ...images.values.gaps import Valid
+from ...images.regions.gaps import Valid
 from ...images.writers.maps import Style, integer_style, require_writable, write_map
 from ..plan.mask import Mask
 from ..plan.regions import Region

@@ -16,9 +16,9 @@ from ...images.readers.array import ArrayImage
 from ...images.regions.geojson import is_geojson, shapes_mask
 from ...images.regions.masks import NothingKept, placed, require_proportion
 from ...images.regions.tissue import find_tissue
-from ...images.transforms.warp import mask_over
 from ...images.volumes.base import Volume, is_placed, marked
 from ...images.volumes.views import laid_over
+from ...images.warp import mask_over
 from ..plan.mask import Mask
 from ..storage.source import shape_of
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from ...images.base import Image, full_scale
 from ...images.opened import coding_of, is_labels
-from ...images.transforms.warp import has_other_grid, is_concentric, on_grid_of
-from ...images.values.gaps import Valid, complete
-from ...images.values.labels import as_classes, as_labels, has_other_units, require_one_pose
+from ...images.regions.gaps import Valid, complete
+from ...images.values.labels import as_classes, as_labels, has_other_units, require_same_orientation
 from ...images.volumes.base import Volume
 from ...images.volumes.views import as_classes as whole_voxels
 from ...images.volumes.views import laid_over, unblended
+from ...images.warp import has_other_grid, is_concentric, on_grid_of
 from ..errors import UnstreamableError
 from ..ir.graph import Graph, ancestry
 from ..ir.ops import Reducer
@@ -33,7 +33,7 @@ def trace_target(
     image's grid, unless it fits as it is.
     """
     target, plain = laid_over(target, image), lambda source: trace(source, False)
-    require_one_pose(target, image)
+    require_same_orientation(target, image)
     outside = None
     if isinstance(target, Image) and target.dtype.kind in "iu" and coding_of(target).nodata == 0:
         outside = full_scale(target.dtype)

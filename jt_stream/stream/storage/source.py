@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...images.base import STREAMED_DTYPES, full_scale, rounded
 from ...images.opened import Opened, cache_bytes, coding_of
-from ...images.values.gaps import Valid, filled
+from ...images.regions.gaps import Valid, filled
 from ...kernels.device.memory import to_upload, uses_gpu_memory
 from ...ops.function import cast, derived, snapshot, trainable
 from ...ops.threads import grad_is_off

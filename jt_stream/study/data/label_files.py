@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from ...images.base import Image
 from ...images.opened import Opened, Window, coding_of, derived_labels, windows
+from ...images.regions.gaps import gaps_of
 from ...images.regions.geojson import BACKGROUND, is_geojson, shapes_as_labels
-from ...images.transforms.warp import on_grid_of
-from ...images.values.gaps import gaps_of
 from ...images.values.labels import as_classes
+from ...images.warp import on_grid_of
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
 from .cells import normal_form

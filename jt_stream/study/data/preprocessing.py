@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from ...images import Image, open_at, open_levels
+from ...images.band_files import band_names
 from ...images.base import STREAMED_DTYPES, Choices, full_scale
 from ...images.opened import Opened, cropped, windows
-from ...images.readers.band_files import band_names
 from ...images.readers.geodata import metres_per_pixel
 from ...images.transforms.resample import MOST_ENLARGEMENT, at_resolution, scaled
 from ...images.volumes import is_only_a_volume, open_volume

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ...images.augment import augment, variant
 from ...images.opened import Opened, Window, cropped, read_middle
+from ...images.regions.gaps import complete, filled
 from ...images.regions.masks import MASK_SIDE, mask_as_opened
-from ...images.transforms.augment import augment, variant
-from ...images.values.gaps import complete, filled
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
 from .labels import Slide

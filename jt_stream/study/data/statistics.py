@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from ...images import open_at
+from ...images.band_files import band_names
 from ...images.base import Choices, Image
 from ...images.opened import Opened, cache_bytes, calibrations_of, coding_of
-from ...images.readers.band_files import band_names
+from ...images.regions.gaps import Valid, find_valid
 from ...images.regions.geojson import is_geojson, shapes_mask
 from ...images.regions.masks import NothingKept, PackedMask, placed
 from ...images.regions.tissue import find_tissue
-from ...images.transforms.warp import mask_over
-from ...images.values.gaps import Valid, find_valid
 from ...images.volumes.base import Volume
+from ...images.warp import mask_over
 from ...stream.plan.mask import Mask
 from .fingerprints import Watched
 from .labels import Slide

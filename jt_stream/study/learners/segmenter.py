@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...images.files.paged import scratch_array
 from ...images.opened import Opened, derived_labels, slices_of, windows
-from ...images.values.gaps import complete
+from ...images.regions.gaps import complete
 from ...models.catalogue import create
 from ...models.decoder import Decoder, levels_of
 from ...ops.function import from_numpy

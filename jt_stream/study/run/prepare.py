@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...images.augment import check_kinds
 from ...images.opened import Opened
-from ...images.transforms.augment import check_kinds
 from ...runtime import launcher
 from ..data.copies import report_copies
 from ..data.fingerprints import agree

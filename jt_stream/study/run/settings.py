@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...images import check_choices
+from ...images.augment import DEFAULT, check_kinds, kinds_in
 from ...images.base import Choices
-from ...images.transforms.augment import DEFAULT, check_kinds, kinds_in
 from ...images.volumes import checked_spacing, is_only_a_volume
 from ..data.labels import TABLE_SETTINGS, TableFormat, table_format
 from ..data.preprocessing import Reading

@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from ..base import NO_NODATA, Image, full_scale, rectangles, rounded
 from ..opened import Opened
 from ..readers.blocks import BlockImage
-from ..regions.masks import MASK_SIDE, PackedMask
 from ..transforms.resample import Nearest, size_within
 from ..transforms.views import Combined, Mapped, View
+from ..values.colours import is_missing
 from ..volumes import views as volume_views
 from ..volumes.base import Volume, slabs
-from .colours import is_missing
+from .masks import MASK_SIDE, PackedMask
 
 BLOCK = 1024
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base import STREAMED_DTYPES, Coding, Image
-from ..transforms.views import Combined, share_grid
-from ..transforms.warp import on_grid_of
-from ..values.gaps import gaps_of, union
-from .geodata import is_geodata, metres_per_pixel
+from .base import STREAMED_DTYPES, Coding, Image
+from .readers.geodata import is_geodata, metres_per_pixel
+from .regions.gaps import gaps_of, union
+from .transforms.views import Combined, share_grid
+from .warp import on_grid_of
 
 #: How products name a band in a file's name: Sentinel-2 and Landsat, colours, and polarisations.
 BAND = re.compile(r"(?<![a-z\d])(b\d\d?a?|red|green|blue|nir\d*|swir\d*|[vh][vh])(?![a-z\d])")

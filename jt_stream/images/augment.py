@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base import Image, full_scale, rounded
-from ..opened import Opened
-from ..volumes import views as volume_views
-from ..volumes.base import Volume
-from .views import Mapped, Turned
+from .base import Image, full_scale, rounded
+from .opened import Opened
+from .transforms.views import Mapped, Turned
+from .volumes import views as volume_views
+from .volumes.base import Volume
 
 KINDS = ("flips", "turns", "colour", "stain")
 DEFAULT = ("flips", "turns", "colour")

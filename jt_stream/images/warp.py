@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base import Coding, Image, full_scale
-from ..readers.geodata import (
+from .base import Coding, Image, full_scale
+from .readers.geodata import (
     Georeference,
     georeference_of,
     has_control_points,
@@ -18,11 +18,11 @@ from ..readers.geodata import (
     refuse_control_points,
     reproject,
 )
-from ..regions.masks import placed, read_mask
-from ..values.gaps import gaps_of
-from ..values.labels import is_marked, require_one_pose
-from .resample import SOURCE_VALUES, Nearest, Resampled
-from .views import Mapped, share_grid
+from .regions.gaps import gaps_of
+from .regions.masks import placed, read_mask
+from .transforms.resample import SOURCE_VALUES, Nearest, Resampled
+from .transforms.views import Mapped, share_grid
+from .values.labels import is_marked, require_same_orientation
 
 #: Between two systems of coordinates, every this many pixels are moved and the rest interpolated.
 LATTICE = 32
@@ -177,7 +177,7 @@ def on_grid_of(
     and reads as `outside`, its nodata, or else as NaN, -1 or its greatest value. `announce` warns
     of that.
     """
-    require_one_pose(image, grid)
+    require_same_orientation(image, grid)
     size = grid.shape[1:]
     locate = _locator(image, grid) or _by_proportion(image, grid)
     if _has_same_area(locate, image, grid):
