@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -57,8 +56,9 @@ def add_saliency(
 ) -> None:
     """`saliency` of checked arguments, added to what `out` holds."""
     engine = engine_of(stream)
-    if engine.dtype == "float16":  # a pass that overflows runs again, and would add to `out` twice
-        engine = dataclasses.replace(engine, dtype="bfloat16")
+    # In float16 a pass that overflows runs again, and would add to `out` twice.
+    if engine.compiler.dtype == "float16":
+        engine = engine.compiling(dtype="bfloat16")
     parameters = stream.parameters()
     with jt.enable_grad(), substituted(parameters, [p.clone().stop_grad() for p in parameters]):
         result, handle = engine.call([image], gradient=out, **call)

@@ -37,7 +37,7 @@ def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None
     stream, process = learner.stream, psutil.Process().memory_info().rss
     plan = engine_of(stream).schedule((1, *image.shape), cache=cache_bytes(image))
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan}")
-    place, total = "on the GPU", engine_of(stream).step_bytes(plan)
+    place, total = "on the GPU", engine_of(stream).compiler.step_bytes(plan)
     if not jt.flags.use_cuda:
         place, total = "whole process", total + process + cache_bytes(image)
     print(f"{place:<17}at most {format_bytes(total)}, with an optimiser", flush=True)

@@ -27,7 +27,7 @@ COUNTS: Any = Counter()
 
 @contextlib.contextmanager
 def counting() -> Iterator[Counter[str]]:
-    """The counter has, once the block ends, the work that was done inside it."""
+    """Give a counter that holds, once the block ends, the work that was done inside it."""
     before, done = COUNTS.copy(), Counter[str]()
     try:
         yield done

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import inspect
 import os
@@ -18,6 +17,7 @@ from ..kernels.calls.launch import FLOATS
 from ..ops.arguments import Size, integers, per_channel, sizes
 from ..ops.function import trainable
 from ..ops.threads import grad_is_off
+from .compiler import Compiler
 from .engine import Engine
 from .plan.memory.policy import Budget
 from .plan.memory.units import parse_bytes
@@ -40,7 +40,7 @@ class Stream(jt.Module):
     then all become `(x - mean) / std`. `tile` is an int or one for each axis, in pixels of the
     image; it sets the memory used, not the result.
     Without one it follows from the module, or from `memory`, such as "2GB" for the whole process.
-    What a tile leaves of `memory` retains maps, which the backward pass then need not recompute.
+    Memory that the tile leaves over keeps activations, so that the backward pass recomputes less.
     `dtype` "float16" or "bfloat16" stores activations in half precision. `scratch` is the folder
     for what does not stay in memory, by default the system's temporary one. `mask` is the default
     of each call. With `distribute="blocks"`, the ranks of an MPI job share the work on each image.
@@ -84,20 +84,17 @@ class Stream(jt.Module):
         if normalise not in (None, "all", "first"):
             raise ValueError(f'normalise must be "all", "first" or None, not {normalise!r}')
         self._may_warn = True
+        if tile is not None:
+            tile = sizes("tile", tile, len(integers("tile", tile, (1, 2, 3), 1)), most=MAX_SIDE)
+        budget = None if memory is None else Budget(parse_bytes(memory))
         self._engine = Engine(
             module,
-            None
-            if tile is None
-            else sizes("tile", tile, len(integers("tile", tile, (1, 2, 3), 1)), most=MAX_SIDE),
-            None if memory is None else Budget(parse_bytes(memory)),
+            Compiler(tile, budget, dtype, folder, bool(tf32)),
             per_channel("mean", mean, 0),
             per_channel("std", std, 1),
-            dtype,
-            folder,
+            normalise,
             mask,
             shared=distribute is not None,
-            tf32=bool(tf32),
-            normalise=normalise,
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +111,7 @@ class Stream(jt.Module):
         mask: Any = None,
         **named: Any,
     ) -> Any:
-        """`module(image, *inputs, **named)`, or with a `target`, `loss(that, target)`.
+        """Return `module(image, *inputs, **named)`, or with a `target`, `loss(that, target)`.
 
         Every image among the arguments is read tile by tile, as is the target. With `out`, an
         array, a memory map or the path of a .tif or .nii.gz, the result is written there and has no
@@ -138,15 +135,15 @@ class Stream(jt.Module):
         return self._engine.call(args, named, target=target, loss=loss, out=out, mask=mask)[0]
 
     def plan(self, shape: Sequence[int], *shapes: Sequence[int], axes: int | None = None) -> Plan:
-        """The plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary.
+        """Return the plan for an image of shape (N, C, H, W) or (C, H, W). Print it for a summary.
 
-        Five numbers are a volume's. `axes`, the number of spatial ones, says that fewer are those
-        of a volume or a signal. `shapes` are those of the module's further inputs.
+        A shape of five numbers is a volume's. For a shorter shape of a volume, or for a signal,
+        give the number of spatial `axes`. `shapes` are those of the module's further inputs.
         """
         return Plan(self._engine.schedule(*input_shapes(shape, *shapes, axes=axes)))
 
     def unwrap(self) -> jt.Module:
-        """The module that is streamed: the very object, not a copy."""
+        """Return the module that is streamed: the very object, not a copy."""
         return self._engine.module
 
     # To Jittor's walks over parameters, and for attributes, a Stream is the module inside it.
@@ -194,7 +191,7 @@ class Stream(jt.Module):
 
 
 def input_shapes(*shapes: Any, axes: int | None = None) -> list[tuple[int, ...]]:
-    """The shapes that a user gives, singly or in a list, with a batch axis for each image."""
+    """Check the shapes that a user gives, singly or in a list, and give each image a batch axis."""
     if axes not in (None, 1, 2, 3):
         raise ValueError(
             f"axes must be 1 for a signal, 2 for an image or 3 for a volume, not {axes!r}"
@@ -215,17 +212,17 @@ def _parameters(module: jt.Module) -> list[str]:
 
 
 def engine_of(stream: Stream) -> Engine:
-    """For our own packages, which need more of a call or a plan than `Stream` shows."""
+    """Return a stream's engine, for our own packages that need more than `Stream` shows."""
     return stream._engine
 
 
 def keep_tile(stream: Stream, chosen: Schedule) -> None:
     """Make a stream use this schedule's tile from now on, whatever the image."""
-    stream._engine = dataclasses.replace(stream._engine, tile=chosen.by_axis(chosen.tile))
+    stream._engine = stream._engine.compiling(tile=chosen.by_axis(chosen.tile))
 
 
 def _warn_if_frozen(module: jt.Module) -> None:
-    """Porters call `eval()` to fix norms, which in Jittor leaves their optimiser nothing to do."""
+    """Warn a user who called `eval()` to fix the norms, which in Jittor stops all training."""
     parameters = module.parameters()
     if any(map(trainable, parameters)):
         return

@@ -21,10 +21,12 @@ def freeze_norm_stats(module: Model) -> Model:
 
 
 class FrozenBatchNorm(jt.nn.BatchNorm):
+    """A BatchNorm that uses its running statistics in every mode."""
+
     @property
     def is_train(self) -> bool:
         return False
 
     @is_train.setter
     def is_train(self, value: bool) -> None:
-        """`train()` and `eval()` set this on every layer."""
+        """Ignore the mode that `train()` and `eval()` set on every layer."""

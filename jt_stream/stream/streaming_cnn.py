@@ -87,7 +87,7 @@ class StreamingCNN:
         self._pending: tuple[Any, tuple[int, ...], jt.Var] | None = None
 
     def _identity(self, image: Any) -> tuple[int, ...]:
-        """Changes when the image Var or a parameter is given a new value."""
+        """Return a key that changes when the image Var or a parameter is given a new value."""
         return tuple(
             v.id for v in (image, *self.stream_module.parameters()) if isinstance(v, jt.Var)
         )
@@ -121,7 +121,7 @@ class StreamingCNN:
         return output
 
     def _run_again(self, image: Any) -> jt.Var:
-        """As `forward` did, and without moving running statistics a second time."""
+        """Repeat the forward pass, without moving running statistics a second time."""
         if chance_layers(self.stream_module):
             raise ValueError(
                 "the module drops values at random, so backward needs the very image object of "
@@ -132,7 +132,7 @@ class StreamingCNN:
             return self._run(image)
 
     def forward(self, image: Any, result_on_cpu: bool = False) -> jt.Var:
-        """The module's output, as a leaf to take `jt.grad` of.
+        """Return the module's output, as a leaf to take `jt.grad` of.
 
         With `result_on_cpu` it is moved to the host. Jittor moves it back when an op needs it.
         """
@@ -145,7 +145,7 @@ class StreamingCNN:
     __call__ = forward
 
     def backward(self, image: Any, grad: jt.Var, optimizer: Any = None) -> dict[str, jt.Var]:
-        """The parameters' gradients by name, given that of the output.
+        """Return the parameters' gradients by name, given the output's gradient.
 
         They are also added to those that `optimizer` holds, for its next `step()`.
         """
@@ -175,7 +175,7 @@ class StreamingCNN:
         self._enabled, self._pending = False, None
 
     def state_dict(self) -> dict[str, Any]:
-        """The geometry, as plain values. Weights are in the module's own `state_dict`."""
+        """Return the tile's shape as plain values. Weights are in the module's own `state_dict`."""
         return {"version": STATE_VERSION, "tile_shape": list(self.tile_shape)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -189,7 +189,7 @@ class StreamingCNN:
 
 
 class _InDtypeOf(jt.Module):
-    """Streamed, this only normalises, in the dtype of another module's parameters."""
+    """The identity, holding another module so that a Stream normalises in that module's dtype."""
 
     def __init__(self, module: jt.Module) -> None:
         self.module = module

@@ -13,7 +13,6 @@ from jittor import nn
 
 import jt_stream as js
 from jt_stream.ops import pooling
-from jt_stream.stream import engine
 from jt_stream.stream.counters import counting
 from jt_stream.stream.plan.memory import policy
 from tests import masked
@@ -55,7 +54,8 @@ def test_blocks_give_the_same_bits_on_a_disk_too_small_for_all_seams(mask, rng, 
         want = in_jittor(stream, module, pixels)
     monkeypatch.setattr(policy, "KEPT_IN_MEMORY", 0)
     needed = stream.plan(pixels.shape).scratch_bytes
-    monkeypatch.setattr(engine, "fitted", lambda *given: policy.fitted(*given[:4], share=1))
+    fitted = policy.fitted
+    monkeypatch.setattr(policy, "fitted", lambda *given: fitted(*given[:4], share=1))
     monkeypatch.setattr("shutil.disk_usage", lambda _: mock.Mock(free=needed - 1))
     with counting() as done:
         np.testing.assert_equal(in_jittor(stream, module, pixels), want)

@@ -6,31 +6,27 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from ...text import listed
 from ..plan.regions import Region
 from ..storage.source import Source
+from ..trace.recording import ClassUse
 
 #: By custom, these mark pixels to leave out.
 IGNORED = {255, 65535, -1, -100}
-#: The most values that are told apart, and that a message lists.
-MOST_VALUES, LISTED = 1024, 12
+#: The most distinct values that are collected.
+MOST_VALUES = 1024
 
 
-def check_classes(
-    target: Source,
-    tile: Sequence[int],
-    count: int,
-    ignore_index: int | None,
-    divides: bool,
-    seen: set[float],
-) -> None:
-    """A loss that `divides` by the pixels that count needs one. `seen` gathers the classes of a
-    Stream's targets, as one image need not show them all."""
+def check_classes(target: Source, tile: Sequence[int], use: ClassUse, seen: set[float]) -> None:
+    """Raise if the target's values do not fit the classes of the loss that makes this `use` of it.
+
+    `seen` gathers the classes of all of a Stream's targets, as one image need not show them all.
+    """
+    count, ignore_index, divides, _ = use
     classes = set(range(count)) - {ignore_index}
     found = _values(target, tile, classes)
     strays = found - classes - {ignore_index, target.nodata}
-    held = (
-        f"{target.description} holds {_listed(found)}, and the {count} classes are 0 to {count - 1}"
-    )
+    held = f"{target.description} holds {_numbers(found)}, and the {count} classes are 0 to {count - 1}"
     if not found & classes and (divides or strays - IGNORED):
         raise ValueError(f"{held}, so no pixel counts in the loss. Number the classes from 0.")
     seen |= found & classes
@@ -38,13 +34,13 @@ def check_classes(
     doubtful = strays if seen == {0} and ignore_index is None else strays - IGNORED
     if classes - seen and doubtful:
         raise ValueError(
-            f"{held}. So {_listed(classes - found)} never occurs, and {_listed(doubtful)} would be "
-            "left out of the loss. Number the classes from 0, or confirm this with ignore_index."
+            f"{held}. So {_numbers(classes - found)} never occurs, and {_numbers(doubtful)} would "
+            "be left out of the loss. Number the classes from 0, or confirm this with ignore_index."
         )
 
 
 def _values(target: Source, tile: Sequence[int], classes: set[int]) -> set[float]:
-    """Those at the positions that the mask keeps. It stops once it has seen every class."""
+    """Return the distinct label values inside the mask, stopping once every class has been seen."""
     found: set[float] = set()
     size = target.shape[2:]
     for corner in np.ndindex(*(-(-n // side) for n, side in zip(size, tile, strict=True))):
@@ -65,8 +61,5 @@ def _values(target: Source, tile: Sequence[int], classes: set[int]) -> set[float
     return found
 
 
-def _listed(values: Collection[float]) -> str:
-    names = [f"{value:g}" for value in sorted(values)]
-    if len(names) > LISTED:
-        names[LISTED - 2 : -1] = ["..."]
-    return ", ".join(names) or "no number"
+def _numbers(values: Collection[float]) -> str:
+    return listed(f"{value:g}" for value in sorted(values)) or "no number"

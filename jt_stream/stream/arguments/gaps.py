@@ -18,15 +18,14 @@ from ...images.regions.masks import PackedMask
 from ..plan.mask import Mask
 from ..plan.regions import Region
 
-VALID = "valid"
-#: The most pixels of a mask that has one for each of the image's.
+#: The most pixels of an image whose gaps are masked at full resolution.
 MOST_EXACT = 2**30
 #: An opened image is searched once, however many calls it is in.
 _SEARCHED = weakref.WeakKeyDictionary[Any, Valid | None]()
 
 
 def valid_pixels(image: Any) -> Valid | None:
-    """The pixels of an opened image or a masked array that are not missing, unless all are."""
+    """Return the valid pixels of an opened image or a masked array, or None if it has no gaps."""
     if np.ma.is_masked(image):
         missing = np.ma.getmaskarray(image).any(1)
         if (missing != missing[:1]).any():
@@ -48,7 +47,7 @@ def valid_pixels(image: Any) -> Valid | None:
 
 
 def without_gaps(mask: Mask | None, gaps: Sequence[Valid], to_file: bool) -> Mask | None:
-    """The positions that the user's mask keeps, and at which no image lacks a pixel.
+    """Return the positions that the user's mask keeps, and at which no image lacks a pixel.
 
     A map that goes `to_file` gets its nodata from the gaps themselves, so its mask may be coarse.
     """

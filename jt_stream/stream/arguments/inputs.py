@@ -28,7 +28,7 @@ from .gaps import valid_pixels
 
 #: A further input of one of these dtypes is no picture, and is read as it is.
 _NUMBERS = ("bool", "int8", "int32", "int64")
-#: Of a signal. The longest human chromosome has 249 million bases.
+#: The most samples of a signal. The longest human chromosome has 249 million bases.
 MAX_LENGTH = 2**29
 
 
@@ -39,7 +39,11 @@ def _is_image(value: Any, ndim: int) -> bool:
 
 
 def _ndim(given: Sequence[Any]) -> int:
-    """That of what is opened. Else 3 if a volume is both first and largest, 2, and at last 1."""
+    """Return the number of spatial axes of a call with these arguments.
+
+    An opened image or volume decides. Among arrays, it is 3 if a volume is both first and largest,
+    else 2 if there is any image, and 1 if there are only signals.
+    """
     if opened := {2 + isinstance(x, Volume) for x in given if isinstance(x, Opened)}:
         if len(opened) > 1:
             raise ValueError("a call streams images or volumes, not both. Pass one as an array.")
@@ -51,7 +55,10 @@ def _ndim(given: Sequence[Any]) -> int:
 
 
 class Inputs:
-    """An argument is streamed if it is opened, or has the call's ndim and more than one pixel."""
+    """The arguments of a call, with a `Source` for each that is read tile by tile.
+
+    That is an opened image, or an array with the call's spatial axes and more than one pixel.
+    """
 
     def __init__(
         self,
@@ -61,8 +68,8 @@ class Inputs:
         std: NDArray[Any],
         normalise: str | None = None,
     ) -> None:
-        self._nest = tuple(args), dict(kwargs)
-        given = leaves(self._nest)
+        self.arguments = tuple(args), dict(kwargs)
+        given = leaves(self.arguments)
         if any(map(is_proxy, given)):
             raise ValueError("a Stream cannot run inside another. Wrap the outer module only.")
         ndim = _ndim(given)
@@ -70,8 +77,9 @@ class Inputs:
         #: The first image, to which a mask belongs.
         self.image = given[self._places[0]] if given else None
         self.sources = [image_source("image", self.image, mean, std)]
-        #: The first image's pixels that are not missing, and those of all images that have gaps.
+        #: The first image's pixels that are not missing, or None if it has no gaps.
         self.valid = _fill_gaps(self.sources[0], self.image)
+        #: The same for every image that has gaps and covers the first one's area.
         self.gaps: list[Valid] = [self.valid] if self.valid else []
         for number, place in enumerate(self._places[1:], 2):
             image = _beside(laid_over(given[place], self.image), self.image)
@@ -92,11 +100,11 @@ class Inputs:
             self.gaps += [valid] if valid and not has_other_area(image, self.image) else []
 
     def traced(self, wide: str) -> tuple[Any, Tiled]:
-        """The args and kwargs for a trace in the dtype `wide`, and the largest image among them."""
+        """Return the args and kwargs for a trace in the dtype `wide`, and their largest image."""
         images = {
             place: tiled(own, wide) for place, own in zip(self._places, self.sources, strict=True)
         }
-        places = iter(range(len(leaves(self._nest))))
+        places = iter(range(len(leaves(self.arguments))))
 
         def argument(value: Any) -> Any:
             if (place := next(places)) in images:
@@ -110,7 +118,7 @@ class Inputs:
 
         pictures = (image for image in images.values() if not image.dtype)
         largest = max(pictures, key=lambda image: math.prod(image.node.spec.size))
-        return substitute(self._nest, argument), largest
+        return substitute(self.arguments, argument), largest
 
 
 def _fill_gaps(source: Source, image: Any) -> Valid | None:
@@ -126,7 +134,7 @@ def _unmasked(value: Any) -> Any:
 
 
 def _beside(other: Any, image: Any) -> Any:
-    """A further scene over the first one's area, unless it is a wider view of the same spot."""
+    """Warp a further scene to the first one's grid, unless it is a wider view of the same spot."""
     if not has_other_area(other, image):
         return other
     if not is_concentric(other, image):
@@ -140,10 +148,9 @@ def _beside(other: Any, image: Any) -> Any:
 
 
 def tiled(source: Source, wide: str, has_channels: bool = True) -> Tiled:
-    size, most = (
-        source.shape[-source.spatial_ndim :],
-        MAX_LENGTH if source.spatial_ndim == 1 else MAX_SIDE,
-    )
+    """Describe a source to the tracer, in the dtype that the module is to see."""
+    size = source.shape[-source.spatial_ndim :]
+    most = MAX_LENGTH if source.spatial_ndim == 1 else MAX_SIDE
     if max(size) > most:
         raise ValueError(
             f"the {source.name} is {' x '.join(map(str, size))}; the limit is {most:,} a side"
@@ -159,5 +166,5 @@ def tiled(source: Source, wide: str, has_channels: bool = True) -> Tiled:
 
 
 def placeholders(shapes: Sequence[Sequence[int]], wide: str) -> list[NDArray[Any]]:
-    """Arrays of these shapes that take no memory."""
+    """Return arrays of these shapes that take no memory."""
     return [np.broadcast_to(np.zeros((), wide), shape) for shape in shapes]

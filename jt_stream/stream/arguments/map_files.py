@@ -24,12 +24,12 @@ def is_path(value: Any) -> bool:
 
 
 class MapFile:
-    """The tracer calls it for the array that a map is written to."""
+    """A path in `out=`. The tracer calls it to get the array that the map is written to first."""
 
     def __init__(
         self, path: str | os.PathLike[str], image: Any, others: Sequence[Any], scratch: str | None
     ) -> None:
-        """The `others` are the call's arguments, whose files it must not replace."""
+        """`others` are the call's arguments, whose files the path must not replace."""
         if not isinstance(image, Opened):
             raise TypeError(
                 "out is a path, which needs an image from js.open_image or js.open_volume. For an "
@@ -42,7 +42,7 @@ class MapFile:
         require_writable(self.path, image)
 
     def __call__(self, shape: Sequence[int], dtype: str, size: Sequence[int]) -> NDArray[Any]:
-        """For a map of this `size`, which the module returns in this `shape`."""
+        """Make the scratch array for a map of this `size`, which the module returns in `shape`."""
         if len(shape) - len(size) not in (1, 2) or (shape[0], *shape[-len(size) :]) != (1, *size):
             raise ValueError(
                 f"{self.path} takes a map of shape (1, bands, *size) or (1, *size), and the module "
@@ -53,7 +53,7 @@ class MapFile:
         return self.array
 
     def write(self, mask: Mask | None, valid: Valid | None) -> None:
-        """What is masked or missing is nodata. Whole numbers take the smallest dtype."""
+        """Write the file. Masked and missing pixels are nodata; integers take the least dtype."""
         bands, size = self._bands, self._bands.shape[1:]
         style, pieces = Style(np.dtype(np.float32), np.nan), list(windows(size))
         if bands.dtype.kind != "f":

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.base import Image
+from ...images.opened import Opened
 from ...images.readers.array import ArrayImage
 from ...images.regions.geojson import is_geojson, shapes_mask
 from ...images.regions.masks import NothingKept, placed, require_proportion
@@ -22,11 +23,23 @@ from ...images.warp import mask_over
 from ..plan.mask import Mask
 from ..storage.source import shape_of
 
-TISSUE = "tissue"
+TISSUE, VALID = "tissue", "valid"
+
+
+def given_mask(mask: Any, image: Any) -> Any:
+    """Return the user's mask, or None for "valid", since every call leaves missing pixels out."""
+    if not (isinstance(mask, str) and mask == VALID):
+        return mask
+    if not (isinstance(image, Opened) or np.ma.isMaskedArray(image)):
+        raise TypeError(
+            f'mask="{VALID}" needs an image from js.open_image or js.open_volume. For an array, '
+            "pass np.ma.masked_invalid(array)."
+        )
+    return None
 
 
 def mask_from(mask: Any, image: Any) -> Mask:
-    """The mask that a user's argument means, for an image that has been checked."""
+    """Turn the `mask=` argument into a `Mask` over an image that has already been checked."""
     if isinstance(mask, Mask):  # of our own packages, which have checked it
         return mask
     if len(size := shape_of(image)[2:]) != 2:
@@ -42,7 +55,7 @@ def mask_from(mask: Any, image: Any) -> Mask:
         pixels, name = _plane(mask, 2), "the mask"
     else:
         raise TypeError(
-            f'mask must be "{TISSUE}", "valid", an array, the result of js.open_image or, for '
+            f'mask must be "{TISSUE}", "{VALID}", an array, the result of js.open_image or, for '
             f"such an image, a .geojson file, not {mask!r}"
         )
     return Mask(placed(pixels, mask, image, name))
@@ -58,7 +71,7 @@ def _opened(image: Any) -> Image:
 
 
 def _over(mask: Any, image: Any, size: Sequence[int]) -> NDArray[np.bool_]:
-    """For a volume or a signal."""
+    """Return the positions that a mask keeps of a volume or a signal."""
     if isinstance(mask, Volume) and len(size) == 3:
         pixels = marked(laid_over(mask, image))
     elif isinstance(mask, np.ndarray | jt.Var):

@@ -27,10 +27,10 @@ from .gaps import valid_pixels
 def trace_target(
     target: Any, image: Any, ndim: int, trace: Callable[[Source, bool], Trace]
 ) -> tuple[Trace, Source, Valid | None]:
-    """The trace, the target's source, and its pixels that count if some must be masked.
+    """Return the trace, the target's source, and its valid pixels if the others must be masked.
 
-    `trace` is also told whether they must. A target with a place on earth is warped to its
-    image's grid, unless it fits as it is.
+    `trace` traces the call with a source as the target, and is told whether there will be a mask.
+    A georeferenced target is warped to its image's grid, unless it fits as it is.
     """
     target, plain = laid_over(target, image), lambda source: trace(source, False)
     require_same_orientation(target, image)
@@ -51,10 +51,10 @@ def trace_target(
 def _less_gaps(
     target: Any, ndim: int, traced: Trace, source: Source, trace: Callable[[Source, bool], Trace]
 ) -> tuple[Trace, Source, Valid | None]:
-    """Cross-entropy leaves out what names no class by itself. Other losses need a mask."""
+    """Mask a target's missing pixels, unless the loss skips them itself, as cross-entropy does."""
     if np.ma.isMaskedArray(target):
         target = target if len(shape_of(target)) == ndim + 2 else target[:, None]
-    elif traced.class_uses and (not _computes(traced) or source.nodata == 0):
+    elif traced.class_uses and (not _computes_classes(traced) or source.nodata == 0):
         return traced, source, None
     if not (valid := valid_pixels(target)):
         return traced, source, None
@@ -69,7 +69,7 @@ def _less_gaps(
 
 
 def _uses_statistics(graph: Graph) -> bool:
-    """Whether one sum, mean or extreme over the image depends on another."""
+    """Return whether one sum, mean or extreme over the image depends on another."""
     nodes = graph.nodes
     read = [i for node in nodes if isinstance(node.op, Reducer) for i in node.operands]
     earlier = ancestry(read, lambda index: nodes[index].operands)
@@ -79,10 +79,10 @@ def _uses_statistics(graph: Graph) -> bool:
 def _trace_as_read(
     target: Any, ndim: int, trace: Callable[[Source], Trace]
 ) -> tuple[Trace, Source]:
-    """An opened image is read as labels if the loss takes classes from it."""
+    """Trace with the target read as labels if the loss takes classes from it, else as it is."""
     given = target_source(target, ndim)
     if isinstance(target, Volume):
-        if not (traced := trace(given)).class_uses or _computes(traced):
+        if not (traced := trace(given)).class_uses or _computes_classes(traced):
             return traced, given
         return traced, target_source(whole_voxels(unblended(target)), ndim)
     if not isinstance(target, Image):
@@ -96,14 +96,14 @@ def _trace_as_read(
     else:
         if not traced.class_uses:
             return traced, given
-        if _computes(traced) and has_other_units(target):  # as in `target // 255`
+        if _computes_classes(traced) and has_other_units(target):  # as in `target // 255`
             raise _other_units(target)
         labels = target_source(as_labels(target), ndim)
         if (labels.shape, labels.dtype) != (given.shape, given.dtype):
             traced = trace(labels)
-    if _computes(traced) and has_other_units(target):
+    if _computes_classes(traced) and has_other_units(target):
         raise _other_units(target)
-    if not _computes(traced) and coding_of(target).lossy:
+    if not _computes_classes(traced) and coding_of(target).lossy:
         raise ValueError(
             f"{target.path} has JPEG compression, which changes the classes along every edge. Save "
             "labels as PNG, or as TIFF with deflate."
@@ -111,7 +111,8 @@ def _trace_as_read(
     return traced, labels
 
 
-def _computes(traced: Trace) -> bool:
+def _computes_classes(traced: Trace) -> bool:
+    """Return whether the loss does arithmetic on the target before it takes classes from it."""
     return not any(use.is_direct for use in traced.class_uses)
 
 

@@ -158,7 +158,7 @@ class Learner(ABC):
         engine = engine_of(self.stream)
         schedule = engine.schedule((1, *shape), cache=cache)
         keep_tile(self.stream, schedule)
-        engine.require_fit(schedule, True, share)
+        engine.compiler.require_fit(schedule, True, share)
         self._resources = self._resources | {"tile": schedule.by_axis(schedule.tile)}
         return schedule.tile[0] if len(schedule.tile) == 2 else list(schedule.tile)
 
