@@ -49,7 +49,7 @@ def test_a_unet_with_dice_and_cross_entropy(unet, rng, where):
         with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=free)):
             assert (stream.plan(SHAPE).scratch_bytes < usual.scratch_bytes) == (free < 10**12)
             got = in_jittor(lambda x: stream(x, target=labels, loss=loss), unet, voxels)
-    assert "recall" in str(usual.graph) and bool(usual.scratch_bytes) == ("disk" in where)
+    assert "reload" in str(usual.graph) and bool(usual.scratch_bytes) == ("disk" in where)
     assert_agree(got, in_pytorch(reference, tensors(unet), voxels))
 
 
@@ -80,7 +80,7 @@ def test_a_recalled_map_under_a_mask(rng):
     ours = lambda self, x: through(self.conv, lambda v: v.sum([2, 3, 4], keepdims=True), x)  # noqa: E731
     module = randomise(Net(ours, conv=nn.Conv3d(2, 2, 3, 1, 1)), rng)
     stream = js.Stream(module, (4, 5, 6), mask=mask)
-    assert "recall" in str(stream.plan(voxels.shape).graph)
+    assert "reload" in str(stream.plan(voxels.shape).graph)
     with poisoned_arenas():
         assert_agree(
             in_jittor(stream, module, voxels), in_pytorch(reference, tensors(module), voxels)

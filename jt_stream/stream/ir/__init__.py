@@ -1,1 +1,1 @@
-"""The graph: named operations, tensor specs, layouts, and passes over it. No Jittor."""
+"""The graph of a traced module: its operations, their types, and the passes that rewrite it."""

@@ -1,8 +1,7 @@
-"""The pass that gives each map of a GPU's graph its memory format, and reorders where two meet."""
+"""The pass that chooses each map's memory format on a GPU: planar or channels last."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 from . import ops
@@ -10,37 +9,34 @@ from .graph import Graph
 from .node import Node
 from .spec import CHANNEL_STEP, CHANNELS_LAST, PLANAR
 
-#: The kernels that read either format and write either, at no further cost.
+#: The operations that read and write both formats at no extra cost.
 _CONVERTING = ops.Input | ops.Pointwise | ops.Concat | ops.Gather | ops.Replay
-#: The most products for each value up to which a resampling takes all its axes in one kernel.
+#: A resampling takes all axes in one kernel if each value needs at most this many products.
 MOST_TAPS = 64
 
 
 def is_depthwise(node: Node, source: Node) -> bool:
-    """Whether a node is a convolution with one filter for each channel of its `source`."""
+    """Return whether `node` is a convolution with one filter for each channel of `source`."""
     is_convolution = isinstance(node.op, ops.Convolution | ops.TransposedConvolution)
     groups = getattr(node.op, "groups", 0)
     return is_convolution and groups == node.spec.shape[1] == source.spec.shape[1]
 
 
 def _format_needed(node: Node, source: Node) -> str | None:
-    """The one format that a node's kernels take, or None if they take both."""
+    """Return the only format that a node's kernels take, or None if they take both."""
     if ops.by_library(node.op):
         return CHANNELS_LAST
     if is_depthwise(node, source):
-        return (
-            CHANNELS_LAST
-            if node.spec.shape[1] >= CHANNEL_STEP and len(node.spec.size) > 2
-            else None
-        )
+        is_wide_volume = node.spec.shape[1] >= CHANNEL_STEP and len(node.spec.size) > 2
+        return CHANNELS_LAST if is_wide_volume else None
     is_planar = ops.Convolution | ops.TransposedConvolution | ops.PixelProduct | ops.Product
     return PLANAR if isinstance(node.op, is_planar) else None
 
 
 def spread_formats(graph: Graph) -> Graph:
-    """A kernel that takes both formats keeps that of its input.
+    """Give each map a memory format, and insert a `Reorder` where a reader needs the other.
 
-    One that converts for nothing writes what its readers need.
+    A kernel that converts for free writes what its readers need. Others keep their input's format.
     """
     nodes = list(graph.nodes)
     needs = [node.inputs and _format_needed(node, nodes[node.inputs[0]]) for node in nodes]
@@ -48,7 +44,7 @@ def spread_formats(graph: Graph) -> Graph:
     for index, node in reversed(list(enumerate(graph.nodes))):
         passes_on = not isinstance(node.op, _CONVERTING) and wanted.get(index)
         if own := needs[index] or passes_on:
-            wanted |= dict.fromkeys(node.inputs, own)  # the first reader's wish counts
+            wanted |= dict.fromkeys(node.inputs, own)  # the first reader decides
     reorders: dict[int, int] = {}
 
     def in_format(source: int, own: str) -> int:
@@ -56,9 +52,8 @@ def spread_formats(graph: Graph) -> Graph:
             return source
         if source not in reorders:
             reorders[source] = len(nodes)
-            nodes.append(
-                Node(ops.Reorder(), nodes[source].spec._replace(memory_format=own), (source,))
-            )
+            spec = nodes[source].spec._replace(memory_format=own)
+            nodes.append(Node(ops.Reorder(), spec, (source,)))
         return reorders[source]
 
     for index, node in enumerate(graph.nodes):
@@ -73,7 +68,7 @@ def spread_formats(graph: Graph) -> Graph:
         else:
             own = specs[0].memory_format if specs else PLANAR
         if isinstance(node.op, ops.Resample) and _has_few_taps(node.op):
-            node = node._replace(op=dataclasses.replace(node.op, at_once=True))
+            node = node.with_op(at_once=True)
         if node.spec.is_map and not isinstance(node.op, ops.Reducer):
             node = node._replace(spec=node.spec._replace(memory_format=own))
         nodes[index] = node

@@ -1,29 +1,20 @@
-"""The pass that decides all fusion. A backward program differentiates the nodes that it leaves."""
+"""The pass that decides all fusion. The backward pass differentiates the fused nodes."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from ...expressions import functions
-from ...expressions.tree import (
-    REDUCTIONS,
-    Expr,
-    nodes_of,
-    of_constant,
-    of_map,
-    substituted,
-)
+from ...expressions.tree import REDUCTIONS, Expr, nodes_of, of_constant, of_map, substituted
 from . import ops
 from .graph import Graph, ancestry
 from .node import Node
 from .ops import UNBOUNDED
 
-#: The most maps, constants and operations of one kernel, which keep it within a GPU's registers.
+#: Limits on one fused kernel, which keep it within a GPU's registers.
 MOST_MAPS, MOST_CONSTANTS, MOST_OPERATIONS = 4, 6, 64
-#: A cheap map is computed in up to this many kernels, and not stored.
+#: A cheap map is recomputed in up to this many kernels, instead of being stored.
 MOST_COPIES = 3
 
 
@@ -32,7 +23,7 @@ def fuse(graph: Graph) -> Graph:
 
 
 def _group_replays(graph: Graph) -> Graph:
-    """Make each opaque function that a kernel reads a replay, with all those behind it."""
+    """Merge each group of connected opaque functions into a `Replay` of its last result."""
     old = graph.nodes
     loose = {index for index, node in enumerate(old) if isinstance(node.op, ops.Opaque)}
     read = {i for index, node in enumerate(old) if index not in loose for i in node.inputs}
@@ -59,15 +50,14 @@ def _group_replays(graph: Graph) -> Graph:
 
 
 def _fold_into_convolutions(graph: Graph) -> Graph:
-    """Fold scales, sums and clamps into the convolution before them, if nothing else reads that."""
-    readers = Counter(index for node in graph.nodes for index in node.inputs)
+    """Fold scales, sums and clamps into the convolution before them, if it has no other reader."""
     nodes = list(graph.nodes)  # folded weights are appended
     for index, node in enumerate(graph.nodes):
         for side, source in enumerate(node.inputs if isinstance(node.op, ops.Pointwise) else ()):
-            first = nodes[source]
-            if readers[source] > 1 or first.stopped > node.stopped or first.spec != node.spec:
+            first, is_shared = nodes[source], len(graph.readers[source]) > 1
+            if is_shared or first.stopped > node.stopped or first.spec != node.spec:
                 continue
-            if graph.phases[source] < graph.phases[index]:  # its inputs would wait in its place
+            if graph.phases[source] < graph.phases[index]:  # its inputs would have to be stored
                 continue
             is_fixed = not any(graph.phases[own] for own in node.constants if own is not None)
             if is_fixed and (fused := _folded(nodes, first, node)):
@@ -77,25 +67,25 @@ def _fold_into_convolutions(graph: Graph) -> Graph:
     return graph.rebuilt(nodes)
 
 
-def _narrowed(first: ops.Bounds, then: ops.Bounds) -> ops.Bounds | None:
-    """The bounds of one clamp that does the work of two, if there is one."""
+def _merged_bounds(first: ops.Bounds, then: ops.Bounds) -> ops.Bounds | None:
+    """Return the bounds of one clamp that does the work of two, or None if there are none."""
     low, high = max(first[0], then[0]), min(first[1], then[1])
     return (low, high) if low < high else None
 
 
 def _folded(nodes: list[Node], first: Node, then: Node) -> Node | None:
-    """A convolution that does the work of both nodes, if there is one."""
+    """Return one convolution that does the work of `first` and `then`, or None if none can."""
     op, after, channels = first.op, then.op, then.spec.shape[1]
     if not (isinstance(op, ops.Convolution) and isinstance(after, ops.Pointwise)):
         return None
     if after.is_copy:
-        bounds = _narrowed(op.bounds, after.bounds)
-        return bounds and first._replace(op=dataclasses.replace(op, bounds=bounds))
+        bounds = _merged_bounds(op.bounds, after.bounds)
+        return bounds and first.with_op(bounds=bounds)
     if op.bounds != UNBOUNDED or len(first.inputs) > 1:
         return None
     x, a, b = of_map(0, channels), of_constant(0, channels), of_constant(1, channels)
     if after.expression is x + of_map(1, channels):
-        return first if op.window.covers_own_position else None  # where the second input is read
+        return first if op.window.covers_own_position else None  # see `ops.Convolution`
     forms = {x * a: (0, None), x + a: (None, 0), x * a + b: (0, 1)}
     specs = [nodes[index].spec for index in then.constants if index is not None]
     if after.expression not in forms:
@@ -105,7 +95,7 @@ def _folded(nodes: list[Node], first: Node, then: Node) -> Node | None:
 
     def fold(kind: ops.Op, *operands: int | None) -> int:
         specs = [nodes[index].spec for index in operands if index is not None]
-        dtype = max(spec.dtype for spec in specs)  # float64 beside float32
+        dtype = max(spec.dtype for spec in specs)  # "float64" sorts after "float32"
         nodes.append(Node(kind, specs[0]._replace(dtype=dtype), constants=operands))
         return len(nodes) - 1
 
@@ -121,21 +111,18 @@ def _reduces(tree: Expr, kinds: tuple[str, ...] = REDUCTIONS) -> bool:
 
 
 def _inlined(graph: Graph) -> set[int]:
-    """The pointwise maps that their readers compute, and that need no memory.
+    """Return the pointwise maps that are computed inside their readers' kernels.
 
-    Those are the maps that end up in one kernel of their own phase, and the cheap ones: those that
-    follow from a single map, channel by channel. That map then waits between phases in their place.
+    A map is inlined if it ends up in a single kernel of its own phase, or if it is *cheap*: a
+    function of one stored map, channel by channel. That map is then kept between phases instead.
     """
-    nodes, readers = graph.nodes, defaultdict[int, set[int]](set)
-    for index, node in enumerate(nodes):
-        for source in node.inputs:
-            readers[source].add(index)
+    nodes, readers = graph.nodes, graph.readers
 
     def takes_trees(op: ops.Op) -> bool:
-        # A maximum compares its values with itself, and two copies of a tree may round apart.
+        # A maximum compares its operands with its result, and two copies may round differently.
         return isinstance(op, ops.Pointwise | ops.Sum) and not _reduces(op.expression, ("max",))
 
-    #: For each map that might be inlined: the stored maps behind it, and whether it reduces.
+    #: For each candidate: the stored maps that it depends on, and whether it reduces channels.
     behind: dict[int, tuple[set[int], bool]] = {}
     for index, (op, _, inputs, *_) in enumerate(nodes):
         if isinstance(op, ops.Pointwise) and all(takes_trees(nodes[i].op) for i in readers[index]):
@@ -145,15 +132,15 @@ def _inlined(graph: Graph) -> set[int]:
     kernels: dict[int, set[int]] = {}
     for index in reversed(behind):
         own = set[int]().union(*(kernels.get(reader, {reader}) for reader in readers[index]))
-        phases = {graph.phases[i] - isinstance(nodes[i].op, ops.Reducer) for i in own}
+        phases = set(map(graph.computed_in, own))
         is_cheap = len(behind[index][0]) == 1 and not behind[index][1] and len(own) <= MOST_COPIES
         if is_cheap or (len(own) == 1 and phases == {graph.phases[index]}):
             kernels[index] = own
     return set(kernels)
 
 
-class _Form(NamedTuple):
-    """An expression with the nodes that its maps and constants stand for."""
+class _BoundExpression(NamedTuple):
+    """An expression, with the nodes that its maps and constants stand for."""
 
     expression: Expr
     inputs: tuple[int, ...]
@@ -168,8 +155,8 @@ class _Form(NamedTuple):
         return len(widths - {1}) <= 1 and all(map(int.__le__, counts, limits))
 
 
-def _form_of(nodes: list[Node], node: Node, inlined: set[int]) -> _Form:
-    """A node's expression, with those of its `inlined` inputs in it."""
+def _bind(nodes: list[Node], node: Node, inlined: set[int]) -> _BoundExpression:
+    """Return a node's expression, with the expressions of its `inlined` inputs substituted."""
     inputs: dict[int, int] = {}
     constants: dict[int | None, int] = {}
 
@@ -187,7 +174,7 @@ def _form_of(nodes: list[Node], node: Node, inlined: set[int]) -> _Form:
         return substituted(own.op.expression, maps, places)
 
     expression = written_out(node, inlined)
-    return _Form(expression, tuple(inputs), tuple(c for c in constants if c is not None))
+    return _BoundExpression(expression, tuple(inputs), tuple(c for c in constants if c is not None))
 
 
 def _merge_expressions(graph: Graph) -> Graph:
@@ -199,19 +186,17 @@ def _merge_expressions(graph: Graph) -> Graph:
             continue
         first = nodes[node.inputs[0]]
         if own and isinstance(op, ops.Pointwise) and op.is_copy and first.stopped <= node.stopped:
-            bounds = _narrowed(ops.bounds_of(first.op), op.bounds)
+            bounds = _merged_bounds(ops.bounds_of(first.op), op.bounds)
             if bounds and first.spec.dtype == node.spec.dtype:  # a clamp becomes the epilogue
-                op = dataclasses.replace(first.op, bounds=bounds)  # type: ignore[call-arg]
-                nodes[index] = first._replace(op=op, stopped=node.stopped)
+                nodes[index] = first.with_op(bounds=bounds)._replace(stopped=node.stopped)
                 continue
-        form = _form_of(nodes, node, own)
-        if not form.fits_one_kernel:
-            form = _form_of(nodes, node, set())
-        leads = any(graph.requires_grad[source] for source in (*form.inputs, *form.constants))
-        nodes[index] = node._replace(
-            op=dataclasses.replace(op, expression=form.expression),
-            inputs=form.inputs,
-            constants=form.constants,
+        bound = _bind(nodes, node, own)
+        if not bound.fits_one_kernel:
+            bound = _bind(nodes, node, set())
+        leads = any(graph.requires_grad[source] for source in (*bound.inputs, *bound.constants))
+        nodes[index] = node.with_op(expression=bound.expression)._replace(
+            inputs=bound.inputs,
+            constants=bound.constants,
             stopped=node.stopped or leads > graph.requires_grad[index],
         )
     return graph.rebuilt(nodes)

@@ -16,15 +16,16 @@ Item = TypeVar("Item", bound=Hashable)
 
 @dataclass(frozen=True, repr=False)
 class Graph:
-    """Node 0 is the image. Print it for a listing."""
+    """Nodes in topological order, of which node 0 is the image. Print it for a listing."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
-    #: Summaries that are computed though no output needs them, as they move running statistics.
+    #: Summaries that no output needs, but which are computed because they update running
+    #: statistics.
     effects: tuple[int, ...]
-    #: Of arithmetic, weights and results.
+    #: The dtype of arithmetic, weights and results.
     dtype: str
-    #: The spatial axes that the module sees. The maps of a signal, which has one, are one row high.
+    #: The number of spatial axes that the module sees. A 1-D signal has maps that are one row high.
     spatial_ndim: int = 2
 
     @cached_property
@@ -35,6 +36,19 @@ class Graph:
             earliest = max([node.earliest, *(found[index] for index in node.operands)])
             found.append(earliest + isinstance(node.op, Reducer))
         return tuple(found)
+
+    def computed_in(self, index: int) -> int:
+        """Return the phase that computes a node. A reducer's result is usable one phase later."""
+        return self.phases[index] - isinstance(self.nodes[index].op, Reducer)
+
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        """For each node, the nodes that have it as an input, once for each use."""
+        found: list[list[int]] = [[] for _ in self.nodes]
+        for index, node in enumerate(self.nodes):
+            for source in node.inputs:
+                found[source].append(index)
+        return found
 
     @cached_property
     def requires_grad(self) -> tuple[bool, ...]:
@@ -48,7 +62,7 @@ class Graph:
         return tuple(found)
 
     def rebuilt(self, nodes: Sequence[Node]) -> Graph:
-        """Of those `nodes` that the outputs and effects need, each after its operands."""
+        """Return a graph of those `nodes` that the outputs and effects need, sorted anew."""
         order = ancestry([0, *self.outputs, *self.effects], lambda index: nodes[index].operands)
         new = {old: index for index, old in enumerate(order)}.__getitem__
         return replace(
@@ -62,13 +76,13 @@ class Graph:
         return format_graph(self.nodes, self.phases, self.outputs)
 
 
-def ancestry(lasts: Sequence[Item], behind: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """These items and all that lie `behind` them, each after those behind it."""
+def ancestry(roots: Sequence[Item], parents: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """Return `roots` and all their ancestors, each after its `parents`."""
     done: dict[Item, None] = {}
-    stack = list(reversed(lasts))
-    while stack:
-        if waiting := [item for item in behind(stack[-1]) if item not in done]:
-            stack += reversed(waiting)
+    pending = list(reversed(roots))
+    while pending:
+        if waiting := [item for item in parents(pending[-1]) if item not in done]:
+            pending += reversed(waiting)
         else:
-            done[stack.pop()] = None
+            done[pending.pop()] = None
     return list(done)

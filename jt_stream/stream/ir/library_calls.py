@@ -1,15 +1,13 @@
-"""The pass that fits a graph to cuDNN, and the links that its calls make between maps.
+"""The pass that fits a graph to cuDNN, and the constraints that cuDNN puts on buffers.
 
-cuDNN takes dense maps only, so the rows of a call's input are a stride times as long as those of
-its output, margins included. That *links* the two, and maps that are linked form a *family*.
+cuDNN takes only dense maps, so the rows of a call's input must be `stride` times as long as those
+of its output, margins included. That *links* the two maps. Linked maps form a *family*.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -18,32 +16,28 @@ from .formats import is_depthwise
 from .graph import Graph
 from .node import Node
 
-#: A map, the map that it is linked to, and how many times as fine the first is along each axis.
+#: The finer map, the coarser map, and the ratio of their resolutions along each axis.
 Link = tuple[int, int, ops.Sizes]
 
 
 def links_of(index: int, node: Any) -> Iterator[Link]:
-    """The links that a node or a stage makes. The first is that of its own two sides."""
+    """Yield the links that a node or a stage makes, starting with that of its main input."""
     if ops.by_library(node.op):
-        source, *added = node.inputs
-        stride = node.op.window.stride
-        yield (
-            (source, index, stride)
-            if isinstance(node.op, ops.Convolution)
-            else (index, source, stride)
-        )
+        (source, *added), stride = node.inputs, node.op.window.stride
+        is_transposed = isinstance(node.op, ops.TransposedConvolution)
+        yield (index, source, stride) if is_transposed else (source, index, stride)
         yield from ((other, index, stride) for other in added)
 
 
 class Families:
-    """Maps by the links between them. `scales` has how fine each is within its family."""
+    """A union-find of linked maps. `scales` has each map's resolution relative to its family."""
 
     def __init__(self) -> None:
         self.members: dict[int, list[int]] = {}
         self.scales: dict[int, tuple[Fraction, ...]] = {}
 
     def join(self, fine: int, coarse: int, stride: ops.Sizes) -> bool:
-        """Returns False, and changes nothing, if other links give the two another ratio."""
+        """Link two maps. Return False, changing nothing, if they already have another ratio."""
         for index in (fine, coarse):
             self.members.setdefault(index, [index])
             self.scales.setdefault(index, (Fraction(1),) * len(stride))
@@ -64,35 +58,31 @@ class Families:
 
 
 def fit_to_library(graph: Graph, takes_ceiling: Callable[[Any], bool]) -> Graph:
-    """`takes_ceiling` says whether the depthwise kernels for a window can clamp their input."""
-    nodes, readers = list(graph.nodes), defaultdict[int, list[int]](list)
-    families = Families()
+    """Settle which convolutions cuDNN can run, and which of their clamps it can fuse.
+
+    `takes_ceiling(window)` says whether the depthwise kernels can clamp their input from above.
+    """
+    nodes, readers, families = list(graph.nodes), graph.readers, Families()
     for index, node in enumerate(graph.nodes):
-        for source in node.inputs:
-            readers[source].append(index)
-        # Two ways to one map can differ in their strides only where it is tiny.
+        # Two paths to one map can differ in their total stride only if the map is tiny.
         if not all(families.join(*link) for link in links_of(index, node)):
-            nodes[index] = _changed(node, method="direct")
-    of_floats = set[int]()
+            nodes[index] = node.with_op(method="direct")
+    from_floats = set[int]()
     for index, node in enumerate(graph.nodes):
-        if "float" in getattr(node.op, "read_as", "") or of_floats.intersection(node.inputs):
-            of_floats.add(index)
+        if "float" in getattr(node.op, "read_as", "") or from_floats.intersection(node.inputs):
+            from_floats.add(index)
         if not ops.by_library(nodes[index].op):
             continue
-        if index in of_floats and isinstance(node.op, ops.Convolution):
-            nodes[index] = _changed(nodes[index], may_meet_nan=True)
+        if index in from_floats and isinstance(node.op, ops.Convolution):
+            nodes[index] = nodes[index].with_op(may_meet_nan=True)
         own = [nodes[reader] for reader in readers[index]]
         if (ceiling := ops.bounds_of(node.op)[1]) < math.inf and all(
             _can_clamp(reader, index, node, takes_ceiling) for reader in own
         ):
-            nodes[index] = _changed(nodes[index], leaves_ceiling=True)
+            nodes[index] = nodes[index].with_op(leaves_ceiling=True)
             for reader in readers[index]:
-                nodes[reader] = _changed(nodes[reader], ceiling=ceiling)
+                nodes[reader] = nodes[reader].with_op(ceiling=ceiling)
     return graph.rebuilt(_cut_at_strides(nodes, readers) if graph.spatial_ndim == 3 else nodes)
-
-
-def _changed(node: Node, **attributes: Any) -> Node:
-    return node._replace(op=dataclasses.replace(node.op, **attributes))
 
 
 def _can_clamp(
@@ -107,10 +97,10 @@ def _can_clamp(
     )
 
 
-def _cut_at_strides(nodes: list[Node], readers: Mapping[int, Sequence[int]]) -> list[Node]:
-    """Copy the coarse side of each strided call, where other calls would join its family.
+def _cut_at_strides(nodes: list[Node], readers: Sequence[Sequence[int]]) -> list[Node]:
+    """Insert a copy on the coarse side of each strided call, so that no family spans a stride.
 
-    A margin of two at the coarsest map is 64 at the finest, which in a volume is much of a tile.
+    A margin of 2 at the coarsest map is 64 at the finest, which in a volume is much of a tile.
     """
 
     def copy_of(index: int) -> Node:
@@ -127,6 +117,5 @@ def _cut_at_strides(nodes: list[Node], readers: Mapping[int, Sequence[int]]) -> 
         if linked:
             nodes.append(copy_of(coarse))
         for reader in linked:
-            inputs = (len(nodes) - 1 if own == coarse else own for own in nodes[reader].inputs)
-            nodes[reader] = nodes[reader]._replace(inputs=tuple(inputs))
+            nodes[reader] = nodes[reader].rewired(coarse, len(nodes) - 1)
     return nodes

@@ -1,7 +1,8 @@
-"""The operations of a graph. Their attributes are plain values.
+"""The operations of a graph. Their attributes are plain, hashable values.
 
-An operation reads *maps*, tile by tile, and *constants*, whole. A Var, function or array that it
-needs is named by its place in the trace's table of objects.
+An operation reads *maps* (feature maps) tile by tile, and *constants* (such as weights) whole. A
+*plane* is one channel of one sample. A *summary* is a result of the whole image, such as a mean.
+Operations refer to Vars, functions and arrays by their index in the trace's table of objects.
 """
 
 from __future__ import annotations
@@ -32,23 +33,23 @@ class WindowSpec(NamedTuple):
 
     @property
     def covers_own_position(self) -> bool:
-        """Whether input i lies within the span that output i reads."""
+        """Whether the stride is 1 and the window of output i spans input i."""
         axes = zip(*self, strict=True)
         return all(step == 1 and 0 <= pad <= (k - 1) * dilation for k, step, dilation, pad in axes)
 
 
 @dataclass(frozen=True)
 class Op:
-    #: The names of its constants, of which any may be absent.
+    #: The names of the operation's constants, in order. Any of them may be absent.
     roles: ClassVar[tuple[str, ...]] = ()
 
     def table(self, number: int) -> Array:
-        """One of the arrays that its kernels read."""
+        """Return the lookup table with this number, for operations whose kernels read tables."""
         raise NotImplementedError
 
 
 def bounds_of(op: Op) -> Bounds:
-    """The range to which an operation clamps its result."""
+    """Return the range to which an operation clamps its result."""
     return getattr(op, "bounds", UNBOUNDED)
 
 
@@ -61,10 +62,11 @@ def by_winograd(op: Op) -> bool:
 
 
 def by_library(op: Op) -> bool:
+    """Return whether cuDNN runs the operation."""
     return method_of(op) in ("library", "tf32")
 
 
-# What Jittor holds or computes whole.
+# Constants and summaries, which Jittor holds or computes whole.
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class FoldBias(Op):
 
 @dataclass(frozen=True)
 class Input(Op):
-    """An image, a target, or its one constant. Its pixels arrive in the dtype `read_as`."""
+    """An image, a target or a constant that is read as a map, from pixels of dtype `read_as`."""
 
     name: str
     read_as: str
@@ -109,9 +111,9 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Reload(Op):
-    """A map of an earlier phase, read like an image: it has no seams, and may lag by any amount."""
+    """Reads a stored map of an earlier phase like an image: with no seams, and at any lag."""
 
-    #: The range to which the recalled map is clamped.
+    #: The range to which the stored map was clamped.
     bounds: Bounds = UNBOUNDED
 
 
@@ -126,19 +128,19 @@ class Convolution(Op):
     window: WindowSpec
     groups: int = 1
     bounds: Bounds = UNBOUNDED
-    #: The kernels of every tile.
+    #: The algorithm that all tiles use: "direct", "winograd", or cuDNN's "library" or "tf32".
     method: str = "direct"
-    #: cuDNN clamps from below only. Where it leaves the upper bound to the readers of its result,
-    #: each of those reads its input as no more than that `ceiling`.
+    #: cuDNN can fuse only a lower bound. With `leaves_ceiling`, the convolutions that read this
+    #: one's result apply its upper bound instead, as the `ceiling` of their input.
     leaves_ceiling: bool = False
     ceiling: float = math.inf
-    #: Whether its input may hold NaN, which a ReLU that cuDNN fuses need not pass on.
+    #: Whether the input may hold NaN, which cuDNN's fused ReLU does not promise to propagate.
     may_meet_nan: bool = False
 
 
 @dataclass(frozen=True)
 class TransposedConvolution(Op):
-    """A convolution's input gradient, as a forward pass."""
+    """A transposed convolution, which is computed as the input gradient of a convolution."""
 
     roles = ("weight",)
     window: WindowSpec
@@ -148,9 +150,9 @@ class TransposedConvolution(Op):
 
 @dataclass(frozen=True)
 class Pointwise(Op):
-    """An expression of each pixel, clamped to the bounds.
+    """Evaluates an expression at each pixel, and clamps the result to `bounds`.
 
-    Each input has the result's samples, and one channel or as many as the expression goes through.
+    Each input has the result's batch size, and either one channel or as many as the expression.
     """
 
     expression: Expr
@@ -167,15 +169,15 @@ class Pointwise(Op):
 
 @dataclass(frozen=True)
 class Reorder(Op):
-    """The same map in another memory format."""
+    """Copies a map into the other memory format."""
 
 
 @dataclass(frozen=True)
 class MaxPool(Op):
-    """The first maximum of each window, in raster order, takes its gradient.
+    """A max-pool. The first maximum of each window, in raster order, takes the gradient.
 
-    The CPU's kernels take two axes, and pool each *sheet* of a volume alone. Sheets lie `across`
-    the axis 0 or 1, along which the window is a single position.
+    The CPU's kernels are 2-D, so they pool each slice of a volume separately. The slices are cut
+    `across` axis 0 or 1, along which the window must be a single position.
     """
 
     window: WindowSpec
@@ -184,17 +186,17 @@ class MaxPool(Op):
 
 @dataclass(frozen=True)
 class Winners(Op):
-    """The tap, in raster order, that wins each window of a max-pool."""
+    """The argmax of a max-pool: the index of each window's largest tap, in raster order."""
 
     window: WindowSpec
 
 
 @dataclass(frozen=True)
 class Unpool(Op):
-    """Puts each value of the first input where the second, the `Winners` of `pool`, points.
+    """Max-unpooling: scatters the first input to where the second, a `Winners`, points.
 
-    As in Jittor, that place is `row * widths[0] + column` in the pool's input, and is read as
-    `row * widths[1] + column` of the result. It counts only if it lies in the value's own `window`.
+    As in Jittor, the index is `row * widths[0] + column` in the input of `pool`, and is read as
+    `row * widths[1] + column` of the result. A value is dropped if it lands outside its `window`.
     """
 
     window: WindowSpec
@@ -204,7 +206,7 @@ class Unpool(Op):
 
 @dataclass(frozen=True)
 class Unfold(Op):
-    """Gives each channel one plane for each tap of the window. The padding is `fill`."""
+    """Expands each channel into one plane per tap of the window (im2col), padding with `fill`."""
 
     window: WindowSpec
     fill: float = 0.0
@@ -212,21 +214,21 @@ class Unfold(Op):
 
 @dataclass(frozen=True)
 class Fold(Op):
-    """The gradient of `Unfold`, as a forward pass."""
+    """Adds the planes of each window's taps back into one map (col2im): the adjoint of `Unfold`."""
 
     window: WindowSpec
 
 
 @dataclass(frozen=True)
 class Resample(Op):
-    """A linear map along each axis that has bands."""
+    """Multiplies a map by a banded matrix along each axis that has one, as a resize does."""
 
     bands: tuple[BandMatrix | None, ...]
-    #: Whether one kernel takes all axes, with no map between them.
+    #: Whether one kernel resamples all axes, with no intermediate map.
     at_once: bool = False
 
     def table(self, number: int) -> Array:
-        """Each axis has four: the spans and the weights, and those for the gradient."""
+        """Each axis has four tables: the matrix's spans and weights, and then its transpose's."""
         bands = self.bands[number // 4]
         assert bands
         bands = bands.transposed if number & 2 else bands
@@ -234,7 +236,7 @@ class Resample(Op):
 
     @property
     def passes(self) -> list[list[int]]:
-        """The axes of each kernel in turn. The leading axes are cheaper, and get the larger map."""
+        """The axes that each kernel resamples. Leading axes cost less, so get the larger map."""
         growth = {axis: len(own) > own.size for axis, own in enumerate(self.bands) if own}
         order = sorted(growth, key=lambda axis: (growth[axis], -axis if growth[axis] else axis))
         return [order] if self.at_once else [[axis] for axis in order]
@@ -242,19 +244,19 @@ class Resample(Op):
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """Picks planes, which are counted through all samples."""
+    """Selects planes, which are numbered across all samples."""
 
     planes: Picks
 
     def table(self, number: int) -> Array:
-        """The ends and the sources, and those for the gradient."""
+        """The four tables are the `ends` and `sources` of `planes`, and then of its transpose."""
         picks = self.planes.transposed if number & 2 else self.planes
         return picks.sources if number & 1 else picks.ends
 
 
 @dataclass(frozen=True)
 class PixelProduct(Op):
-    """At each pixel, products of matrices of `rows` x `inner` and `inner` x `columns` planes."""
+    """At each pixel, multiplies a `rows` x `inner` matrix of planes by an `inner` x `columns`."""
 
     rows: int
     inner: int
@@ -263,11 +265,10 @@ class PixelProduct(Op):
 
 @dataclass(frozen=True)
 class Average(Op):
-    """Turns the sums of `window` over a map of `size` into means.
+    """Divides the sums of `window` over a map of `size`, to finish an average pool.
 
     Unless the padding is `counted`, a window at the border is divided by the number of real pixels
-    in it. Even in float64, the reciprocal is `rounded` to float32 for the "output" or for the
-    "gradient", if either is named.
+    in it. If `rounded` is "output" or "gradient", that pass rounds the reciprocal to float32.
     """
 
     window: WindowSpec
@@ -278,7 +279,7 @@ class Average(Op):
 
 @dataclass(frozen=True)
 class ConstantPad(Op):
-    """`pad` is what comes before the map. What follows it is implied by the result's size."""
+    """Pads a map with `fill`: by `pad` before it, and up to the result's size after it."""
 
     pad: Sizes
     fill: float
@@ -286,7 +287,7 @@ class ConstantPad(Op):
 
 @dataclass(frozen=True)
 class BorderPad(Op):
-    """Reflection or replication around a map of `size`."""
+    """Pads a map of `size` by reflection or replication."""
 
     pad: Sizes
     size: Sizes
@@ -295,23 +296,23 @@ class BorderPad(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
-    """Along the channels."""
+    """Concatenates maps along the channels."""
 
 
 @dataclass(frozen=True)
 class Opaque(Op):
-    """A function of one pixel that no expression can name: `function(maps, constants)`."""
+    """A per-pixel function that has no expression, called as `function(maps, constants)`."""
 
     function: int
     text: str
 
 
 class Instruction(NamedTuple):
-    """A member of a replay. Its `operands` count the replay's inputs, and then each result."""
+    """One call of a `Replay`. `operands` index the replay's inputs, followed by its results."""
 
     op: Opaque
     operands: tuple[int, ...]
-    #: How many of the replay's constants it takes, in turn.
+    #: How many of the replay's constants this call consumes, after those of the calls before it.
     constants: int
     stopped: bool
     values_per_pixel: int
@@ -319,37 +320,37 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay(Op):
-    """Opaque functions that Jittor runs on each cell. A registered layer sees `reach` around it."""
+    """Opaque functions that Jittor runs on each tile, with a margin of `reach` pixels."""
 
     program: tuple[Instruction, ...]
     reach: Sizes = ()
 
 
-# Reducers take in every position of their inputs, and have a result when their phase is over.
+# Reducers.
 
 
 @dataclass(frozen=True)
 class Reducer(Op):
-    pass
+    """An operation that reads every position of its inputs, and has a result after its phase."""
 
 
 @dataclass(frozen=True)
 class Output(Reducer):
-    """Assembles a map, or writes it to an `array` of the user's."""
+    """Assembles a whole map as a Var, or writes it to the user's `array`."""
 
     array: int | None = None
 
 
 @dataclass(frozen=True)
 class Statistic(Reducer):
-    """A reducer whose cells are joined on the device, as a running statistic of this `kind`."""
+    """A reducer that merges each tile into a running statistic of this `kind` on the device."""
 
     kind: ClassVar[str]
 
 
 @dataclass(frozen=True)
 class Bins(Statistic):
-    """A pool into few windows, however large. This one takes their sums."""
+    """A sum-pool with few windows (bins), each of which may span many tiles."""
 
     kind = "sum"
     kernel: Sizes
@@ -363,7 +364,7 @@ class MeanBins(Bins):
 
 @dataclass(frozen=True)
 class MaxBins(Bins):
-    """The maximum of each window. Its `ties` are as those of `Max`."""
+    """A max-pool with few windows. `ties` means the same as in `Max`."""
 
     kind = "peak"
     sign: ClassVar[int] = 1
@@ -372,17 +373,14 @@ class MaxBins(Bins):
 
 @dataclass(frozen=True)
 class Product(Reducer):
-    """In each group of planes, the sum over all pixels of each first one times each second one."""
+    """Sums over all pixels each plane of one input times each plane of the other, per group."""
 
     groups: int
 
 
 @dataclass(frozen=True)
 class Sum(Statistic):
-    """The sum of an expression over each plane.
-
-    The planes have the shape `lead`, of which `axes` are summed too.
-    """
+    """Sums an expression over each plane, and over the `axes` of the planes' shape `lead`."""
 
     kind = "sum"
     lead: Sizes
@@ -397,11 +395,11 @@ class Mean(Sum):
 
 @dataclass(frozen=True)
 class Max(Statistic):
-    """The maximum of each plane, and of the `axes` of planes that have the shape `lead`.
+    """Takes the maximum over each plane, and over the `axes` of the planes' shape `lead`.
 
-    Of its `ties`, "each" gets the whole gradient, or they "share" it, or the "first" in raster
-    order takes it. They are "ignored" where the result has no gradient and is compared with
-    nothing.
+    `ties` says which equal maxima get the gradient: "each" gets all of it, they "share" it, or the
+    "first" in raster order takes it. It is "ignored" if the result has no gradient and is compared
+    with nothing.
     """
 
     kind = "peak"
@@ -425,6 +423,6 @@ class Moments(Statistic):
 
 @dataclass(frozen=True)
 class SoftmaxPool(Statistic):
-    """The mean of the first input, (N, C), under the softmax of the second over all pixels."""
+    """Averages the first input over all pixels, weighted by the softmax of the second input."""
 
     kind = "softmax"

@@ -1,4 +1,4 @@
-"""Passes from graph to graph, after which each map is the work of one kernel or one replay."""
+"""The passes for both devices. After them, each map is the work of one kernel or one replay."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from .fusion import fuse
 from .graph import Graph, ancestry
 from .node import Node
 
-#: The kernels that read maps of any dtype, and those that besides do no more than move planes.
+#: The operations that read maps of any dtype, and all those that do not count as layers.
 _CONVERTING = ops.Pointwise | ops.Concat | ops.Resample | ops.Replay | ops.Reducer
 _NO_LAYER = _CONVERTING | ops.Gather | ops.Input
 
 
 def optimise(graph: Graph, stored: str) -> Graph:
-    """The passes for either device. The maps that layers read are stored in the dtype `stored`."""
+    """Fuse a graph, and give the maps that its layers read the dtype `stored`."""
     return set_storage(fuse(graph), stored)
 
 
@@ -26,11 +26,11 @@ def _ties_of(op: ops.Op) -> str:
 
 
 def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
-    """Give each convolution its `method_for(window, groups, channels read, output shape, dtype)`.
+    """Choose each convolution's `method_for(window, groups, input channels, output shape, dtype)`.
 
-    Those that feed a maximum over the image, or a pool's indices, stay direct. Winograd's algorithm
-    rounds equal windows differently, as a library may in tiles of different shapes, and that breaks
-    their ties. Ties that share one gradient are left to the libraries.
+    Convolutions that feed a maximum over the image, or a pool's indices, stay direct. Winograd's
+    algorithm rounds equal windows differently, as cuDNN may in tiles of different shapes, and that
+    breaks ties. cuDNN is still allowed where ties share one gradient.
     """
     nodes = list(graph.nodes)
 
@@ -48,36 +48,34 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
         method = method_for(op.window, op.groups, read.shape[1], written.shape, spec.dtype)
         if method == "winograd" and (is_transposed or index in tied):
             continue
-        nodes[index] = nodes[index]._replace(op=dataclasses.replace(op, method=method))
+        nodes[index] = nodes[index].with_op(method=method)
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
 def set_storage(graph: Graph, stored: str) -> Graph:
     """Give each map the dtype in which tiles hold it.
 
-    What comes from an image is narrow where a layer reads or writes it, and between layers. Other
-    maps stay wide, so that losses and labels are not rounded, unless a kernel needs them in one
-    dtype with a narrow one.
+    A map that depends on an image gets the narrow dtype `stored` if a layer reads or writes it, or
+    if it lies between layers. Other maps keep the graph's dtype, so that losses and labels are not
+    rounded, unless a kernel needs them in the same dtype as a narrow map.
     """
-    nodes, seen = graph.nodes, set[int]()
-    joined: dict[int, set[int]] = defaultdict(set)
+    nodes, from_image = graph.nodes, set[int]()
+    same_dtype: dict[int, set[int]] = defaultdict(set)
     for index, (op, _, inputs, *_) in enumerate(nodes):
-        if (isinstance(op, ops.Input) and op.is_image) or seen.intersection(inputs):
-            seen.add(index)
-        for source in (
-            inputs if isinstance(op, ops.SoftmaxPool) or not isinstance(op, _CONVERTING) else ()
-        ):
-            joined[index].add(source)
-            joined[source].add(index)
+        if (isinstance(op, ops.Input) and op.is_image) or from_image.intersection(inputs):
+            from_image.add(index)
+        if isinstance(op, ops.SoftmaxPool) or not isinstance(op, _CONVERTING):
+            for source in inputs:
+                same_dtype[index].add(source)
+                same_dtype[source].add(index)
     layers = [
         i for i, node in enumerate(nodes) if node.inputs and not isinstance(node.op, _NO_LAYER)
     ]
-    before = (
-        i for i in ancestry(layers, lambda i: nodes[i].inputs) if "float" in nodes[i].spec.dtype
-    )
-    between = (i for i in before if i in joined or nodes[i].spec.shape[1] > 1)
-    narrow = fresh = {0} | seen.intersection(between)
-    while fresh := {other for index in fresh for other in joined[index]} - narrow:
+    upstream = ancestry(layers, lambda i: nodes[i].inputs)
+    floats = (i for i in upstream if "float" in nodes[i].spec.dtype)
+    between = (i for i in floats if i in same_dtype or nodes[i].spec.shape[1] > 1)
+    narrow = fresh = {0} | from_image.intersection(between)
+    while fresh := {other for index in fresh for other in same_dtype[index]} - narrow:
         narrow = narrow | fresh
 
     def held(index: int, node: Node) -> Node:

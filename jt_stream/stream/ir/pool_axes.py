@@ -1,4 +1,4 @@
-"""The pass that fits a volume's max-pools to the CPU's kernels, which take two axes."""
+"""The pass that splits 3-D max-pools into 2-D ones, since the CPU's kernels are 2-D."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from . import ops
 from .graph import Graph
 from .node import Node
 
-_IDLE = ops.WindowSpec.point(3)
+_IDENTITY = ops.WindowSpec.point(3)
 
 
 def split_pools_by_axis(graph: Graph) -> Graph:
-    """Pool the slices before the depth."""
+    """Make each 3-D max-pool a pool within the slices, followed by a pool along the depth."""
+    if graph.spatial_ndim < 3:
+        return graph
     nodes = list(graph.nodes)
     for index, node in enumerate(graph.nodes):
         if isinstance(node.op, ops.MaxPool) and len(node.spec.size) == 3:
@@ -20,13 +22,13 @@ def split_pools_by_axis(graph: Graph) -> Graph:
 
 
 def _split(op: ops.MaxPool, node: Node, source: Node, free: int) -> list[Node]:
-    """One node or two. The first of two will have the index `free`."""
-    old, new, pairs = source.spec.size, node.spec.size, list(zip(op.window, _IDLE, strict=True))
+    """Return the one or two pools that replace `node`. The first of two gets the index `free`."""
+    old, new, pairs = source.spec.size, node.spec.size, list(zip(op.window, _IDENTITY, strict=True))
     flat = ops.MaxPool(ops.WindowSpec(*(idle[:1] + own[1:] for own, idle in pairs)), 0)
     deep = ops.MaxPool(ops.WindowSpec(*(own[:1] + idle[1:] for own, idle in pairs)), 1)
-    if deep.window == _IDLE and old[0] == new[0]:
+    if deep.window == _IDENTITY and old[0] == new[0]:
         return [node._replace(op=flat)]
-    if flat.window == _IDLE and old[1:] == new[1:]:
+    if flat.window == _IDENTITY and old[1:] == new[1:]:
         return [node._replace(op=deep)]
     between = node.spec._replace(shape=(*source.spec.shape[:3], *new[1:]))
     return [node._replace(op=flat, spec=between), node._replace(op=deep, inputs=(free,))]

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-#: Of the last spatial axes.
+#: The names of the spatial axes. A 2-D map has the last two.
 AXIS_NAMES = "dhw"
 ITEMSIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
-
-
 PLANAR, CHANNELS_LAST = "planar", "channels last"
-#: With the channels last, a pixel is padded to a multiple of this many, as kernels expect.
+#: A channels-last map pads its channels to a multiple of this number, as the kernels expect.
 CHANNEL_STEP = 8
 
 
@@ -20,12 +18,12 @@ def stored_channels(channels: int, memory_format: str) -> int:
 
 
 class TensorSpec(NamedTuple):
-    """A map is (samples, channels, *size). A constant or a summary has no spatial axes."""
+    """A dtype and a shape. A map is (samples, channels, *size); other results have no `size`."""
 
     dtype: str
     shape: tuple[int, ...]
     is_map: bool = False
-    #: How a tile lays the map out. Its `shape` has the same order in either.
+    #: How a tile stores the map. `shape` has the same order in both formats.
     memory_format: str = PLANAR
 
     @property

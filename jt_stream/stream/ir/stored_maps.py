@@ -1,4 +1,4 @@
-"""Passes over the maps that go from one phase to another, which in a volume are large."""
+"""Passes that shrink the maps stored between phases, by reloading or recomputing them."""
 
 from __future__ import annotations
 
@@ -9,55 +9,47 @@ from . import ops
 from .graph import Graph
 from .node import Node
 
-#: A map that waits for more phases than this is recalled. A residual block takes two.
+#: A map that is read more than this many phases later is reloaded. A residual block takes two.
 NEAR_PHASES = 2
-#: The multiply-adds for each value up to which a convolution of the image itself is cheap.
+#: A convolution of the image is cheap if each value takes at most this many multiply-adds.
 CHEAP_TAPS = 128
 
 
-def _handed_over(graph: Graph) -> Iterator[tuple[int, int, int]]:
-    """Each reader of an earlier phase's map, that map, and the reader's phase."""
+def _edges_between_phases(graph: Graph) -> Iterator[tuple[int, int, int]]:
+    """Yield (reader, map, reader's phase) for each read of a map that an earlier phase computed."""
     for index, node in enumerate(graph.nodes):
-        phase = graph.phases[index] - isinstance(node.op, ops.Reducer)
+        phase = graph.computed_in(index)
         for source in dict.fromkeys(node.inputs):
             if graph.nodes[source].inputs and graph.phases[source] < phase:
                 yield index, source, phase
 
 
-def _reading(node: Node, old: int, new: int) -> Node:
-    return node._replace(inputs=tuple(new if own == old else own for own in node.inputs))
-
-
 def reload_skips(graph: Graph) -> Graph:
-    """In a volume, let late readers `Reload` a map.
+    """In a volume, make the late readers of a map, such as a skip connection, `Reload` it.
 
-    A U-Net's decoder lags its skips by half the receptive field. Each tile would hold and store
-    that margin along three axes, which is many times its cell. The copy that follows a recall
-    reads each position in just one tile.
+    A U-Net's decoder lags its skips by half the receptive field. Each tile would otherwise hold and
+    store that margin along three axes, which is many times its cell. A copy follows each reload, so
+    that every position is reloaded by just one tile.
     """
     if graph.spatial_ndim < 3:
         return graph
     nodes, copies = list(graph.nodes), dict[tuple[int, int], int]()
-    for reader, source, phase in _handed_over(graph):
+    for reader, source, phase in _edges_between_phases(graph):
         if phase - graph.phases[source] <= NEAR_PHASES:
             continue
         if (source, phase) not in copies:
             op, spec, *_ = nodes[source]
             nodes.append(Node(ops.Reload(ops.bounds_of(op)), spec, (source,)))
-            nodes.append(
-                Node(ops.Pointwise.copy(spec.shape[1]), spec, (len(nodes) - 1,), earliest=phase)
-            )
+            copy = ops.Pointwise.copy(spec.shape[1])
+            nodes.append(Node(copy, spec, (len(nodes) - 1,), earliest=phase))
             copies[source, phase] = len(nodes) - 1
-        nodes[reader] = _reading(nodes[reader], source, copies[source, phase])
-    return graph.rebuilt(nodes)
+        nodes[reader] = nodes[reader].rewired(source, copies[source, phase])
+    return graph.rebuilt(nodes) if copies else graph
 
 
 def recompute_cheap_maps(graph: Graph) -> Graph:
-    """Compute a map again in a later phase, where it follows cheaply from what is there anyway.
-
-    That is an image, or a map that is stored in any case.
-    """
-    old, edges = graph.nodes, list(_handed_over(graph))
+    """Recompute a map in a later phase if it follows cheaply from an image or a stored map."""
+    old, edges = graph.nodes, list(_edges_between_phases(graph))
     stored, nodes = {source for _, source, _ in edges}, list(old)
 
     def is_cheap(index: int) -> bool:
@@ -68,7 +60,7 @@ def recompute_cheap_maps(graph: Graph) -> Graph:
         return len(inputs) == 1 and isinstance(op, ops.Pointwise)
 
     def chain(index: int) -> list[int]:
-        """The maps to compute again, from the last, or none if it must be stored."""
+        """Return the maps to recompute for this one, last first, or none if it must be stored."""
         if not is_cheap(index):
             return []
         source = old[index].inputs[0]
@@ -76,13 +68,13 @@ def recompute_cheap_maps(graph: Graph) -> Graph:
             return [index, *behind]
         return [index] if source in stored or not old[source].inputs else []
 
-    twins: dict[tuple[int, int], int] = {}
+    copies: dict[tuple[int, int], int] = {}
     for reader, source, phase in edges:
         for index in reversed(again := chain(source)):
-            if (index, phase) not in twins:
-                inputs = tuple(twins.get((own, phase), own) for own in old[index].inputs)
+            if (index, phase) not in copies:
+                inputs = tuple(copies.get((own, phase), own) for own in old[index].inputs)
                 nodes.append(old[index]._replace(inputs=inputs, earliest=phase))
-                twins[index, phase] = len(nodes) - 1
+                copies[index, phase] = len(nodes) - 1
         if again:
-            nodes[reader] = _reading(nodes[reader], source, twins[source, phase])
+            nodes[reader] = nodes[reader].rewired(source, copies[source, phase])
     return graph.rebuilt(nodes)

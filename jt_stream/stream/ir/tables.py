@@ -1,4 +1,4 @@
-"""Arrays that are attributes of operations, and so are compared and hashed by their values."""
+"""Lookup tables that are attributes of operations, and so are compared and hashed by value."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 class _ByValue:
     def __init__(self, size: int, *arrays: Array) -> None:
-        #: How many positions or planes it reads from.
+        #: The number of input positions or planes.
         self.size = size
         digest = hashlib.blake2b(repr((size, [a.shape for a in arrays])).encode(), digest_size=16)
         for array in arrays:
@@ -29,9 +29,9 @@ class _ByValue:
 
 
 class BandMatrix(_ByValue):
-    """Along one axis, output i is the inputs from `starts[i]` to `stops[i]`, times `weights[i]`.
+    """A banded matrix: output i is the dot product of `weights[i]` and `x[starts[i]:stops[i]]`.
 
-    Neither end ever goes back, which is what lets it stream.
+    `starts` and `stops` never decrease, which is what allows streaming.
     """
 
     def __init__(self, size: int, starts: Array, stops: Array, weights: Array) -> None:
@@ -42,7 +42,7 @@ class BandMatrix(_ByValue):
 
     @classmethod
     def of(cls, size: int, taps: Array, weights: Any = 1.0) -> BandMatrix:
-        """From the positions that each output reads, as (outputs, taps). Those outside are 0."""
+        """Build the matrix from input positions of shape (outputs, taps). Those outside add 0."""
         inside = (taps >= 0) & (taps < size)
         stops = np.maximum.accumulate(np.where(inside, taps + 1, 0).max(1))
         starts = np.where(inside, taps, stops[:, None]).min(1)
@@ -61,12 +61,11 @@ class BandMatrix(_ByValue):
 
     @cached_property
     def transposed(self) -> BandMatrix:
-        """What gives the inputs' gradients from those of the outputs."""
+        """The transposed matrix, which maps the outputs' gradients to the inputs'."""
         inputs = np.arange(self.size)
         starts, stops = (np.searchsorted(own, inputs, "right") for own in (self.stops, self.starts))
-        outputs = (starts[:, None] + np.arange(max((stops - starts).max(), 1))).clip(
-            0, len(self) - 1
-        )
+        width = max((stops - starts).max(), 1)
+        outputs = (starts[:, None] + np.arange(width)).clip(0, len(self) - 1)
         taps = (inputs[:, None] - self.starts[outputs]).clip(0, self.weights.shape[1] - 1)
         return BandMatrix(len(self), starts, stops, self.weights[outputs, taps])
 
@@ -83,7 +82,7 @@ class Picks(_ByValue):
 
     @classmethod
     def of(cls, size: int, planes: Array) -> Picks:
-        """Each output is one of the input's planes, or with -1, zero."""
+        """Build the table whose output i is input plane `planes[i]`, or zero where that is -1."""
         planes = planes.ravel()
         return cls(size, np.append(0, np.cumsum(planes >= 0)), planes[planes >= 0])
 

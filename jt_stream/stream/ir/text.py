@@ -1,4 +1,4 @@
-"""A graph as text: one line for each map and summary, with constants named where they are used."""
+"""Prints a graph: one line for each map and summary, with constants named where they are used."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _call(node: Node, inputs: Sequence[str], constants: Sequence[str | None]) ->
 
 
 def _filled(text: str, maps: Sequence[str], constants: Sequence[str | None]) -> str:
-    """A call's text has `<map 0>` and `<constant 0>` in the place of its operands."""
+    """Replace the placeholders `<map 0>`, `<constant 0>` and so on with the operands' names."""
     operands = {"map": maps, "constant": constants}
     return re.sub(r"<(map|constant) (\d+)>", lambda m: str(operands[m[1]][int(m[2])]), text)
 
@@ -72,7 +72,7 @@ def _replay(op: ops.Replay, inputs: Sequence[str], constants: Sequence[str | Non
 
 
 def _attributes(op: ops.Op) -> Iterator[str]:
-    """Those of an operation's attributes that differ from their defaults."""
+    """Yield `name=value` for each attribute of an operation that differs from its default."""
     for field in dataclasses.fields(op):
         value = getattr(op, field.name)
         if field.name == "bands":

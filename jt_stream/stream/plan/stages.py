@@ -84,7 +84,7 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
                 spec.dtype,
                 tuple(None if i is None else graph.nodes[i].spec.shape for i in constants),
                 graph.requires_grad[index],
-                graph.phases[index] - reduces,
+                graph.computed_in(index),
                 index,
                 origin,
                 spec.memory_format,
