@@ -30,6 +30,14 @@ MAY_IMPORT = {
 }
 #: The same for subfolders, among their siblings. Files beside them may import them all.
 WITHIN = {
+    "study": {
+        "data": "",
+        "encoders": "data",
+        "learners": "data encoders",
+        "tasks": "data encoders learners",
+        "reports": "tasks",
+        "run": "data encoders learners tasks reports",
+    },
     "stream": {
         "ir": "",
         "plan": "ir",

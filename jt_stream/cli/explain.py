@@ -14,7 +14,7 @@ from ..study.run.ensemble import Ensemble
 from ..study.run.settings import Settings
 from .device import start
 from .errors import describe
-from .inputs import resources_of, run_of, slides_of, warn_if_unmasked
+from .inputs import items_of, resources_of, run_of, warn_if_unmasked
 
 PICTURES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 
@@ -24,36 +24,36 @@ def run(options: argparse.Namespace) -> int:
     chosen, settings = trained.explained_class(options.label), trained.description.settings
     if options.geojson and settings.on_volumes:
         raise ValueError("--geojson is for slides. A volume's maps are written as NIfTI.")
-    slides = slides_of(given, trained, options)
-    if is_single := len(slides) == 1:
-        trained.open(slides[0])
+    items = items_of(given, trained, options)
+    if is_single := len(items) == 1:
+        trained.open(items[0])
     if is_single and options.out and options.out.suffix and not options.out.is_dir():
         folder, pictures = None, [options.out]
         require_picture(options.out)
     else:
         folder = options.out or options.folder
         if folder.suffix.lower() in PICTURES:
-            raise ValueError(f"{len(slides)} pictures cannot go in {folder}. Name a folder.")
-        names = result_names([slide.path for slide in slides])
+            raise ValueError(f"{len(items)} pictures cannot go in {folder}. Name a folder.")
+        names = result_names([item.path for item in items])
         pictures = [folder / f"{name}_explained.png" for name in names]
     results = [path for picture in pictures for path in _results(picture, settings, options)]
     inputs = (
         *given,
-        *(f for s in slides for f in s.files),
+        *(f for s in items for f in s.files),
         *filter(None, [options.mask]),
         *trained.own_files,
     )
     require_results(results, folder, options.overwrite, inputs)
-    warn_if_unmasked(trained, slides, options.mask)
+    warn_if_unmasked(trained, items, options.mask)
     start(options.device)
     ensemble, failures = Ensemble(trained, resources_of(options)), 0
     pictures[0].parent.mkdir(parents=True, exist_ok=True)
-    for slide, picture in zip(slides, pictures, strict=True):
+    for item, picture in zip(items, pictures, strict=True):
         try:
-            explanation = ensemble.explain(trained.sample(slide, options.mask), chosen)
+            explanation = ensemble.explain(trained.sample(item, options.mask), chosen)
             written = _write(explanation, picture, settings, options)
         except (OSError, ValueError, MemoryError) as error:
-            print(f"jt-stream: skipped {slide.name}: {describe(error)}", file=sys.stderr)
+            print(f"jt-stream: skipped {item.name}: {describe(error)}", file=sys.stderr)
             failures += 1
         else:
             print(explanation.title, *(f"Wrote {path}" for path in written), sep="\n", flush=True)

@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         ("plan", "show the tiles, memory and time that a slide would take", flags.add_plan),
     ):
         command = commands.add_parser(name, help=about, description=about)
-        command.set_defaults(run=_plan if name == "plan" else _on_slides, command=name)
+        command.set_defaults(run=_plan if name == "plan" else _run_study_command, command=name)
         add_flags(command)
 
     doctor = commands.add_parser("doctor", help="check the compiler, threads, oneDNN and CUDA")
@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _on_slides(options: argparse.Namespace) -> int:
+def _run_study_command(options: argparse.Namespace) -> int:
     from . import explain, predict, study
 
     commands = {"predict": predict.run, "explain": explain.run}
@@ -110,13 +110,13 @@ def _on_slides(options: argparse.Namespace) -> int:
 def _plan(options: argparse.Namespace) -> int:
     from ..images.files.atomic import require_place
     from ..study.data.files import stem_of
-    from ..study.data.labels import lone_slide
+    from ..study.data.labels import unlisted_item
     from ..study.run.settings import settings_for
     from .explain import require_picture
     from .study import given_settings
 
     settings = settings_for(given_settings(options), options.file)
-    image = settings.reading.open(lone_slide(options.file))
+    image = settings.reader.open(unlisted_item(options.file))
     out = options.out or Path(f"{stem_of(options.file)}_tiles.png")
     require_place(out, options.file)
     require_picture(out)
@@ -137,10 +137,10 @@ def _check(options: argparse.Namespace) -> int:
 
 def _doctor(options: argparse.Namespace) -> int:
     broken = False
-    for subject, state, mend, fatal in examine():
+    for subject, state, remedy, fatal in examine():
         print(f"{subject:<14}{state}", flush=True)
-        if mend:
-            print(f"{'':<14}to mend: {mend}")
+        if remedy:
+            print(f"{'':<14}to mend: {remedy}")
         broken |= fatal
     if broken or not options.gpu:
         return int(broken)
@@ -182,7 +182,7 @@ def _run(options: argparse.Namespace) -> int:
     shown: set[str] = set()
 
     def show(warning: object, *_: object) -> None:
-        """Once, though a slide is opened in every epoch."""
+        """Once, though an item is opened in every epoch."""
         if str(warning) not in shown:
             shown.add(str(warning))
             print(f"jt-stream: {warning}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The flags of the commands for slides."""
+"""The flags of the commands for items."""
 
 from __future__ import annotations
 

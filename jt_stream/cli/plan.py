@@ -30,7 +30,7 @@ TRIAL_SIDES = {2: (128, 1024), 3: (32, 96)}
 
 
 def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None:
-    learner = task_named(settings.task).example().learner(settings.blueprint(image.shape[0]))
+    learner = task_named(settings.task).example().learner(settings.model_spec(image.shape[0]))
     learner.set_mode(True, settings.norms == "live")
     resources = {name: getattr(settings, name) for name in RESOURCES}
     learner.bind([0], [1], None, dtype=dtype or fastest_dtype(), **resources)

@@ -14,28 +14,26 @@ from tqdm.auto import tqdm
 from ..images.files.atomic import is_same, replacing, write_text
 from ..images.writers.maps import require_writable, suffix_for
 from ..study.data.files import result_names
-from ..study.data.labels import Slide, by_patient
+from ..study.data.labels import Item, by_patient
 from ..study.data.table import csv_line, csv_text
 from ..study.run.commands import require_results
 from ..study.run.ensemble import Ensemble
 from ..study.run.runs import Run
 from .device import start
 from .errors import describe
-from .inputs import resources_of, run_of, slides_of, warn_if_unmasked
+from .inputs import items_of, resources_of, run_of, warn_if_unmasked
 
 
 def run(options: argparse.Namespace) -> int:
     trained = run_of(options)
     task, settings = trained.task, trained.description.settings
-    slides = slides_of(options.files, trained, options)
-    masks = options.masks or [options.mask] * len(slides)
-    if len(masks) != len(slides):
-        raise ValueError(
-            f"there are {len(slides)} files and {len(masks)} masks. Give one for each."
-        )
-    names, suffix = result_names([slide.path for slide in slides]), suffix_for(settings.on_volumes)
+    items = items_of(options.files, trained, options)
+    masks = options.masks or [options.mask] * len(items)
+    if len(masks) != len(items):
+        raise ValueError(f"there are {len(items)} files and {len(masks)} masks. Give one for each.")
+    names, suffix = result_names([item.path for item in items]), suffix_for(settings.on_volumes)
     places = task.destinations(options.folder, options.out, names, suffix, options.probabilities)
-    out, has_patients = places.table, any(slide.patient for slide in slides)
+    out, has_patients = places.table, any(item.patient for item in items)
     by_patients = (
         out.with_stem(f"{out.stem}_by_patient") if has_patients and "bag" in task.takes else None
     )
@@ -49,52 +47,52 @@ def run(options: argparse.Namespace) -> int:
     )
     inputs = (
         *options.files,
-        *(f for s in slides for f in s.files),
+        *(f for s in items for f in s.files),
         *filter(None, masks),
         *trained.own_files,
     )
     require_results(results, places.folder, options.overwrite, inputs)
-    warn_if_unmasked(trained, slides, masks[0])
+    warn_if_unmasked(trained, items, masks[0])
     start(options.device)
     ensemble, done = Ensemble(trained, resources_of(options)), {}
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
         table.write(csv_line(["file", *task.headings, "error"]))
-        for number, slide in enumerate(tqdm(slides, unit="slide", leave=False, disable=None)):
+        for number, item in enumerate(tqdm(items, unit="slide", leave=False, disable=None)):
             try:
-                sample = trained.sample(slide, masks[number])
+                sample = trained.sample(item, masks[number])
                 for path in places.maps[number]:
                     require_writable(path, sample.open())
                 prediction = ensemble.predict(sample, options.probabilities)
                 cells = [*task.write(prediction, places.maps[number]), ""]
                 done[number] = None if places.maps[number] else prediction  # a map holds scratch
             except (OSError, ValueError, MemoryError) as error:
-                tqdm.write(f"jt-stream: skipped {slide.name}: {describe(error)}", sys.stderr)
+                tqdm.write(f"jt-stream: skipped {item.name}: {describe(error)}", sys.stderr)
                 cells = [*[""] * len(task.headings), describe(error).partition("\n")[0]]
-            table.write(csv_line([slide.name, *cells]))
+            table.write(csv_line([item.name, *cells]))
             table.flush()  # so that a run that is stopped keeps what it has
     if by_patients:
-        write_text(by_patients, csv_text(_patients(trained, ensemble, slides, done)))
+        write_text(by_patients, csv_text(_patients(trained, ensemble, items, done)))
     if options.embeddings:
-        _save_embeddings(options.embeddings, [slides[n].name for n in done], list(done.values()))
+        _save_embeddings(options.embeddings, [items[n].name for n in done], list(done.values()))
     place = places.folder or next(iter(places.maps[0]), out)
-    print(f"Predicted {len(done)} of {len(slides)} slides, in {place}")
-    return int(len(done) < len(slides))
+    print(f"Predicted {len(done)} of {len(items)} slides, in {place}")
+    return int(len(done) < len(items))
 
 
 def _patients(
-    run: Run, ensemble: Ensemble, slides: Sequence[Slide], done: Mapping[int, Any]
+    run: Run, ensemble: Ensemble, items: Sequence[Item], done: Mapping[int, Any]
 ) -> list[dict[str, Any]]:
-    """A patient of whom any slide failed gets no prediction."""
+    """A patient of whom any item failed gets no prediction."""
     task: Any = run.task
     rows = []
-    for group in by_patient(slides):
-        first = slides[group[0]]
+    for group in by_patient(items):
+        first = items[group[0]]
         row: dict[str, Any] = {
             "patient": first.patient_as_written or first.name,
             "slides": len(group),
         }
-        if failed := [slides[number].name for number in group if number not in done]:
+        if failed := [items[number].name for number in group if number not in done]:
             row |= dict.fromkeys(task.headings) | {"error": f"{', '.join(failed)} failed"}
         else:
             own = [done[number] for number in group]

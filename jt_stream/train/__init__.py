@@ -1,4 +1,4 @@
-"""Training: a kit of small parts, and the way from a table of slides to predictions and heat maps.
+"""Training: a kit of small parts, and the way from a table of items to predictions and heat maps.
 
 Names load when first used, so that bad labels are reported before Jittor starts.
 """

@@ -15,7 +15,7 @@ import jt_stream as js
 # isort: split
 from jittor import nn
 
-from jt_stream.study.data.labels import lone_slide
+from jt_stream.study.data.labels import unlisted_item
 from jt_stream.study.run.folder import Folder
 from tests.image_files import whole, write_packed_tiff
 from tests.release import record
@@ -74,11 +74,15 @@ def test_a_run_of_format_1_reads_a_tiff_as_it_did(unpacked, rng):
     unpacked(1)
     stored, path = Folder("run").description(), Path("a.tif")
     tifffile.imwrite(path, rng.integers(0, 256, (40, 40, 4), np.uint8))
-    assert stored.intake.open(lone_slide(path), stored.settings.choices).shape == (3, 40, 40)
+    assert stored.preprocessing.open(unlisted_item(path), stored.settings.choices).shape == (
+        3,
+        40,
+        40,
+    )
     for bits, dtype in ((12, "uint16"), (4, "uint8")):
         write_packed_tiff(path, numbers := rng.integers(0, 2**bits, (40, 40)), bits)
-        grey = dataclasses.replace(stored.intake, channels=1, dtype=dtype)
-        image = grey.open(lone_slide(path), stored.settings.choices)
+        grey = dataclasses.replace(stored.preprocessing, channels=1, dtype=dtype)
+        image = grey.open(unlisted_item(path), stored.settings.choices)
         np.testing.assert_array_equal(whole(image)[0], numbers)
 
 

@@ -1,1 +1,1 @@
-"""Tables of labels, their splits, and the preprocessing of slides. No Jittor."""
+"""Tables of labels, their splits, and the preprocessing of items."""

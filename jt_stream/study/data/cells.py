@@ -19,6 +19,6 @@ def as_number(text: str) -> float:
     return float(text.replace(",", "."))
 
 
-def plain(name: str) -> str:
+def heading_key(name: str) -> str:
     """A heading without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())

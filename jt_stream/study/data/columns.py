@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from .cells import NO_VALUE, normal_form, plain
+from .cells import NO_VALUE, heading_key, normal_form
 from .workbook import UNSAVED
 
 WHO = "patient", "case", "subject", "participant", "donor", "person", "animal"
@@ -50,7 +50,7 @@ def _words(text: str) -> str:
 
 
 def _is_split(cells: Sequence[str]) -> bool:
-    sides = {SPLITS.get(plain(cell)) for cell in cells if cell}
+    sides = {SPLITS.get(heading_key(cell)) for cell in cells if cell}
     return None not in sides and bool(sides & {"train", "test"})
 
 
@@ -89,7 +89,7 @@ def _grouping(cells: Sequence[str]) -> list[int]:
     return [first.setdefault(normal_form(cell), row) for row, cell in enumerate(cells)]
 
 
-def _joins(cells: Sequence[str], others: Sequence[str]) -> bool:
+def _joins_rows(cells: Sequence[str], others: Sequence[str]) -> bool:
     """Whether one column has the same value in rows that another tells apart."""
     theirs = _grouping(others)
     return any(
@@ -139,10 +139,10 @@ def settle_columns(
             name == "patient"
             and name not in named
             and places
-            and "patient" not in plain(header[places[0]])
+            and "patient" not in heading_key(header[places[0]])
         )
         for place in others if name in SUSPECTS and (is_vague or not places) else ():
-            if is_vague and not _joins(cells(place), cells(places[0])):
+            if is_vague and not _joins_rows(cells(place), cells(places[0])):
                 continue
             if SUSPECTS[name](header[place], cells(place)):
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""Finds the files that a table's cells name, by path or by id, and the slides in a folder."""
+"""Finds the files that a table's cells name, by path or by id, and the items in a folder."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from ...images.files.atomic import is_same
 from ...images.readers.dicom_slides import is_one_slide
 from ...images.volumes import is_volume_folder
 
-#: What may follow an id in the name of a slide, a scene or a volume.
+#: What may follow an id in the name of an item, a scene or a volume.
 SUFFIX = re.compile(
     r"(\.ome)?\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|dcm|btf|tf[28]|qptiff"
     r"|png|jpe?g|jp2|vrt|npy|nii|nii\.gz|zarr)$",
     re.IGNORECASE,
 )
 #: The same for a mask or for labels.
-DRAWN_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.(geo)?json$", re.IGNORECASE)
+LABEL_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.(geo)?json$", re.IGNORECASE)
 #: Between the files of one cell.
 SEPARATOR = re.compile(r"\s*[;|\n]\s*")
 
@@ -29,39 +29,39 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def is_slide_folder(path: Path, volumes: bool) -> bool:
+def is_image_folder(path: Path, volumes: bool) -> bool:
     """Whether a folder is itself one input: a DICOM slide or, for `volumes`, one volume."""
     return is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
 
 
-def slides_in(
+def images_in(
     folder: Path, deep: bool = True, volumes: bool = False, suffix: re.Pattern[str] = SUFFIX
 ) -> Iterator[Path]:
-    """The slides in a folder, in order of their names."""
+    """The items in a folder, in order of their names."""
     for path in sorted(folder.glob("[!.]*")):
-        if suffix.search(path.name) or is_slide_folder(path, volumes):
+        if suffix.search(path.name) or is_image_folder(path, volumes):
             yield path
-        elif deep and path.is_dir() and _may_hold_slides(path):
-            yield from slides_in(path, deep, volumes, suffix)
+        elif deep and path.is_dir() and _may_hold_images(path):
+            yield from images_in(path, deep, volumes, suffix)
 
 
-def _may_hold_slides(folder: Path) -> bool:
+def _may_hold_images(folder: Path) -> bool:
     """A run's own pictures and maps are none."""
     is_run = any((folder / name).is_file() for name in ("last.safetensors", "folds.json"))
-    return not (is_run or _mirax_of(folder) or _leads_back(folder))
+    return not (is_run or _mirax_file_of(folder) or _links_to_ancestor(folder))
 
 
-def _mirax_of(folder: Path) -> Path | None:
-    """The slide that keeps its pixels in this folder."""
+def _mirax_file_of(folder: Path) -> Path | None:
+    """The item that keeps its pixels in this folder."""
     named = (Path(f"{folder}{suffix}") for suffix in (".mrxs", ".MRXS"))
     return next(filter(os.path.isfile, named), None)
 
 
-def _leads_back(folder: Path) -> bool:
+def _links_to_ancestor(folder: Path) -> bool:
     return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))
 
 
-class Finder:
+class FileFinder:
     """Names are relative to a folder. With `deep`, an id may also lie in any folder below."""
 
     def __init__(self, folder: Path, deep: bool = False, suffix: re.Pattern[str] = SUFFIX) -> None:
@@ -73,8 +73,8 @@ class Finder:
         if not name:
             raise ValueError("names no file")
         path = self._as_written(name)
-        if path and (not path.is_dir() or _mirax_of(path) or is_volume_folder(path)):
-            return _mirax_of(path) or path
+        if path and (not path.is_dir() or _mirax_file_of(path) or is_volume_folder(path)):
+            return _mirax_file_of(path) or path
         wanted = self._folder / os.path.expanduser(name.replace("\\", "/"))
         found = self._index(wanted.parent).get(_folded(wanted.name), [])
         if path and not found:  # as in ID/ID.svs
@@ -106,7 +106,7 @@ class Finder:
         if folder not in self._indexes:
             index = self._indexes[folder] = {}
             for path in (
-                slides_in(folder, self._deep, False, self._suffix) if os.path.isdir(folder) else ()
+                images_in(folder, self._deep, False, self._suffix) if os.path.isdir(folder) else ()
             ):
                 for key in {path.name, stem_of(path), self._suffix.sub("", path.name)}:
                     index.setdefault(_folded(key), []).append(path)

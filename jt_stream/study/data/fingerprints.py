@@ -41,8 +41,8 @@ def _stamp(parts: Sequence[Path]) -> Stamp:
     return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
 
 
-def sample_print(path: Path) -> str:
-    """The start of a file's `fingerprint`. It is quick to take, and tells slides apart."""
+def quick_fingerprint(path: Path) -> str:
+    """The start of a file's `fingerprint`. It is quick to take, and tells items apart."""
     digest, parts = hashlib.sha256(), _parts(path)
     for part in parts[:: len(parts) // FILES + 1 if path.is_dir() else 1]:
         digest.update(b"%d:" % (size := part.stat().st_size))
@@ -60,11 +60,11 @@ def fingerprint(path: Path) -> str:
     """A digest of every byte: that of a sample, followed by one of all if the sample is less."""
     parts = _parts(path)
     if len(parts) < FILES and all(part.stat().st_size <= WHOLE for part in parts):
-        return sample_print(path)
-    return sample_print(path) + _whole_print(path, parts)
+        return quick_fingerprint(path)
+    return quick_fingerprint(path) + _full_fingerprint(path, parts)
 
 
-def _whole_print(path: Path, parts: Sequence[Path]) -> str:
+def _full_fingerprint(path: Path, parts: Sequence[Path]) -> str:
     """Remembered in the user's cache until a file is touched, as a study may have terabytes."""
     stamp, started = _stamp(parts), time.time_ns()
     key = hashlib.sha256(repr((path.resolve(), stamp)).encode()).hexdigest()
@@ -88,7 +88,7 @@ def agree(one: str, other: str) -> bool:
     return one.startswith(other) or other.startswith(one)
 
 
-class Watched:
+class WatchedFile:
     """A file whose fingerprint is taken again only when the system says that it was touched."""
 
     def __init__(self, path: Path) -> None:

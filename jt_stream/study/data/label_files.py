@@ -21,7 +21,7 @@ from ...images.warp import on_grid_of
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
 from .cells import normal_form
-from .statistics import Header, open_drawn
+from .statistics import ItemInfo, open_label_image
 from .volumes import open_scan_labels
 
 #: The most values that are told apart in one file.
@@ -34,12 +34,12 @@ CELLS = {2: 32, 3: 12}
 PLACES = 4096
 
 
-def key_of(name: str) -> str:
+def class_key(name: str) -> str:
     """Equal for all spellings of a class. What no shape covers is the class 0."""
     return "0" if (key := normal_form(name)) == BACKGROUND else key
 
 
-class Codes(NamedTuple):
+class LabelValues(NamedTuple):
     """A file's labels as one float32 band, with NaN where it has none."""
 
     opened: Opened
@@ -64,9 +64,9 @@ class Codes(NamedTuple):
         return f"#{int(code):06x}" if self.is_rgb else f"{code + 0.0:.10g}"
 
 
-def open_codes(
+def open_label_values(
     path: Path, image: Opened, class_property: str | None, ignored: Sequence[str]
-) -> Codes:
+) -> LabelValues:
     """Where the background is among the `ignored`, what no shape covers has no label."""
     if not isinstance(image, Image):
         volume = open_scan_labels(path, image)
@@ -74,15 +74,15 @@ def open_codes(
             raise ValueError(
                 f"{path} has {volume.shape[0]} channels. Save one class number per voxel."
             )
-        return Codes(volume)
+        return LabelValues(volume)
     if is_geojson(path):
-        drawn, names = shapes_as_labels(path, image, class_property, "0" in map(key_of, ignored))
+        drawn, names = shapes_as_labels(path, image, class_property, "0" in map(class_key, ignored))
         blank = coding_of(drawn).nodata
-        return Codes(
+        return LabelValues(
             derived_labels([drawn], lambda x: np.where(x == blank, np.nan, x.astype(np.float32))),
             names,
         )
-    labels = as_classes(open_drawn(path, image))
+    labels = as_classes(open_label_image(path, image))
     coding, is_rgb = coding_of(labels), labels.shape[0] == 3 and labels.dtype == np.uint8
     if labels.shape[0] > 1 and not is_rgb:
         raise ValueError(
@@ -105,10 +105,10 @@ def open_codes(
 
     codes = derived_labels([labels, *filter(None, [gaps_of(labels)])], as_codes)
     assert isinstance(codes, Image)
-    return Codes(on_grid_of(codes, image), {}, is_rgb, nodata, coding.palette)
+    return LabelValues(on_grid_of(codes, image), {}, is_rgb, nodata, coding.palette)
 
 
-class Tally(NamedTuple):
+class ValueCount(NamedTuple):
     """Of one value in one file."""
 
     name: str
@@ -129,14 +129,16 @@ class Tally(NamedTuple):
         return bool(4 * self.solid >= self.cells.sum())
 
 
-def count_classes(codes: Codes, header: Header, with_places: bool = False) -> list[Tally]:
-    """Of the pixels that the slide's mask keeps and that are not missing."""
-    size = header.shape[1:]
+def count_classes(
+    codes: LabelValues, info: ItemInfo, with_places: bool = False
+) -> list[ValueCount]:
+    """Of the pixels that the item's mask keeps and that are not missing."""
+    size = info.shape[1:]
     grid = [min(n, CELLS[len(size)]) for n in size]
     cells, solid = dict[float, Any](), dict[float, int]()
     drawn, rng = defaultdict[float, list[Any]](list), np.random.default_rng(0)
-    mask = header.mask and Mask(header.mask.array())
-    valid = header.valid and header.valid.open(codes.opened.path)
+    mask = info.mask and Mask(info.mask.array())
+    valid = info.valid and info.valid.open(codes.opened.path)
     for corner, extent in windows(size):
         kept = mask.kept(size, Region.at(corner, extent)) if mask else True
         if kept is False:
@@ -163,13 +165,13 @@ def count_classes(codes: Codes, header: Header, with_places: bool = False) -> li
             if with_places:
                 spots = np.flatnonzero(kept & (values == code))
                 wanted = min(
-                    math.ceil(PLACES * len(spots) / math.prod(size) / header.kept), len(spots)
+                    math.ceil(PLACES * len(spots) / math.prod(size) / info.kept), len(spots)
                 )
                 drawn[code] += list(
                     np.transpose(np.unravel_index(rng.choice(spots, wanted), extent)) + corner
                 )
     return [
-        Tally(
+        ValueCount(
             *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
             np.array(drawn[code], np.int32).reshape(-1, len(size)),
             codes.is_drawn,
@@ -186,12 +188,12 @@ def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
     return solid
 
 
-def require_no_strays(path: Path, tallies: Sequence[Tally]) -> None:
+def require_no_strays(path: Path, value_counts: Sequence[ValueCount]) -> None:
     """Resizing and JPEG leave thin lines of values that lie between those of the classes."""
-    total = sum(own.cells.sum() for own in tallies)
-    thin = [own for own in tallies if not own.is_solid]
-    solid = [own.name for own in tallies if own.is_solid]
-    order = [own.name for own in tallies]
+    total = sum(own.cells.sum() for own in value_counts)
+    thin = [own for own in value_counts if not own.is_solid]
+    solid = [own.name for own in value_counts if own.is_solid]
+    order = [own.name for own in value_counts]
     between = order[order.index(solid[0]) : order.index(solid[-1])] if solid else []
     are_few = 2 * sum(own.cells.sum() for own in thin) <= total
     is_blurred = len(thin) > 2 or any(own.name in between for own in thin)

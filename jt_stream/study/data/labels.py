@@ -1,4 +1,4 @@
-"""Reads a table of slides and their labels, and reports all that is wrong with it at once."""
+"""Reads a table of items and their labels, and reports all that is wrong with it at once."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ...images.opened import Window
-from .cells import NO_VALUE, plain
+from .cells import NO_VALUE, heading_key
 from .columns import OPTIONAL, SPLITS
-from .files import DRAWN_SUFFIX, Finder
+from .files import LABEL_SUFFIX, FileFinder
 from .patients import BARCODE, loose_key, patient_in_name, patient_key
 from .table import Problems, Row, TableOptions, numbers_in, read_table
 
@@ -25,7 +25,7 @@ NO_COLUMN = "none"
 Targets = tuple[tuple[str, ...], dict[int, tuple[float, ...]]]
 
 
-class Slide(NamedTuple):
+class Item(NamedTuple):
     row: int
     #: The file's name as the table has it.
     name: str
@@ -54,10 +54,10 @@ class Slide(NamedTuple):
         return [*self.image_files, *filter(None, (self.mask, self.label_file))]
 
 
-def lone_slide(*files: Path, mpp: float | None = None) -> Slide:
+def unlisted_item(*files: Path, mpp: float | None = None) -> Item:
     """One that no table lists."""
     name = ";".join(map(str, files))
-    return Slide(0, name, files[0], (), None, None, None, mpp, files[1:])
+    return Item(0, name, files[0], (), None, None, None, mpp, files[1:])
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Labels:
     task: str
     #: Empty for regression and survival.
     classes: tuple[str, ...]
-    slides: tuple[Slide, ...]
+    slides: tuple[Item, ...]
 
 
 class LabelFormat(NamedTuple):
@@ -93,8 +93,8 @@ class LabelFormat(NamedTuple):
 class TableFormat(NamedTuple):
     """What the user has said of a table."""
 
-    #: The folder of its slides, if that is not its own.
-    slides: str | None = None
+    #: The folder of its items, if that is not its own.
+    folder: str | None = None
     #: The heading of a column, by the column's own name.
     headings: Mapping[str, str] = {}
     #: The same, for headings that the table need not have.
@@ -132,17 +132,17 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
             problems.add(row.number, f"has no {name}{label.advice}")
         labelled += [] if empty else [row]
     classes, targets = label.parse(labelled, problems)
-    if form.slides and not os.path.isdir(form.slides):
+    if form.folder and not os.path.isdir(form.folder):
         raise FileNotFoundError(
-            f"there is no folder {form.slides}. Name the slides' with --slides."
+            f"there is no folder {form.folder}. Name the slides' with --slides."
         )
-    drawn = Finder(path.parent, suffix=DRAWN_SUFFIX)
-    images = Finder(Path(form.slides), deep=True) if form.slides else Finder(path.parent)
+    drawn = FileFinder(path.parent, suffix=LABEL_SUFFIX)
+    images = FileFinder(Path(form.folder), deep=True) if form.folder else FileFinder(path.parent)
     used = {name for row in rows for name, cell in row.cells.items() if cell}
     mpps = numbers_in(
         [r for r in rows if not NO_VALUE.fullmatch(r.cells.get("mpp", ""))], "mpp", problems
     )
-    slides: list[Slide] = []
+    items: list[Item] = []
     first_rows: dict[tuple[tuple[int, int], ...], int] = {}
     for row in rows:
         number, cells = row.number, row.cells
@@ -167,38 +167,38 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
         if "patient" not in used and form.headings.get("patient") != NO_COLUMN:
             written = patient_in_name(files[0])
         patient = patient_key(written) or None
-        slides.append(
-            Slide(
+        items.append(
+            Item(
                 *(number, cells["file"], files[0], targets.get(number, ()), patient, split, mask),
                 *(mpps.get(number), tuple(files[1:]), label_file, written),
             )
         )
-    _report_near_twins(slides, problems)
+    _report_similar_patients(items, problems)
     if "patient" not in form.headings:
-        _report_divided_barcodes(slides, problems)
-    return Labels(path, label.task, classes, tuple(slides))
+        _report_divided_barcodes(items, problems)
+    return Labels(path, label.task, classes, tuple(items))
 
 
-def _report_near_twins(slides: Sequence[Slide], problems: Problems) -> None:
-    first: dict[str, Slide] = {}
-    for slide in slides:
-        other = first.setdefault(loose_key(slide.patient), slide) if slide.patient else slide
-        if other.patient != slide.patient:
+def _report_similar_patients(items: Sequence[Item], problems: Problems) -> None:
+    first: dict[str, Item] = {}
+    for item in items:
+        other = first.setdefault(loose_key(item.patient), item) if item.patient else item
+        if other.patient != item.patient:
             problems.add(
-                slide.row,
-                f"has the patient {slide.patient_as_written}, and row {other.row} has "
+                item.row,
+                f"has the patient {item.patient_as_written}, and row {other.row} has "
                 f"{other.patient_as_written}; spell them alike if they are one, or else apart",
             )
 
 
-def _report_divided_barcodes(slides: Sequence[Slide], problems: Problems) -> None:
-    first: dict[str, Slide] = {}
-    for slide in slides:
-        barcode = BARCODE.search(slide.path.name)
-        other = first.setdefault(patient_key(barcode[1]), slide) if barcode else slide
-        if other.patient != slide.patient:
+def _report_divided_barcodes(items: Sequence[Item], problems: Problems) -> None:
+    first: dict[str, Item] = {}
+    for item in items:
+        barcode = BARCODE.search(item.path.name)
+        other = first.setdefault(patient_key(barcode[1]), item) if barcode else item
+        if other.patient != item.patient:
             problems.add(
-                slide.row,
+                item.row,
                 f"has a file with the barcode of row {other.row}'s, and another patient; mend "
                 "that, or confirm it with --patient-column",
             )
@@ -210,7 +210,7 @@ def _rows(form: TableFormat, label: LabelFormat, problems: Problems) -> list[Row
     named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
     unused = {n: (form.headings.get(n, own[0]), *own) for n, own in label.unused.items()}
     columns = {**unused, **columns}
-    if "event" in named and "censor" in plain(named["event"][0]):
+    if "event" in named and "censor" in heading_key(named["event"][0]):
         raise ValueError(
             f"in a column named {named['event'][0]!r}, 1 may mean censored, and not the event. Add "
             "a column named event, with 1 for the event and 0 for censored."
@@ -230,7 +230,7 @@ def _checked_split(row: Row, used: set[str], problems: Problems) -> str | None:
         )
     if "patient" in used and NO_VALUE.fullmatch(row.cells["patient"]):
         problems.add(row.number, "has no patient")
-    split = SPLITS.get(plain(row.cells["split"])) if "split" in used else None
+    split = SPLITS.get(heading_key(row.cells["split"])) if "split" in used else None
     if "split" in used and not split:
         problems.add(
             row.number, f"has the split {row.cells['split']!r}; use train, validation or test"
@@ -238,26 +238,26 @@ def _checked_split(row: Row, used: set[str], problems: Problems) -> str | None:
     return split
 
 
-def by_patient(slides: Sequence[Slide]) -> list[list[int]]:
-    """The positions of each patient's slides. A slide that has no patient stands alone."""
+def by_patient(items: Sequence[Item]) -> list[list[int]]:
+    """The positions of each patient's items. An item that has no patient stands alone."""
     groups: dict[str | int, list[int]] = {}
-    for position, slide in enumerate(slides):
-        groups.setdefault(slide.patient or position, []).append(position)
+    for position, item in enumerate(items):
+        groups.setdefault(item.patient or position, []).append(position)
     return list(groups.values())
 
 
-def report_mixed_bags(slides: Sequence[Slide], problems: Problems) -> None:
-    if slides and not any(slide.patient for slide in slides):
+def report_mixed_bags(items: Sequence[Item], problems: Problems) -> None:
+    if items and not any(item.patient for item in items):
         raise ValueError(
             f"--bag patient needs a column of patients in {problems.path}. Name it patient, or "
             "pass --patient-column."
         )
-    for group in by_patient(slides):
-        first, *others = (slides[position] for position in group)
-        for slide in others:
-            if slide.target and first.target and slide.target != first.target:
+    for group in by_patient(items):
+        first, *others = (items[position] for position in group)
+        for item in others:
+            if item.target and first.target and item.target != first.target:
                 problems.add(
-                    slide.row,
-                    f"gives patient {slide.patient_as_written} another label than row {first.row} "
+                    item.row,
+                    f"gives patient {item.patient_as_written} another label than row {first.row} "
                     "does, and a bag has one",
                 )

@@ -1,4 +1,4 @@
-"""Which slides belong to one patient: by a table's column, or by the barcodes of their files."""
+"""Which items belong to one patient: by a table's column, or by the barcodes of their files."""
 
 from __future__ import annotations
 

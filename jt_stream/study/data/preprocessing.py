@@ -1,4 +1,4 @@
-"""What a run expects of its images, and how it opens them. No Jittor."""
+"""What a run expects of its images, and how it opens them."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from ...images.readers.geodata import metres_per_pixel
 from ...images.transforms.resample import MOST_ENLARGEMENT, at_resolution, scaled
 from ...images.volumes import is_only_a_volume, open_volume
 from ...images.volumes.arrays import grid_of
-from .labels import Slide
-from .statistics import Header
-from .volumes import ALIKE, Scans
+from .labels import Item
+from .statistics import ItemInfo
+from .volumes import ALIKE, VolumeReader
 
-#: Images that are not 8-bit RGB are normalised by pieces of this many slides.
+#: Images that are not 8-bit RGB are normalised by pieces of this many items.
 SAMPLED = 32
 #: The side and the number of those pieces, for an image and for a volume.
 PIECES = {2: (256, 16), 3: (128, 8)}
@@ -37,29 +37,29 @@ STRIDE = 32
 ALIKE_ON_EARTH = 1.25
 
 
-class Reading(NamedTuple):
-    """How a run's slides are read, and brought to one resolution."""
+class Reader(NamedTuple):
+    """How a run's items are read, and brought to one resolution."""
 
     mpp: float | None
     level: int | None
     choices: Choices
     #: Of a run on volumes.
-    scans: Scans | None
+    scans: VolumeReader | None
     #: Whether a scene or a scan that is unlike the others is brought to their grid.
     resamples: bool = True
-    #: The usual size of a pixel in its slides, and on the ground in its scenes.
+    #: The usual size of a pixel in its items, and on the ground in its scenes.
     seen_mpp: float | None = None
     metres: float | None = None
 
-    def fitted(self, slides: Sequence[Slide]) -> Reading:
-        """With the median resolution of these slides. One that fails is reported when surveyed."""
+    def fitted(self, items: Sequence[Item]) -> Reader:
+        """With the median resolution of these items. One that fails is reported when surveyed."""
         mpps, metres, grids = [], [], []
-        for slide in tqdm(slides, "finding resolutions", leave=False, delay=2, disable=None):
+        for item in tqdm(items, "finding resolutions", leave=False, delay=2, disable=None):
             with contextlib.suppress(OSError, ValueError):
                 if self.scans:
-                    grids.append(grid_of(open_volume(slide.path, raw=True)))
+                    grids.append(grid_of(open_volume(item.path, raw=True)))
                 else:
-                    image = self._at_level(slide)
+                    image = self._at_level(item)
                     mpps.append(image.mpp if self.resamples and not self.mpp else None)
                     metres.append(metres_per_pixel(image))
         seen_mpp, seen_metres = (
@@ -69,29 +69,27 @@ class Reading(NamedTuple):
         scans = self.scans and self.scans.fitted(grids, self.resamples)
         return self._replace(scans=scans, seen_mpp=seen_mpp, metres=seen_metres)
 
-    def open(self, slide: Slide) -> Opened:
+    def open(self, item: Item) -> Opened:
         if self.scans:
-            return self.scans.open(_one_file(slide), self.choices, self.resamples)
-        if is_only_a_volume(slide.path):
+            return self.scans.open(_one_file(item), self.choices, self.resamples)
+        if is_only_a_volume(item.path):
             raise ValueError(
-                f"{slide.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
+                f"{item.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
                 "unet3d to segment them."
             )
-        image = self._at_level(slide)
+        image = self._at_level(item)
         own, usual = metres_per_pixel(image), self.metres
         if not (own and usual and max(own / usual, usual / own) >= ALIKE_ON_EARTH):
             return usable(image)
-        unlike = (
-            f"{slide.path} has pixels of {own:.3g} m, and most scenes of this run {usual:.3g} m"
-        )
+        unlike = f"{item.path} has pixels of {own:.3g} m, and most scenes of this run {usual:.3g} m"
         if not self.resamples:
             warnings.warn(f"{unlike}. The run does not resample.", stacklevel=2)
         elif own / usual > MOST_ENLARGEMENT:
             raise ValueError(f"{unlike}. That is too coarse to be brought to theirs.")
         return usable(scaled(image, own / usual) if self.resamples else image)
 
-    def _at_level(self, slide: Slide) -> Image:
-        files, choices = slide.image_files, self.choices._replace(assumed_mpp=slide.mpp)
+    def _at_level(self, item: Item) -> Image:
+        files, choices = item.image_files, self.choices._replace(assumed_mpp=item.mpp)
         if self.seen_mpp is None:
             return open_at(files, self.level, self.mpp, choices)
         levels = open_levels(files, choices)
@@ -101,14 +99,14 @@ class Reading(NamedTuple):
         return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
 
 
-def _one_file(slide: Slide) -> Path:
-    if slide.bands:
-        raise ValueError(f"{slide.name} lists several files. Save a volume's channels in one.")
-    return slide.path
+def _one_file(item: Item) -> Path:
+    if item.bands:
+        raise ValueError(f"{item.name} lists several files. Save a volume's channels in one.")
+    return item.path
 
 
 @dataclass(frozen=True)
-class Intake:
+class Preprocessing:
     """The channels, dtype, normalisation and resolution of a run's images."""
 
     channels: int
@@ -118,10 +116,10 @@ class Intake:
     std: Sequence[float]
     mpp: float | None
     level: int | None
-    #: The median resolution of the run's slides at that level, if they stated one.
+    #: The median resolution of the run's items at that level, if they stated one.
     seen_mpp: float | None
     #: Of a run on volumes.
-    scans: Scans | None
+    scans: VolumeReader | None
     #: The names that the training scenes gave their bands.
     bands: Sequence[str] | None
     #: The median size of those scenes' pixels on the ground.
@@ -130,25 +128,25 @@ class Intake:
 
     def __post_init__(self) -> None:
         if isinstance(self.scans, dict):  # as it is stored
-            object.__setattr__(self, "scans", Scans(**self.scans))
+            object.__setattr__(self, "scans", VolumeReader(**self.scans))
 
-    def reading(self, choices: Choices) -> Reading:
-        return Reading(
+    def reader(self, choices: Choices) -> Reader:
+        return Reader(
             self.mpp, self.level, choices, self.scans, self.resamples, self.seen_mpp, self.metres
         )
 
-    def open(self, slide: Slide, choices: Choices) -> Opened:
-        image = self.reading(choices).open(slide)
+    def open(self, item: Item, choices: Choices) -> Opened:
+        image = self.reader(choices).open(item)
         names = band_names(image) if self.bands else None
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
             theirs, ours = (f" ({', '.join(own)})" if own else "" for own in (names, self.bands))
             raise ValueError(
-                f"{slide.path} has {image.shape[0]} channel(s) of {image.dtype}{theirs}, and this "
+                f"{item.path} has {image.shape[0]} channel(s) of {image.dtype}{theirs}, and this "
                 f"run takes {self.channels} of {self.dtype}{ours}"
             )
         if names and self.bands and names != list(self.bands):
             raise ValueError(
-                f"{slide.path} has the bands {', '.join(names)}, and this run takes "
+                f"{item.path} has the bands {', '.join(names)}, and this run takes "
                 f"{', '.join(self.bands)}, in that order. If only their names differ, pass "
                 "--any-band-names."
             )
@@ -168,38 +166,38 @@ def usable(image: Image) -> Image:
     return image
 
 
-def intake_for(
-    training: Sequence[Slide],
-    headers: Mapping[int, Header],
-    reading: Reading,
+def preprocessing_for(
+    training: Sequence[Item],
+    infos: Mapping[int, ItemInfo],
+    reader: Reader,
     bands: Sequence[str] | None,
-) -> Intake:
-    channels, dtype = (first := headers[training[0].row]).shape[0], first.dtype
+) -> Preprocessing:
+    channels, dtype = (first := infos[training[0].row]).shape[0], first.dtype
     is_rgb = (channels, dtype) == (3, "uint8")
-    mean, std = ([], []) if is_rgb else _statistics(training, headers, reading)
-    resolution = reading.mpp, reading.level, reading.seen_mpp
-    return Intake(
+    mean, std = ([], []) if is_rgb else _statistics(training, infos, reader)
+    resolution = reader.mpp, reader.level, reader.seen_mpp
+    return Preprocessing(
         channels,
         dtype,
         mean,
         std,
         *resolution,
-        reading.scans,
+        reader.scans,
         bands,
-        reading.metres,
-        reading.resamples,
+        reader.metres,
+        reader.resamples,
     )
 
 
 def _statistics(
-    slides: Sequence[Slide], headers: Mapping[int, Header], reading: Reading
+    items: Sequence[Item], infos: Mapping[int, ItemInfo], reader: Reader
 ) -> tuple[list[float], list[float]]:
     means, variances = [], []
-    for slide in slides[:: -(-len(slides) // SAMPLED)]:
-        image = reading.open(slide)
+    for item in items[:: -(-len(items) // SAMPLED)]:
+        image = reader.open(item)
         side, count = PIECES[len(image.shape) - 1]
         side = int(side / max(image.shape[0] / 4, 1) ** (1 / (len(image.shape) - 1)))
-        pieces = itertools.islice(_pieces(slide, image, headers[slide.row], side), count)
+        pieces = itertools.islice(_pieces(item, image, infos[item.row], side), count)
         pixels = np.concatenate(list(pieces), 1)
         means.append(pixels.mean(1, np.float64) / full_scale(image.dtype))
         variances.append(pixels.var(1, np.float64) / full_scale(image.dtype) ** 2)
@@ -207,11 +205,11 @@ def _statistics(
     return np.mean(means, 0).tolist(), np.where(std > 0, std, 1).tolist()
 
 
-def _pieces(slide: Slide, image: Opened, header: Header, side: int) -> Iterator[NDArray[Any]]:
-    """The valid pixels, as (C, count), of pieces from all over the slide's window."""
-    valid = header.valid and header.valid.open(slide.path)
-    if slide.window:
-        image, valid = cropped(image, slide.window), valid and cropped(valid, slide.window)
+def _pieces(item: Item, image: Opened, info: ItemInfo, side: int) -> Iterator[NDArray[Any]]:
+    """The valid pixels, as (C, count), of pieces from all over the item's window."""
+    valid = info.valid and info.valid.open(item.path)
+    if item.window:
+        image, valid = cropped(image, item.window), valid and cropped(valid, item.window)
     places = list(windows(image.shape[1:], side))
     for index in np.random.RandomState(0).permutation(len(places)):
         corner, size = places[index]

@@ -1,4 +1,4 @@
-"""A slide as one step sees it: filled, perhaps cropped, and augmented. No Jittor."""
+"""An item as one step sees it: filled, perhaps cropped, and augmented."""
 
 from __future__ import annotations
 
@@ -14,30 +14,30 @@ from ...images.regions.gaps import complete, filled
 from ...images.regions.masks import MASK_SIDE, mask_as_opened
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
-from .labels import Slide
-from .statistics import Header
+from .labels import Item
+from .statistics import ItemInfo
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    slide: Slide
-    header: Header
-    #: Opens the whole slide. A step that finds its features in a cache never does.
+    item: Item
+    info: ItemInfo
+    #: Opens the whole item. A step that finds its features in a cache never does.
     open: Callable[[], Opened]
     window: Window | None = None
     #: Of the augmentation, if there is any.
     seed: Sequence[int] | None = None
     kinds: Sequence[str] = ()
-    #: What a task has opened of the slide. It lasts for as long as the slide stays open.
+    #: What a task has opened of the item. It lasts for as long as the item stays open.
     kept: dict[str, Any] = field(default_factory=dict)
 
     def image(self, mean: Sequence[float]) -> Opened:
         """With its gaps at the `mean`."""
-        image, valid = self.open(), self.header.valid
-        return self.posed(filled(image, valid, mean) if valid else complete(image))
+        image, valid = self.open(), self.info.valid
+        return self.transformed(filled(image, valid, mean) if valid else complete(image))
 
-    def posed(self, whole: Opened) -> Opened:
-        """Anything on the slide's grid, cropped and augmented as the image is."""
+    def transformed(self, whole: Opened) -> Opened:
+        """Anything on the item's grid, cropped and augmented as the image is."""
         return self._augmented(cropped(whole, self.window) if self.window else whole)
 
     def _augmented(self, opened: Opened) -> Opened:
@@ -46,34 +46,34 @@ class Sample:
     @cached_property
     def valid(self) -> Opened | None:
         """1 at each pixel that is not missing."""
-        return self.header.valid and self.posed(self.header.valid.open(self.slide.path))
+        return self.info.valid and self.transformed(self.info.valid.open(self.item.path))
 
     @cached_property
     def mask(self) -> Mask | None:
-        if not self.header.mask:
+        if not self.info.mask:
             return None
-        pixels = self.header.mask.array()
+        pixels = self.info.mask.array()
         if self.window:
             step = -(-max(self.window[1]) // MASK_SIDE)
-            size = [-(-n // step) for n in self.header.shape[1:]]
+            size = [-(-n // step) for n in self.info.shape[1:]]
             spans = [(a // step, -(-(a + n) // step)) for a, n in zip(*self.window, strict=True)]
             pixels = Mask(pixels).over(size, Region.of(spans))
-        posed = self._augmented(mask_as_opened(self.slide.path, pixels))
-        return Mask(read_middle(posed, max(posed.shape))[0] > 0)
+        transformed = self._augmented(mask_as_opened(self.item.path, pixels))
+        return Mask(read_middle(transformed, max(transformed.shape))[0] > 0)
 
     def was_touched(self) -> bool:
         """Whether a file's dates changed since the last call. Refuses one that was replaced."""
-        return sum(file.require_unchanged() for file in self.header.files) > 0
+        return sum(file.require_unchanged() for file in self.info.files) > 0
 
     @property
     def identity(self) -> str | None:
         """Equal for samples of a run that have equal pixels and masks. None for one that will not
         come again."""
-        header = self.header
-        pose = variant(self.seed or (0,), self.kinds if self.seed else (), len(header.shape) == 4)
-        if pose is None or not header.files:
+        info = self.info
+        pose = variant(self.seed or (0,), self.kinds if self.seed else (), len(info.shape) == 4)
+        if pose is None or not info.files:
             return None
-        files = header.fingerprints[: len(self.slide.image_files)]
-        masks = [header.mask, *(header.valid.blocks.values() if header.valid else ())]
-        facts = files, header.calibrations, header.shape, self.slide.mpp, self.window, pose, masks
+        files = info.fingerprints[: len(self.item.image_files)]
+        masks = [info.mask, *(info.valid.blocks.values() if info.valid else ())]
+        facts = files, info.calibrations, info.shape, self.item.mpp, self.window, pose, masks
         return hashlib.sha256(repr(facts).encode()).hexdigest()

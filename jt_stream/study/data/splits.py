@@ -1,4 +1,4 @@
-"""Which slides train and which validate. A patient's slides stay on one side."""
+"""Which items train and which validate. A patient's items stay on one side."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .labels import Labels, Slide, by_patient
+from .labels import Item, Labels, by_patient
 from .table import Problems
 
 #: With no split given, one fold of this many validates.
 FOLDS = 5
-#: Takes the slides' targets in rows, and gives 1 or 0 for each stratum.
+#: Takes the items' targets in rows, and gives 1 or 0 for each stratum.
 Stratify = Callable[[NDArray[np.float64]], NDArray[np.float64]]
-#: The side of a fold's slides that neither train nor choose the epoch, and are only scored.
+#: The side of a fold's items that neither train nor choose the epoch, and are only scored.
 HELD_OUT = "held-out"
 
 
@@ -23,7 +23,7 @@ class Splitting(NamedTuple):
     #: (K, N), with K from 1.
     fold: tuple[int, int] | None = None
     seed: int = 0
-    #: Whether a fold is held out, and other slides validate. Otherwise the fold validates.
+    #: Whether a fold is held out, and other items validate. Otherwise the fold validates.
     inner_split: bool = True
 
     @property
@@ -32,37 +32,37 @@ class Splitting(NamedTuple):
 
 
 def report_divided_patients(labels: Labels, problems: Problems, folded: bool) -> None:
-    """Reports patients with slides on two sides. With folds, only the test side counts."""
-    first: dict[str, Slide] = {}
-    for slide in labels.slides:
-        if slide.patient and slide.split:
-            other = first.setdefault(slide.patient, slide)
-            if slide.split != other.split and (not folded or "test" in (slide.split, other.split)):
+    """Reports patients with items on two sides. With folds, only the test side counts."""
+    first: dict[str, Item] = {}
+    for item in labels.slides:
+        if item.patient and item.split:
+            other = first.setdefault(item.patient, item)
+            if item.split != other.split and (not folded or "test" in (item.split, other.split)):
                 problems.add(
-                    slide.row,
-                    f"puts patient {slide.patient} in {slide.split}, but row {other.row} puts "
+                    item.row,
+                    f"puts patient {item.patient} in {item.split}, but row {other.row} puts "
                     f"them in {other.split}; move one, or pass --patient-column none if that is "
                     "meant",
                 )
 
 
 def assign(labels: Labels, splitting: Splitting, stratify: Stratify) -> list[str]:
-    """Each slide's side: "train", "validation", "test" or `HELD_OUT`."""
-    sides = [slide.split or "train" for slide in labels.slides]
+    """Each item's side: "train", "validation", "test" or `HELD_OUT`."""
+    splits = [item.split or "train" for item in labels.slides]
 
-    def set_aside(side: str, number: int, count: int | None) -> None:
-        free = [index for index, own in enumerate(sides) if own not in ("test", HELD_OUT)]
+    def set_aside(split: str, number: int, count: int | None) -> None:
+        free = [index for index, own in enumerate(splits) if own not in ("test", HELD_OUT)]
         folds = _folds([labels.slides[index] for index in free], stratify, count, splitting.seed)
         for index, fold in zip(free, folds, strict=True):
-            sides[index] = side if fold + 1 == number else "train"
+            splits[index] = split if fold + 1 == number else "train"
 
     if splitting.fold:
         set_aside(HELD_OUT if splitting.holds_out else "validation", *splitting.fold)
-        require_all_classes(labels, sides)
+        require_all_classes(labels, splits)
     try:
-        if "validation" not in sides:
+        if "validation" not in splits:
             set_aside("validation", 1, None)
-        require_all_classes(labels, sides)
+        require_all_classes(labels, splits)
     except ValueError as error:
         if not splitting.holds_out:
             raise
@@ -71,12 +71,12 @@ def assign(labels: Labels, splitting: Splitting, stratify: Stratify) -> list[str
             "have every class. Add slides, ask for more folds, or pass --no-inner-split to let "
             "each fold choose its own epoch, which flatters its scores."
         ) from error
-    return sides
+    return splits
 
 
-def require_all_classes(labels: Labels, sides: Sequence[str]) -> None:
+def require_all_classes(labels: Labels, splits: Sequence[str]) -> None:
     trained = [
-        slide.target for slide, side in zip(labels.slides, sides, strict=True) if side == "train"
+        item.target for item, split in zip(labels.slides, splits, strict=True) if split == "train"
     ]
     if not trained:
         raise ValueError(f"{labels.path} has no slide to train on")
@@ -87,23 +87,23 @@ def require_all_classes(labels: Labels, sides: Sequence[str]) -> None:
         )
 
 
-def _folds(slides: Sequence[Slide], stratify: Stratify, count: int | None, seed: int) -> list[int]:
+def _folds(items: Sequence[Item], stratify: Stratify, count: int | None, seed: int) -> list[int]:
     """Each patient, the heaviest first, joins the fold that has least of their kind.
 
     This is the same in every run with one seed, so that the folds of one table never overlap.
     """
-    members = by_patient(slides)
+    members = by_patient(items)
     if len(members) < (count or 2):
         raise ValueError(
             f"{count or 2} folds need as many patients or slides outside the test split, and there "
             f"are {len(members)}. Add slides, or ask for fewer folds."
         )
     count = count or min(FOLDS, len(members))
-    strata = stratify(np.array([slide.target for slide in slides]))
+    strata = stratify(np.array([item.target for item in items]))
     strata = strata / np.maximum(strata.sum(0), 1)
     shares = np.array([strata[group].sum(0) for group in members])
     shuffled = np.random.RandomState(seed).permutation(len(members))  # NumPy keeps this stream
-    held, sizes, folds = np.zeros((count, strata.shape[1])), np.zeros(count), [0] * len(slides)
+    held, sizes, folds = np.zeros((count, strata.shape[1])), np.zeros(count), [0] * len(items)
     for index in sorted(shuffled, key=lambda index: -shares[index].max().round(9)):
         # A class of one patient must not start in the fold that validates by default.
         alone = shares[index].max() > 1 - 1e-9 and sizes[1:].min() <= sizes[0]

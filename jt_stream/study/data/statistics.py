@@ -1,4 +1,4 @@
-"""Opens every slide once before the work starts, and keeps what later steps need. No Jittor."""
+"""Opens every item once before the work starts, and keeps what later steps need."""
 
 from __future__ import annotations
 
@@ -22,44 +22,44 @@ from ...images.regions.tissue import find_tissue
 from ...images.volumes.base import Volume
 from ...images.warp import mask_over
 from ...stream.plan.mask import Mask
-from .fingerprints import Watched
-from .labels import Slide
+from .fingerprints import WatchedFile
+from .labels import Item
 from .table import Problems
 from .volumes import open_scan_mask
 
 
 class Masking(NamedTuple):
-    """What a run leaves out of its slides."""
+    """What a run leaves out of its items."""
 
-    #: "tissue" or a file, for slides that have no mask of their own.
+    #: "tissue" or a file, for items that have no mask of their own.
     default: str | None = None
     #: Those of a GeoJSON mask that count, or none for all.
     classes: Sequence[str] = ()
 
 
-class Header(NamedTuple):
+class ItemInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     bands: list[str] | None
     #: Of each of its files.
     calibrations: list[Any]
     cache_bytes: int
-    #: The share of the slide that its mask keeps. A slide at 0 is left out.
+    #: The share of the item that its mask keeps. An item at 0 is left out.
     kept: float
     #: The user's mask, less the gaps.
     mask: PackedMask | None
     valid: Valid | None
-    #: One for each of `Slide.files`.
-    files: list[Watched]
-    #: What the task has found out about the slide's labels.
-    census: Any = None
+    #: One for each of `Item.files`.
+    files: list[WatchedFile]
+    #: What the task has found out about the item's labels.
+    class_counts: Any = None
 
     @property
     def fingerprints(self) -> list[str]:
         return [file.fingerprint for file in self.files]
 
 
-def open_drawn(path: Path, image: Opened) -> Image:
+def open_label_image(path: Path, image: Opened) -> Image:
     """A raster of labels or a mask, turned as its image is, and with the same leave to guess."""
     choices = coding_of(image).choices
     own = Choices(orient=choices.orient, raw=choices.raw, guess=choices.guess)
@@ -67,7 +67,7 @@ def open_drawn(path: Path, image: Opened) -> Image:
 
 
 def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np.bool_]:
-    """The slide's tissue or a file, at low resolution and over the whole image."""
+    """The item's tissue or a file, at low resolution and over the whole image."""
     if isinstance(image, Volume):
         return open_scan_mask(source, image)
     if source == "tissue":
@@ -75,12 +75,14 @@ def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np
     if is_geojson(source):
         drawn = shapes_mask(Path(source), image, masking.classes)
         return placed(drawn, image, image, f"the mask {source}")
-    return mask_over(open_drawn(Path(source), image), image)
+    return mask_over(open_label_image(Path(source), image), image)
 
 
-def examine(slide: Slide, image: Opened, masking: Masking, files: Sequence[Watched] = ()) -> Header:
-    """Raises `NothingKept` for a slide of which no pixel is left."""
-    source = slide.mask or masking.default
+def examine(
+    item: Item, image: Opened, masking: Masking, files: Sequence[WatchedFile] = ()
+) -> ItemInfo:
+    """Raises `NothingKept` for an item of which no pixel is left."""
+    source = item.mask or masking.default
     mask = open_mask(source, image, masking) if source else None
     if valid := find_valid(image):
         coarse = valid.coarse.array()
@@ -88,10 +90,10 @@ def examine(slide: Slide, image: Opened, masking: Masking, files: Sequence[Watch
         if not mask.any():
             raise NothingKept(f"{image.path} is all background: it has only nodata or NaN")
     kept, packed = (1.0, None) if mask is None else (float(mask.mean()), PackedMask.of(mask))
-    return _header(image, files)._replace(kept=kept, mask=packed, valid=valid)
+    return _basic_info(image, files)._replace(kept=kept, mask=packed, valid=valid)
 
 
-def _header(image: Opened, files: Sequence[Watched]) -> Header:
+def _basic_info(image: Opened, files: Sequence[WatchedFile]) -> ItemInfo:
     facts = (
         image.shape,
         image.dtype.name,
@@ -99,41 +101,41 @@ def _header(image: Opened, files: Sequence[Watched]) -> Header:
         calibrations_of(image),
         cache_bytes(image),
     )
-    return Header(*facts, 0.0, None, None, list(files))
+    return ItemInfo(*facts, 0.0, None, None, list(files))
 
 
-def survey(
-    slides: Sequence[Slide],
-    open_slide: Callable[[Slide], Opened],
+def collect_statistics(
+    items: Sequence[Item],
+    open_item: Callable[[Item], Opened],
     masking: Masking,
-    count_classes: Callable[[Slide, Opened, Header], Any],
+    count_classes: Callable[[Item, Opened, ItemInfo], Any],
     problems: Problems,
-) -> dict[int, Header]:
-    """Opens every slide, mask and file of labels. The headers are by row."""
-    headers = {}
-    for slide in tqdm(slides, "opening slides", leave=False, delay=2, disable=None):
-        with problems.noting(slide.row):
-            files, image = list(map(Watched, slide.files)), open_slide(slide)
+) -> dict[int, ItemInfo]:
+    """Opens every item, mask and file of labels. The headers are by row."""
+    infos = {}
+    for item in tqdm(items, "opening slides", leave=False, delay=2, disable=None):
+        with problems.noting(item.row):
+            files, image = list(map(WatchedFile, item.files)), open_item(item)
             try:
-                header = examine(slide, image, masking, files)
+                info = examine(item, image, masking, files)
             except NothingKept:
-                headers[slide.row] = _header(image, files)
+                infos[item.row] = _basic_info(image, files)
             else:
-                headers[slide.row] = header._replace(census=count_classes(slide, image, header))
-    kinds = [f"{header.shape[0]} channel(s) of {header.dtype}" for header in headers.values()]
-    is_partly_scaled = {any(own.calibrations) for own in headers.values()} == {True, False}
+                infos[item.row] = info._replace(class_counts=count_classes(item, image, info))
+    kinds = [f"{info.shape[0]} channel(s) of {info.dtype}" for info in infos.values()]
+    is_partly_scaled = {any(own.calibrations) for own in infos.values()} == {True, False}
     cause = "; only some state a scale and offset" if is_partly_scaled else ""
     for usual, _ in Counter(kinds).most_common(1):
-        for row, kind in zip(headers, kinds, strict=True):
+        for row, kind in zip(infos, kinds, strict=True):
             if kind != usual:
                 problems.add(row, f"has {kind}, and most slides have {usual}{cause}")
-    return headers
+    return infos
 
 
-def shared_bands(headers: dict[int, Header], problems: Problems) -> list[str] | None:
+def shared_bands(infos: dict[int, ItemInfo], problems: Problems) -> list[str] | None:
     """The names that the scenes' bands share. Those that differ in every scene, as dates do,
     say nothing."""
-    named = {row: header.bands for row, header in headers.items() if header.bands}
+    named = {row: info.bands for row, info in infos.items() if info.bands}
     for usual, count in Counter(map(tuple, named.values())).most_common(1):
         is_usual = 2 * count > len(named)
         for row, own in named.items():

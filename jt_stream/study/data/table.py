@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from bs4 import UnicodeDammit
 
-from .cells import NUMBER, as_number, plain
+from .cells import NUMBER, as_number, heading_key
 from .columns import settle_columns
 from .workbook import Sheet, read_sheets
 
@@ -79,7 +79,7 @@ class Problems:
 
 
 def is_table(path: Path) -> bool:
-    """By its name, for commands that take slides too."""
+    """By its name, for commands that take items too."""
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
@@ -120,7 +120,9 @@ def _decoded(content: bytes, encoding: str | None, problems: Problems) -> str:
     return found.unicode_markup or ""
 
 
-def _readings(options: TableOptions, problems: Problems) -> tuple[dict[str, Sheet], str, bool]:
+def _candidate_tables(
+    options: TableOptions, problems: Problems
+) -> tuple[dict[str, Sheet], str, bool]:
     """The records of each sheet or under each separator, how the file starts, and which it is."""
     if (path := problems.path).stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the {MAX_BYTES:,} bytes that a table may have")
@@ -146,7 +148,11 @@ def read_table(
     """The filled rows. `columns` has the headings that each may go by, its own name first."""
     if options.hidden_rows not in (None, "use", "skip"):
         raise ValueError(f"hidden_rows must be use or skip, not {options.hidden_rows!r}")
-    path, (readings, start, is_workbook), tables = problems.path, _readings(options, problems), {}
+    path, (readings, start, is_workbook), tables = (
+        problems.path,
+        _candidate_tables(options, problems),
+        {},
+    )
     for name, reading in readings.items():
         if heading := _heading(records := _tidied(reading.rows), columns, required):
             tables[name] = (*heading, _shown(path, records, reading.hidden, options.hidden_rows))
@@ -182,9 +188,9 @@ def _heading(
     """The label's heading serves no other column, though it may be "mask"."""
     with contextlib.suppress(ValueError):  # quotes make no sense under the wrong separator
         for _, header in itertools.islice(records, HEADER_ROWS):
-            names, found = list(map(plain, header)), {}
+            names, found = list(map(heading_key, header)), {}
             for name in dict.fromkeys([*required, *columns]):
-                found[name] = places = _places(names, list(map(plain, columns[name])))
+                found[name] = places = _places(names, list(map(heading_key, columns[name])))
                 if name == "label":
                     names = ["" if i in places else own for i, own in enumerate(names)]
             if all(found[name] for name in required):

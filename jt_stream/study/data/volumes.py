@@ -1,4 +1,4 @@
-"""How a run opens volumes and their masks, and brings them to one grid. No Jittor."""
+"""How a run opens volumes and their masks, and brings them to one grid."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def open_scan_mask(source: str | Path, volume: Volume) -> NDArray[np.bool_]:
 
 
 @dataclass(frozen=True)
-class Scans:
+class VolumeReader:
     """How a run reads volumes."""
 
     spacing: Sequence[float] | None
@@ -59,7 +59,7 @@ class Scans:
     seen_spacing: Sequence[float] | None = None
     orientation: str | None = None
 
-    def fitted(self, volumes: Sequence[Volume], resamples: bool) -> Scans:
+    def fitted(self, volumes: Sequence[Volume], resamples: bool) -> VolumeReader:
         """With the spacing and orientation of these volumes, of which no voxel is read."""
         counts = Counter(filter(None, map(orientation_of, volumes))).most_common()
         orientation = counts[0][0] if counts else None
@@ -67,7 +67,7 @@ class Scans:
             in_orientation(own, orientation).spacing for own in volumes if own.spacing and resamples
         ]
         seen = list(map(statistics.median_high, zip(*stated, strict=True)))
-        return Scans(
+        return VolumeReader(
             self.spacing, self.intensity, None if self.spacing else seen or None, orientation
         )
 

@@ -18,7 +18,7 @@ from ... import __version__
 from ...images.files.atomic import replacing
 from ...images.files.paged import paged
 from ..data.samples import Sample
-from ..tasks.blueprint import Cache
+from .spec import CacheSpec
 
 #: Of the entries. It is part of each key, so a new one leaves old entries unused.
 VERSION = 2
@@ -33,10 +33,12 @@ class _Discarded(Exception):
 class FeatureCache:
     """Each entry is a .npy file of float32."""
 
-    def __init__(self, cache: Cache, weights: Iterable[NDArray[Any]], facts: Sequence[Any]) -> None:
+    def __init__(
+        self, cache: CacheSpec, weights: Iterable[NDArray[Any]], facts: Sequence[Any]
+    ) -> None:
         """`facts` have all else that the frozen stages compute by, in their `repr`."""
         self._cache = cache
-        self._digest = hashlib.sha256(repr((VERSION, __version__, cache.reading, facts)).encode())
+        self._digest = hashlib.sha256(repr((VERSION, __version__, cache.reader, facts)).encode())
         for array in weights:
             self._digest.update(np.ascontiguousarray(array).data)
 

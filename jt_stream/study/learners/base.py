@@ -19,7 +19,7 @@ from ...models.weights import load_weights, locate, read_weights
 from ...ops.function import from_numpy, trainable
 from ...stream.module import Stream, engine_of, keep_tile
 from ..data.samples import Sample
-from ..tasks.blueprint import Blueprint, Cache, is_own
+from ..encoders.spec import CacheSpec, ModelSpec, is_user_model
 
 #: The side of the image, or of the volume, on which a model's shapes are found.
 PROBE_SIDES = {2: 256, 3: 64}
@@ -44,17 +44,17 @@ class Part(jt.Module):
 
 
 class Learner(ABC):
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
-        self.model = Model(_own(blueprint) if is_own(blueprint.model) else self._backbone())
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.model = Model(_own(spec) if is_user_model(spec.model) else self._backbone())
         self.model.head = self._head()
         #: The layers that do not learn, and those that follow them if that is known.
         self.frozen: Layers = ()
         self.thawed: Layers | None = None
-        if blueprint.freeze == "all":
+        if spec.freeze == "all":
             self.frozen, self.thawed = [self.model.backbone], ()
-        elif blueprint.freeze:
-            self.frozen, self.thawed = split_after(self.model.backbone, blueprint.freeze)
+        elif spec.freeze:
+            self.frozen, self.thawed = split_after(self.model.backbone, spec.freeze)
         self._still = [
             m for layer in self.frozen if isinstance(layer, jt.Module) for m in layer.modules()
         ]
@@ -63,11 +63,11 @@ class Learner(ABC):
                 parameter.stop_grad()
         self.learned = {name: p for name, p in self.model.named_parameters() if trainable(p)}
         if not self.learned:
-            raise ValueError(f"all of {blueprint.model} is frozen, so there is nothing to learn")
+            raise ValueError(f"all of {spec.model} is frozen, so there is nothing to learn")
         self.set_mode(training=False, live_norms=False)
 
     def _backbone(self) -> jt.Module:
-        model, weights, config, channels, *_ = self.blueprint
+        model, weights, config, channels, *_ = self.spec
         return backbone(model, weights or Config(**config), channels)
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Learner(ABC):
 
     @property
     def _probe_shape(self) -> tuple[int, ...]:
-        return 1, self.blueprint.channels, *[PROBE_SIDES[self.blueprint.rank]] * self.blueprint.rank
+        return 1, self.spec.channels, *[PROBE_SIDES[self.spec.ndim]] * self.spec.ndim
 
     def _probe(self, function: Any) -> tuple[int, ...]:
         """The shape of a function's result. One that cannot be streamed is refused here."""
@@ -84,7 +84,7 @@ class Learner(ABC):
         def noting(x: jt.Var) -> jt.Var:
             if not isinstance(result := function(x), jt.Var):
                 raise TypeError(
-                    f"{self.blueprint.model} must return one Var, not a {type(result).__name__}"
+                    f"{self.spec.model} must return one Var, not a {type(result).__name__}"
                 )
             shapes.append(tuple(result.shape))
             return result
@@ -96,11 +96,11 @@ class Learner(ABC):
     def is_pretrained(self) -> bool:
         """Whether it was given weights, or is the user's own and has norms that have learned."""
         norms = (m for m in self.model.backbone.modules() if isinstance(m, nn.BatchNorm))
-        return bool(self.blueprint.weights) or any(m.running_mean.numpy().any() for m in norms)
+        return bool(self.spec.weights) or any(m.running_mean.numpy().any() for m in norms)
 
     @property
     def config(self) -> dict[str, Any]:
-        """What a later `Blueprint` needs to build this very backbone."""
+        """What a later `ModelSpec` needs to build this very backbone."""
         config = config_of(self.model.backbone)
         return {"norm_eps": config.norm_eps, "same_padding": config.same_padding}
 
@@ -139,7 +139,7 @@ class Learner(ABC):
             parameters[name].assign(from_numpy(arrays[name], str(parameters[name].dtype)))
 
     def bind(
-        self, mean: Sequence[float], std: Sequence[float], cache: Cache | None, **resources: Any
+        self, mean: Sequence[float], std: Sequence[float], cache: CacheSpec | None, **resources: Any
     ) -> None:
         """Once the weights are in place. `resources` are arguments of `Stream`."""
         jt.sync(self.model.parameters())
@@ -164,7 +164,7 @@ class Learner(ABC):
 
     @abstractmethod
     def assess(self, case: Sequence[Sample]) -> tuple[jt.Var, NDArray[np.float64]]:
-        """The loss and the outcome of a slide, or of a bag of them."""
+        """The loss and the outcome of an item, or of a bag of them."""
 
     @classmethod
     @abstractmethod
@@ -172,9 +172,9 @@ class Learner(ABC):
         """The mean prediction. `probabilities` asks for them where they cost extra."""
 
 
-def _own(blueprint: Blueprint) -> jt.Module:
-    claim(module := from_file(blueprint.model), blueprint.model)
-    if blueprint.weights:
-        arrays = read_weights(locate(blueprint.weights, with_config=False))
-        load_weights(module, arrays, blueprint.weights, "", "", new_head=False)
+def _own(spec: ModelSpec) -> jt.Module:
+    claim(module := from_file(spec.model), spec.model)
+    if spec.weights:
+        arrays = read_weights(locate(spec.weights, with_config=False))
+        load_weights(module, arrays, spec.weights, "", "", new_head=False)
     return module

@@ -1,4 +1,4 @@
-"""Where a slide speaks for what a `SlideLearner`, or an ensemble of them, predicts."""
+"""Where an item speaks for what a `PoolingLearner`, or an ensemble of them, predicts."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from ...analysis.saliency import add_saliency
 from ...analysis.volume_maps import VolumeExplanation
 from ...images.volumes.base import Volume
 from ..data.samples import Sample
-from .pooled import SlideLearner
+from .pooled import PoolingLearner
 
 
 def explain(
-    ensemble: Sequence[SlideLearner], sample: Sample, chosen: int | None, scratch: str
+    ensemble: Sequence[PoolingLearner], sample: Sample, chosen: int | None, scratch: str
 ) -> Explanation | VolumeExplanation:
     """For the class at `chosen`, by default the likeliest. An ensemble's maps are its means."""
     task, image = ensemble[0].task, sample.open()
     files, maps = ScratchImages(image, scratch), []
     # One model's prediction comes with its forward pass.
-    known = [SlideLearner.predict(ensemble, sample, False)] if len(ensemble) > 1 else []
+    known = [PoolingLearner.predict(ensemble, sample, False)] if len(ensemble) > 1 else []
     contrasts = []
     for learner in ensemble:
 
-        def score(result: dict[str, Any], learner: SlideLearner = learner) -> jt.Var:
+        def score(result: dict[str, Any], learner: PoolingLearner = learner) -> jt.Var:
             if not known:
-                known.append(SlideLearner.prediction_of(ensemble, [[result]], sample.slide.name))
+                known.append(PoolingLearner.prediction_of(ensemble, [[result]], sample.item.name))
             contrasts.append(task.contrast(task.outcome(known[0]), chosen))
             weights = contrasts[0][0]
             if "map" in result:

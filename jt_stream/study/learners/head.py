@@ -1,4 +1,4 @@
-"""The head of a slide's model: a pooling over the slide, or over a bag, and a linear layer."""
+"""The head of an item's model: a pooling over the item, or over a bag, and a linear layer."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Head(jt.Module):
             jt.init.zero_(self.linear.bias)
 
     def pool(self, x: jt.Var, bagged: bool = False, mapped: bool = False) -> dict[str, Any]:
-        """The slide's "embedding". If `bagged`, also the logarithm of its weight, its "mass".
+        """The item's "embedding". If `bagged`, also the logarithm of its weight, its "mass".
 
         If `mapped`, also a "map" of attention scores, or of each output's activation.
         """
@@ -49,14 +49,14 @@ class Head(jt.Module):
         filters = self.linear.weight.reshape([*self.linear.weight.shape, 1, 1])
         return per_pixel(functools.partial(nn.conv2d, weight=filters, bias=self.linear.bias), x)
 
-    def merge(self, slides: Sequence[dict[str, Any]]) -> jt.Var:
-        """The embedding that `pool` would give for all positions of these slides at once."""
-        if len(slides) == 1:
-            return slides[0]["embedding"]
-        embeddings = jt.stack([own["embedding"] for own in slides], 2)
+    def merge(self, items: Sequence[dict[str, Any]]) -> jt.Var:
+        """The embedding that `pool` would give for all positions of these items at once."""
+        if len(items) == 1:
+            return items[0]["embedding"]
+        embeddings = jt.stack([own["embedding"] for own in items], 2)
         if self.kind == "max":
             return shared_max(embeddings)
-        return softmax_pool(embeddings, jt.stack([own["mass"] for own in slides], 2))
+        return softmax_pool(embeddings, jt.stack([own["mass"] for own in items], 2))
 
     def execute(self, embedding: jt.Var) -> jt.Var:
         return self.linear(embedding) if self.linear else embedding

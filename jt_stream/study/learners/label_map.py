@@ -14,8 +14,8 @@ from ...images.files.atomic import require_place
 from ...images.files.paged import as_opened
 from ...images.opened import Opened, coding_of, derived_labels, windows
 from ...images.writers.maps import Style, require_writable, write_map
+from ..data.legend import LEFT_OUT, Legend
 from ..data.samples import Sample
-from ..tasks.legend import LEFT_OUT, Legend
 
 
 class LabelMap:
@@ -37,7 +37,7 @@ class LabelMap:
         def numbers(found: NDArray[Any], valid: Any = 1) -> NDArray[Any]:
             return np.where((found > 0) & (valid > 0), found - 1, LEFT_OUT).astype(np.uint8)
 
-        sources = as_opened(sample.slide.path, from_one), *filter(None, [sample.valid])
+        sources = as_opened(sample.item.path, from_one), *filter(None, [sample.valid])
         self.numbers = derived_labels(sources, numbers)
 
     @cached_property
@@ -64,7 +64,7 @@ class LabelMap:
             raise ValueError("this map was predicted without them. Pass probabilities=True.")
 
         def band(chances: NDArray[Any]) -> Opened:
-            sources = as_opened(self._sample.slide.path, chances[None]), self.numbers
+            sources = as_opened(self._sample.item.path, chances[None]), self.numbers
             return derived_labels(
                 sources, lambda x, k: np.where(k == LEFT_OUT, np.float32("nan"), x)
             )
@@ -73,6 +73,6 @@ class LabelMap:
         self._write(Path(path), list(map(band, self._chances)), style)
 
     def _write(self, path: Path, bands: list[Opened], style: Style) -> None:
-        require_place(path, *self._sample.slide.files)
+        require_place(path, *self._sample.item.files)
         require_writable(path, self._sample.open())
         write_map(path, bands, self._sample.open(), style, self._scratch)

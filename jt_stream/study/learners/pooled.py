@@ -1,4 +1,4 @@
-"""`SlideLearner`: a backbone and a head that pools it over a slide or a bag."""
+"""`PoolingLearner`: a backbone and a head that pools it over an item or a bag."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...stream.module import Stream
 from ...stream.plan.mask import Mask
 from ..data.samples import Sample
 from ..encoders.cache import FeatureCache
-from ..tasks.blueprint import Blueprint, Cache, is_own
+from ..encoders.spec import CacheSpec, ModelSpec, is_user_model
 from .base import Learner, Part
 from .head import Head
 
@@ -26,24 +26,24 @@ from .head import Head
 HEAD_WIDTH, HEAD_VALUES = 256, 16
 
 
-class SlideLearner(Learner):
-    """`task` is a `SlideTask`."""
+class PoolingLearner(Learner):
+    """`task` is a `ImageLevelTask`."""
 
-    def __init__(self, blueprint: Blueprint, task: Any) -> None:
+    def __init__(self, spec: ModelSpec, task: Any) -> None:
         self.task = task
-        super().__init__(blueprint)
+        super().__init__(spec)
 
     def _features(self, x: jt.Var) -> jt.Var:
         return getattr(self.model.backbone, "forward_features", self.model.backbone)(x)
 
     def _head(self) -> Head:
-        model, kind = self.blueprint.model, self.blueprint.head
-        if not is_own(model):
+        model, kind = self.spec.model, self.spec.head
+        if not is_user_model(model):
             return Head(kind, self.model.backbone.num_features, self.task.outputs)
         shape = self._probe(self._features)
-        if len(shape) == 2 + self.blueprint.rank:
+        if len(shape) == 2 + self.spec.ndim:
             return Head(kind, shape[1], self.task.outputs)
-        if len(shape) != 2 or kind != "mean" or self.blueprint.bagged:
+        if len(shape) != 2 or kind != "mean" or self.spec.bagged:
             raise ValueError(
                 f"{model} gives {shape} for an input of {self._probe_shape}. It must give a map of "
                 "features, as forward_features does, or a vector without --head and --bag."
@@ -51,7 +51,7 @@ class SlideLearner(Learner):
         return Head(None, shape[1], self.task.outputs)
 
     def _forward(self, x: jt.Var) -> dict[str, Any]:
-        return self.model.head.pool(self._features(x), self.blueprint.bagged)
+        return self.model.head.pool(self._features(x), self.spec.bagged)
 
     def mapped_stream(self) -> Stream:
         """Its result also has the head's map."""
@@ -62,32 +62,30 @@ class SlideLearner(Learner):
     @property
     def _pools_frozen(self) -> bool:
         """Whether nothing learns before the embedding, which is then all that need be kept."""
-        return self.blueprint.freeze == "all" and not self.model.head.attention
+        return self.spec.freeze == "all" and not self.model.head.attention
 
     def _prefix(self, x: jt.Var) -> jt.Var:
-        if self.blueprint.freeze != "all":
+        if self.spec.freeze != "all":
             return functools.reduce(lambda y, layer: layer(y), self.frozen, x)
         return self._features(x)
 
     def _suffix(self, x: jt.Var) -> dict[str, Any]:
         x = functools.reduce(lambda y, layer: layer(y), self.thawed or (), x)
-        return self.model.head.pool(x, self.blueprint.bagged)
+        return self.model.head.pool(x, self.spec.bagged)
 
     def bind(
-        self, mean: Sequence[float], std: Sequence[float], cache: Cache | None, **resources: Any
+        self, mean: Sequence[float], std: Sequence[float], cache: CacheSpec | None, **resources: Any
     ) -> None:
         super().bind(mean, std, cache, **resources)
         self._cache = None
         if cache and self.thawed is not None:
-            blueprint, modules = (
-                self.blueprint,
+            spec, modules = (
+                self.spec,
                 [m for m in self.frozen if isinstance(m, jt.Module)],
             )
             function = self._forward if self._pools_frozen else self._prefix
             graph = Stream(Part(self.model, function)).plan(self._probe_shape).graph
-            source = (
-                is_own(blueprint.model) and Path(blueprint.model.rpartition(":")[0]).read_bytes()
-            )
+            source = is_user_model(spec.model) and Path(spec.model.rpartition(":")[0]).read_bytes()
             facts = str(graph), source, self.config, list(mean), list(std), resources["dtype"]
             weights = (p.numpy() for module in modules for p in module.parameters())
             self._cache = FeatureCache(cache, weights, facts)
@@ -123,7 +121,7 @@ class SlideLearner(Learner):
         cache.write(sample, plan.output_shape, lambda array: prefix(image, out=array, mask=mask))
 
     def embed(self, sample: Sample) -> dict[str, Any]:
-        """What the head's `pool` gives for a slide."""
+        """What the head's `pool` gives for an item."""
         cache = self._cache
         kept = cache.read(sample) if cache else None
         if cache and kept is None and cache.takes(sample):
@@ -134,12 +132,12 @@ class SlideLearner(Learner):
             return self.stream(sample.image(self.mean), mask=sample.mask)
         if not self._pools_frozen:
             return self._halves[1](kept, mask=sample.mask)
-        if not self.blueprint.bagged:
+        if not self.spec.bagged:
             return {"embedding": _var(kept)}
         return {"embedding": _var(kept[:, :-1]), "mass": _var(kept[:, -1:])}
 
-    def _scores(self, slides: Sequence[dict[str, Any]]) -> jt.Var:
-        return self.model.head(self.model.head.merge(slides)).reshape([-1])
+    def _scores(self, items: Sequence[dict[str, Any]]) -> jt.Var:
+        return self.model.head(self.model.head.merge(items)).reshape([-1])
 
     def _values(self, scores: jt.Var) -> NDArray[np.float64]:
         """NaN, unless all scores are finite."""
@@ -148,18 +146,18 @@ class SlideLearner(Learner):
 
     def assess(self, case: Sequence[Sample]) -> tuple[jt.Var, NDArray[np.float64]]:
         scores = self._scores(list(map(self.embed, case)))
-        return self.task.loss(scores, np.array(case[0].slide.target)), self._values(scores)
+        return self.task.loss(scores, np.array(case[0].item.target)), self._values(scores)
 
     @classmethod
     def predict(cls, ensemble: Sequence[Self], sample: Sample, probabilities: bool) -> Any:
         with inferring():
             return cls.prediction_of(
-                ensemble, [[own.embed(sample)] for own in ensemble], sample.slide.name
+                ensemble, [[own.embed(sample)] for own in ensemble], sample.item.name
             )
 
     @classmethod
     def pool(cls, ensemble: Sequence[Self], predictions: Sequence[Any]) -> Any:
-        """One prediction for a bag, from those for its slides."""
+        """One prediction for a bag, from those for its items."""
         bags = [
             [
                 {
@@ -177,14 +175,14 @@ class SlideLearner(Learner):
     def prediction_of(
         cls, ensemble: Sequence[Self], bags: Sequence[Sequence[dict[str, Any]]], name: str
     ) -> Any:
-        """From what each member's head has pooled of each slide."""
+        """From what each member's head has pooled of each item."""
         pairs = list(zip(ensemble, bags, strict=True))
         values = np.mean([own._values(own._scores(bag)) for own, bag in pairs], 0)
         if not np.isfinite(values).all():
             raise ValueError(f"the scores of {name} are not finite. Look for NaN in the image.")
         embedding = np.concatenate([own.model.head.merge(bag).numpy()[0] for own, bag in pairs])
         masses = [
-            float(np.logaddexp.reduce([slide["mass"].item() for slide in bag]))
+            float(np.logaddexp.reduce([item["mass"].item() for item in bag]))
             for bag in bags
             if "mass" in bag[0]
         ]

@@ -20,9 +20,9 @@ from ...ops.function import from_numpy
 from ...ops.layers_nd import Upsample
 from ...ops.pooling import spatial_dims
 from ...stream.module import Stream
+from ..data.legend import LEFT_OUT, Legend
 from ..data.samples import Sample
-from ..tasks.blueprint import Blueprint, is_own
-from ..tasks.legend import LEFT_OUT, Legend
+from ..encoders.spec import ModelSpec, is_user_model
 from .base import Learner
 from .label_map import LabelMap
 
@@ -57,7 +57,7 @@ def loss_and_counts(
 class Segmenter(Learner):
     def __init__(
         self,
-        blueprint: Blueprint,
+        spec: ModelSpec,
         legend: Legend,
         weights: Sequence[float],
         labels_of: Callable[[Sample], Opened],
@@ -65,23 +65,23 @@ class Segmenter(Learner):
     ) -> None:
         self._legend, self._labels_of, self._has_decoder = legend, labels_of, has_decoder
         self._count, self._loss = len(legend.names), functools.partial(loss_and_counts, weights)
-        super().__init__(blueprint)
+        super().__init__(spec)
 
     def _backbone(self) -> jt.Module:
         if self._has_decoder:
             return super()._backbone()
-        model, weights, _, channels, *_ = self.blueprint
+        model, weights, _, channels, *_ = self.spec
         return create(model, weights, num_classes=self._count, in_channels=channels, new_head=True)
 
     def _head(self) -> jt.Module | None:
-        if is_own(self.blueprint.model):
+        if is_user_model(self.spec.model):
             shape, wanted = (
                 self._probe(self.model.backbone),
                 (self._count, *[1] * (self._count == 2)),
             )
             if len(shape) != len(self._probe_shape) or shape[1] not in wanted:
                 raise ValueError(
-                    f"{self.blueprint.model} gives {shape} for an input of {self._probe_shape}. It "
+                    f"{self.spec.model} gives {shape} for an input of {self._probe_shape}. It "
                     f"must give a map with one score for each of the {self._count} classes: "
                     f"{', '.join(self._legend.names)}"
                 )
@@ -90,7 +90,7 @@ class Segmenter(Learner):
     def _forward(self, x: jt.Var) -> jt.Var:
         if self._has_decoder:
             return self.model.head(levels_of(self.model.backbone, x))
-        return self._own_scores(x) if is_own(self.blueprint.model) else self.model.backbone(x)
+        return self._own_scores(x) if is_user_model(self.spec.model) else self.model.backbone(x)
 
     def _own_scores(self, x: jt.Var) -> jt.Var:
         size = tuple(x.shape)[2:]
@@ -132,7 +132,7 @@ class Segmenter(Learner):
     @classmethod
     def predict(cls, ensemble: Sequence[Self], sample: Sample, probabilities: bool) -> LabelMap:
         first, scratch = ensemble[0], ensemble[0]._resources["scratch"]
-        size = sample.window[1] if sample.window else sample.header.shape[1:]
+        size = sample.window[1] if sample.window else sample.info.shape[1:]
         found, chances = scratch_array((1, 1, *size), np.uint8, scratch), None
         if len(ensemble) == 1 and not probabilities:
             _, mean = first._labelling(
@@ -164,6 +164,6 @@ class Segmenter(Learner):
 def _require_finite(values: NDArray[Any], sample: Sample) -> None:
     if not np.isfinite(values).all():
         raise ValueError(
-            f"the scores of {sample.slide.name} are not finite. Look in the image for a nodata "
+            f"the scores of {sample.item.name} are not finite. Look in the image for a nodata "
             "value that its file does not state."
         )

@@ -14,12 +14,12 @@ RESAMPLES, LEVEL = 1000, 0.95
 
 
 class Scored(NamedTuple):
-    """A slide or a patient."""
+    """An item or a patient."""
 
     #: Those that name it in a table, and give its label.
     cells: Mapping[str, Any]
     outcome: Array
-    #: None for a patient whose slides differ in their labels.
+    #: None for a patient whose items differ in their labels.
     target: tuple[float, ...] | None
     #: Equal for all that belongs to one patient.
     patient: str | int

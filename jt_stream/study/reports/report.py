@@ -16,7 +16,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from ..run.runs import Run
+from ..tasks.base import Task
 from .estimates import Scored, arrays
 
 #: The most cells in the caption of a mistake.
@@ -51,7 +51,7 @@ def _spread(folds: Mapping[str, Any]) -> str:
 
 
 def summary(metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[str]) -> str:
-    lines = [f"On the {metrics['cohort']}, with 95% intervals:"]
+    lines = [f"On the {metrics['selection']}, with 95% intervals:"]
     for level in levels:
         lines.append(f"  by {level}, of {metrics[level]['count']}")
         for name in names if metrics[level]["count"] else ():
@@ -61,7 +61,7 @@ def summary(metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[s
     return "\n".join(lines)
 
 
-def _address(kind: str, save: Any) -> str:
+def _data_url(kind: str, save: Any) -> str:
     """A picture as a data URL, in which no name can become markup of the page."""
     save(buffer := io.BytesIO(), format=kind)
     media = {"svg": "svg+xml"}.get(kind, kind)
@@ -69,7 +69,9 @@ def _address(kind: str, save: Any) -> str:
 
 
 def render(
-    run: Run,
+    task: Task,
+    run_name: str,
+    model: str,
     metrics: Mapping[str, Any],
     levels: Sequence[str],
     cases: Sequence[Scored],
@@ -82,13 +84,13 @@ def render(
         figures = [
             (title, own, None)
             if isinstance(own, str)
-            else (title, None, _address("svg", own.savefig))
-            for title, own in run.task.figures(*arrays(cases)).items()
+            else (title, None, _data_url("svg", own.savefig))
+            for title, own in task.figures(*arrays(cases)).items()
         ]
     pictures = [
         (
             list(own.cells.items())[:CAPTION],
-            _address("jpeg", PIL.Image.fromarray(own.thumbnail).save),
+            _data_url("jpeg", PIL.Image.fromarray(own.thumbnail).save),
         )
         for own in mistakes
     ]
@@ -98,12 +100,12 @@ def render(
     environment.filters.update(number=_number, estimate=_estimate, spread=_spread)
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return environment.from_string(template).render(
-        run=run.folder.path.resolve().name,
+        run=run_name,
         table=Path(metrics["table"]).name,
-        model=Path(run.description.settings.model).name,
+        model=Path(model).name,
         metrics=metrics,
         levels=levels,
         figures=figures,
         mistakes=pictures,
-        key=run.task.key(),
+        key=task.key(),
     )

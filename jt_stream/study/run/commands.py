@@ -11,10 +11,10 @@ from ...images.files.atomic import require_places
 from ..data.labels import TABLE_SETTINGS
 from . import evaluation
 from . import export as exporting
-from .cohort import choose_cohort
 from .folder import Folder
 from .prepare import prepare
 from .runs import open_run, trained_members
+from .selection import select_items
 from .settings import RESOURCES
 
 Pathlike = str | os.PathLike[str]
@@ -23,7 +23,7 @@ Pathlike = str | os.PathLike[str]
 def fit(
     labels: Pathlike, out: Pathlike, *, resume: bool = False, **settings: Any
 ) -> list[dict[str, float]]:
-    """Train on the slides of a table, in the folder `out`. Returns each epoch's measures.
+    """Train on the items of a table, in the folder `out`. Returns each epoch's measures.
 
     The settings are the flags of `jt-stream train`. With `resume`, a run in that folder goes on
     with its own settings, and an empty folder starts one.
@@ -73,11 +73,11 @@ def ready_to_evaluate(
     )
     inputs = *run.own_files, *(Path(own) for own in (table, run.description.table) if own)
     require_results([place / name for name in evaluation.FILES], place, overwrite, inputs)
-    cohort, resources = (
-        choose_cohort(run, table, split, keep_seen, given),
+    selection, resources = (
+        select_items(run, table, split, keep_seen, given),
         {k: given.get(k) for k in RESOURCES},
     )
-    return lambda: evaluation.run_evaluation(run, cohort, place, resources)
+    return lambda: evaluation.run_evaluation(run, selection, place, resources)
 
 
 def export(

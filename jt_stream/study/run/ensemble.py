@@ -22,20 +22,22 @@ class Ensemble:
         self._learners: list[Any] = []
         for folder, description in [run.members[i] for i in chosen] if chosen else run.members:
             learner, settings = (
-                description.task.learner(description.blueprint(run.model)),
+                description.task.learner(description.model_spec(run.model)),
                 description.settings,
             )
             learner.restore(folder.load(run.checkpoint)[0])
             cache = description.cache(Path(settings.cache or run.folder.path / "cache"), False)
-            intake = description.intake
-            learner.bind(intake.mean, intake.std, cache, dtype=settings.dtype, **resources)
+            preprocessing = description.preprocessing
+            learner.bind(
+                preprocessing.mean, preprocessing.std, cache, dtype=settings.dtype, **resources
+            )
             self._learners.append(learner)
 
     def predict(self, sample: Sample, probabilities: bool = False) -> Any:
         return self._learners[0].predict(self._learners, sample, probabilities)
 
     def pool(self, predictions: Sequence[Any]) -> Any:
-        """For a bag, from the predictions for its slides."""
+        """For a bag, from the predictions for its items."""
         return self._learners[0].pool(self._learners, predictions)
 
     def explain(self, sample: Sample, chosen: int | None) -> Any:

@@ -14,14 +14,14 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ...images.files.atomic import write_text
-from ..data.labels import Slide, by_patient
+from ..data.labels import Item, by_patient
 from ..data.samples import Sample
 from ..data.table import csv_text
 from ..reports.estimates import LEVEL, RESAMPLES, Scored, arrays, by_fold, estimates
 from ..reports.report import Mistake, render, summary
-from .cohort import Cohort
 from .ensemble import Ensemble
 from .runs import Run
+from .selection import Selection
 
 #: Of metrics.json.
 VERSION = 2
@@ -30,50 +30,50 @@ MISTAKES = 8
 
 
 class _Scoring:
-    def __init__(self, run: Run, cohort: Cohort) -> None:
-        self.run, self.task, self.cohort = run, run.task, cohort
-        self.slides: list[Scored] = []
+    def __init__(self, run: Run, selection: Selection) -> None:
+        self.run, self.task, self.selection = run, run.task, selection
+        self.items: list[Scored] = []
         #: By patient: what the head makes of their bag.
         self.bags: dict[str | int, Any] = {}
-        self.listed: list[Slide] = []
+        self.listed: list[Item] = []
         #: The worst so far, with their errors. A map's scratch file stays while it is among them.
-        self.worst: list[tuple[float, Scored, Slide, Any]] = []
+        self.worst: list[tuple[float, Scored, Item, Any]] = []
 
-    def sample(self, slide: Slide) -> Sample:
-        opener = functools.cache(functools.partial(self.run.open, slide))
-        return Sample(slide, self.cohort.headers[slide.row], opener, slide.window)
+    def sample(self, item: Item) -> Sample:
+        opener = functools.cache(functools.partial(self.run.open, item))
+        return Sample(item, self.selection.infos[item.row], opener, item.window)
 
-    def score(self, ensemble: Ensemble, slides: Sequence[Slide], fold: int | None) -> None:
-        bar = tqdm(total=len(slides), unit="slide", leave=False, delay=2, disable=None)
-        for group in by_patient(slides):
-            predictions = [self._one(ensemble, slides[position], fold) for position in group]
+    def score(self, ensemble: Ensemble, items: Sequence[Item], fold: int | None) -> None:
+        bar = tqdm(total=len(items), unit="slide", leave=False, delay=2, disable=None)
+        for group in by_patient(items):
+            predictions = [self._one(ensemble, items[position], fold) for position in group]
             if self.run.description.settings.bag == "patient":
-                bag, sample = ensemble.pool(predictions), self.sample(slides[group[0]])
-                self.bags[self.slides[-1].patient] = self.task.outcome(bag, sample)
+                bag, sample = ensemble.pool(predictions), self.sample(items[group[0]])
+                self.bags[self.items[-1].patient] = self.task.outcome(bag, sample)
             bar.update(len(group))
         bar.close()
 
-    def _one(self, ensemble: Ensemble, slide: Slide, fold: int | None) -> Any:
-        prediction = ensemble.predict(sample := self.sample(slide))
+    def _one(self, ensemble: Ensemble, item: Item, fold: int | None) -> Any:
+        prediction = ensemble.predict(sample := self.sample(item))
         outcome = self.task.outcome(prediction, sample)
-        cells = {"file": slide.name, "patient": slide.patient_as_written}
+        cells = {"file": item.name, "patient": item.patient_as_written}
         if fold is not None and len(self.run.members) > 1:
             cells["fold"] = str(fold + 1)
         scored = Scored(
-            cells | self.task.truth(slide), outcome, slide.target, slide.patient or slide.row, fold
+            cells | self.task.truth(item), outcome, item.target, item.patient or item.row, fold
         )
-        self.slides.append(scored)
-        self.listed.append(slide)
-        if (error := self.task.error(outcome, np.array(slide.target))) > 0:
+        self.items.append(scored)
+        self.listed.append(item)
+        if (error := self.task.error(outcome, np.array(item.target))) > 0:
             self.worst = sorted(
-                [*self.worst, (error, scored, slide, prediction)], key=lambda own: -own[0]
+                [*self.worst, (error, scored, item, prediction)], key=lambda own: -own[0]
             )
             del self.worst[MISTAKES:]
         return prediction
 
     def patients(self) -> list[Scored]:
         groups: dict[str | int, list[Scored]] = {}
-        for scored in self.slides:
+        for scored in self.items:
             groups.setdefault(scored.patient, []).append(scored)
         patients = []
         for patient, group in groups.items():
@@ -91,29 +91,29 @@ class _Scoring:
         return [
             Mistake(
                 {**scored.cells, **self.task.outcome_cells(scored.outcome)},
-                self.task.thumbnail(prediction, self.sample(slide)),
+                self.task.thumbnail(prediction, self.sample(item)),
             )
-            for _, scored, slide, prediction in self.worst
+            for _, scored, item, prediction in self.worst
         ]
 
 
 def run_evaluation(
-    run: Run, cohort: Cohort, out: Path, resources: Mapping[str, Any]
+    run: Run, selection: Selection, out: Path, resources: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns the content of metrics.json."""
-    scoring, task = _Scoring(run, cohort), run.task
-    for fold, slides in cohort.parts.items():
-        scoring.score(Ensemble(run, resources, None if fold is None else [fold]), slides, fold)
+    scoring, task = _Scoring(run, selection), run.task
+    for fold, items in selection.parts.items():
+        scoring.score(Ensemble(run, resources, None if fold is None else [fold]), items, fold)
         gc.collect()  # a model and its streams refer to each other
-    order = np.argsort([slide.row for slide in scoring.listed], kind="stable")
-    scoring.slides = [scoring.slides[index] for index in order]
-    levels = {"slide": scoring.slides, "patient": scoring.patients()}
+    order = np.argsort([item.row for item in scoring.listed], kind="stable")
+    scoring.items = [scoring.items[index] for index in order]
+    levels = {"slide": scoring.items, "patient": scoring.patients()}
     out.mkdir(parents=True, exist_ok=True)
     for level, cases in levels.items():
         rows = [{**own.cells, **task.outcome_cells(own.outcome)} for own in cases]
         write_text(out / f"{level}s.csv", csv_text(rows))
-    cautions = task.cautions(np.array([own.target for own in scoring.slides]))
-    if missed := task.never_found(*arrays(scoring.slides)):
+    cautions = task.cautions(np.array([own.target for own in scoring.items]))
+    if missed := task.never_found(*arrays(scoring.items)):
         cautions.append(f"The run never finds the class {', '.join(missed)}.")
     if mixed := sum(own.target is None for own in levels["patient"]):
         cautions.append(
@@ -125,29 +125,29 @@ def run_evaluation(
     metrics: dict[str, Any] = {
         "version": VERSION,
         "task": task.name,
-        "table": cohort.table.name,
-        "cohort": cohort.title,
+        "table": selection.table.name,
+        "cohort": selection.title,
         "scoring": task.scoring,
         "models": len(run.members),
         "checkpoint": run.checkpoint,
         "bootstrap": {"resamples": RESAMPLES, "level": LEVEL},
-        "cautions": [*cohort.cautions, *cautions],
+        "cautions": [*selection.cautions, *cautions],
     }
-    # Patients add nothing where each has one slide, or where the slides are strips of one scene.
-    by_slide = len(levels["patient"]) == len(levels["slide"]) or bool(scoring.listed[0].window)
-    shown = ["slide"] if by_slide else list(levels)
+    # Patients add nothing where each has one item, or where the items are strips of one scene.
+    by_item = len(levels["patient"]) == len(levels["slide"]) or bool(scoring.listed[0].window)
+    shown = ["slide"] if by_item else list(levels)
     for level in shown:
         cases = levels[level]
         metrics[level] = {"count": len(cases), "measures": estimates(task, cases) if cases else {}}
-        if len(cohort.parts) > 1 and cases:
-            metrics[level]["folds"] = by_fold(task, cases, len(cohort.parts))
+        if len(selection.parts) > 1 and cases:
+            metrics[level]["folds"] = by_fold(task, cases, len(selection.parts))
     metrics.setdefault("patient", metrics["slide"])
     write_text(
         out / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False, allow_nan=False)
     )
     shown = shown[::-1] if mixed else shown
-    write_text(
-        out / "report.html", render(run, metrics, shown, levels[shown[-1]], scoring.mistakes())
-    )
+    names = run.folder.path.resolve().name, run.description.settings.model
+    page = render(task, *names, metrics, shown, levels[shown[-1]], scoring.mistakes())
+    write_text(out / "report.html", page)
     print(summary(metrics, task.shown, shown), f"Wrote {out / 'report.html'}", sep="\n")
     return metrics

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ...images.files.atomic import replacing, write_text
-from ..tasks.blueprint import is_own
+from ..encoders.spec import is_user_model
 from .folder import Description, Folder, save_arrays
 
 FILES = MODEL, HEAD, CONFIG = "model.safetensors", "head.safetensors", "config.json"
@@ -22,7 +22,7 @@ def export_member(folder: Folder, description: Description, checkpoint: str, out
         part, _, name = key.partition(".")
         parts[part][name] = array
     architecture, rename = None, cast(Callable[[str], str], str)
-    if not is_own(model := description.settings.model):
+    if not is_user_model(model := description.settings.model):
         from ...models.catalogue import timm_naming  # starts Jittor
 
         architecture, rename = timm_naming(model)
@@ -36,21 +36,24 @@ def export_member(folder: Folder, description: Description, checkpoint: str, out
 
 
 def _config(description: Description, architecture: str | None) -> Mapping[str, Any]:
-    intake, changed = description.intake, description.backbone
-    arguments = {"in_chans": intake.channels, "bn_eps": changed.get("norm_eps")}
+    preprocessing, changed = description.preprocessing, description.backbone
+    arguments = {"in_chans": preprocessing.channels, "bn_eps": changed.get("norm_eps")}
     arguments["pad_type"] = "same" if changed.get("same_padding") else None
-    size = [intake.channels, *[224] * (2 + bool(intake.scans))]
+    size = [preprocessing.channels, *[224] * (2 + bool(preprocessing.scans))]
     return {
         "architecture": architecture,
         # timm loads weights that lack their head only for another number of classes than theirs.
         "num_classes": 1,
         "model_args": {"num_classes": 0} | {name: own for name, own in arguments.items() if own},
         "pretrained_cfg": {
-            "mean": intake.mean,
-            "std": intake.std,
+            "mean": preprocessing.mean,
+            "std": preprocessing.std,
             "input_size": size,
             "num_classes": 1,
             "classifier": "head",
         },
-        "jt_stream": {"mpp": intake.mpp or intake.seen_mpp, "classes": description.task.classes},
+        "jt_stream": {
+            "mpp": preprocessing.mpp or preprocessing.seen_mpp,
+            "classes": description.task.classes,
+        },
     }

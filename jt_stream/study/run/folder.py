@@ -21,9 +21,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ...images.files.atomic import replacing, write_text
-from ..data.preprocessing import Intake
+from ..data.preprocessing import Preprocessing
+from ..encoders.spec import CacheSpec, ModelSpec
 from ..tasks.base import Task
-from ..tasks.blueprint import Blueprint, Cache
 from ..tasks.catalogue import restored, stored
 from .migration import RELEASED, VERSION, migrated_description, migrated_progress
 from .settings import Settings
@@ -33,6 +33,8 @@ RUN, LAST, BEST = "run.json", "last.safetensors", "best.safetensors"
 FOLDS = "folds.json"
 #: What is being written waits in this subfolder.
 PARTIAL = ".partial"
+#: The fields of `Description` that have another key in run.json.
+STORED_KEYS = {"preprocessing": "intake", "task": "objective"}
 Arrays = Mapping[str, NDArray[Any]]
 
 
@@ -41,13 +43,13 @@ class Description:
     """The content of run.json."""
 
     settings: Settings
-    intake: Intake
+    preprocessing: Preprocessing
     task: Task
-    #: Each slide's name, target, side and mask, as the run started with them.
+    #: Each item's name, target, side and mask, as the run started with them.
     slides: list[list[Any]]
-    #: By each slide's name, those of its files as the run started with them.
+    #: By each item's name, those of its files as the run started with them.
     fingerprints: dict[str, list[str]]
-    #: The table's path, and by each slide's name, what it says. None is for what is not known.
+    #: The table's path, and by each item's name, what it says. None is for what is not known.
     table: str | None
     patients: dict[str, str] | None
     mpps: dict[str, float]
@@ -62,14 +64,14 @@ class Description:
     #: Whether the backbone had learned before.
     pretrained: bool
 
-    def blueprint(self, model: str, weights: str | None = None) -> Blueprint:
+    def model_spec(self, model: str, weights: str | None = None) -> ModelSpec:
         """`model` is the run's, as this command names it."""
-        return self.settings.blueprint(self.intake.channels)._replace(
+        return self.settings.model_spec(self.preprocessing.channels)._replace(
             model=model, weights=weights, config=self.backbone
         )
 
-    def cache(self, folder: Path, writes: bool) -> Cache:
-        return Cache(folder, repr(self.intake.reading(self.settings.choices)), writes)
+    def cache(self, folder: Path, writes: bool) -> CacheSpec:
+        return CacheSpec(folder, repr(self.preprocessing.reader(self.settings.choices)), writes)
 
 
 class Folder:
@@ -130,9 +132,8 @@ class Folder:
         write_text(self.path / name, text, self.path / PARTIAL)
 
     def describe(self, description: Description) -> None:
-        content = {"version": VERSION, **dataclasses.asdict(description)}
-        content["objective"] = stored(description.task)
-        del content["task"]
+        fields = dataclasses.asdict(description) | {"task": stored(description.task)}
+        content = {"version": VERSION} | {STORED_KEYS.get(k, k): v for k, v in fields.items()}
         self.write_text(RUN, json.dumps(content, indent=1, ensure_ascii=False))
 
     def description(self) -> Description:
@@ -142,11 +143,10 @@ class Folder:
             content = migrated_description(
                 *self._parsed(RUN, (self.path / RUN).read_text("utf-8-sig"))
             )
-            content["task"] = restored(content.pop("objective"))
-            parts = {"settings": Settings, "intake": Intake}
-            return Description(
-                **content | {key: kind(**content[key]) for key, kind in parts.items()}
-            )
+            content["settings"] = Settings(**content["settings"])
+            content["preprocessing"] = Preprocessing(**content.pop(STORED_KEYS["preprocessing"]))
+            content["task"] = restored(content.pop(STORED_KEYS["task"]))
+            return Description(**content)
 
     def save(self, name: str, arrays: Arrays, progress: Mapping[str, Any]) -> None:
         header = {"progress": json.dumps({"version": VERSION, **progress})}
@@ -168,10 +168,12 @@ class Folder:
         """A file's JSON, and its format."""
         content: dict[str, Any] = json.loads(text)
         if (version := content.pop("version")) not in RELEASED:
-            mend = "Update jt_stream." if version > VERSION else "No release wrote it: train again."
+            remedy = (
+                "Update jt_stream." if version > VERSION else "No release wrote it: train again."
+            )
             raise ValueError(
                 f"{self.path / name} is in format {version}, and this jt_stream reads formats "
-                f"{', '.join(map(str, RELEASED))}. {mend}"
+                f"{', '.join(map(str, RELEASED))}. {remedy}"
             )
         return content, version
 

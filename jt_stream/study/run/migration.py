@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..tasks.legend import background_of
+from ..data.legend import background_of
 
 VERSION = 5
 #: The formats that releases have written.
@@ -17,23 +17,27 @@ def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any
     """The content of run.json, with the settings under which the run reads files as it did."""
     if version == VERSION:
         return content
-    settings, intake, task = content["settings"], content["intake"], content["objective"]
+    settings, preprocessing, task = content["settings"], content["intake"], content["objective"]
     if version == 1:
         content |= {"backbone": {}, "fingerprints": {}, "table": None, "patients": None, "mpps": {}}
         content |= {"held_out": None, "model_print": None, "pretrained": None}
-        intake |= {"scans": None, "bands": None, "metres": None}
+        preprocessing |= {"scans": None, "bands": None, "metres": None}
         for name in ("weights",) if task["task"] == "regression" else ("centre", "spread"):
             del task[name]
     # Format 4 marked a run that was begun in format 1.
-    began_in_1, _ = intake.pop("by_tags", True), intake.pop("finds_gaps", None)
+    began_in_1, _ = preprocessing.pop("by_tags", True), preprocessing.pop("finds_gaps", None)
     settings |= {"raw": True, "guess": True, "split_seed": 0, "inner_split": False}
     settings |= {"hidden_rows": "use", "resample": False}
-    intake["resamples"] = False
+    preprocessing["resamples"] = False
     if began_in_1:
-        settings |= {"nodata": "none", "mpp_column": "none", "alpha": intake["channels"] in (1, 3)}
+        settings |= {
+            "nodata": "none",
+            "mpp_column": "none",
+            "alpha": preprocessing["channels"] in (1, 3),
+        }
         in_tiffs = not any(name.lower().endswith(".npy") for name, *_ in content["slides"])
-        settings["channel_axis"] = 0 if in_tiffs and intake["channels"] > 4 else None
-    if not intake["scans"]:
+        settings["channel_axis"] = 0 if in_tiffs and preprocessing["channels"] > 4 else None
+    if not preprocessing["scans"]:
         settings |= {"stretch": not began_in_1, "orient": bool(settings.get("orient"))}
     if content["pretrained"] is None:
         content["pretrained"] = settings["weights"] != "none"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..data.fingerprints import fingerprint
-from ..tasks.blueprint import is_own
+from ..encoders.spec import is_user_model
 from .folder import Description, Folder
 
 
-def source_print(model: str) -> str | None:
+def model_fingerprint(model: str) -> str | None:
     """The fingerprint of the model's file, if it has one."""
-    if not is_own(model):
+    if not is_user_model(model):
         return None
     if not (path := Path(model.rpartition(":")[0])).is_file():
         raise FileNotFoundError(f"there is no file {path}. Name your own model as FILE.py:NAME.")
@@ -21,21 +21,21 @@ def source_print(model: str) -> str | None:
 def require_named(description: Description, given: str | None, folder: Folder) -> str:
     """The model to build. The path in a run.json is never followed: it could be anyone's."""
     stored = description.settings.model
-    if not is_own(stored):
+    if not is_user_model(stored):
         if given not in (None, stored):
             raise ValueError(f"{folder.path} was trained with {stored}, not {given}. Leave it out.")
         return stored
-    if given is None or not is_own(given):
+    if given is None or not is_user_model(given):
         raise ValueError(
             f"{folder.path} was trained with a model from a file, {stored!r}, which is run only if "
             "you name it. If you trust that file, pass it with --model FILE.py:NAME."
         )
     if given.rpartition(":")[2] != stored.rpartition(":")[2]:
         raise ValueError(f"{folder.path} was trained with {stored!r}, and {given} has another name")
-    if source_print(given) != description.model_print:
+    if model_fingerprint(given) != description.model_print:
         raise ValueError(
             f"the file of {given} has changed since {folder.path} was started, and may compute "
             "otherwise with the same weights. Restore it, or if the network is the same, set "
-            f'"model_print" to "{source_print(given)}" in each run.json there.'
+            f'"model_print" to "{model_fingerprint(given)}" in each run.json there.'
         )
     return given

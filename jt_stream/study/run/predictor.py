@@ -1,4 +1,4 @@
-"""A trained run, applied to new slides."""
+"""A trained run, applied to new items."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from ...images.files.atomic import require_place
 from ...images.writers.maps import require_writable
-from ..data.labels import lone_slide
+from ..data.labels import unlisted_item
 from ..data.samples import Sample
 from .ensemble import Ensemble
 from .runs import open_run
@@ -41,13 +41,13 @@ class Predictor:
     ) -> None:
         self._run = open_run(run, checkpoint, model, any_band_names)
         self.classes = tuple(self._run.task.classes)
-        #: Whether masks from files were used that a new slide does not get by itself.
+        #: Whether masks from files were used that a new item does not get by itself.
         self.trained_with_masks = self._run.was_masked_by_files
         self._ensemble = Ensemble(self._run, {"memory": memory, "tile": tile, "scratch": scratch})
 
     def _sample(self, path: Files, mask: Pathlike | None, mpp: float | None) -> Sample:
         files = [path] if isinstance(path, str | os.PathLike) else path
-        return self._run.sample(lone_slide(*map(Path, files), mpp=mpp), mask)
+        return self._run.sample(unlisted_item(*map(Path, files), mpp=mpp), mask)
 
     def predict(
         self,
@@ -66,7 +66,7 @@ class Predictor:
         sample = self._sample(path, mask, mpp)
         if out is not None:
             self._run.task.require("out")
-            require_place(Path(out), *sample.slide.files, *self._run.own_files)
+            require_place(Path(out), *sample.item.files, *self._run.own_files)
             require_writable(Path(out), sample.open())
         prediction = self._ensemble.predict(sample, probabilities)
         if out is not None:
@@ -74,7 +74,7 @@ class Predictor:
         return prediction
 
     def pool(self, predictions: Sequence[Any]) -> Any:
-        """One prediction for a patient from those for their slides, in a run with bag="patient"."""
+        """One prediction for a patient from those for their items, in a run with bag="patient"."""
         if self._run.description.settings.bag != "patient" or not predictions:
             raise ValueError(
                 "pool takes one prediction or more, of a run trained with --bag patient"
@@ -89,6 +89,6 @@ class Predictor:
         *,
         mpp: float | None = None,
     ) -> Any:
-        """Where the slide speaks for the class `label`, by default the likeliest."""
+        """Where the item speaks for the class `label`, by default the likeliest."""
         chosen = self._run.explained_class(label)
         return self._ensemble.explain(self._sample(path, mask, mpp), chosen)

@@ -1,4 +1,4 @@
-"""Checks the table, the slides and the folder before a run starts or resumes. No Jittor."""
+"""Checks the table, the items and the folder before a run starts or resumes."""
 
 from __future__ import annotations
 
@@ -16,54 +16,54 @@ from ...images.opened import Opened
 from ...runtime import launcher
 from ..data.copies import report_copies
 from ..data.fingerprints import agree
-from ..data.labels import NO_COLUMN, Labels, Slide, by_patient, parse_labels, report_mixed_bags
-from ..data.preprocessing import Reading, intake_for
+from ..data.labels import NO_COLUMN, Item, Labels, by_patient, parse_labels, report_mixed_bags
+from ..data.preprocessing import Reader, preprocessing_for
 from ..data.splits import HELD_OUT, report_divided_patients
-from ..data.statistics import Header, shared_bands, survey
+from ..data.statistics import ItemInfo, collect_statistics, shared_bands
 from ..data.table import Problems
-from ..tasks.base import Headers
-from ..tasks.blueprint import is_own
+from ..encoders.spec import is_user_model
+from ..tasks.base import Infos
 from ..tasks.catalogue import task_named
 from .folder import BEST, LAST, RUN, Description, Folder
-from .own_model import require_named, source_print
+from .own_model import model_fingerprint, require_named
 from .settings import CHANGEABLE, Settings, settings_for
 
 MOST_FOLDS = 100
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
+class PreparedRun:
     """A checked run, ready to train."""
 
     folder: Folder
     description: Description
-    #: Every slide of the table, or part of one, with its side.
-    divided: list[tuple[Slide, str]]
-    #: The header of each slide that is used, by row.
-    headers: Headers
+    #: Every item of the table, or part of one, with its side.
+    divided: list[tuple[Item, str]]
+    #: The header of each item that is used, by row.
+    infos: Infos
     cache: Path
 
-    def slides(self, side: str) -> list[Slide]:
-        return [slide for slide, own in self.divided if own == side]
+    def items(self, split: str) -> list[Item]:
+        return [item for item, own in self.divided if own == split]
 
-    def cases(self, side: str) -> list[list[Slide]]:
-        """What an epoch takes one loss of: slides, crops or patients' bags."""
-        settings, slides = self.description.settings, self.slides(side)
+    def cases(self, split: str) -> list[list[Item]]:
+        """What an epoch takes one loss of: items, crops or patients' bags."""
+        settings, items = self.description.settings, self.items(split)
         if settings.bag == "patient":
-            return [[slides[position] for position in group] for group in by_patient(slides)]
-        if side == "train":
-            slides = self.description.task.visits(slides, self.headers, settings.task_options)
-        return [[slide] for slide in slides]
+            return [[items[position] for position in group] for group in by_patient(items)]
+        if split == "train":
+            items = self.description.task.visits(items, self.infos, settings.task_options)
+        return [[item] for item in items]
 
-    def shape(self, slide: Slide, training: bool) -> tuple[int, ...]:
-        """Of what one visit takes of a slide."""
-        channels, *size = self.headers[slide.row].shape
+    def shape(self, item: Item, training: bool) -> tuple[int, ...]:
+        """Of what one visit takes of an item."""
+        channels, *size = self.infos[item.row].shape
         most = (training and self.description.settings.crop) or max(size)
-        return channels, *(min(n, most) for n in (slide.window[1] if slide.window else size))
+        return channels, *(min(n, most) for n in (item.window[1] if item.window else size))
 
-    def work(self, case: Sequence[Slide], training: bool) -> int:
+    def work(self, case: Sequence[Item], training: bool) -> int:
         """The pixels that are computed."""
-        areas = (math.prod(self.shape(s, training)[1:]) * self.headers[s.row].kept for s in case)
+        areas = (math.prod(self.shape(s, training)[1:]) * self.infos[s.row].kept for s in case)
         return sum(map(math.ceil, areas))
 
 
@@ -72,7 +72,7 @@ class Study:
     """One run, or the folds of a cross-validation."""
 
     folder: Folder
-    runs: list[Prepared]
+    runs: list[PreparedRun]
     #: Whether neither the user nor an earlier start chose a dtype, so that the device may.
     leaves_dtype: bool
 
@@ -81,7 +81,7 @@ class Study:
         return len(self.runs) > 1
 
     def in_dtype(self, dtype: str) -> Study:
-        def changed(run: Prepared) -> Prepared:
+        def changed(run: PreparedRun) -> PreparedRun:
             settings = dataclasses.replace(run.description.settings, dtype=dtype)
             description = dataclasses.replace(run.description, settings=settings)
             return dataclasses.replace(run, description=description)
@@ -93,7 +93,7 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     given = dict(given)
     count = _fold_count(folder, resume, given.pop("folds", None), given)
     places = [folder.fold(number) for number in range(1, count + 1)] if count else [folder]
-    begun = [_begun(place, resume) for place in places]
+    begun = [_earlier_description(place, resume) for place in places]
     first = next(filter(None, begun), None)
     settings = _continued(first, given, folder) if first else settings_for(given, None)
     kind, problems = task_named(settings.task), Problems(table)
@@ -103,38 +103,38 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     labels = parse_labels(table, form, kind.label_format(), problems)
     if not first:
         settings = settings_for(given, labels.slides[0].path if labels.slides else None)
-    model_print = source_print(settings.model)
+    model_print = model_fingerprint(settings.model)
     report_divided_patients(labels, problems, bool(settings.fold or count))
     if settings.bag == "patient":
         report_mixed_bags(labels.slides, problems)
-    used = [slide for slide in labels.slides if slide.split != "test"]
-    reading = first.intake.reading(settings.choices) if first else settings.reading.fitted(used)
-    headers = _survey(labels.task, used, settings, reading, problems)
+    used = [item for item in labels.slides if item.split != "test"]
+    reader = first.preprocessing.reader(settings.choices) if first else settings.reader.fitted(used)
+    infos = _collect_statistics(labels.task, used, settings, reader, problems)
     if not first:  # a run that resumes has the files that it had
         report_copies(
-            [s for s in labels.slides if s.row not in headers or headers[s.row].kept], problems
+            [s for s in labels.slides if s.row not in infos or infos[s.row].kept], problems
         )
-    bands = shared_bands(headers, problems)
-    labels = kind.completed(labels, headers, settings.task_options, problems)
+    bands = shared_bands(infos, problems)
+    labels = kind.completed(labels, infos, settings.task_options, problems)
     problems.report()
     cache, runs = Path(settings.cache or folder.path / "cache"), []
     for number, (place, earlier) in enumerate(zip(places, begun, strict=True), 1):
         own = dataclasses.replace(settings, fold=(number, count)) if count else settings
-        divided = _divide(labels, headers, own)
-        record = _record(labels, divided, headers)
+        divided = _divide(labels, infos, own)
+        record = _record(labels, divided, infos)
         if earlier:
             description = _resumed(earlier, own, labels, record, place)
         else:
-            sides = {
-                name: [s for s, side in divided if side == name]
+            splits = {
+                name: [s for s, split in divided if split == name]
                 for name in ("train", "validation", HELD_OUT)
             }
-            counted = {name: _counted(slides, own) for name, slides in sides.items()}
-            task = task_named(labels.task).of(labels, counted, headers, own.task_options)
-            intake = intake_for(sides["train"], headers, reading, bands)
+            counted = {name: _counted(items, own) for name, items in splits.items()}
+            task = task_named(labels.task).of(labels, counted, infos, own.task_options)
+            preprocessing = preprocessing_for(splits["train"], infos, reader, bands)
             description = Description(
                 own,
-                intake,
+                preprocessing,
                 task,
                 **record,
                 model_print=model_print,
@@ -142,13 +142,13 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
                 backbone={},
                 pretrained=False,
             )
-        runs.append(Prepared(place, description, divided, headers, cache))
+        runs.append(PreparedRun(place, description, divided, infos, cache))
     return Study(folder, runs, not first and "dtype" not in given)
 
 
-def _counted(slides: Sequence[Slide], settings: Settings) -> Sequence[Slide]:
-    """One slide for each loss of an epoch."""
-    return [slides[own[0]] for own in by_patient(slides)] if settings.bag == "patient" else slides
+def _counted(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
+    """One item for each loss of an epoch."""
+    return [items[own[0]] for own in by_patient(items)] if settings.bag == "patient" else items
 
 
 def _fold_count(folder: Folder, resume: bool, count: Any, given: Mapping[str, Any]) -> int | None:
@@ -157,8 +157,8 @@ def _fold_count(folder: Folder, resume: bool, count: Any, given: Mapping[str, An
     stored = folder.fold_count()
     if not folder.is_empty() and not (resume and (stored or folder.has(RUN))):
         is_run = stored or folder.has(RUN)
-        mend = "Pass --resume to continue that run, or choose" if is_run else "Choose"
-        raise FileExistsError(f"{folder.path} is not empty. {mend} another --out.")
+        remedy = "Pass --resume to continue that run, or choose" if is_run else "Choose"
+        raise FileExistsError(f"{folder.path} is not empty. {remedy} another --out.")
     if not folder.is_empty() and count not in (None, stored):
         raise ValueError(
             f"this run was started with folds={stored}, which cannot change to {count}. Leave it "
@@ -169,7 +169,7 @@ def _fold_count(folder: Folder, resume: bool, count: Any, given: Mapping[str, An
     return stored or count
 
 
-def _begun(folder: Folder, resume: bool) -> Description | None:
+def _earlier_description(folder: Folder, resume: bool) -> Description | None:
     if not (resume and folder.has(RUN)):
         if not folder.is_empty():
             raise FileExistsError(f"{folder.path} is not empty, and has no {RUN}. Move it away.")
@@ -182,47 +182,45 @@ def _begun(folder: Folder, resume: bool) -> Description | None:
     return description
 
 
-def _survey(
-    task: str, slides: Sequence[Slide], settings: Settings, reading: Reading, problems: Problems
-) -> dict[int, Header]:
-    def open_slide(slide: Slide) -> Opened:
-        check_kinds(settings.augment, image := reading.open(slide))
+def _collect_statistics(
+    task: str, items: Sequence[Item], settings: Settings, reader: Reader, problems: Problems
+) -> dict[int, ItemInfo]:
+    def open_item(item: Item) -> Opened:
+        check_kinds(settings.augment, image := reader.open(item))
         return image
 
-    census = functools.partial(task_named(task).count_classes, settings.task_options)
-    return survey(slides, open_slide, settings.masking, census, problems)
+    class_counts = functools.partial(task_named(task).count_classes, settings.task_options)
+    return collect_statistics(items, open_item, settings.masking, class_counts, problems)
 
 
-def _divide(labels: Labels, headers: Headers, settings: Settings) -> list[tuple[Slide, str]]:
+def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item, str]]:
     """Slides that are all background are left out, as if the table did not have them."""
-    blank = [s for s in labels.slides if s.row in headers and not headers[s.row].kept]
-    blank_rows = {slide.row for slide in blank}
-    used = [slide for slide in labels.slides if slide.row not in blank_rows]
+    blank = [s for s in labels.slides if s.row in infos and not infos[s.row].kept]
+    blank_rows = {item.row for item in blank}
+    used = [item for item in labels.slides if item.row not in blank_rows]
     if blank:
-        names = ", ".join(f"{slide.name} (row {slide.row})" for slide in blank)
-        if not any(slide.split != "test" for slide in used):
+        names = ", ".join(f"{item.name} (row {item.row})" for item in blank)
+        if not any(item.split != "test" for item in used):
             raise ValueError(f"every slide is all background under its mask: {names}")
         if not launcher.rank():
             warnings.warn(f"left out, as all background: {names}", stacklevel=4)
     rest = dataclasses.replace(labels, slides=tuple(used))
-    divided = task_named(labels.task).divide(rest, headers, settings.task_options)
+    divided = task_named(labels.task).divide(rest, infos, settings.task_options)
     return sorted([*divided, *((s, "background") for s in blank)], key=lambda pair: pair[0].row)
 
 
-def _record(
-    labels: Labels, divided: Sequence[tuple[Slide, str]], headers: Headers
-) -> dict[str, Any]:
+def _record(labels: Labels, divided: Sequence[tuple[Item, str]], infos: Infos) -> dict[str, Any]:
     """The fields of a `Description` that follow from the table."""
     return {
-        "slides": [[s.name, list(s.target), side, s.mask and s.mask.name] for s, side in divided],
+        "slides": [[s.name, list(s.target), split, s.mask and s.mask.name] for s, split in divided],
         "fingerprints": {
-            s.name: headers[s.row].fingerprints for s in labels.slides if s.row in headers
+            s.name: infos[s.row].fingerprints for s in labels.slides if s.row in infos
         },
         "table": os.path.abspath(labels.path),
         "patients": {s.name: s.patient for s in labels.slides if s.patient},
         "mpps": {s.name: s.mpp for s in labels.slides if s.mpp},
         "windows": {
-            side: [*map(list, s.window)] for s, side in divided if s.window and side != "train"
+            split: [*map(list, s.window)] for s, split in divided if s.window and split != "train"
         },
     }
 
@@ -232,11 +230,11 @@ def _resumed(
 ) -> Description:
     changed = [
         path.name
-        for slide in labels.slides
+        for item in labels.slides
         for path, now, then in zip(
-            slide.files,
-            record["fingerprints"].get(slide.name, ()),
-            earlier.fingerprints.get(slide.name, ()),
+            item.files,
+            record["fingerprints"].get(item.name, ()),
+            earlier.fingerprints.get(item.name, ()),
             strict=False,
         )
         if not agree(now, then)
@@ -266,7 +264,7 @@ def _resumed(
 
 def _continued(earlier: Description, given: Mapping[str, Any], folder: Folder) -> Settings:
     stored = earlier.settings
-    if is_own(stored.model):
+    if is_user_model(stored.model):
         stored = dataclasses.replace(
             stored, model=require_named(earlier, given.get("model"), folder)
         )

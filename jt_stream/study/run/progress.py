@@ -14,16 +14,16 @@ from tqdm.auto import tqdm
 
 from ...images.opened import Window
 from ...runtime import launcher
-from ..data.labels import Slide
+from ..data.labels import Item
 from ..data.splits import HELD_OUT
 from ..data.table import csv_text
-from .prepare import Prepared
+from .prepare import PreparedRun
 
 #: A training step costs about this many forward passes.
 STEP_COST = 4
 LOSSES = "train_loss", "val_loss"
-#: A slide, or a bag of them.
-Case = Sequence[Slide]
+#: An item, or a bag of them.
+Case = Sequence[Item]
 
 
 class Pace:
@@ -52,7 +52,7 @@ class Pace:
 
 class Reporter:
     def __init__(
-        self, prepared: Prepared, epochs_done: int, done: Sequence[Case], is_over: bool
+        self, prepared: PreparedRun, epochs_done: int, done: Sequence[Case], is_over: bool
     ) -> None:
         self._prepared, settings = prepared, prepared.description.settings
         self._epochs, self._pace = settings.epochs, Pace()
@@ -70,8 +70,8 @@ class Reporter:
 
     def _introduce(self) -> None:
         settings, task = self._prepared.description.settings, self._prepared.description.task
-        training, validation = map(self._prepared.slides, ("train", "validation"))
-        held = self._prepared.slides(HELD_OUT)
+        training, validation = map(self._prepared.items, ("train", "validation"))
+        held = self._prepared.items(HELD_OUT)
         if window := validation[0].window:
             rest = "".join(
                 f"and {_spans(own.window)}, which is held out, " for own in held if own.window
@@ -108,10 +108,10 @@ class Reporter:
 
     def __enter__(self) -> Reporter:
         task, rows = self._prepared.description.task, []
-        for slide, side in self._prepared.divided:
-            row = {"file": slide.name, "split": side, "patient": slide.patient_as_written}
+        for item, split in self._prepared.divided:
+            row = {"file": item.name, "split": split, "patient": item.patient_as_written}
             rows.append(
-                row | task.truth(slide) | ({"part": _spans(slide.window)} if slide.window else {})
+                row | task.truth(item) | ({"part": _spans(item.window)} if item.window else {})
             )
         self._prepared.folder.write_text("split.csv", csv_text(rows))
         return self

@@ -1,4 +1,4 @@
-"""A trained run, or the folds of a cross-validation, as prediction opens it. No Jittor."""
+"""A trained run, or the folds of a cross-validation, as prediction opens it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from ...images.files.atomic import is_same
 from ...images.opened import Opened
-from ..data.labels import NO_COLUMN, Slide, TableFormat, table_format
-from ..data.preprocessing import Intake
+from ..data.labels import NO_COLUMN, Item, TableFormat, table_format
+from ..data.preprocessing import Preprocessing
 from ..data.samples import Sample
 from ..data.statistics import Masking, examine
 from ..data.table import TableOptions
@@ -34,7 +34,7 @@ class Run:
 
     @property
     def description(self) -> Description:
-        """Of the first member. All read slides alike, but for their normalisation."""
+        """Of the first member. All read items alike, but for their normalisation."""
         return self.members[0][1]
 
     @property
@@ -52,20 +52,20 @@ class Run:
 
     @property
     def was_masked_by_files(self) -> bool:
-        """Whether masks from files were used that a new slide does not get by itself."""
+        """Whether masks from files were used that a new item does not get by itself."""
         return not self.masking.default and any(own[3] for own in self.description.slides)
 
-    def open(self, slide: Slide) -> Opened:
-        intake: Intake = self.description.intake
+    def open(self, item: Item) -> Opened:
+        preprocessing: Preprocessing = self.description.preprocessing
         if self.any_band_names:
-            intake = dataclasses.replace(intake, bands=None)
-        return intake.open(slide, self.description.settings.choices)
+            preprocessing = dataclasses.replace(preprocessing, bands=None)
+        return preprocessing.open(item, self.description.settings.choices)
 
-    def sample(self, slide: Slide, mask: str | os.PathLike[str] | None = None) -> Sample:
-        """A new slide, opened. `mask` is "tissue" or a file, for one that has none of its own."""
-        image = self.open(slide)
+    def sample(self, item: Item, mask: str | os.PathLike[str] | None = None) -> Sample:
+        """A new item, opened. `mask` is "tissue" or a file, for one that has none of its own."""
+        image = self.open(item)
         masking = self.masking._replace(default=os.fspath(mask)) if mask else self.masking
-        return Sample(slide, examine(slide, image, masking), lambda: image)
+        return Sample(item, examine(item, image, masking), lambda: image)
 
     def table_format(self, table: Path, given: Mapping[str, Any]) -> TableFormat:
         """What is not given is as in training. Another table shares only the headings of its
@@ -74,7 +74,7 @@ class Run:
         if self.description.table and is_same(table, Path(self.description.table)):
             options = (new or old for new, old in zip(said.options, stored.options, strict=True))
             headings = {**stored.headings, **said.headings}
-            return TableFormat(said.slides or stored.slides, headings, {}, TableOptions(*options))
+            return TableFormat(said.folder or stored.folder, headings, {}, TableOptions(*options))
         fixed = {k: v for k, v in stored.headings.items() if k in ("label", "time", "event")}
         likely = {k: v for k, v in stored.headings.items() if k not in fixed and v != NO_COLUMN}
         return said._replace(headings={**fixed, **said.headings}, likely=likely)

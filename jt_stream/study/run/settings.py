@@ -1,4 +1,4 @@
-"""The settings of a run. No Jittor."""
+"""The settings of a run."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from ...images.augment import DEFAULT, check_kinds, kinds_in
 from ...images.base import Choices
 from ...images.volumes import checked_spacing, is_only_a_volume
 from ..data.labels import TABLE_SETTINGS, TableFormat, table_format
-from ..data.preprocessing import Reading
+from ..data.preprocessing import Reader
 from ..data.splits import Splitting
 from ..data.statistics import Masking
-from ..data.volumes import Scans
-from ..tasks.blueprint import Blueprint, TaskOptions, is_own
+from ..data.volumes import VolumeReader
+from ..encoders.spec import ModelSpec, is_user_model
+from ..tasks.base import TaskOptions
 from ..tasks.catalogue import TASKS, task_named
 
 HEADS = ("mean", "max", "attention")
@@ -166,7 +167,7 @@ class Settings:
 
     @property
     def on_volumes(self) -> bool:
-        return self.volumes if is_own(self.model) else self.model in VOLUME_MODELS
+        return self.volumes if is_user_model(self.model) else self.model in VOLUME_MODELS
 
     def _require(self, name: str, sound: bool, wanted: str) -> None:
         if not sound:
@@ -185,9 +186,9 @@ class Settings:
         )
 
     @property
-    def reading(self) -> Reading:
-        scans = Scans(self.spacing, self.intensity) if self.on_volumes else None
-        return Reading(self.mpp, self.level, self.choices, scans, self.resample)
+    def reader(self) -> Reader:
+        scans = VolumeReader(self.spacing, self.intensity) if self.on_volumes else None
+        return Reader(self.mpp, self.level, self.choices, scans, self.resample)
 
     @property
     def masking(self) -> Masking:
@@ -204,10 +205,10 @@ class Settings:
         splitting = Splitting(self.fold, seed, self.inner_split)
         return TaskOptions(self.class_weights == "balanced", splitting, self.crop, *labels)
 
-    def blueprint(self, channels: int) -> Blueprint:
+    def model_spec(self, channels: int) -> ModelSpec:
         """Of the model with random weights."""
         shape = channels, 2 + self.on_volumes
-        return Blueprint(
+        return ModelSpec(
             self.model, None, {}, *shape, self.head, self.freeze, self.bag == "patient"
         )
 
@@ -220,6 +221,6 @@ def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:
         or (first and is_only_a_volume(first))
     )
     defaults = task_named(given.get("task")).defaults(on_volumes, given)
-    if is_own(given.get("model", "")):
+    if is_user_model(given.get("model", "")):
         defaults |= {"weights": "none", "volumes": on_volumes}
     return Settings(**defaults | dict(given))

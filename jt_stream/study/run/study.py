@@ -9,10 +9,10 @@ import jittor as jt
 
 from ...kernels.device.cuda_runtime import has_bfloat16
 from ...ops import ranks
-from .cohort import validation_of
 from .evaluation import run_evaluation
 from .prepare import Study
 from .runs import open_run
+from .selection import validation_of
 from .settings import RESOURCES
 from .trainer import Training
 
@@ -36,7 +36,7 @@ def train(study: Study) -> list[dict[str, float]]:
     first = study.runs[0].description
     if not study.folder.fold_count():  # a model that is refused leaves the folder empty
         weights = None if first.settings.weights == "none" else first.settings.weights
-        first.task.learner(first.blueprint(first.settings.model, weights))
+        first.task.learner(first.model_spec(first.settings.model, weights))
     ranks.gather(None)  # no rank writes before all have seen the folder as it was
     with contextlib.nullcontext() if jt.rank else study.folder.held():
         if not jt.rank:

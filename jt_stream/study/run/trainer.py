@@ -1,4 +1,4 @@
-"""Training on slides. One checkpoint holds its state after a step, and it repeats exactly.
+"""Training on items. One checkpoint holds its state after a step, and it repeats exactly.
 
 Under MPI the ranks share out the cases of each step, and only rank 0 reports and writes.
 """
@@ -25,7 +25,7 @@ from ...ops.threads import inferring
 from ...recipe.steps import Optimise
 from ..data.samples import Sample
 from .folder import BEST, LAST, Arrays
-from .prepare import Prepared
+from .prepare import PreparedRun
 from .progress import Case, Reporter
 
 MOMENTS = ("m", "values")  # as Jittor's AdamW names them
@@ -49,14 +49,14 @@ def _seed(key: object) -> None:
 
 
 class Training:
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: PreparedRun) -> None:
         self.prepared, self.folder = prepared, prepared.folder
         description = prepared.description
-        self.settings, self.intake = description.settings, description.intake
+        self.settings, self.preprocessing = description.settings, description.preprocessing
         self.task, self.cases = description.task, prepared.cases("train")
         self.steps = math.ceil(len(self.cases) / self.settings.batch)
         self.progress = Progress()
-        self._held = min(OPEN_SCENES, len(prepared.headers)) if self.settings.crop else 1
+        self._held = min(OPEN_SCENES, len(prepared.infos)) if self.settings.crop else 1
         self._opened = cachetools.LRUCache[int, Any](self._held)
 
     def run(self) -> list[dict[str, float]]:
@@ -74,12 +74,12 @@ class Training:
             if not jt.rank:
                 self._describe()
                 self.reporter = Reporter(
-                    self.prepared, self.progress.epoch, self._done(), self._is_stale
+                    self.prepared, self.progress.epoch, self._done(), self._is_out_of_patience
                 )
                 stack.enter_context(self.reporter).write(self.progress.history)
             if not resumed:
                 self._save(LAST)
-            while self.progress.epoch < self.settings.epochs and not self._is_stale:
+            while self.progress.epoch < self.settings.epochs and not self._is_out_of_patience:
                 self._train_epoch()
                 self._validate()
             if self.reporter and self.progress.epoch < self.settings.epochs:
@@ -95,11 +95,11 @@ class Training:
         _seed(settings.seed)
         has_weights = settings.weights != "none"
         weights = settings.weights if has_weights and not resumed else None
-        self.learner = self.task.learner(description.blueprint(settings.model, weights))
+        self.learner = self.task.learner(description.model_spec(settings.model, weights))
         self.pretrained = description.pretrained if resumed else self.learner.is_pretrained
-        if not self.intake.mean:
+        if not self.preprocessing.mean:
             mean, std = self.learner.normalisation
-            self.intake = dataclasses.replace(self.intake, mean=mean, std=std)
+            self.preprocessing = dataclasses.replace(self.preprocessing, mean=mean, std=std)
         arrays: Arrays = {}
         if resumed:
             arrays, progress = self.folder.load(LAST)
@@ -111,24 +111,26 @@ class Training:
         self.saved_at = time.monotonic()
 
     def _describe(self) -> None:
-        settled: dict[str, Any] = {"intake": self.intake, "tile": self.tile}
+        settled: dict[str, Any] = {"preprocessing": self.preprocessing, "tile": self.tile}
         settled |= {"backbone": self.learner.config, "pretrained": self.pretrained}
         self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
 
     def _choose_tile(self) -> int | list[int]:
-        """One tile for all slides, which suits the largest. Refuses a run that cannot fit."""
+        """One tile for all items, which suits the largest. Refuses a run that cannot fit."""
         prepared, description = self.prepared, self.prepared.description
         resources = {name: getattr(self.settings, name) for name in ("dtype", "scratch", "memory")}
         cache, tile = (
             description.cache(prepared.cache, True),
             description.tile or self.settings.tile,
         )
-        self.learner.bind(self.intake.mean, self.intake.std, cache, tile=tile, **resources)
+        self.learner.bind(
+            self.preprocessing.mean, self.preprocessing.std, cache, tile=tile, **resources
+        )
         self.learner.set_mode(True, self._live_norms)
         cases = [*self.cases, *prepared.cases("validation")]
         largest = max((prepared.shape(s, True) for case in cases for s in case), key=math.prod)
         share = max(prepared.work(case, True) for case in cases) / math.prod(largest[1:])
-        held = self._held * max(header.cache_bytes for header in prepared.headers.values())
+        held = self._held * max(info.cache_bytes for info in prepared.infos.values())
         return self.learner.settle(largest, held, share)
 
     @property
@@ -143,7 +145,7 @@ class Training:
         return self.settings.warmup if self.pretrained and len(parts) > 1 else 0
 
     @property
-    def _is_stale(self) -> bool:
+    def _is_out_of_patience(self) -> bool:
         """Whether the patience is spent. The warm-up spends none."""
         losses, patience = (
             [row["val_loss"] for row in self.progress.history],
@@ -226,7 +228,7 @@ class Training:
                 parts = jt.grad(loss / len(batch.x), parameters, False)
                 for total, part in zip(batch.output, parts, strict=True):
                     total += part.numpy()
-            del loss, parts, part  # with them go the slide's seams
+            del loss, parts, part  # with them go the item's seams
             self._advance([case], training=True)
 
     def _reduce(self, batch: Batch) -> None:
@@ -265,26 +267,26 @@ class Training:
 
     @contextlib.contextmanager
     def _watching(self, case: Case) -> Iterator[None]:
-        """Checked afterwards, and also if a slide then fails to read."""
+        """Checked afterwards, and also if an item then fails to read."""
         try:
             yield
         finally:
-            for slide in case:
-                for file in self.prepared.headers[slide.row].files:
+            for item in case:
+                for file in self.prepared.infos[item.row].files:
                     file.require_unchanged()
 
     def _assess(self, case: Case, seed: Sequence[int] | None = None) -> tuple[jt.Var, Any]:
-        """The loss and the outcome. With a `seed`, the slides are augmented and perhaps cropped."""
+        """The loss and the outcome. With a `seed`, the items are augmented and perhaps cropped."""
         samples, options = [], self.settings.task_options
-        for number, slide in enumerate(case):
-            header = self.prepared.headers[slide.row]
+        for number, item in enumerate(case):
+            info = self.prepared.infos[item.row]
             own = (*seed, number) if seed and number else seed
-            window = self.task.window(slide, header, options, own) if own else slide.window
-            if slide.row not in self._opened:
-                opener = functools.partial(self.intake.open, slide, self.settings.choices)
-                self._opened[slide.row] = functools.cache(opener), {}
-            opener, kept = self._opened[slide.row]
-            samples.append(Sample(slide, header, opener, window, own, self.settings.augment, kept))
+            window = self.task.window(item, info, options, own) if own else item.window
+            if item.row not in self._opened:
+                opener = functools.partial(self.preprocessing.open, item, self.settings.choices)
+                self._opened[item.row] = functools.cache(opener), {}
+            opener, kept = self._opened[item.row]
+            samples.append(Sample(item, info, opener, window, own, self.settings.augment, kept))
         loss, outcome = self.learner.assess(samples)
         if not (math.isfinite(loss.item()) and np.isfinite(outcome).all()):
             raise self._diverged(f"the loss of {case[0].name} (row {case[0].row})")

@@ -1,1 +1,1 @@
-"""What is learned from a slide: its target, the model's head, the loss and the measures."""
+"""What is learned from an item: its target, the model's head, the loss and the measures."""

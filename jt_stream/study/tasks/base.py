@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.opened import Opened, Window
-from ..data.labels import LabelFormat, Labels, Slide
+from ..data.labels import Item, LabelFormat, Labels
 from ..data.samples import Sample
-from ..data.splits import assign
-from ..data.statistics import Header
+from ..data.splits import Splitting, assign
+from ..data.statistics import ItemInfo
 from ..data.table import Problems
-from .blueprint import Blueprint, TaskOptions
+from ..encoders.spec import ModelSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,15 +29,26 @@ if TYPE_CHECKING:
     from ..learners.base import Learner
 
 Array = NDArray[np.float64]
-Headers = Mapping[int, Header]
+Infos = Mapping[int, ItemInfo]
 LABEL = ("label", "labels", "class", "target", "diagnosis")
+
+
+class TaskOptions(NamedTuple):
+    balanced: bool = True
+    splitting: Splitting = Splitting()
+    crop: int | None = None
+    ignore: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    class_property: str | None = None
+    background: str | None = None
+    guess: bool = False
 
 
 class Destinations(NamedTuple):
     """Where `jt-stream predict` writes."""
 
     table: Path
-    #: For each slide, the files of its maps.
+    #: For each item, the files of its maps.
     maps: Sequence[Sequence[Path]]
     #: A folder to make first.
     folder: Path | None = None
@@ -45,7 +56,7 @@ class Destinations(NamedTuple):
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """An *outcome* is the array by which one slide is measured against its target."""
+    """An *outcome* is the array by which one item is measured against its target."""
 
     name: ClassVar[str]
     #: The settings and commands that it takes, of those that not every task does.
@@ -75,29 +86,25 @@ class Task(ABC):
         """`known` are the classes of a trained run. Without them, they are found in the table."""
 
     @classmethod
-    def count_classes(
-        cls, options: TaskOptions, slide: Slide, image: Opened, header: Header
-    ) -> Any:
-        """What there is to learn of a slide's labels by opening them."""
+    def count_classes(cls, options: TaskOptions, item: Item, image: Opened, info: ItemInfo) -> Any:
+        """What there is to learn of an item's labels by opening them."""
         return None
 
     @classmethod
     def completed(
-        cls, labels: Labels, headers: Headers, options: TaskOptions, problems: Problems
+        cls, labels: Labels, infos: Infos, options: TaskOptions, problems: Problems
     ) -> Labels:
         """The table with all that the census adds to it."""
         return labels
 
     @classmethod
     def strata(cls, targets: Array) -> Array:
-        """For each slide, 1 or 0 for each group that folds should share out evenly."""
+        """For each item, 1 or 0 for each group that folds should share out evenly."""
         return targets
 
     @classmethod
-    def divide(
-        cls, labels: Labels, headers: Headers, options: TaskOptions
-    ) -> list[tuple[Slide, str]]:
-        """Each slide, or part of one, with its side."""
+    def divide(cls, labels: Labels, infos: Infos, options: TaskOptions) -> list[tuple[Item, str]]:
+        """Each item, or part of one, with its side."""
         return list(zip(labels.slides, assign(labels, options.splitting, cls.strata), strict=True))
 
     @classmethod
@@ -105,11 +112,11 @@ class Task(ABC):
     def of(
         cls,
         labels: Labels,
-        sides: Mapping[str, Sequence[Slide]],
-        headers: Headers,
+        splits: Mapping[str, Sequence[Item]],
+        infos: Infos,
         options: TaskOptions,
     ) -> Self:
-        """The task that suits these slides for training and validation."""
+        """The task that suits these items for training and validation."""
 
     @classmethod
     @abstractmethod
@@ -127,31 +134,29 @@ class Task(ABC):
         return ""
 
     @abstractmethod
-    def truth(self, slide: Slide) -> dict[str, Any]:
-        """A slide's label, as the cells of a table."""
+    def truth(self, item: Item) -> dict[str, Any]:
+        """An item's label, as the cells of a table."""
 
     # Training.
 
-    def visits(
-        self, slides: Sequence[Slide], headers: Headers, options: TaskOptions
-    ) -> list[Slide]:
-        """The slides of an epoch, each as often as it is taken."""
-        return list(slides)
+    def visits(self, items: Sequence[Item], infos: Infos, options: TaskOptions) -> list[Item]:
+        """The items of an epoch, each as often as it is taken."""
+        return list(items)
 
     def window(
-        self, slide: Slide, header: Header, options: TaskOptions, seed: Sequence[int]
+        self, item: Item, info: ItemInfo, options: TaskOptions, seed: Sequence[int]
     ) -> Window | None:
-        """The part of a slide that one visit takes."""
-        return slide.window
+        """The part of an item that one visit takes."""
+        return item.window
 
     @abstractmethod
-    def learner(self, blueprint: Blueprint) -> Learner: ...
+    def learner(self, spec: ModelSpec) -> Learner: ...
 
     # Measuring.
 
     @abstractmethod
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
-        """Over slides or patients, from the `headline` ones. One that is undefined is NaN."""
+        """Over items or patients, from the `headline` ones. One that is undefined is NaN."""
 
     def cautions(self, targets: Array) -> list[str]:
         """What a reader of the measures over these targets should know."""
@@ -170,20 +175,20 @@ class Task(ABC):
         """Those that are recorded for each epoch."""
         return {name: measures[name] for name in self.headline}
 
-    def check_labels(self, slide: Slide, image: Opened, header: Header) -> None:
-        """Refuses a slide to be evaluated, for what only opening its labels shows."""
+    def check_labels(self, item: Item, image: Opened, info: ItemInfo) -> None:
+        """Refuses an item to be evaluated, for what only opening its labels shows."""
         return None
 
     @abstractmethod
     def outcome(self, prediction: Any, sample: Sample) -> Array: ...
 
     def agree(self, targets: Collection[Any]) -> bool:
-        """Whether a patient whose slides have these distinct targets can be measured as one."""
+        """Whether a patient whose items have these distinct targets can be measured as one."""
         return len(targets) == 1
 
     @abstractmethod
     def pooled(self, outcomes: Array) -> Array:
-        """A patient's outcome, from those of their slides."""
+        """A patient's outcome, from those of their items."""
 
     @abstractmethod
     def error(self, outcome: Array, target: Array) -> float:
@@ -211,7 +216,7 @@ class Task(ABC):
     def destinations(
         self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
     ) -> Destinations:
-        """For slides of these `names`, whose maps would have this `suffix`."""
+        """For items of these `names`, whose maps would have this `suffix`."""
 
     @property
     @abstractmethod

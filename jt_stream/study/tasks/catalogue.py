@@ -11,7 +11,7 @@ from typing import Any
 from ..data.labels import TABLE_SETTINGS, Labels, parse_labels, table_format
 from ..data.table import Problems
 from .base import Task
-from .classes import Classes, Multilabel, Unstated
+from .classes import Classes, Multilabel, UnstatedTask
 from .regression import Regression
 from .segmentation import Segmentation
 from .survival import Survival
@@ -24,7 +24,7 @@ TASKS: dict[str, type[Task]] = {
 def task_named(name: str | None) -> type[Task]:
     if name is not None and name not in TASKS:
         raise ValueError(f"the task must be one of {', '.join(TASKS)}, not {name!r}")
-    return Unstated if name is None else TASKS[name]
+    return UnstatedTask if name is None else TASKS[name]
 
 
 def stored(task: Task) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def read_labels(
 ) -> Labels:
     """Read a CSV, TSV or .xlsx table of files and labels, and perhaps patients, splits and masks.
 
-    Files, or their ids, are relative to the table or lie under the folder `slides`. Without a
+    Files, or their ids, are relative to the table or lie under the folder `items`. Without a
     `task` the labels are classes, unless they look like something else, which is an error. The
     `settings` are the flags of `jt-stream train` that describe a table.
     """

@@ -1,4 +1,4 @@
-"""Classification: one class for each slide, or any number of them."""
+"""Classification: one class for each item, or any number of them."""
 
 from __future__ import annotations
 
@@ -12,26 +12,25 @@ from typing import Any, Self
 import numpy as np
 
 from ..data.cells import NUMBER, as_number, normal_form
-from ..data.labels import LabelFormat, Labels, Slide, Targets
+from ..data.labels import Item, LabelFormat, Labels, Targets
 from ..data.table import Problems, Row
-from ..reports import figures
-from .base import LABEL, Array, Headers
-from .blueprint import TaskOptions
+from . import figures
+from .base import LABEL, Array, Infos, TaskOptions
+from .image_level import ImageLevelTask, constant, softplus
 from .measures import auc, confusion, dice, kappa, mean_of_defined, ratio
-from .slide_level import SlideTask, constant, softplus
 
 MAX_CLASSES = 1000
 #: With no more classes than this, each also has measures of its own.
-ITEMISED = 20
+MOST_ITEMISED = 20
 
 
 @dataclass(frozen=True)
-class Classes(SlideTask):
+class Classes(ImageLevelTask):
     name = "classes"
     needs = "it needs cases of a class, and all but recall need cases of another too"
     headline = ("accuracy", "auc", "kappa")
 
-    #: The loss weight of each class's slides, or for multi-label, of each label's positives.
+    #: The loss weight of each class's items, or for multi-label, of each label's positives.
     weights: Sequence[float]
 
     @classmethod
@@ -41,9 +40,9 @@ class Classes(SlideTask):
 
     @classmethod
     def of(
-        cls, labels: Labels, sides: Mapping[str, Sequence[Slide]], _: Headers, options: TaskOptions
+        cls, labels: Labels, splits: Mapping[str, Sequence[Item]], _: Infos, options: TaskOptions
     ) -> Self:
-        weights = cls._balanced(np.array([slide.target for slide in sides["train"]]))
+        weights = cls._balanced(np.array([item.target for item in splits["train"]]))
         return cls(list(labels.classes), (weights if options.balanced else weights**0).tolist())
 
     @classmethod
@@ -54,8 +53,8 @@ class Classes(SlideTask):
     def _balanced(targets: Array) -> Array:
         return np.asarray(targets.sum(0).mean() / targets.sum(0))
 
-    def truth(self, slide: Slide) -> dict[str, Any]:
-        return {"label": self.label(np.array(slide.target))}
+    def truth(self, item: Item) -> dict[str, Any]:
+        return {"label": self.label(np.array(item.target))}
 
     def loss(self, scores: Any, target: Array) -> Any:
         shifted = scores - scores.max().stop_grad()
@@ -73,10 +72,10 @@ class Classes(SlideTask):
         title = f"{self.classes[chosen]}, probability {values[chosen]:.3f}"
         return np.eye(len(values))[
             chosen
-        ] - self._rivalry, f"{title}; predicted: {self.label(values)}"
+        ] - self._share_of_others, f"{title}; predicted: {self.label(values)}"
 
     @property
-    def _rivalry(self) -> float:
+    def _share_of_others(self) -> float:
         """A class is only ever likely against the others."""
         return 1 / len(self.classes)
 
@@ -112,7 +111,9 @@ class Classes(SlideTask):
 
     def _by_class(self, measure: str, values: Any) -> dict[str, float]:
         pairs = zip(self.classes, values, strict=True)
-        return {f"{measure}_{name}": float(own) for name, own in pairs if len(values) <= ITEMISED}
+        return {
+            f"{measure}_{name}": float(own) for name, own in pairs if len(values) <= MOST_ITEMISED
+        }
 
     def error(self, outcome: Array, target: Array) -> float:
         return float(outcome.max() - outcome @ target)
@@ -130,7 +131,7 @@ class Classes(SlideTask):
         }
 
 
-class Unstated(Classes):
+class UnstatedTask(Classes):
     """Where no task is given, labels are classes, unless they look like something else."""
 
     @classmethod
@@ -138,7 +139,7 @@ class Unstated(Classes):
         stated = Classes.label_format(known)
 
         def parse(rows: Sequence[Row], problems: Problems) -> Targets:
-            _require_no_doubt(rows, problems)
+            _require_plain_classes(rows, problems)
             return stated.parse(rows, problems)
 
         return stated._replace(parse=parse)
@@ -179,7 +180,7 @@ class Multilabel(Classes):
         return ";".join(n for n, p in zip(self.classes, values, strict=True) if p > 0.5) or "none"
 
     @property
-    def _rivalry(self) -> float:
+    def _share_of_others(self) -> float:
         return 0
 
     def _chosen(self, outcomes: Array) -> Array:
@@ -242,7 +243,7 @@ def _parse(
     return tuple(names[key] for key in keys), targets
 
 
-def _require_no_doubt(rows: Sequence[Row], problems: Problems) -> None:
+def _require_plain_classes(rows: Sequence[Row], problems: Problems) -> None:
     labels = {row.number: row.cells["label"] for row in rows}
     marked = [n for n, text in labels.items() if re.search("[.,]", normal_form(text))]
     signs = {

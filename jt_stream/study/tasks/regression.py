@@ -1,4 +1,4 @@
-"""Regression: one number for each slide."""
+"""Regression: one number for each item."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..data.labels import LabelFormat, Labels, Slide, Targets
+from ..data.labels import Item, LabelFormat, Labels, Targets
 from ..data.table import Problems, Row, numbers_in
-from ..reports import figures
-from .base import LABEL, Array, Headers
-from .blueprint import TaskOptions
-from .slide_level import SlideTask, constant
+from . import figures
+from .base import LABEL, Array, Infos, TaskOptions
+from .image_level import ImageLevelTask, constant
 
 #: Folds are stratified by this many quantiles.
 BINS = 4
 
 
 @dataclass(frozen=True)
-class Regression(SlideTask):
+class Regression(ImageLevelTask):
     """It learns `(value - centre) / spread`, by the squared error."""
 
     name = "regression"
@@ -45,9 +44,9 @@ class Regression(SlideTask):
 
     @classmethod
     def of(
-        cls, labels: Labels, sides: Mapping[str, Sequence[Slide]], _: Headers, options: TaskOptions
+        cls, labels: Labels, splits: Mapping[str, Sequence[Item]], _: Infos, options: TaskOptions
     ) -> Self:
-        targets = np.array([slide.target for slide in sides["train"]])
+        targets = np.array([item.target for item in splits["train"]])
         return cls([], float(targets.mean()), float(targets.std()) or 1.0)
 
     @classmethod
@@ -58,8 +57,8 @@ class Regression(SlideTask):
     def goal(self) -> str:
         return "a number"
 
-    def truth(self, slide: Slide) -> dict[str, Any]:
-        return {"label": slide.target[0]}
+    def truth(self, item: Item) -> dict[str, Any]:
+        return {"label": item.target[0]}
 
     def loss(self, scores: Any, target: Array) -> Any:
         error = scores - constant(scores, (target - self.centre) / self.spread)

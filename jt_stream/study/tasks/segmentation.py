@@ -1,4 +1,4 @@
-"""Segmentation: one class for each pixel of a slide, a scene or a volume."""
+"""Segmentation: one class for each pixel of an item, a scene or a volume."""
 
 from __future__ import annotations
 
@@ -15,26 +15,26 @@ from numpy.typing import NDArray
 from ...analysis.thumbnails import overlays
 from ...images.opened import Opened, Window, windows
 from ..data.label_files import (
-    Tally,
+    ValueCount,
+    class_key,
     count_classes,
-    key_of,
-    open_codes,
+    open_label_values,
     require_no_strays,
     within,
 )
-from ..data.labels import LabelFormat, Labels, Slide
+from ..data.labels import Item, LabelFormat, Labels
+from ..data.legend import LEFT_OUT, Legend, background_of, require_one_palette
 from ..data.preprocessing import STRIDE
 from ..data.regions import random_crop, strips
 from ..data.samples import Sample
 from ..data.splits import require_all_classes
-from ..data.statistics import Header
+from ..data.statistics import ItemInfo
 from ..data.table import Problems
 from ..data.volumes import LEAST_SIDE
+from ..encoders.spec import ModelSpec, is_user_model
 from ..learners.label_map import LabelMap
-from ..reports import figures
-from .base import Array, Destinations, Headers, Task
-from .blueprint import Blueprint, TaskOptions, is_own
-from .legend import LEFT_OUT, Legend, background_of, require_one_palette
+from . import figures
+from .base import Array, Destinations, Infos, Task, TaskOptions
 from .measures import confusion, dice, mean_of_defined, ratio
 
 #: The encoders that get a decoder, and the networks that are whole.
@@ -97,68 +97,69 @@ class Segmentation(Task):
 
     @classmethod
     def count_classes(
-        cls, options: TaskOptions, slide: Slide, image: Opened, header: Header
-    ) -> list[Tally]:
-        if not (path := slide.label_file):  # which is reported already
+        cls, options: TaskOptions, item: Item, image: Opened, info: ItemInfo
+    ) -> list[ValueCount]:
+        if not (path := item.label_file):  # which is reported already
             return []
-        codes = open_codes(path, image, options.class_property, options.ignore)
-        return count_classes(codes, header, bool(options.crop))
+        codes = open_label_values(path, image, options.class_property, options.ignore)
+        return count_classes(codes, info, bool(options.crop))
 
     @staticmethod
-    def _legend(headers: Headers, options: TaskOptions) -> Legend:
+    def _legend(infos: Infos, options: TaskOptions) -> Legend:
         return Legend.of(
-            [own for header in headers.values() for own in header.census or ()], options
+            [own for info in infos.values() for own in info.class_counts or ()],
+            options.ignore,
+            options.classes,
+            options.guess,
         )
 
     @classmethod
     def completed(
-        cls, labels: Labels, headers: Headers, options: TaskOptions, problems: Problems
+        cls, labels: Labels, infos: Infos, options: TaskOptions, problems: Problems
     ) -> Labels:
-        """A slide's target tells which classes it has."""
+        """An item's target tells which classes it has."""
         if not (options.classes or options.guess):
-            _report_strays(labels.slides, headers, options, problems)
+            _report_strays(labels.slides, infos, options, problems)
         problems.report()  # or classes would be missing for no fault of the user's
-        legend = cls._legend(headers, options)
-        slides = (_with_classes(legend, slide, headers.get(slide.row)) for slide in labels.slides)
-        return dataclasses.replace(labels, classes=tuple(legend.names), slides=tuple(slides))
+        legend = cls._legend(infos, options)
+        items = (_with_classes(legend, item, infos.get(item.row)) for item in labels.slides)
+        return dataclasses.replace(labels, classes=tuple(legend.names), slides=tuple(items))
 
     @classmethod
     def strata(cls, targets: Array) -> Array:
         return np.hstack([targets, 1 - targets])
 
     @classmethod
-    def divide(
-        cls, labels: Labels, headers: Headers, options: TaskOptions
-    ) -> list[tuple[Slide, str]]:
+    def divide(cls, labels: Labels, infos: Infos, options: TaskOptions) -> list[tuple[Item, str]]:
         """A single scene is split in space."""
-        free = [slide for slide in labels.slides if slide.split != "test"]
+        free = [item for item in labels.slides if item.split != "test"]
         if len(free) != 1:
-            return super().divide(labels, headers, options)
-        legend, header = cls._legend(headers, options), headers[free[0].row]
-        labelled = np.sum(_cells(legend, free[0], header), 0)
-        cut, sides = zip(*strips(header.shape[1:], labelled, options.splitting), strict=True)
-        least = STRIDE if len(header.shape) == 3 else LEAST_SIDE
+            return super().divide(labels, infos, options)
+        legend, info = cls._legend(infos, options), infos[free[0].row]
+        labelled = np.sum(_cells(legend, free[0], info), 0)
+        cut, sides = zip(*strips(info.shape[1:], labelled, options.splitting), strict=True)
+        least = STRIDE if len(info.shape) == 3 else LEAST_SIDE
         if any(min(size) < least for _, size in cut):
             raise ValueError(
                 f"the labels of {free[0].path} cover too little to be split in space, into strips "
                 f"of {least} pixels or more. Add a scene, or ask for fewer folds."
             )
-        parts = [_with_classes(legend, free[0]._replace(window=own), header) for own in cut]
+        parts = [_with_classes(legend, free[0]._replace(window=own), info) for own in cut]
         require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), sides)
-        tested = [(slide, "test") for slide in labels.slides if slide.split == "test"]
+        tested = [(item, "test") for item in labels.slides if item.split == "test"]
         return [*zip(parts, sides, strict=True), *tested]
 
     @classmethod
     def of(
         cls,
         labels: Labels,
-        sides: Mapping[str, Sequence[Slide]],
-        headers: Headers,
+        sides: Mapping[str, Sequence[Item]],
+        infos: Infos,
         options: TaskOptions,
     ) -> Self:
-        legend = cls._legend(headers, options)
+        legend = cls._legend(infos, options)
         counts = np.sum(
-            [[own.sum() for own in _cells(legend, s, headers[s.row])] for s in sides["train"]], 0
+            [[own.sum() for own in _cells(legend, s, infos[s.row])] for s in sides["train"]], 0
         )
         weights = (counts.mean() / counts) ** options.balanced
         background = background_of(legend.names, options.background)
@@ -188,68 +189,65 @@ class Segmentation(Task):
         )
         return f"Dice and IoU are means over the images, and over all classes{rest}."
 
-    def truth(self, slide: Slide) -> dict[str, Any]:
-        return {"label": slide.label_file and slide.label_file.name}
+    def truth(self, item: Item) -> dict[str, Any]:
+        return {"label": item.label_file and item.label_file.name}
 
-    def visits(
-        self, slides: Sequence[Slide], headers: Headers, options: TaskOptions
-    ) -> list[Slide]:
+    def visits(self, items: Sequence[Item], infos: Infos, options: TaskOptions) -> list[Item]:
         """With crops, as many as cover each scene's labels once."""
         if not (side := options.crop):
-            return list(slides)
-        areas = np.array([np.sum(_cells(self.legend, s, headers[s.row])) for s in slides])
+            return list(items)
+        areas = np.array([np.sum(_cells(self.legend, s, infos[s.row])) for s in items])
         crops = [
-            np.minimum(s.window[1] if s.window else headers[s.row].shape[1:], side).prod()
-            for s in slides
+            np.minimum(s.window[1] if s.window else infos[s.row].shape[1:], side).prod()
+            for s in items
         ]
         counts = areas / crops
         counts = np.ceil(counts * max(LEAST_CROPS / counts.sum(), 1) - 1e-9).astype(int)
-        return [slide for slide, count in zip(slides, counts, strict=True) for _ in range(count)]
+        return [item for item, count in zip(items, counts, strict=True) for _ in range(count)]
 
     def window(
-        self, slide: Slide, header: Header, options: TaskOptions, seed: Sequence[int]
+        self, item: Item, info: ItemInfo, options: TaskOptions, seed: Sequence[int]
     ) -> Window | None:
         if not options.crop:
-            return slide.window
-        places = [own.places for own in header.census if _number(self.legend, own) != LEFT_OUT]
-        whole = (0,) * len(header.shape[1:]), header.shape[1:]
-        return random_crop(slide.window or whole, options.crop, places, seed)
+            return item.window
+        places = [own.places for own in info.class_counts if _number(self.legend, own) != LEFT_OUT]
+        whole = (0,) * len(info.shape[1:]), info.shape[1:]
+        return random_crop(item.window or whole, options.crop, places, seed)
 
-    def learner(self, blueprint: Blueprint) -> Any:
+    def learner(self, spec: ModelSpec) -> Any:
         from ..learners.segmenter import Segmenter  # starts Jittor
 
-        whole = blueprint.model in UNETS
-        if not (whole or blueprint.model in ENCODERS or is_own(blueprint.model)):
+        whole = spec.model in UNETS
+        if not (whole or spec.model in ENCODERS or is_user_model(spec.model)):
             raise ValueError(
-                f"{blueprint.model} does not segment. Choose from {', '.join(ENCODERS)}; "
+                f"{spec.model} does not segment. Choose from {', '.join(ENCODERS)}; "
                 f"{' or '.join(UNETS)}; or FILE.py:NAME."
             )
-        return Segmenter(
-            blueprint, self.legend, self.weights, self.labels_of, blueprint.model in ENCODERS
-        )
+        return Segmenter(spec, self.legend, self.weights, self.labels_of, spec.model in ENCODERS)
 
     def labels_of(self, sample: Sample) -> Opened:
         """Class numbers, cropped and augmented as the image is."""
-        slide, valid = sample.slide, sample.header.valid
+        item, valid = sample.item, sample.info.valid
         if "labels" not in sample.kept:
-            assert slide.label_file
-            codes = open_codes(
-                slide.label_file, sample.open(), self.class_property, self.legend.ignored
+            assert item.label_file
+            codes = open_label_values(
+                item.label_file, sample.open(), self.class_property, self.legend.ignored
             )
-            sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(slide.path))
-        return sample.posed(sample.kept["labels"])
+            sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(item.path))
+        return sample.transformed(sample.kept["labels"])
 
-    def check_labels(self, slide: Slide, image: Opened, header: Header) -> None:
-        if not slide.label_file:
+    def check_labels(self, item: Item, image: Opened, info: ItemInfo) -> None:
+        if not item.label_file:
             return
-        tallies = count_classes(
-            open_codes(slide.label_file, image, self.class_property, self.legend.ignored), header
+        value_counts = count_classes(
+            open_label_values(item.label_file, image, self.class_property, self.legend.ignored),
+            info,
         )
         known = zip(self.classes, self.legend.colours or (), strict=False)
-        require_one_palette([*known, *((own.name, own.colour) for own in tallies)])
-        if unknown := [t.name for t in tallies if _number(self.legend, t) is None]:
+        require_one_palette([*known, *((own.name, own.colour) for own in value_counts)])
+        if unknown := [t.name for t in value_counts if _number(self.legend, t) is None]:
             raise ValueError(
-                f"{slide.label_file} has the labels {', '.join(unknown[:8])}; the run knows "
+                f"{item.label_file} has the labels {', '.join(unknown[:8])}; the run knows "
                 f"{', '.join(self.classes)}"
             )
 
@@ -323,7 +321,7 @@ class Segmentation(Task):
 
     def thumbnail(self, prediction: LabelMap, sample: Sample) -> NDArray[np.uint8]:
         maps = self.labels_of(sample), prediction.numbers
-        return overlays(sample.posed(sample.open()), maps, self.legend.palette())
+        return overlays(sample.transformed(sample.open()), maps, self.legend.palette())
 
     def key(self) -> tuple[str, dict[str, Sequence[int]]]:
         colours = zip(self.classes, self.legend.palette().tolist(), strict=True)
@@ -334,7 +332,7 @@ class Segmentation(Task):
     def destinations(
         self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
     ) -> Destinations:
-        """`out` is a folder or, for one slide, the map itself."""
+        """`out` is a folder or, for one item, the map itself."""
         ends = (
             own
             for own in (".tif", ".tiff", ".nii", ".nii.gz")
@@ -366,23 +364,27 @@ class Segmentation(Task):
 
 
 def _report_strays(
-    slides: Sequence[Slide], headers: Headers, options: TaskOptions, problems: Problems
+    items: Sequence[Item], infos: Infos, options: TaskOptions, problems: Problems
 ) -> None:
     """A sliver of a value that another file has in bulk is no stray."""
-    ignored, counted = set(map(key_of, options.ignore)), {}
-    for row, header in headers.items():
-        tallies = (own for own in header.census or () if not (own.is_nodata or own.is_drawn))
-        counted[row] = [own for own in tallies if key_of(own.name) not in ignored]
-    solid = {own.name for tallies in counted.values() for own in tallies if own.is_solid}
-    for slide in slides:
-        if slide.label_file and slide.row in counted:
-            with problems.noting(slide.row):
-                own = [t for t in counted[slide.row] if t.is_solid or t.name not in solid]
-                require_no_strays(slide.label_file, own)
+    ignored, counted = set(map(class_key, options.ignore)), {}
+    for row, info in infos.items():
+        value_counts = (
+            own for own in info.class_counts or () if not (own.is_nodata or own.is_drawn)
+        )
+        counted[row] = [own for own in value_counts if class_key(own.name) not in ignored]
+    solid = {own.name for value_counts in counted.values() for own in value_counts if own.is_solid}
+    for item in items:
+        if item.label_file and item.row in counted:
+            with problems.noting(item.row):
+                own = [t for t in counted[item.row] if t.is_solid or t.name not in solid]
+                require_no_strays(item.label_file, own)
 
 
-def _number(legend: Legend, tally: Tally) -> int | None:
-    return legend.number_of(tally.name, tally.is_nodata, tally.colour, tally.is_drawn)
+def _number(legend: Legend, value_count: ValueCount) -> int | None:
+    return legend.number_of(
+        value_count.name, value_count.is_nodata, value_count.colour, value_count.is_drawn
+    )
 
 
 def _iou(counts: Array) -> Array:
@@ -393,17 +395,17 @@ def _mean_over_images(scores: Array) -> Array:
     return ratio(np.nansum(scores, 0), np.isfinite(scores).sum(0))
 
 
-def _cells(legend: Legend, slide: Slide, header: Header) -> list[Array]:
-    """For each class, its pixels in each cell of the census that lie in the slide's window."""
-    tallies = header.census or ()
-    counts = np.zeros((len(legend.names), *(tallies[0].cells.shape if tallies else ())))
-    for tally in tallies:
-        if (number := _number(legend, tally)) not in (None, LEFT_OUT):
-            counts[number] += within(tally.cells, header.shape[1:], slide.window)
+def _cells(legend: Legend, item: Item, info: ItemInfo) -> list[Array]:
+    """For each class, its pixels in each cell of the census that lie in the item's window."""
+    value_counts = info.class_counts or ()
+    counts = np.zeros((len(legend.names), *(value_counts[0].cells.shape if value_counts else ())))
+    for value_count in value_counts:
+        if (number := _number(legend, value_count)) not in (None, LEFT_OUT):
+            counts[number] += within(value_count.cells, info.shape[1:], item.window)
     return list(counts)
 
 
-def _with_classes(legend: Legend, slide: Slide, header: Header | None) -> Slide:
-    if header is None:
-        return slide
-    return slide._replace(target=tuple(float(own.any()) for own in _cells(legend, slide, header)))
+def _with_classes(legend: Legend, item: Item, info: ItemInfo | None) -> Item:
+    if info is None:
+        return item
+    return item._replace(target=tuple(float(own.any()) for own in _cells(legend, item, info)))

@@ -1,4 +1,4 @@
-"""Survival by discrete-time hazards, whose likelihood needs no slide but its own."""
+"""Survival by discrete-time hazards, whose likelihood needs no item but its own."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from ..data.cells import normal_form
-from ..data.labels import LabelFormat, Labels, Slide, Targets
+from ..data.labels import Item, LabelFormat, Labels, Targets
 from ..data.table import Problems, Row, numbers_in
-from ..reports import figures
-from .base import Array, Headers
-from .blueprint import TaskOptions
+from . import figures
+from .base import Array, Infos, TaskOptions
+from .image_level import ImageLevelTask, constant, softplus
 from .measures import concordance
-from .slide_level import SlideTask, constant, softplus
 
 INTERVALS = 4
 UNITS = "time", "days", "months", "years"
@@ -37,7 +36,7 @@ EVENTS = {
 
 
 @dataclass(frozen=True)
-class Survival(SlideTask):
+class Survival(ImageLevelTask):
     """A score is the log-odds of the event within an interval, for those who reach it.
 
     The values are the chances of outliving each interval, and the risk is one less their mean.
@@ -62,15 +61,15 @@ class Survival(SlideTask):
 
     @classmethod
     def of(
-        cls, labels: Labels, sides: Mapping[str, Sequence[Slide]], _: Headers, options: TaskOptions
+        cls, labels: Labels, splits: Mapping[str, Sequence[Item]], _: Infos, options: TaskOptions
     ) -> Self:
-        if not any(slide.target[1] for slide in sides["train"]):
+        if not any(item.target[1] for item in splits["train"]):
             raise ValueError(
                 f"no training slide of {labels.path} has an event. Check that 1 marks the event "
                 "and 0 censoring, or choose another split."
             )
         # Of all sides, so that all folds have the same intervals and their risks can be pooled.
-        times = [s.target[0] for s in itertools.chain(*sides.values()) if s.target[1]]
+        times = [s.target[0] for s in itertools.chain(*splits.values()) if s.target[1]]
         edges = np.quantile(times, np.arange(1, INTERVALS + 1) / INTERVALS, method="inverted_cdf")
         return cls([], np.unique(edges).tolist())
 
@@ -90,8 +89,8 @@ class Survival(SlideTask):
     def headings(self) -> list[str]:
         return ["risk", *(f"survival_{name}" for name in self.value_names)]
 
-    def truth(self, slide: Slide) -> dict[str, Any]:
-        return {"time": slide.target[0], "event": int(slide.target[1])}
+    def truth(self, item: Item) -> dict[str, Any]:
+        return {"time": item.target[0], "event": int(item.target[1])}
 
     def _record(self, target: Array) -> tuple[Array, Array]:
         """For each interval, whether it was outlived, and whether it had the event.

@@ -227,7 +227,7 @@ def test_the_mpp_column_serves_files_that_state_none(tmp_path):
         PIL.Image.new("RGB", (200, 160), i).save(tmp_path / f"{i}.png")
     (tmp_path / "t.csv").write_text("file,label,mpp\n0,a,0.5\n1,b,1\n2,a,2\n3,b,1")
     (run,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, {"mpp": 2}).runs
-    assert [header.shape[2] for header in run.headers.values()] == [50, 100, 200, 100]
+    assert [header.shape[2] for header in run.infos.values()] == [50, 100, 200, 100]
 
 
 def test_results_never_share_a_name():

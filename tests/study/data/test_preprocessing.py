@@ -10,8 +10,8 @@ from rasterio import Affine
 
 from jt_stream.images.base import Choices
 from jt_stream.images.readers.array import ArrayImage
-from jt_stream.study.data.labels import lone_slide
-from jt_stream.study.data.preprocessing import Reading
+from jt_stream.study.data.labels import unlisted_item
+from jt_stream.study.data.preprocessing import Reader
 from jt_stream.study.data.samples import Sample
 from jt_stream.study.data.statistics import Masking, open_mask
 from jt_stream.study.learners.label_map import LabelMap
@@ -36,8 +36,8 @@ def test_bad_masks(pixels, message, tmp_path):
 def test_a_run_at_a_level_resamples_a_slide_that_has_no_such_level(tmp_path):
     density = {"resolution": (20_000, 20_000), "resolutionunit": "centimeter"}
     tifffile.imwrite(tmp_path / "a.tif", np.zeros((400, 600), np.uint8), **density)
-    reading = Reading(None, 2, Choices(), None, seen_mpp=2.0)
-    assert reading.open(lone_slide(tmp_path / "a.tif")).shape == (1, 100, 150)
+    reading = Reader(None, 2, Choices(), None, seen_mpp=2.0)
+    assert reading.open(unlisted_item(tmp_path / "a.tif")).shape == (1, 100, 150)
 
 
 def prepared(folder, rows, **settings):
@@ -55,7 +55,7 @@ def test_mixed_resolutions_are_brought_to_their_median(kind, rng, tmp_path):
             density = {"resolution": (1e4 / step,) * 2, "resolutionunit": "centimeter"}
             tifffile.imwrite(tmp_path / f"{i}.tif", pixels, **density)
     run = prepared(tmp_path, [f"{i},{i % 2}" for i in range(4)])
-    assert {header.shape for header in run.headers.values()} == {(1, 80, 120)}
+    assert {header.shape for header in run.infos.values()} == {(1, 80, 120)}
 
 
 @pytest.mark.parametrize("turn", [[[1, -1], [2, 1], [0, 1]], [[0, 1], [1, -1], [2, 1]]])
@@ -72,8 +72,8 @@ def test_scans_and_labels_in_any_orientation(turn, rng, tmp_path):
     run = prepared(tmp_path, [f"s{i},l{i}" for i in range(3)], task="segmentation")
     stored = run.description
     for i, (slide, _) in enumerate(run.divided):
-        image = stored.intake.open(slide, stored.settings.choices)
-        sample = Sample(slide, run.headers[slide.row], lambda image=image: image)
+        image = stored.preprocessing.open(slide, stored.settings.choices)
+        sample = Sample(slide, run.infos[slide.row], lambda image=image: image)
         np.testing.assert_array_equal(whole(image)[0], labels * 100 + i)
         np.testing.assert_array_equal(whole(stored.task.labels_of(sample))[0], labels)
     LabelMap(stored.task.legend, sample, labels[None] + 1, None, None).write(tmp_path / "m.nii")
@@ -88,4 +88,4 @@ def test_mixed_spacings_are_brought_to_their_median(rng, tmp_path):
             tmp_path / f"{i}.nii", rng.random((9, 10, 48 // step)), np.diag([step, 1, 1, 1])
         )
     run = prepared(tmp_path, [f"{i},{i % 2}" for i in range(4)])
-    assert {header.shape for header in run.headers.values()} == {(1, 9, 10, 24)}
+    assert {header.shape for header in run.infos.values()} == {(1, 9, 10, 24)}

@@ -162,12 +162,16 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     (tmp_path / "t.csv").write_text(text)
     settings = {"task": "segmentation", "ignore": [30]}
     (own,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, settings).runs
-    (slide,), intake, turn = own.slides("train"), own.description.intake, ((4, 0, 0), ("turns",))
+    (slide,), intake, turn = (
+        own.items("train"),
+        own.description.preprocessing,
+        ((4, 0, 0), ("turns",)),
+    )
     jt.set_global_seed(4, False)
-    learner = own.description.task.learner(own.description.blueprint("resnet18"))
+    learner = own.description.task.learner(own.description.model_spec("resnet18"))
     learner.model.float64()
     learner.bind(intake.mean, intake.std, None, tile=64)
-    sample = Sample(slide, own.headers[2], lambda: intake.open(slide, Choices()), None, *turn)
+    sample = Sample(slide, own.infos[2], lambda: intake.open(slide, Choices()), None, *turn)
     loss, counts = learner.assess([sample])
 
     weights = {
@@ -264,7 +268,7 @@ def test_shapes_name_their_classes(tmp_path):
     features[0]["properties"]["kind"] = "Background"
     own = prepared(tmp_path, json.dumps(features), "b.geojson", **settings)
     (slide, _), stored = own.divided[0], own.description
-    sample = Sample(slide, own.headers[2], lambda: stored.intake.open(slide, Choices()))
+    sample = Sample(slide, own.infos[2], lambda: stored.preprocessing.open(slide, Choices()))
     assert whole(stored.task.labels_of(sample))[0, ::40, 0].tolist() == [0, 255, 1]
 
 
@@ -302,10 +306,10 @@ def test_labels_that_lie_elsewhere_or_are_all_nodata_but_one(scenes, tmp_path):
     with pytest.warns(UserWarning, match="one class beside their nodata"):
         (own,) = prepare(table, Folder(tmp_path / "run"), False, QUICK).runs
     assert own.description.task.classes == ["0", "1"]
-    stored, (slide,) = own.description, own.slides("validation")
-    learner = stored.task.learner(stored.blueprint(f"{OWN}:two_classes"))
-    learner.bind(stored.intake.mean, stored.intake.std, None, tile=64)
-    sample = Sample(slide, own.headers[2], lambda: stored.intake.open(slide, Choices()))
+    stored, (slide,) = own.description, own.items("validation")
+    learner = stored.task.learner(stored.model_spec(f"{OWN}:two_classes"))
+    learner.bind(stored.preprocessing.mean, stored.preprocessing.std, None, tile=64)
+    sample = Sample(slide, own.infos[2], lambda: stored.preprocessing.open(slide, Choices()))
     assert learner.assess([sample])[1].sum(1).tolist() == np.bincount(NUMBERS[VALID] // 2).tolist()
     with pytest.raises(ValueError, match="--task segmentation"):
         js.train.read_labels(table)
@@ -352,9 +356,9 @@ def test_every_crop_has_a_labelled_pixel_and_none_of_the_held_out_strip(tmp_path
     (table := tmp_path / "t.csv").write_text("file,label\na,b")
     settings = QUICK | {"crop": 32, "classes": [0, 1], "fold": (3, 5)}
     (own,) = prepare(table, Folder(tmp_path / "run"), False, settings).runs
-    (held,), options = own.slides("held-out"), own.description.settings.task_options
+    (held,), options = own.items("held-out"), own.description.settings.task_options
     for seed, (slide,) in enumerate(own.cases("train") * 3):
-        window = own.description.task.window(slide, own.headers[2], options, (seed,))
+        window = own.description.task.window(slide, own.infos[2], options, (seed,))
         assert (labels[slices_of(window)] < 9).any()
         assert not -32 < window[0][1] - held.window[0][1] < held.window[1][1]
 
@@ -369,8 +373,10 @@ def test_a_volumes_labels_come_back_from_a_coarser_grid(rng, tmp_path):
     (own,) = prepare(
         table, Folder(tmp_path / "run"), False, {"task": "segmentation", "spacing": spacing}
     ).runs
-    task, slide = own.description.task, own.slides("train")[0]
-    sample = Sample(slide, own.headers[2], lambda: own.description.intake.open(slide, Choices()))
+    task, slide = own.description.task, own.items("train")[0]
+    sample = Sample(
+        slide, own.infos[2], lambda: own.description.preprocessing.open(slide, Choices())
+    )
     numbers = task.labels_of(sample).read(0, 0, 0, 8, 10, 48).astype(np.uint8)
     LabelMap(task.legend, sample, numbers + 1, None, None).write(tmp_path / "c.nii.gz")
     saved = nibabel.load(tmp_path / "c.nii.gz")

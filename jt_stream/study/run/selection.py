@@ -1,4 +1,4 @@
-"""Which slides an evaluation scores, and with which models. All is checked before Jittor starts."""
+"""Which items an evaluation scores, and with which models. All is checked before Jittor starts."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from ..data.copies import report_copies
 from ..data.fingerprints import SAMPLE_LENGTH, agree
-from ..data.labels import Slide, parse_labels, report_mixed_bags
+from ..data.labels import Item, parse_labels, report_mixed_bags
 from ..data.patients import loose_key, patient_in_name, patient_key
 from ..data.splits import HELD_OUT
-from ..data.statistics import survey
+from ..data.statistics import collect_statistics
 from ..data.table import Problems
-from ..tasks.base import Headers
+from ..tasks.base import Infos
 from .folder import Description
 from .prepare import Study
 from .runs import Run
@@ -23,44 +23,44 @@ from .runs import Run
 SPLITS = ("test", "validation", "all")
 
 
-class Cohort(NamedTuple):
+class Selection(NamedTuple):
     table: Path
-    #: What its slides are, in words.
+    #: What its items are, in words.
     title: str
-    #: The slides of each fold, which that fold alone scores; or under None, those of the ensemble.
-    parts: Mapping[int | None, Sequence[Slide]]
-    headers: Headers
+    #: The items of each fold, which that fold alone scores; or under None, those of the ensemble.
+    parts: Mapping[int | None, Sequence[Item]]
+    infos: Infos
     #: What a reader of the measures should know.
     cautions: Sequence[str] = ()
 
 
-def _scored_side(description: Description) -> str:
-    """The side by which a run is judged where there are no test slides."""
+def _scored_split(description: Description) -> str:
+    """The side by which a run is judged where there are no test items."""
     return HELD_OUT if description.settings.task_options.splitting.holds_out else "validation"
 
 
 def _validation(
-    table: Path, run: Description, parts: Sequence[Sequence[Slide]], headers: Headers
-) -> Cohort:
-    if _scored_side(run) == HELD_OUT:
+    table: Path, run: Description, parts: Sequence[Sequence[Item]], infos: Infos
+) -> Selection:
+    if _scored_split(run) == HELD_OUT:
         title, cautions = "held-out slides", []
     else:
         title = "validation slides"
         cautions = ["These slides chose the best epoch, so the measures are optimistic."]
-    return Cohort(
-        table, title + " of each fold" * (len(parts) > 1), dict(enumerate(parts)), headers, cautions
+    return Selection(
+        table, title + " of each fold" * (len(parts) > 1), dict(enumerate(parts)), infos, cautions
     )
 
 
-def validation_of(study: Study) -> Cohort:
+def validation_of(study: Study) -> Selection:
     first = study.runs[0].description
-    parts = [run.slides(_scored_side(first)) for run in study.runs]
-    return _validation(Path(first.table or ""), first, parts, study.runs[0].headers)
+    parts = [run.items(_scored_split(first)) for run in study.runs]
+    return _validation(Path(first.table or ""), first, parts, study.runs[0].infos)
 
 
-def choose_cohort(
+def select_items(
     run: Run, table: Path | None, split: str | None, keep_seen: bool, given: Mapping[str, Any]
-) -> Cohort:
+) -> Selection:
     """By default a table's test rows or, if an outside table has none, all its rows.
 
     Patients that the run has seen are left out, unless the split is its validation.
@@ -76,35 +76,35 @@ def choose_cohort(
     labels = parse_labels(
         path, run.table_format(path, given), task.label_format(task.classes), problems
     )
-    tested = [slide for slide in labels.slides if slide.split == "test"]
-    parts: list[list[Slide]]
+    tested = [item for item in labels.slides if item.split == "test"]
+    parts: list[list[Item]]
     if split == "validation":
         parts = [_held_out(own, labels.slides, path) for _, own in run.members]
     elif split == "all" or (table and not tested and split is None):
         parts = [list(labels.slides)]
     else:
         parts = [tested]
-    slides = list({slide.row: slide for part in parts for slide in part}.values())
-    if not slides:
+    items = list({item.row: item for part in parts for item in part}.values())
+    if not items:
         problems.report()
         raise ValueError(
             f"{path} has no test rows. Name an outside table, or pass --split validation."
         )
     if description.settings.bag == "patient":
-        report_mixed_bags(slides, problems)
-    headers = survey(slides, run.open, run.masking, task.check_labels, problems)
+        report_mixed_bags(items, problems)
+    infos = collect_statistics(items, run.open, run.masking, task.check_labels, problems)
     if split != "validation":
-        report_copies([s for s in slides if s.row in headers and headers[s.row].kept], problems)
+        report_copies([s for s in items if s.row in infos and infos[s.row].kept], problems)
     problems.report()
-    blank = [slide.path.name for slide in slides if not headers[slide.row].kept]
-    if len(blank) == len(slides):
+    blank = [item.path.name for item in items if not infos[item.row].kept]
+    if len(blank) == len(items):
         raise ValueError(f"every slide is all background under its mask: {_listed(blank)}")
-    parts = [[slide for slide in part if headers[slide.row].kept] for part in parts]
+    parts = [[item for item in part if infos[item.row].kept] for part in parts]
     cautions = [f"Left out, as all background: {_listed(blank)}."] * bool(blank)
-    if run.was_masked_by_files and not any(slide.mask for slide in slides):
+    if run.was_masked_by_files and not any(item.mask for item in items):
         cautions.append("The run was trained with masks, and these slides have none.")
-    if split != "validation" and (seen := _seen(run, parts[0], headers, labels.slides)):
-        names = list(dict.fromkeys(slide.patient_as_written or slide.path.name for slide in seen))
+    if split != "validation" and (seen := _seen_in_training(run, parts[0], infos, labels.slides)):
+        names = list(dict.fromkeys(item.patient_as_written or item.path.name for item in seen))
         who = f"{len(seen)} slide(s) of {len(names)} patient(s) that trained or validated the run"
         if not keep_seen and len(seen) == len(parts[0]):
             raise ValueError(
@@ -113,43 +113,43 @@ def choose_cohort(
             )
         verdict = "The measures are optimistic, as they count" if keep_seen else "Left out are"
         cautions.append(f"{verdict} {who}: {_listed(names)}.")
-        left_out = set() if keep_seen else {slide.row for slide in seen}
-        parts = [[slide for slide in parts[0] if slide.row not in left_out]]
-    if not description.patients and split != "validation" and any(s.patient for s in slides):
+        left_out = set() if keep_seen else {item.row for item in seen}
+        parts = [[item for item in parts[0] if item.row not in left_out]]
+    if not description.patients and split != "validation" and any(s.patient for s in items):
         cautions.append("The run records no patients, so only those that share a slide are known.")
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
     if split == "validation":
-        cohort = _validation(path, description, parts, headers)
-        return cohort._replace(cautions=[*cohort.cautions, *cautions])
-    title = "test slides" if all(slide.split == "test" for slide in parts[0]) else "slides"
-    return Cohort(path, title, {None: parts[0]}, headers, cautions)
+        selection = _validation(path, description, parts, infos)
+        return selection._replace(cautions=[*selection.cautions, *cautions])
+    title = "test slides" if all(item.split == "test" for item in parts[0]) else "slides"
+    return Selection(path, title, {None: parts[0]}, infos, cautions)
 
 
-def _held_out(description: Description, slides: Sequence[Slide], table: Path) -> list[Slide]:
-    wanted = _scored_side(description)
+def _held_out(description: Description, items: Sequence[Item], table: Path) -> list[Item]:
+    wanted = _scored_split(description)
     names = {name for name, _, side, _ in description.slides if side == wanted}
-    if absent := names - {slide.name for slide in slides}:
+    if absent := names - {item.name for item in items}:
         raise ValueError(f"{table} lacks the run's {wanted} slides {_listed(sorted(absent))}")
     window: Any = tuple(map(tuple, description.windows.get(wanted, ()))) or None
-    return [slide._replace(window=window) for slide in slides if slide.name in names]
+    return [item._replace(window=window) for item in items if item.name in names]
 
 
-def _seen(
-    run: Run, slides: Sequence[Slide], headers: Headers, listed: Sequence[Slide]
-) -> list[Slide]:
-    """The slides whose content or patient trained or validated any model of a run."""
+def _seen_in_training(
+    run: Run, items: Sequence[Item], infos: Infos, listed: Sequence[Item]
+) -> list[Item]:
+    """The items whose content or patient trained or validated any model of a run."""
     stored, sides = run.description, ("train", "validation")
     names = {name for _, own in run.members for name, _, side, _ in own.slides if side in sides}
     contents: dict[str, list[str]] = {}
     for name in names & stored.fingerprints.keys():
         contents.setdefault((own := stored.fingerprints[name][0])[:SAMPLE_LENGTH], []).append(own)
 
-    def is_known(slide: Slide) -> bool:
+    def is_known(item: Item) -> bool:
         """By its content or, where one of the two is not at hand, by its name."""
-        if slide.row not in headers or not contents:
-            return slide.name in names
-        own = headers[slide.row].fingerprints[0]
+        if item.row not in infos or not contents:
+            return item.name in names
+        own = infos[item.row].fingerprints[0]
         return any(agree(own, other) for other in contents.get(own[:SAMPLE_LENGTH], ()))
 
     def keys(patient: str | None, file: str | Path) -> set[str]:
@@ -158,7 +158,7 @@ def _seen(
 
     patients = {key for name in names for key in keys((stored.patients or {}).get(name), name)}
     patients.update(key for s in listed if is_known(s) for key in keys(s.patient, s.path))
-    return [s for s in slides if is_known(s) or keys(s.patient, s.path) & patients]
+    return [s for s in items if is_known(s) or keys(s.patient, s.path) & patients]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""What the settings of a run say of its task and of its model. No Jittor."""
+"""What the settings of a run say of its task and of its model."""
 
 from __future__ import annotations
 
@@ -6,21 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..data.splits import Splitting
 
-
-class TaskOptions(NamedTuple):
-    balanced: bool = True
-    splitting: Splitting = Splitting()
-    crop: int | None = None
-    ignore: tuple[str, ...] = ()
-    classes: tuple[str, ...] = ()
-    class_property: str | None = None
-    background: str | None = None
-    guess: bool = False
-
-
-class Blueprint(NamedTuple):
+class ModelSpec(NamedTuple):
     #: A name in `js.models`, or a FILE.py:NAME that the user has named in this very command.
     model: str
     #: None where they are random, or will come from a checkpoint.
@@ -29,21 +16,21 @@ class Blueprint(NamedTuple):
     config: Mapping[str, Any]
     channels: int
     #: The number of spatial axes.
-    rank: int
+    ndim: int
     head: str = "mean"
     freeze: str | None = None
     bagged: bool = False
 
 
-class Cache(NamedTuple):
+class CacheSpec(NamedTuple):
     """Where the output of frozen stages is kept."""
 
     folder: Path
-    #: All that a run does to the pixels of every slide, as text.
-    reading: str
+    #: All that a run does to the pixels of every item, as text.
+    reader: str
     writes: bool = True
 
 
-def is_own(model: str) -> bool:
+def is_user_model(model: str) -> bool:
     """Whether it names a file of the user's."""
     return ":" in model

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..tasks.measures import auc, ratio
+from .measures import auc, ratio
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,4 +1,4 @@
-"""What the tasks with one label for a whole slide have in common."""
+"""What the tasks with one label for a whole item have in common."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overview
 from ..data.samples import Sample
+from ..encoders.spec import ModelSpec
 from .base import Array, Destinations, Task
-from .blueprint import Blueprint
 
 VOLUME_MODEL = "resnet18_3d"
 
@@ -27,12 +27,12 @@ class Prediction:
     probabilities: dict[str, float]
     #: Of an ensemble, those of its folds one after the other.
     embedding: NDArray[np.float32]
-    #: For each fold, the logarithm of the slide's weight in a bag.
+    #: For each fold, the logarithm of the item's weight in a bag.
     masses: tuple[float, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
-class SlideTask(Task):
+class ImageLevelTask(Task):
     """Its outcomes are `values`."""
 
     takes = ("head", "bag", "embeddings", "explain")
@@ -52,7 +52,7 @@ class SlideTask(Task):
 
     @abstractmethod
     def loss(self, scores: Any, target: Array) -> Any:
-        """Of one slide or bag, from a Var of its scores."""
+        """Of one item or bag, from a Var of its scores."""
 
     @abstractmethod
     def values(self, scores: Array) -> Array:
@@ -65,10 +65,10 @@ class SlideTask(Task):
         """The weights of the scores that are explained for a class, and a title."""
         return np.ones(self.outputs), f"{self.label(values):.4g}"
 
-    def learner(self, blueprint: Blueprint) -> Any:
-        from ..learners.pooled import SlideLearner  # starts Jittor
+    def learner(self, spec: ModelSpec) -> Any:
+        from ..learners.pooled import PoolingLearner  # starts Jittor
 
-        return SlideLearner(blueprint, self)
+        return PoolingLearner(spec, self)
 
     def prediction(self, values: Array, embedding: Any, masses: Sequence[float]) -> Prediction:
         probabilities = dict(zip(self.value_names, values.tolist(), strict=False))

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from ...images.opened import Opened, derived_labels
 from ...images.regions.geojson import BACKGROUND
 from ...images.writers.maps import Style, integer_style
-from ..data.cells import NUMBER, as_number
-from ..data.label_files import Codes, Tally, key_of
-from .blueprint import TaskOptions
+from .cells import NUMBER, as_number
+from .label_files import LabelValues, ValueCount, class_key
 
 #: The number of a pixel that counts for no class, which is one more than the most classes.
 LEFT_OUT = 255
@@ -37,27 +36,35 @@ class Legend:
     is_closed: bool
 
     @classmethod
-    def of(cls, tallies: Sequence[Tally], options: TaskOptions) -> Legend:
-        require_one_palette([(own.name, own.colour) for own in tallies])
-        if in_colour := any(_kind(own.name) == "colour" for own in tallies):
-            tallies = [own._replace(name=_as_colour(own.name, own.colour)) for own in tallies]
+    def of(
+        cls,
+        value_counts: Sequence[ValueCount],
+        ignore: Sequence[str],
+        classes: Sequence[str],
+        guess: bool,
+    ) -> Legend:
+        require_one_palette([(own.name, own.colour) for own in value_counts])
+        if in_colour := any(_kind(own.name) == "colour" for own in value_counts):
+            value_counts = [
+                own._replace(name=_as_colour(own.name, own.colour)) for own in value_counts
+            ]
         ignored, given = (
-            [key_of(_as_colour(name) if in_colour else name) for name in names]
-            for names in (options.ignore, options.classes)
+            [class_key(_as_colour(name) if in_colour else name) for name in names]
+            for names in (ignore, classes)
         )
-        found = {key_of(own.name): own for own in tallies[::-1]}
+        found = {class_key(own.name): own for own in value_counts[::-1]}
         if absent := sorted(set(given) - found.keys()):
             raise ValueError(
                 f"no label has the class {_listed(absent)}. They have: {_listed(found)}"
             )
         # A shape of the class "Background" stays, where what no shape covers is ignored.
-        drawn = {key_of(own.name) for own in tallies if own.is_drawn}
+        drawn = {class_key(own.name) for own in value_counts if own.is_drawn}
         if absent := sorted(set(ignored) - found.keys() - {NO_NODATA, *["0"] * bool(drawn)}):
             message = f"no label has {_listed(absent)} to ignore. They have: {_listed(found)}"
-            if "name" in map(_kind, absent) and not options.guess:  # it may be misspelt
+            if "name" in map(_kind, absent) and not guess:  # it may be misspelt
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
-        real = {key_of(own.name) for own in tallies if not own.is_nodata}
+        real = {class_key(own.name) for own in value_counts if not own.is_nodata}
         dropped = set(ignored) - (drawn & {"0"})
         if NO_NODATA not in ignored and len(real - dropped) == 1 < len(found.keys() - dropped):
             ignored.append(NO_NODATA)
@@ -77,7 +84,7 @@ class Legend:
         )
         names = [found[key].name for key in order]
         if "0" in keys:
-            is_named = any(_kind(name) == "name" for name in names if key_of(name) != "0")
+            is_named = any(_kind(name) == "name" for name in names if class_key(name) != "0")
             names[order.index("0")] = BACKGROUND if is_named else "0"
         colours: Any = [found[key].colour for key in order]
         return cls(names, colours if all(colours) else None, ignored, bool(given))
@@ -87,14 +94,14 @@ class Legend:
     ) -> int | None:
         """The class of a value, `LEFT_OUT`, or None for one that is unknown."""
         name = _as_colour(name, colour) if _kind(self.names[0]) == "colour" else name
-        key, keys = key_of(name), list(map(key_of, self.names))
+        key, keys = class_key(name), list(map(class_key, self.names))
         if is_nodata and NO_NODATA not in self.ignored and not (self.is_closed and key in keys):
             return LEFT_OUT
         if key in keys and (is_drawn or key not in self.ignored):
             return keys.index(key)
         return LEFT_OUT if self.is_closed or key in self.ignored else None
 
-    def numbered(self, codes: Codes, valid: Opened | None) -> Opened:
+    def numbered(self, codes: LabelValues, valid: Opened | None) -> Opened:
         """A file's labels as class numbers, with the image's missing pixels left out."""
         known: dict[float, int] = {}
 
@@ -145,19 +152,19 @@ class Legend:
         if self.colours:
             return np.array(self.colours, np.uint8)
         bright = colormaps["tab20"](np.r_[2:20:2, 0, 1:20:2], bytes=True)[:, :3]
-        first = [[0, 0, 0]] * (key_of(self.names[0]) == "0")
+        first = [[0, 0, 0]] * (class_key(self.names[0]) == "0")
         return np.array([*first, *np.resize(bright, (len(self.names) - len(first), 3))], np.uint8)
 
 
 def background_of(names: Sequence[str], chosen: str | None) -> int | None:
     """The position of the class that means leave out: the one `chosen`, or else 0 or black."""
-    keys = list(map(key_of, names))
+    keys = list(map(class_key, names))
     if chosen is None or chosen == NO_BACKGROUND:
         usual = (keys.index(key) for key in ("0", "#000000") if key in keys and not chosen)
         return next(usual, None)
-    if key_of(chosen) not in keys:
+    if class_key(chosen) not in keys:
         raise ValueError(f"no label has the background {chosen}. They have: {_listed(names)}")
-    return keys.index(key_of(chosen))
+    return keys.index(class_key(chosen))
 
 
 def require_one_palette(entries: Sequence[tuple[str, Sequence[int] | None]]) -> None:
