@@ -1,4 +1,4 @@
-"""Follows a model's code to its other names for functions: in closures, defaults and helpers."""
+"""Finds a model's other names for Jittor's functions: in closures, defaults and helpers."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ import jittor as jt
 
 from .sites import Site, class_setter
 
-#: The search ends after this many objects, and passes by containers that are longer than that.
+#: The search ends after this many objects, and skips containers of more items than that.
 MAX_OBJECTS, MAX_ITEMS = 50_000, 256
-#: Packages that call no alias of a model's, or whose names are all replaced anyway.
+#: Packages that are not searched: they hold no model's aliases, or are patched as a whole.
 _LIBRARIES = sys.stdlib_module_names | {"jittor", "jittor_core", "jt_stream", "numpy", "torch"}
 _ATOMS = {int, float, bool, str, bytes, type(None), jt.Var}
 
-#: How to put something under a name, and the names with their values.
+#: A setter for the names in an object, and those names with their values.
 Namespace = tuple[Callable[[Any, Any], None], Iterable[tuple[Any, Any]]]
 
 
 def find_aliases(callers: Iterable[Any], replacements: dict[int, Any]) -> list[Site]:
-    """The names that the callers' code reaches, of objects whose ids are in `replacements`.
+    """Find the names, reachable from `callers`, of the objects whose ids are in `replacements`.
 
-    What holds such an object and cannot be changed, as a tuple, gets a replacement of its own.
+    An immutable holder of such an object, such as a tuple, is rebuilt and added to `replacements`.
     """
     found, waiting = [], deque(caller for caller in callers if caller is not None)
     seen = {id(caller): caller for caller in waiting}
@@ -66,7 +66,10 @@ def _replaced(value: Any, replacements: dict[int, Any]) -> Any:
 
 @functools.cache
 def _is_library(name: str | None) -> bool:
-    """Of installed modules, only those that import from Jittor can hold a model."""
+    """Whether the search can skip a Python module.
+
+    An installed module can hold a model only if it imports from Jittor.
+    """
     if str(name).partition(".")[0] in _LIBRARIES:
         return True
     members = getattr(sys.modules.get(str(name)), "__dict__", {})
@@ -79,7 +82,7 @@ def _is_library(name: str | None) -> bool:
 
 
 def _parts(owner: Any) -> list[Any]:
-    """What an object holds under no name that can be set."""
+    """Return the objects that `owner` refers to through no name that can be set."""
     kind = type(owner)
     if kind is tuple:
         return list(owner) if len(owner) <= MAX_ITEMS else []
@@ -97,6 +100,7 @@ def _parts(owner: Any) -> list[Any]:
 
 
 def _namespaces(owner: Any) -> Iterator[Namespace]:
+    """Yield the settable names in a container, function, class or instance."""
     kind = type(owner)
     if issubclass(kind, dict | list):
         if len(owner) <= MAX_ITEMS:

@@ -1,4 +1,4 @@
-"""`Interceptor`, a table of rules that take the place of Jittor's functions while a model runs."""
+"""`Interceptor`, a table of rules that replace Jittor's functions while a model runs."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ Rule = Callable[..., Any]
 VAR_ATTRIBUTES = dict(vars(jt.Var))
 #: Held from the search for sites until they are restored, as threads share classes.
 _PATCHING = threading.RLock()
-#: Whether this thread put the rules in place. The calls of other threads pass them by.
+#: Whether this thread put the rules in place. Other threads call the original functions.
 _IS_PATCHER = ContextVar("is_patcher", default=False)
 
 
 def primitives(*names: str) -> list[Any]:
-    """The C++ functions and Var methods of these names. Those in Python need no rule."""
+    """Return Jittor's C++ functions and Var methods of these names. Python ones need no rule."""
     found = [home.get(name) for name in names for home in (vars(jt.ops), VAR_ATTRIBUTES)]
     return [function for function in found if function and not hasattr(function, "__code__")]
 
 
 class Patch:
-    """The replacements that are in place."""
+    """A set of replacements that can be applied and undone together."""
 
     def __init__(self, sites: Sequence[Site], replacements: Mapping[int, Any]) -> None:
         self._sites, self._replacements = sites, replacements
@@ -44,7 +44,7 @@ class Patch:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Inside, every name holds its original."""
+        """Restore the original functions for the duration of the block."""
         try:
             self.restore()
             yield
@@ -53,7 +53,7 @@ class Patch:
 
 
 class Interceptor:
-    """A rule runs for the calls that `applies(args, kwargs)` to, and the function for the rest."""
+    """Sends a call to its rule if `applies(args, kwargs)`, and otherwise to Jittor's function."""
 
     def __init__(self, applies: Callable[[Sequence[Any], Mapping[str, Any]], bool]) -> None:
         self._applies = applies
@@ -61,7 +61,7 @@ class Interceptor:
         self._otherwise: Rule | None = None
 
     def rule(self, *functions: Any, always: bool = False) -> Callable[[Rule], Rule]:
-        """Register `body(function, *args, **kwargs)`, with `always` for every call."""
+        """Register `body(function, *args, **kwargs)`. With `always`, `applies` is not asked."""
 
         def register(body: Rule) -> Rule:
             for function in functions:
@@ -71,13 +71,13 @@ class Interceptor:
         return register
 
     def default(self, body: Rule) -> Rule:
-        """Register the rule for each of Jittor's primitives that has or gets none of its own."""
+        """Register a fallback rule for every Jittor primitive that has no rule of its own."""
         for function in primitives(*(name for name in vars(jt.ops) if not name.startswith("_"))):
             self._replacements.setdefault(id(function), self._dispatcher(function, body, False))
         return body
 
     def otherwise(self, body: Rule) -> Rule:
-        """Register what makes the calls that no rule applies to."""
+        """Register a wrapper for the intercepted calls that fail the `applies` test."""
         self._otherwise = body
         return body
 
@@ -95,7 +95,7 @@ class Interceptor:
         return dispatch
 
     def replacement(self, function: Any) -> Rule | None:
-        """What takes the place of `function`, if it has a rule."""
+        """Return the dispatcher that replaces `function`, or None if it has no rule."""
         return self._replacements.get(id(function))
 
     @contextlib.contextmanager
@@ -105,10 +105,10 @@ class Interceptor:
         objects: Mapping[int, Any] | None = None,
         callers: Iterable[Any] = (),
     ) -> Iterator[Patch]:
-        """Put the rules in place in these classes, Python modules and layers.
+        """Install the rules in the classes, Python modules and layers that are in `owners`.
 
         `objects` has further replacements, such as for parameters, by the id of the original. The
-        rules also take the place of the aliases that the code of the `callers` can reach.
+        aliases that the code of the `callers` can reach are replaced too.
         """
         replacements = {**self._replacements, **(objects or {})}
         with _PATCHING:
@@ -124,7 +124,7 @@ class Interceptor:
 
 @contextlib.contextmanager
 def layer_calls(body: Rule) -> Iterator[None]:
-    """Inside, calling any layer runs `body(call, layer, *args, **kwargs)`."""
+    """Send every call of a layer inside the block to `body(call, layer, *args, **kwargs)`."""
     interceptor = Interceptor(lambda *_: True)
     with _PATCHING:
         interceptor.rule(jt.Module.__call__)(body)

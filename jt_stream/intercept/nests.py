@@ -8,7 +8,7 @@ from typing import Any
 
 
 def substitute(nest: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest, with each leaf changed."""
+    """Return a nest of the same structure with `change` applied to each leaf."""
     if type(nest) in (list, tuple):
         return type(nest)(substitute(item, change) for item in nest)
     if isinstance(nest, tuple) and hasattr(nest, "_make"):

@@ -12,7 +12,7 @@ import jittor as jt
 
 
 class Site(NamedTuple):
-    """One name of a class, Python module or layer."""
+    """A name that can be patched, with its setter and its original value."""
 
     put: Callable[[str, Any], None]
     name: Any
@@ -20,7 +20,7 @@ class Site(NamedTuple):
 
 
 def owners_of(module: jt.Module, loss: Any = None) -> Iterator[Any]:
-    """Every class, Python module and layer through which the module might reach a function."""
+    """Yield every class, Python module and layer through which a model may reach a function."""
     loss = loss.func if isinstance(loss, functools.partial) else loss
     layers = module.modules() + (loss.modules() if isinstance(loss, jt.Module) else [])
     classes = {cls for layer in layers for cls in type(layer).__mro__} | {jt.Var, jt.Function}
@@ -35,7 +35,7 @@ def owners_of(module: jt.Module, loss: Any = None) -> Iterator[Any]:
 
 @functools.lru_cache(1)
 def _library_modules(count: int) -> set[str]:
-    """The names of Jittor's Python modules and ours, for as long as `count` modules are loaded."""
+    """Return the names of Jittor's Python modules and ours. `count` is only the cache key."""
     return {name for name in list(sys.modules) if name.startswith(("jittor", "jt_stream"))}
 
 
@@ -46,7 +46,7 @@ def _members(owner: Any) -> list[dict[str, Any]]:
 
 
 def class_setter(owner: type) -> Callable[[str, Any], None]:
-    """A function in C++ does not become a method, so neither may what takes its place."""
+    """Return a `setattr` for a class. A C++ function binds no `self`, nor may its replacement."""
     unbound = {
         name for name, value in vars(owner).items() if isinstance(value, BuiltinFunctionType)
     }
@@ -59,7 +59,7 @@ def class_setter(owner: type) -> Callable[[str, Any], None]:
 
 
 def find_sites(owners: Iterable[Any], ids: Set[int]) -> list[Site]:
-    """The names under which these owners hold the objects with these ids."""
+    """Find the names under which the `owners` hold an object whose id is in `ids`."""
     found = []
     for owner in {id(owner): owner for owner in owners}.values():
         for members in _members(owner):

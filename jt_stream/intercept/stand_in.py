@@ -13,10 +13,10 @@ from .interceptor import VAR_ATTRIBUTES, Interceptor
 
 
 class StandIn:
-    """It passes for a `jt.Var` in Python, so functions written in Python run on it as they are.
+    """An object that passes for a `jt.Var` in Python, so Python functions run on it unchanged.
 
-    Jittor's primitives are in C++ and reject it. An operation without a rule can therefore only
-    fail: it cannot be missed.
+    Jittor's primitives are in C++ and reject it, so an operation without a rule fails and cannot be
+    missed.
     """
 
     interceptor: ClassVar[Interceptor]
@@ -33,7 +33,7 @@ class StandIn:
 
     @classmethod
     def method(cls, name: str) -> Callable[..., Any]:
-        """The method of `jt.Var` of this name, through its rule."""
+        """Return a function that calls the named method of `jt.Var` through its rule."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             original = VAR_ATTRIBUTES[name]

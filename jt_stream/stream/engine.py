@@ -27,7 +27,7 @@ from .ir.ops import Input, Reducer
 from .plan.schedule import Schedule
 from .storage import arenas
 from .storage.store import Stores
-from .trace.tracer import Call, survey, trace
+from .trace.tracer import Call, collect_refusals, trace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,7 +113,7 @@ class Engine:
     def obstacles(self, *shapes: tuple[int, ...]) -> list[str]:
         """Return the message of every refusal that can be found for inputs of these shapes."""
         with self._dry_run(shapes) as call:
-            return survey(call, self.mask is not None)
+            return collect_refusals(call, self.mask is not None)
 
     @contextlib.contextmanager
     def _dry_run(self, shapes: Sequence[tuple[int, ...]]) -> Iterator[Call]:

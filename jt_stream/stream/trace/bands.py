@@ -1,4 +1,4 @@
-"""Jittor's resizing as bands, with its coordinates rounded to float32 as it rounds them."""
+"""Expresses Jittor's resizing as band matrices, with the same float32 rounding of coordinates."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ CUBIC = -0.75
 
 
 def _line(steps: Array, slope: float, offset: float = 0) -> Array:
-    """With no rounding between its two steps, as by a fused multiply-add."""
+    """Return `steps * slope + offset` with no rounding between, as a fused multiply-add does."""
     return steps * float(np.float32(slope)) + float(np.float32(offset))
 
 
@@ -41,8 +41,9 @@ def _cubic(distance: Array) -> Array:
 
 @functools.lru_cache(256)
 def resizing(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) -> BandMatrix:
+    """Return the matrix that resizes one axis from `old` to `new` positions."""
     if mode == "area":
-        # Its compiler multiplies by the reciprocal, so that some bins take in one pixel more.
+        # Jittor's compiled kernel multiplies by the reciprocal, so some bins get one pixel more.
         ends = (np.arange(new + 1)[:, None] * old).astype(np.float32) * np.float32(1 / new)
         starts, stops = np.floor(ends[:-1]).astype(int), np.ceil(ends[1:]).astype(int)
         taps = starts + np.arange((stops - starts).max())
@@ -54,24 +55,25 @@ def resizing(old: int, new: int, mode: str, align_corners: bool, tf_mode: bool) 
         return BandMatrix.of(old, first)
     if mode == "bilinear":
         return BandMatrix.of(old, first + np.arange(2), np.hstack([1 - part, part]))
-    offsets, part = np.arange(-1, 3), coordinates - whole  # its compiler fuses that step too
+    offsets, part = np.arange(-1, 3), coordinates - whole  # Jittor's kernel fuses that step too
     return BandMatrix.of(old, (first + offsets).clip(0, old - 1), _cubic(np.abs(offsets - part)))
 
 
 @functools.lru_cache(64)
 def averaging(length: int, kernel: int, stride: int) -> BandMatrix:
+    """Return the matrix that takes the mean of each window along one axis."""
     starts = np.arange(0, length - kernel + 1, stride)
     return BandMatrix.of(length, starts[:, None] + np.arange(kernel), 1 / kernel)
 
 
 @functools.lru_cache(64)
 def repeating(length: int) -> BandMatrix:
-    """From one position to all."""
+    """Return the matrix that copies a single position to `length` positions."""
     return BandMatrix.of(1, np.zeros((length, 1), np.int64))
 
 
 def resampled(value: Value, bands: Sequence[BandMatrix | None]) -> Value:
-    """For bands that only move values."""
+    """Apply one matrix per axis to a map. The matrices must only move values, not mix them."""
     size = [len(own) if own else n for own, n in zip(bands, value.size, strict=True)]
     return moved(ops.Resample(tuple(bands)), value, size) if any(bands) else value
 
@@ -83,7 +85,7 @@ def resize(
     align_corners: bool = False,
     tf_mode: bool = False,
 ) -> Value:
-    """The arguments are those of `jt.nn.resize`."""
+    """Record `jt.nn.resize` on a planar value."""
     if mode not in MODES or (mode == "area" and align_corners):
         refuse(
             f"resizes with mode={mode!r} and align_corners={align_corners}, which Jittor does not "

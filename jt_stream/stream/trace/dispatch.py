@@ -1,4 +1,4 @@
-"""Registers streaming rules, and decides for each intercepted call what records it."""
+"""Registers streaming rules, and chooses the rule that records each intercepted call."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .spread import on_summaries
 
 @contextlib.contextmanager
 def _inside() -> Iterator[bool]:
-    """Gives whether the module itself made the call, and not a rule."""
+    """Count a running rule, and yield whether its caller is the module rather than another rule."""
     state = recording()
     state.depth += 1
     try:
@@ -57,10 +57,10 @@ def _dispatcher(body: Rule, summaries: bool, selections: bool) -> Rule:
 def rule(
     *functions: Any, summaries: bool = False, selections: bool = False
 ) -> Callable[[Rule], Rule]:
-    """Register a rule for calls of these functions on a map. It gets the function first.
+    """Register `body(function, *args, **kwargs)` as the rule for these functions on a map.
 
-    A call on summaries alone is recorded whole, unless the rule takes `summaries` as well. One on
-    `selections` is likewise kept from it.
+    A call on summaries alone is recorded as one node, unless `summaries` sends it to the rule too.
+    Likewise, a call on `x[mask]` reaches the rule only with `selections`.
     """
 
     def register(body: Rule) -> Rule:
@@ -79,7 +79,7 @@ RULES.default(_dispatcher(_no_rule, False, False))
 
 @RULES.otherwise
 def _on_vars(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if name_of(function) not in REPEATABLE:  # its steps may be
+    if name_of(function) not in REPEATABLE:  # the primitives that it calls may still be
         return function(*args, **kwargs)
     with _inside() as is_outermost:
         result = function(*args, **kwargs)
@@ -89,7 +89,7 @@ def _on_vars(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _made_up(function: Any, args: Any, kwargs: Any) -> Any:
-    """For a survey to go on with: proxies in the shapes that a refused call would give."""
+    """Return placeholders in the shapes of a refused call's results, so that tracing goes on."""
     layouts = [x.layout for x in leaves((args, kwargs)) if is_map(x)]
 
     def blank(x: Any) -> Any:
@@ -100,11 +100,8 @@ def _made_up(function: Any, args: Any, kwargs: Any) -> Any:
             return var
         shape, dtype = tuple(var.shape), str(var.dtype)
         layout = next((own for own in layouts if own.shape == shape), None)
-        if (
-            not layout
-            and len(shape) == 2 + recording().axes
-            and any(own == Factors.planar(own.shape) for own in layouts)
-        ):
+        had_planar = any(own == Factors.planar(own.shape) for own in layouts)
+        if not layout and had_planar and len(shape) == 2 + recording().axes:
             layout = Factors.planar(shape)
         if not layout or len(layout.places) < recording().spatial_ndim or min(shape) < 1:
             return Proxy(Value(ops.Op(), plain_spec(shape, dtype)))

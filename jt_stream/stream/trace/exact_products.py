@@ -1,4 +1,4 @@
-"""Stands in on a GPU for the Jittor functions that would lose precision on summaries.
+"""GPU replacements for the Jittor functions that would lose precision on summaries.
 
 Jittor hands convolutions to cuDNN with TF32 allowed, and float64 to cuDNN and cuBLAS as float32.
 """
@@ -58,7 +58,7 @@ def _conv_transpose_layer(layer: nn.ConvTranspose, x: jt.Var) -> jt.Var:
 
 
 def matmul(a: jt.Var, b: jt.Var) -> jt.Var:
-    """Jittor finds a product for cuBLAS only between operands of two axes."""
+    """Multiply matrices. Float64 is broadcast to three axes, which Jittor keeps from cuBLAS."""
     if "float64" not in (str(a.dtype), str(b.dtype)) or min(a.ndim, b.ndim) < 2:
         return _STOCK["matmul"](a, b)
     if a.shape[-1] != b.shape[-2]:
@@ -89,4 +89,5 @@ _EXACT = {
 
 
 def exact(function: Any) -> Any:
+    """Return the full-precision replacement of a function on a GPU, or the function itself."""
     return _EXACT.get(id(function), function) if on_gpu() else function

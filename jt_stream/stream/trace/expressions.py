@@ -1,4 +1,4 @@
-"""Records Jittor's elementwise primitives as expressions, with its rules as attributes."""
+"""Records Jittor's elementwise primitives as expression trees, with Jittor's gradient rules."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _ARITHMETIC: dict[str, Builder] = {
         "straight_through", x, functions.minimum(functions.maximum(x, low), high)
     ),
 }
-#: These give an integer that a float holds, if their operands are such.
+#: Operations that are exact on integers that are held in floats.
 _EXACT: dict[str, Builder] = {
     **{name: _named(name) for name in ("negative", "floor", "ceil", "round")},
     "abs": _named("abs", 1.0),
@@ -64,7 +64,7 @@ _TESTS: dict[str, Builder] = {
     "ternary": where,
 }
 _CASTS = ("cast", "bool", "float32", "float64", *INTEGERS)
-#: Jittor's other names for them. Bitwise ones count only where the result is a truth value.
+#: Jittor's other names for operations. Bitwise ones count only where the result is a truth value.
 _SYNONYMS = {
     **{"sub": "subtract", "mul": "multiply", "div": "divide", "truediv": "divide"},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
@@ -98,7 +98,7 @@ def _cast(old: str, new: str) -> Builder | None:
 
 
 def _builder(name: str, operands: Sequence[Any], dtype: str) -> Builder | None:
-    """What gives a call's expression, if arithmetic in the trace's own dtype gives its result."""
+    """Return the builder of a call's expression, or None if the trace's dtype cannot compute it."""
     if name in _CASTS:
         return _cast(str(operands[0].dtype), dtype)
     if dtype == recording().dtype:
@@ -110,7 +110,7 @@ def _builder(name: str, operands: Sequence[Any], dtype: str) -> Builder | None:
 
 
 def is_held_exactly(x: Any) -> bool:
-    """Whether a kernel can read an operand as it is. Other dtypes are left to a replay."""
+    """Whether a kernel can read an operand without loss. Other dtypes are left to a replay."""
     if not isinstance(x, jt.Var):
         return isinstance(x, Real)
     dtype, wide = str(x.dtype), recording().dtype
@@ -120,9 +120,9 @@ def is_held_exactly(x: Any) -> bool:
 
 
 def record_expression(function: Any, args: Sequence[Any], lead: Sequence[int]) -> Value | None:
-    """The planes of a primitive's result, or None if no expression gives them.
+    """Record a primitive as an expression, or return None if no expression computes it.
 
-    The Vars among its arguments are aligned, and broadcast to pixels of the shape `lead`.
+    The Vars among the arguments must be aligned. They broadcast to pixels of the shape `lead`.
     """
     name, operands = _name_and_operands(function, args)
     if not all(map(is_held_exactly, operands)):
@@ -138,14 +138,14 @@ def record_expression(function: Any, args: Sequence[Any], lead: Sequence[int]) -
 
 
 def _recorded(build: Builder, operands: Sequence[Any], lead: tuple[int, ...], dtype: str) -> Value:
-    """A kernel sees the first dimensions of `lead` as samples, and the others as channels."""
+    """Record an expression, with `lead` cut into the samples and channels that copy the least."""
     shapes = [
         x.layout.lead if is_map(x) else aligned(getattr(x, "shape", ()), len(lead))
         for x in operands
     ]
 
     def fitting(x: Any, shape: tuple[int, ...], front: tuple[int, int], cut: int) -> Any:
-        """An operand's own samples and channels, or None if it must first be repeated."""
+        """Return an operand's samples and channels, or None if it must first be repeated."""
         if shape == lead or math.prod(shape) == 1:
             own = front if shape == lead else (1, 1)
         else:
@@ -192,7 +192,7 @@ def _recorded(build: Builder, operands: Sequence[Any], lead: tuple[int, ...], dt
 def record_over_channels(
     x: Proxy, dims: Sequence[int], reduce: Callable[[Expr, int], Expr], dtype: str
 ) -> Value:
-    """One plane for each place in the dimensions that remain, in their order."""
+    """Record a reduction over non-spatial `dims`. The remaining planes keep their order."""
     order = np.moveaxis(order_of(x), dims, range(-len(dims), 0))
     count = math.prod(x.layout.lead[dim] for dim in dims)
     value = gathered(x.value, order, (order.size // count, count))

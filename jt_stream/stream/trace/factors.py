@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
-    """A spatial axis is a factor of the dimension `dim`. Those before it multiply to `outer`."""
+    """The position of a spatial axis in dimension `dim`, after factors that multiply to `outer`."""
 
     axis: int
     dim: int
@@ -27,14 +27,16 @@ class Place(NamedTuple):
 class Factor(NamedTuple):
     dim: int
     size: int
-    #: None if it counts planes.
+    #: The spatial axis, or None if the factor counts planes.
     axis: int | None = None
 
 
 @dataclass(frozen=True)
 class Factors:
+    """A map's shape as the module sees it, with the place of each spatial axis."""
+
     shape: tuple[int, ...]
-    #: By axis. An axis of length 1 could be anywhere, and `of` gives it no place.
+    #: Sorted by axis. An axis of length 1 could be anywhere, so `of` gives it no place.
     places: tuple[Place, ...] = ()
 
     @classmethod
@@ -43,7 +45,7 @@ class Factors:
 
     @classmethod
     def planar(cls, shape: Sequence[int]) -> Factors:
-        """Of (samples, channels, *size)."""
+        """Return the factors of a shape (samples, channels, *size)."""
         return cls.of(shape, (Place(axis, axis + 2, 1, n) for axis, n in enumerate(shape[2:])))
 
     @cached_property
@@ -52,7 +54,7 @@ class Factors:
         return frozenset(place.dim for place in self.places)
 
     def size(self, ndim: int) -> tuple[int, ...]:
-        """The length of each of that many spatial axes."""
+        """Return the lengths of the first `ndim` spatial axes."""
         sizes = {place.axis: place.size for place in self.places}
         return tuple(sizes.get(axis, 1) for axis in range(ndim))
 
@@ -66,7 +68,7 @@ class Factors:
 
     @cached_property
     def factors(self) -> tuple[Factor, ...]:
-        """In order. One that counts planes, perhaps of size 1, is on each side of every axis."""
+        """All factors in order. Each spatial axis lies between two plane factors, perhaps of 1."""
         found: list[Factor] = []
         for dim, length in enumerate(self.shape):
             done = 1
@@ -77,7 +79,7 @@ class Factors:
         return tuple(found)
 
     def position(self, axis: int) -> int:
-        """Of a spatial axis among the `factors`."""
+        """Return the index of a spatial axis in `factors`."""
         return [factor.axis for factor in self.factors].index(axis)
 
     def is_apart(self, dim: int) -> bool:
@@ -85,18 +87,18 @@ class Factors:
         return any(p.dim == dim and p.size == self.shape[dim] for p in self.places)
 
     def agrees(self, other: Factors) -> bool:
-        """Whether the same indices name the same pixel in both."""
+        """Whether the same indices name the same pixel here and in `other`."""
         return self.places == other.places and all(
             self.shape[dim] == other.shape[dim] for dim in self.dims
         )
 
     def with_lead(self, shape: Sequence[int]) -> Factors:
-        """With the lengths of `shape` in the dimensions that hold no spatial axis."""
+        """Return a copy whose non-spatial dimensions have the lengths in `shape`."""
         lengths = (self.shape[dim] if dim in self.dims else n for dim, n in enumerate(shape))
         return Factors.of(lengths, self.places)
 
     def moved(self, shape: Iterable[int], dims: Sequence[int] | Mapping[int, int]) -> Factors:
-        """In a new shape, where each of our dimensions has become the one in `dims`."""
+        """Return the factors of a new shape in which dimension d has become `dims[d]`."""
         return Factors.of(shape, (place._replace(dim=dims[place.dim]) for place in self.places))
 
     def permute(self, order: Sequence[int]) -> Factors:
@@ -106,7 +108,7 @@ class Factors:
         return math.prod(self.shape[: place.dim]) * place.outer
 
     def reshape(self, shape: Sequence[int]) -> Factors | None:
-        """The layout of the same elements in a new shape, or None if that cuts a spatial axis."""
+        """Return the factors after a reshape, or None if the reshape cuts a spatial axis."""
         starts, places = [1, *itertools.accumulate(shape, operator.mul)], []
         for place in self.places:
             before = self._before(place)
@@ -117,7 +119,7 @@ class Factors:
         return Factors.of(shape, places)
 
     def blocks_in(self, shape: Sequence[int]) -> dict[int, int]:
-        """For each spatial axis that a new shape cuts evenly, the length of the blocks."""
+        """Return the block length of each spatial axis that a reshape would cut evenly."""
         blocks = {}
         for place in self.places:
             before = self._before(place)
@@ -127,12 +129,12 @@ class Factors:
         return blocks
 
     def coarser(self, blocks: Mapping[int, int]) -> Factors:
-        """With one position for each block, whose pixels count planes. Every axis keeps a place."""
+        """Return factors with one position per block, keeping places that become 1 long."""
         sizes = (p._replace(size=p.size // blocks.get(p.axis, 1)) for p in self.places)
         return Factors(self.shape, tuple(sizes))
 
     def finer(self, blocks: Mapping[int, int]) -> Factors:
-        """The reverse of `coarser`."""
+        """Return factors in which blocks are pixels again: the reverse of `coarser`."""
         sizes = (p._replace(size=p.size * blocks.get(p.axis, 1)) for p in self.places)
         return Factors.of(self.shape, sizes)
 

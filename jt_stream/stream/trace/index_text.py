@@ -43,29 +43,24 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def parse(text: str, lengths: Mapping[str, int]) -> ast.expr:
-    """`lengths` has the values of names such as xshape0. `a ? b : c` is read as `a if b else c`."""
+    """Parse a C++ index expression as Python. `lengths` gives names such as xshape0 a value."""
     text = re.sub(r"[xy]shape\d+", lambda found: str(lengths.get(found[0], found[0])), text)
-    try:
+    try:  # `a ? b : c` is parsed as `a if b else c`, and `evaluate` reads it the C++ way
         return ast.parse(text.replace("?", " if ").replace(":", " else ").strip(), mode="eval").body
     except SyntaxError:
         raise Unreadable from None
 
 
 def _split(node: ast.AST) -> tuple[str, int] | None:
-    """The counter and the number in `i2 / 3` or `i2 % 3`."""
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.Mod):
-        left, right = node.left, node.right
-        if (
-            isinstance(left, ast.Name)
-            and isinstance(right, ast.Constant)
-            and type(right.value) is int
-        ):
-            return left.id, right.value
+    """Return the counter and the divisor of a node such as `i2 / 3` or `i2 % 3`."""
+    match node:
+        case ast.BinOp(ast.Name(id=name), ast.Div() | ast.Mod(), ast.Constant(value=int(divisor))):
+            return name, divisor
     return None
 
 
 def digits_of(trees: Sequence[ast.expr], shape: Sequence[int]) -> list[int]:
-    """Each dimension as an outer and an inner digit, where the expressions divide its counter."""
+    """Split each dimension into an outer and an inner length, by the divisor of its counter."""
     splits = {found for tree in trees for node in ast.walk(tree) if (found := _split(node))}
     digits: list[int] = []
     for dim, length in enumerate(shape):
@@ -75,7 +70,7 @@ def digits_of(trees: Sequence[ast.expr], shape: Sequence[int]) -> list[int]:
 
 
 def evaluate(tree: ast.expr, digits: Sequence[int]) -> Array:
-    """It has an axis for each digit, of length 1 where it does not depend on that."""
+    """Return an expression's indices, with one axis per digit, 1 long where it is not used."""
 
     def digit(number: int) -> Array:
         return np.arange(digits[number]).reshape(

@@ -1,4 +1,4 @@
-"""The message for what cannot be streamed: the layer, the cause and the user's line."""
+"""Words the message for what cannot be streamed: the layer, the cause and the user's line."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import jittor as jt
 
 from .recording import UNKNOWN_REMEDY, Refusal, recording
 
-#: Each with its line number, the outermost first.
+#: Stack frames with their line numbers, the outermost first.
 Frames = Sequence[tuple[FrameType, int]]
 
 _PACKAGES = Path(jt.__file__).parent, Path(__file__).parents[2]
@@ -29,7 +29,7 @@ def message(module: jt.Module, error: Exception, frames: Frames) -> str:
 
 
 def note_obstacle(refusal: Refusal) -> bool:
-    """Whether this is a survey, which then has taken note and is to go on."""
+    """Keep a refusal's message if all refusals are being collected, and return whether they are."""
     state = recording()
     if state.obstacles is None or state.module is None:
         return False
@@ -51,7 +51,7 @@ def _reason(error: Exception) -> str:
 
 
 def _culprit(module: jt.Module, frames: Frames) -> str:
-    """The innermost layer that was running."""
+    """Name the innermost layer that was running."""
     paths = {id(layer): path for path, layer in reversed(module.named_modules())}
     name = type(module).__name__
     for frame, _ in frames:
@@ -63,7 +63,7 @@ def _culprit(module: jt.Module, frames: Frames) -> str:
 
 
 def _location(frames: Frames) -> str:
-    """The innermost line of a model's code."""
+    """Quote the innermost line that belongs to the model's code."""
     for frame, number in reversed(frames):
         file = frame.f_code.co_filename
         is_library = file.startswith(_LIBRARIES) and not file.startswith(_MODELS)

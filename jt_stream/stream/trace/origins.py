@@ -1,7 +1,7 @@
 """Notes how large constants and summaries grew from small ones, such as a grid from two ranges.
 
-Jittor is lazy, so they are not computed yet. When one meets a map, `spread` repeats its steps on
-maps, and it never is.
+Jittor is lazy, so the large Var is not computed yet. When it meets a map, `spread` repeats its
+steps on maps, tile by tile, and the whole Var is never computed.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .proxy import ARITHMETIC, COMPARISONS, Proxy, is_proxy
 from .record import constant, reshaped
 from .recording import recording
 
-#: The primitives that combine equal places of their operands, after broadcasting.
+#: The primitives that combine matching elements of their operands, after broadcasting.
 ELEMENTWISE = frozenset(
     """
     unary cast bool int8 int16 int32 int64 uint8 float32 float64 abs negative logical_not
@@ -34,7 +34,7 @@ ELEMENTWISE = frozenset(
 RESHAPES = frozenset(["reshape", "clone", "copy", "getitem"])
 _GROWING = ELEMENTWISE | {"broadcast", "broadcast_var", "resize", "index", "empty"}
 REPEATABLE = _GROWING | RESHAPES | {"transpose", "concat"}
-#: Its decorator hides its name. In a list, it is not intercepted.
+#: `jt.concat`, whose decorator hides its name. The list keeps it from being intercepted.
 _CONCAT = [jt.concat]
 #: A Var with fewer values than this is simply computed.
 FEW_VALUES = 256
@@ -42,18 +42,18 @@ FEW_VALUES = 256
 
 @dataclass(eq=False)
 class Origin:
-    """A call, whose Vars are held as summaries. If it has several results, `part` says which."""
+    """The call that made a Var, with its operands as summaries. `part` picks among its results."""
 
     function: Any
     args: Any
     kwargs: dict[str, Any]
     part: int
-    #: The maps that were made of it.
+    #: The maps already made from this call, by layout and gradient mode.
     spread: dict[Any, Proxy | None] = field(default_factory=dict)
 
 
 class Item:
-    """The note of `holder[3]`. Jittor may pass an assignment to its items on to the holder."""
+    """Marks the result of `holder[3]`. Jittor may pass an assignment to it on to the holder."""
 
 
 def as_tuple(index: Any) -> tuple[Any, ...]:
@@ -74,6 +74,7 @@ def is_computed(var: jt.Var) -> bool:
 
 
 def note_of(var: Any) -> Any:
+    """Return the note that says how a proxy or Var came about, if it has a valid one."""
     if is_proxy(var):
         return var.note
     note, module = recording().notes.get(var.id), recording().module
@@ -86,7 +87,7 @@ def note_of(var: Any) -> Any:
 
 
 def held(var: Any) -> Any:
-    """A summary that is the Var or summary as it is now."""
+    """Snapshot a Var or summary as a summary, which later assignments leave unchanged."""
     if is_proxy(var):
         return var.copy_handle()
     return Proxy(constant(var), note=note_of(var)) if isinstance(var, jt.Var) else var
@@ -98,14 +99,14 @@ def _adds_axes_only(index: Any) -> bool:
 
 
 def note_call(function: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
-    """Note the origin of a call's results, if they grew or come from something that did."""
+    """Note the origin of a call's results if they, or their operands, grew from smaller Vars."""
     name, note = name_of(function), None
     if name not in REPEATABLE:
         return
     results = [own for own in leaves(result) if isinstance(own, jt.Var)]
     operands = [own for own in leaves((args, kwargs)) if isinstance(own, jt.Var)]
     if name.startswith("broadcast"):
-        operands = operands[:1]  # another gives only its shape
+        operands = operands[:1]  # the second operand gives only its shape
     if name == "getitem" and not _adds_axes_only(args[1]):
         note = item_note(args[1])
     elif results and (is_proxy(results[0]) or results[0].numel() >= FEW_VALUES):
@@ -126,7 +127,7 @@ def _put(var: Any, note: Any) -> None:
 
 
 def in_shape(operand: Any, shape: Sequence[int]) -> Any:
-    """A constant or a summary in another shape, with its origin."""
+    """Reshape a constant or a summary, and keep its origin."""
     result = reshaped(operand, shape)
     note_call(jt.reshape, (operand,), {}, result)
     return result

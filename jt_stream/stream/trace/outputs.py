@@ -16,15 +16,19 @@ from .views import settled
 
 
 class _Part(NamedTuple):
-    """A leaf of the result. `finish` gives the computed `value` the form that was traced."""
+    """One leaf of the result. `finish` gives the computed `value` the shape that was traced."""
 
     value: Value
     finish: Callable[[Any], Any]
 
 
 class Outputs:
+    """The values that a traced call returns, and how to rebuild its result from them.
+
+    `out` is None, or mirrors the `result` with an array or None in the place of each map.
+    """
+
     def __init__(self, result: Any, out: Any) -> None:
-        """`out` is None, or mirrors the `result` with an array or None in the place of each map."""
         self._result = result
         arrays = _arrays_for(result, out)
         self._parts = [
@@ -35,13 +39,13 @@ class Outputs:
         self.values = [part.value for part in self._parts]
 
     def restore(self, results: Sequence[Any]) -> Any:
-        """The module's result, from those of the `values`."""
+        """Rebuild the module's result from the computed results of `values`."""
         parts = (part.finish(y) for part, y in zip(self._parts, results, strict=True))
         return substitute(self._result, lambda leaf: next(parts) if is_proxy(leaf) else leaf)
 
 
 def _arrays_for(result: Any, out: Any) -> list[Any]:
-    """One array or None per leaf of the result."""
+    """Match `out` to the result, and return an array or None for each leaf."""
     if out is None:
         return [None] * len(leaves(result))
     if isinstance(result, dict) and isinstance(out, dict) and out.keys() <= result.keys():
@@ -49,7 +53,9 @@ def _arrays_for(result: Any, out: Any) -> list[Any]:
     sequences = isinstance(result, list | tuple) and isinstance(out, list | tuple)
     if sequences and len(result) == len(out):
         return [array for pair in zip(result, out, strict=True) for array in _arrays_for(*pair)]
-    if callable(out) and is_map(result):  # what the engine has made of a path
+    if callable(out) and is_map(
+        result
+    ):  # the engine turns a path into a function that creates the array
         size = result.layout.size(recording().axes)[-recording().spatial_ndim :]
         out = out(result.layout.shape, result.value.dtype, size)
     if not (is_proxy(result) and isinstance(out, np.ndarray)):

@@ -1,4 +1,4 @@
-"""From a proxy in any layout to the planar values that kernels and replays read, and back."""
+"""Converts between proxies in any layout and the planar values that kernels and replays read."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ Front = tuple[int, ...]
 
 
 def order_of(x: Proxy) -> Array:
+    """Return the plane number of each element of one pixel of a map."""
     return np.arange(x.value.spec.planes).reshape(x.layout.lead) if x.order is None else x.order
 
 
@@ -40,22 +41,23 @@ def require_few_planes(layout: Factors) -> None:
 
 
 def view(x: Proxy, layout: Factors, order: Array | None) -> Proxy:
-    """The same planes, seen in another way."""
+    """Return a proxy that shows the planes of x in another layout and order, without a copy."""
     require_few_planes(layout)
     order = None if order is None else order.reshape(layout.lead)
     return Proxy(x.value.alias(), layout, order)
 
 
 def front_of(lead: Sequence[int]) -> Front:
+    """Split the shape of one pixel into samples and channels."""
     return lead[0], math.prod(lead[1:])
 
 
 def replayed(call: Invocation, inputs: Sequence[Value], front: Front, dtype: str) -> Value:
-    """A function of each pixel. It gets and gives planes in any shape, then rows and columns."""
+    """Record a per-pixel call that Jittor replays on each tile, with the spatial axes last."""
     function, dtypes = call.function, [value.dtype for value in inputs]
 
     def run(maps: Sequence[jt.Var], constants: Sequence[jt.Var]) -> Any:
-        """A tile holds floats, whatever a map's dtype."""
+        """Cast each tile to its map's dtype first, since tiles are always stored as floats."""
         pairs = zip(maps, dtypes, strict=True)
         return function([v if v.dtype == own else v.cast(own) for v, own in pairs], constants)
 
@@ -66,7 +68,7 @@ def replayed(call: Invocation, inputs: Sequence[Value], front: Front, dtype: str
 def pointwise(
     op: ops.Pointwise, inputs: Sequence[Value], constants: Sequence[Value] = (), dtype: str = ""
 ) -> Value:
-    """By default, the result has the first input's dtype."""
+    """Record a pointwise operation. By default the result has the first input's dtype."""
     first = inputs[0]
     shape = first.shape[0], op.expression.channels, *first.size
     return Value(op, TensorSpec(dtype or first.dtype, shape, True), tuple(inputs), tuple(constants))
@@ -77,7 +79,7 @@ def size_of(layout: Factors) -> tuple[int, ...]:
 
 
 def shaped(v: jt.Var, planes: Sequence[int], axes: int) -> jt.Var:
-    """In a replay, a map with its planes in this shape. A reshape ends Jittor's fusion."""
+    """Give a tile's planes a shape, but skip a needless reshape, which ends Jittor's fusion."""
     shape = [*planes, *list(v.shape)[-axes:]]
     return v if list(v.shape) == shape else v.reshape(shape)
 
@@ -85,19 +87,19 @@ def shaped(v: jt.Var, planes: Sequence[int], axes: int) -> jt.Var:
 def as_dtype(value: Value, dtype: str) -> Value:
     if value.dtype == dtype:
         return value
-    if not value.is_replayed:  # its values are those that it had in this dtype, or fit in it
+    if not value.is_replayed:  # a tile's floats already hold the values of the new dtype
         return pointwise(ops.Pointwise.copy(value.shape[1]), [value], (), dtype)
     call = Invocation(lambda maps, _: maps[0].cast(dtype), f"cast(<map 0>, {dtype})", ())
     return replayed(call, [value], value.shape[:2], dtype)
 
 
 def floats(value: Value) -> Value:
-    """As kernels take it."""
+    """Return a map in a float dtype, which is what kernels take."""
     return value if value.dtype in FLOATS else as_dtype(value, recording().dtype)
 
 
 def gathered(value: Value, order: Array | None, front: Front | None = None) -> Value:
-    """A value with the planes `order` in turn. Without a `front`, any will do."""
+    """Return a value with the planes listed in `order`, split as `front` if that is given."""
     if isinstance(value.root.op, ops.Winners):
         refuse(
             "uses a pool's indices for more than unpooling. Pass them to MaxUnpool2d as they are."
@@ -135,7 +137,7 @@ def _pick(order: Array, count: int, axes: int) -> Invocation:
 
 
 def planes(x: Proxy, front: Front | None = None) -> Value:
-    """The planes of a map, in the order of its layout."""
+    """Return the value of a map, with its planes in the order of its layout."""
     return gathered(x.value, x.order, front)
 
 
@@ -146,7 +148,7 @@ def kernel_value(
     channels: int | None = None,
     size: Sequence[int] | None = None,
 ) -> Value:
-    """The result has the first input's channels and size unless others are given."""
+    """Record an operation. The result has the first input's channels and size by default."""
     first = inputs[0]
     shape = (first.shape[0], channels or first.shape[1], *(size or first.size))
     recording().sizes.add(shape[2:])
@@ -156,12 +158,12 @@ def kernel_value(
 
 
 def moved(op: ops.Op, value: Value, size: Sequence[int], channels: int | None = None) -> Value:
-    """For a kernel that only moves values, and so serves for any dtype."""
+    """Record an operation that only moves values, and so serves a map of any dtype."""
     return as_dtype(kernel_value(op, [floats(value)], (), channels, size), value.dtype)
 
 
 def on_channels(x: Proxy, dim: int, record: Callable[[Value], Value]) -> Proxy:
-    """Apply `record` to a value whose channels are a dimension of x that holds no spatial axis."""
+    """Apply `record` to x, with the non-spatial dimension `dim` taken as the channels."""
     order = np.moveaxis(order_of(x), dim, -1)
     *others, count = order.shape
     result = record(floats(gathered(x.value, order, (math.prod(others), count))))
@@ -170,7 +172,7 @@ def on_channels(x: Proxy, dim: int, record: Callable[[Value], Value]) -> Proxy:
 
 
 def arrangement(layout: Factors) -> tuple[list[int], list[int]]:
-    """A shape that has each spatial axis apart, and the order that then puts them last."""
+    """Return a shape with each spatial axis on its own, and the order that moves those last."""
     factors = [factor for factor in layout.factors if factor.size > 1]
     order = sorted(
         range(len(factors)), key=lambda i: (factors[i].axis is not None, factors[i].axis or 0)
@@ -179,14 +181,14 @@ def arrangement(layout: Factors) -> tuple[list[int], list[int]]:
 
 
 def reordered(v: jt.Var, shape: Sequence[int], order: Sequence[int], new: Sequence[int]) -> jt.Var:
-    """`v.reshape(shape).transpose(order).reshape(new)`, without the steps that change nothing."""
+    """Return `v.reshape(shape).transpose(order).reshape(new)`, skipping needless steps."""
     if list(order) != sorted(order):
         v = v.reshape(list(shape)).transpose(list(order))
     return v if list(v.shape) == list(new) else v.reshape(list(new))
 
 
 def unpacking(layout: Factors, dtype: str) -> Callable[[jt.Var], jt.Var]:
-    """What turns the whole of a map's `planes` into the Var that the module would have."""
+    """Return a function that turns a whole planar map into the Var that the module expects."""
     sizes, order = arrangement(layout)
 
     def unpack(v: jt.Var) -> jt.Var:
@@ -197,7 +199,7 @@ def unpacking(layout: Factors, dtype: str) -> Callable[[jt.Var], jt.Var]:
 
 
 def assembled(x: Proxy) -> Any:
-    """A small map as a summary."""
+    """Record the assembly of a small map from its tiles, and return it as a summary."""
     if recording().masked and math.prod(x.value.size) > 1:
         refuse(
             f"needs the whole of a map of shape {x.layout}, of which the mask leaves parts out. "

@@ -22,14 +22,9 @@ from .spread import LARGEST_SUMMARY, Uniform, aligned, broadcast_together, sprea
 
 
 def require_one_size(maps: Sequence[Proxy]) -> None:
-    if (
-        len(
-            sizes := sorted(
-                {" x ".join(map(str, x.value.size[-recording().spatial_ndim :])) for x in maps}
-            )
-        )
-        > 1
-    ):
+    ndim = recording().spatial_ndim
+    sizes = sorted({" x ".join(map(str, x.value.size[-ndim:])) for x in maps})
+    if len(sizes) > 1:
         refuse(
             f"combines maps of different sizes, {' and '.join(sizes)}. Resize, pad or crop them to "
             "one size."
@@ -62,13 +57,13 @@ def _refuse_places(first: Factors, second: Factors) -> NoReturn:
 
 
 def common_layout(maps: Sequence[Proxy], shape: Sequence[int]) -> Factors:
-    """In each spatial axis, the finest of these maps, which have the ndim of the shape."""
+    """Return the layout of `shape` that has the finest of the maps' places on each spatial axis."""
     places = sorted((place for x in maps for place in x.layout.places), key=lambda p: p.size)
     return Factors.of(shape, {place.axis: place for place in places}.values())
 
 
 def conformed(x: Any, layout: Factors) -> Any:
-    """A map with the layout's spatial axes, or a constant or summary that is 1 long there."""
+    """Return x as a map with the layout's spatial axes, or as a Var that is 1 long on them."""
     if is_map(x) and isinstance(x.note, Uniform):
         x = x.note.small
     if is_map(x):
@@ -87,7 +82,7 @@ def conformed(x: Any, layout: Factors) -> Any:
 
 
 def as_map(x: Any, layout: Factors) -> Proxy:
-    """`conformed`, as a map in any case. It keeps its lengths in the other dimensions."""
+    """Return x as a map with the layout's spatial axes and its own lengths elsewhere."""
     result = conformed(x, layout)
     if not is_map(result):
         result = spread(result, layout)
@@ -95,7 +90,7 @@ def as_map(x: Any, layout: Factors) -> Proxy:
 
 
 def _few_as_summaries(operands: Sequence[Any], ndim: int) -> Sequence[Any]:
-    """Where each pixel of one map meets all of a smaller one with few, that becomes a summary."""
+    """Assemble a small map into a summary if each pixel of a larger map meets all of it."""
     maps = sorted(filter(is_map, operands), key=lambda x: math.prod(x.value.size))
     few, many = (math.prod(x.value.size) for x in (maps[0], maps[-1]))
     if few < many and 1 < few <= LARGEST_SUMMARY:
@@ -106,7 +101,7 @@ def _few_as_summaries(operands: Sequence[Any], ndim: int) -> Sequence[Any]:
 
 
 def align(operands: Sequence[Any]) -> tuple[list[Any], Factors]:
-    """The operands `conformed` and `compact`, with a map among them, and the result's layout."""
+    """Conform operands to one layout, with at least one as a map. Return them and the layout."""
     shape = broadcast_shape(operands)
     operands = _few_as_summaries(operands, len(shape))
     maps = [x for x in operands if is_map(x)]
@@ -128,14 +123,14 @@ def align(operands: Sequence[Any]) -> tuple[list[Any], Factors]:
 
 
 def replay_dims(layout: Factors) -> list[int]:
-    """The dimensions that a replay sees, before the rows and columns."""
+    """Return the dimensions that a replay sees in front of the spatial axes."""
     return [dim for dim, n in enumerate(layout.lead) if n > 1 or dim not in layout.dims]
 
 
 def record_replay(
     function: Rule, layout: Factors, result: Factors, args: Any, kwargs: Any
 ) -> Proxy:
-    """Record a call on operands that are `conformed` to a layout, and come in its `replay_dims`."""
+    """Record a call for Jittor to replay on tiles of `conformed` operands, in `replay_dims`."""
     call, dims = take_apart(function, args, kwargs), replay_dims(layout)
     leads = [[x.layout.lead[dim] for dim in dims] for x in call.maps]
     wholes = [aligned(value.shape, len(layout.shape)) for value in call.constants]
@@ -158,7 +153,7 @@ def record_replay(
 
 
 def record_aligned(function: Rule, operands: Sequence[Any], layout: Factors, call: Any) -> Proxy:
-    """Record a `call`, as (args, kwargs), with the `align`ed operands in the place of its Vars."""
+    """Record `call`, which is (args, kwargs), with the aligned operands in place of its Vars."""
     require_few_planes(layout)
     given = iter(operands)
     args, kwargs = substitute(call, lambda x: next(given) if isinstance(x, jt.Var) else x)
@@ -169,7 +164,7 @@ def record_aligned(function: Rule, operands: Sequence[Any], layout: Factors, cal
 
 
 def record_pointwise(function: Rule, /, *args: Any, **kwargs: Any) -> Proxy:
-    """Record `function(*args, **kwargs)`, which combines equal places of its operands."""
+    """Record `function(*args, **kwargs)`, which combines matching elements of its operands."""
     call = substitute((args, kwargs), as_var)
     return record_aligned(
         function, *align([x for x in leaves(call) if isinstance(x, jt.Var)]), call

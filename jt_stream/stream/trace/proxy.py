@@ -32,7 +32,7 @@ def is_map(value: Any) -> bool:
 
 
 def forwarded(value: Any) -> Any:
-    """The proxy that was stored in a Var, if one was, and otherwise the value itself."""
+    """Return the proxy that was stored in a Var, if there is one, or else the value itself."""
     adoption = type(value) is jt.Var and recording().adopted.get(id(value))
     return adoption.proxy if adoption else value
 
@@ -42,17 +42,17 @@ RULES = Interceptor(lambda *call: any(is_proxy(forwarded(leaf)) for leaf in leav
 
 
 class Selection(NamedTuple):
-    """The note of `x[mask]`, which is held as the whole of x."""
+    """Marks the result of `x[mask]`, which is held as the whole of x."""
 
     mask: Proxy
 
 
 class Proxy(StandIn):
-    """A map's `value` is planar. The module sees it in the `layout`.
+    """A traced Var without values. A map's `value` is planar, and the module sees it in `layout`.
 
-    `order` has the shape of one pixel, and the number of each element's plane, or -1 for a zero.
-    None stands for all planes in turn. A `note` says how the proxy came about, for the rules that
-    can then do better than to read its value.
+    `order` has the shape of one pixel, and holds each element's plane number, or -1 for a zero.
+    None stands for all planes in turn. `note` says how the proxy came about, so that a later rule
+    can take a shortcut.
     """
 
     interceptor = RULES
@@ -69,7 +69,7 @@ class Proxy(StandIn):
         self.order, self.note = order, note
 
     def copy_handle(self) -> Proxy:
-        """The same value, which an `assign` to either leaves in the other."""
+        """Return a second proxy of the same value. An `assign` to one does not change the other."""
         return Proxy(self.value, self.layout, self.order, self.note)
 
     @staticmethod
@@ -92,7 +92,7 @@ class Proxy(StandIn):
 
     @property
     def data(self) -> Any:
-        """Only for `x.data.shape`, which ShuffleNet reads."""
+        """A stub that allows only `x.data.shape`, which ShuffleNet reads."""
         return _ShapeOnly(shape=tuple(self.shape))
 
     @property
@@ -164,7 +164,7 @@ def _reads_values(*_: Any, **__: Any) -> NoReturn:
 
 
 def _reader(made_up: Callable[[Proxy], Any]) -> Callable[..., Any]:
-    """A method that is refused. A survey goes on with what is `made_up`."""
+    """Return a method that refuses to read values, or gives `made_up` ones to collect refusals."""
 
     def read(self: Proxy, *_: Any, **__: Any) -> Any:
         try:
@@ -188,17 +188,9 @@ def _in_place(name: str) -> Callable[..., Any]:
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 
-for _name in (
-    *ARITHMETIC,
-    *COMPARISONS,
-    "neg",
-    "abs",
-    "matmul",
-    "getitem",
-    "setitem",
-    "len",
-    "iter",
-):
+_OTHER_OPERATORS = ("neg", "abs", "matmul", "getitem", "setitem", "len", "iter")
+
+for _name in (*ARITHMETIC, *COMPARISONS, *_OTHER_OPERATORS):
     setattr(Proxy, f"__{_name}__", Proxy.method(f"__{_name}__"))
 for _name in ARITHMETIC:
     setattr(Proxy, f"__r{_name}__", Proxy.method(f"__r{_name}__"))

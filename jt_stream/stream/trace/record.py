@@ -19,19 +19,19 @@ from .recording import Value, recording
 
 
 def with_rule(function: Any) -> Any:
-    """For a function that the trace calls directly, and so cannot find under any name."""
+    """Wrap a function in its rule. A function that is called by reference is not intercepted."""
     if isinstance(function, functools.partial):
         return functools.partial(with_rule(function.func), *function.args, **function.keywords)
     return RULES.replacement(function) or function
 
 
 def plain_spec(shape: Sequence[int], dtype: Any) -> TensorSpec:
-    """The spec of a constant or a summary."""
+    """Return the spec of a constant or a summary."""
     return TensorSpec(str(dtype), tuple(map(int, shape)))
 
 
 def constant(operand: Any, name: str = "") -> Value:
-    """The value of a summary, or of a Var as it is now."""
+    """Return the value of a summary, or record a snapshot of a Var as a constant."""
     if is_proxy(operand := forwarded(operand)):
         value: Value = operand.value
         return value
@@ -40,12 +40,12 @@ def constant(operand: Any, name: str = "") -> Value:
 
 
 def as_var(operand: Any) -> Any:
-    """An array as a Var, and all else as it is."""
+    """Convert a NumPy array to a Var without a gradient, and return anything else unchanged."""
     return jt.array(operand).stop_grad() if isinstance(operand, np.ndarray) else operand
 
 
 def rearranged(operand: Any, change: Callable[[jt.Var], jt.Var]) -> Any:
-    """A constant or a summary in another shape. A Var keeps its name, for the graph's listing."""
+    """Apply `change` to a constant or summary. A Var keeps its name, for the graph's listing."""
     if is_proxy(operand):
         return record_summary(change, operand)
     return derived(change(operand), operand).name(operand.name())
@@ -100,6 +100,7 @@ def _describe(function: Any, template: Any) -> str:
 
 
 def take_apart(function: Rule, args: Any, kwargs: Any) -> Invocation:
+    """Split a call into its maps, its constants, and a function that repeats it on others."""
     maps: list[Proxy] = []
     constants: list[Value] = []
 
@@ -140,7 +141,7 @@ class _Form:
 
 
 def try_out(call: Invocation, maps: Sequence[jt.Var] = ()) -> Any:
-    """The call's results, with a `_Form` for each Var. Being lazy, they are never computed."""
+    """Return the shape and dtype of each Var that a call gives. Lazy Jittor computes nothing."""
     result = call.function(maps, list(map(_probe, call.constants)))
     return substitute(result, lambda part: _Form(part) if isinstance(part, jt.Var) else part)
 
@@ -151,7 +152,7 @@ def summary(call: Invocation, shape: Sequence[int] = (), dtype: str = "float32")
 
 
 def parts_of(whole: Proxy, forms: Sequence[tuple[Sequence[int], str]]) -> Iterator[Proxy]:
-    """The Vars, of these shapes and dtypes, of a summary that is computed as several."""
+    """Yield a summary for each Var in a summary of several. `forms` has shapes and dtypes."""
     for index, form in enumerate(forms):
         pick = functools.partial(_pick, index)
         yield summary(Invocation(pick, f"<constant 0>[{index}]", (whole.value,)), *form)
@@ -162,14 +163,14 @@ def _pick(index: int, _: Any, held: Any) -> jt.Var:
 
 
 def _as_it_is(layer: jt.Module) -> jt.Module:
-    """With the same Vars, and settings that the module can no longer change."""
+    """Return a shallow copy of a layer, whose settings the module can no longer change."""
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer))
     return twin
 
 
 def record_summary(function: Rule, /, *args: Any, **kwargs: Any) -> Any:
-    """Record a call on summaries. It is made once, when they are known, so it may do anything."""
+    """Record a call on summaries. It runs once, when they are known, so any function will do."""
     args = tuple(_as_it_is(arg) if isinstance(arg, jt.Module) else arg for arg in args)
     call = take_apart(function, args, kwargs)
     layers = [arg for arg in args if isinstance(arg, jt.Module)]

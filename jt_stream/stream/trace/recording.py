@@ -27,7 +27,7 @@ GLOBAL_REMEDY = (
 
 
 class Refusal(Exception):
-    """What a layer does that cannot be streamed, and what to do about it."""
+    """Says what a layer does that cannot be streamed, and what to do about it."""
 
 
 class ClassUse(NamedTuple):
@@ -35,20 +35,22 @@ class ClassUse(NamedTuple):
 
     classes: int
     ignore_index: int | None
-    #: Whether it divides by the pixels that name a class.
+    #: Whether the call divides by the number of pixels that name a class.
     divides: bool
-    #: Whether it gets the target's own values, with no arithmetic between.
+    #: Whether the call gets the target's own values, with no arithmetic between.
     is_direct: bool
 
 
 @dataclass
 class Recording:
-    #: Of arithmetic.
+    """The state of one running trace."""
+
+    #: The dtype of arithmetic.
     dtype: str = "float32"
     #: Whether a mask will leave positions out of the statistics.
     masked: bool = False
     module: jt.Module | None = None
-    #: In a survey, which goes on after each refusal, their messages.
+    #: The messages so far if all refusals are being collected, or None to stop at the first.
     obstacles: list[str] | None = None
     #: The spatial axes of the image, as `Graph.spatial_ndim` counts them.
     spatial_ndim: int = 2
@@ -56,16 +58,16 @@ class Recording:
     depth: int = 0
     #: The Vars, functions and arrays that operations name by their index.
     objects: list[Any] = field(default_factory=list)
-    #: Kept in case the module catches them.
+    #: The refusals that were raised, kept in case the module catches them.
     refusals: list[Refusal] = field(default_factory=list)
     #: Summaries that move running statistics.
     effects: list[Value] = field(default_factory=list)
     class_uses: list[ClassUse] = field(default_factory=list)
-    #: Of all maps so far.
+    #: The spatial sizes of all maps so far.
     sizes: set[tuple[int, ...]] = field(default_factory=set)
-    #: The planes that were gathered from maps, so that it is done once.
+    #: A cache of `planes.gathered`, so that each gather is recorded once.
     gathered: dict[Any, Value] = field(default_factory=dict)
-    #: By `Var.id`, what a proxy would have as its `note`.
+    #: The notes of plain Vars, by `Var.id`. A proxy holds its own `note`.
     notes: dict[int, Any] = field(default_factory=dict)
     #: By Python's `id`, the Vars in which something from the image was stored.
     adopted: dict[int, Any] = field(default_factory=dict)
@@ -75,10 +77,11 @@ class Recording:
 
     @property
     def axes(self) -> int:
-        """The spatial axes of each value."""
+        """The number of spatial axes of each value. A signal has two, with a single row."""
         return max(self.spatial_ndim, 2)
 
     def keep(self, item: Any) -> int:
+        """Store an object for an operation to refer to, and return its index."""
         self.objects.append(item)
         return len(self.objects) - 1
 
@@ -87,7 +90,7 @@ RECORDING: ContextVar[Recording] = ContextVar("recording")
 
 
 def recording() -> Recording:
-    """That of the running trace. What is done to a proxy that outlived its trace is dropped."""
+    """Return the running trace's state, or a throwaway one for a proxy that outlived its trace."""
     return RECORDING.get(None) or Recording()
 
 
@@ -131,7 +134,7 @@ class Value:
 
     @property
     def root(self) -> Value:
-        """What it is an alias of, or itself."""
+        """The value at the end of a chain of aliases."""
         value = self
         while value.op is None:
             (value,) = value.inputs

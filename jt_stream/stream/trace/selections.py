@@ -1,4 +1,4 @@
-"""`x[mask]`, whose length is unknown. It is held as the whole of x, where calls allow that."""
+"""Traces `x[mask]`, whose length is unknown, by holding the whole of x together with the mask."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .record import with_rule
 from .recording import Value, refuse
 from .spread import spread
 
-#: What each is taken by, and the value that does not change it.
+#: For each reduction, Jittor's operation and its neutral value.
 _REDUCTIONS = dict.fromkeys(["sum", "add", "mean"], ("add", 0.0))
 _REDUCTIONS |= {"max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
@@ -26,14 +26,14 @@ def is_selection(x: Any) -> bool:
 
 
 def select(x: Any, mask: Proxy) -> Proxy:
-    """The ones elsewhere keep what is computed there, even NaN, out of the gradient of x."""
+    """Record `x[mask]`. Ones fill the rest, so that no NaN computed there reaches the gradient."""
     result: Proxy = jt.ternary(mask, x, jt.ones([1], x.dtype).stop_grad())
     result.note = Selection(mask.copy_handle())
     return result
 
 
 def covering(mask: Any, x: Any, start: int = 0) -> Any:
-    """A mask for the dimensions of x from `start` on, in the whole shape of x."""
+    """Broadcast a mask that covers the dimensions from `start` on to the whole shape of x."""
     shape = tuple(x.shape)
     if tuple(mask.shape) != shape[start : start + mask.ndim]:
         refuse(f"indexes shape {shape} by a mask of shape {tuple(mask.shape)}.")
@@ -53,7 +53,7 @@ def _same(a: Value, b: Value) -> bool:
 
 
 def whole(x: Any, mask: Any) -> Any:
-    """An operand that goes with what this mask selects: a number, or a selection by the same."""
+    """Unwrap an operand of a selection: a scalar, or a selection by the same mask."""
     if not is_selection(x):
         return x if not hasattr(x, "shape") or set(x.shape) <= {1} else refuse_selection()
     own = x.note.mask
@@ -65,6 +65,7 @@ def whole(x: Any, mask: Any) -> Any:
 
 
 def on_selections(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Record an elementwise call or a full reduction on `x[mask]`, and refuse anything else."""
     name, mask = function.__name__, next(filter(is_selection, leaves((args, kwargs)))).note.mask
     args, kwargs = substitute((args, kwargs), lambda x: whole(x, mask))
     if name in ELEMENTWISE or name in ("clone", "clamp"):

@@ -1,4 +1,4 @@
-"""Makes maps of constants and summaries that vary over space, or are to be repeated over it."""
+"""Turns constants and summaries into maps, where they vary or must be repeated over space."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ LARGEST_SUMMARY = 1024
 
 
 class Uniform(NamedTuple):
-    """The note of a map that repeats a `small` constant or summary of its ndim over space."""
+    """Marks a map that repeats `small`, a constant or summary of the same ndim, over space."""
 
     small: Any
 
@@ -38,24 +38,22 @@ def aligned(shape: Sequence[int], ndim: int) -> tuple[int, ...]:
 
 
 def broadcast_together(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
-    """NumPy's function fails on shapes with more elements than it can count."""
+    """Return the broadcast shape, or None. NumPy's function overflows on very large shapes."""
     ndim = max(map(len, shapes))
     lengths = [set(own) - {1} for own in zip(*(aligned(s, ndim) for s in shapes), strict=True)]
-    return (
-        None
-        if any(len(own) > 1 for own in lengths)
-        else tuple(max(own, default=1) for own in lengths)
-    )
+    if any(len(own) > 1 for own in lengths):
+        return None
+    return tuple(max(own, default=1) for own in lengths)
 
 
 def varies(operand: Any, layout: Factors) -> bool:
-    """Whether a constant or summary has a length where a map has its rows or columns."""
+    """Whether a constant or summary is longer than 1 along a spatial axis of the layout."""
     shape = aligned(operand.shape, len(layout.shape))
     return any(shape[dim] > 1 for dim in layout.dims)
 
 
 def spread(operand: Any, layout: Factors) -> Proxy:
-    """A map with the spatial axes of the `layout`, and elsewhere the operand's lengths."""
+    """Turn a constant or summary into a map with the layout's spatial axes."""
     shape = aligned(operand.shape, len(layout.shape))
     layout, origin = layout.with_lead(shape), note_of(operand)
     own = layout.reshape(tuple(operand.shape)) if shape == layout.shape else None
@@ -74,7 +72,7 @@ def spread(operand: Any, layout: Factors) -> Proxy:
 
 
 def _read(operand: Any, shape: tuple[int, ...], layout: Factors) -> Proxy:
-    """The operand is held whole, and read tile by tile."""
+    """Turn an operand into a map by holding it whole and reading it tile by tile."""
     own = Factors.of(shape, (place for place in layout.places if shape[place.dim] > 1))
     value = _source(operand, own, (*front_of(own.lead), *size_of(own)))
     sides = zip(size_of(own), size_of(layout), strict=True)
@@ -102,7 +100,7 @@ def _source(operand: Any, layout: Factors, shape: tuple[int, ...]) -> Value:
 
 
 def broadcast(x: Any, shape: Sequence[int], dims: Sequence[int] = ()) -> tuple[Any, Any]:
-    """The shape in which `jt.broadcast` sees x, and that of its result."""
+    """Return the shape in which `jt.broadcast` sees x, and the shape of its result."""
     ndim = max(len(shape), x.ndim + len(dims))
     kept = [dim for dim in range(ndim) if dim not in [own % ndim for own in dims]][-x.ndim :]
     own = tuple(x.shape[kept.index(dim)] if dim in kept else 1 for dim in range(ndim))
@@ -112,7 +110,7 @@ def broadcast(x: Any, shape: Sequence[int], dims: Sequence[int] = ()) -> tuple[A
 
 
 def spread_to(operand: Any, layout: Factors) -> Proxy:
-    """With the whole shape of the layout."""
+    """Turn a constant or summary into a map of the layout's whole shape."""
     found = spread(operand, layout)
     result = views.expand(found, layout.shape)
     result.note = found.note
@@ -120,7 +118,7 @@ def spread_to(operand: Any, layout: Factors) -> Proxy:
 
 
 def _repeated(origin: Origin, layout: Factors) -> Proxy | None:
-    """The call's result in this layout, from maps of its operands, if it can be had so."""
+    """Repeat an origin's call on maps of its operands, or return None if that is impossible."""
     name, args, kwargs = name_of(origin.function), origin.args, origin.kwargs
     if name in ELEMENTWISE:
         args, kwargs = substitute((args, kwargs), lambda x: spread(x, layout) if is_proxy(x) else x)
@@ -159,7 +157,7 @@ def _repeated(origin: Origin, layout: Factors) -> Proxy | None:
 
 
 def _counting(origin: Origin, layout: Factors) -> Proxy | None:
-    """`jt.index(shape)` or `jt.index(shape, dim)`."""
+    """Return the map of `jt.index(shape)` or `jt.index(shape, dim)`, or None for other forms."""
     _, *rest = origin.args or [None]
     if origin.kwargs or len(rest) > 1 or not all(type(dim) is int for dim in rest):
         return None
@@ -179,7 +177,7 @@ def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_a_map(shape: tuple[int, ...], is_resized: bool) -> Factors | None:
-    """Where the rows and columns are in a shape, if it is plain that it has them."""
+    """Return the layout of a shape that clearly has rows and columns, or else None."""
     size, known = shape[2:], recording().sizes
     most = LARGEST_SUMMARY if is_resized else math.inf if shape[1:-1] in known else 256 * 256
     axes = recording().axes

@@ -1,4 +1,4 @@
-"""What a module stores: proxies in Vars, as `total += x` does, and in the attributes of its layers.
+"""Handles proxies that a module stores: in Vars, as `total += x` does, and in attributes.
 
 A Var cannot turn into a proxy, so it is *adopted*: every rule takes the proxy in its place. Stored
 summaries are written when the streamed call has succeeded.
@@ -23,15 +23,17 @@ from .recording import Recording, recording, refuse
 
 
 class Adoption(NamedTuple):
+    """A Var in which a proxy was stored."""
+
     var: jt.Var
     proxy: Proxy
-    #: The Var's own value. Meanwhile it holds one that nothing may read.
+    #: The Var's former value. During the trace the Var holds a blank that nothing may read.
     before: jt.Var
     is_fresh: bool
 
 
 def store(target: Any, x: Proxy) -> Any:
-    """`target.assign(x)`, for a Var or a proxy."""
+    """Record `target.assign(x)`, where the target is a Var or a proxy."""
     if is_proxy(target):
         return target.assign(x)
     state = recording()
@@ -73,7 +75,7 @@ def _write_later(write: Callable[[jt.Var], Any], x: Proxy) -> None:
 
 @contextlib.contextmanager
 def stores_of(module: jt.Module, state: Recording) -> Iterator[None]:
-    """On leaving, the module and all adopted Vars are free of proxies again."""
+    """Remove the proxies from the module and from all adopted Vars when the block ends."""
     before = {id(layer): dict(vars(layer)) for layer in module.modules()}
     state.held = {id(own) for own in leaves(list(before.values())) if type(own) is jt.Var}
     state.first_id = jt.empty([1]).id
@@ -90,7 +92,7 @@ def stores_of(module: jt.Module, state: Recording) -> Iterator[None]:
 
 
 def _clear(layer: jt.Module, before: dict[str, Any]) -> None:
-    """Jittor would take a proxy that a layer kept for a parameter."""
+    """Remove the proxies from a layer's attributes, which Jittor would take for parameters."""
     for name, value in list(vars(layer).items()):
         if is_map(forwarded(value)) and id(value) not in recording().held:
             setattr(layer, name, None)

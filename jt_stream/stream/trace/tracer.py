@@ -37,6 +37,8 @@ _AS_A_SIGNAL = (
 
 
 class Trace(NamedTuple):
+    """The result of tracing a call."""
+
     graph: Graph
     #: The Vars, functions and arrays that the graph names.
     objects: Sequence[Any]
@@ -50,7 +52,7 @@ class Tiled:
     """An argument that is read tile by tile."""
 
     node: Node
-    #: As the module or the loss sees it, if it is no picture.
+    #: The dtype that the module or the loss sees, if it differs from that of the tiles.
     dtype: str | None = None
     has_channels: bool = True
     spatial_ndim: int = 2
@@ -63,7 +65,7 @@ class Tiled:
 
 
 class Call(NamedTuple):
-    """`module(*args, **kwargs)`, or `loss(that, target)`."""
+    """A call to trace: `module(*args, **kwargs)`, followed by `loss(result, target)` if given."""
 
     module: jt.Module
     #: The args and kwargs.
@@ -75,7 +77,7 @@ class Call(NamedTuple):
 
 
 def trace(call: Call, out: Any, masked: bool) -> Trace:
-    """The graph of a call. `out` is as `Stream` takes it."""
+    """Trace a call into a graph. `out` is as `Stream` takes it."""
     with _recorded(call, masked, None) as state:
         image, result = _run(call, state)
         outputs = Outputs(result, out)
@@ -88,14 +90,14 @@ def trace(call: Call, out: Any, masked: bool) -> Trace:
         return Trace(graph, objects, outputs.restore, state.class_uses)
 
 
-def survey(call: Call, masked: bool) -> list[str]:
-    """The message of each refusal, as far as the module can be followed past them."""
+def collect_refusals(call: Call, masked: bool) -> list[str]:
+    """Return the message of every refusal, as far as the module can be traced past them."""
     found: list[str] = []
     with _recorded(call, masked, found) as state:
         try:
             _run(call, state)
         except UnstreamableError as error:
-            if not found or isinstance(error.__cause__, Refusal):  # or it met something made up
+            if not found or isinstance(error.__cause__, Refusal):  # not a placeholder's fault
                 found.append(str(error))
     return list(dict.fromkeys(found))
 
@@ -116,7 +118,7 @@ def _recorded(call: Call, masked: bool, obstacles: list[str] | None) -> Iterator
 
 
 def _run(call: Call, state: Recording) -> tuple[Value, Any]:
-    """The image's value, and the result."""
+    """Call the module on proxies, and return the image's value and the result."""
     tiled = [x for x in leaves((call.arguments, call.target)) if isinstance(x, Tiled)]
     values = {x: Value(x.node.op, x.node.spec, stopped=x.node.stopped) for x in tiled}
     (args, kwargs), target = substitute(
@@ -143,6 +145,7 @@ def _run(call: Call, state: Recording) -> tuple[Value, Any]:
 
 
 def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) -> Graph:
+    """Turn the recorded values into an immutable graph, without aliases."""
     places: dict[Value, int] = {}
     nodes: list[Node] = []
     for value in ancestry([image, *outputs, *effects], lambda value: value.operands):
@@ -158,7 +161,7 @@ def _freeze(image: Value, outputs: Sequence[Value], effects: Sequence[Value]) ->
 
 
 def _stopping(alias: Value, source: Node) -> ops.Op | None:
-    """The copy that an alias needs, if it ends a gradient."""
+    """Return the copy that an alias needs if it stops a gradient, or else None."""
     if not alias.stopped or source.stopped or grad_is_off() or "float" not in alias.dtype:
         return None
     if alias.is_replayed:
@@ -197,7 +200,7 @@ def _check_result(result: Any) -> None:
 
 
 def _forget_locals(error: Exception) -> None:
-    """The frames may hold lazy Vars as large as the image, which a later sync would compute."""
+    """Clear an error's frames, whose image-sized lazy Vars a later sync would compute."""
     traceback.clear_frames(error.__traceback__)
     for frame, _ in traceback.walk_tb(error.__traceback__):
         frame.f_locals  # noqa: B018  (reading it refreshes the copy that the last read left)

@@ -25,7 +25,7 @@ Blocks = Mapping[int, int]
 
 
 def lifted(x: Proxy, ndim: int) -> Proxy:
-    """With dimensions of length 1 in front, as broadcasting sees it."""
+    """Prepend dimensions of length 1 up to `ndim`, as broadcasting does."""
     shape = x.layout.shape
     return x if len(shape) == ndim else reshape(x, (1,) * (ndim - len(shape)) + shape)
 
@@ -35,13 +35,13 @@ def permute(x: Proxy, dims: Sequence[int]) -> Proxy:
 
 
 def expand(x: Proxy, shape: Sequence[int]) -> Proxy:
-    """Broadcast in the dimensions that hold no spatial axis."""
+    """Broadcast a map in the dimensions that hold no spatial axis."""
     layout = x.layout.with_lead(shape)
     return view(x, layout, np.broadcast_to(order_of(x), layout.lead))
 
 
 def compact(x: Proxy) -> Proxy:
-    """The reverse of `expand`."""
+    """Shrink the broadcast dimensions of a map back to length 1: the reverse of `expand`."""
     if x.order is None or 0 not in x.order.strides:
         return x
     steps = enumerate(x.order.strides)
@@ -64,7 +64,7 @@ def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
 
 
 def _in_blocks(x: Proxy, shape: Sequence[int]) -> Proxy | None:
-    """The reshaped map, if the shape cuts its axes into blocks that are small enough."""
+    """Reshape a map by cutting its axes into blocks, or return None if they are too large."""
     blocks = x.layout.blocks_in(shape)
     coarse = Factors.of(x.layout.shape, x.layout.coarser(blocks).places).reshape(shape)
     if not coarse or max(blocks.values(), default=1) > MAX_BLOCK:
@@ -76,7 +76,7 @@ def _in_blocks(x: Proxy, shape: Sequence[int]) -> Proxy | None:
 
 
 def _single_windows(layout: Factors, cut: Collection[int] = ()) -> dict[int, int]:
-    """The axes that are one window long, in (..., windows, rows, windows, columns, ...)."""
+    """Find the axes that are one window long, in (..., windows, rows, windows, columns, ...)."""
     single = {
         p.axis: p
         for p in layout.places
@@ -108,7 +108,7 @@ def _coarsened(x: Proxy, blocks: Blocks) -> Proxy:
 
 
 def refined(x: Proxy, places: Sequence[Place]) -> Proxy | None:
-    """The map with its spatial axes in these places, if they are no more than finer."""
+    """Fold blocks back into pixels so that the spatial axes have `places`, or return None."""
     if tuple(places) == x.layout.places:
         return x
     start = tuple(place._replace(size=x.value.size[place.axis]) for place in places)
@@ -130,20 +130,20 @@ def refined(x: Proxy, places: Sequence[Place]) -> Proxy | None:
 
 
 def _finest(layout: Factors, dims: Collection[int]) -> tuple[Place, ...]:
-    """Where each axis in these dimensions has taken in the factor that follows it."""
+    """Return the places after each spatial axis in `dims` absorbs the factor that follows it."""
     inner = {p.axis: layout.factors[layout.position(p.axis) + 1].size for p in layout.places}
     return layout.finer({p.axis: inner[p.axis] for p in layout.places if p.dim in dims}).places
 
 
 def apart(x: Proxy, dims: Collection[int]) -> Proxy:
-    """Refined as far as can be in these dimensions."""
+    """Refine a map as far as possible in the dimensions `dims`."""
     result = refined(x, _finest(x.layout, dims))
     assert result is not None
     return result
 
 
 def as_planar(x: Proxy) -> Proxy | None:
-    """In the layout (N, C, H, W) or (N, C, D, H, W), if that is what its dimensions are."""
+    """Return a map in the layout (N, C, H, W) or (N, C, D, H, W), or None if it has another."""
     is_whole = x.ndim == 2 + len(x.value.size)
     return refined(x, Factors.planar(x.layout.shape).places) if is_whole else None
 
@@ -152,8 +152,13 @@ def is_planar(x: Proxy) -> bool:
     return x.ndim == 2 + len(x.value.size) and x.layout == Factors.planar(x.layout.shape)
 
 
+def is_channels_first(x: Proxy) -> bool:
+    """Whether a map's dimensions are samples, channels and then nothing but pixels."""
+    return not x.layout.dims & {0, 1} and set(x.layout.lead[2:]) == {1}
+
+
 def is_turned(x: Proxy) -> bool:
-    """Whether its dimensions are (N, C, W, H), as are those of a signal in Jittor's Conv1d."""
+    """Whether a map's dimensions are (N, C, W, H), as a signal's are in Jittor's Conv1d."""
     places = x.layout.places
     is_whole = len(places) == 2 or x.layout.shape[2:] == x.value.size[::-1]
     has_both = x.ndim == 4 and len(x.value.size) == 2 and is_whole
@@ -165,7 +170,7 @@ def turned(x: Proxy) -> Proxy:
 
 
 def settled(x: Proxy) -> Proxy:
-    """With the pixels of its blocks side by side again, where it is plain that they belong so."""
+    """Put the pixels of a map's blocks side by side again, where they clearly belong so."""
     is_plain = x.layout.places or x.layout.shape[2:] in recording().sizes
     if is_plain and (result := as_planar(x)) is not None:
         return result
@@ -174,18 +179,18 @@ def settled(x: Proxy) -> Proxy:
 
 
 def planar(x: Proxy, axes: int = 2) -> Value:
-    """The value of a map whose dimensions must be (N, C, H, W), or have a depth with three axes."""
+    """Return the value of a map, and refuse any layout but (N, C, H, W) or (N, C, D, H, W)."""
     if len(x.value.size) != axes or (result := as_planar(x)) is None:
-        mend = "Use its 3-D form on a volume." if len(x.value.size) > axes else ""
+        remedy = "Use its 3-D form on a volume." if len(x.value.size) > axes else ""
         refuse(
             f"needs a map of shape (N, C, {'D, ' * (axes - 2)}H, W), and gets {x.layout}, where h "
-            f"and w are the rows and columns. {mend or 'Reshape or permute it back first.'}"
+            f"and w are the rows and columns. {remedy or 'Reshape or permute it back first.'}"
         )
     return planes(result, x.layout.shape[:2])
 
 
 def resized(layout: Factors, size: Sequence[int]) -> Factors:
-    """With the spatial axes at other lengths. Those that change are apart."""
+    """Return a layout with new spatial lengths. An axis that changes must be a whole dimension."""
     shape = list(layout.shape)
     for place in layout.places:
         shape[place.dim] = shape[place.dim] // place.size * size[place.axis]

@@ -1,4 +1,4 @@
-"""How each Jittor function is streamed. Importing this registers the rules."""
+"""The streaming rule of each Jittor function. Importing this package registers them."""
 
 from . import (  # noqa: F401
     assignment,

@@ -82,6 +82,7 @@ def _setitem(function: Any, x: Any, slices: Any, y: Any, op: str = "void") -> An
 
 
 def _by_mask(x: Any, given: Sequence[Any], y: Any) -> Any:
+    """Record an assignment whose index has one boolean mask."""
     (at, mask), *more = [(i, entry) for i, entry in enumerate(given) if indexing.is_mask(entry)]
     others = [entry for entry in given if entry is not mask]
     if more or any(e is None or isinstance(e, jt.Var | np.ndarray | list) for e in others):
@@ -100,7 +101,7 @@ def _by_mask(x: Any, given: Sequence[Any], y: Any) -> Any:
 
 
 def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> Factors:
-    """For a Var of this shape, into which these entries put the map y."""
+    """Return the layout that a Var of `shape` gets when `entries` assign the map y into it."""
     dims, ndim = indexing.destinations(entries)
     sources, y = {new: old for old, new in dims.items()}, views.lifted(views.settled(y), ndim)
     if not y.layout.dims <= sources.keys():
@@ -114,6 +115,7 @@ def _layout_around(shape: Sequence[int], entries: Sequence[Any], y: Proxy) -> Fa
 
 
 def _replaced(x: Proxy, entries: Sequence[Any], y: Any) -> Proxy:
+    """Return the map x with the part that `entries` name replaced by y."""
     x, ranges, rest = indexing.spatial_ranges(
         x if isinstance(x.note, Pieces) else views.settled(x), entries
     )
@@ -141,20 +143,18 @@ def _replaced(x: Proxy, entries: Sequence[Any], y: Any) -> Proxy:
 
 
 def _inside(layout: Factors, ranges: Sequence[range]) -> Any:
-    """Whether each pixel is in the ranges."""
+    """Return a boolean map of the pixels that lie inside the ranges."""
     found: Any = None
     for axis, dim, _, size in layout.places:
         if len(ranges[axis]) < size:
-            line = reshaped(
-                as_var(np.isin(np.arange(size), ranges[axis])),
-                [-1, *[1] * (len(layout.shape) - 1 - dim)],
-            )
+            line = as_var(np.isin(np.arange(size), ranges[axis]))
+            line = reshaped(line, [-1, *[1] * (len(layout.shape) - 1 - dim)])
             found = spread(line, layout) if found is None else jt.logical_and(found, line)
     return found
 
 
 def _placed(y: Any, region: Factors, layout: Factors, ranges: Sequence[range]) -> Any:
-    """y, which has the size of the ranges, in their place in the layout."""
+    """Move y, which has the size of the ranges, to their position in the full layout."""
     if not is_map(y := conformed(y, region)):
         return y
     tables = []

@@ -33,7 +33,7 @@ def convolved(
     groups: int = 1,
     shape: tuple[Sequence[ops.Sizes], Sequence[int]] | None = None,
 ) -> Value:
-    """`shape` is the window and the result's size. Without one, the filters are 1 x 1."""
+    """Record a convolution. `shape` is (window, output size), or None for 1 x 1 filters."""
     _check_filters(x.shape[1], weight, bias, groups)
     constants = constant(weight), None if bias is None else constant(bias)
     window, size = shape or (ops.WindowSpec.point(len(x.size)), x.size)
@@ -58,13 +58,14 @@ def _check_bias(bias: jt.Var | None, outs: int) -> None:
 def window_sum(
     x: Value, window: Sequence[ops.Sizes], size: Sequence[int], weight: float = 1.0
 ) -> Value:
+    """Record the sum of each window, times `weight`, as a depthwise convolution."""
     channels = x.shape[1]
     filters = upload(np.full((channels, 1, *window[0]), weight), "float64")
     return convolved(x, filters, None, channels, (window, size))
 
 
 def affine(x: Value, scale: jt.Var | None, shift: jt.Var) -> Value:
-    """`x * scale + shift`, each with one value per channel."""
+    """Record `x * scale + shift`, where scale and shift have one value per channel."""
     channels, parts = x.shape[1], [constant(own) for own in (scale, shift) if own is not None]
     scaled = (
         of_map(0, channels) if scale is None else of_map(0, channels) * of_constant(0, channels)
@@ -79,6 +80,7 @@ def planar_floats(x: Proxy, axes: int = 2) -> Value:
 
 
 def require_held(x: Any, *filters: Any) -> None:
+    """Refuse a convolution unless x is a map and the filters are not."""
     if not is_map(x) or any(map(is_map, filters)):
         refuse(f"convolves with filters that are a map. {UNKNOWN_REMEDY}")
 
@@ -105,7 +107,7 @@ def _turned_filters(v: jt.Var) -> jt.Var:
 
 
 def _within_windows(x: Any, weight: Any, bias: Any, groups: int, shape: Geometry) -> Any:
-    """For a map whose samples are windows, so that all its other dimensions count planes."""
+    """Convolve a map whose samples are windows, so that all its other dimensions count planes."""
     (kernel, stride, dilation, pad), size = shape
     outs, ins = weight.shape[0], weight.shape[1]
     _check_filters(x.shape[1], weight, bias, groups)
@@ -165,7 +167,7 @@ def _conv_transpose(
 
 
 def spread_by(x: Value, weight: jt.Var, bias: jt.Var | None, groups: int, *settings: Size) -> Value:
-    """A transposed convolution, with the settings that `transposed_window` takes."""
+    """Record a transposed convolution, with the settings that `transposed_window` takes."""
     channels, outs = x.shape[1], weight.shape[1] * groups
     if weight.shape[0] != channels or channels % groups:
         refuse(

@@ -1,4 +1,4 @@
-"""Users' own layers, whose insides are not traced."""
+"""`register_layer`, which streams a user's own layer without tracing its code."""
 
 from __future__ import annotations
 
@@ -40,22 +40,18 @@ def register_layer(layer_class: Layer, reach: Size = 0) -> Layer:
 
     @rule(vars(layer_class)["execute"])
     def _opaque(execute: Any, layer: jt.Module, *maps: Any) -> Any:
-        if (
-            all(map(is_map, maps))
-            and {x.ndim for x in maps} == {3}
-            and recording().spatial_ndim == 1
-        ):
+        is_signal = recording().spatial_ndim == 1
+        if is_signal and all(map(is_map, maps)) and {x.ndim for x in maps} == {3}:
             rows = [x.unsqueeze(2) for x in maps]
-            return _record(_on_rows(execute), layer, rows, (0, *sizes("reach", reach, 1, 0)))[
-                :, :, 0
-            ]
+            result = _record(_on_rows(execute), layer, rows, (0, *sizes("reach", reach, 1, 0)))
+            return result[:, :, 0]
         return _record(execute, layer, maps, sizes("reach", reach, recording().axes, least=0))
 
     return layer_class
 
 
 def _on_rows(execute: Any) -> Any:
-    """A signal's maps have rows, each of which the layer gets as a sample."""
+    """Wrap a 1-D layer's `execute` so that it takes each row of a 2-D tile as a sample."""
 
     def run(layer: jt.Module, *maps: jt.Var) -> jt.Var:
         batch, _, height, width = maps[0].shape
@@ -90,6 +86,6 @@ def _record(execute: Any, layer: jt.Module, maps: Sequence[Any], reach: tuple[in
 
 
 def _variables(layer: jt.Module) -> list[jt.Var]:
-    """Also those that `parameters()` leaves out: under a name with an underscore, or in a list."""
+    """Return all Vars of a layer, even those in lists or private names that `parameters` omits."""
     found = [vars(part) for part in layer.modules()], layer.parameters()
     return list({id(var): var for var in leaves(found) if isinstance(var, jt.Var)}.values())

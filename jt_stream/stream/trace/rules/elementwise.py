@@ -29,7 +29,7 @@ rule(*primitives(*ELEMENTWISE), jt.isnan, jt.isinf, jt.isfinite)(record_pointwis
 
 @rule(*primitives("unary", "cast", "bool", "int32", "float32", "float64"))
 def _cast(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Proxy:
-    """To its own dtype, Jittor returns the Var itself."""
+    """Record a cast. Like Jittor, return the same value if the dtype does not change."""
     wanted = next(iter((*args, *kwargs.values())), function)
     if str(getattr(wanted, "__name__", wanted)) == x.value.dtype:
         return x.copy_handle()
@@ -37,7 +37,7 @@ def _cast(function: Any, x: Proxy, *args: Any, **kwargs: Any) -> Proxy:
 
 
 class Multiplied(NamedTuple):
-    """The note of a product that is larger than either factor. A sum over it need not form it."""
+    """Marks a product that is larger than either factor. A sum over it need not form it."""
 
     first: Any
     second: Any
@@ -48,7 +48,7 @@ def suits_kernels(x: Any) -> bool:
 
 
 def on_planes(x: Proxy, build: Callable[[Expr], Expr], bounds: ops.Bounds = ops.UNBOUNDED) -> Proxy:
-    """For a function of one map that treats all planes alike."""
+    """Record an expression of one map that treats all planes alike."""
     value = planes(x)
     op = ops.Pointwise(build(of_map(0, value.shape[1])), bounds)
     return Proxy(pointwise(op, [value]), x.layout)
@@ -61,10 +61,7 @@ def _multiply(function: Any, x: Any, y: Any) -> Proxy:
         return record_pointwise(function, x, y)
     (a, b), layout = align([x, y])
     result = record_aligned(function, [a, b], layout, ((x, y), {}))
-    grew = all(
-        math.prod(layout.lead) > (math.prod(own.layout.lead) if is_map(own) else 0)
-        for own in (a, b)
-    )
+    grew = all(math.prod(layout.lead) > math.prod(f.layout.lead) for f in (a, b) if is_map(f))
     if grew and a.dtype == b.dtype and result.value.dtype in FLOATS:
         result.note = None if result.value.stopped else Multiplied(held(x), held(y))
     return result
@@ -76,7 +73,7 @@ def _clamp(x: Proxy, low: float = -math.inf, high: float = math.inf) -> Proxy:
 
 @rule(jt.clamp, summaries=True)
 def _clamp_both(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """It has a rule so that selections can take it: it asks for their length."""
+    """Run `jt.clamp` unchanged. Without a rule it would ask for a selection's length."""
     return function(*args, **kwargs)
 
 
@@ -94,7 +91,7 @@ _clamp_rule("minimum", "high")
 
 
 class Positive(NamedTuple):
-    """The note of `x > 0.0`."""
+    """Marks the result of `x > 0.0`."""
 
     x: Proxy
 
@@ -109,7 +106,7 @@ def _greater(function: Any, x: Any, y: Any) -> Proxy:
 
 @rule(*primitives("ternary"), jt.ternary_out_hint)
 def _choose(function: Any, cond: Any, x: Any, y: Any) -> Proxy:
-    """Finds ReLU, in which the condition is a Var of its own."""
+    """Record `ternary`, and recognise Jittor's ReLU, which is `ternary(x > 0.0, x, 0)`."""
     is_zero = type(y) in (int, float) and y == 0
     if is_zero and is_map(cond) and isinstance(cond.note, Positive) and suits_kernels(x):
         tested = cond.note.x

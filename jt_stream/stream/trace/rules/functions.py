@@ -42,7 +42,7 @@ def _function(call: Any, function: jt.Function, *args: Any) -> Any:
 
 
 def _seen_into(function: jt.Function, x: Any, *settings: Any) -> Any:
-    """The result, if no gradient is asked for, or the Function takes it by resizing."""
+    """Trace a Function that needs no gradient or whose gradient is a resize, or return None."""
     if grad_is_off() and any(map(is_map, (x, *settings))):
         return function.execute(x, *settings)
     if not (is_proxy(x) and x.ndim == 4) or any(isinstance(own, jt.Var) for own in settings):
@@ -56,7 +56,7 @@ def _seen_into(function: jt.Function, x: Any, *settings: Any) -> Any:
     if tuple(grad.shape) != tuple(x.shape) or y.dtype != x.dtype:
         return None
     source = planar(x if is_map(x) else spread(x, Factors.planar(x.shape)))
-    # It has the gradient that is wanted, and adds nothing to the result.
+    # The carrier has the wanted gradient, and adds nothing to the result.
     carrier: Any = Proxy(
         bands.resampled(source, [own and own.transposed for own in grad.note.bands])
     )

@@ -39,7 +39,7 @@ def selects(x: Any, index: Sequence[Any]) -> bool:
 
 
 def entries_of(index: Any, ndim: int) -> list[Any]:
-    """A slice, an int or an array for each dimension, and None for each new one."""
+    """Normalise an index to a slice, int or array per dimension, and None per new dimension."""
     entries: list[Any] = []
     for entry in as_tuple(index):
         if is_proxy(entry) or isinstance(entry, str):
@@ -59,12 +59,12 @@ def entries_of(index: Any, ndim: int) -> list[Any]:
 
 
 def by_dimension(entries: Sequence[Any]) -> list[int]:
-    """Where each dimension's entry is."""
+    """Return the position of each dimension's entry among the entries."""
     return [i for i, entry in enumerate(entries) if entry is not None]
 
 
 def destinations(entries: Sequence[Any]) -> tuple[dict[int, int], int]:
-    """The dimension that each sliced one becomes, and the ndim of the result."""
+    """Return the result dimension of each sliced dimension, and the ndim of the result."""
     kept = [i for i, entry in enumerate(entries) if not isinstance(entry, int)]
     arrays = [at for at, i in enumerate(kept) if isinstance(entries[i], np.ndarray)]
     ndim = max((entries[kept[at]].ndim for at in arrays), default=0)
@@ -79,14 +79,14 @@ def destinations(entries: Sequence[Any]) -> tuple[dict[int, int], int]:
 
 
 def picked(array: Array, entries: Sequence[Any]) -> Array:
-    """As Jittor indexes, for which an int is no array."""
+    """Index an array as Jittor does, where an int does not count as an index array."""
     result = array[tuple(ALL if isinstance(e, np.ndarray) else e for e in entries)]
     rest = (e if isinstance(e, np.ndarray) else ALL for e in entries if not isinstance(e, int))
     return np.atleast_1d(np.asarray(result)[tuple(rest)])
 
 
 def spatial_ranges(x: Proxy, entries: Sequence[Any]) -> tuple[Proxy, list[range], list[Any]]:
-    """x with the axes apart that are cut, what is taken of each, and the entries for the rest."""
+    """Split an index. Return x refined, a range per spatial axis, and the remaining entries."""
     rest, cut = list(entries), {}
     for dim in x.layout.dims:
         at, every = by_dimension(entries)[dim], range(x.shape[dim])
@@ -112,6 +112,7 @@ def spatial_ranges(x: Proxy, entries: Sequence[Any]) -> tuple[Proxy, list[range]
 
 
 def subsampled(x: Proxy, ranges: Sequence[range]) -> Proxy:
+    """Record a crop of a map to one range, perhaps strided, per spatial axis."""
     if (size := tuple(map(len, ranges))) == x.value.size:
         return x
     value, pad = planes(x), tuple(-own.start for own in ranges)
@@ -124,7 +125,7 @@ def subsampled(x: Proxy, ranges: Sequence[range]) -> Proxy:
 
 
 def picked_layout(layout: Factors, entries: Sequence[Any], lead: Sequence[int]) -> Factors:
-    """After entries that leave the rows and columns whole, and give one pixel this shape."""
+    """Return the layout after an index that keeps all pixels and gives each the shape `lead`."""
     dims, shape = destinations(entries)[0], list(lead)
     for dim in layout.dims:
         shape[dims[dim]] = layout.shape[dim]

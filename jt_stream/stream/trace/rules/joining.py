@@ -24,7 +24,7 @@ from ..spread import LARGEST_SUMMARY, Uniform
 
 
 class Pieces(NamedTuple):
-    """A map's note: each element of a pixel is the plane `planes` of the value `owners` names."""
+    """Marks a joined map. Element i of a pixel is plane `planes[i]` of `values[owners[i]]`."""
 
     values: tuple[Value, ...]
     owners: Array
@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
 
 
 def pieced(pieces: Pieces, layout: Factors, dtype: str) -> Proxy:
-    """Each value gives the planes that are used, for each sample if all use as many."""
+    """Record a map from its pieces. Samples stay apart if all take the same pieces."""
     values, owners, planes = pieces
     used, firsts = np.unique(owners, return_index=True)
     by_sample = owners.reshape(len(owners), -1)
@@ -98,7 +98,7 @@ def _concat(function: Any, arr: Sequence[Any], dim: int = 0) -> Any:
 
 
 def _padded(arr: Sequence[Any], dim: int) -> Any:
-    """A map with constants, or rows or columns of its own, at its sides."""
+    """Concatenate along a spatial axis, where all but one part are constants or single lines."""
     starts = np.cumsum([0, *(x.shape[dim] for x in arr)]).tolist()
     read = [i for i, y in enumerate(arr) if is_map(y) and not isinstance(y.note, Uniform)]
     main = max(read or [i for i, y in enumerate(arr) if is_map(y)], key=lambda i: arr[i].shape[dim])

@@ -1,4 +1,4 @@
-"""Streaming rules for indexing by a map of class numbers, as losses do. Each compares with all."""
+"""Streaming rules for indexing by a map of class numbers, done by comparing with every class."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_ENTRIES = 1024
 
 
 def _chosen(index: Any, dim: int, count: int) -> Any:
-    """Whether each of `count` entries along a dimension is the one that the index names."""
+    """Return the one-hot mask of an index among `count` entries along `dim`."""
     if count > MAX_ENTRIES or index.shape[dim] != 1 or index.dtype.is_float():
         refuse(
             "indexes with values from the image. That streams for one integer a pixel, among at "
@@ -36,7 +36,7 @@ def _require_same_pixels(x: Any, dim: int, index: Any) -> None:
 
 
 def looked_up(table: Any, index: Any) -> Any:
-    """`table[index]`, as in an embedding."""
+    """Record `table[index]` for a map of indices, as in an embedding."""
     dtype = str(table.dtype) if table.dtype.is_float() else recording().dtype
     rows = table.reshape([table.shape[0], -1]).cast(dtype)
     found = _chosen(index.unsqueeze(-1), index.ndim, table.shape[0]).cast(dtype) @ rows

@@ -1,4 +1,4 @@
-"""Streaming rules for what takes class numbers from a target: cross-entropy and one-hot codes."""
+"""Streaming rules for the functions that read class numbers: cross-entropy and one-hot codes."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ KEEP_VALUES = re.compile(r"(pick|reshape|cast|u?int(8|16|32|64)|float(32|64))\("
 
 
 def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: bool) -> None:
+    """Note how a call uses the target's class numbers, so that they can be checked."""
+
     def is_target(value: Value) -> bool:
         return isinstance(value.op, ops.Input) and value.op.name == "target"
 
@@ -55,12 +57,9 @@ def _cross_entropy(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Any:
-    """Along the channels of each pixel. A label that names no class is left out, as in Jittor."""
-    if (
-        not is_map(output)
-        or output.ndim not in (2, 4, 2 + recording().spatial_ndim)
-        or 1 in output.layout.dims
-    ):
+    """Record cross-entropy per pixel. A label that names no class is left out, as in Jittor."""
+    ndims = 2, 4, 2 + recording().spatial_ndim
+    if not is_map(output) or output.ndim not in ndims or 1 in output.layout.dims:
         refuse(
             "takes cross-entropy of a map of shape (N, classes, H, W) or (pixels, classes), and "
             f"gets {output.layout if is_map(output) else tuple(output.shape)}."

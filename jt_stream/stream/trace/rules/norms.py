@@ -25,7 +25,7 @@ from .convolutions import affine
 def _normalise(
     x: Value, grouping: Grouping, weight: Any, bias: Any, eps: float
 ) -> tuple[Value, Value]:
-    """The result, and the moments behind it. `weight` and `bias` are numbers or per channel."""
+    """Return a normalised map and its moments. `weight` and `bias` are numbers or per channel."""
     planes, dtype = x.shape[:2], x.dtype
     if planes[1] % grouping.groups:
         refuse(f"cannot split {planes[1]} channels into {grouping.groups} groups.")
@@ -99,9 +99,9 @@ def _on_running_statistics(layer: nn.BatchNorm, x: Value) -> Value:
 
 
 def _in_groups(x: Proxy, groups: int, weight: Any, bias: Any, eps: float) -> Proxy | None:
-    """On our kernels, if x is samples, channels and pixels, and nothing more."""
+    """Record a group norm on our kernels, or return None unless x is (N, C, *pixels) of floats."""
     x = views.settled(x)
-    if x.value.dtype not in FLOATS or x.layout.dims & {0, 1} or set(x.layout.lead[2:]) != {1}:
+    if x.value.dtype not in FLOATS or not views.is_channels_first(x):
         return None
     value = planes(x, x.layout.shape[:2])
     return Proxy(_normalise(value, Grouping(groups), weight, bias, eps)[0], x.layout)
@@ -138,7 +138,7 @@ def _instance_norm(
 
 
 def _over_channels(x: Proxy, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-    """LayerNorm on our kernel, if it is over a last dimension without rows and columns."""
+    """Record a LayerNorm over a last, non-spatial dimension on our kernel, or return None."""
     if x.value.dtype not in FLOATS or x.ndim - 1 in x.layout.dims or tuple(shape) != (x.shape[-1],):
         return None
     op = ops.Pointwise(call("layer_norm", of_map(0, x.shape[-1]), number(float32_value(eps))))

@@ -57,7 +57,7 @@ def _leaky_relu_layer(_: Any, layer: Any, *args: Any) -> Any:
 
 @rule(code_softmax.can_softmax_v1, summaries=True)
 def _no_inline_softmax(*_: Any) -> bool:
-    """On a GPU, Jittor would take a `jt.Function` for the last axis."""
+    """Keep Jittor from its GPU softmax over the last axis, a `jt.Function` that is not traced."""
     return False
 
 
@@ -72,7 +72,7 @@ def _dropout(_: Any, layer: nn.Dropout, x: Proxy) -> Any:
 
 @rule(nn.Dropout2d.execute, nn.DropPath.execute)
 def _drop_planes(execute: Any, layer: Any, x: Any) -> Any:
-    """The layer itself decides, on one pixel, and so draws the numbers that it would have drawn."""
+    """Run the layer on one pixel to get its mask, so that it draws its usual random numbers."""
     if not _drops(layer):
         return x
     per_sample = isinstance(layer, nn.DropPath)
@@ -84,7 +84,7 @@ def _drop_planes(execute: Any, layer: Any, x: Any) -> Any:
 
 
 def chance_layers(module: jt.Module) -> list[Any]:
-    """Those that drop something at random when called."""
+    """Return the layers of a module that currently drop something at random."""
     kinds = nn.Dropout | nn.Dropout2d | nn.DropPath
     return [layer for layer in module.modules() if isinstance(layer, kinds) and _drops(layer)]
 

@@ -40,16 +40,16 @@ _BINS: dict[str, Callable[..., ops.Bins]] = {
 
 
 class Resized(NamedTuple):
-    """The note of a resized map."""
+    """Marks a resized map with its source and the matrices that resized it."""
 
     source: Value
     bands: tuple[BandMatrix | None, ...]
 
 
 def record_bins(x: Value, kind: str, kernel: Sequence[int], stride: Sequence[int]) -> Any:
-    """The "sum", "mean" or "max" of each window, or its "first" maximum.
+    """Record a summary of the "sum", "mean", "max" or "first" maximum of each window.
 
-    Of several that tie, the first alone then has a gradient.
+    With "first", only the first of several equal maxima gets a gradient.
     """
     axes = zip(x.size, kernel, stride, strict=True)
     shape = *x.shape[:2], *((n - length) // step + 1 for n, length, step in axes)
@@ -98,7 +98,7 @@ def _max_pool(_: Any, x: Proxy, shape: Geometry, return_indices: bool) -> Any:
 
 
 def _on_turned(record: Any, execute: Any, layer: Any, x: Proxy, *names: str) -> Any:
-    """`record` a layer on a map that `is_turned`, with these of its settings turned too."""
+    """Apply the rule `record` to an (N, C, W, H) map, with the settings `names` reversed."""
     twin = copy.copy(layer)
     for name in names:
         own = getattr(layer, name)
@@ -153,7 +153,7 @@ _ADAPTIVE = nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d, nn.AdaptiveMaxPool2d, nn
 
 @rule(*(kind.execute for kind in _ADAPTIVE))
 def _adaptive_pool(execute: Any, layer: Any, x: Proxy) -> Any:
-    """Jittor's bins all have one size, and overlap by what the map's length leaves over."""
+    """Record an adaptive pool. Jittor's bins have one size, and overlap by the remainder."""
     wanted, axes = layer.output_size, 3 if isinstance(layer, _ADAPTIVE[1::2]) else 2
     wanted = (wanted,) * axes if isinstance(wanted, int) else tuple(wanted)
     if set(wanted) == {1} or getattr(layer, "return_indices", False) or axes > len(x.value.size):

@@ -34,7 +34,7 @@ from .convolutions import convolved
 
 
 class _Roles:
-    """The dimensions of two factors: in both, in the first or the second alone, and summed."""
+    """Sorts the dimensions of two factors: in both, in the first or second alone, or summed."""
 
     def __init__(self, a: Sequence[int], b: Sequence[int], summed: Collection[int]) -> None:
         self._lengths = np.maximum(a, b).tolist()
@@ -52,7 +52,7 @@ class _Roles:
         return [dim for dims in groups for dim in dims]
 
     def result(self, *groups: Sequence[int]) -> Array:
-        """The numbers of a result's planes, which count through these groups, in our dimensions."""
+        """Return the plane numbers of a result ordered by `groups`, in the factors' dimensions."""
         dims = self.order(*groups)
         numbers = np.arange(self.count(dims)).reshape(
             [self._lengths[d] for d in dims] + [1] * len(self.inner)
@@ -61,12 +61,12 @@ class _Roles:
 
 
 def _planes(x: Proxy, dims: Sequence[int], front: tuple[int, ...] | None = None) -> Value:
-    """Without a `front`, that of the value as it is, if no planes move."""
+    """Return the planes of x with its dimensions permuted, split as `front` if that is given."""
     return gathered(x.value, order_of(x).transpose(dims), front)
 
 
 def contracted(a: Any, b: Any, dims: Collection[int]) -> Any:
-    """`(a * b).sum(dims, keepdims=True)` for float factors, or None if no kernel does that."""
+    """Record `(a * b).sum(dims, keepdims=True)` of floats, or return None if no kernel fits."""
     (a, b), layout = align([a, b])
     a, b = (a, b) if is_map(a) else (b, a)
     shapes = [x.layout.lead if is_map(x) else aligned(x.shape, a.ndim) for x in (a, b)]
@@ -84,19 +84,16 @@ def contracted(a: Any, b: Any, dims: Collection[int]) -> Any:
 
 
 def _by_filters(x: Proxy, weight: Any, roles: _Roles) -> tuple[Value, Array]:
-    """A 1 x 1 convolution. What both factors have are its groups."""
+    """Record map times weights as a 1 x 1 convolution, grouped by the shared dimensions."""
     both, rows, columns, inner = roles.both, roles.rows, roles.columns, roles.inner
     front = roles.count(rows), roles.count(both, inner)
-    shape, size = (
-        aligned(weight.shape, x.ndim),
-        (roles.count(both, columns), roles.count(inner), 1, 1),
-    )
+    shape = aligned(weight.shape, x.ndim)
+    size = roles.count(both, columns), roles.count(inner), 1, 1
     order = [dim for dim in roles.order(both, columns, inner, rows) if shape[dim] > 1]
 
     def as_filters(v: jt.Var) -> jt.Var:
-        return reordered(
-            v, [n for n in shape if n > 1], np.argsort(np.argsort(order)).tolist(), size
-        ).clone()
+        axes = np.argsort(np.argsort(order)).tolist()
+        return reordered(v, [n for n in shape if n > 1], axes, size).clone()
 
     value = _planes(x, roles.order(rows, both, inner, columns), front)
     result = convolved(value, rearranged(weight, as_filters), None, roles.count(both))
@@ -104,6 +101,7 @@ def _by_filters(x: Proxy, weight: Any, roles: _Roles) -> tuple[Value, Array]:
 
 
 def _per_pixel(a: Proxy, b: Proxy, roles: _Roles) -> tuple[Value, Array]:
+    """Record a matrix product of two maps within each pixel."""
     both, rows, columns, inner = roles.both, roles.rows, roles.columns, roles.inner
     factors = (
         _planes(a, roles.order(both, rows, inner, columns)),
@@ -116,6 +114,7 @@ def _per_pixel(a: Proxy, b: Proxy, roles: _Roles) -> tuple[Value, Array]:
 
 
 def _over_pixels(a: Proxy, b: Proxy, roles: _Roles) -> Any:
+    """Record a matrix product of two maps that sums over all pixels, as a summary."""
     both, rows, columns, inner = roles.both, roles.rows, roles.columns, roles.inner
     factors = (
         _planes(a, roles.order(inner, both, rows, columns)),
@@ -128,15 +127,14 @@ def _over_pixels(a: Proxy, b: Proxy, roles: _Roles) -> Any:
 
     def arranged(v: jt.Var) -> jt.Var:
         v = v.reshape([count, -1]).sum(0) if count > 1 else v
-        return reordered(
-            v, [order.shape[dim] for dim in dims], np.argsort(dims).tolist(), order.shape
-        )
+        lengths = [order.shape[dim] for dim in dims]
+        return reordered(v, lengths, np.argsort(dims).tolist(), order.shape)
 
     return record_summary(arranged, sums)
 
 
 def _matrices(a: Any, b: Any, transposed: bool) -> Any:
-    """`a @ b`, where b has its last two axes swapped if it is `transposed`."""
+    """Record `a @ b`, with the last two axes of b swapped if `transposed`."""
     a, b = as_var(a), as_var(b)
     inner = b.shape[-1 if transposed else -2]
     if a.shape[-1] != inner:
@@ -155,7 +153,9 @@ def _matrices(a: Any, b: Any, transposed: bool) -> Any:
         x, weight = (a, b) if is_map(a) else (b, a)
         layout = views.lifted(x, len(shape)).layout
         if len(shape) + dim in layout.dims and weight.numel() >= x.numel():
-            a, b = (assembled(own) if is_map(own) else own for own in (a, b))  # no larger than it
+            a, b = (
+                assembled(own) if is_map(own) else own for own in (a, b)
+            )  # the weight is as large
             return record_summary(_summed_product, a, b, dim)
     result = contracted(a, b, [len(shape) + dim]) if str(a.dtype) in FLOATS else None
     return _summed_product(a, b, dim) if result is None else result.squeeze(dim)

@@ -54,7 +54,7 @@ _REDUCERS = {"add": ops.Sum, "mean": ops.Mean, "maximum": ops.Max, "minimum": op
 def _dimensions(
     x: Proxy, dim: Any = (), keepdims: Any = False, **named: Any
 ) -> tuple[set[int], bool]:
-    """Jittor takes each of the two under two names."""
+    """Return a reduction's dimensions and `keepdims`. Jittor takes each under two names."""
     dim, keepdims = named.pop("dims", dim), named.pop("keepdim", keepdims)
     if named:
         raise TypeError(f"unexpected argument {min(named)!r}")
@@ -95,11 +95,8 @@ def _per_pixel(
 
     call.__name__, kept = {"add": "sum"}.get(name, name), x.layout.with_lead(_shape(x, dims, True))
     name = {"max": "maximum", "min": "minimum"}.get(name, name)
-    if (
-        name in _OVER_CHANNELS
-        and is_held_exactly(x)
-        and x.value.dtype in (recording().dtype, "bool")
-    ):
+    suits_kernel = is_held_exactly(x) and x.value.dtype in (recording().dtype, "bool")
+    if name in _OVER_CHANNELS and suits_kernel:
         dtype = str(reduce(jt.empty([2, 2], x.dtype), [1]).dtype)
         value = record_over_channels(x, sorted(dims), _OVER_CHANNELS[name], dtype)
         return views.reshape(Proxy(value, kept), shape)
@@ -127,7 +124,7 @@ def _over_image(
 
 
 def _along_some_axes(operation: str, x: Any, dims: Collection[int]) -> Any:
-    """The result, such as a row or a projection, is a summary."""
+    """Reduce over some of the spatial axes. The result, such as a projection, is a summary."""
     if recording().masked and operation != "add":
         refuse(
             f"takes the {operation} along one axis of the image, of which the mask may leave "
@@ -177,7 +174,7 @@ def _arg_reduce(function: Any, x: Proxy, op: str, dim: int, keepdims: bool) -> A
 
 
 def _squares(x: Any, dims: Any, keepdims: bool) -> tuple[Any, Any]:
-    """The sum of squared deviations, and the number of pixels in it, of those that a mask keeps."""
+    """Return the sum of squared deviations and the pixel count, both inside the mask if any."""
     squares = (x - x.mean(dims, keepdims=True)).sqr()
     return squares.sum(dims, keepdims), jt.ones_like(x).sum(dims, keepdims)
 
@@ -221,9 +218,9 @@ def _softmax(function: Any, x: Any, dim: Any = None, log: bool = False) -> Any:
 
 
 def _pooled(x: Proxy) -> Value:
-    """For a pool over all that follows the channels."""
+    """Return the float value of a map for a pool over every dimension after the channels."""
     x = views.settled(x)
-    if x.layout.dims & {0, 1} or set(x.layout.lead[2:]) != {1}:
+    if not views.is_channels_first(x):
         return planar_floats(x)
     return floats(planes(x, x.layout.shape[:2]))
 
@@ -237,6 +234,5 @@ def _softmax_pool(_: Any, x: Proxy, scores: Proxy) -> Proxy:
 @rule(shared_max)
 def _shared_max(_: Any, x: Proxy) -> Proxy:
     value = _pooled(x)
-    return record_reducer(
-        ops.Max(value.shape[:2], (), "share"), [value], value.shape[:2], value.dtype
-    )
+    front = value.shape[:2]
+    return record_reducer(ops.Max(front, (), "share"), [value], front, value.dtype)

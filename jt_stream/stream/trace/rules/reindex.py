@@ -1,4 +1,4 @@
-"""Streaming rules for `reindex` and its reverse, in which windows and shuffles are written."""
+"""Streaming rules for `reindex` and `reindex_reduce`, Jittor's form of windows and shuffles."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _reindex_reduce(
 
 
 def _parsed(indexes: Sequence[str], x: Sequence[int], y: Sequence[int]) -> list[ast.expr]:
-    """x is the shape that is indexed, and y the one that is counted through."""
+    """Parse index expressions. x is the shape that is indexed, and y the one looped over."""
     sides = ("x", x), ("y", y)
     lengths = {f"{name}shape{dim}": n for name, own in sides for dim, n in enumerate(own)}
     return [parse(text, lengths) for text in indexes]
@@ -102,18 +102,18 @@ def _parsed(indexes: Sequence[str], x: Sequence[int], y: Sequence[int]) -> list[
 class _Axis(NamedTuple):
     """How the result's positions along one spatial axis read the map."""
 
-    #: The digit that counts them, if there are several.
+    #: The digit that counts the positions, if there are several.
     digit: int | None
     count: int  # type: ignore[assignment]
     window: tuple[int, int, int, int] = (1, 1, 1, 0)
     #: Which of the window's taps each element of a pixel takes.
     taps: Any = 0
-    #: In place of a window.
+    #: The matrix that replaces the window where positions do not advance evenly.
     bands: BandMatrix | None = None
 
 
 def _axis(places: Array, others: Sequence[Array], size: int, fill: float) -> _Axis:
-    """`places` are the indices along the axis, and `others` those of all other dimensions."""
+    """Fit a window to one axis's indices, `places`. `others` index the other dimensions."""
     free = [d for d, n in enumerate(places.shape) if n > 1 and all(o.shape[d] == 1 for o in others)]
     digit = max(free, key=places.shape.__getitem__, default=None)
     first = places if digit is None else places.take([0], digit)
@@ -148,7 +148,7 @@ def _windowed(value: Value, axes: Sequence[_Axis], fill: float) -> Value:
 
 
 def _kept_dims(x: Proxy, shape: Sequence[int], trees: Sequence[ast.expr]) -> dict[int, int] | None:
-    """Where the dimensions with rows and columns go, if they are only passed on."""
+    """Return where the spatial dimensions go if they pass through unchanged, or else None."""
     names = [node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)]
     counters, found = {f"i{dim}": dim for dim in range(len(shape))}, {}
     for dim in x.layout.dims:
@@ -186,7 +186,7 @@ def _reindexed(x: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr], fill
 
 
 def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Proxy:
-    """Each plane is added to the tap of a window at which it points, and the windows are folded."""
+    """Record `reindex_reduce`: add each plane to its tap of a window, and fold the windows."""
     digits = digits_of(trees, y.layout.shape)
     indices = [evaluate(tree, digits) for tree in trees]
     counted = [digit for digit, n in enumerate(digits) if n > 1]
@@ -221,7 +221,7 @@ def _folded(y: Proxy, shape: tuple[int, ...], trees: Sequence[ast.expr]) -> Prox
 
 
 def _taken(order: Array, indices: Sequence[Array]) -> Array:
-    """`order[indices]`, and -1 where those are out of range."""
+    """Return `order[indices]`, with -1 where the indices are out of range."""
     clipped = tuple(own.clip(0, n - 1) for own, n in zip(indices, order.shape, strict=True))
     inside = functools.reduce(np.logical_and, map(np.equal, clipped, indices))
     return np.where(inside, order[clipped], -1)
@@ -235,7 +235,7 @@ def _picked(
     digits: Sequence[int],
     fill: float,
 ) -> Any:
-    """The planes `order[indices]`, and `fill` where those are out of range."""
+    """Return the map of the planes `order[indices]`, with `fill` for indices out of range."""
     require_few_planes(layout)
     result = Proxy(
         value, layout, np.broadcast_to(_taken(order, indices), digits).reshape(layout.lead)

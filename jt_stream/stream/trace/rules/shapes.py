@@ -85,7 +85,7 @@ def _roll(function: Any, x: Proxy, shifts: Any, dims: Any = None) -> Any:
 
 
 def _shifted(x: Proxy, place: Place, step: int) -> Proxy:
-    """A roll that brings only padding round is a shift."""
+    """Record a roll that wraps only padding around as a shift, and refuse any other."""
     root, step = x.value.root, step % place.size
     if isinstance(op := root.op, ops.ConstantPad) and x.layout.is_apart(place.dim):
         before = op.pad[place.axis]

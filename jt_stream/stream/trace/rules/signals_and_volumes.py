@@ -135,7 +135,7 @@ def _pool3d(execute: Any, layer: Any, x: Any) -> Any:
 
 
 def _means(old: int, new: int, kernel: int, stride: int, pad: int) -> BandMatrix:
-    """Of the positions that each window has inside the map."""
+    """Return the matrix that averages each window over its positions inside the map."""
     places = np.arange(new)[:, None] * stride - pad + np.arange(kernel)
     counts = ((places >= 0) & (places < old)).sum(1, keepdims=True)
     if not counts.all():
@@ -148,11 +148,9 @@ def _means(old: int, new: int, kernel: int, stride: int, pad: int) -> BandMatrix
 
 @functools.lru_cache(256)
 def _interpolating(old: int, new: int, linear: bool, align_corners: bool) -> BandMatrix | None:
-    return (
-        None
-        if old == new
-        else BandMatrix.of(old, *interpolation.taps(old, new, linear, align_corners))
-    )
+    if old == new:
+        return None
+    return BandMatrix.of(old, *interpolation.taps(old, new, linear, align_corners))
 
 
 @rule(interpolation.interpolate, summaries=True)
