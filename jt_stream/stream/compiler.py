@@ -24,6 +24,7 @@ from .ir.pool_axes import split_pools_by_axis
 from .ir.stored_maps import recompute_cheap_maps, reload_skips
 from .plan.memory import policy
 from .plan.memory.gpu import GpuBudget
+from .plan.memory.policy import free_bytes
 from .plan.memory.waiting import Waiting
 from .plan.schedule import Schedule, schedule
 from .storage import arenas
@@ -98,7 +99,7 @@ class Compiler:
     @functools.cached_property
     def _host_bytes(self) -> float:
         """This rank's share of the memory that is free at the first call, so that choices last."""
-        return policy.free_bytes(current_host()) / ranks.on_this_machine()
+        return free_bytes(current_host()) / ranks.on_this_machine()
 
     @functools.cached_property
     def _gpu_budget(self) -> GpuBudget:

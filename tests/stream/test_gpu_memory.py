@@ -38,7 +38,7 @@ def waiting_on(place):
     with (
         late_gpu() as runtime,
         mock.patch.object(policy.GpuBudget, "spend", lambda _, own, *__: own.keeping_on_gpu(room)),
-        mock.patch("jt_stream.stream.plan.memory.policy.free_bytes", return_value=host),
+        mock.patch("jt_stream.stream.compiler.free_bytes", return_value=host),
     ):
         yield runtime
 
@@ -123,7 +123,9 @@ def test_calls_that_await_their_backward_pass_share_the_room(rng):
     pixels = rng.integers(0, 256, (1, 3, 400, 600), np.uint8)
     with late_gpu():
         engine = engine_of(js.Stream(module, 64))
-        budget = engine.compiler.step_bytes(engine.schedule(pixels.shape).keeping_on_gpu(0).retaining(0))
+        budget = engine.compiler.step_bytes(
+            engine.schedule(pixels.shape).keeping_on_gpu(0).retaining(0)
+        )
         seams = js.Stream(module, 64).plan(pixels.shape).seam_bytes
     with late_gpu() as runtime:
         stream, downloads, outputs = js.Stream(module, 64, memory=budget + 6.5 * seams), [], []

@@ -86,3 +86,21 @@ def test_a_second_grey_image_is_normalised_only_when_asked():
     with pytest.raises(ValueError, match='normalise="all"'):
         second()
     assert (second(normalise="first") == 1).all() and (second(normalise="all") == 0.75).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"mean": [0.5] * 3}], ids=["layer", "mean"])
+@pytest.mark.parametrize(
+    ("shape", "remedy"),
+    [
+        ((1, 40, 50, 3), "image.transpose(0, 3, 1, 2)"),
+        ((3, 40, 50), "image[None]"),
+        ((40, 50, 3), "image.transpose(2, 0, 1)[None]"),
+    ],
+    ids=["NHWC", "CHW", "HWC"],
+)
+def test_an_array_with_other_axes_gets_the_remedy_that_works(shape, remedy, settings):
+    stream, image = js.Stream(nn.Conv(3, 4, 3), **settings), np.zeros(shape, np.float32)
+    with pytest.raises(ValueError) as caught:
+        stream(image)
+    assert str(caught.value).endswith(f"pass {remedy}.")
+    assert stream(eval(remedy, {"image": image})).shape == [1, 4, 38, 48]

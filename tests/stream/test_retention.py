@@ -100,7 +100,7 @@ def test_a_budget_beyond_the_machine_retains_only_what_is_free():
 
 
 def with_free(count):
-    return mock.patch("jt_stream.stream.plan.memory.policy.free_bytes", return_value=count)
+    return mock.patch("jt_stream.stream.compiler.free_bytes", return_value=count)
 
 
 @pytest.mark.spare_memory

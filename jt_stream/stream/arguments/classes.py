@@ -26,7 +26,8 @@ def check_classes(target: Source, tile: Sequence[int], use: ClassUse, seen: set[
     classes = set(range(count)) - {ignore_index}
     found = _values(target, tile, classes)
     strays = found - classes - {ignore_index, target.nodata}
-    held = f"{target.description} holds {_numbers(found)}, and the {count} classes are 0 to {count - 1}"
+    held = f"{target.description} holds {_numbers(found)}"
+    held += f", and the {count} classes are 0 to {count - 1}"
     if not found & classes and (divides or strays - IGNORED):
         raise ValueError(f"{held}, so no pixel counts in the loss. Number the classes from 0.")
     seen |= found & classes

@@ -19,6 +19,7 @@ from ...images.regions.gaps import Valid, filled
 from ...kernels.device.memory import to_upload, uses_gpu_memory
 from ...ops.function import cast, derived, snapshot, trainable
 from ...ops.threads import grad_is_off
+from ..errors import AXIS_NAMES, axes_hint
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
 
@@ -27,9 +28,6 @@ LOADED = ("uint8", "uint16", "float32", "float64")
 #: Fewer values than this are read from memory at once: a thread would only delay the kernels'.
 QUICK_READ = 2**18
 PART_SIDE = 512
-#: The names of the spatial axes, by their number.
-SIZES = {1: "L", 2: "H, W", 3: "D, H, W"}
-_CHANNELS_LAST = ". For an image of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
 
 
 class Source:
@@ -204,7 +202,7 @@ def _require_pixels(name: str, pixels: Any) -> None:
 def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
     _require_pixels(name, image)
     shape, dtype = shape_of(image), _dtype(image)
-    if len(shape) - 2 not in SIZES or min(shape) < 1:
+    if len(shape) - 2 not in AXIS_NAMES or min(shape) < 1:
         raise ValueError(
             f"the {name} must have shape (N, C, H, W), (N, C, D, H, W) or (N, C, L) with no empty "
             f"axis, not {shape}. For one grey image, pass image[None, None]."
@@ -214,10 +212,8 @@ def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -
     for role, vector in (("mean", mean), ("std", std)):
         if vector.size not in (1, shape[1]):
             raise ValueError(
-                f"{role} has {vector.size} values, but the {name}, of shape {shape}, has "
-                f"{shape[1]} channels as (N, C, {SIZES[len(shape) - 2]})"
-                + _CHANNELS_LAST
-                * (len(shape) == 3)
+                f"{role} has {vector.size} values, but the {name} has {shape[1]} channels. "
+                + (axes_hint(shape) or f"Give {role} one value for each, or one for all.")
             )
     if "int" in dtype and (np.abs(mean).max() > 1 or np.abs(std).max() > 2):
         white = full_scale(np.dtype(dtype))
@@ -235,7 +231,7 @@ def target_source(target: Any, ndim: int) -> Source:
     shape, dtype = shape_of(target), _dtype(target)
     ranks = (ndim,) if isinstance(target, Opened) else (ndim, ndim - 1)
     if len(shape) - 2 not in ranks or min(shape) < 1:
-        size = SIZES[ndim]
+        size = AXIS_NAMES[ndim]
         raise ValueError(
             f"the target must have shape (N, {size}) or (N, C, {size}) with no empty axis, not "
             f"{shape}. For one mask of shape ({size}), pass mask[None]."

@@ -14,7 +14,7 @@ import jittor as jt
 from ...intercept.nests import leaves, substitute
 from ...intercept.sites import owners_of
 from ...ops.threads import grad_is_off
-from ..errors import UnstreamableError
+from ..errors import UnstreamableError, axes_hint
 from ..ir import ops
 from ..ir.graph import Graph, ancestry
 from ..ir.node import Node
@@ -30,10 +30,6 @@ from .selections import is_selection
 from .stores import check_adoptions, stores_of
 
 _PLAIN = (jt.Var, str, int, float, type(None))
-_AS_A_SIGNAL = (
-    "\n  The input has three axes, and is taken as signals (N, C, L) of {} channels. An image has "
-    "shape (N, C, H, W): for an array of shape (H, W, C), pass image.transpose(2, 0, 1)[None]."
-)
 
 
 class Trace(NamedTuple):
@@ -138,7 +134,9 @@ def _run(call: Call, state: Recording) -> tuple[Value, Any]:
         _check_result(result)
     except Exception as error:
         text = message(module, error, list(traceback.walk_tb(error.__traceback__)))
-        text += _AS_A_SIGNAL.format(call.image.node.spec.shape[1]) * (state.spatial_ndim == 1)
+        shape = call.image.node.spec.shape
+        if hint := axes_hint((*shape[:2], *shape[-state.spatial_ndim :])):
+            text += f"\n  {hint}"
         _forget_locals(error)
         raise UnstreamableError(text) from error
     return values[call.image], result
