@@ -1,1 +1,1 @@
-"""Inline C++ source strings and their `jt.code` calls. Callers have checked every shape."""
+"""The C++ and CUDA kernels, and the functions that launch them. Callers check all shapes."""

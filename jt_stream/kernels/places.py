@@ -1,8 +1,8 @@
-"""C++ that both devices' `vectors.py` start with: the places at which a kernel works.
+"""C++ that starts both devices' `vectors.py`: how a kernel addresses the elements it visits.
 
-A kernel that is written once handles a `Run` at a time: `V` vectors of `L` lanes. On a CPU that is
-one vector along a row. On a GPU a vector has one lane, and with the channels last a run is several
-channels of one pixel.
+A kernel written for both devices handles one `Run` at a time: `V` vectors of `L` lanes. On a CPU a
+run is one vector along a row. On a GPU a vector has one lane, and in a channels-last map a run is
+several channels of one pixel.
 """
 
 PLACES = r"""

@@ -1,4 +1,4 @@
-"""Differentiable operations on our kernels."""
+"""Differentiable Jittor operations and layers that run on this package's kernels."""
 
 from .depthwise import DepthwiseConv, depthwise_conv1d, depthwise_conv2d, depthwise_conv3d
 from .max_pool import max_pool2d, max_pool3d

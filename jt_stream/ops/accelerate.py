@@ -1,4 +1,4 @@
-"""Our kernels inside an existing model."""
+"""`accelerate`, which switches an existing model's layers to this package's kernels."""
 
 from __future__ import annotations
 
@@ -31,23 +31,25 @@ def accelerate(model: Model, *, tf32: bool = True) -> Model:
     return model
 
 
-def _covered(x: jt.Var) -> bool:
+def _is_supported(x: jt.Var) -> bool:
     plain = not jt.flags.amp_reg
     return plain and x.ndim == 4 and str(x.dtype) in FLOATS and min(tuple(x.shape)[1:]) > 0
 
 
 class AcceleratedConv(jt.nn.Conv):
+    """An `nn.Conv` that uses our kernels for every call that they support."""
+
     tf32 = False
 
     def execute(self, x: jt.Var) -> jt.Var:
         rounds = self.tf32 and on_gpu() and x.dtype == "float32" and self.groups != self.in_channels
-        if rounds or not (_covered(x) and self._fits(x)):
+        if rounds or not (_is_supported(x) and self._fits(x)):
             return super().execute(x)
         shape = geometry(x, self.kernel_size, self.stride, self.padding, self.dilation)
         return convolve(x, self.weight, self.bias, self.groups, shape)
 
     def _fits(self, x: jt.Var) -> bool:
-        """Whether the parameters, which users may replace, are what the layer's settings say."""
+        """Return whether the parameters, which users may replace, match the settings and `x`."""
         shapes = [(self.weight, (self.out_channels, x.shape[1] / self.groups, *self.kernel_size))]
         if self.bias is not None:
             shapes.append((self.bias, (self.out_channels,)))
@@ -56,7 +58,9 @@ class AcceleratedConv(jt.nn.Conv):
 
 
 class AcceleratedPool(jt.nn.Pool):
+    """An `nn.Pool` that uses our kernels for max-pooling."""
+
     def execute(self, x: jt.Var) -> Any:
-        if self.op != "maximum" or not _covered(x):
+        if self.op != "maximum" or not _is_supported(x):
             return super().execute(x)
         return pool(x, stock_geometry(self, x), bool(self.return_indices))

@@ -1,4 +1,4 @@
-"""Checks and normalises the arguments that all window operations share."""
+"""Checks and normalises the arguments that convolutions and pools share."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ AREA_LIMIT = 2**22
 
 
 class Geometry(NamedTuple):
+    """A convolution's or pool's window, and the spatial size of its output."""
+
     window: Window
-    size: Sizes  # of the output
+    size: Sizes
 
 
 def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tuple[int, ...]:
-    """An int or a sequence of ints, as a tuple of one of these lengths."""
+    """Check an int or a sequence of ints, and return it as a tuple of one of these `lengths`."""
     values = tuple(value) if isinstance(value, tuple | list | jt.NanoVector) else (value,)
     whole = all(isinstance(v, Integral) and not isinstance(v, bool) for v in values)
     if not whole or len(values) not in lengths:
@@ -42,7 +44,7 @@ def integers(name: str, value: Any, lengths: tuple[int, ...], least: int) -> tup
 
 
 def sizes(name: str, value: Size, ndim: int, least: int = 1, most: int = LIMIT) -> tuple[int, ...]:
-    """An int, or one for each of `ndim` axes."""
+    """Check an int or one int per axis, and return a tuple of `ndim` ints."""
     values = integers(name, value, (1, ndim), least)
     if max(values) > most:
         raise ValueError(f"{name} must be at most {most}, not {value!r}")
@@ -50,12 +52,13 @@ def sizes(name: str, value: Size, ndim: int, least: int = 1, most: int = LIMIT) 
 
 
 def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:
+    """Check an int or a pair of ints, and return (rows, columns)."""
     down, across = sizes(name, value, 2, least, most)
     return down, across
 
 
 def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
-    """`mean` or `std`, checked, as a vector."""
+    """Check the argument `mean` or `std`, and return it as a vector."""
     try:
         vector = np.array(default if values is None else values, np.float64).reshape(-1)
     except (TypeError, ValueError):
@@ -67,7 +70,7 @@ def per_channel(name: str, values: Any, default: float) -> NDArray[np.float64]:
 
 
 def sides(padding: Padding, size: Sizes, window: Window) -> list[Pair]:
-    """Any form of padding as what comes before and after the map along each axis."""
+    """Check any form of padding, and return the (before, after) amounts for each axis."""
     axes = len(size)
     if not isinstance(padding, str):
         values = integers("padding", padding, (1, axes, 2 * axes), least=0)
@@ -93,7 +96,7 @@ def sides(padding: Padding, size: Sizes, window: Window) -> list[Pair]:
 def geometry(
     x: jt.Var, kernel: Size, stride: Size, padding: Padding, dilation: Size, ceil: bool = False
 ) -> Geometry:
-    """The window and output size over `x`, which is a batch of images or of volumes.
+    """Check a window's settings, and return its geometry over a batch of images or volumes.
 
     With `ceil`, a last window that overhangs is kept if it starts before the end of the map.
     """
@@ -107,7 +110,13 @@ def geometry(
     for name, area in areas.items():
         if area > AREA_LIMIT:
             raise ValueError(f"{name} covers {area:,} pixels, and the limit is {AREA_LIMIT:,}")
-    pads = sides(padding, size, window)
+    return fitted(size, window, sides(padding, size, window), ceil)
+
+
+def fitted(
+    size: Sequence[int], window: Window, pads: Sequence[Pair], ceil: bool = False
+) -> Geometry:
+    """Return the geometry of a checked window over a map with this (before, after) padding."""
     padded = [n + sum(ends) for n, ends in zip(size, pads, strict=True)]
 
     def outputs(axis: int) -> int:
@@ -124,7 +133,15 @@ def geometry(
         return count
 
     before = tuple(ends[0] for ends in pads)
-    return Geometry(window._replace(pad=before), tuple(map(outputs, axes)))
+    return Geometry(window._replace(pad=before), tuple(map(outputs, range(len(size)))))
+
+
+def along_a_row(padding: Padding, **settings: Size) -> tuple[Any, ...]:
+    """Check a 1-D window's padding and other settings, and return them for an image of one row."""
+    if not isinstance(padding, str):
+        ends = integers("padding", padding, (1, 2), least=0)
+        padding = (ends[0], ends[-1], 0, 0)
+    return padding, *((1, *integers(name, value, (1,), 1)) for name, value in settings.items())
 
 
 def check_var(name: str, value: Any, layout: str) -> None:
@@ -142,12 +159,8 @@ def check_var(name: str, value: Any, layout: str) -> None:
         raise ValueError(f"{name} has an empty axis: ({layout}) is {tuple(value.shape)}")
 
 
-def parameter_dtypes(x: jt.Var) -> tuple[str, str]:
-    """The dtypes that a weight or bias may have: that of `x`, and the one it is computed in."""
-    return str(x.dtype), FLOATS[str(x.dtype)][1]
-
-
 def check_parameter(name: str, value: Any, layout: str, x: jt.Var) -> None:
+    """Require a weight or bias in the dtype of `x`, or in the dtype that `x` is computed in."""
     check_var(name, value, layout)
-    if str(value.dtype) not in parameter_dtypes(x):
+    if str(value.dtype) not in (str(x.dtype), FLOATS[str(x.dtype)][1]):
         raise TypeError(f"{name} is {value.dtype} but x is {x.dtype}; cast one to the other")

@@ -13,20 +13,20 @@ from ..kernels.convolution import methods
 from ..kernels.movement.copy import narrow
 from .arguments import Geometry, Size
 from .function import FirstOrder, Grads, cast
-from .windows import Windows, transposed_window
+from .windows import transposed_window
 
 
 def convolve(
     x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, geometry: Geometry
 ) -> jt.Var:
-    """A convolution of images, with checked arguments."""
+    """Convolve `x`. The caller has checked the arguments."""
     return Convolution(groups, geometry)(x, weight, bias)
 
 
 def convolve_checked(
     x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, geometry: Geometry
 ) -> jt.Var:
-    """For the arguments of Jittor's `conv2d`, with a float64 weight widening x."""
+    """Check that the filters fit `x`, and convolve. A float64 weight makes `x` float64 too."""
     require_filters(x, weight, bias, groups)
     x = cast(x, "float64") if weight.dtype == "float64" else x
     return convolve(x, weight, bias, groups, geometry)
@@ -34,10 +34,10 @@ def convolve_checked(
 
 def as_plain_convolution(
     input: jt.Var, weight: jt.Var, groups: int, *settings: Size
-) -> tuple[jt.Var, jt.Var, Windows]:
-    """Of a transposed one: the input with zeros between its pixels, turned filters, and windows.
+) -> tuple[jt.Var, jt.Var, Geometry]:
+    """Rewrite a transposed convolution as a plain one. `settings` go to `transposed_window`.
 
-    The settings are those that `transposed_window` takes.
+    Return the input with zeros between its pixels, the flipped filters, and the new geometry.
     """
     (batch, channels, *size), (ins, outs, *taps) = input.shape, weight.shape
     shape = transposed_window(size, taps, *settings)
@@ -48,16 +48,17 @@ def as_plain_convolution(
         overflow_conditions=[f"i{dim} % {step}" for dim, step in enumerate(steps, 2)],
     )
     channel = f"i0 / {outs} * {ins // groups} + i1", f"i0 % {outs}"
-    turned = weight.reindex(
+    flipped = weight.reindex(
         [outs * groups, ins // groups, *kernel],
         [*channel, *(f"{k - 1} - i{dim}" for dim, k in enumerate(kernel, 2))],
     )
     before = tuple((k - 1) * gap - pad for k, gap, pad in zip(kernel, gaps, pads, strict=True))
-    window = kernel, (1,) * len(size), gaps, before
-    return spread, turned, shape._replace(window=window)
+    window = Window(kernel, (1,) * len(size), gaps, before)
+    return spread, flipped, shape._replace(window=window)
 
 
 def require_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int) -> None:
+    """Raise unless the shapes of the weight and bias fit the channels of `x`."""
     outs, ins = weight.shape[0], weight.shape[1] * groups
     if ins != x.shape[1] or outs % groups or (bias is not None and tuple(bias.shape) != (outs,)):
         raise ValueError(
@@ -67,7 +68,7 @@ def require_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int)
 
 
 def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
-    """The gradients of the weight and the bias, in float64."""
+    """Return the gradients of the weight and the bias, in float64."""
     empty = x.samples * math.prod(dy.size) == 0
     create = jt.zeros if empty else jt.empty
     dw = create([dy.channels, x.channels // groups, *window.kernel], "float64")
@@ -80,9 +81,9 @@ def filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var,
 
 
 def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tuple[jt.Var, jt.Var]:
-    """As `filter_grad`, with the batch axis kept: to the kernels, each sample is more groups.
+    """Return each sample's weight and bias gradients, in float64 or for short sums float32.
 
-    Short sums may come in float32.
+    The batch is folded into the channels, so the kernels see each sample as further groups.
     """
     batch, outs = dy.samples, dy.channels
     shape = [outs, x.channels // groups, *window.kernel]
@@ -96,25 +97,21 @@ def per_sample_filter_grad(x: View, dy: View, window: Window, groups: int) -> tu
 
 
 class Convolution(FirstOrder):
-    """A convolution of planar maps as they lie."""
+    """A differentiable convolution of planar maps, which the kernels read in place."""
 
     def __init__(self, groups: int, geometry: Geometry) -> None:
         self.groups, (self.window, self.size) = groups, geometry
 
     def read(self, var: jt.Var) -> View:
-        """A Var as the kernels read it."""
+        """Return the view through which the kernels read a Var."""
         return View.of(var)
 
     def apply(self, source: View, shape: Sequence[int], back: bool, bias: jt.Var | None) -> jt.Var:
-        """The output, or going `back`, the input's gradient. It has this shape."""
+        """Return the output or, with `back`, the input gradient. The result has `shape`."""
         out = jt.empty(shape, self.dtype)
         filters = methods.Filters(self.weight, self.groups, self.method)
         filters.apply(source, self.window, back, Epilogue(View.of(out), bias))
         return out
-
-    def sums(self, dy: View) -> tuple[jt.Var, jt.Var]:
-        """The gradients of the weight and the bias, in float64."""
-        return filter_grad(self.x, dy, self.window, self.groups)
 
     def execute(self, x: jt.Var, weight: jt.Var, bias: jt.Var | None) -> jt.Var:
         self.shape, self.dtype = tuple(x.shape), str(x.dtype)
@@ -134,7 +131,7 @@ class Convolution(FirstOrder):
         dy = self.read(cast(upstream[0], self.dtype))
         grads = [self._result(dy, self.shape, True, None) if self.wanted[0] else None, None, None]
         if any(self.wanted[1:]):
-            sums = self.sums(dy)
+            sums = filter_grad(self.x, dy, self.window, self.groups)
             for index in (1, 2):
                 if self.wanted[index]:
                     grads[index] = narrow(sums[index - 1], self.dtypes[index - 1])

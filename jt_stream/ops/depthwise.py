@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jittor as jt
 
-from .arguments import Padding, Size, check_parameter, check_var, geometry, integers
+from .arguments import Padding, Size, along_a_row, check_parameter, check_var, geometry
 from .convolution import convolve
 from .volumes import convolve_volume
 
@@ -30,7 +30,7 @@ def depthwise_conv2d(
     input, are refused.
     """
     check_var("x", x, "N, C, H, W")
-    _check_filters(x, weight, bias, "KH, KW")
+    _check_parameters(x, weight, bias, "KH, KW")
     shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
     return convolve(x, weight, bias, x.shape[1], shape)
 
@@ -43,18 +43,18 @@ def depthwise_conv3d(
     padding: Padding = 0,
     dilation: Size = 1,
 ) -> jt.Var:
-    """`depthwise_conv2d` for `x` (N, C, D, H, W) and `weight` (C * M, 1, KD, KH, KW).
+    """Convolve each channel of `x` (N, C, D, H, W) with its own M filters.
 
-    `padding` is an int, (depth, rows, columns), (left, right, top, bottom, front, back), "valid",
-    "same" or "real same".
+    `weight` is (C * M, 1, KD, KH, KW). `padding` is an int, (depth, rows, columns), (left, right,
+    top, bottom, front, back), "valid", "same" or "real same". See `depthwise_conv2d` for the rest.
     """
     check_var("x", x, "N, C, D, H, W")
-    _check_filters(x, weight, bias, "KD, KH, KW")
+    _check_parameters(x, weight, bias, "KD, KH, KW")
     shape = geometry(x, tuple(weight.shape)[2:], stride, padding, dilation)
     return convolve_volume(x, weight, bias, x.shape[1], shape)
 
 
-def _check_filters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, taps: str) -> None:
+def _check_parameters(x: jt.Var, weight: jt.Var, bias: jt.Var | None, taps: str) -> None:
     check_parameter("weight", weight, f"C * multiplier, 1, {taps}", x)
     outs, ins, channels = weight.shape[0], weight.shape[1], x.shape[1]
     if ins != 1 or outs % channels:
@@ -76,23 +76,19 @@ def depthwise_conv1d(
     padding: Padding = 0,
     dilation: Size = 1,
 ) -> jt.Var:
-    """`depthwise_conv2d` for `x` (N, C, L) and `weight` (C * M, 1, K).
+    """Convolve each channel of `x` (N, C, L) with its own M filters, as `depthwise_conv2d` does.
 
-    `padding` is an int, (left, right), "valid", "same" or "real same".
+    `weight` is (C * M, 1, K). `padding` is an int, (left, right), "valid", "same" or "real same".
     """
     check_var("x", x, "N, C, L")
     check_parameter("weight", weight, "C * multiplier, 1, K", x)
-    if not isinstance(padding, str):
-        ends = integers("padding", padding, (1, 2), least=0)
-        padding = (ends[0], ends[-1], 0, 0)
-    stride = (1, *integers("stride", stride, (1,), least=1))
-    dilation = (1, *integers("dilation", dilation, (1,), least=1))
+    padding, stride, dilation = along_a_row(padding, stride=stride, dilation=dilation)
     y = depthwise_conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, stride, padding, dilation)
     return y.squeeze(2)
 
 
 class DepthwiseConv(jt.Function):
-    """Takes the place of `jittor.depthwise_conv.DepthwiseConv`, and can be called many times."""
+    """A replacement for `jittor.depthwise_conv.DepthwiseConv` that can be called many times."""
 
     def __init__(self, stride: Size = 1, padding: Padding = 0, dilation: Size = 1) -> None:
         self.stride, self.padding, self.dilation = stride, padding, dilation
@@ -101,4 +97,4 @@ class DepthwiseConv(jt.Function):
         return depthwise_conv2d(x, weight, None, self.stride, self.padding, self.dilation)
 
     def __call__(self, x: jt.Var, weight: jt.Var) -> jt.Var:
-        return self.execute(x, weight)  # untaped: each call has a Function of its own inside
+        return self.execute(x, weight)  # not taped here: each call makes its own Function

@@ -1,4 +1,4 @@
-"""The base of our `jt.Function`s."""
+"""The base class of this package's `jt.Function`s, and small helpers for Vars."""
 
 from __future__ import annotations
 
@@ -16,25 +16,27 @@ Grads = Sequence[jt.Var | None]
 
 
 def trainable(value: Any) -> bool:
+    """Return whether a value is a float Var that takes a gradient."""
     return isinstance(value, jt.Var) and value.dtype.is_float() and not value.is_stop_grad()
 
 
 def are_plain(*values: Any) -> bool:
-    """Whether none of these is a stand-in for a Var, as the tracer and per-sample gradients use."""
+    """Return whether all values are real Vars or None, not tracing or per-sample stand-ins."""
     return all(value is None or type(value) is jt.Var for value in values)
 
 
 def derived(result: jt.Var, *sources: Any) -> jt.Var:
-    """`result`, marked as frozen if all that it was made from is. Jittor does not pass that on."""
+    """Return `result`, with its gradient stopped if no source is trainable. Jittor omits this."""
     return result if any(map(trainable, sources)) else result.stop_grad()
 
 
 def snapshot(var: jt.Var) -> jt.Var:
-    """The same value and gradient path under a handle that later `assign`s do not move."""
+    """Return a handle on a Var's current value and gradient path, safe from later `assign`s."""
     return derived(var.clone(), var)
 
 
 def cast(var: jt.Var, dtype: Any) -> jt.Var:
+    """Convert a Var to `dtype`, whatever Jittor's mixed-precision flags say."""
     if str(var.dtype) == str(dtype):
         return var
     # Jittor converts the half types to and from float32 alone.
@@ -44,18 +46,18 @@ def cast(var: jt.Var, dtype: Any) -> jt.Var:
 
 
 def float32_value(number: float) -> float:
-    """A Python number as Jittor's ops see it, in every dtype."""
+    """Round a number to float32, as Jittor's ops do with a Python number in every dtype."""
     return float(np.float32(number))
 
 
 def from_numpy(array: NDArray[Any], dtype: str) -> jt.Var:
-    """A Var with memory, rounded by NumPy: Jittor would compile a cast, or narrow on its own."""
+    """Return an array as a Var of `dtype`. Jittor would compile a cast, or narrow 64-bit types."""
     return jt.array64(np.ascontiguousarray(array, dtype)).sync(False, False)
 
 
 @contextlib.contextmanager
 def substituted(variables: Sequence[jt.Var], values: Iterable[jt.Var]) -> Iterator[None]:
-    """Whoever holds one of `variables` sees its new value inside. What they assign is dropped."""
+    """Give `variables` other values inside the block. Assignments to them there are dropped."""
     pairs = [(a, snapshot(b).name(a.name())) for a, b in zip(variables, values, strict=True)]
     for variable, other in pairs:
         variable.swap(other)
@@ -67,9 +69,10 @@ def substituted(variables: Sequence[jt.Var], values: Iterable[jt.Var]) -> Iterat
 
 
 class FirstOrder(jt.Function):
-    """A Function whose gradient cannot be differentiated again, and says so.
+    """A Function that raises if its gradient is differentiated again.
 
-    Jittor would take the missing second derivative for zero. Use an instance for one call.
+    Jittor would take the missing second derivative for zero. Use each instance for one call only.
+    `wanted` says which arguments need a gradient.
     """
 
     def __call__(self, *args: Any) -> Any:
@@ -82,14 +85,16 @@ class FirstOrder(jt.Function):
         given = [grad for grad in upstream if grad is not None]
         if not given:
             return [None] * len(self.wanted)
-        return _DeadEnd(self.backward(upstream))(*given, *self._sources)
+        return _NoSecondDerivative(self.backward(upstream))(*given, *self._sources)
 
     def backward(self, upstream: Grads) -> Grads:
-        """One gradient per argument, given one per result; None where unused or not `wanted`."""
+        """Return a gradient per argument, given one per result. None means unused or unwanted."""
         raise NotImplementedError
 
 
-class _DeadEnd(jt.Function):
+class _NoSecondDerivative(jt.Function):
+    """Passes gradients through unchanged, and raises if they are differentiated."""
+
     def __init__(self, results: Grads) -> None:
         self._results = results
 

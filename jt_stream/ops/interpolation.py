@@ -15,7 +15,7 @@ from .function import from_numpy
 def taps(
     old: int, new: int, linear: bool, align_corners: bool
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The positions that each output reads, and their weights. Both are (outputs, taps)."""
+    """Return the positions that each output reads, and their weights, both as (outputs, taps)."""
     steps = np.arange(new)[:, None]
     if not linear:
         return steps * old // new, np.ones((new, 1))
@@ -28,7 +28,7 @@ def taps(
 
 
 def interpolate(x: jt.Var, size: Sequence[int], linear: bool, align_corners: bool) -> jt.Var:
-    """Of checked arguments. `size` is for all that follows the channels."""
+    """Resize the axes after the channels to `size`. The caller has checked the arguments."""
     for dim, new in enumerate(size, 2):
         if new != x.shape[dim]:
             x = _along(x, dim, *taps(x.shape[dim], new, linear, align_corners))

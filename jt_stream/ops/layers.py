@@ -1,4 +1,4 @@
-"""The layers of `jt_stream.nn`."""
+"""The 2-D layers of `jt_stream.nn`."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ class _WindowLayer(jt.Module):
         self.stride = pair("stride", stride)
         self.dilation = pair("dilation", dilation)
         self.padding = padding
-        sides(padding, (1, 1), Window(self.kernel_size))  # a bad form fails now, not in use
+        sides(padding, (1, 1), Window(self.kernel_size))  # reject bad padding now, not at first use
 
 
 class DepthwiseConv2d(_WindowLayer):
-    """`ops.depthwise_conv2d` as a layer.
+    """A layer that applies `ops.depthwise_conv2d`.
 
     Its parameters have the names, shapes and initial distribution of those of
     `jt.nn.Conv(channels, channels * multiplier, kernel_size, groups=channels)`.
@@ -59,7 +59,7 @@ class DepthwiseConv2d(_WindowLayer):
 
 
 class MaxPool2d(_WindowLayer):
-    """`ops.max_pool2d` as a layer."""
+    """A layer that applies `ops.max_pool2d`."""
 
     def __init__(
         self,

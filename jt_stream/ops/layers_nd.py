@@ -28,7 +28,7 @@ class _Convolving(jt.Module):
     def _set_up(
         self, channels: Sequence[int], kernel: Sequence[int], groups: int, bias: bool
     ) -> None:
-        """`channels` are those of the weight's first axis, of its second, and of the result."""
+        """Create the parameters. `channels` is (weight axis 0, axis 1 times groups, outputs)."""
         first, second, outs = integers("the channels", tuple(channels), (3,), least=1)
         (self.groups,) = integers("groups", groups, (1,), least=1)
         if first % self.groups or second % self.groups:
@@ -40,7 +40,7 @@ class _Convolving(jt.Module):
 
 
 class Conv3d(_Convolving):
-    """`jt.nn.Conv3d`, with groups that work on a CPU."""
+    """A 3-D convolution like `jt.nn.Conv3d`, whose groups also work on a CPU."""
 
     def __init__(
         self,
@@ -79,10 +79,8 @@ class _Transposed(_Convolving):
         dilation: Size = 1,
     ) -> None:
         ndim, self.in_channels, self.out_channels = self._ndim, in_channels, out_channels
-        self.stride, self.dilation = (
-            sizes("stride", stride, ndim),
-            sizes("dilation", dilation, ndim),
-        )
+        self.stride = sizes("stride", stride, ndim)
+        self.dilation = sizes("dilation", dilation, ndim)
         self.padding = sizes("padding", padding, ndim, least=0)
         self.output_padding = sizes("output_padding", output_padding, ndim, least=0)
         kernel = sizes("kernel_size", kernel_size, ndim)
@@ -90,7 +88,7 @@ class _Transposed(_Convolving):
 
 
 class ConvTranspose3d(_Transposed):
-    """`jt.nn.ConvTranspose3d`, with groups."""
+    """A transposed 3-D convolution like `jt.nn.ConvTranspose3d`, with support for groups."""
 
     _ndim = 3
 
@@ -113,7 +111,10 @@ class ConvTranspose1d(_Transposed):
 def conv_transpose1d(
     x: jt.Var, weight: jt.Var, bias: jt.Var | None, settings: Sequence[int]
 ) -> jt.Var:
-    """`settings` are the stride, padding, output padding, groups and dilation."""
+    """Apply a transposed convolution to `x` (N, C, L).
+
+    `settings` is (stride, padding, output padding, groups, dilation).
+    """
     step, pad, extra, groups, gap = settings
     x, weight = (own.reshape([own.shape[0], own.shape[1], 1, 1, -1]) for own in (x, weight))
     others = (1, 1, step), (0, 0, pad), (0, 0, extra), groups, (1, 1, gap)
@@ -129,7 +130,7 @@ class _Pool1d(jt.Module):
 
 
 class MaxPool1d(_Pool1d):
-    """The maximum of each window of (N, C, L). The first of equal ones takes the gradient."""
+    """Max-pooling of (N, C, L). The first of equal maxima takes the gradient."""
 
     def execute(self, x: jt.Var) -> jt.Var:
         check_var("x", x, "N, C, L")
@@ -140,7 +141,7 @@ class MaxPool1d(_Pool1d):
 
 
 class AvgPool1d(_Pool1d):
-    """The mean of each window of (N, C, L), in which padding counts."""
+    """Average pooling of (N, C, L). Padding counts towards each window's size."""
 
     def execute(self, x: jt.Var) -> jt.Var:
         check_var("x", x, "N, C, L")
@@ -153,8 +154,9 @@ class AvgPool1d(_Pool1d):
 class Upsample(jt.Module):
     """Resizes a signal, an image or a volume, to a `size` or by a `scale_factor`.
 
-    `mode` is "nearest", or "linear", "bilinear" or "trilinear". A size in the call takes the place
-    of both, as for matching a skip. The coordinates follow from the two sizes alone.
+    `mode` is "nearest", or "linear", "bilinear" or "trilinear". A `size` passed to the call
+    overrides both settings, which helps to match a skip connection. The sampling coordinates
+    depend only on the input's and the output's size.
     """
 
     def __init__(

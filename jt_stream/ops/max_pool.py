@@ -20,7 +20,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> jt.Var | tuple[jt.Var, jt.Var]:
-    """The maximum of each window of `x` (N, C, H, W). `stride` defaults to the kernel size.
+    """Return the maximum of each window of `x` (N, C, H, W). `stride` defaults to the kernel size.
 
     Padding never wins: a window that holds nothing else gives minus infinity and no gradient. The
     first maximum in raster order takes the gradient, and NaN counts as the greatest value. With
@@ -40,14 +40,14 @@ def max_pool3d(
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> jt.Var:
-    """`max_pool2d` for `x` (N, C, D, H, W), without indices."""
+    """Return the maximum of each window of `x` (N, C, D, H, W), by the rules of `max_pool2d`."""
     check_var("x", x, "N, C, D, H, W")
     stride = kernel_size if stride is None else stride
     return pool_volume(x, geometry(x, kernel_size, stride, padding, dilation, ceil_mode))
 
 
 def pool_volume(x: jt.Var, shape: Geometry) -> jt.Var:
-    """Max-pooling of a checked volume. A CPU pools each slice, and then along the depth."""
+    """Max-pool a checked volume. A CPU pools each slice first, and then along the depth."""
     if on_gpu() and are_plain(x):
         return pool(x, shape, False)
     (batch, channels, depth, height, width), (count, rows, columns) = x.shape, shape.size
@@ -60,14 +60,14 @@ def pool_volume(x: jt.Var, shape: Geometry) -> jt.Var:
 
 
 def stock_geometry(layer: jt.nn.Pool, x: jt.Var) -> Geometry:
-    """The geometry of a stock pool, whose ceil mode keeps even a window that lies outside."""
+    """Return a `jt.nn.Pool`'s geometry. Its ceil mode keeps even a window outside the map."""
     (top, left), (down, across) = layer.padding, layer.stride
     below, beyond = (down - 1, across - 1) if layer.ceil_mode else (0, 0)
     return geometry(x, layer.kernel_size, layer.stride, (left, left + beyond, top, top + below), 1)
 
 
 def pool(x: jt.Var, geometry: Geometry, return_indices: bool) -> jt.Var | tuple[jt.Var, jt.Var]:
-    """Max-pooling of checked arguments."""
+    """Max-pool `x`. The caller has checked the arguments."""
     y, indices = _MaxPool(geometry, return_indices)(x)
     return (y, indices.stop_grad()) if return_indices else y
 

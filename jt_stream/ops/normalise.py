@@ -1,4 +1,4 @@
-"""The Function from each plane's mean and variance to the scale and shift of a norm."""
+"""The differentiable step from each plane's mean and variance to a norm's scale and shift."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .function import FirstOrder, Grads, cast
 
 
 class Coefficients(FirstOrder):
-    """`(moments, weight, bias)` to the `(scale, shift, centre)` of `(x - centre) * scale + shift`.
+    """Computes the coefficients of `(x - centre) * scale + shift` from moments, weight and bias.
 
     The centre is the mean, rounded to `dtype` and taken as a constant. Subtracting it first keeps a
     small spread around a large mean accurate, in both passes.
@@ -21,10 +21,10 @@ class Coefficients(FirstOrder):
     def execute(self, moments: jt.Var, weight: jt.Var, bias: jt.Var) -> list[jt.Var]:
         self.forms = [(list(var.shape), str(var.dtype)) for var in (moments, weight, bias)]
         self.moments, self.weight = moments, weight
-        *results, self.figures = norms.forward(
+        *results, self.saved = norms.forward(
             moments, self.grouping, weight, bias, self.eps, self.dtype
         )
-        jt.sync([*results, self.figures], False, False)
+        jt.sync([*results, self.saved], False, False)
         return results
 
     def backward(self, upstream: Grads) -> Grads:
@@ -33,7 +33,7 @@ class Coefficients(FirstOrder):
             jt.zeros(planes, self.dtype) if grad is None else cast(grad, self.dtype)
             for grad in upstream[:2]
         ]
-        grads = norms.backward(self.moments, self.grouping, self.weight, self.figures, given)
+        grads = norms.backward(self.moments, self.grouping, self.weight, self.saved, given)
         jt.sync(grads, False, False)
         return [
             cast(grad, dtype).reshape(shape) if wanted else None

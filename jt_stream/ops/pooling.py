@@ -15,7 +15,7 @@ def spatial_dims(x: jt.Var) -> list[int]:
 
 
 def per_pixel(layer: Callable[[jt.Var], jt.Var], x: jt.Var) -> jt.Var:
-    """A layer that treats each pixel of an image alone, on a signal or a volume too."""
+    """Apply a 2-D layer that treats each pixel alone to a signal, an image or a volume."""
     if x.ndim == 4:
         return layer(x)
     batch, channels, *size = x.shape
@@ -23,14 +23,14 @@ def per_pixel(layer: Callable[[jt.Var], jt.Var], x: jt.Var) -> jt.Var:
 
 
 def shared_max(x: jt.Var) -> jt.Var:
-    """Each plane's maximum. Jittor's counts its gradient once for every pixel of blank glass."""
+    """Return each plane's maximum. Ties share its gradient, where Jittor gives each all of it."""
     dims = spatial_dims(x)
     ties = (x == x.max(dims, keepdims=True)).cast(x.dtype).stop_grad()
     return (x * ties).sum(dims) / ties.sum(dims)
 
 
 def softmax_pool(x: jt.Var, scores: jt.Var) -> jt.Var:
-    """The mean of `x` under the softmax, over all pixels, of one channel of `scores`."""
+    """Return each plane's mean, weighted by the softmax over all pixels of one-channel `scores`."""
     dims = spatial_dims(x)
     weights = (scores - scores.max(dims, keepdims=True).stop_grad()).exp()
     return (x * weights).sum(dims) / weights.sum(dims)
@@ -49,7 +49,7 @@ class AttentionPool(jt.Module):
         self.score = nn.Conv(hidden, 1, 1, bias=False)  # a softmax ignores a shift
 
     def scores(self, x: jt.Var) -> jt.Var:
-        """`score(tanh(value(x)) * sigmoid(gate(x)))`, of shape (N, 1, *size)."""
+        """Return `score(tanh(value(x)) * sigmoid(gate(x)))`, of shape (N, 1, *size)."""
         layouts = {3: "N, C, L", 5: "N, C, D, H, W"}
         check_var("x", x, layouts.get(getattr(x, "ndim", 4), "N, C, H, W"))
         return per_pixel(lambda v: self.score(self.value(v).tanh() * self.gate(v).sigmoid()), x)

@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Item = TypeVar("Item")
-#: Elements in one message, which bounds the copies and stays within MPI's int.
+#: The most elements in one message. This bounds temporary copies, and fits MPI's int counts.
 CHUNK = 2**22
 
 
 def on_this_machine() -> int:
+    """Return how many ranks of the job run on this machine."""
     return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
 
 
 def broadcast(item: Item, root: int = 0) -> Item:
-    """The root's item."""
+    """Return the `root` rank's item on every rank."""
     if jt.world_size == 1:
         return item
     data = np.frombuffer(bytearray(pickle.dumps(item if jt.rank == root else None)), np.uint8)
@@ -34,7 +35,7 @@ def broadcast(item: Item, root: int = 0) -> Item:
 
 
 def gather(item: Item) -> list[Item]:
-    """Every rank's item, by rank. No rank goes on before all have come here."""
+    """Return every rank's item, in rank order. This is also a barrier."""
     return [broadcast(item, root) for root in range(jt.world_size)]
 
 

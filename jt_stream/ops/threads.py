@@ -1,4 +1,4 @@
-"""What lets several threads use Streams, though Jittor's flags belong to the whole process."""
+"""Lets several threads use Streams, although Jittor's flags belong to the whole process."""
 
 from __future__ import annotations
 
@@ -9,15 +9,14 @@ from contextvars import ContextVar
 
 import jittor as jt
 
-#: Held for each streamed pass: passes share one arena, and each uses every core.
+#: The lock that each streamed pass holds: passes share one arena, and each uses every core.
 TURN = threading.RLock()
 _INFERRING = ContextVar("inferring", default=False)
 
 
 @contextlib.contextmanager
 def inferring() -> Iterator[None]:
-    """Inside, this thread's streamed calls have no gradient. `jt.no_grad` would also freeze
-    whatever other threads compute meanwhile."""
+    """Turn off gradients for this thread's streamed calls. `jt.no_grad` affects all threads."""
     token = _INFERRING.set(True)
     try:
         yield
@@ -26,5 +25,5 @@ def inferring() -> Iterator[None]:
 
 
 def grad_is_off() -> bool:
-    """Whether the caller is inside `inferring` or `jt.no_grad`."""
+    """Return whether the caller is inside `inferring` or `jt.no_grad`."""
     return _INFERRING.get() or bool(jt.flags.no_grad)

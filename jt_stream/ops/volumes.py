@@ -8,18 +8,13 @@ from collections.abc import Sequence
 import jittor as jt
 
 from ..kernels.calls.launch import on_gpu
-from ..kernels.calls.operands import Epilogue, View, Window, padded
+from ..kernels.calls.operands import Epilogue, View, padded
 from ..kernels.convolution import methods
 from ..kernels.movement.copy import convert
 from .arguments import Geometry, Size, check_var
-from .convolution import (
-    Convolution,
-    as_plain_convolution,
-    convolve_checked,
-    require_filters,
-)
+from .convolution import Convolution, as_plain_convolution, convolve_checked, require_filters
 from .function import are_plain, cast
-from .windows import Windows, sliding_window
+from .windows import sliding_window
 
 
 def conv3d(
@@ -31,7 +26,7 @@ def conv3d(
     dilation: Size = 1,
     groups: int = 1,
 ) -> jt.Var:
-    """The arguments are those of `jt.nn.conv3d`."""
+    """Convolve a batch of volumes. The arguments are those of `jt.nn.conv3d`."""
     check_var("x", x, "N, C, D, H, W")
     check_var("weight", weight, "O, C / groups, KD, KH, KW")
     kernel = tuple(weight.shape)[2:]
@@ -40,22 +35,21 @@ def conv3d(
 
 
 def convolve_volume(
-    x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Windows | Geometry
-) -> jt.Var:
-    """A convolution of (N, C, D, H, W) by a checked window."""
-    require_filters(x, weight, bias, groups)
-    whole = Geometry(Window(*shape.window), shape.size)
-    if not are_plain(x, weight, bias):
-        return _of_stand_ins(x, weight, bias, groups, whole)
-    x = cast(x, "float64") if weight.dtype == "float64" else x
-    is_depthwise = on_gpu() and x.shape[1] == weight.shape[0] == groups > 1
-    return (_ChannelsLast if is_depthwise else Convolution)(groups, whole)(x, weight, bias)
-
-
-def _of_stand_ins(
     x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
 ) -> jt.Var:
-    """A sum of convolutions of images, which the tracer and per-sample gradients have rules for."""
+    """Convolve `x` (N, C, D, H, W), given a geometry that has been checked."""
+    require_filters(x, weight, bias, groups)
+    if not are_plain(x, weight, bias):
+        return _as_2d_convolutions(x, weight, bias, groups, shape)
+    x = cast(x, "float64") if weight.dtype == "float64" else x
+    is_depthwise = on_gpu() and x.shape[1] == weight.shape[0] == groups > 1
+    return (_ChannelsLast if is_depthwise else Convolution)(groups, shape)(x, weight, bias)
+
+
+def _as_2d_convolutions(
+    x: jt.Var, weight: jt.Var, bias: jt.Var | None, groups: int, shape: Geometry
+) -> jt.Var:
+    """Sum one 2-D convolution per depth tap, since tracing and per-sample rules cover those."""
     (batch, channels, _, height, width), (depth, rows, columns) = x.shape, shape.size
     taps, step, gap, pad = (own[0] for own in shape.window)
     flat = Geometry(shape.window.flat, (rows, columns))
@@ -79,16 +73,16 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Size = 1,
 ) -> jt.Var:
-    """The arguments are those of `jt.nn.conv_transpose3d`."""
+    """Apply a transposed convolution, with the arguments of `jt.nn.conv_transpose3d`."""
     check_var("x", input, "N, C, D, H, W")
     check_var("weight", weight, "C, O / groups, KD, KH, KW")
     settings = stride, padding, output_padding, dilation
-    spread, turned, shape = as_plain_convolution(input, weight, groups, *settings)
-    return convolve_volume(spread, turned, bias, groups, shape)
+    spread, flipped, shape = as_plain_convolution(input, weight, groups, *settings)
+    return convolve_volume(spread, flipped, bias, groups, shape)
 
 
 class _ChannelsLast(Convolution):
-    """On a GPU, the fast depthwise kernels for volumes run along the channels."""
+    """A depthwise 3-D convolution on channels-last copies, which the fast GPU kernels need."""
 
     def _blank(self, shape: Sequence[int]) -> View:
         var = jt.empty([shape[0], math.prod(shape[2:]), 1, padded(shape[1])], self.dtype)

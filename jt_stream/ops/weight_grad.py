@@ -1,4 +1,4 @@
-"""The weight gradient of a convolution: of the batch or of each sample, and of a part of it."""
+"""`conv_weight_grad`: a convolution's weight gradient, per batch or sample, or over a region."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import jittor as jt
 
 from ..kernels.calls.operands import View, Window
 from ..kernels.movement.copy import narrow
-from .arguments import Padding, Size, check_var, geometry, integers
+from .arguments import Padding, Size, along_a_row, check_var, geometry, integers
 from .convolution import filter_grad, per_sample_filter_grad
 from .function import cast
 
@@ -27,7 +27,7 @@ def conv_weight_grad(
     into: jt.Var | None = None,
     per_sample: bool = False,
 ) -> jt.Var:
-    """The gradient (O, C / groups, *kernel) of a convolution's weight, or N of them `per_sample`.
+    """Return a convolution's weight gradient (O, C / groups, *kernel), or N of them `per_sample`.
 
     `x` (N, C, ...) is the input of a convolution over one, two or three axes, and `grad_output`
     (N, O, ...) the gradient of its whole output. With two axes, `region`, as (top, left, height,
@@ -50,15 +50,19 @@ def conv_weight_grad(
         )
     if region is not None and x.ndim != 4:
         raise ValueError("region is for convolutions over two axes. Zero the rest of grad_output.")
-    settings = kernel_size, stride, padding, dilation
-    if x.ndim == 5:
-        dw = _of_volumes(x, grad_output, *settings, groups, per_sample)
-    elif x.ndim == 3:
-        dw = _of_lines(x, grad_output, *settings, groups, per_sample)
-    else:
-        window, size = geometry(x, *settings)
-        _require_shape(grad_output, x, size)
-        dw = _of_planes(x, grad_output, window, _rectangle(region, size), groups, per_sample)
+    is_1d, maps = x.ndim == 3, (x, grad_output)
+    if is_1d:
+        padding, kernel_size, stride, dilation = along_a_row(
+            padding, kernel_size=kernel_size, stride=stride, dilation=dilation
+        )
+        maps = x.unsqueeze(2), grad_output.unsqueeze(2)
+    window, size = geometry(maps[0], kernel_size, stride, padding, dilation)
+    _require_shape(grad_output, x, size[1:] if is_1d else size)
+    source, dy = map(View.of, maps)
+    if x.ndim < 5:
+        source, dy, window = _cropped(source, dy, window, _rectangle(region, size))
+    dw, _ = (per_sample_filter_grad if per_sample else filter_grad)(source, dy, window, groups)
+    dw = dw.squeeze(-2) if is_1d else dw
     if into is None:
         return narrow(dw, str(x.dtype)).stop_grad()
     check_var("into", into, "N, " * per_sample + "O, C / groups, K" + axes.replace(" ", " K"))
@@ -80,65 +84,17 @@ def _require_shape(grad_output: jt.Var, x: jt.Var, size: Sequence[int]) -> None:
         )
 
 
-def _of_planes(
-    x: jt.Var, dy: jt.Var, window: Window, region: Sequence[int], groups: int, per_sample: bool
-) -> jt.Var:
+def _cropped(x: View, dy: View, window: Window, region: Sequence[int]) -> tuple[View, View, Window]:
+    """Restrict a 2-D convolution to a (top, left, height, width) region of its output."""
     top, left, height, width = region
     pad = window.pad[0] - top * window.stride[0], window.pad[1] - left * window.stride[1]
     # Cut x where the last window ends, so that nothing beyond the region is read at all.
     rows, columns = (
-        min(x.shape[2 + a], max(0, (count - 1) * window.stride[a] + window.extent(a) - pad[a]))
+        min(x.size[1 + a], max(0, (count - 1) * window.stride[a] + window.extent(a) - pad[a]))
         for a, count in enumerate((height, width))
     )
-    return (per_sample_filter_grad if per_sample else filter_grad)(
-        View.of(x).crop((0, 0), (rows, columns)),
-        View.of(dy).crop((top, left), (height, width)),
-        window._replace(pad=pad),
-        groups,
-    )[0]
-
-
-def _per_axis(name: str, value: Size, count: int) -> tuple[int, ...]:
-    values = integers(name, value, tuple({1, count}), least=1)
-    return tuple(values) * (count // len(values))
-
-
-def _of_lines(
-    x: jt.Var,
-    dy: jt.Var,
-    kernel: Size,
-    stride: Size,
-    padding: Padding,
-    dilation: Size,
-    groups: int,
-    per_sample: bool,
-) -> jt.Var:
-    if not isinstance(padding, str):
-        ends = integers("padding", padding, (1, 2), least=0)
-        padding = (ends[0], ends[-1], 0, 0)
-    named = {"kernel_size": kernel, "stride": stride, "dilation": dilation}
-    kernel, stride, dilation = ((1, *_per_axis(name, value, 1)) for name, value in named.items())
-    window, size = geometry(x.unsqueeze(2), kernel, stride, padding, dilation)
-    _require_shape(dy, x, size[1:])
-    return _of_planes(
-        x.unsqueeze(2), dy.unsqueeze(2), window, (0, 0, *size), groups, per_sample
-    ).squeeze(-2)
-
-
-def _of_volumes(
-    x: jt.Var,
-    dy: jt.Var,
-    kernel: Size,
-    stride: Size,
-    padding: Padding,
-    dilation: Size,
-    groups: int,
-    per_sample: bool,
-) -> jt.Var:
-    window, size = geometry(x, kernel, stride, padding, dilation)
-    _require_shape(dy, x, size)
-    of_views = per_sample_filter_grad if per_sample else filter_grad
-    return of_views(View.of(x), View.of(dy), window, groups)[0]
+    x, dy = x.crop((0, 0), (rows, columns)), dy.crop((top, left), (height, width))
+    return x, dy, window._replace(pad=pad)
 
 
 def _rectangle(region: Sequence[int] | None, size: Sequence[int]) -> tuple[int, ...]:

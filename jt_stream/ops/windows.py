@@ -1,26 +1,15 @@
-"""The geometry of windows along any number of axes."""
+"""The geometry of Jittor's own 3-D and transposed layers, which pad both ends equally."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from .arguments import Size, sizes
-
-Sizes = tuple[int, ...]
+from ..kernels.calls.operands import Window
+from .arguments import Geometry, Size, fitted, sizes
 
 
-class Windows(NamedTuple):
-    #: Along each axis: the kernel, the stride, the dilation, and the padding before the map.
-    window: tuple[Sizes, Sizes, Sizes, Sizes]
-    #: Of the result.
-    size: Sizes
-
-
-def _checked(
-    ndim: int, kernel: Size, stride: Size, padding: Size, dilation: Size
-) -> tuple[Sizes, Sizes, Sizes, Sizes]:
-    return (
+def _checked(ndim: int, kernel: Size, stride: Size, padding: Size, dilation: Size) -> Window:
+    return Window(
         sizes("kernel_size", kernel, ndim),
         sizes("stride", stride, ndim),
         sizes("dilation", dilation, ndim),
@@ -35,19 +24,14 @@ def sliding_window(
     padding: Size,
     dilation: Size,
     ceil: bool = False,
-) -> Windows:
-    """With `ceil`, a last window that overhangs is kept, wherever it starts, as Jittor keeps it."""
+) -> Geometry:
+    """Return a window's geometry over a map of `size`. Unlike `geometry`, allow any area.
+
+    With `ceil`, a last window that overhangs is kept wherever it starts, as Jittor does.
+    """
     window = _checked(len(size), kernel, stride, padding, dilation)
-    found = tuple(
-        (n + 2 * pad - (k - 1) * gap - 1 + ceil * (step - 1)) // step + 1
-        for n, k, step, gap, pad in zip(size, *window, strict=True)
-    )
-    if min(found) < 1:
-        raise ValueError(
-            f"kernel_size {window[0]} at dilation {window[2]} is larger than the input, "
-            f"{tuple(size)}, with its padding. Use a larger input or more padding."
-        )
-    return Windows(window, found)
+    axes = zip(window.pad, window.stride, strict=True)
+    return fitted(size, window, [(pad, pad + ceil * (step - 1)) for pad, step in axes])
 
 
 def transposed_window(
@@ -57,7 +41,8 @@ def transposed_window(
     padding: Size,
     output_padding: Size,
     dilation: Size,
-) -> Windows:
+) -> Geometry:
+    """Return a transposed convolution's window, and its output size for an input of `size`."""
     window = _checked(len(size), kernel, stride, padding, dilation)
     extra = sizes("output_padding", output_padding, len(size), least=0)
     found = tuple(
@@ -65,5 +50,5 @@ def transposed_window(
         for n, k, step, gap, pad, more in zip(size, *window, extra, strict=True)
     )
     if min(found) < 1:
-        raise ValueError(f"the padding {window[3]} leaves nothing of the output")
-    return Windows(window, found)
+        raise ValueError(f"the padding {window.pad} leaves nothing of the output")
+    return Geometry(window, found)

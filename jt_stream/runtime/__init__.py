@@ -1,1 +1,1 @@
-"""Starting Jittor. Nothing here imports it, or anything else of ours."""
+"""Prepares Jittor's start, so nothing here may import Jittor or the rest of this package."""

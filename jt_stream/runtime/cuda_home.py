@@ -1,7 +1,7 @@
-"""Presents CUDA 13 and cuDNN 9 to Jittor in the shape of the releases that it knows.
+"""Makes CUDA 13 and cuDNN 9 look like the older releases that Jittor supports.
 
-The *home* is a folder of links into the toolkit and NVIDIA's wheels, with a few files of our own in
-place of theirs. Neither Jittor nor the toolkit is changed.
+The *home* is a folder of links into the toolkit and NVIDIA's wheels, in which a few headers and
+`nvcc` are replaced by shims. Neither Jittor nor the toolkit is changed.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ using TransformInputIterator = ::thrust::transform_iterator<Change, Source, Valu
 }
 """
 
-# Jittor's fused ops include all of NPP for these.
+# Jittor's fused ops include all of NPP, only for these limits.
 _NPP = """
 #include <stdint.h>
 #define NPP_MIN_32S INT32_MIN
@@ -55,7 +55,7 @@ _NPP = """
 #define NPP_MAX_64U UINT64_MAX
 """
 
-# Gone from cuDNN 9. Jittor's module builds without them, and its cuDNN RNNs raise.
+# cuDNN 9 removed these calls. With stubs, Jittor's cuDNN module builds, and its RNNs raise.
 _RNN_CALLS = (
     "cudnnGetRNNLinLayerBiasParams",
     "cudnnGetRNNLinLayerMatrixParams",
@@ -79,6 +79,7 @@ done
 
 
 def is_ours(nvcc: str) -> bool:
+    """Return whether this nvcc is the shim in a home that `build` made."""
     return Path(nvcc).is_relative_to(cache_home())
 
 
@@ -93,7 +94,7 @@ def _links(toolkit: Toolkit) -> dict[str, Path]:
     for part in ("ops", "cnn"):  # Jittor loads cuDNN 8's libraries by name
         if merged := links.get(f"lib64/libcudnn_{part}.so"):
             links |= {f"lib64/libcudnn_{part}_{use}.so": merged for use in ("infer", "train")}
-    links.pop("include/cub", None)  # ours must not be written through a link
+    links.pop("include/cub", None)  # or our cub.cuh would be written into the toolkit
     return links
 
 
@@ -108,7 +109,7 @@ def _files(toolkit: Toolkit, links: dict[str, Path]) -> dict[str, str]:
 
 
 def build(toolkit: Toolkit) -> Path:
-    """The home for this toolkit. It is named by its content, which Jittor's cache does not see."""
+    """Create or find a toolkit's home. It is named by content, which Jittor's cache cannot see."""
     links = _links(toolkit)
     files = _files(toolkit, links)
     digest = hashlib.sha256(repr((links, files)).encode()).hexdigest()[:12]

@@ -17,14 +17,16 @@ _START = (
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report, with a remedy if something is wrong."""
+
     subject: str
     state: str
-    mend: str = ""
+    remedy: str = ""
     fatal: bool = False
 
 
 def examine() -> Iterator[Finding]:
-    """Starts Jittor only in another process, and only if its core is already compiled."""
+    """Yield the findings. Jittor starts only in a subprocess, and only if already compiled."""
     packages = (f"{name} {machine.version_of(name) or 'missing'}" for name in ("jittor", "numpy"))
     yield Finding("Python", f"{platform.python_version()}, with {' and '.join(packages)}")
     if compiler := machine.compiler():
@@ -33,14 +35,14 @@ def examine() -> Iterator[Finding]:
         yield Finding("vector width", _vector_width(compiler))
     yield _threads()
     problems = machine.fatal_problems()
-    started: list[str] = []
+    has_onednn = has_cuda = False
     if problems:
         yield from (Finding("problem", *problem, fatal=True) for problem in problems)
     else:
-        finding, started = _start()
+        finding, has_onednn, has_cuda = _try_jittor()
         yield finding
-    yield _onednn(started[0] == "True" if started else None)
-    yield _cuda(bool(started) and started[1] == "True")
+    yield _onednn(has_onednn)
+    yield _cuda(has_cuda)
 
 
 def _vector_width(compiler: str) -> str:
@@ -68,50 +70,54 @@ def _threads() -> Finding:
     return Finding("threads", state, "" if fits else f"set OMP_NUM_THREADS to {cores} or fewer")
 
 
-def _start() -> tuple[Finding, list[str]]:
+def _try_jittor() -> tuple[Finding, bool, bool]:
+    """Start Jittor in a subprocess. Return a finding, and whether oneDNN and CUDA loaded."""
     try:
         cache, compiled = environment.cache_folder(), environment.core_is_compiled()
     except Exception as error:  # Jittor's utilities raise bare Exceptions
-        mend = "check that Jittor is installed, and that cc_path and JITTOR_HOME are usable"
-        return Finding("Jittor", f"cannot set up its cache: {error}", mend, fatal=True), []
+        remedy = "check that Jittor is installed, and that cc_path and JITTOR_HOME are usable"
+        return (
+            Finding("Jittor", f"cannot set up its cache: {error}", remedy, fatal=True),
+            False,
+            False,
+        )
     if not compiled:
-        return Finding(
-            "Jittor", f"not compiled yet; the first start takes about 4 minutes ({cache})"
-        ), []
+        state = f"not compiled yet; the first start takes about 4 minutes ({cache})"
+        return Finding("Jittor", state), False, False
     run = subprocess.run(
         [sys.executable, "-c", _START], capture_output=True, text=True, check=False
     )
     for line in run.stdout.splitlines():
         if line.startswith("started "):
-            return Finding("Jittor", f"starts, from {cache}"), line.split()[1:]
+            _, onednn, cuda = line.split()
+            return Finding("Jittor", f"starts, from {cache}"), onednn == "True", cuda == "True"
     last = run.stderr.strip().rpartition("\n")[2]
-    mend = f"run this again, as Jittor stops once after its flags change; then delete {cache}"
-    return Finding("Jittor", f"does not start: {last}", mend, fatal=True), []
+    remedy = f"run this again, as Jittor stops once after its flags change; then delete {cache}"
+    return Finding("Jittor", f"does not start: {last}", remedy, fatal=True), False, False
 
 
-def _onednn(loaded: bool | None) -> Finding:
+def _onednn(loaded: bool) -> Finding:
+    off = "off, so stock convolutions are slow"
     if machine.version_of("jittor_offline") is None and not loaded:
-        return Finding(
-            "oneDNN", "off, so stock convolutions are slow", "run `pip install jittor-offline`"
-        )
+        return Finding("oneDNN", off, "run `pip install jittor-offline`")
     if os.environ.get("use_mkl", "1") != "1":
-        return Finding("oneDNN", "off, so stock convolutions are slow", "unset use_mkl")
+        return Finding("oneDNN", off, "unset use_mkl")
     return Finding("oneDNN", "on" if loaded else "installed; Jittor loads it when it starts")
 
 
 def _obstacle() -> machine.Problem | None:
-    """What keeps Jittor from a GPU that is present."""
+    """Return the problem that keeps Jittor from using a GPU that is present, if any."""
     if os.environ.get("nvcc_path") != "":
         return None
     return toolkit.problem(toolkit.find()) or machine.Problem("nvcc_path is empty", "unset it")
 
 
 def why_no_gpu() -> str | None:
-    """The cause and its mend, found without starting Jittor."""
+    """Return why Jittor cannot use a GPU and the remedy, or None. This does not start Jittor."""
     if not toolkit.has_gpu():
         return "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     problem = _obstacle()
-    return f"{problem.cause}; {problem.mend}" if problem else None
+    return f"{problem.cause}; {problem.remedy}" if problem else None
 
 
 def _cuda(loaded: bool) -> Finding:
@@ -120,5 +126,5 @@ def _cuda(loaded: bool) -> Finding:
     if loaded:
         return Finding("CUDA", "ready; `jt.flags.use_cuda = 1` puts the work on the GPU")
     if problem := _obstacle():
-        return Finding("CUDA", f"a GPU is present, but {problem.cause}", problem.mend)
+        return Finding("CUDA", f"a GPU is present, but {problem.cause}", problem.remedy)
     return Finding("CUDA", "a GPU and a toolkit are present; Jittor has not loaded them")

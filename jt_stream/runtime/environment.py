@@ -1,4 +1,4 @@
-"""Sets the environment variables that let Jittor start, and watches it start."""
+"""Sets the environment variables that Jittor needs, and hooks into its import."""
 
 from __future__ import annotations
 
@@ -45,13 +45,14 @@ def prepare() -> None:
 
 
 def _choose_device() -> None:
+    """Set `nvcc_path`, by which Jittor chooses between CUDA and the CPU."""
     chosen = os.environ.get("nvcc_path")
     if chosen is not None:
         found = toolkit.find() if chosen and not cuda_home.is_ours(chosen) else None
         if found and found.release >= toolkit.FIRST_ADAPTED:
             if problem := toolkit.library_problem(found):
-                warnings.warn(f"jt_stream: {problem.cause}; {problem.mend}.", stacklevel=2)
-            _adapt(found)
+                warnings.warn(f"jt_stream: {problem.cause}; {problem.remedy}.", stacklevel=2)
+            _use_cuda_home(found)
     elif not toolkit.has_gpu():
         os.environ["nvcc_path"] = ""
     elif not toolkit.jittor_has_its_own():
@@ -59,17 +60,17 @@ def _choose_device() -> None:
         if problem := toolkit.problem(found):
             warnings.warn(
                 f"jt_stream: this machine has a GPU, but {problem.cause}, so Jittor will use the "
-                f'CPU. To use the GPU, {problem.mend}. To choose the CPU, set nvcc_path="".',
+                f'CPU. To use the GPU, {problem.remedy}. To choose the CPU, set nvcc_path="".',
                 stacklevel=2,
             )
             os.environ["nvcc_path"] = ""
             os.environ.setdefault("cache_name", "cpu")  # or it would hide a later CUDA build
         elif found and found.release >= toolkit.FIRST_ADAPTED:
-            _adapt(found)
+            _use_cuda_home(found)
 
 
 def _choose_gpu() -> None:
-    """Jittor gives each rank a GPU only through NCCL, and otherwise all take the first."""
+    """Give each MPI rank its own GPU. Without NCCL, Jittor would put all ranks on the first."""
     on_cpu = os.environ.get("nvcc_path") == "" or not toolkit.has_gpu()
     chosen = os.environ.get("use_nccl", "1") == "1" or "device_id" in os.environ
     if on_cpu or chosen or not launcher.under_mpirun() or not (gpus := toolkit.visible_gpus()):
@@ -85,7 +86,8 @@ def _choose_gpu() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpus[rank % len(gpus)]
 
 
-def _adapt(found: toolkit.Toolkit) -> None:
+def _use_cuda_home(found: toolkit.Toolkit) -> None:
+    """Point Jittor at the shims that let it use this newer toolkit."""
     home = cuda_home.build(found)
     os.environ["nvcc_path"] = str(home / "bin/nvcc")
     for download in ("use_cutt", "use_cutlass", "use_nccl"):
@@ -95,8 +97,9 @@ def _adapt(found: toolkit.Toolkit) -> None:
 
 
 def refuse_if_broken() -> None:
+    """Raise an ImportError that lists the problems, if Jittor cannot work on this machine."""
     if problems := machine.fatal_problems():
-        lines = "".join(f"\n  {problem.cause}: {problem.mend}" for problem in problems)
+        lines = "".join(f"\n  {problem.cause}: {problem.remedy}" for problem in problems)
         raise ImportError(f"jt_stream cannot run Jittor here:{lines}")
 
 
@@ -110,13 +113,15 @@ def core_is_compiled() -> bool:
 
 
 def _keep_subnormals() -> None:
-    """Before version 13, g++ links crtfastmath.o into whatever it builds with -Ofast, as Jittor's
-    ops are, and loading one then makes the process flush subnormals to zero. An empty linker script
-    takes its place. Other flags would do it too, but are part of the key of Jittor's cache.
+    """Stop Jittor's ops from making the whole process flush subnormal numbers to zero.
+
+    Before version 13, g++ links crtfastmath.o, which does that, into whatever it builds with
+    -Ofast. An empty linker script of that name takes its place. Compiler flags would work too, but
+    they are part of the key of Jittor's cache.
     """
     folder = cache_folder() / "jt_stream" / "lib"  # g++ tries "../lib" before its own folder
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "crtfastmath.o").open("a") as script:  # never cut short under another's linker
+    with (folder / "crtfastmath.o").open("a") as script:  # "w" could empty it under another linker
         script.write("" if script.tell() else "/* nothing to link */\n")
     paths = os.environ.get("LIBRARY_PATH", "").split(os.pathsep)
     if str(folder) not in paths:
@@ -124,20 +129,21 @@ def _keep_subnormals() -> None:
 
 
 def _compile_ops_quickly(compiler: ModuleType) -> None:
+    """Make Jittor compile its CPU ops through `op_compiler.py`."""
     if compiler.cc_type == "g++":
         words = compiler.flags.python_path, "-ES", op_compiler.__file__
         compiler.flags.python_path = shlex.join(words)
 
 
 def _keep_interrupts() -> None:
-    """Jittor's core ends the process on Ctrl-C at once, which would leave half-written files."""
+    """Restore Python's Ctrl-C handler. Jittor's exits at once, and leaves files half written."""
     handler = signal.getsignal(signal.SIGINT)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, handler)
 
 
 def _shield_workers() -> None:
-    """Ctrl-C also reaches Jittor's compiling workers, whose death would end this process."""
+    """Make Jittor's compile workers ignore Ctrl-C, since their death would end this process."""
     if multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
         return  # the function below cannot be sent to a process that is spawned
     utilities: Any = importlib.import_module("jittor_utils")
@@ -153,8 +159,7 @@ def _shield_workers() -> None:
 
 
 class _StartHook(MetaPathFinder):
-    """Runs our checks just before `import jittor`, whoever makes it, and chooses how ops compile
-    once Jittor's core is loaded."""
+    """An import hook that runs our checks before `import jittor`, and our fixes during it."""
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
         if fullname == "jittor":

@@ -1,4 +1,4 @@
-"""What `mpirun` says of this process, and how one rank ends the whole job."""
+"""Reads this process's MPI rank from `mpirun`, and ends the whole job when one rank fails."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ static const int registered = on_exit(leave, nullptr);
 
 
 def under_mpirun() -> bool:
-    """As Jittor decides it."""
+    """Return whether `mpirun` started this process, by the same test as Jittor's."""
     return "OMPI_COMM_WORLD_SIZE" in os.environ
 
 
@@ -39,7 +39,7 @@ def local_rank() -> int:
 
 
 def abort(status: int) -> NoReturn:
-    """An orderly exit would wait in MPI_Finalize for ranks that wait for this one."""
+    """Exit at once. A normal exit would wait in MPI_Finalize for ranks that wait for this one."""
     try:
         sys.stderr.flush()
         sys.stdout.flush()
@@ -48,7 +48,7 @@ def abort(status: int) -> NoReturn:
 
 
 def abort_on_errors() -> None:
-    """At exit, since Jittor replaces `sys.excepthook`."""
+    """Make a failing rank end the job. Jittor replaces `sys.excepthook`, so this runs at exit."""
 
     def check() -> None:
         if hasattr(sys, "last_value"):

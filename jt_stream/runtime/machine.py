@@ -1,4 +1,4 @@
-"""What this machine offers Jittor, found without starting it."""
+"""Checks the tools and packages that Jittor needs, without starting Jittor."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ PYTHON = f"python3.{sys.version_info.minor}"
 
 class Problem(NamedTuple):
     cause: str
-    mend: str
+    remedy: str
 
 
 def compiler() -> str | None:
@@ -27,7 +27,7 @@ def compiler() -> str | None:
 
 
 def output_of(*command: str) -> str:
-    """What a command prints, or nothing if it cannot be run."""
+    """Return a command's standard output, or "" if the command cannot be run."""
     try:
         return subprocess.run(command, capture_output=True, text=True, input="", check=False).stdout
     except OSError:
@@ -42,7 +42,7 @@ def version_of(package: str) -> str | None:
 
 
 def python_config_known_to_jittor() -> Path | None:
-    """The `python3.x-config` that Jittor finds by itself, in its own order of search."""
+    """Return the `python3.x-config` that Jittor finds by itself, searching in Jittor's order."""
     beside = Path(sys.executable).parent
     places = (
         os.environ.get("python_config_path", ""),
@@ -56,13 +56,13 @@ def python_config_known_to_jittor() -> Path | None:
 
 
 def python_config_of_base() -> Path | None:
-    """The `python3.x-config` of the Python that this virtual environment was made from."""
+    """Return the `python3.x-config` of the Python that this virtual environment was made from."""
     path = Path(sysconfig.get_config_var("BINDIR"), f"{PYTHON}-config")
     return path if path.is_file() else None
 
 
 def fatal_problems() -> list[Problem]:
-    """Everything that would stop Jittor from building, or make its results wrong."""
+    """Return everything that would stop Jittor from building, or make its results wrong."""
     problems = []
     numpy = version_of("numpy")
     if numpy is None or int(numpy.split(".")[0]) >= 2:
@@ -73,20 +73,20 @@ def fatal_problems() -> list[Problem]:
             Problem("Jittor cannot load ops on Python 3.13 or later", "use 3.11 or 3.12")
         )
     if compiler() is None:
-        mend = "install g++ (`apt install g++`), or point cc_path at a C++ compiler"
-        problems.append(Problem("no C++ compiler was found", mend))
+        remedy = "install g++ (`apt install g++`), or point cc_path at a C++ compiler"
+        problems.append(Problem("no C++ compiler was found", remedy))
     if python_config_known_to_jittor() is None:
-        mend = f"install Python's headers (`apt install {PYTHON}-dev`), or set python_config_path"
-        problems.append(Problem(f"{PYTHON}-config was not found", mend))
+        remedy = f"install Python's headers (`apt install {PYTHON}-dev`), or set python_config_path"
+        problems.append(Problem(f"{PYTHON}-config was not found", remedy))
     has_mpi = os.environ.get("use_mpi", "1") == "1" and shutil.which(
         os.environ.get("mpicc_path", "mpicc")
     )
     if under_mpirun() and not has_mpi:
-        mend = "install its headers (`apt install libopenmpi-dev`), and leave use_mpi unset"
-        problems.append(Problem("this runs under mpirun, and Jittor is without Open MPI", mend))
+        remedy = "install its headers (`apt install libopenmpi-dev`), and leave use_mpi unset"
+        problems.append(Problem("this runs under mpirun, and Jittor is without Open MPI", remedy))
     return problems
 
 
 def cache_home() -> Path:
-    """The folder for what jt_stream keeps between runs and can make again."""
+    """Return the folder for files that jt_stream keeps between runs and can make again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "jt_stream"

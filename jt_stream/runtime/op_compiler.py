@@ -1,8 +1,8 @@
-"""Compiles Jittor's CPU ops on precompiled headers, with the flags that Jittor gives.
+"""Compiles Jittor's CPU ops faster, with precompiled headers and Jittor's own flags.
 
-Jittor starts `python asm_tuner.py --cc_path=COMPILER ARGUMENT...` for each op. That parses the same
-headers every time, and passes the assembly through Python, although few ops ask for a change in
-it. This script takes the place of `python` there. It starts for every op, so it imports little.
+Jittor runs `python asm_tuner.py --cc_path=COMPILER ARGUMENT...` for each op. That parses the same
+headers every time, and filters the assembly through Python, which few ops need. This script
+replaces `python` in that command. It starts for every op, so it imports little.
 """
 
 import fcntl
@@ -18,7 +18,7 @@ STANDARD = "".join(
         *("stdexcept", "string", "unordered_map", "unordered_set", "vector"),
     )
 )
-#: Every CPU op defines these two before its first include.
+#: Every CPU op defines these two macros before its first include.
 OP_START = "#define JIT 1\n#define JIT_cpu 1\n"
 OP_HEADER = f'{OP_START}{STANDARD}#include "var.h"\n#include "fused_op.h"\n'
 LINKING = ("-l", "-L", "-Wl,", "-shared", "-fuse-ld")
@@ -33,9 +33,9 @@ def run(*command: str) -> None:
 
 
 def build_once(folder: str, key: object, suffix: str, command: list[str], text: str = "") -> str:
-    """The file that a compiler's command makes for this key. Others that want it wait.
+    """Run a compiler command once per `key`, under a file lock, and return its output's path.
 
-    A `text` is saved as a header beside that file, and is the command's source.
+    If `text` is given, it is saved as a header beside the output and is the command's source.
     """
     stem = os.path.join(folder, hashlib.sha256(repr(key).encode()).hexdigest()[:24])
     with open(f"{stem}.lock", "w") as lock:
@@ -50,16 +50,16 @@ def build_once(folder: str, key: object, suffix: str, command: list[str], text: 
 
 
 def precompiled(folder: str, compiler: str, flags: list[str], text: str) -> tuple[str, str]:
-    """Arguments that put `text`, compiled with these flags, in front of a source."""
+    """Precompile `text` as a header, and return the compiler arguments that include it."""
     flags = [flag for flag in flags if not flag.startswith(LINKING) and flag != "-c"]
     built = build_once(folder, (flags, text), ".h.gch", [compiler, *flags, "-w"], text)
     return "-include", built.removesuffix(".gch")
 
 
 def op_command(folder: str, compiler: str, source: str, text: str, flags: list[str]) -> list[str]:
-    """The command that compiles an op with this source text, but for its output."""
+    """Return the command that compiles an op whose source is `text`, without its `-o` argument."""
     header = OP_HEADER if text.lstrip().startswith(OP_START) else STANDARD
-    # Each set of flags costs a header of 100 MB, and these are all that Jittor's headers read.
+    # Each set of flags costs a header of 100 MB, so drop include paths that it does not read.
     core = [flag for flag in flags if not flag.startswith("-I") or _has_core_headers(flag[2:])]
     return [compiler, *precompiled(folder, compiler, core, header), source, *flags]
 

@@ -1,4 +1,4 @@
-"""Finds the CUDA toolkit, and what stands between it and Jittor."""
+"""Finds the CUDA toolkit, and checks whether Jittor can use it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .machine import Problem, output_of
 
-#: Stock Jittor works with releases before this one.
+#: The first CUDA release that needs `cuda_home.py`. Stock Jittor works with earlier ones.
 FIRST_ADAPTED = 13
 EXTRA_REMEDY = 'install jt_stream with its cuda extra (`pip install ".[cuda]"` in its folder)'
 
@@ -26,7 +26,7 @@ class Toolkit(NamedTuple):
 
     @property
     def homes(self) -> list[Path]:
-        """The folders whose `include` and `lib*` count: the toolkit's, then NVIDIA's wheels'."""
+        """The folders that hold `include` and `lib*`: the toolkit, and then NVIDIA's wheels."""
         spec = importlib.util.find_spec("nvidia")
         wheels = spec.submodule_search_locations or [] if spec else []
         names = f"cu{self.release}", "cudnn"
@@ -42,19 +42,19 @@ def has_gpu() -> bool:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking CUDA would fix that variable's value for good."""
+    """Return the GPUs' ids for CUDA_VISIBLE_DEVICES. Asking CUDA would freeze that variable."""
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return named.replace(",", " ").split()
     return re.findall("GPU-[-0-9a-f]+", output_of("nvidia-smi", "--list-gpus"))
 
 
 def jittor_has_its_own() -> bool:
-    """Whether `jittor_utils.install_cuda` has run. Jittor then prefers what that installed."""
+    """Return whether `jittor_utils.install_cuda` installed a toolkit, which Jittor prefers."""
     return (Path(os.environ.get("JITTOR_HOME") or Path.home()) / ".cache/jittor/jtcuda").is_dir()
 
 
 def find() -> Toolkit | None:
-    """The toolkit that `nvcc_path` names, or else the one that Jittor would take."""
+    """Return the toolkit that `nvcc_path` names, or else the one that Jittor would take."""
     usual = ("nvcc", "/usr/local/cuda/bin/nvcc", "/opt/cuda/bin/nvcc")
     places = [os.environ["nvcc_path"]] if os.environ.get("nvcc_path") else usual
     nvcc = next(filter(None, map(shutil.which, places)), None)
@@ -70,7 +70,7 @@ def find() -> Toolkit | None:
 
 
 def driver_release() -> int:
-    """The newest CUDA that the driver runs, or 0 if there is no driver."""
+    """Return the newest major CUDA release that the driver supports, or 0 without a driver."""
     version = ctypes.c_int(0)
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -80,18 +80,19 @@ def driver_release() -> int:
 
 
 def problem(toolkit: Toolkit | None) -> Problem | None:
-    """Why Jittor cannot use this machine's GPU, or None if nothing is known against it."""
+    """Return why Jittor cannot use this machine's GPU, or None if no problem is known."""
     if toolkit is None:
         return Problem("nvcc was not found", "install the CUDA 13 toolkit and put nvcc on PATH")
     driver = driver_release()
     if driver < toolkit.release:
         found = f"runs CUDA {driver} at most" if driver else "library, libcuda.so.1, is missing"
-        mend = f"install an NVIDIA driver for CUDA {toolkit.release}"
-        return Problem(f"the driver {found}", mend)
+        remedy = f"install an NVIDIA driver for CUDA {toolkit.release}"
+        return Problem(f"the driver {found}", remedy)
     return library_problem(toolkit)
 
 
 def library_problem(toolkit: Toolkit) -> Problem | None:
+    """Return a problem if a CUDA library that Jittor needs is missing, or else None."""
     without_cudnn = os.environ.get("conv_opt", "0") != "0"
     if toolkit.release >= FIRST_ADAPTED:
         names = ["cublas", "curand", *([] if without_cudnn else ["cudnn", "cufft", "cusparse"])]
@@ -105,5 +106,5 @@ def library_problem(toolkit: Toolkit) -> Problem | None:
     folders = (f"{root}/lib*", f"{root}/targets/*/lib", "/usr/lib*", "/usr/lib/*-linux-gnu")
     if without_cudnn or any(glob.glob(f"{folder}/libcudnn.so.[78]*") for folder in folders):
         return None
-    mend = "install cuDNN 8, or move to CUDA 13, or do without cuDNN by setting conv_opt=1"
-    return Problem(f"Jittor on CUDA {toolkit.release} needs cuDNN 8, which was not found", mend)
+    remedy = "install cuDNN 8, or move to CUDA 13, or do without cuDNN by setting conv_opt=1"
+    return Problem(f"Jittor on CUDA {toolkit.release} needs cuDNN 8, which was not found", remedy)

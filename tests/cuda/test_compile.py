@@ -29,7 +29,7 @@ def dry_run(tmp_path_factory):
     if found is None or found.release < toolkit.FIRST_ADAPTED:
         pytest.skip("there is no nvcc of CUDA 13 or later")
     if problem := toolkit.library_problem(found):
-        pytest.skip(f"{problem.cause}: {problem.mend}")
+        pytest.skip(f"{problem.cause}: {problem.remedy}")
     folder = tmp_path_factory.mktemp("no_gpu")
     for name in (f"libcudart.so.{found.release}", f"libcublas.so.{found.release}", "libcudnn.so.9"):
         (folder / "symbols").write_text(f"{name} {{ global: *; }};")

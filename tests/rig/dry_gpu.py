@@ -70,5 +70,10 @@ def dry_gpu(free=80 * 2**30, with_library=True):
         try:
             yield runtime
         finally:
-            for clear in (cache.clear, transfers.bus.cache_clear, arenas.release, jt.gc):
+            for clear in (
+                cache.clear,
+                transfers.shared_transfers.cache_clear,
+                arenas.release,
+                jt.gc,
+            ):
                 clear()

@@ -44,7 +44,7 @@ class LateGpu:
         self.moved[direction] += size
         if stream:
             self._streams[stream].append(lambda: ctypes.memmove(target, source, size))
-        elif 0 <= target - transfers.bus()._staging < transfers.RING_BYTES:
+        elif 0 <= target - transfers.shared_transfers()._staging < transfers.RING_BYTES:
             data = ctypes.string_at(source, size)
             self._streams[0].append(lambda: ctypes.memmove(target, data, size))
         else:
@@ -87,5 +87,5 @@ def late_gpu(ring=2**14, free=2**33, workspace=256):
         try:
             yield runtime
         finally:
-            transfers.bus.cache_clear()
+            transfers.shared_transfers.cache_clear()
             arenas.release()

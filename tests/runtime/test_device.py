@@ -86,7 +86,7 @@ def test_an_unusable_gpu_is_explained(install, release, libraries, cause, mend):
     with pytest.warns(UserWarning, match=f"{cause}.*{mend}"):
         environment._choose_device()
     assert os.environ["nvcc_path"] == ""
-    assert mend in diagnosis._cuda(loaded=False).mend
+    assert mend in diagnosis._cuda(loaded=False).remedy
     assert cause in diagnosis.why_no_gpu()
 
 

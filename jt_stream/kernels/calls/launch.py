@@ -1,10 +1,10 @@
-"""The one place that calls `jt.code`.
-
-Jittor defines `code` as a macro, so kernel text cannot use that name.
+"""Compiles and launches kernels. No other module calls `jt.code`.
 
 A kernel is a C++ function, which on a GPU launches CUDA. Its Python arguments become C++ arguments
-by type, and all numbers travel as run-time data, so no new shape starts the compiler. A
-launch runs the kernel as a Jittor op, or inside `recording`, adds the call to a program.
+by type, and all numbers are passed at run time, so a new shape compiles nothing. `launch` runs a
+kernel as a Jittor op or, inside `recording`, adds the call to a tile program.
+
+Jittor defines `code` as a macro, so a kernel's source cannot use that name.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import array
 import contextlib
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -27,7 +28,7 @@ from ..cuda import common as cuda
 from ..cuda import vectors as cuda_vectors
 from .operands import BFLOAT16_BITS, Buffer, Epilogue, Table, Variable, View, Window, length_of
 
-#: How each dtype is stored in C++, and the dtype it is computed in.
+#: For each float dtype: the C++ type that stores it, and the dtype in which it is computed.
 FLOATS = {
     "float32": ("float", "float32"),
     "float64": ("double", "float64"),
@@ -46,29 +47,42 @@ C_TYPES = {name: stored for name, (stored, _) in FLOATS.items()} | {
 
 # Jittor builds with -Ofast, which may drop NaN tests and reorder sums differently per loop.
 COMPILER_FLAGS = "-O2 -fno-fast-math -fno-math-errno -ffp-contract=fast"
-# These take back --use_fast_math, but for its rough functions, which `cuda/vectors.py` goes round.
+# These undo Jittor's --use_fast_math, except for its inexact functions: see `cuda/vectors.py`.
 NVCC_FLAGS = "--ftz=false --prec-div=true --prec-sqrt=true"
-#: How to link a source that includes one of these headers.
+#: The linker flag for a source that includes one of these headers.
 LIBRARIES = {"<cudnn.h>": "-lcudnn"}
 INCLUDES = re.compile("^#include .*\n", re.MULTILINE)
 
 
 def on_gpu() -> bool:
+    """Return whether kernels are compiled and launched as CUDA.
+
+    `memory.uses_gpu_memory` says where buffers live. Both follow `jt.flags.use_cuda`, and differ
+    only in tests that emulate CUDA kernels on host memory.
+    """
     return _cuda_is_on()
 
 
-def _cuda_is_on() -> bool:  # apart, so that the test rig can replace it for all importers
+def _cuda_is_on() -> bool:  # separate, so that tests can replace it for every importer of on_gpu
     return bool(jt.flags.use_cuda)
 
 
+def is_enabled(variable: str, when_off: str) -> bool:
+    """Read an environment switch that is on by default. `when_off` says what 0 selects."""
+    setting = os.environ.get(variable, "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{variable} must be 0, for {when_off}, or 1, not {setting!r}")
+    return setting != "0"
+
+
 class Written(NamedTuple):
-    """Marks a Var, or a View or Table of one, that the kernel writes."""
+    """Marks a kernel argument (a Var, View or Table) as an output."""
 
     target: jt.Var | View | Table
 
 
 class Kernel(NamedTuple):
-    """All that one compiled op depends on. Each operand is given as its dtype and ndim."""
+    """The compile key of one op. `reads` and `writes` give each operand's dtype and ndim."""
 
     source: str
     dtype: str
@@ -84,18 +98,18 @@ class Kernel(NamedTuple):
 
 
 class Call:
-    """A kernel call taken apart into buffers, numbers and the C++ expression that uses them."""
+    """A kernel call, split into buffers, numbers and the C++ expression that uses them."""
 
     def __init__(self, source: str, function: str, dtype: str, arguments: Sequence[Any]) -> None:
         self.function, self._dtype = function, dtype
         self.reads: list[jt.Var] = []
         self.writes: list[jt.Var] = []
         self.numbers: list[Any] = []
-        #: The bytes of the maps that it reads and writes, each counted once.
+        #: The bytes of the maps that the call reads and writes, each map counted once.
         self.traffic = 0
         self._views: list[View] = []
         expression = f"{function}({', '.join(map(self._argument, arguments))})"
-        reads, writes = (tuple(map(_kind, own)) for own in (self.reads, self.writes))
+        reads, writes = (tuple(map(_operand_key, own)) for own in (self.reads, self.writes))
         self.kernel = Kernel(source, dtype, expression, on_gpu(), reads, writes, len(self.numbers))
 
     def _argument(self, value: Any) -> str:
@@ -148,8 +162,8 @@ class Call:
         return f"Destination<{C_TYPES[dtype]}>{{{', '.join(map(self._argument, parts))}}}"
 
 
-def _kind(var: jt.Var) -> tuple[str, int]:
-    """An operand's dtype and ndim. Programs for volumes share the ops of those for images."""
+def _operand_key(var: jt.Var) -> tuple[str, int]:
+    """Return an operand's dtype and ndim. A Buffer's is capped, so volumes reuse images' ops."""
     return str(var.dtype), min(len(var.shape), 4) if isinstance(var, Buffer) else len(var.shape)
 
 
@@ -159,6 +173,8 @@ def _integer_list(first: int, count: int) -> str:
 
 
 class Recorder(Protocol):
+    """What receives the launches and allocations inside `recording`."""
+
     def record(self, call: Call) -> None: ...
 
     def scratch(self, shape: tuple[int, ...], dtype: str) -> Buffer: ...
@@ -169,7 +185,7 @@ _RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
-    """Inside, launches take Buffers in place of Vars and go to the recorder, as `allocate` does."""
+    """Send launches and allocations to `recorder`. Launches then take Buffers in place of Vars."""
     token = _RECORDER.set(recorder)
     try:
         yield
@@ -178,25 +194,25 @@ def recording(recorder: Recorder) -> Iterator[None]:
 
 
 def stand_in(dtype: str, ndim: int) -> jt.Var:
-    """Takes the place of an operand that the kernel will not touch."""
-    return Buffer(None, 0, (1,) * ndim, dtype) if _RECORDER.get() else _single(dtype, ndim)
+    """Return a placeholder for an operand that the kernel will not touch."""
+    return Buffer(None, 0, (1,) * ndim, dtype) if _RECORDER.get() else _one_element(dtype, ndim)
 
 
 def absent(dtype: str) -> View:
-    """Takes the place of a view that the kernel will not touch."""
+    """Return an empty placeholder for a view that the kernel will not touch."""
     return View.of(stand_in(dtype, 4), (0, 0, 0, 0))
 
 
 @functools.cache
-def _single(dtype: str, ndim: int) -> jt.Var:
+def _one_element(dtype: str, ndim: int) -> jt.Var:
     return jt.empty([1] * ndim, dtype).stop_grad().sync(False, False)
 
 
 @functools.cache
 def translation_unit(source: str, dtype: str, expression: str, gpu: bool) -> str:
-    """C++ or CUDA that defines `jts::run(reads, writes, numbers, queue)`.
+    """Return the C++ or CUDA that defines `jts::run(reads, writes, numbers, queue)`.
 
-    Only a tile program on a GPU has a `Queue`.
+    `queue` holds a CUDA stream and a workspace. It is null except in a tile program on a GPU.
     """
     stored, computed = FLOATS[dtype]
     return f"""
@@ -216,9 +232,10 @@ void run(void* const* reads, void* const* writes, const double* numbers, const v
 
 @functools.cache
 def _op_source(kernel: Kernel) -> dict[str, str]:
-    """The op runs the kernel, or with the data "entry", writes the kernel's address there.
+    """Return the source arguments of `jt.code` for a kernel.
 
-    The numbers travel as one key, in hexadecimal: Jittor takes a microsecond for each key.
+    The op runs the kernel or, if its data has the key "entry", writes the kernel's address there.
+    The numbers are packed into one hexadecimal key, since Jittor takes a microsecond per key.
     """
     device = "cuda" if kernel.on_gpu else "cpu"
     body = f"""
@@ -257,9 +274,9 @@ def launch(
 ) -> None:
     """Call `function` of `source`, compiled for maps of `dtype` and for the device in use.
 
-    Written Vars that have memory (see `allocate`) are changed in place, at once. Written Vars
-    fresh from `jt.empty` become the lazy results of the call, like those of any Jittor op.
-    `traffic` is the bytes that it moves, if those are not all of its views'.
+    An output that has memory (see `allocate`) is changed in place, at once. An output fresh from
+    `jt.empty` becomes a lazy result of the call, as for any Jittor op. `traffic` is the number of
+    bytes that the call moves, for a kernel that touches only part of its views.
     """
     call, recorder = Call(source, function, dtype, arguments), _RECORDER.get()
     if recorder:
@@ -277,9 +294,9 @@ def launch_anywhere(
     channels_last: bool = False,
     traffic: int | None = None,
 ) -> None:
-    """`launch` for a source that serves both devices, through their `vectors.py`.
+    """Launch a source that is written once for both devices, on top of their `vectors.py`.
 
-    With `channels_last`, its vectors run along the channels, and it can `grab` packed views only.
+    With `channels_last`, vectors run along the channels, and the C++ `grab` needs packed views.
     """
     source = _with_vectors(source, on_gpu(), channels_last)
     launch(source, function, dtype, *arguments, traffic=traffic)
@@ -293,12 +310,13 @@ def _with_vectors(source: str, gpu: bool, channels_last: bool) -> str:
 
 
 def all_packed(*operands: View | Epilogue) -> bool:
-    """Whether a kernel can take all these with its vectors along the channels."""
+    """Return whether every view is packed, so that vectors can run along the channels."""
     views = (own.views if isinstance(own, Epilogue) else [own] for own in operands)
     return all(view.is_packed for own in views for view in own)
 
 
 def execute(call: Call) -> None:
+    """Run a call as a Jittor op: lazily if its outputs have no memory yet, or else at once."""
     kernel, data = call.kernel, {array.array("d", call.numbers).tobytes().hex(): 0.0}
     if call.writes[0].location() == "none":
         shapes, dtypes = [v.shape for v in call.writes], [v.dtype for v in call.writes]
@@ -315,15 +333,15 @@ _ENTRIES: dict[Kernel, int] = {}
 
 
 def entry_points(kernels: Sequence[Kernel]) -> list[int]:
-    """The address of each kernel's `run`. Those that are new are compiled side by side.
+    """Return the address of each kernel's `run`, and compile the new kernels in parallel.
 
-    Jittor loads ops with RTLD_LOCAL and never unloads them, so each op reports the address itself.
+    Jittor loads ops with RTLD_LOCAL and never unloads them, so each op reports its own address.
     """
     if new := [kernel for kernel in kernels if kernel not in _ENTRIES]:
         found, results = np.zeros(len(new), np.uint64), []
         with in_place_scope():
             for number, kernel in enumerate(new):
-                reads = [_single(*operand) for operand in kernel.reads]
+                reads = [_one_element(*operand) for operand in kernel.reads]
                 shapes = [[1] * ndim for _, ndim in kernel.writes]
                 dtypes = [dtype for dtype, _ in kernel.writes]
                 place = float(found[number:].ctypes.data)
@@ -337,7 +355,7 @@ def entry_points(kernels: Sequence[Kernel]) -> list[int]:
 
 
 def function_address(source: str, name: str, gpu: bool) -> int:
-    """The address of a host function of `source`, for ctypes."""
+    """Compile `source`, and return the address of its host function `name` for ctypes."""
     one, found = (("float32", 1),), ctypes.c_void_p()
     kernel = Kernel(source, "float32", f"*(void**)writes[0] = (void*){name}", gpu, one, one, 1)
     entry = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 4)(entry_points([kernel])[0])
@@ -346,14 +364,14 @@ def function_address(source: str, name: str, gpu: bool) -> int:
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> jt.Var:
-    """An uninitialised Var with memory of its own, for kernels to write in place."""
+    """Return an uninitialised Var that already has memory, for kernels to write in place."""
     if recorder := _RECORDER.get():
         return recorder.scratch(shape, dtype)
     return jt.empty(shape, dtype).stop_grad().sync(False, False)
 
 
 def in_place_scope() -> jt.flag_scope:
-    """The flags under which in-place launches are sound.
+    """Return the scope of Jittor flags under which kernels may write in place.
 
     Only Jittor's default allocator lets an op write to an existing Var.
     """

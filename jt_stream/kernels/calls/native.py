@@ -1,6 +1,7 @@
-"""The native loop, which makes a list of recorded kernel calls without returning to Python.
+"""The native loop, which runs a list of recorded kernel calls without returning to Python.
 
-One loop serves both devices: a kernel's entry point is a host function, which on a GPU launches.
+One loop serves both devices: a kernel's entry point is always a host function, which on a GPU
+launches the CUDA kernel.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from . import launch
 from .launch import Call, Kernel
 from .operands import Variable
 
-#: The most operands and numbers of one call.
+#: The limits on the operands and on the numbers of one call.
 OPERANDS, NUMBERS = 96, 1024
 
 LOOP = (
@@ -56,7 +57,7 @@ double loop(const I* words, const I* end, const double* numbers, const Entry* en
 
 @functools.cache
 def _loop() -> Callable[..., float]:
-    """It runs without the GIL, so that threads read pixels meanwhile."""
+    """Return the compiled loop. It releases the GIL, so other threads can read pixels meanwhile."""
     kind = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_void_p] * 8)
     return kind(launch.function_address(LOOP, "loop", False))
 
@@ -75,12 +76,15 @@ def _number(numbers: dict[Any, int], item: Hashable) -> int:
 
 
 class Linkage:
-    """What the symbols stand for in one run. A slot's address may be set until it is used."""
+    """The addresses and values of a program's `Symbols` in one run.
+
+    An entry of `slots` may be changed until a call uses it. `queue` is the address of the C++
+    `Queue` on a GPU, and 0 on a CPU.
+    """
 
     def __init__(
         self, kernels: Sequence[Kernel], slots: Sequence[int], values: Sequence[int], queue: int
     ) -> None:
-        """`queue` is the address of a GPU's `Queue`, or 0."""
         self.slots = array.array("Q", slots)
         self._arrays = (
             array.array("Q", launch.entry_points(kernels)),
@@ -91,7 +95,7 @@ class Linkage:
 
 
 class CallTable:
-    """Calls on Buffers, packed for the loop."""
+    """A list of recorded calls, packed into the arrays that the native loop reads."""
 
     def __init__(self, calls: Sequence[Call], symbols: Symbols) -> None:
         words: list[int] = []
@@ -118,7 +122,7 @@ class CallTable:
         return sum(part.nbytes for part in self._arrays)
 
     def run(self, linkage: Linkage) -> float:
-        """Make the calls. Returns the seconds spent in the kernels, or on a GPU in launching."""
+        """Run the calls, and return the seconds spent in kernels (on a GPU, in launching them)."""
         message = ctypes.create_string_buffer(1024)
         seconds = _loop()(*self._addresses, *linkage.addresses, message)
         if seconds < 0:

@@ -1,6 +1,7 @@
-"""What kernels take: boxes of Vars, window geometry and the place where results go.
+"""The arguments of kernels: strided views of maps, window geometry, and where results go.
 
-`View`, `Table`, `Window` and `Epilogue` have twins in C++, below, with their fields in this order.
+`OPERANDS` below declares `View`, `Table`, `Window` and `Epilogue` (as `Destination`) in C++. Keep
+the order of the fields in step.
 """
 
 from __future__ import annotations
@@ -15,23 +16,23 @@ import numpy as np
 Pair = tuple[int, int]
 Sizes = tuple[int, ...]
 UNBOUNDED = (-math.inf, math.inf)
-#: NumPy has no bfloat16, so such maps lie in Vars of this dtype when they must travel through it.
+#: NumPy has no bfloat16, so a bfloat16 map that may pass through NumPy is stored in this dtype.
 BFLOAT16_BITS = "int16"
-#: With the channels last, a pixel has a multiple of this many, as tensor cores need.
+#: A channels-last map pads its channels to a multiple of this, as tensor cores need.
 CHANNEL_STEP = 8
 
 
 class Variable(NamedTuple):
-    """Stands for an integer in a call that is recorded. Each run of the program gives its value."""
+    """A placeholder for an integer in a recorded call. Each run of the program gives its value."""
 
     name: Hashable
 
 
 class Buffer(NamedTuple):
-    """Stands for a Var in a call that is recorded: it is memory that the program gets later.
+    """A placeholder for a Var in a recorded call. The program gets the memory when it runs.
 
-    It lies `offset` bytes into the block that `slot` names. The slot None is the program's arena.
-    A buffer whose length differs from run to run has one `Variable` as its shape.
+    The buffer starts `offset` bytes into the block that `slot` names, or into the program's arena
+    if `slot` is None. A buffer whose length differs between runs has one `Variable` as its shape.
     """
 
     slot: Hashable
@@ -45,29 +46,34 @@ class Buffer(NamedTuple):
 
 
 def length_of(var: jt.Var) -> Any:
-    """The number of elements of a Var or a Buffer, which may be a `Variable`."""
+    """Return the number of elements of a Var or Buffer. A Buffer's may be a `Variable`."""
     return var.shape[0] if len(var.shape) == 1 else math.prod(var.shape)
 
 
 def three(values: Sequence[Any], missing: Any) -> tuple[Any, ...]:
-    """Values for the depth, the rows and the columns, from those of the last axes."""
+    """Extend per-axis values to (depth, rows, columns), with `missing` for the leading axes."""
     return (missing, missing, missing, *values)[-3:]
 
 
 def stored_as(dtype: str) -> str:
-    """The dtype of a buffer that holds a map of this one."""
+    """Return the dtype of the buffer that stores a map of `dtype`."""
     return BFLOAT16_BITS if dtype == "bfloat16" else dtype
 
 
 def padded(channels: int) -> int:
+    """Round a number of channels up to a multiple of `CHANNEL_STEP`."""
     return channels + -channels % CHANNEL_STEP
 
 
 class View(NamedTuple):
-    """Samples, channels, slices, rows and columns of a Var or Buffer. Nothing is copied."""
+    """A strided (N, C, D, H, W) view of a Var or Buffer. Making one copies nothing.
+
+    A *planar* view has its columns innermost (NCHW), and a *channels-last* view its channels. A
+    *plane* is one channel of one sample.
+    """
 
     var: jt.Var
-    #: In elements: where it starts, and the step along each of the five axes.
+    #: The offset of the first element, and then the stride of each of the five axes, in elements.
     origin: int
     sample: int
     plane: int
@@ -79,12 +85,12 @@ class View(NamedTuple):
     depth: int
     height: int
     width: int
-    #: How many channels follow the last one of each pixel. Whoever writes a pixel zeroes them.
+    #: The number of unused channels after each pixel's last. A kernel that writes it zeroes them.
     padding: int = 0
 
     @classmethod
     def of(cls, var: jt.Var, shape: Sequence[int] = ()) -> View:
-        """All of a planar Var: (N, C, L), (N, C, H, W) or (N, C, D, H, W), or else of `shape`."""
+        """View a whole planar Var with 1 to 3 spatial axes, in its own shape or in `shape`."""
         samples, channels, *size = shape or var.shape
         depth, height, width = three(size, 1)
         plane = depth * height * width
@@ -93,7 +99,7 @@ class View(NamedTuple):
 
     @classmethod
     def channels_last(cls, var: jt.Var, shape: Sequence[int], pitch: int = 0) -> View:
-        """A map of `shape` (N, C, *size) in a Var that has `pitch` numbers for each pixel."""
+        """View a Var with `pitch` numbers per pixel as a map of `shape`, (N, C, *size)."""
         samples, channels, *size = shape
         (depth, height, width), pitch = three(size, 1), pitch or padded(channels)
         row = width * pitch
@@ -119,54 +125,67 @@ class View(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        """Whether the channels of each pixel are whole, aligned vectors."""
+        """Whether the view is channels-last, and each pixel is whole, aligned vectors."""
         sizes = self.column, self.origin, self.channels + self.padding
         return self.is_channels_last and not any(n % CHANNEL_STEP for n in sizes)
 
     @property
     def nbytes(self) -> int:
-        """The bytes that reading or writing all of it moves."""
+        """The bytes that a kernel moves to read or write the whole view."""
         itemsize = 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
         return self.samples * (self.channels + self.padding) * math.prod(self.size) * itemsize
 
     def shifted(self, corner: Sequence[int], shape: Sequence[int]) -> View:
-        """A box of the last axes. It may reach past this view's, into the memory around it."""
+        """Return a box of the last axes, which may reach into the memory around this view."""
         front, top, left = three(corner, 0)
         depth, height, width = *self.size[: 3 - len(shape)], *shape
         origin = self.origin + front * self.slice + top * self.row + left * self.column
         return self._replace(origin=origin, depth=depth, height=height, width=width)
 
     def crop(self, corner: Sequence[int], shape: Sequence[int]) -> View:
-        """A box of the last axes, within this view."""
+        """Return a box of the last axes, which must lie inside this view."""
         sides = zip(corner, shape, self.size[3 - len(shape) :], strict=True)
         assert all(0 <= start <= start + n <= size for start, n, size in sides)
         return self.shifted(corner, shape)
 
     def select(self, first: int, count: int) -> View:
-        """Some of the channels."""
+        """Return `count` channels, starting at channel `first`."""
         assert 0 <= first <= first + count <= self.channels
         padding = self.padding * (first + count == self.channels)
         origin = self.origin + first * self.plane
         return self._replace(origin=origin, channels=count, padding=padding)
 
     def take(self, samples: range) -> View:
+        """Return a range of the samples."""
         assert not samples or 0 <= samples[0] <= samples[-1] < self.samples
         origin, step = self.origin + samples.start * self.sample, samples.step * self.sample
         return self._replace(origin=origin, sample=step, samples=len(samples))
 
     def nothing(self, samples: int) -> View:
-        """That many samples without a pixel."""
+        """Return a view that has `samples` samples and no pixels."""
         return self._replace(origin=0, sample=0, samples=samples, height=0, width=0)
 
+    def slices_of(self, sample: int, across: int = 0) -> View:
+        """View one sample of a volume as a batch of 2-D slices, for the CPU's 2-D kernels.
+
+        With `across` 0 there is an (H, W) slice per depth, and with 1 a (D, W) slice per row.
+        """
+        view = self.take(range(sample, sample + 1))
+        if across:
+            view = view._replace(
+                slice=view.row, depth=view.height, row=view.slice, height=view.depth
+            )
+        return view._replace(sample=view.slice, samples=view.depth, depth=1)
+
     def one_sample(self) -> View:
-        """A planar view of all channels, with the planes of all samples as the channels of one."""
+        """Fold the batch into the channels. The view must be planar and have all channels."""
         assert self.sample == self.channels * self.plane
         count = self.samples * self.channels
         return self._replace(sample=count * self.plane, samples=1, channels=count)
 
 
 class Table(NamedTuple):
-    """Numbers for a map's planes. Sample n has that of channel c at `n * sample + c * step`."""
+    """One number per plane of a map. Sample n and channel c use index `n * sample + c * step`."""
 
     var: jt.Var
     sample: int
@@ -174,8 +193,8 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, var: jt.Var, channels: int) -> Table:
-        """A Var of any shape that has `channels` numbers, once or for each sample."""
-        if isinstance(var, Buffer):  # so that its ndim does not start the compiler
+        """Wrap a Var of any shape that holds `channels` numbers, either once or per sample."""
+        if isinstance(var, Buffer):  # a fixed ndim, since the ndim is part of the compile key
             var = var._replace(shape=(1, length_of(var)))
         return cls(var, channels * (length_of(var) > channels), int(channels > 1))
 
@@ -193,16 +212,17 @@ class Window(NamedTuple):
     pad: Sizes = (0, 0)
 
     def extent(self, axis: int) -> int:
+        """Return the number of input positions that one window spans along an axis."""
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     @property
     def flat(self) -> Window:
-        """What it does along the rows and columns."""
+        """The 2-D window along the rows and columns."""
         return Window(*(own[-2:] for own in self))
 
     @property
     def solid(self) -> Window:
-        """The same window with three axes."""
+        """The 3-D form of this window. A 2-D window gets a depth of one tap."""
         return Window(*map(three, self, (1, 1, 1, 0)))
 
 
@@ -226,11 +246,11 @@ class Epilogue(NamedTuple):
 
     @property
     def accumulates(self) -> bool:
-        """Whether it adds to its own output."""
+        """Whether the result is added to what `out` already holds."""
         return bool(self.add and self.add.var is self.out.var and self.add[1:] == self.out[1:])
 
     def through(self, change: Callable[[View], View]) -> Epilogue:
-        """With each of its views changed alike."""
+        """Return this epilogue with `change` applied to each of its views."""
         add, gate = (view and change(view) for view in (self.add, self.gate))
         return self._replace(out=change(self.out), add=add, gate=gate)
 

@@ -1,6 +1,6 @@
-"""Dense and grouped convolution through cuDNN's graph interface. GPU only.
+"""Dense and grouped convolution on a GPU, through cuDNN's graph API.
 
-Its maps must be dense, and all planar or all channels last.
+The maps of one call must be contiguous, and either all planar or all channels-last.
 """
 
 from __future__ import annotations
@@ -18,13 +18,12 @@ from ..movement.copy import convert
 
 PASSES, TYPES = ("forward", "input gradient", "filter gradient"), ("float32", "float16", "bfloat16")
 RELU = (0.0, math.inf)
-#: The most workspace that a plan may take in a tile program, which leaves room for a filter
-#: gradient.
+#: The limit on a plan's workspace in a tile program. The rest is kept for a filter gradient.
 TILE_ROOM = WORKSPACE_BYTES * 15 // 16
 
 
 class Problem(NamedTuple):
-    """What cuDNN plans. Its twin is in `cuda/cudnn_plans.py`."""
+    """One convolution pass for cuDNN to plan. `cuda/cudnn_plans.py` has the same struct in C++."""
 
     pass_: int
     axes: int
@@ -53,19 +52,19 @@ class Problem(NamedTuple):
 
 
 class Use(NamedTuple):
-    """How a convolution uses the library."""
+    """The options of a cuDNN call."""
 
     groups: int
     #: Whether float32 may be rounded to 11 bits, for the tensor cores.
     tf32: bool
-    #: Whether a call without a plan is an error, and does not go to our own kernel.
+    #: Whether a call that cuDNN cannot plan raises, instead of falling back to our own kernel.
     trial: bool = False
 
 
 def padding_after(window: Window, x: Sizes, y: Sizes) -> Sizes | None:
-    """The padding by which a map of size x gives one of size y, if cuDNN takes it.
+    """Return the end padding that turns size `x` into size `y`, or None if cuDNN refuses it.
 
-    Where several do, it is the one that equals the padding before, as in most networks.
+    Where several would do, choose the one nearest to the start padding: most networks pad evenly.
     """
     found = []
     for axis, (old, new) in enumerate(zip(x, y, strict=True)):
@@ -90,7 +89,7 @@ def _problem(name: str, x: View, y: View, window: Window, use: Use) -> Problem:
 
 
 def is_dense(view: View) -> bool:
-    """Whether a view has no gaps, from its first element to its last."""
+    """Return whether a view is contiguous from its first element to its last."""
     shape = view.samples, view.channels, *view.size
     dense = (View.channels_last if view.is_channels_last else View.of)(view.var, shape)
     pairs = zip(shape, view[2:7], dense[2:7], strict=True)
@@ -98,12 +97,12 @@ def is_dense(view: View) -> bool:
 
 
 def takes_at_once(view: View) -> bool:
-    """Whether one call can have all samples. From 2^31 elements, only slow kernels are offered."""
+    """Return whether one call should take all samples. From 2^31 elements, cuDNN is slow."""
     return is_dense(view) and view.samples * view.sample < 2**31
 
 
 def room_for(problem: Problem) -> int:
-    """The workspace that a plan may take. Planar maps may be copied there, twice."""
+    """Return the bytes of workspace that a plan may use. It may copy planar maps there, twice."""
     elements = problem.ins * math.prod(problem.x) + problem.outs * math.prod(problem.y)
     return TILE_ROOM + (not problem.channels_last) * 8 * problem.samples * elements
 
@@ -113,14 +112,14 @@ def _arguments(problem: Problem, use: Use) -> tuple[Any, ...]:
 
 
 def arranged_form(shape: Sizes, groups: int, dtype: str) -> tuple[Sizes, str]:
-    """The shape and dtype of filters or a bias as cuDNN reads them with the channels last."""
+    """Return the shape and dtype in which cuDNN reads channels-last filters or a bias."""
     outs, ins, *kernel = shape if len(shape) > 1 else (*shape, 1)
     pitch = padded(ins) if groups == 1 and kernel else ins
     return (padded(outs), math.prod(kernel), 1, pitch), stored_as(dtype)
 
 
 def arrange(values: jt.Var, groups: int, dtype: str) -> jt.Var:
-    """Filters (O, C, *kernel) or a bias (O) in their `arranged_form`, for any number of calls."""
+    """Copy filters (O, C, *kernel) or a bias (O) into their `arranged_form`, which calls reuse."""
     shape, stored = arranged_form(tuple(values.shape), groups, dtype)
     arranged, outs = zeros(shape, stored), values.shape[0]
     own = outs, values.numel() // outs // shape[1], 1, shape[1]
@@ -138,11 +137,11 @@ def convolve(
     to: Epilogue,
     use: Use,
 ) -> None:
-    """The forward pass, or going `back`, the input gradient.
+    """Compute the forward pass or, with `back`, the input gradient.
 
-    The epilogue may add to its own output and do nothing else. Or forwards, it may add a map and
-    apply `RELU`, but only beside a bias, which may be zeros. `arranged` has the filters and the
-    bias in the maps' format and dtype.
+    `arranged` holds the filters and the bias in the maps' format and dtype. cuDNN supports two
+    kinds of epilogue: one that only accumulates into its output, and, in the forward pass, a bias
+    (which may be zeros) with an optional added map and an optional `RELU`.
     """
     assert not to.gate and to.bounds in (UNBOUNDED, RELU)
     filters, bias = arranged
@@ -157,16 +156,16 @@ def convolve(
 
 
 def has_filter_grad(dtype: str, tf32: bool) -> bool:
-    """Whether cuDNN's filter gradient is as exact as the maps' dtype promises.
+    """Return whether cuDNN's filter gradient is accurate enough for maps of this dtype.
 
-    It rounds its sums to that dtype, and those of a tile would overflow float16. In true float32
-    they are too long.
+    cuDNN rounds its sums to the maps' dtype. A tile's sums would overflow float16, and are too long
+    to keep the accuracy of true float32.
     """
     return dtype == "bfloat16" or (dtype == "float32" and tf32)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, add: bool, use: Use) -> None:
-    """Write, or with `add` add, the filter gradient to the float64 `dw`."""
+    """Write the filter gradient to the float64 `dw`, or with `add`, add it to `dw`."""
     problem = _problem("filter gradient", x, dy, window, use)
     spare = (allocate if add else jt.empty)((dy.channels,), "float64")
     arguments = *_arguments(problem, use), x, dy, window, add, Written(dw), Written(spare)

@@ -1,26 +1,25 @@
-"""Decides which convolutions go to cuDNN. Each kind is compared with our own kernels first."""
+"""Decides which convolutions use cuDNN. Each kind is first checked against our own kernels."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-import os
 import warnings
 
 import jittor as jt
 import numpy as np
 
-from ..calls.launch import allocate, in_place_scope, on_gpu
+from ..calls.launch import allocate, in_place_scope, is_enabled, on_gpu
 from ..calls.operands import CHANNEL_STEP, UNBOUNDED, Epilogue, View, Window, padded, stored_as
 from ..device.memory import download, upload, zeros
 from ..movement.copy import convert
-from . import cudnn, dense, weight_grad
+from . import cudnn, dense
 
 SWITCH = "JT_STREAM_CUDNN"
-#: Relative errors that rounding explains: that of the filters and of the result, or TF32's.
+#: The relative error that rounding explains, whether of the filters and the result or by TF32.
 TOLERANCES = {"float32": 1e-5, "tf32": 2**-9, "float16": 2**-9, "bfloat16": 2**-6}
-#: Each kind's trial: its window on a volume, its groups, and the channels read and written.
+#: The test case for each kind of convolution: 3-D window, groups, input and output channels.
 TRIALS = {
     "1 x 1": (Window((1, 1, 1), (1, 2, 1), (1, 1, 1), (0, 0, 0)), 1, 20, 12),
     "dense": (Window((3, 3, 2), (1, 1, 2), (1, 1, 1), (1, 0, 0)), 1, 20, 12),
@@ -34,14 +33,8 @@ def is_loaded() -> bool:
     return jt.cudnn is not None
 
 
-def is_allowed() -> bool:
-    setting = os.environ.get(SWITCH, "")
-    if setting not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0, for our own kernels, or 1, not {setting!r}")
-    return setting != "0"
-
-
 def kind_of(window: Window, groups: int) -> str:
+    """Return the key of `TRIALS` that stands for a convolution."""
     if groups > 1 or math.prod(window.kernel) == 1:
         return "grouped" if groups > 1 else "1 x 1"
     return "dense" if max(window.dilation) == 1 else "dilated"
@@ -50,8 +43,11 @@ def kind_of(window: Window, groups: int) -> str:
 def suits(
     window: Window, groups: int, ins: int, outs: int, dtype: str, tf32: bool, channels_last: bool
 ) -> bool:
-    """Whether a convolution of `ins` to `outs` channels goes to the library."""
-    if not (on_gpu() and is_loaded() and is_allowed()) or dtype not in cudnn.TYPES:
+    """Return whether cuDNN should run a convolution from `ins` to `outs` channels."""
+    if (
+        not (on_gpu() and is_loaded() and is_enabled(SWITCH, "our own kernels"))
+        or dtype not in cudnn.TYPES
+    ):
         return False
     if ins == groups and (groups > 1 or outs == 1):  # depthwise
         return False
@@ -65,7 +61,7 @@ def suits(
 
 @functools.cache
 def is_sound(kind: str, axes: int, channels_last: bool, dtype: str, tf32: bool) -> bool:
-    """Whether all three passes agree with ours on a small case. Warns if they do not."""
+    """Return whether cuDNN matches our kernels in all three passes of a trial, or else warn."""
     try:
         with in_place_scope():
             sides = [_trial(kind, axes, channels_last, dtype, tf32, own) for own in (False, True)]
@@ -85,9 +81,9 @@ def is_sound(kind: str, axes: int, channels_last: bool, dtype: str, tf32: bool) 
 
 
 def _trial(
-    kind: str, axes: int, channels_last: bool, dtype: str, tf32: bool, by_library: bool
+    kind: str, axes: int, channels_last: bool, dtype: str, tf32: bool, use_cudnn: bool
 ) -> list[np.ndarray]:
-    """The results of each form of call, by the library or by our own kernels."""
+    """Run every form of call that we make, on cuDNN or on our kernels, and return the results."""
     (solid, groups, ins, outs), rng = TRIALS[kind], np.random.default_rng(0)
     window, use = Window(*(own[-axes:] for own in solid)), cudnn.Use(groups, tf32, trial=True)
     small = TRIAL_SIZE[-axes:]
@@ -121,14 +117,14 @@ def _trial(
     else:
         filters, biases = as_map(weight).var, None
     for source, back, to in calls:
-        if by_library:
+        if use_cudnn:
             arranged = filters, None if to.bias is None else biases
             cudnn.convolve(source, weight, arranged, window, back, to, use)
         else:
             dense.convolve(source, weight, groups, window, back, to)
     dw = zeros(tuple(weight.shape), "float64")
-    if by_library and cudnn.has_filter_grad(dtype, tf32):
+    if use_cudnn and cudnn.has_filter_grad(dtype, tf32):
         cudnn.filter_grad(x, dy, window, dw, True, use)
     else:
-        weight_grad.filter_grad(x, dy, window, dw, zeros((outs,), "float64"), True)
+        dense.filter_grad(x, dy, window, dw, zeros((outs,), "float64"), True)
     return [*(values_of(to.out) for _, _, to in calls), download(dw)]

@@ -20,12 +20,12 @@ from ..cuda import depthwise_general as general
 from ..cuda import depthwise_patches as patches
 from ..movement.copy import convert
 
-#: The most taps of one slice of a filter that a thread holds in registers, and the widest filter.
+#: Limits of the fast CUDA kernels: the 2-D taps that fit a thread's registers, and filter width.
 HELD_TAPS, WIDEST = 49, 31
 
 
 def by_channels(x: View, y: View, window: Window) -> bool:
-    """Whether a window from `x` to `y`, or its gradient, is staged by channels on a CPU.
+    """Return whether the CPU kernel should vectorise across channels, rather than along rows.
 
     Depthwise forward plus both gradients on 2 Zen 3 cores, by channels against by rows: 7 x 7 maps,
     6.8 against 14.4 ms; 28 x 28 at stride 2, 5.0 against 10.2; 32 x 32 with a 13 x 13 filter, 7.9
@@ -36,9 +36,9 @@ def by_channels(x: View, y: View, window: Window) -> bool:
 
 
 def tiles_variant(window: Window) -> str | None:
-    """The template arguments of the tiled CUDA kernels for planar images, if they take the window.
+    """Return the template arguments of the planar CUDA kernels, or None for other windows.
 
-    The limits are those of shared memory in float64.
+    The limits on the window come from the size of shared memory in float64.
     """
     largest = WIDEST if window.stride == (1, 1) else 15
     if len(window.kernel) > 2 or tuple(map(window.extent, (0, 1))) != window.kernel:
@@ -49,7 +49,7 @@ def tiles_variant(window: Window) -> str | None:
 
 
 def patches_variant(window: Window) -> str | None:
-    """The first template arguments of the channels-last kernels, if they take the window."""
+    """Return the channels-last kernels' first template arguments, or None for other windows."""
     (rows, columns), strides, dilations, _ = window.flat
     fits = [
         step == 1 or (step == 2 and gap == 1) for step, gap in zip(strides, dilations, strict=True)
@@ -62,17 +62,17 @@ def patches_variant(window: Window) -> str | None:
 
 
 def takes_ceiling(window: Sequence[Sizes]) -> bool:
-    """Whether the kernels for a window can read a map with the channels last under a ceiling."""
+    """Return whether this window's channels-last kernels can clip their input to a ceiling."""
     return patches_variant(Window(*window)) is not None
 
 
 def arranged_shape(shape: Sequence[int]) -> tuple[int, int]:
-    """That of filters as the kernels for channels last read them: a padded row for each tap."""
+    """Return the shape in which channels-last kernels read filters: a padded row per tap."""
     return math.prod(shape[1:]), padded(shape[0])
 
 
 def arrange(weight: jt.Var) -> jt.Var:
-    """The filters in their `arranged_shape`, for any number of calls."""
+    """Copy the filters into their `arranged_shape`, which any number of calls can reuse."""
     arranged = jt.empty(arranged_shape(weight.shape), weight.dtype)
     shape = 1, weight.shape[0], 1, arranged.shape[0]
     convert(View.of(weight, shape), Epilogue(View.channels_last(arranged, shape)))
@@ -80,7 +80,7 @@ def arrange(weight: jt.Var) -> jt.Var:
 
 
 def takes_arranged(x: View, y: View) -> bool:
-    """Whether a convolution between these goes to the kernels that read arranged filters."""
+    """Return whether a convolution from `x` to `y` runs on the channels-last kernels."""
     return x.channels == y.channels and all_packed(x, y)
 
 
@@ -92,9 +92,9 @@ def convolve(
     to: Epilogue,
     ceiling: float = math.inf,
 ) -> None:
-    """The forward pass, or going `back`, the input gradient.
+    """Compute the forward pass or, with `back`, the input gradient.
 
-    If it `takes_ceiling`, the source can be read as no more than a `ceiling`.
+    The source is read as `min(source, ceiling)`. A finite ceiling requires `takes_ceiling`.
     """
     dtype, out = source.dtype, to.out
     x, y = (out, source) if back else (source, out)
@@ -124,7 +124,7 @@ def _planar_variant(x: View, y: View, window: Window) -> str | None:
 def filter_grad(
     x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool, ceiling: float = math.inf
 ) -> None:
-    """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
+    """Write the filter and bias gradients to the float64 `dw` and `db`, or with `add`, add them."""
     sums, is_packed = (add, Written(dw), Written(db)), takes_arranged(x, dy)
     if is_packed and (variant := patches_variant(window)):
         function = f"depthwise_patches_filter_grad<{variant}, {int(ceiling < math.inf)}>"

@@ -1,7 +1,7 @@
-"""The choice between the convolution kernels, behind one set of three calls.
+"""Chooses a convolution's kernels, and runs the three passes on the chosen ones.
 
-A *method* is "direct", "winograd", or for cuDNN, "library" or "tf32". The CPU's kernels take
-planar maps, and a GPU's take either format.
+A *method* is "direct", "winograd", "library" (cuDNN) or "tf32" (cuDNN with TF32 rounding). The
+CPU's kernels take planar maps, and the GPU's take either format.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from ..calls.launch import on_gpu
 from ..calls.operands import Epilogue, Sizes, Table, View, Window
 from ..generated.pointwise import Term, evaluate
 from ..movement.copy import convert
-from . import cudnn, cudnn_trials, dense, depthwise, weight_grad, winograd
+from . import cudnn, cudnn_trials, dense, depthwise, winograd
 
 LIBRARY_METHODS = ("library", "tf32")
 
 
 def is_depthwise(ins: int, outs: int) -> bool:
-    """Whether groups that read `ins` channels and write `outs` go to the depthwise kernels."""
+    """Return whether groups of `ins` input and `outs` output channels count as depthwise."""
     return ins == 1 and (outs <= 8 or on_gpu())
 
 
@@ -35,15 +35,15 @@ def method_for(
     tf32: bool = False,
     channels_last: bool = False,
 ) -> str:
-    """The fastest for a convolution that reads `ins` channels."""
+    """Return the fastest method for a convolution with `ins` input channels."""
     window = Window(*window)
     if cudnn_trials.suits(window, groups, ins, out_shape[1], dtype, tf32, channels_last):
         return "tf32" if tf32 and dtype == "float32" else "library"
     return "winograd" if winograd.suits(window, groups, ins, out_shape, dtype) else "direct"
 
 
-def _by_library(method: str, window: Window, x: View, y: View) -> bool:
-    """Whether a call on whole, planar maps can keep to the library."""
+def _uses_cudnn(method: str, window: Window, x: View, y: View) -> bool:
+    """Return whether the method is cuDNN's, and the maps are contiguous, planar and not empty."""
     return (
         method in LIBRARY_METHODS
         and all(cudnn.is_dense(own) and not own.is_channels_last for own in (x, y))
@@ -59,23 +59,23 @@ class Filters:
         self._weight, self._groups, self._method = weight, groups, method
 
     def for_winograd(self, back: bool) -> jt.Var:
-        """The filters as Winograd's kernel reads them."""
+        """Return the filters in the layout that the Winograd kernel reads."""
         return winograd.arrange(self._weight, back)
 
     def by_taps(self) -> jt.Var:
-        """Depthwise filters as the kernels for channels last read them."""
+        """Return depthwise filters in the layout that the channels-last kernels read."""
         return depthwise.arrange(self._weight)
 
     def apply(
         self, source: View, window: Window, back: bool, to: Epilogue, ceiling: float = math.inf
     ) -> None:
-        """The forward pass, or going `back`, the input gradient.
+        """Compute the forward pass or, with `back`, the input gradient.
 
-        Only `depthwise.convolve` takes a `ceiling`.
+        Only a depthwise convolution takes a `ceiling`: see `depthwise.convolve`.
         """
         weight, (x, y) = self._weight, (to.out, source) if back else (source, to.out)
-        if _by_library(self._method, window, x, y):
-            self._through_library(source, window, back, to)
+        if _uses_cudnn(self._method, window, x, y):
+            self._apply_cudnn(source, window, back, to)
         elif is_depthwise(weight.shape[1], weight.shape[0] // self._groups):
             filters = self.by_taps() if depthwise.takes_arranged(x, y) else weight
             depthwise.convolve(source, filters, window, back, to, ceiling)
@@ -84,8 +84,8 @@ class Filters:
         else:
             dense.convolve(source, weight, self._groups, window, back, to)
 
-    def _through_library(self, source: View, window: Window, back: bool, to: Epilogue) -> None:
-        """For whole, planar Vars, with which cuDNN fuses nothing."""
+    def _apply_cudnn(self, source: View, window: Window, back: bool, to: Epilogue) -> None:
+        """Convolve whole planar Vars. cuDNN fuses nothing there, so a bias takes a second pass."""
         filters, plain = self._weight, Epilogue(to.out)
         if source.dtype != "float32":
             filters = jt.empty(filters.shape, source.dtype)
@@ -99,9 +99,9 @@ class Filters:
 
 
 def sum_dtype(x: View, dy: View, groups: int) -> str:
-    """The narrowest dtype in which `filter_grad` can give a sum that nothing is added to.
+    """Return the narrowest dtype that `filter_grad` can write accurately, without `add`.
 
-    Per-sample gradients are many short sums, and writing them is most of the work.
+    Per-sample gradients are many short sums, and writing them out is most of the work.
     """
     dense = not on_gpu() and not is_depthwise(x.channels // groups, dy.channels // groups)
     short = x.samples * math.prod(dy.size) <= 2**14
@@ -118,9 +118,9 @@ def filter_grad(
     method: str = "direct",
     ceiling: float = math.inf,
 ) -> None:
-    """Write, or with `add` add, the filter and bias gradients to `dw` and `db`."""
+    """Write the filter and bias gradients to `dw` and `db`, or with `add`, add them."""
     (outs, ins, *_), tf32 = dw.shape, method == "tf32"
-    if _by_library(method, window, x, dy) and cudnn.has_filter_grad(x.dtype, tf32):
+    if _uses_cudnn(method, window, x, dy) and cudnn.has_filter_grad(x.dtype, tf32):
         cudnn.filter_grad(x, dy, window, dw, add, cudnn.Use(x.channels // ins, tf32))
         evaluate([dy], terms=[Term(of_map(0, outs), outs, Table.of(db, outs))], add=add)
     elif is_depthwise(ins, outs * ins // x.channels):
@@ -128,4 +128,4 @@ def filter_grad(
     elif method == "winograd":
         winograd.filter_grad(x, dy, window, dw, db, add)
     else:
-        weight_grad.filter_grad(x, dy, window, dw, db, add)
+        dense.filter_grad(x, dy, window, dw, db, add)

@@ -1,36 +1,29 @@
-"""Dense 3 x 3 convolution with a quarter of the products, by Winograd's F(4 x 4, 3 x 3). CPU only.
+"""Dense 3 x 3 convolution on a CPU by Winograd's F(4 x 4, 3 x 3), with 1/4 of the products.
 
-A volume's filters have up to three taps along the depth. Its rounding depends on a pixel's place in
-a block of 4 x 4, and on the rest of that block, unless the pixel's window is flat.
+A volume's filters may have up to three taps along the depth. An output's rounding depends on its
+position in a 4 x 4 block and on the rest of that block, unless its window is flat (see
+`cpu/winograd_flat.py`).
 """
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 
 import jittor as jt
 
-from ..calls.launch import Written, launch, on_gpu
+from ..calls.launch import Written, is_enabled, launch, on_gpu
 from ..calls.operands import Epilogue, View, Window
 from ..cpu import winograd as cpu
 from ..cpu import winograd_filter as cpu_filter
 
 SWITCH = "JT_STREAM_WINOGRAD"
-#: A multiple, on every machine, of the channels that the kernels write at a time.
+#: The kernels write channels in groups. On every machine, the group's size divides this number.
 WIDEST_GROUP = 32
 
 
-def is_allowed() -> bool:
-    setting = os.environ.get(SWITCH, "")
-    if setting not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0, for direct convolution, or 1, not {setting!r}")
-    return setting != "0"
-
-
 def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype: str) -> bool:
-    """Whether a convolution goes to these kernels, in all three passes.
+    """Return whether a convolution should use the Winograd kernels, in all three passes.
 
     On 2 Zen 3 cores, against the direct kernels: 16 to 32 channels, 2.1 times as fast; 256 channels
     in 16 blocks, 2.2; maps of 3 x 3, which fill 9 of a block's 16 places, 1.8. With fewer channels,
@@ -49,7 +42,7 @@ def suits(window: Window, groups: int, ins: int, out_shape: Sequence[int], dtype
         and blocks >= 16
         and batch * height * width >= 8 * blocks
         and not on_gpu()
-        and is_allowed()
+        and is_enabled(SWITCH, "direct convolution")
     )
 
 
@@ -59,7 +52,7 @@ def arranged_shape(weight: jt.Var, back: bool) -> tuple[int, ...]:
 
 
 def arrange(weight: jt.Var, back: bool) -> jt.Var:
-    """The filters as `convolve` reads them in one direction, for any number of calls."""
+    """Copy the filters into the layout that `convolve` reads in one direction, for reuse."""
     arranged = jt.empty(arranged_shape(weight, back), weight.dtype)
     sizes = weight.shape[0], weight.shape[1], arranged.shape[2] // 9
     launch(cpu.ARRANGE, "arrange", str(weight.dtype), weight, *sizes, back, Written(arranged))
@@ -67,12 +60,11 @@ def arrange(weight: jt.Var, back: bool) -> jt.Var:
 
 
 def convolve(source: View, filters: jt.Var, window: Window, back: bool, epilogue: Epilogue) -> None:
-    """The forward pass, or going `back`, the input gradient."""
+    """Compute the forward pass or, with `back`, the input gradient, from arranged filters."""
     launch(cpu.CONVOLVE, "convolve", source.dtype, source, filters, window, back, epilogue)
 
 
 def filter_grad(x: View, dy: View, window: Window, dw: jt.Var, db: jt.Var, add: bool) -> None:
-    """Write, or with `add` add, the filter and bias gradients to the float64 `dw` and `db`."""
-    launch(
-        cpu_filter.FILTER_GRAD, "filter_grad", x.dtype, x, dy, window, add, Written(dw), Written(db)
-    )
+    """Write the filter and bias gradients to the float64 `dw` and `db`, or with `add`, add them."""
+    arguments = x, dy, window, add, Written(dw), Written(db)
+    launch(cpu_filter.FILTER_GRAD, "filter_grad", x.dtype, *arguments)

@@ -1,1 +1,1 @@
-"""The C++ source of the kernels. The modules one level up launch it."""
+"""The C++ source of the CPU kernels. The sibling packages launch it."""

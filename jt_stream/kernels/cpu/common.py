@@ -1,4 +1,4 @@
-"""C++ that every CPU kernel starts with: vectors, half types, views and the result's way out."""
+"""C++ that every CPU kernel starts with: vector and half types, views, and the epilogue."""
 
 from ..calls.operands import OPERANDS
 

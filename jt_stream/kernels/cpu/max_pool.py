@@ -1,4 +1,4 @@
-"""Max-pool in C++. The common windows are compiled in, and read memory with no staging."""
+"""Max-pool in C++. Common window sizes are compile-time constants, and maps are read in place."""
 
 _SHAPES = r"""
 template <int KW_, int SX_> struct Shape { static constexpr int KW = KW_, SX = SX_; };

@@ -1,4 +1,4 @@
-"""The C++ side of kernels that are written once for both devices, over vectors of a row."""
+"""The CPU's half of kernels written once for both devices. A vector is a stretch of one row."""
 
 from ..places import PLACES
 

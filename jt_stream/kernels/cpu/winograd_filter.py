@@ -1,6 +1,7 @@
 """The filter gradient by Winograd's F(4 x 4, 3 x 3), in C++.
 
-For each position, it is one matrix product over blocks. The result leaves the domain in the cache.
+Each of the 36 transformed positions is one matrix product over the 4 x 4 blocks. The result is
+transformed back while it is still in the cache.
 """
 
 from .winograd import MULTIPLY

@@ -1,1 +1,1 @@
-"""The CUDA source of the kernels. The modules one level up launch it."""
+"""The CUDA source of the GPU kernels. The sibling packages launch it."""

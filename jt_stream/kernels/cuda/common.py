@@ -1,4 +1,4 @@
-"""CUDA that every GPU kernel starts with: the launch, tiles of threads and the result's way out.
+"""CUDA that every GPU kernel starts with: launching, tiling threads, and the epilogue.
 
 A kernel is a struct of its arguments with a `run(block)` method. The text is C++14, for CUDA 11.2.
 """

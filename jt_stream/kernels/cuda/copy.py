@@ -1,4 +1,4 @@
-"""The conversion of float64 sums in CUDA."""
+"""CUDA that rounds float64 sums to a narrower dtype."""
 
 NARROW = r"""
 struct Narrow {

@@ -1,6 +1,6 @@
 """Plain C++ that asks cuDNN's graph interface for the plan of a convolution, and runs it."""
 
-#: The first cuDNN that has all that is used here.
+#: The oldest cuDNN version that has every call used here.
 LEAST_VERSION = 8900
 
 PROBLEM = r"""

@@ -1,4 +1,4 @@
-"""CUDA for the taps that join a thread's results to the values that it reads."""
+"""CUDA index arithmetic for one filter axis: which tap links which input to which output."""
 
 AXIS = r"""
 // One axis of a filter of K taps at a stride of 1 or 2, for a thread that owns OUTS results.

@@ -1,4 +1,4 @@
-"""Dense and grouped convolution through cuDNN, on dense maps as they lie.
+"""Dense and grouped convolution through cuDNN, on contiguous maps, without copies.
 
 A call for which cuDNN has no plan goes to our own kernel.
 """

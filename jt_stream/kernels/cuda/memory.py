@@ -1,4 +1,4 @@
-"""The calls of CUDA's runtime by which data is moved."""
+"""The C++ behind `device/cuda_runtime.py`: the CUDA runtime's calls for moving data."""
 
 ADDRESS = "void address(void* var, I found, float*) { *(void**)found = var; }"
 

@@ -1,4 +1,4 @@
-"""The CUDA side of kernels that are written once for both devices. A vector has one lane.
+"""The GPU's half of kernels that are written once for both devices. A vector has one lane.
 
 With the channels last, a thread moves 16 bytes of a pixel at a time, and `grab` and `put` take
 packed views only. Otherwise it moves one element, and they take any view.

@@ -1,4 +1,4 @@
-"""Memory by address, on the host or on a GPU, for the programs that the native loop runs."""
+"""Blocks of host or GPU memory with raw addresses, for the programs that the native loop runs."""
 
 from __future__ import annotations
 
@@ -15,30 +15,33 @@ from numpy.typing import NDArray
 from ..calls.launch import allocate
 from ..calls.operands import Buffer
 from . import cuda_runtime
-from .transfers import bus, gpu_block
+from .transfers import gpu_block, shared_transfers
 
-#: Behind an arena on a GPU: cuDNN's workspace, or partial sums.
+#: The scratch space that comes with each GPU arena, for cuDNN or for partial sums.
 WORKSPACE_BYTES = 272 * 2**20
 
-#: Takes the values of a buffer. Those of a host's arena last until it returns.
+#: A callback for a buffer's values. An array from host memory is valid only during the call.
 Receiver = Callable[[NDArray[Any]], None]
 
 
 def uses_gpu_memory() -> bool:
+    """Return whether buffers live on a GPU, and so need transfers to and from NumPy.
+
+    `launch.on_gpu` says which kernels are compiled. Both follow `jt.flags.use_cuda`, and differ
+    only in tests that emulate CUDA kernels on host memory.
+    """
     return cuda_runtime.is_in_use()
 
 
 def address(var: jt.Var) -> int:
-    """Where a Var's values lie on the device in use. It holds until Jittor moves the Var."""
-    return (
-        cuda_runtime.runtime().address(var)
-        if uses_gpu_memory()
-        else int(var.sync(False, False).raw_ptr)
-    )
+    """Return a Var's address on the device in use. It is valid until Jittor moves the Var."""
+    if uses_gpu_memory():
+        return cuda_runtime.runtime().address(var)
+    return int(var.sync(False, False).raw_ptr)
 
 
 def zeros(shape: tuple[int, ...], dtype: str) -> jt.Var:
-    """A Var with memory of its own, to which kernels can add."""
+    """Return a zeroed Var that already has memory, for kernels to add to."""
     var = allocate(shape, dtype)
     if uses_gpu_memory():
         cuda_runtime.runtime().clear(address(var), var.nbytes)
@@ -48,17 +51,17 @@ def zeros(shape: tuple[int, ...], dtype: str) -> jt.Var:
 
 
 def upload(array: NDArray[Any], dtype: str) -> jt.Var:
-    """A Var without a gradient. For `jt.array`, the host would wait until the GPU is idle."""
+    """Copy an array to a Var without a gradient. Unlike `jt.array`, do not wait for the GPU."""
     values = np.ascontiguousarray(array, dtype)
     if not uses_gpu_memory():
         return jt.array64(values).stop_grad().sync(False, False)
     var = allocate(values.shape, dtype)
-    bus().upload(values, address(var))
+    shared_transfers().upload(values, address(var))
     return var
 
 
 def download(var: jt.Var, part: tuple[int, ...] = ()) -> NDArray[Any]:
-    """The values of `var[part]`, to read. `Var.numpy` would move them off the GPU for good."""
+    """Return `var[part]` as an array, for reading only. `Var.numpy` would move it off the GPU."""
     values: NDArray[Any]
     if not uses_gpu_memory():
         values = var.data[part]
@@ -68,16 +71,16 @@ def download(var: jt.Var, part: tuple[int, ...] = ()) -> NDArray[Any]:
         lead, shape = tuple(var.shape)[: len(part)], tuple(var.shape)[len(part) :]
         values = np.empty(shape, str(var.dtype))
         offset = int(np.ravel_multi_index(part, lead)) * values.nbytes if part else 0
-        bus().download(address(var) + offset, values, lambda: None)
-        bus().finish()
+        shared_transfers().download(address(var) + offset, values, lambda: None)
+        shared_transfers().finish()
     return values
 
 
 class HostMemory:
-    """A block of host memory, on a cache line. Pages that nothing touches cost nothing."""
+    """A block of host memory, aligned to a cache line. Untouched pages cost nothing."""
 
     def __init__(self, size: int, values: NDArray[Any] | None = None) -> None:
-        """With `values`, it is their own memory."""
+        """Allocate `size` bytes or, given `values`, wrap that array without a copy."""
         if values is None:
             block = np.empty(size + 64, np.uint8)
             values = block[-block.ctypes.data % 64 :][:size]
@@ -88,18 +91,18 @@ class HostMemory:
         return np.ndarray(buffer.shape, buffer.dtype, self.bytes, buffer.offset)
 
     def read(self, buffer: Buffer, receiver: Receiver) -> None:
-        """Hand over the values that a buffer has now: at once, or by the arena's next `finish`."""
+        """Pass a buffer's current values to `receiver`. A GPU may wait until the next `finish`."""
         receiver(self.view(buffer))
 
     def writing(self, buffer: Buffer) -> contextlib.AbstractContextManager[NDArray[Any]]:
-        """An array to fill, whose values the buffer has afterwards."""
+        """Yield an array to fill. The buffer holds its values when the block ends."""
         return contextlib.nullcontext(self.view(buffer))
 
 
 class GpuMemory:
-    """A block of a GPU's memory, with the methods of `HostMemory`. None of them waits.
+    """A block of GPU memory, with asynchronous versions of `HostMemory`'s methods.
 
-    It may be dropped while the kernels' stream still uses it.
+    The block may be dropped while the kernels' stream still uses it.
     """
 
     def __init__(self, size: int) -> None:
@@ -107,20 +110,20 @@ class GpuMemory:
 
     def read(self, buffer: Buffer, receiver: Receiver) -> None:
         values = np.empty(buffer.shape, buffer.dtype)
-        bus().download(self.address + buffer.offset, values, lambda: receiver(values))
+        shared_transfers().download(self.address + buffer.offset, values, lambda: receiver(values))
 
     @contextlib.contextmanager
     def writing(self, buffer: Buffer) -> Iterator[NDArray[Any]]:
         values = np.empty(buffer.shape, buffer.dtype)
         yield values
-        bus().upload(values, self.address + buffer.offset)
+        shared_transfers().upload(values, self.address + buffer.offset)
 
 
 Memory = HostMemory | GpuMemory
 
 
 class Spot(NamedTuple):
-    """A buffer in a block of memory."""
+    """A buffer together with the block of memory that holds it."""
 
     memory: Memory
     buffer: Buffer
@@ -130,22 +133,26 @@ class Spot(NamedTuple):
         return self.memory.address + self.buffer.offset
 
     def fill(self, values: NDArray[Any]) -> None:
-        """On a GPU. The array has as many bytes as the buffer."""
-        bus().upload(values, self.address)
+        """Upload an array of as many bytes as the buffer, which must be on a GPU."""
+        shared_transfers().upload(values, self.address)
 
 
 def holding(values: NDArray[Any]) -> Memory:
-    """Memory on the device in use with the values of a contiguous array. On a CPU, it is theirs."""
+    """Return device memory that holds a contiguous array. On a CPU the array is not copied."""
     if not uses_gpu_memory():
         return HostMemory(values.nbytes, values)
     block = GpuMemory(values.nbytes)
-    bus().upload(values, block.address)
+    shared_transfers().upload(values, block.address)
     return block
 
 
 def to_upload(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    """An array to fill, from any thread, which `holding` takes without a copy on the host."""
-    return bus().pinned_array(shape, dtype) if uses_gpu_memory() else np.empty(shape, dtype)
+    """Return an array for any thread to fill, which `holding` takes without a copy on the host."""
+    return (
+        shared_transfers().pinned_array(shape, dtype)
+        if uses_gpu_memory()
+        else np.empty(shape, dtype)
+    )
 
 
 class HostArena(HostMemory):
@@ -154,10 +161,10 @@ class HostArena(HostMemory):
     uses_gpu_memory, queue = False, 0
 
     def finish(self) -> None:
-        """Wait until all that was read has been handed over."""
+        """Wait until every `read` has called its receiver."""
 
     def abandon(self) -> None:
-        """No receiver that is still waiting will be called."""
+        """Cancel the pending calls to receivers."""
 
 
 class GpuArena(GpuMemory):
@@ -167,11 +174,11 @@ class GpuArena(GpuMemory):
 
     def __init__(self, size: int) -> None:
         jt.gc()
-        transfers, start = bus(), cuda_runtime.runtime().take(WORKSPACE_BYTES + size)
+        transfers, start = shared_transfers(), cuda_runtime.runtime().take(WORKSPACE_BYTES + size)
         weakref.finalize(self, cuda_runtime.runtime().free, start).atexit = False
         self.address = start + WORKSPACE_BYTES
         self._queue = (ctypes.c_uint64 * 3)(transfers.stream, start, WORKSPACE_BYTES)
-        #: The address of the `Queue` of `cuda/common.py`.
+        #: The address of the kernels' `Queue` struct, which `cuda/common.py` declares.
         self.queue = ctypes.addressof(self._queue)
         self.finish, self.abandon = transfers.finish, transfers.abandon
 

@@ -1,8 +1,8 @@
-"""`Transfers`: transfers between the host and a GPU, which neither of them waits for.
+"""Asynchronous copies between the host and a GPU.
 
-Each passes through one place in two rings, one of pinned memory and one on the GPU. It crosses the
-bus on a stream of its own, so the stream of the kernels copies only within the GPU. The host waits
-when the ring is full, and then for the oldest transfer.
+A transfer passes through the same offset of two ring buffers, one in pinned host memory and one on
+the GPU. The copy between the rings has a CUDA stream of its own, so the kernels' stream copies only
+within the GPU. When the rings are full, the host waits for the oldest transfer.
 """
 
 from __future__ import annotations
@@ -23,24 +23,24 @@ from ..calls.launch import allocate
 from . import cuda_runtime
 from .cuda_runtime import ACROSS, DOWN, UP
 
-#: Room for the pixels of two tiles of 4096 x 4096. A transfer goes in parts of an eighth of it.
+#: A ring holds the pixels of two 4096 x 4096 tiles. Transfers go in parts of up to 1/8 of a ring.
 RING_BYTES = 2**27
 ALIGNMENT = 256
-#: Small transfers fill no ring, and each holds an event.
-MOST_PARTS = 1024
+#: The limit on parts in flight. Tiny parts would never fill a ring, but each holds a CUDA event.
+MAX_PARTS = 1024
 #: Pinned memory is never given back, so larger arrays go through the ring.
 LARGEST_PINNED = 2**28
 
 
 def gpu_block(size: int) -> tuple[jt.Var, int]:
-    """A block from Jittor's allocator, and its address."""
-    # In rows, as one axis of a Var holds less than 2^31 elements.
+    """Return a Var of at least `size` bytes from Jittor's allocator, and its GPU address."""
+    # The Var has two axes, because one axis holds fewer than 2^31 elements.
     var = allocate((size // ALIGNMENT + 1, ALIGNMENT // 4), "float32")
     return var, cuda_runtime.runtime().address(var)
 
 
 class _Pinned(NamedTuple):
-    """A block that other threads fill. After its `event`, the GPU has read it."""
+    """A pinned block that other threads fill. Once `event` has happened, the GPU has read it."""
 
     address: int
     size: int
@@ -48,29 +48,33 @@ class _Pinned(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """A part of a transfer in flight, which occupies bytes `start` to `stop` of both rings."""
+
     start: int
     stop: int
-    #: After this, its place in the rings is free but for `landing`.
+    #: The bytes can be reused once this event has happened and `on_arrival` has run.
     event: int
-    landing: Callable[[], None] | None
+    on_arrival: Callable[[], None] | None
 
 
 class Transfers:
+    """The rings and CUDA streams through which all uploads and downloads go."""
+
     def __init__(self) -> None:
         self._cuda = cuda = cuda_runtime.runtime()
-        #: Of the kernels.
+        #: The stream on which kernels run.
         self.stream = cuda.new_stream(False)
         self._up, self._down = cuda.new_stream(True), cuda.new_stream(True)
         self._pinned, (self._block, self._staging) = cuda.pinned(RING_BYTES), gpu_block(RING_BYTES)
         self._ring = np.ctypeslib.as_array((ctypes.c_uint8 * RING_BYTES).from_address(self._pinned))
         self._parts: collections.deque[_Part] = collections.deque()
         self._event, self._events = cuda.new_event(), list[int]()
-        self._is_cut_short = True  # as Jittor may still be using that memory
+        self._needs_sync = True  # Jittor may still be using the GPU ring's memory
         #: The blocks behind `pinned_array`, by address, and those that are free, oldest first.
-        self._lent, self._spare = dict[int, _Pinned](), list[_Pinned]()
+        self._pinned_blocks, self._spare = dict[int, _Pinned](), list[_Pinned]()
 
     def pinned_array(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-        """An array that `upload` need not copy. It must not change once that has been called."""
+        """Return an array that `upload` need not copy. Do not change it after uploading it."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if not 0 < size <= LARGEST_PINNED:
             return np.empty(shape, dtype)
@@ -80,16 +84,16 @@ class Transfers:
         else:
             room = 1 << (size - 1).bit_length()
             block = _Pinned(self._cuda.pinned(room), room, self._cuda.new_event())
-            self._lent[block.address] = block
+            self._pinned_blocks[block.address] = block
         memory = (ctypes.c_uint8 * size).from_address(block.address)
         weakref.finalize(memory, self._spare.append, block)
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
     def upload(self, values: NDArray[Any], address: int) -> None:
-        """Kernels launched afterwards see the values. The array may be changed at once."""
+        """Copy an array to a GPU address, for later kernels. The array can be reused at once."""
         cuda, flat = self._cuda, np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        block = self._lent.get(flat.ctypes.data)
-        for offset, start, size, event in self._places(flat.size):
+        block = self._pinned_blocks.get(flat.ctypes.data)
+        for offset, start, size, event in self._reserve_parts(flat.size):
             staged = self._staging + start
             if block:
                 cuda.copy(UP, staged, block.address + offset, size, self._up)
@@ -104,56 +108,54 @@ class Transfers:
             self._parts.append(_Part(start, start + size, event, None))
 
     def download(self, address: int, into: NDArray[Any], then: Callable[[], None]) -> None:
-        """Take what the kernels launched so far leave there. Downloads arrive in their order, in
-        some later call, which calls `then`."""
+        """Start to copy what the kernels launched so far leave at a GPU address.
+
+        Downloads complete in order, inside a later transfer or `finish`, which then calls `then`.
+        """
         cuda, flat = self._cuda, into.reshape(-1).view(np.uint8)
 
-        def land(offset: int, start: int, size: int) -> None:
+        def arrive(offset: int, start: int, size: int) -> None:
             flat[offset : offset + size] = self._ring[start : start + size]
             if offset + size == flat.size:
                 then()
 
-        for offset, start, size, event in self._places(flat.size):
+        for offset, start, size, event in self._reserve_parts(flat.size):
             staged = self._staging + start
             cuda.copy(ACROSS, staged, address + offset, size, self.stream)
             cuda.record(event, self.stream)
             cuda.hold(self._down, event)
             cuda.copy(DOWN, self._pinned + start, staged, size, self._down)
             cuda.record(event, self._down)
-            landing = functools.partial(land, offset, start, size)
-            self._parts.append(_Part(start, start + size, event, landing))
+            on_arrival = functools.partial(arrive, offset, start, size)
+            self._parts.append(_Part(start, start + size, event, on_arrival))
 
     def finish(self) -> None:
         """Wait for all downloads."""
-        last = max((n for n, part in enumerate(self._parts, 1) if part.landing), default=0)
+        last = max((n for n, part in enumerate(self._parts, 1) if part.on_arrival), default=0)
         for _ in range(last):
-            self._retire()
+            self._retire_oldest()
 
     def abandon(self) -> None:
-        """Let the downloads that are under way come to nothing."""
-        self._parts = collections.deque(part._replace(landing=None) for part in self._parts)
+        """Discard the results of the downloads in flight."""
+        self._parts = collections.deque(part._replace(on_arrival=None) for part in self._parts)
 
-    def _places(self, total: int) -> Iterator[tuple[int, int, int, int]]:
-        """Each part's offset, its start in the rings, its size and an event."""
-        # After Ctrl-C within a transfer, a place that looks free may still be in use.
-        for stream in (self._up, self.stream, self._down) if self._is_cut_short else ():
+    def _reserve_parts(self, total: int) -> Iterator[tuple[int, int, int, int]]:
+        """Split a transfer, and yield each part's offset, start in the rings, size and event."""
+        # After Ctrl-C within a transfer, a part that looks free may still be in use.
+        for stream in (self._up, self.stream, self._down) if self._needs_sync else ():
             self._cuda.record(self._event, stream)
             self._cuda.wait(self._event)
-        self._is_cut_short = True
+        self._needs_sync = True
         for offset in range(0, total, RING_BYTES // 8):
             size = min(total - offset, RING_BYTES // 8)
-            while (start := self._free_place(size)) is None:
-                self._retire()
-            yield (
-                offset,
-                start,
-                size,
-                self._events.pop() if self._events else self._cuda.new_event(),
-            )
-        self._is_cut_short = False
+            while (start := self._free_offset(size)) is None:
+                self._retire_oldest()
+            event = self._events.pop() if self._events else self._cuda.new_event()
+            yield offset, start, size, event
+        self._needs_sync = False
 
-    def _free_place(self, size: int) -> int | None:
-        if not self._parts or len(self._parts) >= MOST_PARTS:
+    def _free_offset(self, size: int) -> int | None:
+        if not self._parts or len(self._parts) >= MAX_PARTS:
             return None if self._parts else 0
         oldest, start = self._parts[0].start, -(-self._parts[-1].stop // ALIGNMENT) * ALIGNMENT
         if oldest < start and start + size <= RING_BYTES:
@@ -161,14 +163,14 @@ class Transfers:
         start = 0 if oldest < start else start
         return start if start + size <= oldest else None
 
-    def _retire(self) -> None:
+    def _retire_oldest(self) -> None:
         self._cuda.wait(self._parts[0].event)
         part = self._parts.popleft()
         self._events.append(part.event)
-        if part.landing:
-            part.landing()
+        if part.on_arrival:
+            part.on_arrival()
 
 
 @functools.cache
-def bus() -> Transfers:
+def shared_transfers() -> Transfers:
     return Transfers()

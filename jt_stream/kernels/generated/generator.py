@@ -1,10 +1,11 @@
-"""Writes the source of a kernel that evaluates expressions, for both devices.
+"""Generates the source of a kernel that evaluates expressions, for both devices.
 
-The source follows from the trees' structure alone. Numbers and shapes arrive at run time.
+The source depends only on the structure of the trees. Numbers and shapes arrive at run time.
 
-A kernel has up to three loops. One over pixels does all that reduces over the channels. Two over
-planes do the rest, for all channels and for one, and sum over the pixels. They read what the first
-found from *figures*, which are maps of one channel.
+A kernel has up to three loops. The pixel loop computes every reduction over the channels. Two plane
+loops, one for values with all channels and one for values with a single channel, compute the rest
+and sum over the pixels. The pixel loop passes its results to the plane loops in temporary
+one-channel maps, called *figures*. A *wide* value has more than one channel.
 """
 
 from __future__ import annotations
@@ -21,34 +22,34 @@ from .arithmetic import FORMULAS, FUNCTIONS
 
 
 class Operand(NamedTuple):
-    """What the source knows of a map that is read or written."""
+    """The properties of an input or output map that the generated source depends on."""
 
     dtype: str
     is_wide: bool
-    #: Whether vectors along the channels cannot be moved in one piece.
+    #: Whether a channels-last kernel must access it element by element, as it is not packed.
     is_scattered: bool
 
 
 class Request(NamedTuple):
-    """The work of one kernel."""
+    """A description of what one kernel computes, which is the key of its cached source."""
 
     maps: tuple[Operand, ...]
     constants: int
     results: tuple[tuple[Expr, Operand], ...]
-    #: Terms to sum over the pixels, each with whether it counts in every channel.
+    #: The terms to sum over the pixels, each with whether it is wide.
     sums: tuple[tuple[Expr, bool], ...]
     channels_last: bool
 
 
 class Source(NamedTuple):
-    """The text of `evaluate`, and the operands that it takes of those in the request."""
+    """The generated C++ of `evaluate`, and the maps and numbers to pass to it."""
 
     text: str
     maps: tuple[int, ...]
     numbers: tuple[float, ...]
     thresholds: tuple[int, ...]
-    #: Whether it asks where its pixels lie.
-    has_places: bool
+    #: Whether the kernel needs each pixel's position, as dropout does.
+    uses_positions: bool
 
 
 def _is_reduction(node: Expr) -> bool:
@@ -60,6 +61,8 @@ def _literal(value: float) -> str:
 
 
 class _Writer:
+    """Writes the lines of the loops for one request."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.results = [(expanded(tree), own) for tree, own in request.results]
@@ -69,7 +72,7 @@ class _Writer:
         self.maps = sorted({node.value for node in nodes if node.op == "map"})
         self.draws = [node for node in nodes if node.op == "kept"]
         self.numbers: list[float] = []
-        #: How many reductions lie one behind the other up to each node.
+        #: The length of the longest chain of reductions that leads to each node.
         self.levels: dict[Expr, int] = {}
         for node in nodes:
             behind = max((self.levels[arg] for arg in node.args), default=0)
@@ -77,7 +80,7 @@ class _Writer:
         self._uses: dict[tuple[Expr, int], str] = {}
 
     def _use(self, node: Expr, position: int) -> str:
-        """The C++ of a node's argument. Each use of a number has its own, whatever its value."""
+        """Return the C++ for a node's argument. Equal numbers get separate run-time slots."""
         arg = node.args[position]
         if arg.op != "number":
             return _literal(arg.value) if arg.op == "literal" else self.names[arg]
@@ -120,7 +123,11 @@ class _Writer:
         return lines
 
     def _body(self, trees: Iterable[Expr], known: set[Expr], uses: list[str]) -> list[str]:
-        """Lines for one run. What has one channel comes first, and is added to `known`."""
+        """Return the lines that compute the trees' wide nodes for one run of elements.
+
+        One-channel nodes go to `_before`, to be computed first, and are added to `known`. The wide
+        constants that the lines read go to `_tables`.
+        """
         nodes = [node for node in nodes_of(trees, known.__contains__) if node not in known]
         wide = [node for node in nodes if node.channels > 1]
         self._before = self._define(node for node in nodes if node.channels == 1)
@@ -133,7 +140,7 @@ class _Writer:
         return [*loads, "EACH(i) {", *self._define(wide), *uses, "}"]
 
     def _puts(self, results: Sequence[int]) -> tuple[list[str], list[str], list[str]]:
-        """Lines that declare the runs of these results, that fill them, and that store them."""
+        """Return the lines that declare, that fill and that store the runs of these results."""
         ways = ["scatter" if self.results[k][1].is_scattered else "put" for k in results]
         return (
             [f"Run result{k};" for k in results],
@@ -144,6 +151,7 @@ class _Writer:
     def _over_channels(
         self, trees: Sequence[Expr], known: set[Expr], parts: Sequence[list[str]]
     ) -> list[str]:
+        """Return a loop over one pixel's channels. `parts` are lines as `_puts` returns them."""
         body = self._body(trees, known, parts[1])
         return [
             *self._before,
@@ -157,6 +165,7 @@ class _Writer:
         ]
 
     def pixel_loop(self, results: Sequence[int], figures: Sequence[Expr]) -> list[str]:
+        """Return the C++ struct that reduces over the channels of one pixel."""
         self._in_scope: set[Expr] = set()
         roots = [*(self.results[k][0] for k in results), *figures]
         reductions = list(filter(_is_reduction, nodes_of(roots)))
@@ -195,6 +204,7 @@ class _Writer:
     def plane_loop(
         self, name: str, results: Sequence[int], sums: Sequence[int], figures: Sequence[Expr]
     ) -> list[str]:
+        """Return the C++ struct that computes results and sums within one plane."""
         self._in_scope = set()
         trees = [*(self.results[k][0] for k in results), *(self.sums[k][0] for k in sums)]
         read = [node for node in nodes_of(trees, figures.__contains__) if node in figures]
@@ -243,7 +253,7 @@ class _Writer:
         return [*lines, "};"]
 
     def figures_for(self, trees: Iterable[Expr]) -> list[Expr]:
-        """The last values of one channel that these trees have from a reduction."""
+        """Return the outermost one-channel nodes of these trees that depend on a reduction."""
 
         def is_figure(node: Expr) -> bool:
             return node.channels == 1 and self.levels[node] > 0
@@ -251,7 +261,8 @@ class _Writer:
         return list(filter(is_figure, nodes_of(trees, is_figure)))
 
 
-def _start(name: str, channels: str, sums: Sequence[int]) -> list[str]:
+def _launch_lines(name: str, channels: str, sums: Sequence[int]) -> list[str]:
+    """Return the C++ that runs a plane loop and adds its sums to the totals."""
     if not sums:
         return [f"each_place(a.N, {channels}, all, {name}{{a}});"]
     return [
@@ -268,10 +279,11 @@ def _start(name: str, channels: str, sums: Sequence[int]) -> list[str]:
 
 @functools.lru_cache(4096)
 def source_for(request: Request) -> Source:
+    """Generate the kernel for a request."""
     writer = _Writer(request)
     results, sums = writer.results, writer.sums
     reduces = any(writer.levels.values())
-    # Between planar channels lie whole planes, so those are best written one at a time.
+    # In a planar map a pixel's channels lie far apart, so wide results are written plane by plane.
     by_pixel = [
         k
         for k, (_, own) in enumerate(results)
@@ -289,7 +301,7 @@ def source_for(request: Request) -> Source:
         summed = [k for k, (_, wide) in enumerate(sums) if wide == is_wide]
         if own or summed:
             structs += writer.plane_loop(name, own, summed, figures)
-            starts += _start(name, "a.C" if is_wide else "1", summed)
+            starts += _launch_lines(name, "a.C" if is_wide else "1", summed)
     lines = [
         "struct Arguments {",
         "I N, C;",

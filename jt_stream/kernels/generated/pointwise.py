@@ -13,9 +13,9 @@ from .generator import Operand, Request, source_for
 
 
 class Term(NamedTuple):
-    """An expression to sum over the pixels in `channels` channels.
+    """An expression to sum over all pixels, in each of `channels` channels.
 
-    Planes that share a number of the float64 `total` are summed too.
+    The sums go to the float64 `total`. Planes that share an entry of `total` are summed together.
     """
 
     tree: Expr
@@ -31,10 +31,11 @@ def evaluate(
     corner: Sequence[Any] = (),
     add: bool = True,
 ) -> None:
-    """Write each result through its epilogue, and `add` each term's sum to its total, or write it.
+    """Write each result through its epilogue, and sum each term into its total.
 
-    All views have one size, and one channel or the same number of them. `corner` is where they
-    start in their whole maps, for dropout. Arithmetic is in float64 if the first map is.
+    Without `add`, the totals are overwritten. All views have the same size, and either one channel
+    or a common number of channels. `corner` is where the views start in their whole maps, which
+    dropout needs. Arithmetic is in float64 if the first map is.
     """
     views = [*maps, *(view for _, to in results for view in to.views)]
     widths = (*(to.out.channels for _, to in results), *(term.channels for term in terms))
@@ -60,7 +61,7 @@ def evaluate(
     )
     dtypes = [view.dtype for view in views if view.dtype in FLOATS]
     dtype = next((own for own in dtypes if FLOATS[own][1] != own), dtypes[0])
-    shape = _joined_rows if all(map(_is_dense, views)) and not source.has_places else _same
+    shape = _joined_rows if all(map(_is_dense, views)) and not source.uses_positions else _same
     size = shape(views[0]).size
     arguments = [
         samples,
@@ -89,5 +90,5 @@ def _is_dense(view: View) -> bool:
 
 
 def _joined_rows(view: View) -> View:
-    """A dense view as one long row, which leaves one partial vector in each plane."""
+    """View each contiguous plane as one long row, so that only its last vector is partial."""
     return view._replace(depth=1, height=1, width=math.prod(view.size))

@@ -39,7 +39,10 @@ void batch(View<Pixel> set, const int32_t* draws, I first, const double* affine,
 def batch(
     images: jt.Var, draws: jt.Var, first: int, count: int, affine: jt.Var, hole: int
 ) -> jt.Var:
-    """Float32 samples for `count` rows of `draws`, each a `Draw`, with a `hole` of that side."""
+    """Return a float32 batch, with one sample for each of `count` rows of `draws` from `first`.
+
+    A row is a C++ `Draw`: the image's index, shift, flip and cutout. `hole` is the cutout's side.
+    """
     out = jt.empty([count, *list(images.shape)[1:]], "float32")
     arguments = View.of(images), draws, first, affine, hole, Epilogue(View.of(out))
     launch_anywhere(BATCH, "batch", "float32", *arguments)

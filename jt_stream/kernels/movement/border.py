@@ -1,7 +1,7 @@
-"""Kernels for what happens at a map's border: reflection, replication and the counts of a mean.
+"""Kernels that depend on a map's border: reflect and replicate padding, and average pooling.
 
-They do little arithmetic, so one source serves both devices through `each_element`. A `corner` is
-where a view lies in its whole map.
+They do little arithmetic, so one source serves both devices. A `corner` is where a view starts in
+its whole map.
 """
 
 from __future__ import annotations
@@ -106,9 +106,9 @@ def extend(
     reflect: bool,
     back: bool,
 ) -> None:
-    """Reflect or replicate a map of `size`, or going `back`, sum the gradients of the copies.
+    """Pad a map of `size` by reflection or replication or, with `back`, compute the gradient.
 
-    `corners` are those of the view of the plain map and of the padded one.
+    `corners` holds the corner of the unpadded map's view, and then that of the padded map's.
     """
     parts = three(pad, 0), three(size, 1), [reflect] * 3, *(three(own, 0) for own in corners)
     arguments = x, back, *map(list, zip(*parts, strict=True)), epilogue
@@ -125,9 +125,10 @@ def average(
     counted: bool,
     rounded: bool,
 ) -> None:
-    """Divide the window sums over a map of `size` by their counts, and put them `at` a position.
+    """Turn the window sums of a map of `size` into means, placed at `at` in the output.
 
-    Padding is `counted` or not, and the reciprocal is `rounded` to float32 or not.
+    With `counted`, padding counts towards a window's size. With `rounded`, the reciprocal of the
+    size is rounded to float32.
     """
     arguments = sums, window, *size, *corner, *at, counted, rounded, epilogue
     launch_anywhere(AVERAGE, "average", sums.dtype, *arguments, channels_last=all_packed(epilogue))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -13,7 +14,6 @@ from ..calls.operands import Epilogue, View, three
 from ..cpu import copy as cpu
 from ..cuda import copy as cuda
 from ..generated.pointwise import evaluate
-from ..pooling import volume_slices
 
 NORMALISE = r"""
 template <class Pixel> struct Normalised {
@@ -78,14 +78,14 @@ template <class E> void finite(const E* sums, I count, double* fault) {
 
 
 def flag_overflow(sums: jt.Var, fault: jt.Var) -> None:
-    """Set the one float64 of `fault` to 1 if any of the sums is not finite."""
+    """Set `fault`, a single float64, to 1 if any element of `sums` is not finite."""
     launch_anywhere(FINITE, "finite", "float64", sums, sums.numel(), Written(fault))
 
 
 def fill_around(
     view: View, corner: Sequence[int] = (), shape: Sequence[int] = (0,), value: float = 0.0
 ) -> None:
-    """Give a view a value everywhere but in a box, which by default is empty."""
+    """Fill a view with `value` outside a box. By default the box is empty, so all is filled."""
     inner, area = math.prod(shape), math.prod(view.size)
     if inner < area:
         box = [*three(corner, 0), *three(shape, 1)] if inner else [0] * 6
@@ -95,9 +95,9 @@ def fill_around(
 
 
 def copy(x: View, epilogue: Epilogue, at: Sequence[int] = (), fill: float = 0.0) -> None:
-    """Put `x` with its corner `at` a position of the output, and `fill` where it does not reach.
+    """Copy `x` to position `at` of the output, and write `fill` to the rest of the output.
 
-    The epilogue has no bias. One that adds does so to its own output, and has no `fill`.
+    The epilogue must have no bias. It may accumulate into its output, and then nothing is filled.
     """
     at, out = three(at, 0), epilogue.out
     starts = [min(max(own, 0), n) for own, n in zip(at, out.size, strict=True)]
@@ -111,22 +111,28 @@ def copy(x: View, epilogue: Epilogue, at: Sequence[int] = (), fill: float = 0.0)
 
 
 def convert(x: View, epilogue: Epilogue, gain: float = 1.0) -> None:
-    """`x * gain`, for an epilogue of x's shape. Where the dtypes differ, neither is float64."""
+    """Write `x * gain` through an epilogue of the same shape, in any format and dtype.
+
+    If the two dtypes differ, neither may be float64.
+    """
     if on_gpu() or x.dtype != epilogue.out.dtype or gain != 1:
         evaluate([x], results=[(of_map(0, x.channels) * number(gain), epilogue)])
-        return
-    for stack, to in volume_slices.of_samples(x, epilogue):
-        launch(cpu.COPY, "copy", x.dtype, stack, to)
+    elif x.depth == 1:
+        launch(cpu.COPY, "copy", x.dtype, x, epilogue)
+    else:
+        for sample in range(x.samples):
+            slices = functools.partial(View.slices_of, sample=sample)
+            launch(cpu.COPY, "copy", x.dtype, slices(x), epilogue.through(slices))
 
 
 def normalise(pixels: View, affine: jt.Var, out: View) -> None:
-    """`out = pixels * affine[channel, 0] + affine[channel, 1]`, computed in float64."""
+    """Compute `out = pixels * affine[channel, 0] + affine[channel, 1]` in float64."""
     arguments = pixels, affine, Epilogue(out)
     launch_anywhere(NORMALISE, "normalise", out.dtype, *arguments, channels_last=all_packed(out))
 
 
 def narrow(sums: jt.Var, dtype: str, gain: float = 1.0) -> jt.Var:
-    """Float64 sums times `gain`, rounded to the nearest `dtype`. Jittor's bfloat16 truncates."""
+    """Return float64 `sums * gain` rounded to `dtype`. Jittor's cast to bfloat16 would truncate."""
     if dtype == str(sums.dtype) and gain == 1:
         return sums
     out = jt.empty(sums.shape, dtype)

@@ -1,4 +1,4 @@
-"""Kernels that move or multiply the planes of each pixel."""
+"""Kernels that work across the channels of each pixel: gathers and small matrix products."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ void multiply(Map a, Map b, int rows, int inner, int columns, bool a_turned, boo
 
 
 def gather(x: View, ends: jt.Var, sources: jt.Var, epilogue: Epilogue) -> None:
-    """Plane i, counted through all samples, sums the planes `sources[ends[i] : ends[i + 1]]`."""
+    """Set output plane i to the sum of the planes `sources[ends[i] : ends[i + 1]]` of `x`.
+
+    Planes are numbered through the batch, as `sample * channels + channel`.
+    """
     arguments = ACROSS_PLANES, "gather_planes", x.dtype, x, ends, sources, epilogue
     launch_anywhere(*arguments, channels_last=all_packed(epilogue))
 
@@ -63,9 +66,9 @@ def gather(x: View, ends: jt.Var, sources: jt.Var, epilogue: Epilogue) -> None:
 def multiply(
     a: View, b: View, sizes: tuple[int, int, int], turned: tuple[bool, bool], epilogue: Epilogue
 ) -> None:
-    """At each pixel of the one sample, multiply the matrices that the channels hold, pair by pair.
+    """Compute a batched matrix product at each pixel, with the matrices held in the channels.
 
-    `sizes` are the rows, the inner length and the columns. One that is `turned` is stored
-    transposed.
+    The views have one sample. `sizes` is (rows, inner length, columns). `turned` says which of `a`
+    and `b` is stored transposed.
     """
     launch_anywhere(ACROSS_PLANES, "multiply", a.dtype, a, b, *sizes, *turned, epilogue)

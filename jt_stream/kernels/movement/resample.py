@@ -1,4 +1,4 @@
-"""Resampling from tables. With the transposed tables it is its own gradient."""
+"""Separable resampling from tables of weights. Transposed tables give its gradient."""
 
 from __future__ import annotations
 
@@ -70,19 +70,24 @@ void resample(View<E> x, AxisTables deep, AxisTables down, AxisTables across, Ep
 
 
 class AxisTables(NamedTuple):
-    """The tables of one axis of the whole map: (outputs, 2) and (outputs, taps)."""
+    """The resampling of one axis of a whole map.
+
+    `spans` (outputs, 2) holds each output's range of inputs, and `weights` (outputs, taps) their
+    weights.
+    """
 
     spans: jt.Var
     weights: jt.Var
-    #: Where the input's and the output's view start along it.
+    #: Where the input's view and the output's view start along this axis.
     inner: Any
     outer: Any
 
 
 def resample(x: View, bands: Sequence[AxisTables | None], epilogue: Epilogue) -> None:
-    """Along the last axes. On one without bands, x and the output have one length.
+    """Resample the last axes of `x`. An axis whose tables are None keeps its length.
 
-    On a CPU, bands along the rows come alone. Where the dtypes differ, neither is float64.
+    On a CPU, a call that resamples the last axis must resample no other. If the dtypes of input and
+    output differ, neither may be float64.
     """
     out, axes = epilogue.out, three(bands, None)
     assert all(own or a == b for own, a, b in zip(axes, x.size, out.size, strict=True))

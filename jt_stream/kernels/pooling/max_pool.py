@@ -1,8 +1,8 @@
 """Max-pool: forward and input gradient.
 
-The forward pass leaves a *code* for each window: the number of its winning tap, in raster order.
-In a window that holds only padding, that tap is padding too, and so its gradient goes nowhere.
-The CPU's kernels take two axes.
+The forward pass stores a *code* for each window: the index of its winning tap, in raster order. If
+a window holds only padding, the winner is padding too, and its gradient is dropped. The CPU's
+kernels are 2-D.
 """
 
 from __future__ import annotations
@@ -37,11 +37,12 @@ void locate(const Code* codes, I count, Window k, I rows, I columns, I H, I W, I
 
 
 def code_dtype(window: Window) -> str:
+    """Return the smallest dtype that holds the index of any tap of the window."""
     return "uint8" if math.prod(window.kernel) <= 256 else "int32"
 
 
 def forward(x: View, window: Window, epilogue: Epilogue, codes: View, coded: bool) -> None:
-    """If `coded`, `codes` is a dense map like the output. Otherwise it is left alone."""
+    """Pool `x`. With `coded`, also fill `codes`, a contiguous map of the output's shape."""
     if on_gpu():
         arguments = cuda.FORWARD, "max_pool", x.dtype, x, window, epilogue, coded, Written(codes)
         launch_anywhere(*arguments, channels_last=all_packed(x, epilogue))
@@ -50,6 +51,7 @@ def forward(x: View, window: Window, epilogue: Epilogue, codes: View, coded: boo
 
 
 def input_grad(dy: View, codes: View, window: Window, epilogue: Epilogue) -> None:
+    """Send each window's gradient to the tap that its code names."""
     if on_gpu():
         arguments = cuda.INPUT_GRAD, "max_pool_grad", dy.dtype, dy, codes, window, epilogue
         launch_anywhere(*arguments, channels_last=all_packed(dy, epilogue))
@@ -58,7 +60,7 @@ def input_grad(dy: View, codes: View, window: Window, epilogue: Epilogue) -> Non
 
 
 def locate(codes: jt.Var, window: Window, size: Pair) -> jt.Var:
-    """Each winner's `row * W + column` in a map of this size, or -1 for padding."""
+    """Return each winner's `row * W + column` in an input of `size`, or -1 where padding won."""
     indices = jt.empty(codes.shape, "int32" if size[0] * size[1] <= 2**31 else "int64")
     if indices.numel():
         geometry = window, codes.shape[2], codes.shape[3], *size

@@ -1,4 +1,4 @@
-"""Kernels between a window's taps and planes: unfolding, folding, and unpooling by winners."""
+"""Unfold (im2col), fold (col2im) and max-unpool."""
 
 from __future__ import annotations
 
@@ -123,17 +123,17 @@ def _launch(function: str, x: View, *arguments: Any) -> None:
 
 
 def unfold(x: View, window: Window, epilogue: Epilogue, fill: float = 0.0) -> None:
-    """Channel `c * taps + t` of the result is tap t of the windows over channel c."""
+    """Copy tap t of the windows over channel c to output channel `c * taps + t`."""
     _launch("windows", x, 0, window, float(fill), epilogue)
 
 
 def fold(x: View, window: Window, epilogue: Epilogue) -> None:
-    """The gradient of `unfold`."""
+    """Sum the taps back into their positions, which is the gradient of `unfold`."""
     _launch("windows", x, 1, window, 0.0, epilogue)
 
 
 def winners(x: View, window: Window, epilogue: Epilogue) -> None:
-    """The tap that a max-pool takes from each window, or -1 where all are padding."""
+    """Write the index of each window's greatest tap, or -1 for a window of only padding."""
     _launch("windows", x, 2, window, 0.0, epilogue)
 
 
@@ -146,10 +146,11 @@ def unpool(
     back: bool,
     epilogue: Epilogue,
 ) -> None:
-    """Put each value at its winner, or going `back`, fetch its gradient from there.
+    """Put each value where its max-pool found it or, with `back`, fetch its gradient from there.
 
-    `windows` are those in which a value may land, and the pool's. `widths` are those of the pool's
-    input and of the unpooled map. `corners` are those of x, the `taps` and the output.
+    `windows` holds the unpool's window and the pool's. `widths` holds the widths of the pool's
+    input and of the unpooled map. `corners` says where `x`, `taps` and the output start in their
+    whole maps.
     """
     geometry = *windows, *widths, *(n for corner in corners for n in corner)
     _launch("unpool", x, taps, *geometry, back, epilogue)

@@ -1,7 +1,7 @@
-"""Kernels that measure a cell of a map in *bins*, and that spread the bins' gradients over it.
+"""Kernels that reduce one tile's part of a map into *bins*, and pass the bins' gradients back.
 
-Each joins what it finds to a running statistic of shape (N, C * bins, 3), as `statistics.py`
-describes it. A mask of one uint8 for each position leaves out those that have 0.
+The part is called a *cell*. Its result is merged into a running statistic of shape (N, C * bins,
+3): see `running_statistics.py`. A mask has one uint8 per position, and 0 leaves the position out.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from .running_statistics import JOINED
 
 
 class Bins(NamedTuple):
-    """Windows over a whole map of `size`, in which a cell has its `corner`.
+    """Pooling windows over a whole map of `size`, and the `corner` of the current cell in that map.
 
-    Along an axis whose kernel is 0, one bin covers the map.
+    Along an axis whose kernel is 0 or missing, one bin covers the whole map.
     """
 
     size: Sequence[Any]
@@ -280,10 +280,10 @@ def measure(
     scores: View | None = None,
     sign: int = 1,
 ) -> None:
-    """Join x to a running statistic. Without `bins`, each plane of x is one.
+    """Merge `x` into a running statistic. Without `bins`, each plane of `x` is one bin.
 
-    A "softmax" weighs by `scores` of one channel. A "peak" is that of `sign * x`, or with the sign
-    0, of the magnitudes.
+    A "softmax" weights `x` by the softmax of `scores`, which has one channel. A "peak" is the
+    maximum of `sign * x`, or of `abs(x)` if `sign` is 0.
     """
     if math.prod(x.size):
         arguments = _cell(x, mask, bins), scores or x, float(sign), Written(running)
@@ -301,9 +301,10 @@ def spread(
     ties: bool,
     to: Epilogue,
 ) -> None:
-    """Give each position of a bin its gradient, or with a `sign`, the first that holds its peak.
+    """Write each bin's gradient to all its positions or, if `sign` is not 0, to its first peak.
 
-    With `ties`, all that hold the peak get it. Several bins need an epilogue that adds.
+    With `ties`, every position that equals the peak gets the gradient. If there are several bins,
+    the epilogue must accumulate.
     """
     arguments = _cell(x, mask, bins), grads, running, float(sign), ties, to
     launch_anywhere(SPREAD, "spread", x.dtype, *arguments, channels_last=all_packed(x, to))

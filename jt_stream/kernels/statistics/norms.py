@@ -1,7 +1,7 @@
-"""From each plane's mean and variance to the scale and shift of a norm, computed in float64.
+"""Turns each plane's mean and variance into a norm's scale and shift, in float64.
 
-`moments` has the shape (2, N, C). The planes that share statistics are a *set*: the channels of a
-group, in one sample or `across` all.
+`moments` has the shape (2, N, C): the means, and then the variances. The kernels call the planes
+that share their statistics a *set*.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from ..calls.launch import Written, launch_anywhere
 
 
 class Grouping(NamedTuple):
+    """Which planes share statistics: each group of channels, per sample or across the batch."""
+
     groups: int
     across_samples: bool = False
 
@@ -152,7 +154,7 @@ void follow(const double* moments, I N, I C, const T* mean, const T* variance, T
 def forward(
     moments: jt.Var, grouping: Grouping, weight: jt.Var, bias: jt.Var, eps: float, dtype: str
 ) -> list[jt.Var]:
-    """The scale, shift and centre, each (N, C), and the figures that `backward` takes."""
+    """Return the (N, C) scale, shift and centre, and the statistics saved for `backward`."""
     _, *planes = moments.shape
     results = [*(jt.empty(planes, dtype) for _ in range(3)), jt.empty(moments.shape, "float64")]
     given = moments, *planes, *grouping, weight, bias, float(eps)
@@ -161,18 +163,18 @@ def forward(
 
 
 def backward(
-    moments: jt.Var, grouping: Grouping, weight: jt.Var, figures: jt.Var, grads: Sequence[jt.Var]
+    moments: jt.Var, grouping: Grouping, weight: jt.Var, saved: jt.Var, grads: Sequence[jt.Var]
 ) -> list[jt.Var]:
-    """From the gradients of the scale and the shift, those of the moments, weight and bias."""
+    """Return the gradients of the moments, weight and bias, given those of the scale and shift."""
     (_, *planes), dtype = moments.shape, str(grads[0].dtype)
     results = [jt.empty(moments.shape, "float64"), *(jt.empty(planes[1:], dtype) for _ in range(2))]
-    given = moments, *planes, *grouping, weight, figures, *grads
+    given = moments, *planes, *grouping, weight, saved, *grads
     launch_anywhere(BACKWARD, "backward", dtype, *given, *map(Written, results))
     return results
 
 
 def follow(moments: jt.Var, mean: jt.Var, variance: jt.Var, momentum: float) -> list[jt.Var]:
-    """BatchNorm's running statistics, of one dtype, moved towards those of the moments."""
+    """Return BatchNorm's updated running mean and variance, which must share a dtype."""
     (_, *planes), dtype = moments.shape, str(mean.dtype)
     results = [jt.empty(mean.shape, dtype) for _ in range(2)]
     given = moments, *planes, mean, variance, float(momentum)

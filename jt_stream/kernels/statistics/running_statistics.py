@@ -1,15 +1,15 @@
-"""Statistics that run on from tile to tile, in float64 and on the device in use.
+"""Statistics that accumulate from tile to tile, in float64 and on the device in use.
 
 A *running* statistic has three numbers for each plane, or each of its bins, and starts as zeros:
 
 | kind | weight | value | extra |
 | --- | --- | --- | --- |
-| sum, mean | positions | their sum | |
-| moments | positions | their mean | the sum of squared differences from it |
-| softmax | the sum of weights | that of weighted values | the score whose weight is 1 |
-| peak | ties | the greatest value, which NaN is | the first place that holds it |
+| sum, mean | the number of values | their sum | |
+| moments | the number of values | their mean | the sum of squared deviations |
+| softmax | the sum of weights | the weighted sum of values | the score whose weight is 1 |
+| peak | the number of ties | the maximum (NaN wins) | the position of its first occurrence |
 
-For a sum, a mean or a peak, each row of `groups` lists the entries that make one result.
+For a sum, a mean or a peak, each row of `groups` lists the entries that merge into one result.
 """
 
 from __future__ import annotations
@@ -147,7 +147,7 @@ void seed(Groups groups, const E* upstream, T gain, bool shared, T* slope, T* le
 
 
 def join(kind: str, found: jt.Var, count: Any, running: jt.Var) -> None:
-    """Take in sums over `count` positions, or with a count of 0, another running statistic."""
+    """Merge `found` into `running`: sums of `count` values, or for count 0 a running statistic."""
     arguments = KINDS.index(kind), count, length_of(running), found, Written(running)
     launch_anywhere(JOIN, "join", "float64", *arguments)
 
@@ -158,9 +158,9 @@ def _groups(kind: str, running: jt.Var, groups: jt.Var) -> list[Any]:
 
 
 def result(kind: str, running: jt.Var, groups: jt.Var, dtype: str, sign: int = 1) -> jt.Var:
-    """With the shape (1, results), or for moments the means and below them the variances.
+    """Return the final statistic as (1, results), or for moments as (2, results): mean, variance.
 
-    What has no position is 0. A peak is multiplied by the `sign`.
+    An entry that saw no values gives 0. A peak is multiplied by `sign`.
     """
     given = _groups(kind, running, groups)
     out = jt.empty([1 + (kind == "moments"), given[1]], dtype)
@@ -177,13 +177,13 @@ def seed(
     dtype: str,
     shared: bool = False,
 ) -> list[jt.Var]:
-    """Three tables that give a cell's gradient: a slope, a level and a centre for each entry.
+    """Return the slope, level and centre of each entry, from which a tile computes its gradient.
 
     | kind | the gradient of x |
     | --- | --- |
     | sum, mean, moments | `(x - centre) * slope + level` |
-    | softmax | that of `exp(scores - level) * (x - centre) * slope` |
-    | peak | the level, where x holds the peak. Ties have a part each if it is `shared` |
+    | softmax | the gradient of `exp(scores - level) * (x - centre) * slope` |
+    | peak | `level` where x equals the peak. With `shared`, ties split the gradient |
     """
     tables = [jt.empty(list(running.shape)[:2], dtype) for _ in range(3)]
     given = _groups(kind, running, groups), upstream.reshape([1, -1]), float(gain), shared

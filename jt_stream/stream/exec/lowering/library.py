@@ -15,7 +15,7 @@ import jittor as jt
 
 from ....expressions.tree import Expr, number, of_map, where
 from ....kernels.calls.operands import Buffer, Epilogue, Table, View, Window
-from ....kernels.convolution import cudnn, weight_grad
+from ....kernels.convolution import cudnn, dense
 from ....kernels.device.memory import zeros
 from ....kernels.generated.pointwise import Term, evaluate
 from ....kernels.movement.copy import convert
@@ -107,7 +107,7 @@ class _Calls:
                 cudnn.filter_grad(own(fine), own(coarse), self._window, dw, True, self._use)
             else:
                 spare = self._scope.total(2, self._shape[:1])
-                weight_grad.filter_grad(own(fine), own(coarse), self._window, dw, spare, True)
+                dense.filter_grad(own(fine), own(coarse), self._window, dw, spare, True)
 
 
 def convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:

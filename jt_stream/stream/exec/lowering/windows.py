@@ -10,7 +10,7 @@ from ....kernels.calls.launch import absent
 from ....kernels.calls.operands import Epilogue, View, Window
 from ....kernels.movement import border
 from ....kernels.movement.copy import convert, copy
-from ....kernels.pooling import max_pool, volume_slices
+from ....kernels.pooling import max_pool
 from ...ir import ops
 from ...plan.memory.arena import Name
 from ...plan.regions import Region
@@ -54,7 +54,7 @@ def _launches(op: ops.MaxPool, window: Window, codes: View, cell: View) -> Itera
     for n in range(cell.samples):
 
         def sheets(view: View, n: int = n) -> View:
-            own = volume_slices.stack_of(view.take(range(n, n + 1)), across)
+            own = view.slices_of(n, across)
             return own if min(view.size) else own.nothing(cell.size[across])
 
         buffer = codes.var
