@@ -1,4 +1,4 @@
-"""Writers of the files that no library of ours writes."""
+"""Read test images back, and write the kinds of file that no dependency writes."""
 
 import struct
 import zlib
@@ -6,9 +6,15 @@ import zlib
 import numpy as np
 import tifffile
 
+from jt_stream.images.regions.gaps import find_valid
+
 
 def whole(image):
     return image.read(0, 0, *image.shape[1:])
+
+
+def valid_of(image):
+    return whole(find_valid(image).open(image.path))[0] > 0
 
 
 def png(width, height, depth, colour, rows=b"", interlaced=False, **chunks):
@@ -23,7 +29,7 @@ def png(width, height, depth, colour, rows=b"", interlaced=False, **chunks):
 
 
 def packed(values, bits):
-    """Each row as bytes, from the highest bit."""
+    """Pack each row of `bits`-bit values into bytes, highest bit first."""
     digits = values[..., None] >> np.arange(bits)[::-1] & 1
     return np.packbits(digits.reshape(len(values), -1).astype(np.uint8), 1)
 
@@ -45,7 +51,7 @@ def write_aperio(path, levels, **settings):
 
 
 def write_leica(path, pixels, corner, canvas):
-    """An SCN slide whose one scan, of (H, W, 3) pixels, lies at a corner on a larger canvas."""
+    """Write an SCN slide whose one scan, of (H, W, 3) pixels, lies at a corner on a larger canvas."""
     (height, width, _), nanometres = pixels.shape, 500
     top, left, rows, columns, down, across = (
         n * nanometres for n in (*corner, height, width, *canvas)

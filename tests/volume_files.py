@@ -5,21 +5,21 @@ import numpy as np
 import pydicom
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
-#: Turned about two axes, with voxels of 2.5 x 0.8 x 0.6 mm.
+#: An affine that is rotated about two axes, with voxels of 2.5 x 0.8 x 0.6 mm.
 AFFINE = np.array([[0, -0.8, 0, 30], [0.36, 0, -2, -20], [0.48, 0, 1.5, 5], [0, 0, 0, 1]])
 
 
-def write_nifti(path, voxels, affine=AFFINE, line=None, kind=nibabel.Nifti1Image):
-    """`voxels` is (D, H, W) or (C, D, H, W), and `line` the scale and intercept."""
+def write_nifti(path, voxels, affine=AFFINE, rescale=None, kind=nibabel.Nifti1Image):
+    """Write (D, H, W) or (C, D, H, W) `voxels`. `rescale` is a slope and an intercept."""
     image = kind(voxels.T, affine, dtype=voxels.dtype)
-    if line:
-        image.header.set_slope_inter(*line)
+    if rescale:
+        image.header.set_slope_inter(*rescale)
     image.to_filename(path)
     return path
 
 
 def write_dicom(folder, voxels, order=None, series="1.2.3", prefix=""):
-    """Coronal slices 2 mm apart, each with its own intercept, under names in another order."""
+    """Write coronal slices 2 mm apart, each with its own intercept, named in the given `order`."""
     folder.mkdir(exist_ok=True)
     for name, number in enumerate(range(len(voxels)) if order is None else order):
         own = pydicom.Dataset()

@@ -120,10 +120,10 @@ class Explanation:
         paths = []
         for name, heat in self._heats.items():
             paths.append(Path(f"{os.fspath(stem)}_{name}.tif"))
-            with replacing(paths[-1]) as draft, draft.open("wb") as file:
-                write_pyramid(
-                    file, [Mapped(level, heat.coloured) for level in heat.levels], self._image.mpp
-                )
+            levels = [[Mapped(level, heat.coloured)] for level in heat.levels]
+            spacing = (mpp, mpp) if (mpp := self._image.mpp) else None
+            with replacing(paths[-1]) as draft:
+                write_pyramid(draft, levels, np.uint8, spacing, compression="jpeg")
         return paths
 
     def write_scores(self, stem: str | os.PathLike[str]) -> list[Path]:

@@ -1,4 +1,8 @@
-"""Read a rectangle of an image of any size."""
+"""Open image files of any size, and read rectangles of them.
+
+`readers` give a file's stored numbers, `values` turn them into colours, measurements or labels, and
+`transforms` resample them. `volumes` does the same in 3-D. None of it imports Jittor.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .band_files import Stack
+from .band_files import BandFiles
 from .base import NO_NODATA, Choices, Image, Raster, possible_nodata
 from .readers.array import open_npy
 from .readers.dicom_slides import file_of_folder, is_dicom_slide
@@ -18,7 +22,6 @@ from .readers.other_files import not_an_image
 from .readers.picture import open_picture
 from .readers.slide import open_slide
 from .readers.tiff import open_tiff
-from .regions.geojson import is_geojson, shapes_as_labels
 from .transforms.resample import at_resolution
 from .transforms.views import Turned, share_grid
 from .values.colours import as_picture
@@ -27,7 +30,7 @@ from .warp import on_grid_of
 
 __all__ = ["Image", "open_image"]
 
-#: For each orientation: what a viewer does, and that as a transposition and then two flips.
+#: For each EXIF orientation: what a viewer does, in words and as a transposition and two flips.
 ORIENTATIONS = {
     2: ("mirrored", False, (False, True)),
     3: ("turned upside down", False, (True, True)),
@@ -60,7 +63,7 @@ def open_image(
     pixel. A PNG or JPEG is decoded whole, now; all else is read piece by piece. With `labels`, it
     has the stored numbers or palette indices, which are never scaled, recoloured or blended.
 
-    A file that leaves doubt is refused until an argument settles it: whether the last of two or
+    An ambiguous file is refused until an argument settles it: whether the last of two or
     four bands is `alpha`; the `channel_axis`, 0 or -1, of a saved array; and, where labels meet it,
     whether to `orient` the pixels as the file asks viewers to. `nodata` marks missing pixels, or is
     "none". A file's scale and offset are applied, which gives float32, unless it is opened `raw`.
@@ -74,8 +77,11 @@ def open_image(
         raise ValueError("the list of files is empty")
     if like is not None and not (isinstance(like, Image) and level is None and mpp is None):
         raise ValueError("like must be the result of open_image, and goes without level and mpp")
-    if like and len(files) == 1 and is_geojson(files[0]):
-        return shapes_as_labels(files[0], like, class_property)[0]
+    if like and len(files) == 1:
+        from .regions.geojson import is_geojson, shapes_as_labels  # shapely is slow to import
+
+        if is_geojson(files[0]):
+            return shapes_as_labels(files[0], like, class_property)[0]
     image = open_at(files, level, mpp, Choices(alpha, channel_axis, orient, nodata, raw), labels)
     return on_grid_of(image, like, announce=True) if like else image
 
@@ -87,6 +93,7 @@ def open_at(
     choices: Choices,
     labels: bool = False,
 ) -> Image:
+    """Open files at a pyramid `level` or at `mpp`, or else at full resolution."""
     if level is not None and mpp is not None:
         raise ValueError("pass level or mpp, not both")
     if mpp is not None and not (isinstance(mpp, numbers.Real) and 0 < mpp < math.inf):
@@ -100,11 +107,11 @@ def open_at(
 
 
 def open_levels(files: Sequence[Path], choices: Choices, labels: bool = False) -> list[Image]:
-    """From the finest. Several files have the levels that all have."""
+    """Open a pyramid's levels, finest first. Of several files, only the levels that all have."""
     check_choices(choices)
     pyramids = [_levels(file, choices, labels) for file in files]
     levels: list[Image] = (
-        pyramids[0] if len(files) == 1 else [Stack(own) for own in zip(*pyramids, strict=False)]
+        pyramids[0] if len(files) == 1 else [BandFiles(own) for own in zip(*pyramids, strict=False)]
     )
     for index, image in enumerate(levels):
         image._coarser = levels[index + 1 :]
@@ -112,6 +119,7 @@ def open_levels(files: Sequence[Path], choices: Choices, labels: bool = False) -
 
 
 def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
+    """Open one file's levels, each with its coding, resolution and orientation applied."""
     raster, levels = _raster(file, choices), []
     coding, assumed = dataclasses.replace(raster.coding, choices=choices), choices.assumed_mpp
     dataset = raster.dataset or (Dataset(file) if has_sidecar(file) else None)
@@ -125,7 +133,7 @@ def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
     if assumed and raster.spacing and abs(sum(raster.spacing) / 2 / assumed - 1) > 0.05:
         choices.doubt(
             f"{file} states {sum(raster.spacing) / 2:.3g} micrometres per pixel, and {assumed:.3g} "
-            "was given for it. Mend the one that is wrong, or pass --mpp-column none."
+            "was given for it. Correct the one that is wrong, or pass --mpp-column none."
         )
     for level in raster.levels:
         level._coding = (level._numbers or level)._coding = coding
@@ -150,11 +158,12 @@ def check_choices(choices: Choices) -> None:
 
 
 def _raster(file: Path, choices: Choices) -> Raster:
+    """Read a file with the first reader that recognises its content."""
     if file.is_dir() and is_dicom_slide(file):
         file = file_of_folder(file)
     with file.open("rb") as stream:  # a missing or unreadable file raises the system's own error
         start = stream.read(8)
-    # A MIRAX slide starts as a JPEG.
+    # The order matters: a MIRAX slide starts as a JPEG does.
     for reader in (open_npy, open_slide, open_picture, open_tiff, open_gdal):
         if raster := reader(file, start, choices):
             return raster

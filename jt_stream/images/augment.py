@@ -1,4 +1,4 @@
-"""Random changes to an image, applied as it is read, and so the same in every pass."""
+"""Random augmentations, applied as an image is read, and so the same in every pass."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
 def augment(image: Opened, seed: int | Sequence[int], kinds: Collection[str] = DEFAULT) -> Opened:
-    """A view of an opened image, with changes of these `kinds` that follow from the `seed`.
+    """Return an opened image or volume with random changes that follow from `seed`.
 
-    They are "flips", quarter "turns", "colour" and, for 8-bit RGB, H&E "stain". One seed flips and
-    turns any two images alike, so a mask can follow its slide. Labels are only flipped and turned.
-    A volume is flipped along its three axes, is never turned, and has a gain for its colour.
+    The `kinds` are "flips", quarter "turns", "colour" and, for 8-bit RGB, H&E "stain". One seed
+    flips and turns any two images alike, so a mask can follow its image. Labels are only flipped
+    and turned. A volume is flipped along three axes and never turned, and its "colour" is a gain.
     """
     check_kinds(kinds, image)
     rng = np.random.default_rng(seed)
-    pose = _pose(rng, kinds, isinstance(image, Volume))
+    turn = _orientation(rng, kinds, isinstance(image, Volume))
     if isinstance(image, Volume):
-        return _augment_volume(image, pose, rng, kinds)
-    if any(pose):
-        image = Turned(image, pose[0], (pose[1], pose[2]))
+        return _augment_volume(image, turn, rng, kinds)
+    if any(turn):
+        image = Turned(image, turn[0], (turn[1], turn[2]))
     if image._is_labels or ("stain" not in kinds and "colour" not in kinds):
         return image
     stain = _stain_matrix(rng) if "stain" in kinds else None
@@ -45,8 +45,8 @@ def augment(image: Opened, seed: int | Sequence[int], kinds: Collection[str] = D
     return Mapped(image, functools.partial(_recolour, stain, colour))
 
 
-def _pose(rng: np.random.Generator, kinds: Collection[str], is_volume: bool) -> list[bool]:
-    """A volume's three flips; or whether an image is transposed, and its two flips."""
+def _orientation(rng: np.random.Generator, kinds: Collection[str], is_volume: bool) -> list[bool]:
+    """Draw three flips for a volume, or a transposition and two flips for an image."""
     if is_volume:
         return [bool(n) for n in rng.integers(2, size=3)] if "flips" in kinds else [False] * 3
     flips = rng.integers(2, size=2) * ("flips" in kinds)
@@ -56,10 +56,10 @@ def _pose(rng: np.random.Generator, kinds: Collection[str], is_volume: bool) -> 
 
 
 def variant(seed: Sequence[int], kinds: Collection[str], is_volume: bool) -> list[bool] | None:
-    """Which of the eight flips and turns a seed gives. None for colours, which never repeat."""
+    """Return the flips and turns that a seed gives, or None if colours make each draw unique."""
     if not set(kinds) <= {"flips", "turns"}:
         return None
-    return _pose(np.random.default_rng(seed), kinds, is_volume)
+    return _orientation(np.random.default_rng(seed), kinds, is_volume)
 
 
 def _augment_volume(
@@ -74,7 +74,7 @@ def _augment_volume(
 
 
 def kinds_in(text: str) -> tuple[str, ...]:
-    """The augmentations that a flag such as "flips,turns" or "none" names."""
+    """Parse a flag's list of augmentations, such as "flips,turns" or "none"."""
     kinds = text.lower().replace("color", "colour").replace(",", " ").split()
     return () if kinds == ["none"] else tuple(kinds)
 
@@ -89,14 +89,14 @@ def check_kinds(kinds: Collection[str], image: Opened | None = None) -> None:
 
 
 def _stain_matrix(rng: np.random.Generator) -> NDArray[np.float32]:
-    """Scales the amount of each stain, and leaves what neither explains."""
+    """Draw a matrix on optical densities that scales each stain and keeps the residual."""
     basis = np.vstack([STAINS, np.cross(*STAINS)]).T
     amounts = np.diag([*(1 + rng.uniform(-STAIN, STAIN, 2)), 1])
     return (basis @ amounts @ np.linalg.inv(basis)).astype(np.float32)
 
 
 def _colour_change(rng: np.random.Generator, image: Image) -> tuple[NDArray[Any], float]:
-    """A matrix for RGB or else a gain per channel, and an offset."""
+    """Draw a colour matrix for 8-bit RGB, or else a gain per channel, and an offset."""
     channels = image.shape[0]
     gains = 1 + rng.uniform(-BRIGHTNESS, BRIGHTNESS) + rng.uniform(-BALANCE, BALANCE, channels)
     if (channels, image.dtype) != (3, np.uint8):
@@ -108,7 +108,7 @@ def _colour_change(rng: np.random.Generator, image: Image) -> tuple[NDArray[Any]
 
 
 def _mix(matrix: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
-    """Not a matrix product, whose rounding would depend on the rectangle."""
+    """Mix channels term by term. A matrix product's rounding would depend on the rectangle."""
     if matrix.ndim == 1:
         return values * matrix[:, None, None]
     return np.stack([a * values[0] + b * values[1] + c * values[2] for a, b, c in matrix])
@@ -116,7 +116,7 @@ def _mix(matrix: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
 
 def _recolour(stain: Any, colour: Any, pixels: NDArray[Any]) -> NDArray[Any]:
     result, rows = np.empty_like(pixels), max(2**15 // pixels.shape[2], 1)
-    for top in range(0, pixels.shape[1], rows):  # bands that stay in the cache
+    for top in range(0, pixels.shape[1], rows):  # a few rows at a time stay in the CPU cache
         band = pixels[:, top : top + rows]
         if stain is None:
             values = band.astype(np.result_type(band.dtype, np.float32))

@@ -1,4 +1,4 @@
-"""What every opened image offers."""
+"""`Image`, the base class of every opened image, and the records that describe a file."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 MAX_CHANNELS, MAX_SIDE, MAX_PIXELS = 1024, 2**24, 2**40
 STREAMED_DTYPES = ("uint8", "uint16", "int16", "float16", "float32", "float64")
-#: Pixels of more micrometres than this are a program's default for print, such as 72 or 600 dpi.
+#: A stated pixel size above this many micrometres is only a default for print, such as 600 dpi.
 COARSEST_STATED = 40
 PRINT_UNITS = 1e3, 1e4, 25_400
 #: As `nodata`, this says that no pixel is missing.
 NO_NODATA = "none"
-#: For each band, or one for all: a polynomial's coefficients, from the constant.
+TO_TILED_TIFF = "Convert it to a tiled TIFF, for example with `vips tiffsave IN OUT.tif --tile`."
+#: Polynomial coefficients, constant term first: one set for each band, or one for all.
 Calibration = tuple[tuple[float, ...], ...]
 
 
 def beyond_limits(channels: int, height: int, width: int) -> str | None:
+    """Return the end of a sentence that says why a shape is not allowed, or None if it is."""
     sides = 0 < min(height, width) <= max(height, width) <= MAX_SIDE
     if 0 < channels <= MAX_CHANNELS and sides and height * width <= MAX_PIXELS:
         return None
@@ -35,38 +37,38 @@ def beyond_limits(channels: int, height: int, width: int) -> str | None:
 
 
 class Choices(NamedTuple):
-    """The arguments of `open_image`, and flags of the commands, that settle how a file is read."""
+    """The arguments of `open_image`, and the commands' flags, that say how to read a file."""
 
     alpha: bool | None = None
     channel_axis: int | None = None
     orient: bool | None = None
     nodata: float | str | None = None
-    #: Whether to pass over a calibration, and the signs of missing pixels beyond the usual ones.
+    #: Whether to ignore a calibration, and the less usual ways of marking missing pixels.
     raw: bool = False
-    #: Whether a TIFF's samples of a few bits fill their dtype. None does that for pictures alone.
+    #: Whether low-bit TIFF samples are scaled to fill their dtype. None scales only pictures.
     stretch: bool | None = None
-    #: Whether to take the likeliest reading of a file that leaves doubt.
+    #: Whether to take the likeliest reading of an ambiguous file.
     guess: bool = False
     #: Micrometres per pixel, for a file that states none.
     assumed_mpp: float | None = None
 
     def doubt(self, message: str) -> None:
-        """Refuses a file that can be read in several ways, unless a guess was asked for."""
+        """Refuse an ambiguous file with this message, unless guessing was asked for."""
         if not self.guess:
             raise ValueError(message)
 
 
 @dataclass(frozen=True, eq=False)
 class Coding:
-    """How a file's stored numbers stand for colours."""
+    """How a file's stored numbers turn into colours or measurements."""
 
-    #: Red, green, blue and perhaps opacity, in rows, for each index.
+    #: Rows of red, green, blue and perhaps opacity, with a column for each palette index.
     palette: NDArray[np.uint8] | None = None
-    #: Of a sample that does not fill its dtype.
+    #: The bits per sample, if they are fewer than the dtype has.
     bits: int | None = None
-    #: Whether the picture spreads such samples over their dtype.
+    #: Whether such samples are scaled to fill their dtype.
     stretched: bool = True
-    #: From the stored numbers to what they measure.
+    #: The polynomials from the stored numbers to what they measure.
     calibration: Calibration | None = None
     #: Whether 0 is white.
     inverted: bool = False
@@ -78,13 +80,13 @@ class Coding:
     nodata: float | None = None
     #: Whether compression has changed the numbers.
     lossy: bool = False
-    #: Whether the picture has an alpha band as a band like any other.
+    #: Whether an alpha band is kept as data, instead of laying the picture on white.
     keeps_alpha: bool = False
-    #: Why the numbers make no picture, if they do not.
+    #: Why the file can be opened only as labels, if that is so.
     problem: str | None = None
     #: How the file was opened.
     choices: Choices = Choices()  # noqa: RUF009
-    #: What viewers do to it, where nobody has said whether to do the same.
+    #: How viewers turn the image, if the user has not said whether to `orient` it.
     unsettled_turn: str | None = None
 
 
@@ -93,23 +95,23 @@ class Image(ABC):
 
     #: Micrometres from row to row and from column to column.
     _spacing: tuple[float, float] | None = None
-    #: The levels of its pyramid above it.
+    #: The coarser levels of the image's pyramid.
     _coarser: Sequence[Image] = ()
-    #: What it may come to hold of decoded pixels.
+    #: The most memory that its cache of decoded pixels can take.
     _cache_bytes = 0
-    #: The stored numbers under its pixels, unless those are the numbers, and what they stand for.
+    #: The file's stored numbers on this image's grid, or None if the pixels are those numbers.
     _numbers: Image | None = None
     _coding = Coding()
     _is_labels = False
-    #: The part of a slide that was scanned: where it starts and stops, as shares of each side.
+    #: The scanned part of a slide: its start and stop along each axis, as fractions.
     _bounds: tuple[tuple[float, float], ...] | None = None
-    #: From (column, row, 1) of its pixels' corners to those of its file at full resolution.
+    #: The matrix from (column, row, 1) of pixel corners to the same in the full-resolution file.
     _to_file: NDArray[np.float64] = np.eye(3)
     #: The column and row of the file from which QuPath counts.
     _origin = (0, 0)
-    #: The `geodata.Dataset` of a file that may have a place on earth or a mask.
+    #: The `geodata.Dataset` of a file that may be georeferenced or have a mask.
     _dataset: Any = None
-    #: Gives its gaps, if they follow neither from its own numbers nor from one source's gaps.
+    #: Replaces the usual search for missing pixels in `gaps.gaps_of`.
     _find_gaps: Callable[[], Image | None] | None = None
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -124,14 +126,14 @@ class Image(ABC):
         return None if self._spacing is None else sum(self._spacing) / 2
 
     def _place_in(self, finest: Image, spacing: tuple[float, float] | None) -> None:
-        """As a level of a pyramid whose `finest` has this spacing."""
+        """Set this pyramid level's scale from the `finest` level and that level's spacing."""
         self._to_file = np.diag([*np.divide(finest.shape, self.shape)[:0:-1], 1])
         if spacing:
             down, across = (spacing[a] * finest.shape[a + 1] / self.shape[a + 1] for a in (0, 1))
             self._spacing = down, across
 
     def read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        """The rectangle as a new CHW array in the file's own dtype."""
+        """Return a rectangle as a new CHW array of the image's dtype."""
         top, left, height, width = map(operator.index, (top, left, height, width))
         channels, rows, columns = self.shape
         if not (0 <= top <= top + height <= rows and 0 <= left <= left + width <= columns):
@@ -153,13 +155,13 @@ class Image(ABC):
 class Raster(NamedTuple):
     """What a reader finds in a file."""
 
-    #: The stored numbers, from the finest level.
+    #: The stored numbers of each pyramid level, finest first.
     levels: Sequence[Image]
     coding: Coding = Coding()
     spacing: tuple[float, float] | None = None
-    #: As TIFF and EXIF number it.
+    #: The orientation, as TIFF and EXIF number it.
     orientation: int = 1
-    #: As `Image._dataset`.
+    #: The value for `Image._dataset`.
     dataset: Any = None
 
 
@@ -169,23 +171,23 @@ def channels_first(picture: PIL.Image.Image) -> NDArray[Any]:
 
 
 def rectangles(height: int, width: int, side: int) -> Iterator[tuple[int, int, int, int]]:
-    """Arguments for `read` that cover an area, in raster order."""
+    """Yield the (top, left, height, width) of squares that cover an area, in raster order."""
     for top in range(0, height, side):
         for left in range(0, width, side):
             yield top, left, min(side, height - top), min(side, width - left)
 
 
 def full_scale(dtype: np.dtype[Any]) -> float:
-    """The value of white."""
+    """Return the value of white: an integer dtype's maximum, or else 1."""
     return np.iinfo(dtype).max if dtype.kind in "iu" else 1
 
 
 def possible_nodata(value: float | None, dtype: np.dtype[Any]) -> float | None:
-    """None if no pixel can have it. A float's extremes are often written a little too large."""
+    """Return nodata as a value of `dtype`, or None if no pixel can have it."""
     if value is None:
         return None
     if dtype.kind == "f":
-        most = float(np.finfo(dtype).max)
+        most = float(np.finfo(dtype).max)  # files often state the extremes a little too large
         return min(max(value, -most), most) if np.isfinite(value) else value
     least = np.iinfo(dtype).min if dtype.kind == "i" else 0
     return int(value) if value % 1 == 0 and least <= value <= full_scale(dtype) else None
@@ -199,7 +201,7 @@ def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def spacing_from_density(density: Sequence[float], unit: float) -> tuple[float, float] | None:
-    """From pixels per `unit` micrometres, across and down."""
+    """Convert pixels per `unit` micrometres (across, down) to micrometres (down, across)."""
     least = unit / COARSEST_STATED if unit in PRINT_UNITS else 0
     if not unit or not all(float(count) > least for count in density):
         return None

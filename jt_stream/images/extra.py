@@ -1,4 +1,4 @@
-"""The libraries for volumes and for geodata, which are extras."""
+"""Import the optional libraries for volumes and geodata, or say how to install them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What opened images and volumes have in common."""
+"""Functions that take either an opened image or an opened volume."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .volumes.base import Array, Volume
 Opened = Image | Volume
 #: A corner and a size, each with one number for each axis.
 Window = tuple[tuple[int, ...], tuple[int, ...]]
-#: The side of the pieces in which a whole map is gone through, for an image and for a volume.
+#: The side of the windows in which a whole map is visited, by its number of spatial axes.
 PIECE_SIDES = {2: 1024, 3: 128}
 
 
@@ -25,12 +25,12 @@ def is_labels(opened: Opened) -> bool:
 
 
 def cache_bytes(opened: Opened) -> int:
-    """The most that its reader may come to hold of decoded pixels."""
+    """Return the most memory that the reader's cache of decoded pixels can take."""
     return opened._cache_bytes
 
 
 def read_middle(opened: Opened, side: int) -> Array:
-    """At most this much along each axis."""
+    """Read the centre of an image or volume, at most `side` long on each axis."""
     size = [min(n, side) for n in opened.shape[1:]]
     return opened.read(
         *((n - own) // 2 for n, own in zip(opened.shape[1:], size, strict=True)), *size
@@ -42,7 +42,7 @@ def coding_of(opened: Opened) -> Coding:
 
 
 def windows(size: Sequence[int], side: int | None = None) -> Iterator[Window]:
-    """Pieces that cover this size, in raster order."""
+    """Yield windows that cover an image or volume of this size, in raster order."""
     side = PIECE_SIDES[len(size)] if side is None else side
     for corner in itertools.product(*(range(0, n, side) for n in size)):
         yield corner, tuple(min(side, n - at) for n, at in zip(size, corner, strict=True))
@@ -59,7 +59,7 @@ def cropped(opened: Opened, window: Window) -> Opened:
 
 
 def nearest(opened: Opened, size: Sequence[int]) -> Opened:
-    """At another size, with no values blended."""
+    """Resize an image or volume by the nearest pixel, so that no values are blended."""
     if opened.shape[1:] == tuple(size):
         return opened
     if isinstance(opened, Volume):
@@ -68,24 +68,26 @@ def nearest(opened: Opened, size: Sequence[int]) -> Opened:
 
 
 def derived_labels(sources: Sequence[Opened], function: Callable[..., Any]) -> Opened:
-    """Labels that a function makes, pixel by pixel, of images or volumes of one size."""
+    """Return labels that a pointwise function computes from images or volumes of one size."""
     result: Opened
-    if isinstance(sources[0], Volume):
-        result = volume_views.Combined(sources, function)
+    first, *others = sources
+    if isinstance(first, Volume):
+        result = volume_views.Mapped(first, function, *others)
+        result._makes_labels = True
     else:
-        result = views.Combined(sources, function)
-        result._coding = Coding(unsettled_turn=coding_of(sources[0]).unsettled_turn)
+        result = views.Mapped(first, function, *others)
+        result._numbers, result._coding = None, Coding(unsettled_turn=first._coding.unsettled_turn)
     result._is_labels = True
     return result
 
 
 def files_of(opened: Any) -> list[Path]:
-    """Those that an image, a stack or a view of one is read from."""
+    """Return the files that an opened image or volume is read from."""
     return [own.path for own in _stored_parts(opened)]
 
 
 def calibrations_of(opened: Any) -> list[Any]:
-    """The calibration of each file that an image is read from, which may lie beside the file."""
+    """Return the calibration of each file of an image. It may come from a file beside it."""
     return [coding_of(own).calibration for own in _stored_parts(opened)]
 
 

@@ -1,4 +1,4 @@
-"""An image on the grid of another: by their places on earth, or else by their proportions."""
+"""Put an image on the grid of another: by their georeferences, or else by their proportions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Coding, Image, full_scale
+from .base import Coding, Image, full_scale, rectangles
+from .readers.array import ArrayImage
 from .readers.geodata import (
     Georeference,
     georeference_of,
@@ -21,14 +22,14 @@ from .readers.geodata import (
 from .regions.gaps import gaps_of
 from .regions.masks import placed, read_mask
 from .transforms.resample import SOURCE_VALUES, Nearest, Resampled
-from .transforms.views import Mapped, share_grid
+from .transforms.views import Derived, Mapped, share_grid
 from .values.labels import is_marked, require_same_orientation
 
-#: Between two systems of coordinates, every this many pixels are moved and the rest interpolated.
+#: Between two CRSs, points this many pixels apart are reprojected and the rest interpolated.
 LATTICE = 32
-#: Grids whose corners lie within this share of a pixel cover one area.
+#: Two grids cover the same area if their corners agree to this fraction of a pixel.
 SAME_PLACE = 0.01
-#: Takes columns and rows of one image, and gives the (column, row) in another of each pair.
+#: Maps the columns and rows of a grid to an array (2, rows, columns) of x and y in another image.
 Locate = Callable[[NDArray[Any], NDArray[Any]], NDArray[np.float64]]
 
 
@@ -39,7 +40,7 @@ def _by_matrix(matrix: NDArray[Any]) -> Locate:
     return locate
 
 
-def _between(grid: Georeference, source: Georeference, image: Image) -> Locate:
+def _by_georeference(grid: Georeference, source: Georeference, image: Image) -> Locate:
     back = np.linalg.inv(source.matrix)
     if not grid.crs or not source.crs or grid.crs == source.crs:
         return _by_matrix(back @ grid.matrix)
@@ -61,26 +62,18 @@ def _between(grid: Georeference, source: Georeference, image: Image) -> Locate:
     return locate
 
 
-class Warped(Image):
-    """Each pixel is the source's that lies under its centre, or `outside` where none does."""
+class Warped(Derived):
+    """An image on another's grid, by the nearest pixel. Where it has none, it reads `outside`."""
 
     def __init__(self, source: Image, grid: Image, locate: Locate, outside: float) -> None:
-        super().__init__(source.path, (source.shape[0], *grid.shape[1:]), source.dtype)
-        self._source, self._locate, self._outside = source, locate, outside
-        self._coding, self._is_labels = source._coding, source._is_labels
-        self._cache_bytes = source._cache_bytes
+        super().__init__(source, (source.shape[0], *grid.shape[1:]), source.dtype)
+        self._locate, self._outside = locate, outside
         share_grid(self, grid)
-
-        def find_gaps() -> Image:
-            own = gaps_of(source) or _Blank(source)
-            return Warped(own, grid, locate, True)
-
-        self._find_gaps = find_gaps
+        blank = ArrayImage(source.path, np.broadcast_to(False, (1, *source.shape[1:])).view)
+        self._find_gaps = lambda: Warped(gaps_of(source) or blank, grid, locate, True)
 
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        places = self._locate(
-            np.arange(left, left + width) + 0.5, np.arange(top, top + height) + 0.5
-        )
+        places = self._locate(left + 0.5 + np.arange(width), top + 0.5 + np.arange(height))
         inside = _is_within(places, self._source)
         result = np.full((self.shape[0], height, width), self._outside, self.dtype)
         if not inside.any():
@@ -88,28 +81,14 @@ class Warped(Image):
         columns, rows = (own[inside].astype(np.int64) for own in places)
         y, x = rows.min(), columns.min()
         size = rows.max() + 1 - y, columns.max() + 1 - x
-        if size[0] * size[1] > SOURCE_VALUES:  # the source is finer, or lies aslant
-            if height > width:
-                parts = (
-                    (top, left, half := height // 2, width),
-                    (top + half, left, height - half, width),
-                )
-            else:
-                parts = (
-                    (top, left, height, half := width // 2),
-                    (top, left + half, height, width - half),
-                )
-            return np.concatenate([self._read(*part) for part in parts], 2 - (height > width))
+        if size[0] * size[1] > SOURCE_VALUES:  # the source is finer, or is rotated
+            side = -(-max(height, width) // 2)
+            for y, x, down, across in rectangles(height, width, side):
+                part = self._read(top + y, left + x, down, across)
+                result[:, y : y + down, x : x + across] = part
+            return result
         result[:, inside] = self._source.read(y, x, *size)[:, rows - y, columns - x]
         return result
-
-
-class _Blank(Image):
-    def __init__(self, like: Image) -> None:
-        super().__init__(like.path, (1, *like.shape[1:]), np.dtype(bool))
-
-    def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        return np.zeros((1, height, width), bool)
 
 
 def _is_within(places: NDArray[Any], image: Image) -> NDArray[np.bool_]:
@@ -118,17 +97,19 @@ def _is_within(places: NDArray[Any], image: Image) -> NDArray[np.bool_]:
     return within
 
 
-def _locator(image: Image, grid: Image) -> Locate | None:
+def _locator(image: Any, grid: Any) -> Locate | None:
+    """Return the map from the grid's pixels to the image's, if both are georeferenced."""
+    if not (is_geodata(image) and is_geodata(grid)):
+        return None
     ours, theirs = georeference_of(grid), georeference_of(image)
     if ours or theirs:
         refuse_control_points(image if ours else grid)
     elif has_control_points(image) and has_control_points(grid):
-        points = [
-            [(p.row, p.col, p.x, p.y) for p in own._dataset.file.gcps[0]] for own in (image, grid)
-        ]
+        gcps = (own._dataset.file.gcps[0] for own in (image, grid))
+        points = [[(p.row, p.col, p.x, p.y) for p in own] for own in gcps]
         if points[0] != points[1]:
             refuse_control_points(image)
-    return _between(ours, theirs, image) if ours and theirs else None
+    return _by_georeference(ours, theirs, image) if ours and theirs else None
 
 
 def _has_same_area(locate: Locate, image: Image, grid: Image) -> bool:
@@ -138,27 +119,22 @@ def _has_same_area(locate: Locate, image: Image, grid: Image) -> bool:
     return bool(np.abs(found - wanted).max() <= SAME_PLACE)
 
 
-def _placed_locator(image: Any, grid: Any) -> Locate | None:
-    """None unless both are opened images with a place on earth."""
-    return _locator(image, grid) if is_geodata(image) and is_geodata(grid) else None
-
-
 def has_other_grid(image: Any, grid: Any) -> bool:
-    """Whether both have a place on earth, and their pixels are not the same ones."""
-    if not (locate := _placed_locator(image, grid)):
+    """Return whether two images are georeferenced and have different pixel grids."""
+    if not (locate := _locator(image, grid)):
         return False
     return image.shape[1:] != grid.shape[1:] or not _has_same_area(locate, image, grid)
 
 
 def has_other_area(image: Any, grid: Any) -> bool:
-    """Whether both have a place on earth, and do not cover one area the same way round."""
-    locate = _placed_locator(image, grid)
+    """Return whether two images are georeferenced and differ in extent or orientation."""
+    locate = _locator(image, grid)
     return locate is not None and not _has_same_area(locate, image, grid)
 
 
 def is_concentric(image: Image, grid: Image) -> bool:
-    """Whether two that have a place on earth share their centre, to a pixel of the first."""
-    locate = _placed_locator(image, grid)
+    """Return whether two georeferenced images share their centre, to a pixel of `image`."""
+    locate = _locator(image, grid)
     assert locate
     centre = locate(*(np.array([n / 2]) for n in grid.shape[:0:-1])).ravel()
     return bool(np.abs(centre - np.divide(image.shape[:0:-1], 2)).max() <= 1)
@@ -171,11 +147,11 @@ def on_grid_of(
     blend: bool = True,
     outside: float | None = None,
 ) -> Image:
-    """The image with one pixel for each of the `grid`'s. Refuses one that does not overlap it.
+    """Return `image` with one pixel for each of `grid`'s, or refuse if they do not overlap.
 
-    Labels, and all that is warped, take the nearest pixel. What the image does not cover is a gap,
-    and reads as `outside`, its nodata, or else as NaN, -1 or its greatest value. `announce` warns
-    of that.
+    Labels and warped images take the nearest pixel. What the image does not cover is a gap, and
+    reads as `outside`, or the image's nodata, or else NaN, -1 or the dtype's maximum. `announce`
+    warns of such gaps.
     """
     require_same_orientation(image, grid)
     size = grid.shape[1:]
@@ -193,9 +169,8 @@ def on_grid_of(
             f"{image.path} does not overlap {grid.path}: it covers {_extent(image)}, and that "
             f"{_extent(grid)}. Check that they belong together, and the CRS of each."
         )
-    fills = [
-        _outside(own) if outside is None else outside for own in (image, image._numbers or image)
-    ]
+    numbers = image._numbers
+    fills = [_fill_value(own) if outside is None else outside for own in (image, numbers or image)]
     if announce and not covered.all():
         warnings.warn(
             f"{image.path} covers about {covered.mean():.0%} of {grid.path}. The rest reads as "
@@ -203,19 +178,19 @@ def on_grid_of(
             stacklevel=3,
         )
     warped = Warped(image, grid, locate, fills[0])
-    if numbers := image._numbers:
+    if numbers:
         warped._numbers = Warped(numbers, grid, locate, fills[1])
     return warped
 
 
-def _outside(image: Image) -> float:
+def _fill_value(image: Image) -> float:
     if image._coding.nodata is not None and not (image._coding.calibration and image._numbers):
         return image._coding.nodata
     return {"f": np.nan, "i": -1, "b": 0}.get(image.dtype.kind, full_scale(image.dtype))
 
 
 def _covered(locate: Locate, image: Image, grid: Image) -> NDArray[np.bool_]:
-    """For points all over the grid, whether the image lies there."""
+    """Return whether the image covers each of 100 x 100 points spread over the grid."""
     columns, rows = (np.linspace(0.5, n - 0.5, 100) for n in grid.shape[:0:-1])
     return _is_within(locate(columns, rows), image)
 
@@ -229,18 +204,17 @@ def _extent(image: Image) -> str:
 
 
 def _by_proportion(image: Image, grid: Image) -> Locate:
-    """Over the whole of the grid, or else over the scanned part of a slide."""
+    """Stretch the image over the whole grid, or over a slide's scanned part if that fits better."""
     own = np.array(image.shape[:0:-1])
     areas = [((0, 1), (0, 1)), *([grid._bounds] if grid._bounds and not image._bounds else [])]
     options = []
     for area in areas:
         start, stop = np.transpose(area[::-1]) * grid.shape[:0:-1]
         scales = own / (stop - start)
-        # By how many of the coarser one's pixels they are out of proportion.
+        # How far the two are out of proportion, in pixels of the coarser one.
         misfit = abs(scales[0] - scales[1]) * min(stop - start) / max(scales.max(), 1)
-        options.append(
-            (misfit, [[scales[0], 0, -start[0] * scales[0]], [0, scales[1], -start[1] * scales[1]]])
-        )
+        (x, y), (left, top) = scales, start
+        options.append((misfit, [[x, 0, -left * x], [0, y, -top * y]]))
     misfit, matrix = min(options)
     if misfit > 2:
         ours, theirs = (" x ".join(map(str, one.shape[1:])) for one in (image, grid))
@@ -252,7 +226,7 @@ def _by_proportion(image: Image, grid: Image) -> Locate:
 
 
 def mask_over(mask: Image, image: Any) -> NDArray[np.bool_]:
-    """An opened mask at low resolution, checked, and over the whole of the image."""
+    """Read an opened mask at low resolution, and return it checked and aligned with the image."""
     name = f"the mask {mask.path}"
     if not has_other_area(mask, image):
         return placed(read_mask(mask), mask, image, name)

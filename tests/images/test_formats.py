@@ -193,7 +193,7 @@ def test_damage_is_named(settings, damage, rng, tmp_path):
 def test_files_that_are_not_one_flat_image(rng, tmp_path, monkeypatch):
     path, pixels = tmp_path / "a.npy", values(rng, 5, "uint16")
     tifffile.imwrite(path, pixels, imagej=True, metadata={"axes": "ZYX"})
-    with pytest.raises(ValueError, match="is a stack along Z"):
+    with pytest.raises(ValueError, match="has planes along Z"):
         js.open_image(path)
     monkeypatch.setattr(tiff_pages, "MAX_BLOCK_BYTES", 1000)
     tifffile.imwrite(path, pixels[0], rowsperstrip=H, compression="zlib")

@@ -10,14 +10,10 @@ from rasterio.warp import Resampling, calculate_default_transform, reproject
 import jt_stream as js
 from jt_stream.images.readers.geodata import georeference_of
 from jt_stream.images.regions.gaps import find_valid
-from tests.image_files import whole
+from tests.image_files import valid_of, whole
 from tests.scenes import GRID, UTM, land, write_scene
 
 BANDS, LABELS = land(0)
-
-
-def valid_of(image):
-    return whole(find_valid(image).open(image.path))[0] > 0
 
 
 @pytest.mark.parametrize(
@@ -111,7 +107,7 @@ def test_labels_that_lie_elsewhere_are_refused(tmp_path):
         js.open_image(path, labels=True, like=scene)
 
 
-def test_band_files_stack_on_the_finest_grid(tmp_path):
+def test_band_files_are_put_on_the_finest_grid(tmp_path):
     ramp = np.add.outer(np.arange(48) * 8, np.arange(100) * 4).astype(np.uint16) + 1
     ramp[20, 30] = 0
     files = [
@@ -121,8 +117,8 @@ def test_band_files_stack_on_the_finest_grid(tmp_path):
             tmp_path / "later.tif", BANDS[2, :, 5:], GRID * Affine.translation(5, 0), nodata=0
         ),
     ]
-    stack = js.open_image(files)
-    got, valid = whole(stack), valid_of(stack)
+    bands = js.open_image(files)
+    got, valid = whole(bands), valid_of(bands)
     np.testing.assert_array_equal(got[1:, :, 5:], BANDS[:3, :, 5:])
     inner = np.s_[1:-1, 1:-1]
     want = np.add.outer(np.arange(96) * 4, np.arange(200) * 2) - 2
@@ -151,9 +147,9 @@ def test_a_place_without_a_crs_or_from_a_world_file(tmp_path):
     assert georeference_of(js.open_image(tmp_path / "b.npy")) is None
 
 
-def test_a_larger_but_coarser_file_does_not_set_a_stacks_grid(tmp_path):
+def test_a_larger_but_coarser_file_does_not_set_the_grid_of_band_files(tmp_path):
     heights = write_scene(
         tmp_path / "a.tif", np.ones((300, 300), np.float32), GRID * Affine.scale(3)
     )
-    stack = js.open_image([heights, write_scene(tmp_path / "b.tif", BANDS)])
-    assert (stack.shape, stack.dtype) == ((5, 96, 200), np.float32)
+    bands = js.open_image([heights, write_scene(tmp_path / "b.tif", BANDS)])
+    assert (bands.shape, bands.dtype) == ((5, 96, 200), np.float32)

@@ -1,4 +1,4 @@
-"""Files whose numbers or places mean more than they store. References are GDAL's or worked out."""
+"""Calibrations, missing pixels and positions in space, against GDAL or worked examples."""
 
 import sys
 
@@ -17,17 +17,13 @@ from rasterio.enums import ColorInterp
 import jt_stream as js
 from jt_stream.images.regions.gaps import find_valid
 from tests import volume_files
-from tests.image_files import whole
+from tests.image_files import valid_of, whole
 from tests.scenes import UTM, land, write_scene
 from tests.volume_files import write_dicom, write_nifti
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BANDS, LABELS = land(0)
 HOLE = LABELS == 10
-
-
-def missing(image):
-    return whole(find_valid(image).open(image.path))[0] == 0
 
 
 @pytest.mark.parametrize("bits", [4, 12, 15])
@@ -45,7 +41,7 @@ def test_equal_reflectance_reads_equal(tmp_path):
         np.testing.assert_allclose(
             whole(image := js.open_image(path)), np.where(HOLE, np.nan, BANDS / 1e4), 1e-6
         )
-        np.testing.assert_array_equal(missing(image), HOLE)
+        np.testing.assert_array_equal(valid_of(image), ~HOLE)
     np.testing.assert_array_equal(whole(js.open_image(path, raw=True)), (BANDS + 1000) * ~HOLE)
 
 
@@ -88,13 +84,13 @@ def test_missing_pixels_that_gdal_knows_of(kind, tmp_path):
             for n in "1234"
         )
         (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset>{''.join(bands)}</PAMDataset>")
-    np.testing.assert_array_equal(missing(js.open_image(path)), HOLE)
+    np.testing.assert_array_equal(valid_of(js.open_image(path)), ~HOLE)
     assert find_valid(js.open_image(path, nodata="none")) is None
 
 
 @pytest.mark.parametrize("count", [1, 3, 4])
 @pytest.mark.parametrize("tiled", [False, True])
-def test_a_jpeg_scene_whose_bands_lie_apart(count, tiled, tmp_path):
+def test_a_jpeg_scene_whose_bands_are_planar(count, tiled, tmp_path):
     pixels = (BANDS[:count] // 16).astype(np.uint8)
     path = write_scene(tmp_path / "a.tif", pixels, compress="jpeg", interleave="band", tiled=tiled)
     with rasterio.open(path) as file:
@@ -125,7 +121,8 @@ def test_imagej_calibrations(tmp_path):
 
 def test_nifti_labels_are_whole_or_refused(tmp_path):
     classes = np.arange(27).reshape(3, 3, 3) % 3
-    write_nifti(path := tmp_path / "a.nii", np.uint16(classes * 32767), line=(1.000015 / 32767, 0))
+    path = tmp_path / "a.nii"
+    write_nifti(path, np.uint16(classes * 32767), rescale=(1.000015 / 32767, 0))
     np.testing.assert_array_equal(volume_files.whole(js.open_volume(path, labels=True))[0], classes)
     write_nifti(path, np.float32(classes * 0.988))
     np.testing.assert_array_equal(volume_files.whole(js.open_volume(path, labels=True))[0], classes)
@@ -237,12 +234,6 @@ def test_a_dicom_slide_with_a_padded_level_opens_by_its_folder(rng, tmp_path):
         np.testing.assert_array_equal(whole(level), coarse.transpose(2, 0, 1))
 
 
-def test_a_stack_that_was_written_page_by_page(voxels, tmp_path):
-    for plane in voxels.astype(np.int16):
-        tifffile.imwrite(tmp_path / "a.tif", plane, append=True)
-    np.testing.assert_array_equal(volume_files.whole(js.open_volume(tmp_path / "a.tif"))[0], voxels)
-
-
 def test_an_ome_zarr_with_a_transform_for_all_levels(voxels, tmp_path):
     def moved(scale, shift):
         steps = (
@@ -259,7 +250,7 @@ def test_an_ome_zarr_with_a_transform_for_all_levels(voxels, tmp_path):
     assert js.open_volume(tmp_path / "a.zarr").affine[0].tolist() == [6, 0, 0, 11]
 
 
-def test_a_map_has_its_scans_forms_codes_and_unit(voxels, tmp_path):
+def test_a_map_keeps_its_scans_qform_sform_and_unit(voxels, tmp_path):
     scan = nibabel.Nifti1Image(np.float32(voxels.T), None)
     scan.set_qform(np.diag([-2, 3, 4, 1]), 2), scan.set_sform(volume_files.AFFINE, 4)
     scan.header.set_xyzt_units("micron")

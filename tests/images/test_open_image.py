@@ -1,3 +1,5 @@
+"""`open_image` on a real slide, PNG and JPEG, and its errors."""
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -47,15 +49,18 @@ def test_jpeg(mode, want, tmp_path):
     np.testing.assert_allclose(pixels[:, 5, 5], want, atol=1)
 
 
-def test_sixteen_bit_grey_keeps_its_bits(rng, tmp_path):
-    grey = rng.integers(0, 2**16, (9, 7), np.uint16)
-    PIL.Image.fromarray(grey).save(tmp_path / "a.png")
-    np.testing.assert_array_equal(whole(js.open_image(tmp_path / "a.png")), grey[None], strict=True)
+@pytest.mark.parametrize(("colour_type", "bands"), [(0, 1), (2, 3)])
+def test_a_sixteen_bit_png_keeps_its_bits(colour_type, bands, rng, tmp_path):
+    want = rng.integers(0, 2**16, (bands, 9, 7), np.uint16)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in want.transpose(1, 2, 0))
+    (tmp_path / "a.png").write_bytes(png(7, 9, 16, colour_type, rows))
+    np.testing.assert_array_equal(whole(js.open_image(tmp_path / "a.png")), want, strict=True)
 
 
-def test_sixteen_bit_colour_keeps_its_bits(tmp_path):
-    (tmp_path / "a.png").write_bytes(png(1, 1, 16, 2, bytes([0, 1, 2, 3, 4, 5, 6])))
-    assert whole(js.open_image(tmp_path / "a.png")).ravel().tolist() == [0x102, 0x304, 0x506]
+def test_an_interlaced_png_is_read_quietly(tmp_path, caplog):
+    (tmp_path / "a.png").write_bytes(png(2, 2, 8, 0, bytes([0, 1, 0, 2, 0, 3, 4]), interlaced=True))
+    assert whole(js.open_image(tmp_path / "a.png")).tolist() == [[[1, 2], [3, 4]]]
+    assert not caplog.records
 
 
 def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
@@ -73,29 +78,21 @@ def test_palette_becomes_rgb_and_alpha_lies_on_white(tmp_path):
     assert whole(js.open_image(tmp_path / "grey.png")).ravel().tolist() == [204]
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is not a PNG, a JPEG or a slide"),
-        (b"file,label\n", "is not a PNG, a JPEG or a slide"),
-        (png(8, 8, 8, 0, bytes(9 * 7)), "its data ends early"),
-        (png(8, 8, 8, 0, bytes(9 * 8), interlaced=True), "its data ends early"),
-        (png(32_000, 32_000, 8, 2), "its data ends early"),
-        (png(64, 64, 8, 2, bytes(range(256)) * 8)[:-30], "damaged or incomplete"),
-        (png(9, 9, 16, 2, bytes(7)), "damaged or incomplete"),
-        (png(10**6, 10**6, 8, 2), "must be decoded whole"),
-    ],
-    ids=[
-        "empty",
-        "text",
-        "short",
-        "interlaced",
-        "header",
-        "truncated",
-        "short 16-bit colour",
-        "vast",
-    ],
-)
+BAD_FILES = {
+    "empty": (b"", "is not a PNG, JPEG, TIFF"),
+    "text": (b"file,label\n", "is not a PNG, JPEG, TIFF"),
+    "a row short": (png(8, 8, 8, 0, bytes(9 * 7)), "damaged or incomplete"),
+    "short palette": (png(8, 8, 8, 3, bytes(9 * 7), PLTE=bytes(3)), "damaged or incomplete"),
+    "short interlaced": (png(8, 8, 8, 0, bytes(9 * 8), interlaced=True), "damaged or incomplete"),
+    "short 16-bit colour": (png(9, 9, 16, 2, bytes(7)), "damaged or incomplete"),
+    "no rows": (png(32_000, 32_000, 8, 2), "damaged or incomplete"),
+    "truncated": (png(64, 64, 8, 2, bytes(range(256)) * 8)[:-30], "damaged or incomplete"),
+    "vast": (png(10**6, 10**6, 8, 2), "must be decoded whole"),
+    "too wide": (png(10**6 + 1, 1, 8, 0), "1,000,000 a side"),
+}
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES.values(), ids=BAD_FILES)
 def test_bad_files_are_named(content, message, tmp_path):
     (tmp_path / "bad.png").write_bytes(content)
     with pytest.raises(ValueError, match=rf"bad\.png.*{message}"):

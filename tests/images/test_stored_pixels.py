@@ -1,4 +1,4 @@
-"""Pictures are the stored pixels. A file that leaves doubt is refused until it is settled."""
+"""Pictures are the stored pixels. An ambiguous file is refused until an argument settles it."""
 
 import gzip
 import io
@@ -68,7 +68,7 @@ def test_channels_that_tifffile_saved_last(shape, settings, rng, path):
 
 
 @pytest.mark.parametrize("write", [tifffile.imwrite, np.save])
-def test_a_cube_of_bands_is_in_doubt(write, rng, tmp_path):
+def test_a_cube_of_bands_is_ambiguous(write, rng, tmp_path):
     array, path = rng.random((20, 20 if write is tifffile.imwrite else 24, 30)), tmp_path / "a.npy"
     write(path, array)
     with pytest.raises(ValueError, match="for 20 channels, or -1 for 30"):
@@ -212,7 +212,7 @@ def test_bad_exif_spoils_no_picture(name, exif, path):
     assert js.open_image(path).shape == (1, H, W)
 
 
-def test_a_plane_that_kept_the_description_of_its_stack(path):
+def test_a_plane_that_kept_the_description_of_its_volume(path):
     description = "ImageJ=1.53\nimages=3\nchannels=3\n"
     tifffile.imwrite(path, np.zeros((H, W), np.uint8), description=description, metadata=None)
     with pytest.raises(ValueError, match="1 of the 3 planes"):

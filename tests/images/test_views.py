@@ -13,16 +13,13 @@ import jt_stream as js
 from jt_stream.images.augment import KINDS, STAINS
 from jt_stream.images.readers.array import ArrayImage
 from jt_stream.images.transforms import resample
+from tests.image_files import whole
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 37, 50), np.uint8)
 
 
 def opened(pixels=PIXELS):
     return ArrayImage(Path("a"), pixels.view)
-
-
-def whole(image):
-    return image.read(0, 0, *image.shape[1:])
 
 
 @pytest.mark.parametrize("size", [(18, 25), (5, 31), (74, 120), (1, 1)])
@@ -62,12 +59,12 @@ def test_flips_and_turns_reach_just_their_symmetries():
     assert len(seen("flips", "turns")) == 8
 
 
-def test_a_mask_follows_its_slide():
+def test_a_mask_follows_its_image():
     spot = np.zeros((3, 6, 9), np.uint8)
     spot[:, 1, 2] = 200
     for seed in range(12):
-        slide, mask = (js.train.augment(opened(spot), seed, kinds) for kinds in (KINDS, KINDS[:2]))
-        assert whole(slide)[0].argmax() == whole(mask)[0].argmax()
+        image, mask = (js.train.augment(opened(spot), seed, kinds) for kinds in (KINDS, KINDS[:2]))
+        assert whole(image)[0].argmax() == whole(mask)[0].argmax()
 
 
 def test_stain_changes_the_amount_of_a_stain_and_leaves_glass():

@@ -35,7 +35,7 @@ def assert_reads(path, want, spacing):
 @pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
 def test_nifti_is_scaled_and_keeps_its_orientation(tmp_path, voxels, name, kind):
-    path = write_nifti(tmp_path / name, voxels, line=(0.5, -3), kind=kind)
+    path = write_nifti(tmp_path / name, voxels, rescale=(0.5, -3), kind=kind)
     volume = assert_reads(path.rename(tmp_path / "scan"), voxels * 0.5 - 3, (2.5, 0.8, 0.6))
     np.testing.assert_allclose(volume.affine, AFFINE, atol=1e-6)
 
@@ -56,7 +56,7 @@ def write_zarr(path, voxels):
     return path
 
 
-def write_stack(path, voxels):
+def write_tiff(path, voxels):
     tifffile.imwrite(path, voxels[0], compression="zlib", photometric="minisblack")
     return path
 
@@ -64,7 +64,7 @@ def write_stack(path, voxels):
 COMPRESSED = {
     "a.nii.gz": write_nifti,
     "ct": lambda path, voxels: write_dicom(path, voxels[0]),
-    "a.tif": write_stack,
+    "a.tif": write_tiff,
     "a.zarr": write_zarr,
 }
 
@@ -118,7 +118,7 @@ def test_dicom_slices_are_sorted_by_position_and_each_is_rescaled(tmp_path, voxe
         ([0, 1, 1, 2], "one position"),
     ],
 )
-def test_dicom_slices_that_make_no_even_stack(tmp_path, voxels, order, message):
+def test_dicom_slices_that_are_unevenly_spaced(tmp_path, voxels, order, message):
     with pytest.raises(ValueError, match=message):
         js.open_volume(write_dicom(tmp_path / "ct", voxels[0], order))
 
@@ -131,7 +131,7 @@ def test_mixed_dicom_series(tmp_path, voxels):
         js.open_volume(tmp_path / "IM0")
 
 
-def test_tiff_stacks(tmp_path, voxels):
+def test_tiff_volumes(tmp_path, voxels):
     sizes = {
         "PhysicalSizeZ": 4,
         "PhysicalSizeY": 2,
@@ -199,7 +199,7 @@ def test_a_missing_library_names_the_extra(tmp_path, voxels, monkeypatch):
         js.open_volume(path)
 
 
-def test_stacks_with_planes_missing(tmp_path, voxels):
+def test_tiff_volumes_with_planes_missing(tmp_path, voxels):
     path = tmp_path / "a.tif"
     for settings in ({"compression": "zlib", "metadata": None}, {"imagej": True}):
         tifffile.imwrite(path, voxels[0], **settings)
@@ -210,6 +210,12 @@ def test_stacks_with_planes_missing(tmp_path, voxels):
     path.write_bytes(path.read_bytes().replace(b'SizeZ="7"', b'SizeZ="9"'))
     with pytest.raises(ValueError, match="damaged or incomplete"):
         js.open_volume(path)
+
+
+def test_a_tiff_that_was_written_page_by_page(tmp_path, voxels):
+    for plane in voxels[0]:
+        tifffile.imwrite(tmp_path / "a.tif", plane, append=True)
+    assert_reads(tmp_path / "a.tif", voxels[:1], None)
 
 
 def test_axes_without_names(tmp_path, voxels):

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all."""
+"""Write files whole or not at all, and never over an input."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..readers.geodata import files_behind
 
 @contextlib.contextmanager
 def replacing(path: Path, staging: Path | None = None) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path`."""
+    """Yield a temporary path to write to, which replaces `path` if the block succeeds."""
     draft = (staging or path.parent) / f".{path.name}.partial"
     try:
         yield draft
@@ -43,7 +43,7 @@ def require_place(path: Path, *inputs: Path) -> None:
 
 
 def require_places(paths: Sequence[Path], inputs: Iterable[Path]) -> None:
-    """Refuses a result that has no folder, or would destroy an input or a file behind a VRT."""
+    """Refuse outputs that have no folder, or would overwrite an input or a VRT's source."""
     for path in paths:
         if not path.parent.is_dir() or path.is_dir():
             raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")

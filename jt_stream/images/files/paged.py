@@ -1,4 +1,4 @@
-"""Arrays in files that take no memory, however much of them is read or written."""
+"""Arrays in files, which take no lasting memory however much of them is read or written."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..base import Image, rectangles
-from ..opened import Opened
+from ..base import Image
+from ..opened import Opened, slices_of, windows
 from ..readers.array import ArrayImage
 from ..transforms.resample import Nearest, Resampled
 from ..volumes.arrays import ArrayVolume
 
-#: The side of the pieces in which a level is made, and the longest side of a pyramid's top.
-PIECE, TOP_SIDE = 1024, 256
+#: The longest side of a pyramid's coarsest level.
+TOP_SIDE = 256
 
 
 class Paged(np.ndarray):
-    """A memory map that gives its pages back whenever it, or a view of it, is indexed."""
+    """A memory map that releases its pages whenever it, or a view of it, is indexed."""
 
     mapping: mmap.mmap | None = None
 
@@ -45,9 +45,9 @@ class Paged(np.ndarray):
 
 
 def paged(file: IO[bytes], shape: Sequence[int], dtype: DTypeLike) -> Paged:
-    """The array that fills an open file from its position. A writable file grows to hold it."""
+    """Map an array at an open file's position. A writable file grows to hold it."""
     start, count = file.tell(), math.prod(shape)
-    if file.writable():  # or a full disk would kill us
+    if file.writable():  # or a full disk would kill the process with SIGBUS
         os.posix_fallocate(file.fileno(), start, count * np.dtype(dtype).itemsize)
     access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
     mapping = mmap.mmap(file.fileno(), 0, access=access)
@@ -57,7 +57,7 @@ def paged(file: IO[bytes], shape: Sequence[int], dtype: DTypeLike) -> Paged:
 
 
 def scratch_array(shape: Sequence[int], dtype: DTypeLike, folder: str | None) -> Paged:
-    """Zeros, in a file without a name."""
+    """Return an array of zeros in an unnamed temporary file."""
     with tempfile.TemporaryFile(dir=folder) as file:
         try:
             return paged(file, shape, dtype)
@@ -70,23 +70,21 @@ def scratch_array(shape: Sequence[int], dtype: DTypeLike, folder: str | None) ->
 
 
 def as_opened(path: Path, array: NDArray[Any]) -> Opened:
-    """The image of an array (C, H, W), or the volume of one (C, D, H, W)."""
+    """Wrap a (C, H, W) array as an image, or a (C, D, H, W) array as a volume."""
     if array.ndim == 4:
         return ArrayVolume(path, array.view, "CZYX", None)
     return ArrayImage(path, array.view)
 
 
 def pyramid_of(image: Image, blend: bool, folder: str | None) -> list[Image]:
-    """The image and its halvings, each made from the one before and kept in scratch."""
+    """Return the image and its successive halvings, which are kept in scratch files."""
     levels = [image]
     while max(levels[-1].shape[1:]) > TOP_SIDE:
         height, width = (-(-n // 2) for n in levels[-1].shape[1:])
         source = (Resampled if blend else Nearest)(levels[-1], (height, width))
         array = scratch_array(source.shape, source.dtype, folder)
-        for top, left, rows, columns in rectangles(height, width, PIECE):
-            array[:, top : top + rows, left : left + columns] = source.read(
-                top, left, rows, columns
-            )
+        for corner, size in windows((height, width)):
+            array[:, *slices_of((corner, size))] = source.read(*corner, *size)
         levels.append(ArrayImage(image.path, array.view))
     image._coarser = levels[1:]
     return levels

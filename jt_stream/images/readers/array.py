@@ -1,4 +1,4 @@
-"""Images that are arrays, in memory or in a .npy file, and the axis that holds their channels."""
+"""Images that are arrays, in memory or in a .npy file."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from ..base import MAX_CHANNELS, Choices, Coding, Image, Raster, damaged
 
-#: An axis this many times shorter than both others is beyond doubt the channels.
+#: An axis that is this many times shorter than both others is taken for the channels.
 FEWER = 2
 
 
 class ArrayImage(Image):
-    """`pixels()` gives a CHW array. A memory map is made anew each time, so none stays resident."""
+    """The CHW array that `pixels()` returns. Each read calls it, so no mapped page stays."""
 
     def __init__(self, path: Path, pixels: Callable[[], NDArray[Any]]) -> None:
         array = pixels()
@@ -40,15 +40,19 @@ def doubt_axis(path: Path, shape: Sequence[int], choices: Choices) -> None:
     )
 
 
+def map_npy(path: Path) -> Any:
+    try:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+        raise damaged(path, error) from error
+
+
 def open_npy(path: Path, start: bytes, choices: Choices) -> Raster | None:
     if not start.startswith(b"\x93NUMPY"):
         return None
 
-    def load() -> NDArray[Any]:
-        try:
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-        except (ValueError, EOFError, SyntaxError, TokenError) as error:
-            raise damaged(path, error) from error
+    def load() -> Any:
+        array = map_npy(path)
         return array[0] if array.ndim == 4 and len(array) == 1 else array
 
     axis = _channel_axis(path, load(), choices)

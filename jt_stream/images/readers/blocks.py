@@ -1,4 +1,4 @@
-"""Images that are decoded in blocks of one size, of which the latest are kept."""
+"""Images that are decoded in blocks of one size, with a cache of the most recent blocks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,16 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base import Image
+from ..base import TO_TILED_TIFF, Image
 
 CACHE_BYTES = 32_000_000
-#: Blocks as wide as the image would be decoded again for each tile across, so more of them stay.
+#: Strips would be decoded again for each tile in a row, so their cache is larger.
 STRIP_CACHE_BYTES = 512_000_000
 WIDEST_TILE = 2048
 
 
 class BlockImage(Image):
-    """`decode(plane, row, column)` gives a CHW block, which at the border may be cut short."""
+    """An image whose CHW blocks come from `decode(plane, row, column)`. Edge ones may be short."""
 
     def __init__(
         self,
@@ -42,8 +42,7 @@ class BlockImage(Image):
             if count < planes * strips and shape[2] > WIDEST_TILE:
                 warnings.warn(
                     f"{path} is in compressed strips, too many to keep, and will be slow to read. "
-                    "Convert it to a tiled TIFF, for example with `vips tiffsave IN OUT.tif "
-                    "--tile`.",
+                    + TO_TILED_TIFF,
                     stacklevel=2,
                 )
         # Threads that want one block wait for the first to decode it.
@@ -55,18 +54,20 @@ class BlockImage(Image):
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         result = np.empty((self.shape[0], height, width), self.dtype)
         wanted = (0, self.shape[0]), (top, top + height), (left, left + width)
-        for parts in itertools.product(*map(overlaps, wanted, self._block)):
-            place, inside, target = zip(*parts, strict=True)
-            result[target] = self._decode(*place)[inside]
+        for index, inside, target in overlaps(wanted, self._block):
+            result[target] = self._decode(*index)[inside]
         return result
 
 
-def overlaps(span: tuple[int, int], size: int) -> list[tuple[int, slice, slice]]:
-    """Each block that meets the span, with what they share as the block and the span count it."""
+def overlaps(spans: Iterable[tuple[int, int]], block: Iterable[int]) -> Iterator[tuple[Any, ...]]:
+    """Yield each block that meets a box: its index, and their overlap as slices of each."""
+    for parts in itertools.product(*map(_overlaps_on_axis, spans, block)):
+        yield tuple(zip(*parts, strict=True))
+
+
+def _overlaps_on_axis(span: tuple[int, int], size: int) -> Iterator[tuple[int, slice, slice]]:
     start, stop = span
-    parts = []
     for index in range(start // size, -(-stop // size)):
         first, last = max(start, index * size), min(stop, (index + 1) * size)
         inside = slice(first - index * size, last - index * size)
-        parts.append((index, inside, slice(first - start, last - start)))
-    return parts
+        yield index, inside, slice(first - start, last - start)

@@ -19,7 +19,7 @@ def _slide_files(folder: Path) -> list[Path]:
 
 
 def is_dicom_slide(path: Path) -> bool:
-    """Whether it is a file of such a slide, or a folder of them."""
+    """Return whether a path is a DICOM whole-slide file, or a folder of such files."""
     if path.is_dir():
         files = filter(Path.is_file, path.glob("[!.]*"))
         return any(map(is_dicom_slide, itertools.islice(files, 16)))
@@ -35,7 +35,7 @@ def _series(files: Sequence[Path]) -> set[str]:
 
 
 def is_one_slide(folder: Path, images: re.Pattern[str]) -> bool:
-    """Whether a folder holds one such slide, and no other file with a name of `images`."""
+    """Return whether a folder holds one DICOM slide, and no other name that matches `images`."""
     if not (folder.is_dir() and is_dicom_slide(folder)):
         return False
     files = _slide_files(folder)
@@ -47,7 +47,7 @@ def is_one_slide(folder: Path, images: re.Pattern[str]) -> bool:
 
 
 def file_of_folder(folder: Path) -> Path:
-    """A file through which OpenSlide opens the one slide in a folder."""
+    """Return a file through which OpenSlide opens the only slide in a folder."""
     files = _slide_files(folder)
     if len(series := _series(files)) > 1:
         raise ValueError(f"{folder} holds {len(series)} slides. Name a file of the one you mean.")
@@ -55,7 +55,7 @@ def file_of_folder(folder: Path) -> Path:
 
 
 def stated_spacings(path: Path) -> dict[tuple[int, int], float]:
-    """The distance between the rows of each level of a file's slide, by the level's size."""
+    """Return the row spacing of each level of a file's slide, keyed by the level's size."""
     read, spacings = library("pydicom", path).dcmread, {}
     series = read(path, stop_before_pixels=True).SeriesInstanceUID
     for file in _slide_files(path.parent):

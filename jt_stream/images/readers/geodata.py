@@ -1,6 +1,6 @@
-"""What GDAL knows of a file, through rasterio: its place on earth, its mask and its bands' names.
+"""What GDAL knows of a file, through rasterio: its georeference, mask and band names.
 
-It also reads the pixels of JPEG 2000 and VRT files. Those of a GeoTIFF come through tifffile.
+GDAL also reads the pixels of JPEG 2000 and VRT files. A GeoTIFF's come through tifffile.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ..values.calibration import of_sentinel
 from .blocks import BlockImage
 
 JPEG_2000 = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
-#: The formats that files beside them may place or mask, each with its own suffix for a world file.
+#: The formats that may have sidecar files, each with the suffix of its world file.
 WORLD_FILES = {".tif": ".tfw", ".tiff": ".tfw", ".png": ".pgw", ".jpg": ".jgw", ".jpeg": ".jgw"}
 BLOCK = 1024
 EARTH_RADIUS = 6.371e6
@@ -35,20 +35,20 @@ CACHE_BYTES = 64 * 2**20
 class Georeference(NamedTuple):
     #: A `rasterio.crs.CRS`, or None where a file gives coordinates alone.
     crs: Any
-    #: From (column, row, 1) of the pixels' corners to (x, y, 1).
+    #: The matrix from (column, row, 1) of pixel corners to (x, y, 1).
     matrix: NDArray[np.float64]
 
 
 @contextlib.contextmanager
 def gdal(path: Path) -> Iterator[Any]:
-    """Yields rasterio, with a small cache."""
+    """Yield rasterio, with GDAL's cache kept small."""
     rasterio = library("rasterio", path)
     with rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES):
         yield rasterio
 
 
 class Dataset:
-    """A file that is opened when first asked for, and read by one thread at a time."""
+    """A rasterio file that is opened on first use, and read by one thread at a time."""
 
     def __init__(self, path: Path, driver: str | None = None) -> None:
         self.path, self._driver, self._lock = path, driver, threading.Lock()
@@ -68,7 +68,7 @@ class Dataset:
                 raise damaged(self.path, str(error.__cause__ or error)) from error
 
     def image(self, only: Callable[..., Any] | None = None) -> Image:
-        """Its stored numbers, or `only` the one band that such a function of a window reads."""
+        """Return the stored numbers, or the boolean band that `only(window=...)` reads."""
         file = self.file
 
         def decode(_: int, row: int, column: int) -> NDArray[Any]:
@@ -86,7 +86,7 @@ class Dataset:
         return image
 
     def mask(self, raw: bool) -> Image | None:
-        """False at the pixels that all bands lack, apart from those with the nodata value."""
+        """Return the file's mask or extra alpha band, false at missing pixels, if it has one."""
         file, flags = self.file, {flag.name for flag in self.file.mask_flag_enums[0]}
         if flags == {"per_dataset"} or (flags == {"per_dataset", "nodata"} and not raw):
             return self.image(functools.partial(file.read_masks, [1]))
@@ -95,7 +95,7 @@ class Dataset:
         return None
 
     def described(self, coding: Coding) -> Coding:
-        """A coding with the nodata, scale and offset that GDAL finds in or beside the file."""
+        """Add to a coding the nodata, scale and offset that GDAL finds in or beside the file."""
         file, dtype = self.file, np.result_type(*self.file.dtypes)
         if len({str(value) for value in file.nodatavals}) > 1:
             raise ValueError(
@@ -138,7 +138,7 @@ def is_geodata(image: Any) -> bool:
 
 
 def has_control_points(image: Any) -> bool:
-    """Whether an image is placed by points or by a sensor's model, and has no grid on earth."""
+    """Return whether an image is located only by ground control points or a sensor model."""
     file = is_geodata(image) and image._dataset.file
     return bool(file and not _has_grid(file) and (file.gcps[0] or file.rpcs))
 
@@ -156,14 +156,14 @@ def refuse_control_points(image: Any) -> None:
 
 
 def georeference_of(image: Any) -> Georeference | None:
-    """The grid on earth of an opened image or a view, at its own resolution and orientation."""
+    """Return an opened image's georeference, at its own resolution and orientation."""
     if not (is_geodata(image) and _has_grid(file := image._dataset.file)):
         return None
     return Georeference(file.crs, np.reshape(tuple(file.transform), (3, 3)) @ image._to_file)
 
 
 def metres_per_pixel(image: Any) -> float | None:
-    """From row to row, on the ground."""
+    """Return the distance on the ground between rows, if the image has a CRS."""
     if not ((place := georeference_of(image)) and place.crs):
         return None
     unit = place.crs.units_factor[1] * (EARTH_RADIUS if place.crs.is_geographic else 1)
@@ -171,7 +171,7 @@ def metres_per_pixel(image: Any) -> float | None:
 
 
 def reproject(points: NDArray[Any], old: Any, new: Any, path: Path) -> NDArray[np.float64]:
-    """Rows of (x, y) from one CRS to another. Where either is unknown, they are taken as one."""
+    """Convert rows of (x, y) between two CRSs. If either is unknown, they count as the same."""
     if not old or not new or old == new:
         return points
     with gdal(path):
@@ -207,5 +207,5 @@ def open_gdal(path: Path, start: bytes, choices: Choices) -> Raster | None:
 
 
 def files_behind(path: Path) -> list[Path]:
-    """The files from which a VRT takes its pixels, itself among them."""
+    """Return a VRT and the files from which it takes its pixels."""
     return [own for own in map(Path, Dataset(path, "VRT").file.files) if own.is_file()]

@@ -1,16 +1,16 @@
-"""Says what a file is that is no image of ours, and what to do with it."""
+"""The error for a file that is no supported image: what it is, and what to do with it."""
 
 from __future__ import annotations
 
 import mimetypes
 from pathlib import Path
 
-A_TABLE = "A table of slides goes to `jt-stream train`; here, name one image."
+A_TABLE = "A table of labels goes to `jt-stream train`; here, name one image."
 AN_OUTLINE = "Export its shapes as GeoJSON, or draw them into a PNG or TIFF, white on black."
 SHAPES = "Name it .geojson, and pass it as a mask, or to open_image with like= its image."
 A_VOLUME = "Open a volume with js.open_volume, or save one plane of it as a TIFF."
 CONVERT = "Convert it to one of these, for example with `vips tiffsave IN OUT.tif --tile`."
-#: What a file is and its mend, by the bytes at an offset. The first that fits counts.
+#: Rows of (offset, bytes found there, kind of file, remedy). The first match counts.
 SIGNATURES = (
     (344, (b"n+1\0", b"ni1\0"), "a NIfTI volume", A_VOLUME),
     (4, (b"n+2\0", b"ni2\0"), "a NIfTI volume", A_VOLUME),
@@ -32,7 +32,7 @@ SUFFIXES = (
     ((".npz",), "an archive of arrays", "Save the image in it as a .npy file."),
     ((".safetensors", ".pt", ".pth", ".pkl"), "a file of weights", "Here, name an image."),
 )
-#: For files under any name: what they hold near their start.
+#: Rows of (bytes found near the start, kind of file, remedy), for files of any name.
 CONTENTS = (
     ((b'"Feature', b'"coordinates"'), "GeoJSON", SHAPES),
     ((b"xl/",), "an Excel workbook", A_TABLE),
@@ -40,10 +40,10 @@ CONTENTS = (
 
 
 def not_an_image(path: Path) -> ValueError:
-    kind, mend = _identify(path)
+    kind, remedy = _identify(path)
     return ValueError(
-        f"{path} is not a PNG, a JPEG or a slide, nor a TIFF, JPEG 2000, VRT or .npy file. "
-        f"It is {kind}. {mend}"
+        f"{path} is not a PNG, JPEG, TIFF, JPEG 2000, VRT, .npy or whole-slide image. "
+        f"It is {kind}. {remedy}"
     )
 
 
@@ -52,15 +52,15 @@ def _identify(path: Path) -> tuple[str, str]:
         start = file.read(4096)
     if not start:
         return "empty", "Copy it again from its source."
-    for offset, signatures, kind, mend in SIGNATURES:
+    for offset, signatures, kind, remedy in SIGNATURES:
         if start.startswith(signatures, offset):
-            return kind, mend
-    for suffixes, kind, mend in SUFFIXES:
+            return kind, remedy
+    for suffixes, kind, remedy in SUFFIXES:
         if path.name.lower().endswith(suffixes):
-            return kind, mend
-    for parts, kind, mend in CONTENTS:
+            return kind, remedy
+    for parts, kind, remedy in CONTENTS:
         if any(part in start for part in parts):
-            return kind, mend
+            return kind, remedy
     if start.startswith((b"PK\3\4", b"\x1f\x8b")):
         return "an archive", "Unpack it first."
     if min(start) >= ord("\t"):

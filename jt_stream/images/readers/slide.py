@@ -1,9 +1,8 @@
-"""Whole-slide images, through OpenSlide wherever that gives the stored pixels."""
+"""Read whole-slide images, through OpenSlide wherever it gives the stored pixels."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,13 +35,9 @@ def _failure(path: Path, error: Exception) -> ValueError:
 
 
 def _region(
-    path: Path,
-    slide: openslide.OpenSlide,
-    level: int,
-    corner: tuple[int, int],
-    size: tuple[int, int],
+    path: Path, slide: openslide.OpenSlide, level: int, corner: Size, size: Size
 ) -> NDArray[Any]:
-    """As RGB. Areas that the scanner left out have the slide's background colour."""
+    """Read a region as RGB. Areas that the scanner left out have the background colour."""
     try:
         region = slide.read_region(corner[::-1], level, size[::-1])
     except openslide.OpenSlideError as error:
@@ -75,7 +70,7 @@ def _block(
 
 
 def open_slide(path: Path, start: bytes, choices: Choices) -> Raster | None:
-    """Nothing for a TIFF of which OpenSlide would keep only 8 bits of three channels."""
+    """Open a slide, or return None if OpenSlide would reduce a TIFF's bands to 8-bit RGB."""
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor in (None, "generic-tiff"):
         return None
@@ -110,7 +105,7 @@ def open_slide(path: Path, start: bytes, choices: Choices) -> Raster | None:
 
 
 def _unpadded(sizes: list[Size], spacings: Mapping[Size, float]) -> list[Size]:
-    """Each level's size over the finest one's area. Scanners pad DICOM levels to whole tiles."""
+    """Return each level's size without the padding to whole tiles that DICOM scanners add."""
     if not all(map(spacings.get, sizes)):
         return sizes
     wanted = (np.multiply(sizes[0], spacings[sizes[0]] / spacings[own]) for own in sizes)
@@ -123,7 +118,10 @@ def _unpadded(sizes: list[Size], spacings: Mapping[Size, float]) -> list[Size]:
 def _level(
     path: Path, slide: openslide.OpenSlide, level: int, size: Size, pages: list[Pages]
 ) -> Image:
-    """OpenSlide takes places in level 0, and blurs a level in which they fall between pixels."""
+    """Open a coarser level, from its TIFF page if `pages` has it.
+
+    OpenSlide takes positions in level 0, and blurs a level in which they fall between pixels.
+    """
     block = functools.partial(_block, path, slide, level)
     stored = next((own for own in pages if own.shape[1:] == size), None)
     if stored is None:
@@ -137,13 +135,11 @@ def _level(
 
 def _bounds(slide: openslide.OpenSlide) -> tuple[tuple[float, float], ...] | None:
     spans = []
-    for start, extent, length in zip(
-        "yx", ("height", "width"), slide.dimensions[::-1], strict=True
-    ):
-        first = int(slide.properties.get(f"openslide.bounds-{start}", 0))
-        stop = first + int(slide.properties.get(f"openslide.bounds-{extent}", length))
+    for axis, side, length in zip("yx", ("height", "width"), slide.dimensions[::-1], strict=True):
+        first = int(slide.properties.get(f"openslide.bounds-{axis}", 0))
+        stop = first + int(slide.properties.get(f"openslide.bounds-{side}", length))
         spans.append((max(first / length, 0), min(stop / length, 1)))
-    return None if list(itertools.chain(*spans)) == [0, 1, 0, 1] else tuple(spans)
+    return None if spans == [(0, 1), (0, 1)] else tuple(spans)
 
 
 def _aperio_spacing(description: str) -> tuple[float, float] | None:

@@ -1,4 +1,4 @@
-"""Finds the image in a TIFF of any layout, through tifffile."""
+"""Find the image in a TIFF of any layout, through tifffile."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from ..values.calibration import SIGNED, Signed, of_imagej
 from .array import FEWER, doubt_axis
 from .geodata import Dataset
 from .tiff_pages import Pages, Unsupported
-from .tiff_tags import GDAL_METADATA, coding_of, is_placed, nodata_of, spacing_of
+from .tiff_tags import GDAL_METADATA, coding_from_tags, is_georeferenced, nodata_of, spacing_of
 
 SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 ORIENTATION = 274
-#: Pages with fewer columns than this are no images, but rows of one.
+#: Pages with fewer columns than this are taken for the rows of one image.
 NARROWEST = 32
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[tifffile.TiffFile]:
+    """Yield the open TIFF, and turn tifffile's errors into ones that name the file."""
     try:
         with tifffile.TiffFile(path) as file:
             yield file
@@ -53,18 +54,17 @@ def open_tiff(path: Path, start: bytes, choices: Choices) -> Raster | None:
         if (count := sizes.count(series.size)) > 1:
             choices.doubt(
                 f"{path} holds {count} images of one size. Save them as the channels of one image, "
-                "or each in a file of its own. A stack of slices opens with js.open_volume."
+                "or each in a file of its own. A volume opens with js.open_volume."
             )
-        is_geodata = is_placed(series.keyframe) or any(s.keyframe.is_mask for s in file.series)
-        is_geodata |= GDAL_METADATA in series.keyframe.tags
+        is_geodata = is_georeferenced(series.keyframe) or GDAL_METADATA in series.keyframe.tags
+        is_geodata |= any(other.keyframe.is_mask for other in file.series)
         raster = raster_of(levels, spacing_of(file, number), choices)
         calibration = None if choices.raw else of_imagej(path, file.imagej_metadata)
         if calibration == SIGNED and series.dtype == "uint16":
             raster = raster._replace(levels=list(map(Signed, raster.levels)))
         else:
-            raster = raster._replace(
-                coding=dataclasses.replace(raster.coding, calibration=calibration)
-            )
+            coding = dataclasses.replace(raster.coding, calibration=calibration)
+            raster = raster._replace(coding=coding)
         return raster._replace(dataset=Dataset(path) if is_geodata else None)
 
 
@@ -72,12 +72,12 @@ def raster_of(
     levels: Sequence[Pages], spacing: tuple[float, float] | None, choices: Choices
 ) -> Raster:
     key, images = levels[0].key, list(map(_stored, levels))
-    coding = coding_of(key, images[-1], choices)
+    coding = coding_from_tags(key, images[-1], choices)
     return Raster(images, coding, spacing, int(key.tags.valueof(ORIENTATION, 1)))
 
 
 def _stored(pages: Pages) -> Image:
-    """What a scanner left out of a slide is white, though as labels it is nodata."""
+    """Return a level's numbers. Tiles that a scanner left out are white, but nodata as labels."""
     key = pages.key
     numbers = pages.image(nodata_of(key) or 0)
     is_slide = key.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and not key.is_geotiff
@@ -89,7 +89,7 @@ def _stored(pages: Pages) -> Image:
 
 
 def _require_all_planes(path: Path, file: tifffile.TiffFile, choices: Choices) -> None:
-    """Where a description names more planes than there are, tifffile goes by those it finds."""
+    """Refuse a file with fewer planes than its description names. tifffile would accept it."""
     key, found = file.series[0].keyframe, sum(series.size for series in file.series)
     stated = int((file.imagej_metadata or {}).get("images", 0))
     if key.shaped_description:
@@ -107,7 +107,7 @@ def _require_all_planes(path: Path, file: tifffile.TiffFile, choices: Choices) -
 
 
 def _has_channels_last(path: Path, series: Any, choices: Choices) -> bool:
-    """tifffile saves an (H, W, C) array of other than 3 or 4 channels as H pages of W x C."""
+    """Detect an (H, W, C) array, which tifffile saves as H pages of W x C unless C is 3 or 4."""
     key = series.keyframe
     shape = series.size // key.size, key.imagelength, key.imagewidth
     if shape[0] == 1 or key.samplesperpixel > 1:
@@ -126,8 +126,8 @@ def _has_channels_last(path: Path, series: Any, choices: Choices) -> bool:
 def _pages(path: Path, series: Any, as_rows: bool) -> Pages:
     key, pages = series.keyframe, list(series.pages)
     lengths = zip(series.axes, series.shape, strict=True)
-    if stacked := [axis for axis, n in lengths if n > 1 and axis not in "YXSCQI"]:
-        raise Unsupported(f"is a stack along {' and '.join(stacked)}. Save one plane of it.")
+    if extra := [axis for axis, n in lengths if n > 1 and axis not in "YXSCQI"]:
+        raise Unsupported(f"has planes along {' and '.join(extra)}. Save one plane of it.")
     if any(page is None or page.parent is not series.parent for page in pages):
         raise Unsupported("lacks some of its planes, or keeps them in other files. Save it as one.")
     count = series.size // key.size

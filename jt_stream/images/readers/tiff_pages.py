@@ -1,4 +1,4 @@
-"""The stored numbers of TIFF pages. Only the tiles or strips that are needed are decoded."""
+"""Read the stored numbers of TIFF pages, decoding only the tiles or strips that are needed."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from PIL import TiffImagePlugin
 from tifffile import COMPRESSION, PHOTOMETRIC, TIFF
 
-from ..base import Image, beyond_limits, channels_first, damaged
+from ..base import TO_TILED_TIFF, Image, beyond_limits, channels_first, damaged
 from ..values.colours import from_ycbcr
 from .blocks import BlockImage
 
-#: Of the largest piece that must be decoded at once.
+#: The limit on a tile or strip, which must be decoded at once.
 MAX_BLOCK_BYTES = 2**30
 #: Uncompressed strips are read in blocks of this side, whatever their own size.
 RAW_SIDE = 512
@@ -36,7 +36,7 @@ Decode = Callable[[int, int, int], NDArray[Any]]
 
 
 class Unsupported(ValueError):
-    """A sound file that cannot be read as one flat image."""
+    """An undamaged file that cannot be read as one flat image."""
 
 
 def _lacks_codec(key: Any, cause: object = "") -> str:
@@ -48,10 +48,10 @@ def _lacks_codec(key: Any, cause: object = "") -> str:
 
 
 class Pages:
-    """Pages of one shape. With `as_rows`, each is a row of the image and its columns the bands."""
+    """TIFF pages of one shape. With `as_rows`, a page is an image row and its columns are bands."""
 
     def __init__(self, path: Path, pages: Sequence[Any], count: int, as_rows: bool = False) -> None:
-        """There are `count`, of which a file may list just the first if the others follow it."""
+        """`count` exceeds the listed `pages` if the others follow the first in the file."""
         self._path, self._pages, self._as_rows = path, pages, as_rows
         self.key = key = pages[0].keyframe
         planes, _, height, width, samples = key.shaped
@@ -86,7 +86,7 @@ class Pages:
             raise EOFError("it lists fewer tiles or strips than its size needs")
 
     def image(self, missing: Decode | float) -> Image:
-        """`missing` is the value of blocks that a sparse file leaves out, or it gives them."""
+        """Return the image. `missing` is the value, or the decoder, of a sparse file's holes."""
         block: Any
         block, decode = self._block, self._raw if self._is_raw else self._decoder(missing)
         if self._as_rows and self._is_raw and set(np.diff(self._starts)) == {self.key.nbytes}:
@@ -102,7 +102,7 @@ class Pages:
         if size > MAX_BLOCK_BYTES:
             raise Unsupported(
                 f"must be decoded {size:,} bytes at a time, and the limit is {MAX_BLOCK_BYTES:,}. "
-                "Convert it to a tiled TIFF, for example with `vips tiffsave IN OUT.tif --tile`."
+                + TO_TILED_TIFF
             )
         return BlockImage(self._path, self.shape, self.key.dtype, block, decode)
 
@@ -144,7 +144,7 @@ class Pages:
                 raise ValueError(f"{self._path} {_lacks_codec(key, error)}") from error
             except MemoryError:
                 raise
-            except Exception as error:  # each codec has its own
+            except Exception as error:  # each codec has its own exception
                 raise damaged(self._path, error) from error
 
         return decode
@@ -153,19 +153,26 @@ class Pages:
         if self.key.compression == COMPRESSION.JPEG and self.key.shaped[0] > 1:
             # tifffile would ask each grey plane for the colours of the whole.
             return np.asarray(imagecodecs.jpeg_decode(data, tables=page.jpegtables))[None]
+        is_plain_float = self.key.dtype.kind == "f" and self.key.predictor == 1
+        if self.key.compression == COMPRESSION.LERC and is_plain_float:
+            return self._lerc(data)
         block = self._decode(data, index, jpegtables=page.jpegtables)[0]
         pixels = np.ascontiguousarray(block[0].transpose(2, 0, 1))
-        if self.key.compression == COMPRESSION.LERC and pixels.dtype.kind == "f":
-            _, valid = imagecodecs.lerc_decode(data, masks=True)  # LERC keeps NaN as a mask
-            if valid is not None:
-                pixels = np.where(np.reshape(valid, (-1, *pixels.shape[1:])), pixels, np.nan)
         # OpenJPEG turns YCbCr into RGB only where the chroma is subsampled.
         if self._is_ycbcr and len(pixels) == 3 and data.startswith(CODESTREAM):
             return from_ycbcr(pixels) if data[CHROMA_STEP] == 1 else pixels
         return pixels
 
+    def _lerc(self, data: bytes) -> NDArray[Any]:
+        """Decode floats with their NaN, which LERC stores as a mask that tifffile drops."""
+        values, valid = imagecodecs.lerc_decode(data, masks=True)
+        values = values.view(self.key.dtype.newbyteorder(self.key.parent.byteorder))
+        pixels = values.reshape(-1, self._block[2], self._block[0]).transpose(2, 0, 1)
+        kept = True if valid is None else np.reshape(valid, (-1, *pixels.shape[1:]))
+        return np.ascontiguousarray(np.where(kept, pixels, np.nan), self.key.dtype)
+
     def _fax(self, data: bytes, _: Any, index: int) -> NDArray[Any]:
-        """By Pillow, from a TIFF of this one strip. imagecodecs has the codec only for NumPy 2."""
+        """Decode a fax strip with Pillow, as a one-strip TIFF. imagecodecs needs NumPy 2 for it."""
         _, rows, columns = self._block
         if not self.key.is_tiled:
             rows = min(rows, self.key.imagelength - index % self._grid[0] * rows)
@@ -180,7 +187,7 @@ class Pages:
 
 
 def _square(stored: NDArray[Any], row: int, column: int) -> NDArray[Any]:
-    """A block of an (H, W, C) array."""
+    """Copy one block of an (H, W, C) array, as CHW in native byte order."""
     rows, columns = (slice(i * RAW_SIDE, (i + 1) * RAW_SIDE) for i in (row, column))
     dtype = stored.dtype.newbyteorder("=")
     return np.array(stored[rows, columns].transpose(2, 0, 1), dtype, order="C")

@@ -1,4 +1,4 @@
-"""What a TIFF's tags say that its numbers mean: colours, alpha and the size of a pixel."""
+"""What a TIFF's tags say about its numbers: colours, alpha, nodata and the size of a pixel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ GDAL_METADATA, GDAL_NODATA = 42112, 42113
 TRANSFORM_TAGS = 33922, 34264
 #: Alpha is judged from this many pieces of this side, or more until one is not blank.
 PIECES, PIECE = 16, 256
-#: The share of what is drawn that may be only partly opaque.
+#: In a true alpha band, at most this fraction of the visible pixels is partly opaque.
 SOFT_EDGES = 0.1
 MICROMETRES = {
     name: length
@@ -43,11 +43,11 @@ UNITS: dict[int, float] = {
 }
 
 
-def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
-    """`key` is the image's first page."""
+def coding_from_tags(key: Any, coarsest: Image, choices: Choices) -> Coding:
+    """Return the coding that the first page, `key`, states. Alpha is judged on the `coarsest`."""
     kind, dtype = key.photometric, key.dtype
     packed = isinstance(key.bitspersample, int) and key.bitspersample < 8 * dtype.itemsize
-    is_picture = packed and key.bitspersample < 8 and not is_placed(key)
+    is_picture = packed and key.bitspersample < 8 and not is_georeferenced(key)
     coding = Coding(
         palette=_palette(key.colormap) if kind == PHOTOMETRIC.PALETTE else None,
         bits=key.bitspersample if packed and dtype.kind in "bu" else None,
@@ -70,15 +70,15 @@ def coding_of(key: Any, coarsest: Image, choices: Choices) -> Coding:
 
 
 def nodata_of(key: Any) -> float | None:
-    """tifffile's own reading takes many usual values, such as float32's least, for 0."""
+    """Parse GDAL's nodata tag. tifffile reads many usual values, such as float32's least, as 0."""
     try:
         return possible_nodata(float(key.tags[GDAL_NODATA].value.replace(",", ".")), key.dtype)
     except (KeyError, ValueError):
         return None
 
 
-def is_placed(key: Any) -> bool:
-    """Whether it has a CRS, or just a transform."""
+def is_georeferenced(key: Any) -> bool:
+    """Return whether a page has a CRS or a transform."""
     return bool(key.is_geotiff) or any(tag in key.tags for tag in TRANSFORM_TAGS)
 
 
@@ -105,7 +105,7 @@ def _problem(key: Any, bands: int, packed: bool) -> str | None:
 
 
 def _judge_alpha(key: Any, image: Image, coding: Coding, choices: Choices) -> bool:
-    """Whether a band that is marked as alpha is that. tifffile and GDAL mark any fourth band so."""
+    """Decide whether a band marked as alpha is one. tifffile and GDAL mark any fourth band so."""
     colours, band = _sample(image)
     visible = band[band != 0]
     partial = np.mean(visible != stored_white(coding, image.dtype)) if visible.size else 1
@@ -115,8 +115,8 @@ def _judge_alpha(key: Any, image: Image, coding: Coding, choices: Choices) -> bo
     is_sure = is_opaque and not (by_default and partial) and not _varies(colours[:, band == 0])
     if is_sure or key.is_geotiff:
         return is_opaque
-    is_wash = visible.size > 0 and not _varies(visible[None]) and visible[0] > 15
-    meant = coding.premultiplied or (image.dtype == np.uint8 and (is_wash or not by_default))
+    is_uniform = visible.size > 0 and not _varies(visible[None]) and visible[0] > 15
+    meant = coding.premultiplied or (image.dtype == np.uint8 and (is_uniform or not by_default))
     is_alpha = bool(is_opaque or (meant and (visible.size or not _varies(colours))))
     if is_alpha and by_default and not coding.premultiplied:
         choices.doubt(
@@ -128,7 +128,7 @@ def _judge_alpha(key: Any, image: Image, coding: Coding, choices: Choices) -> bo
 
 
 def _sample(image: Image) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The last band of pixels from all over an image, and before it their other bands."""
+    """Sample pixels from all over an image, and return their other bands and their last band."""
     channels, height, width = image.shape
     across = -(-width // PIECE)
     kept: list[NDArray[Any]] = []
@@ -150,13 +150,13 @@ def _varies(pixels: NDArray[Any]) -> bool:
 
 
 def _micrometres(unit: object) -> float:
-    """0 for what is no length."""
+    """Return a unit's length in micrometres, or 0 if it is no unit of length."""
     name = str(unit).strip().casefold()
     return MICROMETRES.get(name, MICROMETRES.get(name[:-1], 0) if name[3:].endswith("s") else 0)
 
 
 def spacing_of(file: tifffile.TiffFile, number: int) -> tuple[float, float] | None:
-    """Micrometres from row to row and from column to column of a series, if the file says."""
+    """Return the micrometres between a series' rows and columns, if the file states them."""
     if file.ome_metadata:
         described = ElementTree.fromstring(file.ome_metadata).findall(".//{*}Pixels")
         stated = described[number].attrib if number < len(described) else {}

@@ -1,1 +1,1 @@
-"""Regions of an image: masks, the tissue on a slide, and GeoJSON shapes."""
+"""Regions of an image: masks, missing pixels, the tissue on a slide, and GeoJSON shapes."""

@@ -14,7 +14,7 @@ from ..base import NO_NODATA, Image, full_scale, rectangles, rounded
 from ..opened import Opened
 from ..readers.blocks import BlockImage
 from ..transforms.resample import Nearest, size_within
-from ..transforms.views import Combined, Mapped, View
+from ..transforms.views import Derived, Mapped
 from ..values.colours import is_missing
 from ..volumes import views as volume_views
 from ..volumes.base import Volume, slabs
@@ -24,10 +24,10 @@ BLOCK = 1024
 
 
 def gaps_of(image: Image) -> Image | None:
-    """One band that is true where a pixel is missing, or None for a file that can have no gaps."""
+    """Return one band that is true at missing pixels, or None if the image can have none."""
     if image._find_gaps:
         return image._find_gaps()
-    if isinstance(image, View):
+    if isinstance(image, Derived):
         inner = gaps_of(image._source)
         return inner and image._follow(inner)
     coding, parts = image._coding, []
@@ -43,7 +43,7 @@ def gaps_of(image: Image) -> Image | None:
 def union(gaps: Sequence[Image | None]) -> Image | None:
     if len(parts := [own for own in gaps if own]) < 2:
         return parts[0] if parts else None
-    return Combined(parts, lambda *bands: functools.reduce(np.logical_or, bands))
+    return Mapped(parts[0], lambda *bands: functools.reduce(np.logical_or, bands), *parts[1:])
 
 
 class Valid(NamedTuple):
@@ -51,7 +51,7 @@ class Valid(NamedTuple):
 
     shape: tuple[int, ...]
     blocks: dict[tuple[int, int], PackedMask]
-    #: At no more than a mask's usual size: true where any pixel is valid.
+    #: The same at a mask's resolution: true where any pixel is valid.
     coarse: PackedMask
 
     def open(self, path: Path) -> Opened:
@@ -67,7 +67,7 @@ class Valid(NamedTuple):
 
 
 def find_valid(image: Opened) -> Valid | None:
-    """None if no pixel is missing. This reads the whole image, unless none can be."""
+    """Find the valid pixels, or return None if all are. This may read the whole image."""
     if isinstance(image, Volume):
         return _valid_voxels(image)
     if not (gaps := gaps_of(image)):
@@ -79,12 +79,8 @@ def find_valid(image: Opened) -> Valid | None:
         valid = ~gaps.read(top, left, height, width)[0]
         is_whole &= bool(is_full := valid.all())
         blocks[top // BLOCK, left // BLOCK] = PackedMask.of(valid)
-        rows, columns = (
-            np.arange(start, start + count) * have // length
-            for start, count, have, length in zip(
-                (top, left), valid.shape, cells, size, strict=True
-            )
-        )
+        rows = np.arange(top, top + height) * cells[0] // size[0]
+        columns = np.arange(left, left + width) * cells[1] // size[1]
         part = coarse[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
         for axis, places in enumerate(() if is_full else (rows, columns)):
             valid = np.logical_or.reduceat(valid, np.unique(places, return_index=True)[1], axis)
@@ -93,28 +89,31 @@ def find_valid(image: Opened) -> Valid | None:
 
 
 def _valid_voxels(volume: Volume) -> Valid | None:
-    if volume._is_complete or all(np.isfinite(own).all() for own in slabs(volume)):
+    if volume._is_complete:
         return None
-    valid = np.concatenate([np.isfinite(own).all(0) for own in slabs(volume)])
+    finite = (np.isfinite(slab).all(0) for slab in slabs(volume))
+    # A slab without gaps takes no memory while it waits for the others.
+    parts = [np.broadcast_to(True, part.shape) if part.all() else part for part in finite]
+    if all(part.all() for part in parts):
+        return None
+    valid = np.concatenate(parts)
     return Valid(volume.shape[1:], {}, PackedMask.of(valid))
 
 
 def filled(image: Opened, valid: Valid, mean: ArrayLike) -> Opened:
-    """With each gap at the `mean` of its band, which is a share of white, as for a Stream."""
+    """Fill each gap with its band's `mean`, given as a fraction of white, as for a Stream."""
     shape = -1, *[1] * len(valid.shape)
     values = rounded(np.reshape(mean, shape) * full_scale(image.dtype), image.dtype)
     if isinstance(image, Volume):
         return complete(
             volume_views.Mapped(image, lambda x: np.where(np.isfinite(x).all(0), x, values))
         )
-    sources = image, valid.open(image.path)
-    return complete(
-        Combined(sources, lambda x, kept: x if kept.all() else np.where(kept, x, values))
-    )
+    kept = valid.open(image.path)
+    return complete(Mapped(image, lambda x, k: x if k.all() else np.where(k, x, values), kept))
 
 
 def complete(image: Opened) -> Opened:
-    """A view that is known to have no gaps, so that none are searched for."""
+    """Mark an image or volume as having no gaps, so that it is not searched for them."""
     if isinstance(image, Volume):
         volume = volume_views.Mapped(image, np.asarray)
         volume._is_complete = True

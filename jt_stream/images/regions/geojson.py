@@ -1,4 +1,4 @@
-"""GeoJSON, as QuPath and GIS programs write it: read, laid on an image, and drawn tile by tile."""
+"""Read GeoJSON as QuPath and GIS programs write it, and rasterise its shapes tile by tile."""
 
 from __future__ import annotations
 
@@ -38,22 +38,20 @@ LEAF = 48 * 48
 
 
 class Shape(NamedTuple):
-    #: In the columns and rows of an image.
+    #: A shapely geometry, in the columns and rows of an image.
     geometry: Any
     name: str
 
 
 def is_geojson(path: Any) -> bool:
-    return isinstance(path, str | os.PathLike) and Path(path).suffix.lower() in (
-        ".geojson",
-        ".json",
-    )
+    suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
+    return suffix in (".geojson", ".json")
 
 
 def read_shapes(
     path: Path, image: Image, class_property: str | None = None, needs_classes: bool = False
 ) -> list[Shape]:
-    """The areas of a file, on an image. Of a QuPath file with annotations, those alone."""
+    """Read a file's polygons, in an image's pixels. QuPath's annotations hide its detections."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the {MAX_BYTES:,} bytes that GeoJSON may have")
     try:
@@ -98,12 +96,12 @@ def read_shapes(
             f"the shapes of {path} may have their classes in {' or '.join(keys)}. Name that with "
             f"--class-property (class_property=), or pass {NO_PROPERTY} if all are one class."
         )
-    placed = _placed(path, geometries[chosen], system, by_qupath, image)
+    placed = _on_image(path, geometries[chosen], system, by_qupath, image)
     return list(map(Shape, placed, names))
 
 
 def _grouping_keys(properties: Sequence[dict[str, Any]]) -> list[str]:
-    """The properties that sort shapes into groups, or that tell a few shapes apart by a word."""
+    """Return the properties that look like classes: repeated values, or a few distinct words."""
     keys = []
     for key in sorted({key for own in properties for key in own}):
         values = [own.get(key) for own in properties]
@@ -124,6 +122,7 @@ def _features(content: Any) -> Iterator[dict[str, Any]]:
 
 
 def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None) -> list[str]:
+    """Return each shape's class, from the `chosen` property or the first of the usual ones."""
     if chosen == NO_PROPERTY:
         return [UNCLASSIFIED] * len(properties)
     present = {key for own in properties for key, value in own.items() if value is not None}
@@ -143,8 +142,10 @@ def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None)
     return [name(own.get(key)) for own in properties]
 
 
-def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, image: Image) -> Any:
-    """A scene's shapes have coordinates on earth, and QuPath's count from a slide's bounds."""
+def _on_image(
+    path: Path, geometries: Any, system: str | None, by_qupath: bool, image: Image
+) -> Any:
+    """Convert shapes to pixels, from map coordinates or from QuPath's, which start at the scan."""
     if not np.isfinite(bounds := shapely.total_bounds(geometries)).all():
         raise ValueError(f"{path} has coordinates that are not numbers. Export it again.")
     if not by_qupath:
@@ -166,9 +167,9 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
         )
     else:
         matrix, reading = to_qupath(image), "pixels at full resolution"
-    moved = _through(matrix, geometries)
+    moved = _to_pixels(matrix, geometries)
     if image._bounds and not place:
-        moved = _on_scanned_part(path, moved, _through(image._to_file, geometries), image)
+        moved = _on_scanned_part(path, moved, _to_pixels(image._to_file, geometries), image)
     if not shapely.intersects(moved, shapely.box(0, 0, *image.shape[:0:-1])).any():
         raise ValueError(
             f"no shape of {path} overlaps {image.path}, with its coordinates read as {reading}: "
@@ -178,14 +179,14 @@ def _placed(path: Path, geometries: Any, system: str | None, by_qupath: bool, im
     return moved
 
 
-def _through(matrix: NDArray[Any], geometries: Any) -> Any:
-    """Shapes in an image's pixels, given the matrix from those to their coordinates."""
+def _to_pixels(matrix: NDArray[Any], geometries: Any) -> Any:
+    """Convert shapes to pixels, given the matrix from pixels to the shapes' coordinates."""
     back = np.linalg.inv(matrix)
-    return _sound(shapely.transform(geometries, lambda p: p @ back[:2, :2].T + back[:2, 2]))
+    return _repaired(shapely.transform(geometries, lambda p: p @ back[:2, :2].T + back[:2, 2]))
 
 
 def _on_scanned_part(path: Path, cropped: Any, uncropped: Any, image: Any) -> Any:
-    """The reading that keeps to the scan. With --no-crop, QuPath counts from the canvas."""
+    """Choose the shapes that lie on the scan. With --no-crop, QuPath counts from the canvas."""
     (top, bottom), (left, right) = np.multiply(image._bounds, np.reshape(image.shape[1:], (2, 1)))
     scan, total = shapely.box(left, top, right, bottom), shapely.area(cropped).sum() or 1
     usual, other = (
@@ -204,7 +205,7 @@ def _on_scanned_part(path: Path, cropped: Any, uncropped: Any, image: Any) -> An
 
 
 def _nearby(geometries: Any, crs: Any, place: Georeference, image: Image) -> Any:
-    """Less what lies far from a scene, where its projection may not reach."""
+    """Clip shapes to a scene's surroundings, as its projection may not reach further."""
     if not place.crs:
         return geometries
     across, down = np.meshgrid(*(np.linspace(-0.5, 1.5, 9) * n for n in image.shape[:0:-1]))
@@ -215,22 +216,22 @@ def _nearby(geometries: Any, crs: Any, place: Georeference, image: Image) -> Any
         return geometries
     if not np.isfinite(points).all():
         return geometries
-    return shapely.intersection(_sound(geometries), shapely.box(*points.min(0), *points.max(0)))
+    return shapely.intersection(_repaired(geometries), shapely.box(*points.min(0), *points.max(0)))
 
 
-def _sound(geometries: Any) -> Any:
-    """Hand-drawn outlines often cross themselves."""
+def _repaired(geometries: Any) -> Any:
+    """Repair outlines that cross themselves, as hand-drawn ones often do."""
     return shapely.make_valid(geometries, method="structure", keep_collapsed=False)
 
 
 def to_qupath(image: Image) -> NDArray[np.float64]:
-    """From (column, row, 1) of an image to QuPath's coordinates of its file."""
+    """Return the matrix from an image's (column, row, 1) to QuPath's coordinates."""
     x, y = image._origin
     return np.array([[1, 0, -x], [0, 1, -y], [0, 0, 1]]) @ image._to_file
 
 
-class Drawn(Image):
-    """Each pixel has the number of the last shape that holds its centre, or else `blank`."""
+class Rasterised(Image):
+    """Shapes as labels. A pixel has the number of the last shape over its centre, or `blank`."""
 
     def __init__(
         self,
@@ -273,7 +274,7 @@ class Drawn(Image):
 
 
 def shapes_mask(path: Path, image: Image, classes: Collection[str] = ()) -> NDArray[np.bool_]:
-    """Over the whole image, where the shapes of these classes lie, or all. Ignore* is cut out."""
+    """Return a low-resolution mask of the shapes of these classes, or all. Ignore* is cut out."""
     shapes, wanted = read_shapes(path, image), {name.casefold() for name in classes}
     names = sorted({shape.name for shape in shapes} - {IGNORED})
     # QuPath's "Tumor: Positive" is a kind of "Tumor".
@@ -295,18 +296,18 @@ def shapes_mask(path: Path, image: Image, classes: Collection[str] = ()) -> NDAr
     # Grown by half a pixel, so that no shape falls between the centres.
     grown = shapely.buffer(scaled(kept), 0.499, join_style="mitre", mitre_limit=2)
     cut = scaled([geometry for geometry, name in shapes if name == IGNORED])
-    drawn = Drawn(path, size, [*grown, *cut], [1] * len(grown) + [0] * len(cut))
+    drawn = Rasterised(path, size, [*grown, *cut], [1] * len(grown) + [0] * len(cut))
     return drawn.read(0, 0, *size)[0] > 0
 
 
 def shapes_as_labels(
     path: Path, image: Image, class_property: str | None = None, sparse: bool = False
 ) -> tuple[Image, dict[int, str]]:
-    """The labels on an image's grid, and the class of each number.
+    """Return the shapes as labels on an image's grid, and the class of each number.
 
     Classes that are all whole numbers keep them, and others are numbered from 1 by name. Smaller
-    shapes lie over larger ones. Ignore* lies over all. Starred classes are nodata, as is what no
-    shape covers in `sparse` labels, and Region* is passed over.
+    shapes lie over larger ones, and Ignore* over all. Region* is skipped. Other starred classes are
+    nodata, as are the pixels outside every shape in `sparse` labels.
     """
     shapes = read_shapes(path, image, class_property, needs_classes=True)
     shapes = [shape for shape in shapes if shape.name != REGION]
@@ -321,7 +322,7 @@ def shapes_as_labels(
     nodata = 255 if max(classes) < 255 else 2**16 - 1
     geometries = [own.geometry for own in shapes]
     values = [numbers.get(own.name, nodata) for own in shapes]
-    drawn = Drawn(path, image.shape[1:], geometries, values, nodata * sparse)
+    drawn = Rasterised(path, image.shape[1:], geometries, values, nodata * sparse)
     share_grid(drawn, image)
     drawn._coding = Coding(nodata=nodata if sparse or nodata in values else None)
     return drawn, classes

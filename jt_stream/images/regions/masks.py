@@ -1,4 +1,4 @@
-"""Low-resolution masks: read from an image, and laid over another."""
+"""Read masks at low resolution, and align them with their image."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from ..volumes.arrays import in_memory
 
 #: The longest side at which a mask is held.
 MASK_SIDE = 4096
-#: Proportions of a mask and its image that are this close count as the same.
+#: A mask's aspect ratio may differ from its image's by this fraction.
 ALIKE = 0.05
-#: A share of a mask that is too small to doubt its meaning for.
+#: A part of a mask below this fraction is too small to make the mask ambiguous.
 SPECKS = 0.01
 
 
@@ -35,7 +35,7 @@ class NothingKept(ValueError):
 
 
 def read_mask(image: Image) -> NDArray[np.bool_]:
-    """True where the image's numbers are not zero, or where black is drawn on transparency."""
+    """Return a mask that is true at nonzero pixels, or where black is drawn on transparency."""
     coding = image._coding
     marked = _anywhere(image, lambda pixels: is_marked(coding, pixels))
     if not has_transparency(coding):
@@ -47,7 +47,7 @@ def read_mask(image: Image) -> NDArray[np.bool_]:
         is_drawn, in_doubt = clear > 0, 0 < clear < zeros / 10
     elif coding.palette is not None:
         is_drawn = in_doubt and (clear > zeros or coding.palette[:3, 0].any())
-    else:  # black beside other colours is a pen like them, and beside grey it is the number 0
+    else:  # beside other colours, black is a drawn colour too; beside grey, it is the number 0
         is_drawn = in_doubt and clear > zeros
         is_drawn = (
             is_drawn and _anywhere(image, lambda p: is_coloured(colour_bands(coding, p))).any()
@@ -61,7 +61,7 @@ def read_mask(image: Image) -> NDArray[np.bool_]:
 
 
 def _anywhere(image: Image, test: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[np.bool_]:
-    """At low resolution, where any stored pixel passes the test."""
+    """Return a low-resolution mask that is true where any stored pixel passes the test."""
     finest, *coarser = (
         Mapped(level._numbers or level, lambda pixels: test(pixels)[None].astype(np.float32))
         for level in (image, *image._coarser)
@@ -71,7 +71,7 @@ def _anywhere(image: Image, test: Callable[[NDArray[Any]], NDArray[Any]]) -> NDA
 
 
 def mask_as_opened(path: Path, mask: NDArray[np.bool_]) -> Opened:
-    """A mask that has been `placed`, in a form that augmentation can turn."""
+    """Wrap a mask that covers its whole image as labels, which can be augmented with it."""
     if mask.ndim == 3:
         return in_memory(path, mask[None])
     image = ArrayImage(path, mask[None].astype(np.uint8).view)
@@ -80,14 +80,15 @@ def mask_as_opened(path: Path, mask: NDArray[np.bool_]) -> Opened:
 
 
 class PackedMask(NamedTuple):
-    """A mask in a few kilobytes."""
+    """A boolean mask, compressed to a few kilobytes."""
 
     shape: tuple[int, ...]
     bits: bytes
+    is_empty: bool
 
     @classmethod
     def of(cls, mask: NDArray[np.bool_]) -> PackedMask:
-        return cls(mask.shape, zlib.compress(np.packbits(mask).data, 1))
+        return cls(mask.shape, zlib.compress(np.packbits(mask).data, 1), not mask.any())
 
     def array(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(zlib.decompress(self.bits), np.uint8)
@@ -98,7 +99,7 @@ class PackedMask(NamedTuple):
 
 
 def placed(mask: NDArray[np.bool_], origin: Any, image: Any, name: str) -> NDArray[np.bool_]:
-    """The mask that was read from `origin`, checked, and over the whole of the image.
+    """Check the mask that was read from `origin`, and return it over the whole image.
 
     A mask may cover just the scanned part of a slide, which is all that some viewers show.
     """
@@ -123,7 +124,7 @@ def require_proportion(shape: Sequence[int], size: Sequence[int], name: str) -> 
 
 
 def _misfit(shape: Sequence[int], size: Sequence[float]) -> float:
-    """By how many of its pixels a mask is out of proportion."""
+    """Return by how many of its own pixels a mask is out of proportion to an image."""
     return abs(shape[0] * size[1] - shape[1] * size[0]) / max(size)
 
 
@@ -132,13 +133,14 @@ def _fits(shape: Sequence[int], size: Sequence[float]) -> bool:
 
 
 def _is_cropped(mask: NDArray[np.bool_], image: Any, name: str) -> bool:
+    """Return whether a mask shows only the scanned part of a slide."""
     size, bounds = image.shape[1:], image._bounds
     scanned = [length * (stop - start) for length, (start, stop) in zip(size, bounds, strict=True)]
     if not (_fits(mask.shape, scanned) and _fits(mask.shape, size)):
         return _fits(mask.shape, scanned)
 
     def evidence(own: Sequence[float]) -> tuple[bool, bool]:
-        """Whether the mask has just these proportions, and a size that a pyramid's level has."""
+        """Return whether the mask has exactly these proportions, and a pyramid level's size."""
         step = 2 ** round(np.log2(max(own) / max(mask.shape)))
         return _misfit(mask.shape, own) <= 1, abs(max(own) / step - max(mask.shape)) <= 1
 

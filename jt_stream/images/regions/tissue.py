@@ -1,4 +1,4 @@
-"""Finds the tissue on a bright-field slide."""
+"""Find the tissue on a bright-field slide."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..transforms.resample import thumbnail
 
 #: The longest side at which tissue is looked for.
 TISSUE_SIDE = 2048
-#: The fewest pixels of the image to one of its thumbnail, along a side.
+#: The thumbnail is at least this many times smaller than the image, along a side.
 TISSUE_STEP = 16
 #: Glass is as bright as the brightest hundredth of the slide, and at least this. Tissue is darker
 #: by a margin in some channel. Scanners leave black where they did not scan.
@@ -20,28 +20,21 @@ DIMMEST_GLASS, MARGIN, BLACK = 0.8, 0.08, 0.02
 
 
 def find_tissue(image: Image) -> NDArray[np.bool_]:
-    """A low-resolution mask of what is not glass on a bright-field slide, from its thumbnail."""
+    """Return a low-resolution mask of what is not glass on a bright-field slide."""
     if not isinstance(image, Image):
         raise TypeError(
             f"find_tissue takes the result of js.open_image, not {type(image).__name__}"
         )
     side = min(max(max(image.shape[1:]) // TISSUE_STEP, 64), TISSUE_SIDE)
-    pixels = (
-        thumbnail(image, side) / np.float32(full_scale(image.dtype))
-        if image.shape[0] in (1, 3)
-        else None
-    )
+    is_picture = image.shape[0] in (1, 3)
+    pixels = thumbnail(image, side) / np.float32(full_scale(image.dtype)) if is_picture else None
     if pixels is None or not (pixels.min() >= 0 and pixels.max() <= 1.001):
         raise ValueError(
-            f"tissue is found in grey or RGB pixels from black to white, and {image.path} is not "
-            "such. Pass a mask of your own."
+            f"find_tissue needs grey or RGB pixels between black and white, which {image.path} "
+            "does not have. Pass a mask of your own."
         )
     darkest = pixels.min(0)
     glass = max(float(np.percentile(darkest, 99)), DIMMEST_GLASS)
-    found = PIL.Image.fromarray(
-        ((darkest < glass - MARGIN) & (pixels.max(0) > BLACK)).astype(np.uint8)
-    )
-    # Specks go, and the rest grows by a pixel.
-    return (
-        np.asarray(found.filter(ImageFilter.MedianFilter(3)).filter(ImageFilter.MaxFilter(3))) > 0
-    )
+    found = (darkest < glass - MARGIN) & (pixels.max(0) > BLACK)
+    despeckled = PIL.Image.fromarray(found.astype(np.uint8)).filter(ImageFilter.MedianFilter(3))
+    return np.asarray(despeckled.filter(ImageFilter.MaxFilter(3))) > 0  # grown by a pixel

@@ -1,4 +1,4 @@
-"""An image at another size or resolution."""
+"""Resample an image to another size or resolution."""
 
 from __future__ import annotations
 
@@ -11,33 +11,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base import Image, rectangles, rounded
-from .views import Mapped, View
+from .views import Derived, Mapped
 
-#: A level this close to the resolution wanted is taken as it is.
+#: A pyramid level within this fraction of the wanted resolution is used without resampling.
 CLOSE_ENOUGH = 0.01
 MOST_ENLARGEMENT = 16
-#: Values of the source that are in memory at once.
+#: The most values of the source that are in memory at once.
 SOURCE_VALUES = 2**22
 
 
 def triangle_taps(
     start: int, count: int, scale: float, length: int
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The source positions of each output, and their weights. Both have shape (taps, count)."""
+    """Return each output's source positions and their weights, both of shape (taps, count)."""
     radius, centres = max(scale, 1), (np.arange(start, start + count) + 0.5) * scale - 0.5
-    places = (
-        np.floor(centres - radius).astype(np.int64) + 1 + np.arange(math.ceil(2 * radius))[:, None]
-    )
-    weights = (
-        np.maximum(1 - np.abs(places - centres) / radius, 0) * (places >= 0) * (places < length)
-    )
+    first = np.floor(centres - radius).astype(np.int64) + 1
+    places = first + np.arange(math.ceil(2 * radius))[:, None]
+    weights = np.maximum(1 - np.abs(places - centres) / radius, 0)
+    weights *= (places >= 0) & (places < length)
     # A tap without weight must not reach a NaN.
     places = np.where(weights > 0, places, places[weights.argmax(0), np.arange(count)])
     return places.clip(0, length - 1), (weights / sum(weights)).astype(np.float32)
 
 
+def nearest_positions(start: int, count: int, old: int, new: int) -> NDArray[Any]:
+    """Return the source position under each output's centre, for an axis resized to `new`."""
+    return (2 * np.arange(start, start + count) + 1) * old // (2 * new)
+
+
 def filtered(pixels: NDArray[Any], places: NDArray[Any], weights: NDArray[Any], axis: int) -> Any:
-    """Tap by tap, so that no sum depends on the rectangle, as a matrix product's would."""
+    """Filter one axis tap by tap. A matrix product's rounding would depend on the rectangle."""
     shaped = weights.reshape(*weights.shape, *[1] * (pixels.ndim - 1 - axis))
     total = pixels.take(places[0], axis) * shaped[0]
     for place, weight in zip(places[1:], shaped[1:], strict=True):
@@ -45,7 +48,7 @@ def filtered(pixels: NDArray[Any], places: NDArray[Any], weights: NDArray[Any], 
     return total
 
 
-class _Scaled(View):
+class _Scaled(Derived):
     def __init__(self, source: Image, size: tuple[int, int]) -> None:
         super().__init__(source, (source.shape[0], *size), source.dtype)
         self._scales = source.shape[1] / size[0], source.shape[2] / size[1]
@@ -66,7 +69,7 @@ class _Scaled(View):
 
 
 class Nearest(_Scaled):
-    """Each pixel is the source's that lies under its centre."""
+    """An image resized by taking the source pixel under each pixel's centre."""
 
     def __init__(self, source: Image, size: tuple[int, int]) -> None:
         super().__init__(source, size)
@@ -76,17 +79,15 @@ class Nearest(_Scaled):
         return Nearest(marks, self.shape[1:])
 
     def _part(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        rows, columns = (
-            (2 * np.arange(start, start + count) + 1) * self._source.shape[a] // (2 * self.shape[a])
-            for a, start, count in ((1, top, height), (2, left, width))
-        )
+        rows = nearest_positions(top, height, self._source.shape[1], self.shape[1])
+        columns = nearest_positions(left, width, self._source.shape[2], self.shape[2])
         top, left = rows[0], columns[0]
         pixels = self._source.read(top, left, rows[-1] + 1 - top, columns[-1] + 1 - left)
         return pixels.take(rows - top, 1).take(columns - left, 2)
 
 
 class Resampled(_Scaled):
-    """By a triangle filter as wide as the larger pixel."""
+    """An image resized by a triangle filter as wide as the larger of the two pixel sizes."""
 
     def __init__(self, source: Image, size: tuple[int, int]) -> None:
         super().__init__(source, size)
@@ -106,7 +107,7 @@ class Resampled(_Scaled):
 
 
 def resized(image: Image, size: tuple[int, int], slack: float = 0.0) -> Image:
-    """From the coarsest level of the image's pyramid that is fine enough."""
+    """Resize an image, starting from the coarsest level of its pyramid that is fine enough."""
     levels = [image, *image._coarser]
 
     def excess(level: Image) -> list[float]:
@@ -134,7 +135,7 @@ def at_resolution(image: Image, mpp: float) -> Image:
 
 
 def scaled(image: Image, factors: Any) -> Image:
-    """The image with this many times its rows and its columns."""
+    """Resize an image by a factor for its rows and one for its columns."""
     height, width = (max(round(n), 1) for n in np.multiply(image.shape[1:], factors).tolist())
     result = resized(image, (height, width), CLOSE_ENOUGH)
     if result is image:
@@ -147,13 +148,13 @@ def scaled(image: Image, factors: Any) -> Image:
 
 
 def size_within(size: Sequence[int], side: int) -> tuple[int, int]:
-    """A height and a width, reduced in proportion until neither is longer than `side`."""
+    """Reduce a height and a width in proportion, until neither is longer than `side`."""
     scale = min(side / max(size), 1)
     height, width = (max(round(length * scale), 1) for length in size)
     return height, width
 
 
 def thumbnail(image: Image, side: int) -> NDArray[Any]:
-    """The whole image, CHW, with no side longer than `side`."""
+    """Return the whole image as a CHW array with no side longer than `side`."""
     height, width = size_within(image.shape[1:], side)
     return resized(image, (height, width)).read(0, 0, height, width)

@@ -1,4 +1,4 @@
-"""Images made from others as they are read. No pixel depends on the rectangle it is read in."""
+"""Images computed from others as they are read. No pixel depends on the rectangle it is in."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from ..base import Image
 
 
 def share_grid(image: Image, grid: Image) -> None:
-    """Give an image the resolution and the place of another, of its own size."""
+    """Give an image the resolution and position of another of the same size."""
     image._spacing, image._bounds, image._dataset = grid._spacing, grid._bounds, grid._dataset
     image._to_file, image._origin = grid._to_file, grid._origin
 
 
-class View(Image):
+class Derived(Image):
+    """An image that is computed from a source, whose grid and coding it starts with."""
+
     def __init__(self, source: Image, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(source.path, shape, dtype)
         share_grid(self, source)
@@ -25,35 +27,24 @@ class View(Image):
         self._coding, self._is_labels = source._coding, source._is_labels
 
     def _follow(self, marks: Image) -> Image:
-        """For true or false on the source's pixels, true on those that are made from a true one."""
+        """Carry a boolean image over from the source: true wherever a true pixel contributes."""
         return marks
 
 
-class Mapped(View):
-    """`function` takes and gives CHW arrays, and treats each pixel alone."""
+class Mapped(Derived):
+    """A pointwise function of an image, and of any `others` of its size. All arrays are CHW."""
 
-    def __init__(self, source: Image, function: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
-        sample = function(np.zeros((source.shape[0], 1, 1), source.dtype))
+    def __init__(self, source: Image, function: Callable[..., NDArray[Any]], *others: Any) -> None:
+        self._sources, self._function = (source, *others), function
+        sample = function(*(np.zeros((own.shape[0], 1, 1), own.dtype) for own in self._sources))
         super().__init__(source, (len(sample), *source.shape[1:]), sample.dtype)
-        self._function, self._numbers = function, source._numbers or source
-
-    def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
-        return self._function(self._source.read(top, left, height, width))
-
-
-class Combined(View):
-    """`function` takes a CHW array from each image of one size, and treats each pixel alone."""
-
-    def __init__(self, sources: Sequence[Any], function: Callable[..., NDArray[Any]]) -> None:
-        sample = function(*(np.zeros((own.shape[0], 1, 1), own.dtype) for own in sources))
-        super().__init__(sources[0], (len(sample), *sources[0].shape[1:]), sample.dtype)
-        self._sources, self._function = sources, function
+        self._numbers = None if others else source._numbers or source
 
     def _read(self, top: int, left: int, height: int, width: int) -> NDArray[Any]:
         return self._function(*(own.read(top, left, height, width) for own in self._sources))
 
 
-class Cropped(View):
+class Cropped(Derived):
     def __init__(self, source: Image, corner: Sequence[int], size: Sequence[int]) -> None:
         super().__init__(source, (source.shape[0], *size), source.dtype)
         top, left = self._corner = corner
@@ -67,8 +58,8 @@ class Cropped(View):
         return self._source.read(self._corner[0] + top, self._corner[1] + left, height, width)
 
 
-class Turned(View):
-    """The source, perhaps `transposed`, and then with its rows or columns in reverse."""
+class Turned(Derived):
+    """An image that is optionally transposed, and then flipped along its rows or columns."""
 
     def __init__(self, source: Image, transposed: bool, flips: tuple[bool, bool]) -> None:
         step = -1 if transposed else 1

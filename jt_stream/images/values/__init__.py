@@ -1,1 +1,1 @@
-"""What stored numbers mean: colours, measurements, labels or missing pixels."""
+"""What stored numbers mean: colours, measurements or labels."""

@@ -1,4 +1,4 @@
-"""Stored numbers as what they measure: by GDAL's scale and offset, or ImageJ's or Sentinel-2's."""
+"""Turn stored numbers into measurements, by the calibrations of GDAL, ImageJ and Sentinel-2."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ SIGNED = ((-32768.0, 1.0),)
 
 
 def calibrate(calibration: Calibration, numbers: NDArray[Any]) -> NDArray[np.float32]:
-    """The values of an array whose first axis has the bands."""
+    """Apply a calibration to an array whose first axis is the bands."""
     terms = np.transpose(calibration).reshape(len(calibration[0]), -1, *[1] * (numbers.ndim - 1))
     return np.asarray(np.polynomial.polynomial.polyval(numbers, terms, tensor=False), np.float32)
 
 
 def of_imagej(path: Path, metadata: Mapping[str, Any] | None) -> Calibration | None:
-    """The calibration in an ImageJ description, whose functions 0 to 3 are polynomials."""
+    """Return the calibration in an ImageJ description. Its functions 0 to 3 are polynomials."""
     if not metadata or "c0" not in metadata:
         return None
     if (function := metadata.get("cf", 0)) not in range(4):
@@ -38,7 +38,7 @@ def of_imagej(path: Path, metadata: Mapping[str, Any] | None) -> Calibration | N
 
 
 def of_sentinel(path: Path) -> Calibration | None:
-    """The reflectance of a band's file in a Sentinel-2 product. Its offset depends on the year."""
+    """Return a Sentinel-2 band's calibration to reflectance, whose offset depends on the year."""
     band = re.search(r"_B(\d\d|8A)(_\d0m)?\.jp2$", path.name)
     products = path.resolve().parents[:5] if band and band[1] in SENTINEL_BANDS else ()
     metadata = next((file for own in products for file in own.glob("MTD_MSIL[12][AC].xml")), None)

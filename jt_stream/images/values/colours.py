@@ -1,4 +1,4 @@
-"""Stored numbers as a picture: palettes, bit depths, white as zero, and transparency."""
+"""Turn stored numbers into a picture: palettes, bit depths, white as zero, and transparency."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .calibration import calibrate
 
 
 def as_picture(image: Image) -> Image:
-    """`image` holds stored numbers."""
+    """Return the colours or measurements that an image's stored numbers stand for."""
     coding = image._coding
     if coding.problem:
         raise ValueError(f"{image.path} {coding.problem}")
@@ -27,12 +27,12 @@ def as_picture(image: Image) -> Image:
 
 
 def rescales(coding: Coding) -> bool:
-    """Whether the picture has other units than the stored numbers."""
+    """Return whether the picture has other units than the stored numbers."""
     return coding.palette is not None or bool(coding.bits and coding.stretched)
 
 
 def _measured(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.float32]:
-    """The calibrated values, with NaN for nodata."""
+    """Return the calibrated values, with NaN for nodata."""
     assert coding.calibration
     values = calibrate(coding.calibration, pixels)
     if coding.nodata is not None:
@@ -50,13 +50,13 @@ def colour_bands(coding: Coding, pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def is_visible(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each pixel, whether it is not wholly transparent."""
+    """Return for each pixel whether it is not wholly transparent."""
     opacity = _opacity(coding, pixels)
     return np.ones(pixels.shape[1:], bool) if opacity is None else opacity > 0
 
 
 def is_missing(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each pixel of stored numbers. One band of 0, or of any 8-bit value, may be a colour."""
+    """Return for each pixel of stored numbers whether it is NaN, nodata or transparent."""
     missing = np.zeros(pixels.shape[1:], bool)
     if pixels.dtype.kind == "f":
         missing |= ~np.isfinite(pixels).all(0)
@@ -64,6 +64,7 @@ def is_missing(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
         nodata = pixels.dtype.type(coding.nodata) if pixels.dtype.kind == "f" else coding.nodata
         if abs(nodata) > 1e38:  # files round float32's extremes in many ways
             return missing | (np.abs(pixels) > 1e38).any(0)
+        # In a single band, 0 or any 8-bit value may be part of a colour.
         may_be_real = nodata == 0 or pixels.dtype.itemsize == 1
         missing |= (np.all if may_be_real else np.any)(pixels == nodata, 0)
     if coding.alpha and coding.keeps_alpha:
@@ -103,7 +104,7 @@ def _colours(coding: Coding, pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def from_ycbcr(pixels: NDArray[Any]) -> NDArray[Any]:
-    """RGB, by JPEG's formula."""
+    """Convert YCbCr to RGB by JPEG's formula."""
     luma, blue, red = pixels.astype(np.float32)
     blue, red = blue - 128, red - 128
     green = luma - 0.344136 * blue - 0.714136 * red

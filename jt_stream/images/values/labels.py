@@ -1,4 +1,4 @@
-"""Stored numbers as labels, which are never scaled, recoloured or blended."""
+"""Read stored numbers as labels, which are never scaled, recoloured or blended."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from .colours import colour_bands, is_visible, rescales
 
 #: The side of the pieces in which an image is searched.
 PIECE = 1024
-#: What JPEG adds to the zeros beside a white mark stays below this.
+#: JPEG's ringing in the black beside a white mark stays below this value.
 RINGING = 64
 
 
 def as_labels(image: Image) -> Image:
-    """The numbers or palette indices under an opened image, or under a view of one.
+    """Return the stored numbers or palette indices of an opened image.
 
-    Where an alpha band is 0, so are they. Black that is drawn on transparency is 1.
+    Transparent pixels are 0. In an image that has only black on transparency, black is 1.
     """
     numbers, coding = image._numbers or image, image._coding
     if image._is_labels:
@@ -37,7 +37,7 @@ def as_labels(image: Image) -> Image:
 
 
 def as_classes(image: Image) -> Image:
-    """The labels of an image, in one band if it is grey that was saved as RGB."""
+    """Return an image's labels, in one band if it is grey that was saved as RGB."""
     labels = as_labels(image)
     if labels.shape[0] == 3 and not _occurs(labels, is_coloured):
         return Mapped(labels, lambda pixels: pixels[:1])
@@ -45,14 +45,14 @@ def as_classes(image: Image) -> Image:
 
 
 def has_other_units(image: Image) -> bool:
-    """Whether it is a picture whose values are on another scale than its labels."""
+    """Return whether an image's pixels are on another scale than its labels would be."""
     coding = image._coding
     changes = rescales(coding) or coding.inverted or coding.alpha or coding.calibration
     return bool(changes) and not image._is_labels
 
 
 def require_same_orientation(drawn: Any, image: Any) -> None:
-    """Refuses labels or a mask that may have been drawn on the image as viewers turn it."""
+    """Refuse labels or a mask that may have been drawn on the image as viewers turn it."""
     turns = [
         own._coding.unsettled_turn if isinstance(own, Image) else None for own in (drawn, image)
     ]
@@ -65,7 +65,7 @@ def require_same_orientation(drawn: Any, image: Any) -> None:
 
 
 def is_marked(coding: Coding, pixels: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each pixel, whether it has a number other than 0, and is neither nodata nor clear."""
+    """Return for each pixel whether it is nonzero, and neither nodata nor transparent."""
     bands = colour_bands(coding, pixels)
     is_set = bands >= RINGING if coding.lossy else (bands != 0) & (bands == bands)
     marked: NDArray[np.bool_] = is_set.any(0)

@@ -1,4 +1,4 @@
-"""Read a box of a volume of any size."""
+"""Open volumes of any size, and read boxes of them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ..readers.dicom_slides import is_dicom_slide
-from .arrays import open_npy, open_stack, open_zarr
+from ..readers.tiff import SIGNATURES
+from .arrays import open_npy, open_tiff, open_zarr
 from .base import Volume
 from .dicom import INDEX, Series, dicom_files, is_dicom
 from .nifti import Nifti, is_nifti
 from .views import as_classes, at_spacing
-
-TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 
 
 def open_volume(
@@ -33,7 +32,7 @@ def open_volume(
     height, width)`. Voxels are read when they are needed, as float32 after the file's scale and
     intercept, and keep the file's orientation. `spacing` resamples them to that many millimetres
     between slices, rows and columns. `labels` are whole numbers, and never blended or normalised.
-    `raw` passes over ImageJ's calibration, and DICOM's padding and inversion.
+    `raw` ignores ImageJ's calibration, and DICOM's padding and inversion.
     """
     wanted = checked_spacing(spacing)
     volume = _by_content(Path(path), raw)
@@ -61,7 +60,7 @@ def _start(path: Path) -> bytes:
 
 
 def is_only_a_volume(path: Path) -> bool:
-    """Whether it cannot be an image, as a TIFF or a .npy file can."""
+    """Return whether a path must be a volume. A TIFF or a .npy file may also be an image."""
     return (path.is_dir() or is_nifti(_start(path)) or is_dicom(path)) and not is_dicom_slide(path)
 
 
@@ -70,7 +69,7 @@ def _is_zarr(folder: Path) -> bool:
 
 
 def is_volume_folder(path: Path) -> bool:
-    """Whether it is one volume or DICOM slide, and not a folder of them."""
+    """Return whether a folder is itself one volume or DICOM slide, not a collection of them."""
     files = filter(Path.is_file, path.iterdir() if path.is_dir() else ())
     return (
         _is_zarr(path)
@@ -94,8 +93,8 @@ def _by_content(path: Path, raw: bool) -> Volume:
         return open_npy(path)
     if is_dicom(path):
         return Series(path, dicom_files(path.parent) if path.name == INDEX else [path], raw)
-    if start.startswith(TIFF):
-        return open_stack(path, raw)
+    if start.startswith(SIGNATURES):
+        return open_tiff(path, raw)
     raise ValueError(
         f"{path} is not a NIfTI file, a TIFF stack or a .npy file. Convert a volume to NIfTI, or "
         "open an image with js.open_image."

@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 from xml.etree import ElementTree
 
@@ -16,12 +15,13 @@ import tifffile
 
 from ..base import damaged
 from ..extra import library
+from ..readers.array import map_npy
 from ..values.calibration import calibrate, of_imagej
 from .base import Array, Box, Volume, by_spacing
 from .chunks import CHUNK_BYTES, Chunks
 from .views import Mapped
 
-#: In millimetres, under the names that OME, NGFF and ImageJ give them.
+#: Units of length in millimetres, under the names that OME, NGFF and ImageJ give them.
 UNITS = {
     **dict.fromkeys(("nm", "nanometer"), 1e-6),
     **dict.fromkeys(("µm", "μm", "um", "micron", "microns", "micrometer", "\\u00B5m"), 1e-3),
@@ -34,7 +34,7 @@ MOST_CHANNELS = 16
 
 
 class ArrayVolume(Volume):
-    """`opened()` gives an array, with one letter of `axes` for each of its own. Z is the depth."""
+    """The array that `opened()` returns. `axes` has a letter for each of its axes; Z is depth."""
 
     def __init__(
         self, path: Path, opened: Callable[[], Any], axes: str, affine: Array | None
@@ -61,7 +61,7 @@ class ArrayVolume(Volume):
 
 
 def _joined(chunk: list[int], shape: Sequence[int], dtype: np.dtype[Any]) -> list[int]:
-    """A box of small chunks, as near to a cube as they allow."""
+    """Grow a small chunk shape up to CHUNK_BYTES, keeping it as near to a cube as possible."""
     while math.prod(chunk) * dtype.itemsize * 2 <= CHUNK_BYTES and (
         axes := [axis for axis in range(4) if chunk[axis] < shape[axis]]
     ):
@@ -70,7 +70,7 @@ def _joined(chunk: list[int], shape: Sequence[int], dtype: np.dtype[Any]) -> lis
 
 
 def _part(path: Path, opened: Callable[[], Any], axes: str, box: Box) -> Array:
-    """The values within four slices, as (C, D, H, W)."""
+    """Read the values within four slices, as (C, D, H, W)."""
     wanted = dict(zip("CZYX", box, strict=True))
     with _decoding(path):
         values = np.array(opened()[tuple(wanted.get(name, 0) for name in axes)])
@@ -83,23 +83,19 @@ def _part(path: Path, opened: Callable[[], Any], axes: str, box: Box) -> Array:
 def _decoding(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, SyntaxError, TokenError, RuntimeError, KeyError) as error:
+    except (ValueError, EOFError, SyntaxError, RuntimeError, KeyError) as error:
         raise damaged(path, error) from error
 
 
 def in_memory(path: Path, array: Array) -> Volume:
-    """Of (C, D, H, W). All but floats are labels."""
+    """Wrap a (C, D, H, W) array as a volume. It counts as labels unless it holds floats."""
     volume = ArrayVolume(path, array.view, "CZYX", None)
     volume._is_labels = array.dtype.kind != "f"
     return volume
 
 
 def open_npy(path: Path) -> Volume:
-    def load() -> Array:  # anew each time, so that no page stays resident
-        with _decoding(path):
-            array: Array = np.load(path, mmap_mode="r", allow_pickle=False)
-        return array
-
+    load = functools.partial(map_npy, path)  # anew for each read, so that no page stays resident
     shape = load().shape
     axes = {3: "ZYX", 4: "CZYX", 5: "NCZYX"}.get(len(shape))
     if len(shape) == 4 and shape[3] < shape[0] and shape[3] <= MOST_CHANNELS:
@@ -117,14 +113,14 @@ def _millimetres(sizes: Sequence[Any], units: Sequence[Any]) -> list[float] | No
     return [float(size) * UNITS[unit] for size, unit in zip(sizes, units, strict=True)]
 
 
-def open_stack(path: Path, raw: bool) -> Volume:
+def open_tiff(path: Path, raw: bool) -> Volume:
     zarr = library("zarr", path)
     with _decoding(path):
         file = tifffile.TiffFile(path)
         if file.is_shaped and len(file.series) == len(file.pages) > 1:  # written page by page
             file.close()
             file = tifffile.TiffFile(path, is_shaped=False)
-        series, spacing = file.series[0], _stack_spacing(file)
+        series, spacing = file.series[0], _tiff_spacing(file)
         array = zarr.open(series.aszarr(level=0), mode="r")
         is_whole = _has_all_planes(file)
     if not is_whole:
@@ -141,7 +137,7 @@ def open_stack(path: Path, raw: bool) -> Volume:
 
 
 def _has_all_planes(file: tifffile.TiffFile) -> bool:
-    """tifffile passes over a chain of pages that breaks off, and fills absent ones with zeros."""
+    """Check for a broken chain of pages or absent ones, which tifffile would silently accept."""
     series, layout, stream = file.series[0], file.tiff, file.filehandle
     stream.seek(file.pages.next_page_offset or 0)
     if stream.read(layout.offsetsize) != bytes(layout.offsetsize):
@@ -151,7 +147,7 @@ def _has_all_planes(file: tifffile.TiffFile) -> bool:
     return stated <= planes and (series.dataoffset is not None or None not in list(series.pages))
 
 
-def _stack_spacing(file: tifffile.TiffFile) -> list[float] | None:
+def _tiff_spacing(file: tifffile.TiffFile) -> list[float] | None:
     if file.ome_metadata:
         pixels = ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")
         given = {} if pixels is None else pixels.attrib
@@ -164,7 +160,7 @@ def _stack_spacing(file: tifffile.TiffFile) -> list[float] | None:
 
 
 def open_zarr(path: Path) -> Volume:
-    """The finest level of an OME-Zarr, from version 0.3 on."""
+    """Open the finest level of an OME-Zarr, of version 0.3 or later."""
     zarr = library("zarr", path)
     with _decoding(path):
         group = zarr.open(path, mode="r")
@@ -193,7 +189,7 @@ def open_zarr(path: Path) -> Volume:
 
 
 def grid_of(volume: Volume) -> Volume:
-    """Zeros with the shape and place of a volume. It holds no file and no memory."""
+    """Return zeros with a volume's shape and affine. They hold no file and take no memory."""
     zeros = np.broadcast_to(np.float32(0), volume.shape)
     grid = ArrayVolume(volume.path, zeros.view, "CZYX", volume._affine)
     grid._is_placed = volume._is_placed

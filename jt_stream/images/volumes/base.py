@@ -1,4 +1,4 @@
-"""What every opened volume offers, and where it lies in space."""
+"""`Volume`, the base class of every opened volume, and its position in space."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from ..base import MAX_CHANNELS, MAX_PIXELS, MAX_SIDE
 
 Array = NDArray[Any]
-#: One for each of depth, rows and columns, without a step.
+#: A slice without a step for each of depth, rows and columns.
 Box = tuple[slice, ...]
-#: The most voxels of a mask, and of one piece in which a volume is gone through.
+#: The most voxels in a mask, and in one slab of a volume that is read piece by piece.
 MASK_VOXELS, PIECE_VOXELS = 2**30, 2**23
-#: Volumes whose corners are within this share of a voxel lie in one place.
+#: Two volumes cover the same box if their corners agree to this fraction of a voxel.
 SAME_PLACE = 0.1
 
 
@@ -35,28 +35,24 @@ class Volume(ABC):
     def __init__(
         self, path: Path, shape: Sequence[int], affine: Array | None, is_placed: bool = False
     ) -> None:
-        """Without an `affine`, the voxels' size is unknown. One that `is_placed` is a scanner's."""
+        """No `affine` means an unknown voxel size. `is_placed` means a scanner's orientation."""
         channels, depth, height, width = map(int, shape)
         size = depth, height, width
-        if (
-            min(shape) < 1
-            or channels > MAX_CHANNELS
-            or max(size) > MAX_SIDE
-            or (math.prod(size) > MAX_PIXELS)
-        ):
+        too_large = channels > MAX_CHANNELS or max(size) > MAX_SIDE or math.prod(size) > MAX_PIXELS
+        if min(shape) < 1 or too_large:
             raise ValueError(
                 f"{path} has {channels} channels of {depth} x {height} x {width} voxels. The "
                 f"limits are {MAX_CHANNELS} channels, {MAX_SIDE:,} a side and {MAX_PIXELS:,} "
                 "in all."
             )
         if affine is not None and not (np.isfinite(affine).all() and np.linalg.det(affine)):
-            raise ValueError(f"{path} states a voxel size of zero, or none. Mend its header.")
+            raise ValueError(f"{path} states a voxel size of zero, or none. Correct its header.")
         self.path, self.shape, self.dtype = path, (channels, *size), np.dtype(np.float32)
         self._affine, self._is_placed = affine, is_placed
 
     @property
     def affine(self) -> Array:
-        """From (column, row, slice, 1) to millimetres right, front and up, as NIfTI has it."""
+        """The matrix from (column, row, slice, 1) to millimetres in RAS, as NIfTI has it."""
         return np.eye(4) if self._affine is None else self._affine.copy()
 
     @property
@@ -67,7 +63,7 @@ class Volume(ABC):
         return tuple(np.linalg.norm(self._affine[:3, 2::-1], axis=0).tolist())
 
     def read(self, front: int, top: int, left: int, depth: int, height: int, width: int) -> Array:
-        """The box as a new float32 array (C, D, H, W), of the values that the file means."""
+        """Return a box as a new float32 array (C, D, H, W), after the file's rescaling."""
         corner = tuple(map(operator.index, (front, top, left)))
         size = tuple(map(operator.index, (depth, height, width)))
         box = tuple(slice(start, start + n) for start, n in zip(corner, size, strict=True))
@@ -94,12 +90,12 @@ class Volume(ABC):
 
 
 def by_spacing(spacing: Sequence[float] | None) -> Array | None:
-    """The affine of a file that states no orientation."""
+    """Return the affine of a file that states a spacing but no orientation."""
     return None if spacing is None else np.diag([*spacing[::-1], 1.0])
 
 
 def stretched(affine: Array, old: Sequence[int], new: Sequence[int]) -> Array:
-    """That of another grid over the same box. Sizes are (D, H, W)."""
+    """Return the affine of the same box at a `new` size. Sizes are (D, H, W)."""
     scales = np.divide(old, new)[::-1]
     grid = np.diag([*scales, 1.0])
     grid[:3, 3] = (scales - 1) / 2
@@ -108,7 +104,7 @@ def stretched(affine: Array, old: Sequence[int], new: Sequence[int]) -> Array:
 
 
 def slabs(volume: Volume) -> Iterator[Array]:
-    """All of a volume, some slices at a time."""
+    """Yield a whole volume, a few slices at a time."""
     channels, depth, height, width = volume.shape
     step = max(PIECE_VOXELS // (channels * height * width), 1)
     for front in range(0, depth, step):
@@ -116,7 +112,7 @@ def slabs(volume: Volume) -> Iterator[Array]:
 
 
 def marked(volume: Volume) -> NDArray[np.bool_]:
-    """Where a mask has a number other than 0."""
+    """Return a boolean array that is true where a mask volume is neither 0 nor NaN."""
     if (count := math.prod(volume.shape[1:])) > MASK_VOXELS:
         raise ValueError(
             f"the mask {volume.path} has {count:,} voxels, and the limit is {MASK_VOXELS:,}. Open "
@@ -126,13 +122,14 @@ def marked(volume: Volume) -> NDArray[np.bool_]:
 
 
 def is_placed(volume: Any) -> bool:
+    """Return whether a volume's affine gives its orientation in a scanner."""
     return isinstance(volume, Volume) and volume._is_placed
 
 
 def require_same_place(image: Any, other: Any) -> None:
-    """If both are volumes of a known extent, they cover one box, the same way round.
+    """Refuse two volumes of known spacing that differ in extent or orientation.
 
-    Unless both have a scanner's orientation, their extents alone are compared.
+    Unless both have a scanner's orientation, only their extents are compared.
     """
     if not all(isinstance(own, Volume) and own.spacing for own in (image, other)):
         return

@@ -1,4 +1,4 @@
-"""A DICOM series, as a folder of slices, a disc or one file of frames, through pydicom."""
+"""Read a DICOM series through pydicom: a folder of slices, a disc, or one multi-frame file."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from ..extra import library
 from .base import Array, Box, Volume
 from .chunks import Chunks
 
-#: A slice may lie this share of the spacing away from its place in an even stack.
+#: A slice may lie this fraction of the spacing away from where even spacing would put it.
 EVEN = 0.05
 #: DICOM counts to the patient's left and back, and NIfTI to the right and front.
 TO_NIFTI = np.diag([-1.0, -1.0, 1.0, 1.0])
 #: The file that marks a disc, whose slices lie in folders below it.
 INDEX = "DICOMDIR"
-#: What is derived from a scan, and often lies in its folder.
+#: Modalities that are derived from a scan, and often lie in its folder.
 DERIVED = "RTDOSE", "RTIMAGE", "SEG"
-#: The attributes that place a slice, each with its functional group.
+#: The attributes that locate a slice, each after its functional group.
 GEOMETRY = (
     ("PlaneOrientationSequence", "ImageOrientationPatient"),
     ("PixelMeasuresSequence", "PixelSpacing"),
@@ -34,7 +34,7 @@ PADDING = [0x280120, 0x280121]
 
 
 def is_dicom(path: Path) -> bool:
-    """Or is named so, which a slice that is cut short still is."""
+    """Return whether a file has DICOM's signature, or its suffix, which a truncated one keeps."""
     with path.open("rb") as file:
         is_named = path.suffix.lower() in (".dcm", ".ima") and not path.name.startswith(".")
         return is_named or file.read(132)[128:] == b"DICM"
@@ -48,18 +48,18 @@ def dicom_files(folder: Path) -> list[Path]:
 class _Slice(NamedTuple):
     path: Path
     series: str
-    #: What all slices of a volume share.
+    #: All slices of a volume share their size, directions and steps.
     size: tuple[int, int]
     directions: Array
     steps: Array
     position: Array
     frame: int
     #: The scale and intercept of an enhanced file's frame.
-    line: tuple[float, float] | None
+    rescale: tuple[float, float] | None
 
 
 def _header(path: Path) -> Any:
-    """None for a file without pixels, such as a DICOMDIR or a report."""
+    """Read a file's header, or return None if it has no pixels, as a DICOMDIR or a report."""
     pydicom = library("pydicom", path)
     try:
         own = pydicom.dcmread(path, stop_before_pixels=True)
@@ -74,7 +74,7 @@ def _header(path: Path) -> Any:
 
 
 def _is_no_scan(header: Any) -> bool:
-    """Whether it says that it is a dose, a segmentation, a localiser or a screenshot."""
+    """Return whether a header is that of a dose, a segmentation, a localiser or a screenshot."""
     kinds = set(np.ravel(header.get("ImageType", ())))
     is_capture = "Secondary Capture" in getattr(header.get("SOPClassUID"), "name", "")
     return bool(
@@ -85,7 +85,7 @@ def _is_no_scan(header: Any) -> bool:
 
 
 def _of_frame(header: Any, frame: int, group: str, name: str) -> Any:
-    """An attribute that an enhanced file keeps in a functional group, and others at the top."""
+    """Return a frame's attribute, from a functional group or else from the top of the header."""
     frames = header.get("PerFrameFunctionalGroupsSequence", [])
     for groups in (*frames[frame : frame + 1], *header.get("SharedFunctionalGroupsSequence", [])):
         if groups.get(group) and name in groups.get(group)[0]:
@@ -111,24 +111,24 @@ def _slices(path: Path, header: Any) -> Iterator[_Slice]:
         directions, steps, position = (np.array(own, float) for own in found.values())
         if (directions.size, steps.size, position.size) != (6, 2, 3):
             raise damaged(path, "its orientation, spacing or position has too few numbers")
-        slope, level = (
+        slope, intercept = (
             _of_frame(header, frame, "PixelValueTransformationSequence", f"Rescale{name}")
             for name in ("Slope", "Intercept")
         )
-        line = (float(slope or 1), float(level or 0)) if is_enhanced else None
+        rescale = (float(slope or 1), float(intercept or 0)) if is_enhanced else None
         size = header.Rows, header.Columns
-        yield _Slice(path, series, size, directions, steps, position, frame, line)
+        yield _Slice(path, series, size, directions, steps, position, frame, rescale)
 
 
-def _one_series(folder: Path, slices: Sequence[_Slice]) -> None:
+def _require_one_series(folder: Path, slices: Sequence[_Slice]) -> None:
     counts, first = Counter(own.series for own in slices), slices[0]
     if len(counts) > 1:
         homes = {own.series: own.path.parent for own in slices}
-        listed = "; ".join(
+        found = "; ".join(
             f"{name}, {count} slices in {homes[name]}" for name, count in counts.most_common(5)
         )
         raise ValueError(
-            f"{folder} mixes {len(counts)} series: {listed}. Name a folder that has one."
+            f"{folder} mixes {len(counts)} series: {found}. Name a folder that has one."
         )
     for own in slices:
         pairs = (own.directions, first.directions), (own.steps, first.steps)
@@ -140,7 +140,7 @@ def _one_series(folder: Path, slices: Sequence[_Slice]) -> None:
 
 
 def _even_step(folder: Path, slices: Sequence[_Slice]) -> Array:
-    """From one of the sorted slices to the next."""
+    """Return the vector from each sorted slice to the next, or refuse uneven spacing."""
     positions = np.array([own.position for own in slices])
     gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
     usual, step = np.sort(gaps)[(len(gaps) - 1) // 2], (positions[-1] - positions[0]) / len(gaps)
@@ -159,7 +159,7 @@ def _even_step(folder: Path, slices: Sequence[_Slice]) -> Array:
 
 
 class Series(Volume):
-    """Sorted by position along the slices' normal, whatever their names or numbers."""
+    """A DICOM series, sorted by position along the slices' normal and not by name or number."""
 
     def __init__(self, folder: Path, files: Sequence[Path], raw: bool) -> None:
         headers = {path: own for path in files if (own := _header(path))}
@@ -170,7 +170,7 @@ class Series(Volume):
                 f"{folder} has {len(slices)} DICOM slice(s), and a volume needs more. Name the "
                 "folder of its series."
             )
-        _one_series(folder, slices)
+        _require_one_series(folder, slices)
         across, down = slices[0].directions.reshape(2, 3)
         slices.sort(key=lambda own: own.position @ np.cross(across, down))
         first, affine = slices[0], np.eye(4)
@@ -187,11 +187,12 @@ class Series(Volume):
 
 
 def _decode(slices: Sequence[_Slice], raw: bool, box: Box) -> Array:
-    """The values of one slice. Padding is NaN, and the greatest value is the brightest."""
-    path, *_, frame, line = slices[box[1].start]
+    """Decode one slice, with NaN for padding and with the greatest value as the brightest."""
+    path, *_, frame, rescale = slices[box[1].start]
     pydicom: Any = library("pydicom", path)
+    invalid = pydicom.errors.InvalidDicomError
     try:
-        if line:  # one frame of many
+        if rescale:  # one frame of many
             own = pydicom.Dataset()
             stored = pydicom.pixels.pixel_array(
                 path, index=frame, ds_out=own, specific_tags=PADDING
@@ -202,20 +203,15 @@ def _decode(slices: Sequence[_Slice], raw: bool, box: Box) -> Array:
         if own.get("PhotometricInterpretation") == "MONOCHROME1" and not raw:
             ends = -1 if own.PixelRepresentation else 2**own.BitsStored - 1
             stored = ends - stored.astype(np.int64)
-        values = (
-            stored * line[0] + line[1] if line else pydicom.pixels.apply_modality_lut(stored, own)
-        )
+        if rescale:
+            values = stored * rescale[0] + rescale[1]
+        else:
+            values = pydicom.pixels.apply_modality_lut(stored, own)
         values = values if padding is None else np.where(padding, np.nan, values)
         return np.asarray(values, np.float32)[None, None]
     except (RuntimeError, NotImplementedError) as error:  # it names the decoder to install
         raise ValueError(f"cannot decode {path}: {error}") from error
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        EOFError,
-        pydicom.errors.InvalidDicomError,
-    ) as error:
+    except (ValueError, TypeError, AttributeError, EOFError, invalid) as error:
         raise damaged(path, error) from error
 
 

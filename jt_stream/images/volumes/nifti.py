@@ -1,4 +1,4 @@
-"""NIfTI files, through nibabel. Their i, j and k are the columns, the rows and the slices."""
+"""Read and write NIfTI through nibabel. Its i, j and k are the columns, rows and slices."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from .base import Array, Box, Volume
 from .chunks import CHUNK_BYTES, Chunks
 
 GZIP = b"\x1f\x8b"
-#: What the index of a compressed file and its reader's buffers take, about.
+#: The approximate memory of a compressed file's index and its reader's buffers.
 READER_BYTES = 32_000_000
-#: By the code of a header's unit of length: metres and micrometres.
+#: Millimetres per unit, by the header's codes for metres and micrometres.
 _MILLIMETRES = {1: 1e3, 3: 1e-3}
 #: The fields of a header that say where its voxels lie, besides their sizes and unit.
 _PLACE = "qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d"
@@ -38,7 +38,7 @@ def _header_class(start: bytes) -> str:
 
 
 def is_nifti(start: bytes) -> bool:
-    """From a file's first few thousand bytes."""
+    """Return whether the first few thousand bytes of a file are NIfTI, compressed or not."""
     try:
         plain = zlib.decompressobj(31).decompress(start, 540) if start.startswith(GZIP) else start
     except zlib.error:
@@ -50,14 +50,14 @@ class Nifti(Volume):
     def __init__(self, path: Path) -> None:
         nibabel = library("nibabel", path)
         with path.open("rb") as file:
-            is_packed = file.read(2) == GZIP
+            is_compressed = file.read(2) == GZIP
         try:
-            with gzip.open(path) if is_packed else path.open("rb") as file:
+            with gzip.open(path) if is_compressed else path.open("rb") as file:
                 kind = getattr(nibabel, _header_class(file.read(540)))
                 file.seek(0)
                 header = kind.from_fileobj(file)
             shape, self._stored = header.get_data_shape(), header.get_data_dtype()
-            affine, (slope, level) = header.get_best_affine(), header.get_slope_inter()
+            affine, (slope, intercept) = header.get_best_affine(), header.get_slope_inter()
         except (OSError, EOFError, zlib.error, nibabel.spatialimages.HeaderDataError) as error:
             raise damaged(path, error) from error
         if len(shape) < 3 or sum(n > 1 for n in shape[3:]) > 1 or self._stored.kind not in "uif":
@@ -70,24 +70,24 @@ class Nifti(Volume):
         super().__init__(path, (math.prod(shape[3:]), *shape[2::-1]), affine, is_placed)
         self.header, self._is_complete = header, self._stored.kind != "f"
         self._offset = max(header.get_data_offset(), header.single_vox_offset)
-        self._line, self._packed = (slope or 1, level or 0), None
-        if is_packed:
-            self._packed = _Packed(path, self._offset, self.shape, self._stored)
-            self._cache_bytes = READER_BYTES + self._packed.chunks.memory_bytes
+        self._rescale, self._compressed = (slope or 1, intercept or 0), None
+        if is_compressed:
+            self._compressed = _Compressed(path, self._offset, self.shape, self._stored)
+            self._cache_bytes = READER_BYTES + self._compressed.chunks.memory_bytes
         elif path.stat().st_size < self._offset + math.prod(shape) * self._stored.itemsize:
             raise damaged(path, "its voxels end early")
 
     def _read(self, box: Box) -> Array:
-        if self._packed:
-            values = self._packed.read(box)
+        if self._compressed:
+            values = self._compressed.read(box)
         else:
             values = np.memmap(self.path, self._stored, "r", self._offset, self.shape)[:, *box]
-        slope, level = self._line
-        return values if (slope, level) == (1, 0) else values * np.float64(slope) + level
+        slope, intercept = self._rescale
+        return values if (slope, intercept) == (1, 0) else values * np.float64(slope) + intercept
 
 
-class _Packed:
-    """The voxels of a compressed file. They are inflated in chunks of whole slices."""
+class _Compressed:
+    """The voxels of a .nii.gz file, which are inflated in chunks of whole slices."""
 
     def __init__(
         self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
@@ -100,22 +100,19 @@ class _Packed:
         )
         decode = functools.partial(_inflated, indexed, offset, shape, dtype)
         self.chunks = Chunks(shape, (1, self._depth, *shape[2:]), dtype, decode)
-        self._lock, self._is_checked = threading.Lock(), False
+        self._lock, self._version = threading.Lock(), (path, path.stat().st_ctime_ns)
 
     def read(self, box: Box) -> Array:
         try:
             with self._lock:
-                if not self._is_checked:
-                    self._check()
-                    self._is_checked = True
+                if self._version not in _CHECKED:
+                    self._verify_checksum()
             return self.chunks.read(box)
         except (OSError, ValueError, EOFError, zlib.error) as error:
             raise damaged(self._path, "its compressed voxels cannot be read") from error
 
-    def _check(self) -> None:
-        """gzip's checksum is of the whole file, so a reader that seeks never tests it."""
-        if (version := (self._path, self._path.stat().st_ctime_ns)) in _CHECKED:
-            return
+    def _verify_checksum(self) -> None:
+        """Read the whole file once, as a reader that seeks never tests gzip's checksum."""
         channels, depth = self._shape[:2]
         with gzip.open(self._path) as file:
             for channel, front in itertools.product(range(channels), range(0, depth, self._depth)):
@@ -124,13 +121,13 @@ class _Packed:
                 self.chunks.keep((channel, front // self._depth, 0, 0), values)
             while file.read(CHUNK_BYTES):
                 pass
-        _CHECKED.add(version)
+        _CHECKED.add(self._version)
 
 
 def _inflated(
     file: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], box: Box
 ) -> Array:
-    """The whole slices of one channel that a box names."""
+    """Read the whole slices of the one channel that a box names."""
     size, (channel, slices) = math.prod(shape[2:]) * dtype.itemsize, box[:2]
     file.seek(offset + (channel.start * shape[1] + slices.start) * size)
     count = slices.stop - slices.start
@@ -145,7 +142,7 @@ def write_nifti(
     like: Volume,
     pieces: Iterable[Array],
 ) -> None:
-    """Write the slabs of each channel in turn where `like` lies, compressed if `path` is."""
+    """Write each channel's slabs in turn with `like`'s geometry, gzipped if `path` ends in .gz."""
     given = like.header if isinstance(like, Nifti) else None
     header = library("nibabel", path).Nifti1Header() if given is None else type(given)()
     header.set_data_shape((*like.shape[:0:-1], channels)[: 3 + (channels > 1)])
@@ -158,8 +155,8 @@ def write_nifti(
         for name in (*_PLACE, *(f"{own}_{axis}" for own in _PLACE_BY_AXIS for axis in "xyz")):
             header[name] = given[name]
         header["pixdim"][:4], header["xyzt_units"] = given["pixdim"][:4], given["xyzt_units"] & 7
-    is_packed = path.suffix.lower() == ".gz"
-    with gzip.GzipFile("", "wb", 1, file, mtime=0) if is_packed else file as target:
+    is_compressed = path.suffix.lower() == ".gz"
+    with gzip.GzipFile("", "wb", 1, file, mtime=0) if is_compressed else file as target:
         header.write_to(target)
         target.write(bytes(header.get_data_offset() - target.tell()))
         for piece in pieces:

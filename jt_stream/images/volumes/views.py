@@ -1,4 +1,4 @@
-"""Volumes made from others as they are read. No voxel depends on the box it is read in."""
+"""Volumes computed from others as they are read. No voxel depends on the box it is in."""
 
 from __future__ import annotations
 
@@ -9,46 +9,38 @@ from typing import Any
 
 import numpy as np
 
-from ..transforms.resample import MOST_ENLARGEMENT, filtered, triangle_taps
+from ..transforms.resample import MOST_ENLARGEMENT, filtered, nearest_positions, triangle_taps
 from .base import PIECE_VOXELS, Array, Box, Volume, is_placed, require_same_place, stretched
 
-#: A label may lie this far from its class. A NIfTI's scale often leaves it a little off.
+#: A label may lie this far from a whole number. A NIfTI's scale often leaves it a little off.
 NEARLY_WHOLE = 0.05
 #: The letters for the two ends of each axis of the patient, as NIfTI counts them.
 ENDS = "LR", "PA", "IS"
 
 
-class _View(Volume):
+class _Derived(Volume):
     def __init__(self, source: Volume, size: Sequence[int], affine: Array | None) -> None:
         super().__init__(source.path, (source.shape[0], *size), affine, source._is_placed)
         self._source, self._cache_bytes = source, source._cache_bytes
         self._is_labels, self._is_complete = source._is_labels, source._is_complete
 
 
-class Mapped(_View):
-    """`function` treats each voxel alone."""
+class Mapped(_Derived):
+    """A pointwise function of a volume, and of any `others` of its size. It is given float32."""
 
-    def __init__(self, source: Volume, function: Callable[[Array], Array]) -> None:
+    #: Whether the function makes new labels, so that `unblended` must keep it.
+    _makes_labels = False
+
+    def __init__(self, source: Volume, function: Callable[..., Array], *others: Any) -> None:
         super().__init__(source, source.shape[1:], source._affine)
-        self._function = function
+        self._sources, self._function = (source, *others), function
 
     def _read(self, box: Box) -> Array:
-        return self._function(np.asarray(self._source._read(box), np.float32))
+        return self._function(*(np.asarray(own._read(box), np.float32) for own in self._sources))
 
 
-class Combined(_View):
-    """`function` takes the values of volumes of one size, and treats each voxel alone."""
-
-    def __init__(self, sources: Sequence[Any], function: Callable[..., Array]) -> None:
-        super().__init__(sources[0], sources[0].shape[1:], sources[0]._affine)
-        self._sources, self._function = sources, function
-
-    def _read(self, box: Box) -> Array:
-        return self._function(*(np.asarray(own._read(box)) for own in self._sources))
-
-
-class Cropped(_View):
-    """A box of a volume, for training. It has no affine."""
+class Cropped(_Derived):
+    """A box cut from a volume, for training. It has no affine."""
 
     def __init__(self, source: Volume, corner: Sequence[int], size: Sequence[int]) -> None:
         super().__init__(source, size, None)
@@ -60,13 +52,13 @@ class Cropped(_View):
 
 
 def _mirrored(box: Box, size: Sequence[int], flips: Sequence[bool]) -> Box:
-    """Where a box lies once some axes of its volume are in reverse."""
+    """Return where a box lies after some axes of its volume are reversed."""
     sides = zip(box, size, flips, strict=True)
     return tuple(slice(n - s.stop, n - s.start) if flip else s for s, n, flip in sides)
 
 
-class Flipped(_View):
-    """With some of its axes in reverse, for augmentation. Its affine is not checked."""
+class Flipped(_Derived):
+    """A volume with some axes reversed, for augmentation. Its affine no longer orients it."""
 
     def __init__(self, source: Volume, flips: Sequence[bool]) -> None:
         super().__init__(source, source.shape[1:], source._affine)
@@ -77,8 +69,8 @@ class Flipped(_View):
         return np.flip(self._source._read(own), tuple(np.flatnonzero(self._flips) + 1))
 
 
-class Reoriented(_View):
-    """Its axes are the source's in this `order`, and then some in reverse. It stays in place."""
+class Reoriented(_Derived):
+    """A volume with its axes put in `order` and then flipped. Its affine keeps it in place."""
 
     def __init__(self, source: Volume, order: Sequence[int], flips: Sequence[bool]) -> None:
         size, grid = [source.shape[1 + axis] for axis in order], np.diag([0.0, 0, 0, 1])
@@ -94,8 +86,8 @@ class Reoriented(_View):
         return np.flip(turned, tuple(np.flatnonzero(self._flips) + 1))
 
 
-class _Classes(_View):
-    """The source's values as the whole numbers that they stand for."""
+class _Classes(_Derived):
+    """A volume's values rounded to class numbers. Values far from a whole number are refused."""
 
     def _read(self, box: Box) -> Array:
         values = self._source.read(*(s.start for s in box), *(s.stop - s.start for s in box))
@@ -112,68 +104,68 @@ def as_classes(volume: Volume) -> Volume:
 
 
 def _nearest_axes(cosines: Array) -> tuple[list[int], list[bool]]:
-    """For each row of a matrix, the column that suits it, and whether their entry is negative."""
+    """Match each row of direction cosines to a column, and say whether it points backwards."""
     orders = map(list, itertools.permutations(range(3)))
     order = max(orders, key=lambda own: np.abs(cosines[range(3), own]).sum())
     return order, (cosines[range(3), order] < 0).tolist()
 
 
 def _directions(volume: Volume) -> Array:
-    """Unit vectors in rows, along which the slices, rows and columns count."""
+    """Return the unit vectors along which the slices, rows and columns count, one in each row."""
     steps = volume.affine[:3, 2::-1].T
     return np.asarray(steps / np.linalg.norm(steps, axis=1, keepdims=True))
 
 
-def _along(volume: Volume, directions: Array) -> Volume:
+def _aligned_to(volume: Volume, directions: Array) -> Volume:
     order, flips = _nearest_axes(directions @ _directions(volume).T)
     return volume if order == [0, 1, 2] and not any(flips) else Reoriented(volume, order, flips)
 
 
 def orientation_of(volume: Volume) -> str | None:
-    """Towards where its columns, rows and slices count, as in "LPS", if a scanner has said."""
+    """Return the axis codes of the columns, rows and slices, such as "LPS", if they are known."""
     axes = zip(*_nearest_axes(_directions(volume)), strict=True)
     return "".join(ENDS[k][not flip] for k, flip in axes)[::-1] if is_placed(volume) else None
 
 
 def in_orientation(volume: Volume, orientation: str | None) -> Volume:
-    """The volume with its axes turned to those of `orientation_of`, if both are known."""
+    """Reorient a volume to axis codes such as "LPS", if those and its own are known."""
     if not orientation or orientation_of(volume) in (None, orientation):
         return volume
     signs = [[(end == own[1]) - (end == own[0]) for own in ENDS] for end in orientation[::-1]]
-    return _along(volume, np.array(signs))
+    return _aligned_to(volume, np.array(signs))
 
 
 def laid_over(other: Any, image: Any) -> Any:
-    """Labels, a mask or a second volume with the axes of `image`, whose box it must cover.
+    """Reorient labels, a mask or a second volume to match `image`, whose box it must cover.
 
-    One without an orientation is taken to have that of the image's file.
+    A volume without an orientation is taken to have that of the image's file.
     """
     if isinstance(other, Volume) and is_placed(image):
         if is_placed(other):
-            other = _along(other, _directions(image))
-        elif (turn := _turn_of(image)) and not _turn_of(other):
+            other = _aligned_to(other, _directions(image))
+        elif (turn := _reorientation_of(image)) and not _reorientation_of(other):
             other = Reoriented(other, turn._order, turn._flips)
     require_same_place(image, other)
     return other
 
 
-def _turn_of(volume: Volume) -> Reoriented | None:
-    while isinstance(volume, _View) and not isinstance(volume, Reoriented):
+def _reorientation_of(volume: Volume) -> Reoriented | None:
+    while isinstance(volume, _Derived) and not isinstance(volume, Reoriented):
         volume = volume._source
     return volume if isinstance(volume, Reoriented) else None
 
 
 def on_stored_grid(result: Volume, volume: Volume, nearest: bool) -> Volume:
-    """A map that covers a view of a file, with the voxels and axes of that file."""
-    if turn := _turn_of(volume):
+    """Bring a `result` computed on `volume` back to the voxels and axes of the volume's file."""
+    if turn := _reorientation_of(volume):
         back = np.argsort(turn._order).tolist()
         result = Reoriented(result, back, [turn._flips[axis] for axis in back])
     size = as_stored(volume).shape[1:]
     return result if result.shape[1:] == size else Resampled(result, size, nearest)
 
 
-class Resampled(_View):
-    """Over the same box: by a triangle filter as wide as the larger voxel, or by the `nearest`."""
+class Resampled(_Derived):
+    """A volume resized by a triangle filter as wide as the larger voxel, or by the `nearest`."""
 
     def __init__(self, source: Volume, size: Sequence[int], nearest: bool) -> None:
         affine = source._affine
@@ -185,7 +177,7 @@ class Resampled(_View):
         old, new = self._source.shape[axis], self.shape[axis]
         if not self._nearest and old != new:
             return triangle_taps(span.start, span.stop - span.start, old / new, old)
-        places = (2 * np.arange(span.start, span.stop)[None] + 1) * old // (2 * new)
+        places = nearest_positions(span.start, span.stop - span.start, old, new)[None]
         return places, np.ones(places.shape, np.float32)
 
     def _read(self, box: Box) -> Array:
@@ -202,7 +194,7 @@ class Resampled(_View):
 
 
 def at_spacing(volume: Volume, spacing: Sequence[float]) -> Volume:
-    """As near to it as a whole number of voxels allows."""
+    """Resample a volume to a spacing, as nearly as a whole number of voxels allows."""
     if (own := volume.spacing) is None:
         raise ValueError(
             f"{volume.path} does not say how large its voxels are, so it cannot be brought to "
@@ -219,21 +211,23 @@ def at_spacing(volume: Volume, spacing: Sequence[float]) -> Volume:
 
 
 def unblended(volume: Volume) -> Volume:
-    """With numbers of the file alone, as labels have them."""
+    """Return the volume without interpolation or changes of intensity, as labels need it."""
     if isinstance(volume, Resampled):
         return Resampled(volume._source, volume.shape[1:], nearest=True)
     if isinstance(volume, Flipped):
         return Flipped(unblended(volume._source), volume._flips)
     if isinstance(volume, Reoriented):
         return Reoriented(unblended(volume._source), volume._order, volume._flips)
-    return unblended(volume._source) if isinstance(volume, Mapped) else volume
+    if isinstance(volume, Mapped) and not volume._makes_labels:
+        return unblended(volume._source)
+    return volume
 
 
 def as_stored(volume: Volume) -> Volume:
-    """The file under any views, with its own grid."""
-    return as_stored(volume._source) if isinstance(volume, _View) else volume
+    """Return the volume as its file stores it, before any resampling or reorientation."""
+    return as_stored(volume._source) if isinstance(volume, _Derived) else volume
 
 
 def windowed(volume: Volume, low: float, high: float) -> Volume:
-    """Clipped to a range of intensities, which becomes 0 to 1."""
+    """Clip a volume's intensities to a range, and scale that range to 0 to 1."""
     return Mapped(volume, lambda values: (values.clip(low, high) - low) / (high - low))

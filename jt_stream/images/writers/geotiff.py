@@ -1,6 +1,6 @@
-"""Writes a GeoTIFF with overviews.
+"""Write a GeoTIFF with overviews.
 
-GDAL makes its tags and tifffile writes its pixels, because GDAL does not report a full disk.
+GDAL makes its tags, but tifffile writes its pixels, because GDAL does not report a full disk.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ from typing import Any
 
 import tifffile
 
-from ..base import Image, rectangles
+from ..base import Image
 from ..readers.geodata import gdal
+from .pyramid import write_pyramid
 
-TILE = 512
-#: The transform or control points, the CRS, GDAL's metadata and nodata, and a sensor's model.
+#: The tags of the transform or control points, CRS, GDAL's metadata and nodata, and sensor model.
 GEO_TAGS = 33550, 33922, 34264, 34735, 34736, 34737, 42112, 42113, 50844
 
 
 def geo_tags(
     path: Path, profile: Mapping[str, Any], band_names: Sequence[str]
 ) -> tuple[list[Any], str | None]:
-    """The tags for rasterio's profile, and the .aux.xml for a CRS that TIFF cannot hold."""
+    """Return the TIFF tags for a rasterio profile, and an .aux.xml if TIFF cannot hold the CRS."""
     with gdal(path) as rasterio, tempfile.TemporaryDirectory() as folder:
         sample, sidecar = Path(folder, "a.tif"), Path(folder, "a.tif.aux.xml")
         try:
@@ -40,25 +40,18 @@ def geo_tags(
 def write_geotiff(
     path: Path, levels: Sequence[Image], dtype: Any, tags: Sequence[Any], **colours: Any
 ) -> None:
-    """`colours` are tifffile's `photometric` and `colormap`."""
+    """Write a pyramid with the `tags` of `geo_tags` and the `colours` of `Style.colours`."""
     count, height, width = levels[0].shape
-    is_big = count * height * width * dtype.itemsize > 2**31
-    with tifffile.TiffWriter(path, bigtiff=is_big, byteorder="<") as writer:
-        for number, level in enumerate(levels):
-            parts = rectangles(*level.shape[1:], TILE)
-            writer.write(
-                (level.read(*part).transpose(1, 2, 0).astype(dtype) for part in parts),
-                shape=(*level.shape[1:], count)[: 2 + (count > 1)],
-                dtype=dtype,
-                tile=(TILE, TILE),
-                planarconfig="contig" if count > 1 else None,
-                extrasamples=[0] * (count - (3 if colours["photometric"] == "rgb" else 1)) or None,
-                compression="zlib",
-                compressionargs={"level": 3},
-                predictor=dtype.kind == "f",
-                subfiletype=int(number > 0),
-                metadata=None,
-                extratags=() if number else tags,
-                buffersize=2**24,
-                **colours,
-            )
+    write_pyramid(
+        path,
+        [[level] for level in levels],
+        dtype,
+        first_tags=tags,
+        bigtiff=count * height * width * dtype.itemsize > 2**31,
+        planarconfig="contig" if count > 1 else None,
+        extrasamples=[0] * (count - (3 if colours["photometric"] == "rgb" else 1)) or None,
+        compression="zlib",
+        compressionargs={"level": 3},
+        predictor=dtype.kind == "f",
+        **colours,
+    )

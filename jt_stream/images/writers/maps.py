@@ -1,4 +1,4 @@
-"""Writes a map where its image lies: as GeoTIFF, as a pyramid for slide viewers, or as NIfTI."""
+"""Write a map aligned with its image: as GeoTIFF, as a pyramidal OME-TIFF, or as NIfTI."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tifffile
 
-from ..base import Image, rectangles
+from ..base import Image
 from ..extra import library
 from ..files.atomic import replacing, write_text
 from ..files.paged import pyramid_of
@@ -17,29 +16,30 @@ from ..opened import Opened
 from ..readers.array import ArrayImage
 from ..readers.geodata import georeference_of, has_control_points, refuse_control_points
 from ..readers.tiff_tags import GDAL_NODATA
-from ..transforms.views import Combined
+from ..transforms.views import Mapped
 from ..volumes.base import Volume, slabs
 from ..volumes.nifti import write_nifti
 from ..volumes.views import as_stored, on_stored_grid
-from .geotiff import TILE, geo_tags, write_geotiff
+from .geotiff import geo_tags, write_geotiff
+from .pyramid import write_pyramid
 
-#: The files in which GDAL keeps the overviews, mask and metadata of the one that they name.
+#: The suffixes of the files in which GDAL keeps a raster's overviews, mask and metadata.
 SIDECARS = ".ovr", ".OVR", ".msk", ".msk.ovr", ".aux.xml", ".ovr.aux.xml"
 
 
 class Style(NamedTuple):
-    """What a map's numbers mean. Floats are blended in overviews, and integers never are."""
+    """How a map is stored and shown. Floats are blended in overviews, and integers never are."""
 
     dtype: np.dtype[Any]
     nodata: float | None = None
-    #: Of each number of a map of one 8-bit band.
+    #: The RGB colour of each number, for a map of one 8-bit band.
     palette: Mapping[int, Sequence[int]] | None = None
     band_names: Sequence[str] = ()
     is_rgb: bool = False
 
     @property
     def colours(self) -> dict[str, Any]:
-        """The arguments by which tifffile writes its colours."""
+        """The keyword arguments with which tifffile writes the map's colours."""
         table = np.zeros((3, 256), np.uint16)
         for number, colour in (self.palette or {}).items():
             table[:, number] = np.multiply(colour, 257)
@@ -48,15 +48,11 @@ class Style(NamedTuple):
 
 
 def integer_style(values: Collection[float], nodata: float | None) -> Style:
-    """The smallest dtype for these numbers and a nodata: that given, if it fits and is free."""
+    """Choose the smallest dtype for `values` and a nodata: the given one, if that is possible."""
     ends = (values[0], values[-1]) if isinstance(values, range) else (min(values), max(values))
     for limits in map(np.iinfo, ("uint8", "uint16", "int16", "int32")):
-        choices = (
-            *([nodata] if nodata is not None and nodata % 1 == 0 else []),
-            limits.max,
-            limits.min,
-        )
-        choices += tuple(range(limits.max - 1, limits.max - 256, -1))
+        given = [nodata] if nodata is not None and nodata % 1 == 0 else []
+        choices = *given, limits.max, limits.min, *range(limits.max - 1, limits.max - 256, -1)
         free = [int(n) for n in choices if limits.min <= n <= limits.max and int(n) not in values]
         if free and limits.min <= ends[0] and ends[1] <= limits.max:
             return Style(limits.dtype, free[0])
@@ -68,7 +64,7 @@ def suffix_for(is_volume: bool) -> str:
 
 
 def require_writable(path: Path, image: Opened) -> None:
-    """Refuses, before any work, a name or a machine with which `write_map` would fail."""
+    """Refuse, before any work is done, a map that `write_map` could not write."""
     suffixes = (".nii.gz", ".nii") if isinstance(image, Volume) else (".tif", ".tiff")
     if not path.name.lower().endswith(suffixes):
         raise ValueError(f"a map of {image.path} goes in {' or '.join(suffixes)}, not in {path}")
@@ -81,9 +77,9 @@ def require_writable(path: Path, image: Opened) -> None:
 def write_map(
     path: Path, bands: Sequence[Any], image: Opened, style: Style, scratch: str | None
 ) -> None:
-    """Each of the opened `bands` covers the `image`, at one size of their own.
+    """Write `bands`, opened images or volumes of one size that each cover the whole `image`.
 
-    A volume's map goes on its file's own grid.
+    A volume's map is written on the grid of the volume's file.
     """
     metadata = None
     with replacing(path) as draft:
@@ -109,8 +105,8 @@ def _write_volume(
 def _write_image(
     draft: Path, bands: Sequence[Image], image: Image, style: Style, scratch: str | None
 ) -> str | None:
-    """Returns the content of an .aux.xml, if the map needs one."""
-    pixels = Combined(bands, lambda *parts: np.concatenate(parts))
+    """Write a 2-D map, and return the content of its .aux.xml if it needs one."""
+    pixels = Mapped(bands[0], lambda *parts: np.concatenate(parts), *bands[1:])
     down, across = np.divide(image.shape[1:], pixels.shape[1:])
     levels = pyramid_of(pixels, style.dtype.kind == "f", scratch)
     if place := _place_on_earth(image, down, across):
@@ -120,12 +116,20 @@ def _write_image(
         return metadata
     spacing = image._spacing and (image._spacing[0] * down, image._spacing[1] * across)
     coarser = (own.bands() for own in levels[1:] if isinstance(own, ArrayImage))
-    _write_ome_tiff(draft, [bands, *coarser], spacing, style)
+    pages = [[level] for level in levels] if style.is_rgb else [bands, *coarser]
+    ome: dict[str, Any] = {"axes": "YXS" if style.is_rgb else "CYX"}
+    if spacing:
+        ome |= {"PhysicalSizeY": spacing[0], "PhysicalSizeX": spacing[1]}
+    if style.band_names:
+        ome["Channel"] = {"Name": list(style.band_names)}
+    tags = [] if style.nodata is None else [(GDAL_NODATA, "s", 0, f"{style.nodata:.10g}", False)]
+    options = {"compression": "zlib", "extratags": tags, **style.colours}
+    write_pyramid(draft, pages, style.dtype, spacing, ome=ome, **options)
     return None
 
 
 def _place_on_earth(image: Image, down: float, across: float) -> dict[str, Any]:
-    """rasterio's arguments for a map whose pixels are this many of the image's apart."""
+    """Return rasterio's georeferencing for a map whose pixels span this many of the image's."""
     if place := georeference_of(image):
         matrix = (place.matrix @ np.diag([across, down, 1]))[:2].ravel()
         return {"crs": place.crs, "transform": library("rasterio", image.path).Affine(*matrix)}
@@ -135,42 +139,3 @@ def _place_on_earth(image: Image, down: float, across: float) -> dict[str, Any]:
         refuse_control_points(image)
     (points, crs), sensor = image._dataset.file.gcps, image._dataset.file.rpcs
     return {"gcps": points or None, "crs": crs, "rpcs": sensor}
-
-
-def _write_ome_tiff(
-    draft: Path,
-    levels: Sequence[Sequence[Image]],
-    spacing: tuple[float, float] | None,
-    style: Style,
-) -> None:
-    count, full_width = len(levels[0]), levels[0][0].shape[2]
-    metadata: dict[str, Any] = {"axes": "YXS" if style.is_rgb else "CYX"}
-    if spacing:
-        metadata |= {"PhysicalSizeY": spacing[0], "PhysicalSizeX": spacing[1]}
-    if style.band_names:
-        metadata["Channel"] = {"Name": list(style.band_names)}
-    tags = [] if style.nodata is None else [(GDAL_NODATA, "s", 0, f"{style.nodata:.10g}", False)]
-    with tifffile.TiffWriter(draft, bigtiff=True, ome=True) as writer:
-        for number, bands in enumerate(levels):
-            _, height, width = bands[0].shape
-            tiles = (
-                np.dstack([own.read(*part)[0] for own in together]).astype(style.dtype)
-                for together in ([bands] if style.is_rgb else ([own] for own in bands))
-                for part in rectangles(height, width, TILE)
-            )
-            density = [1e4 / n * width / full_width for n in spacing[::-1]] if spacing else (1, 1)
-            writer.write(
-                tiles,
-                shape=(height, width, 3) if style.is_rgb else (count, height, width),
-                dtype=style.dtype,
-                tile=(TILE, TILE),
-                compression="zlib",
-                subifds=None if number else len(levels) - 1,
-                subfiletype=int(number > 0),
-                resolution=(density[0], density[1]),
-                resolutionunit="centimeter" if spacing else "none",
-                metadata=None if number else metadata,
-                extratags=tags,
-                buffersize=2**24,
-                **style.colours,
-            )

@@ -1,32 +1,54 @@
-"""Writes a pyramidal TIFF that slide viewers open, a tile at a time."""
+"""Write a tiled, pyramidal TIFF, one tile at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import tifffile
 
 from ..base import Image, rectangles
 
-SIDE = 256
+TILE = 512
 
 
-def write_pyramid(file: BinaryIO, levels: Sequence[Image], mpp: float | None) -> None:
-    """`levels` are 8-bit RGB, from the finest, which has `mpp` micrometres per pixel."""
-    with tifffile.TiffWriter(file, bigtiff=True) as writer:
-        for level in levels:
-            _, height, width = level.shape
-            density = 1e4 / mpp * width / levels[0].shape[2] if mpp else 1
+def write_pyramid(
+    path: Path,
+    levels: Sequence[Sequence[Image]],
+    dtype: Any,
+    spacing: tuple[float, float] | None = None,
+    *,
+    ome: Mapping[str, Any] | None = None,
+    first_tags: Sequence[Any] = (),
+    bigtiff: bool = True,
+    **options: Any,
+) -> None:
+    """Write `levels`, finest first. Each is a list of pages, whose bands are interleaved.
+
+    With `ome` metadata, the coarser levels are SubIFDs, where Bio-Formats looks for them. Without
+    it they follow the first page, where OpenSlide and GDAL look. `spacing` (micrometres between
+    rows and columns) and `first_tags` describe the finest level. `options` go to tifffile.
+    """
+    with tifffile.TiffWriter(path, bigtiff=bigtiff, byteorder="<", ome=bool(ome)) as writer:
+        for number, pages in enumerate(levels):
+            bands, height, width = pages[0].shape
+            tiles = (
+                page.read(*part).transpose(1, 2, 0).astype(dtype)
+                for page in pages
+                for part in rectangles(height, width, TILE)
+            )
+            per_cm = 1e4 * width / levels[0][0].shape[2]
+            first: Any = {"metadata": ome, "subifds": len(levels) - 1} if ome else {}
+            first |= {"extratags": first_tags} if first_tags else {}
             writer.write(
-                (level.read(*part).transpose(1, 2, 0) for part in rectangles(height, width, SIDE)),
-                shape=(height, width, 3),
-                dtype="uint8",
-                tile=(SIDE, SIDE),
-                photometric="rgb",
-                compression="jpeg",
-                subfiletype=int(level is not levels[0]),
-                resolution=(density, density),
-                resolutionunit="centimeter" if mpp else "none",
-                metadata=None,
+                tiles,
+                shape=(height, width, bands) if bands > 1 else (len(pages), height, width),
+                dtype=dtype,
+                tile=(TILE, TILE),
+                subfiletype=int(number > 0),
+                resolution=(per_cm / spacing[1], per_cm / spacing[0]) if spacing else (1, 1),
+                resolutionunit="centimeter" if spacing else "none",
+                buffersize=2**24,
+                **{"metadata": None, **options, **({} if number else first)},
             )

@@ -41,7 +41,7 @@ def valid_pixels(image: Any) -> Valid | None:
         valid = _SEARCHED[image]
     else:
         return None
-    if valid and not valid.coarse.array().any():
+    if valid and valid.coarse.is_empty:
         raise ValueError(f"{getattr(image, 'path', 'the array')} has only nodata or NaN")
     return valid
 
