@@ -51,7 +51,7 @@ def write_aperio(path, levels, **settings):
 
 
 def write_leica(path, pixels, corner, canvas):
-    """Write an SCN slide whose one scan, of (H, W, 3) pixels, lies at a corner on a larger canvas."""
+    """Write an SCN slide with one scan of (H, W, 3) pixels, at a corner on a larger canvas."""
     (height, width, _), nanometres = pixels.shape, 500
     top, left, rows, columns, down, across = (
         n * nanometres for n in (*corner, height, width, *canvas)

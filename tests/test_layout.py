@@ -30,6 +30,15 @@ MAY_IMPORT = {
 }
 #: The same for subfolders, among their siblings. Files beside them may import them all.
 WITHIN = {
+    "images": {
+        "transforms": "base",
+        "values": "base transforms",
+        "readers": "base extra transforms values",
+        "volumes": "base extra transforms values readers",
+        "files": "base opened transforms readers volumes",
+        "regions": "base opened transforms values readers volumes",
+        "writers": "base extra opened transforms readers volumes files",
+    },
     "study": {
         "data": "",
         "encoders": "data",
