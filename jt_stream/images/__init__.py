@@ -123,7 +123,7 @@ def _levels(file: Path, choices: Choices, labels: bool) -> list[Image]:
     raster, levels = _raster(file, choices), []
     coding, assumed = dataclasses.replace(raster.coding, choices=choices), choices.assumed_mpp
     dataset = raster.dataset or (Dataset(file) if has_sidecar(file) else None)
-    if dataset and dataset.file and not choices.raw:  # which needs rasterio in any case
+    if dataset and dataset.file and not choices.raw:  # even raw geodata needs rasterio
         coding = dataset.described(coding)
     if choices.nodata is not None:
         given = None if isinstance(choices.nodata, str) else choices.nodata

@@ -19,7 +19,7 @@ KINDS = ("flips", "turns", "colour", "stain")
 DEFAULT = ("flips", "turns", "colour")
 #: The optical densities of haematoxylin and eosin in R, G and B (Ruifrok and Johnston, 2001).
 STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
-#: The most that each factor differs from 1.
+#: The most by which each random factor differs from 1.
 BRIGHTNESS, CONTRAST, SATURATION, BALANCE, STAIN = 0.1, 0.1, 0.2, 0.03, 0.2
 _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 

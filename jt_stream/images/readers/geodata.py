@@ -28,7 +28,7 @@ JPEG_2000 = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
 WORLD_FILES = {".tif": ".tfw", ".tiff": ".tfw", ".png": ".pgw", ".jpg": ".jgw", ".jpeg": ".jgw"}
 BLOCK = 1024
 EARTH_RADIUS = 6.371e6
-#: GDAL's own default is a twentieth of the machine's memory.
+#: The limit on GDAL's cache, whose default is a twentieth of the machine's memory.
 CACHE_BYTES = 64 * 2**20
 
 

@@ -49,7 +49,7 @@ def _region(
 
 
 class _Finest(Image):
-    _cache_bytes = CACHE_BYTES  # OpenSlide's own
+    _cache_bytes = CACHE_BYTES  # the size of OpenSlide's own cache
 
     def __init__(self, path: Path, slide: openslide.OpenSlide) -> None:
         super().__init__(path, (3, *slide.dimensions[::-1]), UINT8)

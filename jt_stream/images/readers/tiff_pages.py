@@ -71,7 +71,7 @@ class Pages:
             raise EOFError(f"it has {size:,} bytes, and needs {max(ends):,}")
         self._is_raw = all(p.is_contiguous for p in pages) and key.is_final and key.dtype != bool
         self._decode = functools.partial(key.decode, jpegheader=key.jpegheader)  # reads the file
-        # Other programs than Aperio's use this number for any JPEG 2000.
+        # Programs other than Aperio's use this compression code for any JPEG 2000.
         self._is_ycbcr = key.compression == COMPRESSION.APERIO_JP2000_YCBC and (
             key.photometric == PHOTOMETRIC.YCBCR or key.parent.is_svs
         )

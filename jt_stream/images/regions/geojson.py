@@ -134,7 +134,7 @@ def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None)
     key = chosen.casefold() if chosen else next((k for k in CLASS_PROPERTIES if k in present), "")
 
     def name(value: Any) -> str:
-        if isinstance(value, dict):  # QuPath's, with a list for a class that is derived
+        if isinstance(value, dict):  # QuPath's form, with a list of names for a derived class
             value = value.get("name") or ": ".join(map(str, value.get("names") or ()))
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         return ("" if value is None else " ".join(str(value).split())) or UNCLASSIFIED

@@ -31,7 +31,7 @@ SPECKS = 0.01
 
 
 class NothingKept(ValueError):
-    """A mask leaves nothing of its image."""
+    """The error for a mask that keeps no pixel of its image."""
 
 
 def read_mask(image: Image) -> NDArray[np.bool_]:

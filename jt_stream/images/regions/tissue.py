@@ -14,8 +14,8 @@ from ..transforms.resample import thumbnail
 TISSUE_SIDE = 2048
 #: The thumbnail is at least this many times smaller than the image, along a side.
 TISSUE_STEP = 16
-#: Glass is as bright as the brightest hundredth of the slide, and at least this. Tissue is darker
-#: by a margin in some channel. Scanners leave black where they did not scan.
+#: Glass is as bright as the slide's 99th percentile, and at least DIMMEST_GLASS. Tissue is darker
+#: by MARGIN in some channel. Pixels below BLACK were not scanned.
 DIMMEST_GLASS, MARGIN, BLACK = 0.8, 0.08, 0.02
 
 

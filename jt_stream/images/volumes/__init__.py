@@ -26,7 +26,7 @@ def open_volume(
     labels: bool = False,
     raw: bool = False,
 ) -> Volume:
-    """Open a NIfTI file, a DICOM folder or file, an OME-Zarr, a TIFF stack or a .npy file.
+    """Open a NIfTI file, a DICOM folder or file, an OME-Zarr, a 3-D TIFF or a .npy file.
 
     The result has `.shape` (C, D, H, W), `.spacing`, `.affine` and `.read(front, top, left, depth,
     height, width)`. Voxels are read when they are needed, as float32 after the file's scale and
@@ -96,6 +96,6 @@ def _by_content(path: Path, raw: bool) -> Volume:
     if start.startswith(SIGNATURES):
         return open_tiff(path, raw)
     raise ValueError(
-        f"{path} is not a NIfTI file, a TIFF stack or a .npy file. Convert a volume to NIfTI, or "
+        f"{path} is not a NIfTI file, a 3-D TIFF or a .npy file. Convert a volume to NIfTI, or "
         "open an image with js.open_image."
     )

@@ -1,4 +1,4 @@
-"""Volumes that are arrays with named axes: .npy files, TIFF stacks and OME-Zarr."""
+"""Volumes that are arrays with named axes: .npy files, 3-D TIFFs and OME-Zarr."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class Volume(ABC):
 
     _cache_bytes = 0
     _is_labels = False
-    #: Whether it is known to have no missing voxel.
+    #: Whether the volume is known to have no missing voxel.
     _is_complete = False
 
     def __init__(

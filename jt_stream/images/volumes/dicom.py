@@ -209,7 +209,7 @@ def _decode(slices: Sequence[_Slice], raw: bool, box: Box) -> Array:
             values = pydicom.pixels.apply_modality_lut(stored, own)
         values = values if padding is None else np.where(padding, np.nan, values)
         return np.asarray(values, np.float32)[None, None]
-    except (RuntimeError, NotImplementedError) as error:  # it names the decoder to install
+    except (RuntimeError, NotImplementedError) as error:  # pydicom names the decoder to install
         raise ValueError(f"cannot decode {path}: {error}") from error
     except (ValueError, TypeError, AttributeError, EOFError, invalid) as error:
         raise damaged(path, error) from error

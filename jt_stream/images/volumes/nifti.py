@@ -94,7 +94,7 @@ class _Compressed:
     ) -> None:
         self._path, self._offset, self._shape, self._dtype = path, offset, shape, dtype
         self._depth = max(CHUNK_BYTES // (math.prod(shape[2:]) * dtype.itemsize), 1)
-        # It opens the file for each read, and so holds nothing open.
+        # Given a name, indexed_gzip opens the file for each read, and so holds nothing open.
         indexed = library("indexed_gzip", path).IndexedGzipFile(
             str(path), buffer_size=2**16, readbuf_size=2**18, spacing=2**20
         )

@@ -87,7 +87,7 @@ def write_map(
             _write_volume(draft, path, bands, image, style)
         else:
             metadata = _write_image(draft, bands, image, style, scratch)
-        for suffix in SIDECARS:  # GDAL would show the old map's
+        for suffix in SIDECARS:  # GDAL would use the old map's sidecars
             Path(f"{path}{suffix}").unlink(missing_ok=True)
         if metadata:
             write_text(Path(f"{path}.aux.xml"), metadata)
