@@ -14,7 +14,7 @@ from ..study.run.ensemble import Ensemble
 from ..study.run.settings import Settings
 from .device import start
 from .errors import describe
-from .inputs import items_of, resources_of, run_of, warn_if_unmasked
+from .inputs import input_files, items_of, resources_of, run_of, warn_if_unmasked
 
 PICTURES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 
@@ -23,11 +23,9 @@ def run(options: argparse.Namespace) -> int:
     trained, given = run_of(options), [options.file, *options.more]
     chosen, settings = trained.explained_class(options.label), trained.description.settings
     if options.geojson and settings.on_volumes:
-        raise ValueError("--geojson is for slides. A volume's maps are written as NIfTI.")
+        raise ValueError("--geojson is for 2-D images. A scan's maps are written as NIfTI.")
     items = items_of(given, trained, options)
-    if is_single := len(items) == 1:
-        trained.open(items[0])
-    if is_single and options.out and options.out.suffix and not options.out.is_dir():
+    if len(items) == 1 and options.out and options.out.suffix and not options.out.is_dir():
         folder, pictures = None, [options.out]
         require_picture(options.out)
     else:
@@ -37,20 +35,17 @@ def run(options: argparse.Namespace) -> int:
         names = result_names([item.path for item in items])
         pictures = [folder / f"{name}_explained.png" for name in names]
     results = [path for picture in pictures for path in _results(picture, settings, options)]
-    inputs = (
-        *given,
-        *(f for s in items for f in s.files),
-        *filter(None, [options.mask]),
-        *trained.own_files,
-    )
+    inputs = input_files(given, items, [options.mask], trained)
     require_results(results, folder, options.overwrite, inputs)
+    # A single item is opened now, so that its faults show before Jittor starts.
+    single = trained.sample(items[0], options.mask) if len(items) == 1 else None
     warn_if_unmasked(trained, items, options.mask)
     start(options.device)
     ensemble, failures = Ensemble(trained, resources_of(options)), 0
     pictures[0].parent.mkdir(parents=True, exist_ok=True)
     for item, picture in zip(items, pictures, strict=True):
         try:
-            explanation = ensemble.explain(trained.sample(item, options.mask), chosen)
+            explanation = ensemble.explain(single or trained.sample(item, options.mask), chosen)
             written = _write(explanation, picture, settings, options)
         except (OSError, ValueError, MemoryError) as error:
             print(f"jt-stream: skipped {item.name}: {describe(error)}", file=sys.stderr)
@@ -68,10 +63,8 @@ def require_picture(path: Path) -> None:
 
 
 def _results(picture: Path, settings: Settings, options: argparse.Namespace) -> list[Path]:
-    stem, maps = (
-        picture.with_suffix(""),
-        ("saliency", "attention" if settings.head == "attention" else "activation"),
-    )
+    stem = picture.with_suffix("")
+    maps = "saliency", "attention" if settings.head == "attention" else "activation"
     ends = [".nii.gz"] if settings.on_volumes else [".tif", "_scores.tif"] * options.tiff
     regions = [Path(f"{stem}.geojson")] * options.geojson
     return [picture, *(Path(f"{stem}_{name}{end}") for name in maps for end in ends), *regions]

@@ -47,5 +47,5 @@ def print_table(rows: Iterable[Row]) -> int:
     for row in (row for row in faults if row.failure):
         print(f"\n{row.job} in {row.dtype}: {row.failure}")
     if faults:
-        print("\nDo not train on this GPU until that is mended. Please report this output.")
+        print("\nDo not train on this GPU until that is fixed. Please report this output.")
     return int(bool(faults))

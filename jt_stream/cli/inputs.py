@@ -36,7 +36,7 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
         elif path.is_dir() and not is_image_folder(path, volumes):
             if not (found := list(images_in(path, volumes=volumes))):
                 raise FileNotFoundError(
-                    f"{path} holds no file with the extension of a slide, a scene or a volume. "
+                    f"{path} holds no file with the extension of an image or a volume. "
                     "Name the files themselves."
                 )
             items += map(unlisted_item, found)
@@ -59,7 +59,13 @@ def warn_if_unmasked(run: Run, items: Sequence[Item], mask: Path | None) -> None
     if mask and any(item.mask for item in items):
         print("jt-stream: a row that names a mask keeps its own", file=sys.stderr)
     if run.was_masked_by_files and not mask and not any(item.mask for item in items):
-        print(
-            "jt-stream: this run was trained with masks, and now takes whole slides",
-            file=sys.stderr,
-        )
+        whole = f"whole {run.description.noun}s"
+        print(f"jt-stream: this run was trained with masks, and now takes {whole}", file=sys.stderr)
+
+
+def input_files(
+    given: Sequence[Path], items: Sequence[Item], masks: Sequence[Path | None], run: Run
+) -> list[Path]:
+    """Return all that a command reads, which no result may replace."""
+    files = (file for item in items for file in item.files)
+    return [*given, *files, *filter(None, masks), *run.own_files]

@@ -15,8 +15,20 @@ from ..runtime.diagnosis import examine, why_no_gpu
 from . import options as flags
 from .device import import_jittor, start
 from .errors import describe
-from .options import between
 from .quiet import jittor_filtered
+
+#: Each command's summary, and the function that adds its flags.
+COMMANDS = {
+    "train": ("train a model on a table of images and labels", flags.add_train),
+    "evaluate": ("score a trained run on labelled images, and write a report", flags.add_evaluate),
+    "predict": ("apply a trained run to images, and write a CSV or maps", flags.add_predict),
+    "explain": ("draw where in an image a trained run looks", flags.add_explain),
+    "export": ("write a run's backbone for timm and PyTorch", flags.add_export),
+    "plan": ("show the tiles, memory and time that an image would take", flags.add_plan),
+    "doctor": ("check the compiler, threads, oneDNN and CUDA", flags.add_doctor),
+    "demo": ("train a small network by tiles, and compare with a whole-image run", flags.add_demo),
+    "check": ("compare a model's streamed results with those of a whole image", flags.add_check),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,78 +37,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"jt-stream {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    for name, about, add_flags in (
-        ("train", "train a model on a table of slides and labels", flags.add_train),
-        (
-            "evaluate",
-            "score a trained run on labelled slides, and write a report",
-            flags.add_evaluate,
-        ),
-        ("predict", "apply a trained run to slides, and write a CSV or maps", flags.add_predict),
-        ("explain", "draw where in a slide a trained run looks", flags.add_explain),
-        ("export", "write a run's backbone for timm and PyTorch", flags.add_export),
-        ("plan", "show the tiles, memory and time that a slide would take", flags.add_plan),
-    ):
-        command = commands.add_parser(name, help=about, description=about)
-        command.set_defaults(run=_plan if name == "plan" else _run_study_command, command=name)
+    runners = {"plan": _plan, "doctor": _doctor, "demo": _demo, "check": _check}
+    for name, (about, add_flags) in COMMANDS.items():
+        description = f"{about[0].upper()}{about[1:]}. Defaults are in brackets."
+        command = commands.add_parser(name, help=about, description=description)
+        command.set_defaults(run=runners.get(name, _run_study_command), command=name)
         add_flags(command)
-
-    doctor = commands.add_parser("doctor", help="check the compiler, threads, oneDNN and CUDA")
-    doctor.set_defaults(run=_doctor)
-    doctor.add_argument(
-        "--gpu", action="store_true", help="also run each kind of kernel on the GPU, and time it"
-    )
-
-    about = "train a small network tile by tile, and compare it with a whole-image run"
-    demo = commands.add_parser("demo", help=about, description=about)
-    demo.set_defaults(run=_demo)
-    images = demo.add_mutually_exclusive_group()
-    images.add_argument(
-        "--image", type=Path, metavar="PATH", help="a slide or other image to train on"
-    )
-    images.add_argument(
-        "--size", type=between(64, 8192), default=2048, help="side of the generated images (2048)"
-    )
-    demo.add_argument(
-        "--steps", type=between(1, 10**6), help="training steps (60, or 20 with --image)"
-    )
-    demo.add_argument("--tile", type=between(16, 8192), default=512, help="side of a tile (512)")
-    flags.add_device(demo)
-
-    about = "compare a model's streamed outputs and gradients with those of a whole image"
-    check = commands.add_parser("check", help=about, description=about)
-    check.set_defaults(run=_check)
-    check.add_argument(
-        "model", metavar="MODEL", help="a name from js.models, or FILE.py:NAME for your own"
-    )
-    check.add_argument(
-        "--shape",
-        type=between(1, 8192),
-        nargs=4,
-        default=(2, 3, 131, 163),
-        metavar=("N", "C", "H", "W"),
-        help="of the random image (2 3 131 163)",
-    )
-    check.add_argument(
-        "--volume",
-        type=between(1, 1024),
-        nargs=5,
-        metavar=("N", "C", "D", "H", "W"),
-        help="the shape of a random volume, in place of the image",
-    )
-    check.add_argument(
-        "--input",
-        type=between(1, 8192),
-        nargs="+",
-        action="append",
-        metavar="N",
-        help="the shape of a further input, such as 2 1 or 2 3 66 82; may be repeated",
-    )
-    check.add_argument("--tile", type=between(1, 8192), help="side of a tile (to suit the model)")
-    check.add_argument("--dtype", choices=("float64", "float32"), default="float64")
-    for command in commands.choices.values():
-        flags.add_verbose(command)
+        command.add_argument("--verbose", action="store_true", help="show Jittor's log")
     return parser
 
 
@@ -129,10 +76,13 @@ def _plan(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     import_jittor()
-    from . import check
+    from ..analysis.check import check
+    from ..models import create
+    from ..models.own import from_file
 
-    shapes = options.volume or options.shape, *(options.input or ())
-    return check.run(options.model, shapes, options.tile, options.dtype)
+    name, shapes = options.model, (options.volume or options.shape, *(options.input or ()))
+    module = from_file(name) if ":" in name else create(name, in_channels=shapes[0][1])
+    return int(not check(module, *shapes, tile=options.tile, dtype=options.dtype))
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -140,7 +90,7 @@ def _doctor(options: argparse.Namespace) -> int:
     for subject, state, remedy, fatal in examine():
         print(f"{subject:<14}{state}", flush=True)
         if remedy:
-            print(f"{'':<14}to mend: {remedy}")
+            print(f"{'':<14}to fix: {remedy}")
         broken |= fatal
     if broken or not options.gpu:
         return int(broken)
@@ -169,7 +119,7 @@ def _demo(options: argparse.Namespace) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    if launcher.size() > 1 and getattr(options, "command", None) != "train":
+    if launcher.size() > 1 and options.command != "train":
         parser.error("only train shares its work under mpirun. Run this in one process.")
     status = _run(options)
     if status and launcher.size() > 1:

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-import argparse
+import functools
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 TASKS = ("classes", "multilabel", "regression", "survival", "segmentation")
+DEVICES, DTYPES = ("auto", "cpu", "cuda"), ("float32", "float16", "bfloat16")
+#: For each column of a table: what it holds, whether it is optional, and whether only labelled
+#: tables have it.
+COLUMNS = {
+    "file": ("files or ids", False, False),
+    "label": ("labels", False, True),
+    "time": ("survival times", False, True),
+    "event": ("events, with 0 for censored", False, True),
+    "patient": ("patients", True, False),
+    "split": ("train, validation or test", True, True),
+    "mask": ("mask files", True, False),
+    "mpp": ("micrometres per pixel, for files that state none", True, False),
+}
 
 
 def between(least: int, most: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, not {text}")
+            raise ArgumentTypeError(f"must be from {least} to {most}, not {text}")
         return int(text)
 
     return whole_number
@@ -22,7 +36,7 @@ def between(least: int, most: int) -> Callable[[str], int]:
 def _fold(text: str) -> tuple[int, int]:
     number, _, count = text.partition("/")
     if not (number.isdecimal() and count.isdecimal()):
-        raise argparse.ArgumentTypeError(f"must be K/N, such as 2/5, not {text}")
+        raise ArgumentTypeError(f"must be K/N, such as 2/5, not {text}")
     return int(number), int(count)
 
 
@@ -30,218 +44,242 @@ def _nodata(text: str) -> float | str:
     return "none" if text.lower() == "none" else float(text)
 
 
-def add_device(parser: Any) -> None:
-    parser.add_argument(
-        "--device",
-        choices=("auto", "cpu", "cuda"),
-        default="auto",
-        help="auto takes the GPU if Jittor can use one",
-    )
+def flags_of(parser: Any) -> Callable[..., None]:
+    """Return a function that adds an argument to a parser or a group.
+
+    Its `value` is the value's name in the help, a tuple of choices, or None for a switch.
+    """
+
+    def add(name: str, value: str | tuple[Any, ...] | None, text: str, **more: Any) -> None:
+        key = "metavar" if isinstance(value, str) else "choices" if value else "action"
+        parser.add_argument(name, help=text, **{key: value or "store_true"} | more)
+
+    return add
 
 
-def add_verbose(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--verbose", action="store_true", help="show Jittor's log")
+def _group(parser: ArgumentParser, title: str, about: str | None = None) -> Callable[..., None]:
+    return flags_of(parser.add_argument_group(title, about))
 
 
-def _add_resources(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("machine")
-    group.add_argument("--memory", metavar="SIZE", help="a budget, such as 4GB, for the process")
-    group.add_argument("--tile", type=between(16, 16384), help="side of a tile (from what is free)")
-    group.add_argument(
-        "--scratch", metavar="FOLDER", help="for what does not fit in memory (TMPDIR)"
-    )
-    add_device(group)
+def add_device(add: Callable[..., None]) -> None:
+    add("--device", DEVICES, "auto takes a GPU if Jittor can use one (auto)", default="auto")
 
 
-def _add_model(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
+def _add_resources(parser: ArgumentParser) -> None:
+    add = _group(parser, "machine")
+    add("--memory", "SIZE", "a memory budget for the process, such as 4GB (what is free)")
+    add("--tile", "SIDE", "a tile's side in pixels (chosen to fit memory)", type=between(16, 16384))
+    add("--scratch", "FOLDER", "where to put what does not fit in memory (TMPDIR)")
+    add_device(add)
+
+
+def _add_model(parser: ArgumentParser) -> None:
+    add = _group(parser, "model")
     add(
         "--model",
-        metavar="NAME",
-        help="resnet18, resnet50, convnext_tiny, ..., or FILE.py:NAME for your own (resnet18)",
+        "NAME",
+        "a name from js.models, such as resnet50 or convnext_tiny, or FILE.py:NAME for your own "
+        "(resnet18; for volumes resnet18_3d, or unet3d to segment them)",
     )
-    add("--task", choices=TASKS, help="what a label is (classes)")
-    add("--head", choices=("mean", "max", "attention"), help="how the slide is pooled (mean)")
+    add(
+        "--task",
+        TASKS,
+        "what a label is: a class, several classes, a number, a time with an event, or a file with "
+        "a class for each pixel (classes)",
+    )
+    add("--head", ("mean", "max", "attention"), "how features are pooled over an image (mean)")
     add(
         "--norms",
-        choices=("frozen", "live"),
-        help="BatchNorm's statistics (frozen, if there are weights)",
+        ("frozen", "live"),
+        "whether BatchNorm uses its stored statistics or each image's own (frozen; live with "
+        "random weights)",
     )
-    add(
-        "--dtype",
-        choices=("float32", "float16", "bfloat16"),
-        help="of activations (bfloat16 on a GPU that has it, else float32)",
-    )
-    resolution = parser.add_argument_group("resolution").add_mutually_exclusive_group()
-    resolution.add_argument("--mpp", type=float, help="resample to these micrometres per pixel")
-    resolution.add_argument("--level", type=int, help="read this level of the pyramid (0)")
-    add = parser.add_argument_group("volumes").add_argument
-    add("--volumes", action="store_true", default=None, help="read TIFF and .npy files as volumes")
+    add("--dtype", DTYPES, "the type of activations (bfloat16 on a GPU that has it, else float32)")
+    about = "Without either flag, training brings all images to their median resolution."
+    add = flags_of(parser.add_argument_group("resolution", about).add_mutually_exclusive_group())
+    add("--mpp", "MPP", "resample images to this many micrometres per pixel", type=float)
+    add("--level", "LEVEL", "read this level of each image's pyramid (0)", type=int)
+    add = _group(parser, "volumes")
+    add("--volumes", None, "read TIFF and .npy files as volumes (as 2-D images)", default=None)
     add(
         "--spacing",
+        "MM",
+        "resample to this spacing: one number, or three for slices, rows and columns (the median "
+        "spacing, for volumes that are more than 5%% from it)",
         type=float,
         nargs="+",
-        metavar="MM",
-        help="resample to this between slices, rows and columns; one number or three",
     )
-    add(
-        "--intensity",
-        type=float,
-        nargs=2,
-        metavar=("LOW", "HIGH"),
-        help="clip to this range, such as -1000 400 for a lung CT",
-    )
-    add, switch = (
-        parser.add_argument_group("where files leave doubt").add_argument,
-        argparse.BooleanOptionalAction,
-    )
-    add("--alpha", action=switch, help="the last of 2 or 4 bands is alpha, and is laid on white")
-    add("--channel-axis", type=int, choices=(0, -1), help="of a saved array")
-    add("--orient", action=switch, help="turn images and masks as their tags ask viewers to")
-    add("--nodata", type=_nodata, metavar="VALUE", help="of missing pixels, or none (the file's)")
-    add("--raw", action=switch, help="take stored numbers, without a scale, offset or padding")
-    add("--stretch", action=switch, help="spread a TIFF's samples of a few bits over their dtype")
-    add("--resample", action=switch, help="bring files to one resolution and orientation (yes)")
-    add("--guess", action=switch, help="take the likeliest reading, in place of a refusal")
+    text = "clip values to this range, such as -1000 400 for a lung CT (no clipping)"
+    add("--intensity", None, text, action="store", type=float, nargs=2, metavar=("LOW", "HIGH"))
+    add = _group(parser, "reading files", "A file that leaves doubt is refused until these decide.")
+    switch = functools.partial(add, action=BooleanOptionalAction)
+    switch("--alpha", None, "lay the last of 2 or 4 bands on white, as alpha (as the file says)")
+    add("--channel-axis", (0, -1), "a saved array's axis of channels (the short one)", type=int)
+    switch("--orient", None, "turn images and masks as their orientation tags ask (as stored)")
+    add("--nodata", "VALUE", "the value of missing pixels, or none (the file's)", type=_nodata)
+    switch("--raw", None, "take stored numbers, without the file's scale, offset or padding (no)")
+    switch("--stretch", None, "scale any TIFF's samples to fill their dtype (only pictures')")
+    switch("--resample", None, "bring all files to one resolution and orientation (yes)")
+    switch("--guess", None, "take the likeliest reading of a doubtful file or label (no)")
 
 
-def _add_table(parser: argparse.ArgumentParser, labelled: bool) -> None:
-    add = parser.add_argument_group("table").add_argument
-    add("--slides", metavar="FOLDER", help="under which its files or ids lie (the table's own)")
-    for name in ("file", *(("label", "time", "event") if labelled else ())):
-        add(f"--{name}-column", metavar="NAME", help=f"the heading of that column ({name})")
-    for name in ("patient", *["split"] * labelled, "mask", "mpp"):
-        add(f"--{name}-column", metavar="NAME", help=f"that column's heading, or none ({name})")
-    add("--encoding", metavar="NAME", help="of a CSV, such as gbk (Unicode, or else Windows-1252)")
-    add("--sheet", metavar="NAME", help="of a workbook that has slides on several")
-    add("--hidden-rows", choices=("use", "skip"), help="of a workbook that has some")
+def _add_table(parser: ArgumentParser, labelled: bool) -> None:
+    add = _group(parser, "table")
+    add("--slides", "FOLDER", "the folder under which the table's files or ids lie (the table's)")
+    for name, (content, is_optional, is_label) in COLUMNS.items():
+        if labelled or not is_label:
+            text = f"the heading of the column of {content}" + ", or none" * is_optional
+            add(f"--{name}-column", "NAME", f"{text} ({name}, or a usual synonym)")
+    add("--encoding", "NAME", "a CSV file's encoding, such as gbk (Unicode, or else Windows-1252)")
+    add("--sheet", "NAME", "the workbook's sheet to read (the one visible sheet that lists images)")
+    add("--hidden-rows", ("use", "skip"), "what to do with a workbook's hidden rows (refuse them)")
 
 
-def add_train(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "labels", type=Path, metavar="LABELS", help="a CSV or .xlsx with the columns file and label"
-    )
-    add("--out", type=Path, required=True, metavar="RUN", help="the folder for this run")
-    add("--resume", action="store_true", help="continue the run in that folder, if there is one")
+def add_train(parser: ArgumentParser) -> None:
+    add = flags_of(parser)
+    add("labels", "LABELS", "a CSV or .xlsx table with the columns file and label", type=Path)
+    add("--out", "RUN", "the folder for this run", type=Path, required=True)
+    add("--resume", None, "continue the run in that folder with its settings, if there is one")
     _add_table(parser, labelled=True)
-    add = parser.add_argument_group("study").add_argument
-    add("--bag", choices=("slide", "patient"), help="what one label covers (slide)")
-    add("--folds", type=int, metavar="N", help="train all N folds, and score them out of fold")
-    add(
-        "--fold",
-        type=_fold,
-        metavar="K/N",
-        help="train the model that holds out fold K of N",
-    )
-    add(
-        "--inner-split",
-        action=argparse.BooleanOptionalAction,
-        help="slides outside a fold choose its epoch (yes); without, its scores are optimistic",
-    )
-    add("--split-seed", type=int, metavar="SEED", help="of the split and the folds (--seed)")
+    add = _group(parser, "study", "Without folds or a split column, a fifth of patients validate.")
+    add("--bag", ("slide", "patient"), "a label covers one image, or all of a patient's (slide)")
+    add("--folds", "N", "train all N folds, from 2 to 100, and score them out of fold", type=int)
+    add("--fold", "K/N", "train only the model that holds out fold K of N", type=_fold)
+    text = "choose the best epoch on images outside the fold (yes); else its scores are optimistic"
+    add("--inner-split", None, text, action=BooleanOptionalAction)
+    add("--split-seed", "SEED", "the seed of the split and the folds alone (--seed)", type=int)
     _add_model(parser)
-    add = parser.add_argument_group("training").add_argument
-    add("--mask", choices=("tissue",), help="leave glass out, where the table names no mask")
+    add = _group(parser, "training", "AdamW's learning rates fall to zero along a cosine.")
+    add("--mask", ("tissue",), "keep only stained tissue, where the table names no mask (keep all)")
+    add("--mask-class", "NAME", "a class to keep of GeoJSON masks; repeats (all)", action="append")
+    add("--freeze", "STAGE", "freeze the backbone up to stem, stage1, ..., or all of it (nothing)")
+    add("--cache", "FOLDER", "where to keep the output of frozen stages (RUN/cache)")
     add(
-        "--mask-class",
-        action="append",
-        metavar="NAME",
-        help="of GeoJSON masks; may be repeated (all)",
+        "--weights",
+        "SOURCE",
+        "the first weights: imagenet, none, a Hugging Face repository or a safetensors file "
+        "(imagenet; none for your own model, unet and unet3d)",
     )
-    add(
-        "--freeze", metavar="STAGE", help="all, stem, stage1, ...: what does not learn, up to there"
-    )
-    add("--cache", metavar="FOLDER", help="for the output of frozen stages (RUN/cache)")
-    add("--patience", type=int, metavar="EPOCHS", help="stop after so many without a better loss")
-    add("--weights", help="imagenet, none, a Hugging Face repository, or safetensors (imagenet)")
-    add("--epochs", type=int, help="(10)")
-    add("--warmup", type=int, metavar="EPOCHS", help="in which only the head learns (1)")
-    add("--batch", type=int, metavar="SLIDES", help="whose gradients add up to one step (4)")
-    add("--lr", type=float, help="the backbone's learning rate (1e-4)")
-    add("--head-lr", type=float, metavar="LR", help="the head's (3e-3)")
-    add("--weight-decay", type=float, metavar="DECAY", help="(0.01)")
-    add("--class-weights", choices=("balanced", "none"), help="(balanced)")
+    add("--epochs", "N", "the number of passes over the training images (10)", type=int)
+    add("--patience", "N", "stop after N epochs without a lower validation loss (never)", type=int)
+    add("--warmup", "N", "epochs in which only the head learns (1; 0 with no weights)", type=int)
+    add("--batch", "N", "images, crops or bags whose gradients make one step (4)", type=int)
+    add("--lr", "LR", "the backbone's learning rate (1e-4)", type=float)
+    add("--head-lr", "LR", "the head's learning rate (3e-3)", type=float)
+    add("--weight-decay", "DECAY", "AdamW's weight decay (0.01)", type=float)
+    add("--class-weights", ("balanced", "none"), "weigh rare classes more in the loss (balanced)")
     add(
         "--augment",
-        metavar="KINDS",
-        help="of flips,turns,colour,stain; or none (not stain)",
+        "KINDS",
+        "none, or a list from flips,turns,colour,stain (flips,turns,colour). Volumes are not "
+        "turned, and flip along all axes: pass colour alone if left and right matter",
     )
-    add("--seed", type=int, help="(0)")
-    add("--checkpoint-every", type=float, metavar="SECONDS", help="within an epoch (60)")
-    add = parser.add_argument_group(
-        "segmentation", "Its defaults differ: see the manual."
-    ).add_argument
-    add("--crop", type=int, metavar="SIZE", help="take steps on random crops of this side")
-    add("--ignore", nargs="+", metavar="VALUE", help="labels to leave out, besides nodata; or none")
-    add("--classes", nargs="+", metavar="VALUE", help="the only labels that count (all)")
-    add("--class-property", metavar="NAME", help="that holds a GeoJSON shape's class, or none")
-    add("--background", metavar="VALUE", help="the class that mean scores leave out, or none (0)")
+    add("--seed", "SEED", "the seed of new weights, order, augmentation and split (0)", type=int)
+    add("--checkpoint-every", "SECONDS", "how often to save within an epoch (60)", type=float)
+    add = _group(
+        parser,
+        "segmentation",
+        "This task's defaults are --epochs 20, --batch 1, --head-lr 5e-4, --class-weights none "
+        "and, with random weights, --lr 1e-3.",
+    )
+    add("--crop", "SIDE", "train on random crops of this side, from 32 (whole images)", type=int)
+    add(
+        "--ignore",
+        "VALUE",
+        "labels to leave out besides nodata. background leaves out what no shape covers, and none "
+        "takes nodata as a class (only nodata is left out)",
+        nargs="+",
+    )
+    add("--classes", "VALUE", "the only labels that count (all that occur)", nargs="+")
+    add("--class-property", "NAME", "the GeoJSON property with a shape's class, or none (detected)")
+    add("--background", "VALUE", "the class that mean scores leave out, or none (0 or black)")
     _add_resources(parser)
 
 
-def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="RUN", help="the folder of a trained run")
-    parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="(best)")
-    parser.add_argument("--overwrite", action="store_true", help="replace results that exist")
+def _add_run(parser: ArgumentParser) -> Callable[..., None]:
+    add = flags_of(parser)
+    add("folder", "RUN", "the folder of a trained run", type=Path)
+    add("--checkpoint", ("best", "last"), "which epoch's weights to use (best)", default="best")
+    add("--overwrite", None, "replace results that exist")
+    return add
 
 
-def _add_applied_run(parser: argparse.ArgumentParser, labelled: bool = False) -> None:
-    _add_run(parser)
-    add = parser.add_argument
-    add("--model", metavar="FILE.py:NAME", help="if the run was trained with your own")
-    add("--any-band-names", action="store_true", help="take bands that are named otherwise")
+def _add_applied_run(parser: ArgumentParser, labelled: bool = False) -> Callable[..., None]:
+    add = _add_run(parser)
+    add("--model", "FILE.py:NAME", "your own model, which is required if the run trained one")
+    add("--any-band-names", None, "accept images whose bands have other names than in training")
     _add_table(parser, labelled)
     _add_resources(parser)
+    return add
 
 
-def add_evaluate(parser: argparse.ArgumentParser) -> None:
-    _add_applied_run(parser, labelled=True)
-    add = parser.add_argument
-    add("table", type=Path, nargs="?", metavar="TABLE", help="of labelled slides (the run's own)")
-    add("--split", choices=("test", "validation", "all"), help="(test, if the table has that)")
-    add("--keep-seen", action="store_true", help="also score patients that the run has seen")
-    add("--out", type=Path, metavar="FOLDER", help="(RUN/evaluation)")
+def add_evaluate(parser: ArgumentParser) -> None:
+    add = _add_applied_run(parser, labelled=True)
+    add("table", "TABLE", "a table of labelled images (the run's own)", type=Path, nargs="?")
+    text = "the rows to score (test; all, if you name a table that has no test rows)"
+    add("--split", ("test", "validation", "all"), text)
+    add("--keep-seen", None, "also score patients that trained or validated the run")
+    add("--out", "FOLDER", "the folder for the report and its tables (RUN/evaluation)", type=Path)
 
 
-def add_predict(parser: argparse.ArgumentParser) -> None:
-    _add_applied_run(parser)
-    add = parser.add_argument
-    add("files", type=Path, nargs="+", metavar="INPUT", help="a slide, a folder or a table")
-    add(
-        "--out",
-        type=Path,
-        metavar="PATH",
-        help="(RUN/predictions.csv, or for maps RUN/predictions)",
-    )
-    add("--embeddings", type=Path, metavar="NPZ", help="also save each slide's pooled features")
-    add("--probabilities", action="store_true", help="also save those of a segmentation")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--mask", type=Path, help="tissue, or one file for all (as in training)")
-    add("--masks", type=Path, nargs="+", metavar="MASK", help="one for each slide")
+def add_predict(parser: ArgumentParser) -> None:
+    add = _add_applied_run(parser)
+    add("files", "INPUT", "an image, a folder of images or a table", type=Path, nargs="+")
+    text = "the table (RUN/predictions.csv), or a segmentation's folder or map (RUN/predictions)"
+    add("--out", "PATH", text, type=Path)
+    add("--embeddings", "NPZ", "also save each image's pooled features in this file", type=Path)
+    add("--probabilities", None, "also save a segmentation's probability of each class")
+    add = flags_of(parser.add_mutually_exclusive_group())
+    add("--mask", "MASK", "tissue, or one mask file for all images (as in training)", type=Path)
+    add("--masks", "MASK", "one mask for each image, in their order", type=Path, nargs="+")
 
 
-def add_explain(parser: argparse.ArgumentParser) -> None:
-    _add_applied_run(parser)
-    add = parser.add_argument
-    add("file", type=Path, metavar="INPUT", help="a slide, a folder or a table")
-    add("more", type=Path, nargs="*", default=[], metavar="INPUT", help="more of them")
-    add("--class", dest="label", metavar="NAME", help="the class to explain (the likeliest)")
-    add("--mask", type=Path, help="tissue, or a file (as in training)")
-    add("--out", type=Path, metavar="PATH", help="a picture or a folder (RUN/NAME_explained.png)")
-    add("--tiff", action="store_true", help="also save both maps, in colour and as numbers")
-    add("--geojson", action="store_true", help="also save the strongest regions, for QuPath")
+def add_explain(parser: ArgumentParser) -> None:
+    add = _add_applied_run(parser)
+    add("file", "INPUT", "an image, a folder of images or a table", type=Path)
+    add("more", "INPUT", "more images, folders or tables", type=Path, nargs="*", default=[])
+    add("--class", "NAME", "the class to explain (the likeliest)", dest="label")
+    add("--mask", "MASK", "tissue, or one mask file for all images (as in training)", type=Path)
+    add("--out", "PATH", "a .png, .jpg, .pdf, .svg or folder (RUN/NAME_explained.png)", type=Path)
+    add("--tiff", None, "also save both maps as colour pyramids, and as float32 in *_scores.tif")
+    add("--geojson", None, "also save up to 20 of the strongest regions, as QuPath's annotations")
 
 
-def add_export(parser: argparse.ArgumentParser) -> None:
-    _add_run(parser)
-    parser.add_argument("--out", type=Path, metavar="FOLDER", help="(RUN/export)")
+def add_export(parser: ArgumentParser) -> None:
+    _add_run(parser)("--out", "FOLDER", "the folder to write (RUN/export)", type=Path)
 
 
-def add_plan(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument(
-        "--out", type=Path, metavar="PNG", help="for the drawing (FILE_tiles.png, here)"
-    )
+def add_plan(parser: ArgumentParser) -> None:
+    add = flags_of(parser)
+    add("file", "FILE", "the image or volume to plan for", type=Path)
+    add("--out", "PNG", "the drawing of the tiles (FILE_tiles.png, in this folder)", type=Path)
     _add_model(parser)
     _add_resources(parser)
+
+
+def add_doctor(parser: ArgumentParser) -> None:
+    flags_of(parser)("--gpu", None, "also check and time each kind of kernel on the GPU")
+
+
+def add_demo(parser: ArgumentParser) -> None:
+    add = flags_of(parser.add_mutually_exclusive_group())
+    add("--image", "PATH", "an image to train on (generated images)", type=Path)
+    add("--size", "SIDE", "the generated images' side (2048)", type=between(64, 8192), default=2048)
+    add = flags_of(parser)
+    add("--steps", "N", "training steps (60, or 20 with --image)", type=between(1, 10**6))
+    add("--tile", "SIDE", "a tile's side in pixels (512)", type=between(16, 8192), default=512)
+    add_device(add)
+
+
+def add_check(parser: ArgumentParser) -> None:
+    add, side = flags_of(parser), between(1, 8192)
+    shape = functools.partial(add, action="store", type=side)
+    add("model", "MODEL", "a name from js.models, or FILE.py:NAME for your own")
+    text = "the random image's shape (2 3 131 163)"
+    shape("--shape", None, text, nargs=4, metavar=tuple("NCHW"), default=(2, 3, 131, 163))
+    text = "the shape of a random volume, in place of the image"
+    shape("--volume", None, text, nargs=5, metavar=tuple("NCDHW"), type=between(1, 1024))
+    text = "the shape of a further input, such as 2 1 or 2 3 66 82; may be repeated"
+    shape("--input", "N", text, nargs="+", action="append")
+    add("--tile", "SIDE", "a tile's side in pixels (chosen to suit the model)", type=side)
+    add("--dtype", ("float64", "float32"), "the type to compare in (float64)", default="float64")

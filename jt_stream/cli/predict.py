@@ -21,12 +21,12 @@ from ..study.run.ensemble import Ensemble
 from ..study.run.runs import Run
 from .device import start
 from .errors import describe
-from .inputs import items_of, resources_of, run_of, warn_if_unmasked
+from .inputs import input_files, items_of, resources_of, run_of, warn_if_unmasked
 
 
 def run(options: argparse.Namespace) -> int:
     trained = run_of(options)
-    task, settings = trained.task, trained.description.settings
+    task, settings, noun = trained.task, trained.description.settings, trained.description.noun
     items = items_of(options.files, trained, options)
     masks = options.masks or [options.mask] * len(items)
     if len(masks) != len(items):
@@ -34,23 +34,15 @@ def run(options: argparse.Namespace) -> int:
     names, suffix = result_names([item.path for item in items]), suffix_for(settings.on_volumes)
     places = task.destinations(options.folder, options.out, names, suffix, options.probabilities)
     out, has_patients = places.table, any(item.patient for item in items)
-    by_patients = (
-        out.with_stem(f"{out.stem}_by_patient") if has_patients and "bag" in task.takes else None
-    )
+    pools = has_patients and "bag" in task.takes
+    by_patients = out.with_stem(f"{out.stem}_by_patient") if pools else None
     if options.embeddings:
         task.require("embeddings")
         if any(is_same(own, options.embeddings) for own in filter(None, (out, by_patients))):
             raise ValueError(f"the table and --embeddings are both {out}. Give each its own name.")
-    results = (
-        *filter(None, (out, by_patients, options.embeddings)),
-        *(p for own in places.maps for p in own),
-    )
-    inputs = (
-        *options.files,
-        *(f for s in items for f in s.files),
-        *filter(None, masks),
-        *trained.own_files,
-    )
+    tables = filter(None, (out, by_patients, options.embeddings))
+    results = *tables, *(path for maps in places.maps for path in maps)
+    inputs = input_files(options.files, items, masks, trained)
     require_results(results, places.folder, options.overwrite, inputs)
     warn_if_unmasked(trained, items, masks[0])
     start(options.device)
@@ -58,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table:
         table.write(csv_line(["file", *task.headings, "error"]))
-        for number, item in enumerate(tqdm(items, unit="slide", leave=False, disable=None)):
+        for number, item in enumerate(tqdm(items, unit=noun, leave=False, disable=None)):
             try:
                 sample = trained.sample(item, masks[number])
                 for path in places.maps[number]:
@@ -76,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
     if options.embeddings:
         _save_embeddings(options.embeddings, [items[n].name for n in done], list(done.values()))
     place = places.folder or next(iter(places.maps[0]), out)
-    print(f"Predicted {len(done)} of {len(items)} slides, in {place}")
+    print(f"Predicted {len(done)} of {len(items)} {noun}s, in {place}")
     return int(len(done) < len(items))
 
 
@@ -88,17 +80,14 @@ def _patients(
     rows = []
     for group in by_patient(items):
         first = items[group[0]]
-        row: dict[str, Any] = {
-            "patient": first.patient_as_written or first.name,
-            "slides": len(group),
-        }
+        row: dict[str, Any] = {"patient": first.patient_as_written or first.name}
+        row["slides"] = len(group)
         if failed := [items[number].name for number in group if number not in done]:
             row |= dict.fromkeys(task.headings) | {"error": f"{', '.join(failed)} failed"}
         else:
-            own = [done[number] for number in group]
-            own = [ensemble.pool(own)] if run.description.settings.bag == "patient" else own
-            row |= task.outcome_cells(task.pooled(np.array(list(map(task.outcome, own)))))
-            row["error"] = ""
+            predictions = [done[number] for number in group]
+            outcome = ensemble.patient_outcome(predictions, list(map(task.outcome, predictions)))
+            row |= task.outcome_cells(outcome) | {"error": ""}
         rows.append(row)
     return rows
 

@@ -40,7 +40,7 @@ def test_doctor_gives_mends_when_jittor_cannot_start():
     run = command("doctor", cc_path="/no/such/g++", use_mkl="0", OMP_NUM_THREADS="9999")
     assert run.returncode == 1
     for mend in ("install g++", "unset use_mkl", "set OMP_NUM_THREADS"):
-        assert f"to mend: {mend}" in run.stdout
+        assert f"to fix: {mend}" in run.stdout
 
 
 def test_help_needs_no_compiler():

@@ -62,7 +62,7 @@ def test_a_run_of_format_1_predicts_and_resumes(unpacked):
     results = unpacked(1)
     for checkpoint in ("best", "last"):
         assert_predicts(checkpoint, results[checkpoint])
-    with pytest.raises(ValueError, match="has only 6 slide"):
+    with pytest.raises(ValueError, match="has only 6 image"):
         js.train.evaluate("run", "labels.csv")
     history = js.train.fit("labels.csv", "run", resume=True, epochs=3)
     assert_same_history(history, results["history"])

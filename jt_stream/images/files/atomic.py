@@ -47,16 +47,16 @@ def require_places(paths: Sequence[Path], inputs: Iterable[Path]) -> None:
     for path in paths:
         if not path.parent.is_dir() or path.is_dir():
             raise FileNotFoundError(f"cannot write {path}. Name a file in a folder that exists.")
-    if existing := {_identity(path): path for path in paths if path.exists()}:
+    if existing := {file_identity(path): path for path in paths if path.exists()}:
         for given in filter(os.path.exists, inputs):
             for own in files_behind(given) if given.suffix.lower() == ".vrt" else [given]:
-                if found := existing.get(_identity(own)):
+                if found := existing.get(file_identity(own)):
                     raise ValueError(
                         f"{found} is also an input. Choose another name for the result."
                     )
 
 
-def _identity(path: Path) -> tuple[int, int]:
+def file_identity(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 
@@ -17,6 +18,11 @@ def normal_form(text: str) -> str:
 
 def as_number(text: str) -> float:
     return float(text.replace(",", "."))
+
+
+def class_order(name: str) -> tuple[float, str]:
+    """Return the sort key of a class: numbers come first, by value, and then names."""
+    return as_number(name) if NUMBER.fullmatch(name) else math.inf, name
 
 
 def heading_key(name: str) -> str:

@@ -104,23 +104,15 @@ def settle_columns(
     records: Sequence[Sequence[str]],
     named: Sequence[str],
 ) -> dict[str, int]:
-    """The place of each column that the table has, given those that its headings name.
+    """Return the position of each column, given the positions whose headings match its names.
 
-    The `named` ones are beyond doubt.
+    The `named` columns are required or were named by the user, and so are beyond doubt.
     """
-
-    def cells(place: int) -> list[str]:
-        return [record[place] if place < len(record) else "" for record in records]
-
-    taken, settled = {place for own in found.values() for place in own}, {}
+    cells = [[row[i] if i < len(row) else "" for row in records] for i in range(len(header))]
+    taken, settled = {place for places in found.values() for place in places}, {}
     others = [place for place in range(len(header)) if place not in taken]
     for name, places in found.items():
-        if name in OPTIONAL:
-            places = [place for place in places if any(cells(place))]
-        if name == "split" and not places:
-            places = [place for place in others if _is_split(cells(place))]
-        if name == "patient" and len({tuple(_grouping(cells(own))) for own in places}) == 1:
-            places = places[-1:]  # as a portal's export has an id and a barcode
+        places, suspects = _candidates(name, places, others, cells), others
         if len(places) > 1:
             rivals = " and ".join(repr(header[place]) for place in places)
             raise ValueError(
@@ -128,25 +120,33 @@ def settle_columns(
                 f"pass --{name}-column."
             )
         if places:
-            settled[name] = places[0]
-            if UNSAVED in cells(places[0]):
+            place = settled[name] = places[0]
+            if UNSAVED in cells[place]:
                 raise ValueError(
-                    f"{path}: the column {header[places[0]]!r} has formulas whose values were not "
+                    f"{path}: the column {header[place]!r} has formulas whose values were not "
                     "saved. Save the workbook from a spreadsheet program, or write values."
                 )
-        # A case or an accession may be one of several of a patient.
-        is_vague = (
-            name == "patient"
-            and name not in named
-            and places
-            and "patient" not in heading_key(header[places[0]])
-        )
-        for place in others if name in SUSPECTS and (is_vague or not places) else ():
-            if is_vague and not _joins_rows(cells(place), cells(places[0])):
+            if name != "patient" or name in named or "patient" in heading_key(header[place]):
                 continue
-            if SUSPECTS[name](header[place], cells(place)):
+            # A case or an accession may be one of several of a patient.
+            suspects = [other for other in others if _joins_rows(cells[other], cells[place])]
+        for other in suspects:
+            if name in SUSPECTS and SUSPECTS[name](header[other], cells[other]):
                 raise ValueError(
-                    f"{path}: the column {header[place]!r} may be the {name}. Pass --{name}-column "
+                    f"{path}: the column {header[other]!r} may be the {name}. Pass --{name}-column "
                     f"with the heading of the one that is, or --{name}-column none."
                 )
     return settled
+
+
+def _candidates(
+    name: str, places: list[int], others: list[int], cells: list[list[str]]
+) -> list[int]:
+    """Return the positions that may hold a column, judged by their cells as well as headings."""
+    if name in OPTIONAL:
+        places = [place for place in places if any(cells[place])]
+    if name == "split" and not places:
+        return [place for place in others if _is_split(cells[place])]
+    if name == "patient" and len({tuple(_grouping(cells[place])) for place in places}) == 1:
+        return places[-1:]  # a portal's export has both an id and a barcode
+    return places

@@ -105,9 +105,8 @@ class FileFinder:
     def _index(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._indexes:
             index = self._indexes[folder] = {}
-            for path in (
-                images_in(folder, self._deep, False, self._suffix) if os.path.isdir(folder) else ()
-            ):
+            paths = images_in(folder, self._deep, False, self._suffix)
+            for path in paths if os.path.isdir(folder) else ():
                 for key in {path.name, stem_of(path), self._suffix.sub("", path.name)}:
                     index.setdefault(_folded(key), []).append(path)
         return self._indexes[folder]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.base import Image
-from ...images.opened import Opened, Window, coding_of, derived_labels, windows
+from ...images.opened import Opened, coding_of, derived_labels, windows
 from ...images.regions.gaps import gaps_of
 from ...images.regions.geojson import BACKGROUND, is_geojson, shapes_as_labels
 from ...images.values.labels import as_classes
@@ -26,8 +25,7 @@ from .volumes import open_scan_labels
 
 #: The most values that are told apart in one file.
 MOST_VALUES = 1024
-#: The most classes that can be thin, in a file that has little else.
-MOST_THIN = 8
+
 #: For an image and for a volume: the cells along an axis.
 CELLS = {2: 32, 3: 12}
 #: About the number of an image's pixels that crops are laid on.
@@ -78,10 +76,8 @@ def open_label_values(
     if is_geojson(path):
         drawn, names = shapes_as_labels(path, image, class_property, "0" in map(class_key, ignored))
         blank = coding_of(drawn).nodata
-        return LabelValues(
-            derived_labels([drawn], lambda x: np.where(x == blank, np.nan, x.astype(np.float32))),
-            names,
-        )
+        codes = derived_labels([drawn], lambda x: np.where(x == blank, np.nan, x.astype("float32")))
+        return LabelValues(codes, names)
     labels = as_classes(open_label_image(path, image))
     coding, is_rgb = coding_of(labels), labels.shape[0] == 3 and labels.dtype == np.uint8
     if labels.shape[0] > 1 and not is_rgb:
@@ -89,11 +85,8 @@ def open_label_values(
             f"{path} has {labels.shape[0]} bands of {labels.dtype}. Save labels as one band of "
             "class numbers, or as 8-bit RGB with one colour for each class."
         )
-    nodata = (
-        None
-        if coding.nodata is None
-        else float(np.float32(coding.nodata * (0x10101 if is_rgb else 1)))
-    )
+    scale = 0x10101 if is_rgb else 1
+    nodata = None if coding.nodata is None else float(np.float32(coding.nodata * scale))
 
     def as_codes(pixels: NDArray[Any], gaps: NDArray[Any] | None = None) -> NDArray[np.float32]:
         codes = pixels.astype(np.float32)
@@ -152,24 +145,19 @@ def count_classes(
                 "has, or a mask that resizing or JPEG has blurred. Save one value for each class."
             )
         spans = zip(corner, extent, grid, size, strict=True)
-        places = np.ravel_multi_index(
-            np.ix_(*(np.arange(a, a + n) * g // s for a, n, g, s in spans)), grid
-        )
+        axes = (np.arange(a, a + n) * g // s for a, n, g, s in spans)
+        places = np.ravel_multi_index(np.ix_(*axes), grid)
         numbers, count = np.searchsorted(distinct, counted), math.prod(grid)
         found = np.bincount(numbers * count + places[kept], minlength=len(distinct) * count)
         solids = np.bincount(numbers[_is_solid(values)[kept]], minlength=len(distinct))
-        for code, own, inner in zip(
-            distinct.tolist(), found.reshape(-1, *grid), solids, strict=True
-        ):
+        grids = found.reshape(-1, *grid)
+        for code, own, inner in zip(distinct.tolist(), grids, solids, strict=True):
             cells[code], solid[code] = cells.get(code, 0) + own, solid.get(code, 0) + int(inner)
             if with_places:
                 spots = np.flatnonzero(kept & (values == code))
-                wanted = min(
-                    math.ceil(PLACES * len(spots) / math.prod(size) / info.kept), len(spots)
-                )
-                drawn[code] += list(
-                    np.transpose(np.unravel_index(rng.choice(spots, wanted), extent)) + corner
-                )
+                wanted = math.ceil(PLACES * len(spots) / math.prod(size) / info.kept)
+                chosen = rng.choice(spots, min(wanted, len(spots)))
+                drawn[code] += list(np.transpose(np.unravel_index(chosen, extent)) + corner)
     return [
         ValueCount(
             *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
@@ -186,33 +174,3 @@ def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
     inner = values[..., :-1, :-1]
     solid[..., :-1, :-1] = (inner == values[..., 1:, :-1]) & (inner == values[..., :-1, 1:])
     return solid
-
-
-def require_no_strays(path: Path, value_counts: Sequence[ValueCount]) -> None:
-    """Resizing and JPEG leave thin lines of values that lie between those of the classes."""
-    total = sum(own.cells.sum() for own in value_counts)
-    thin = [own for own in value_counts if not own.is_solid]
-    solid = [own.name for own in value_counts if own.is_solid]
-    order = [own.name for own in value_counts]
-    between = order[order.index(solid[0]) : order.index(solid[-1])] if solid else []
-    are_few = 2 * sum(own.cells.sum() for own in thin) <= total
-    is_blurred = len(thin) > 2 or any(own.name in between for own in thin)
-    if not (is_blurred and are_few) and len(thin) <= MOST_THIN:
-        return
-    listed = ", ".join(own.name for own in thin[:8]) + ", ..." * (len(thin) > 8)
-    raise ValueError(
-        f"{path} has stray values ({listed}) that occur only in thin lines or specks, as after "
-        "resizing with a filter or saving as JPEG. Save it without loss and resize it by the "
-        "nearest pixel, or name all its classes with --classes, to leave the other values out"
-    )
-
-
-def within(cells: NDArray[Any], size: Sequence[int], window: Window | None) -> NDArray[np.float64]:
-    """A census's counts, less the share of each cell that lies outside a window."""
-    if window is None:
-        return cells.astype(float)
-    shares = [
-        np.diff(np.linspace(0, n, count + 1).clip(start, start + extent)) * count / n
-        for n, count, start, extent in zip(size, cells.shape, *window, strict=True)
-    ]
-    return np.asarray(cells * functools.reduce(np.multiply.outer, shares))

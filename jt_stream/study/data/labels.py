@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ...images.files.atomic import file_identity
 from ...images.opened import Window
 from .cells import NO_VALUE, heading_key
 from .columns import OPTIONAL, SPLITS
@@ -67,6 +68,8 @@ class Labels:
     #: Empty for regression and survival.
     classes: tuple[str, ...]
     slides: tuple[Item, ...]
+    #: The `Legend` of a segmentation, once its label files have been read.
+    legend: Any = field(default=None, repr=False)
 
 
 class LabelFormat(NamedTuple):
@@ -82,12 +85,13 @@ class LabelFormat(NamedTuple):
     advice: str = ""
     #: Columns that a table may have, and that serve nothing else.
     unused: Columns = MappingProxyType({})
+    #: Refuses headings that the user has named, if they do not suit the task.
+    check_headings: Callable[[Mapping[str, str]], None] = lambda headings: None
 
     def unlabelled(self) -> LabelFormat:
         """The format of a table to predict. Its files of labels must not be taken for masks."""
-        return LabelFormat(
-            "", {}, lambda *_: ((), {}), unused=self.columns if self.names_files else {}
-        )
+        unused = self.columns if self.names_files else {}
+        return LabelFormat("", {}, lambda *_: ((), {}), unused=unused)
 
 
 class TableFormat(NamedTuple):
@@ -133,15 +137,12 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
         labelled += [] if empty else [row]
     classes, targets = label.parse(labelled, problems)
     if form.folder and not os.path.isdir(form.folder):
-        raise FileNotFoundError(
-            f"there is no folder {form.folder}. Name the slides' with --slides."
-        )
+        raise FileNotFoundError(f"there is no folder {form.folder}. Check --slides.")
     drawn = FileFinder(path.parent, suffix=LABEL_SUFFIX)
     images = FileFinder(Path(form.folder), deep=True) if form.folder else FileFinder(path.parent)
     used = {name for row in rows for name, cell in row.cells.items() if cell}
-    mpps = numbers_in(
-        [r for r in rows if not NO_VALUE.fullmatch(r.cells.get("mpp", ""))], "mpp", problems
-    )
+    with_mpp = [row for row in rows if not NO_VALUE.fullmatch(row.cells.get("mpp", ""))]
+    mpps = numbers_in(with_mpp, "mpp", problems)
     items: list[Item] = []
     first_rows: dict[tuple[tuple[int, int], ...], int] = {}
     for row in rows:
@@ -160,19 +161,15 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
                 label_file = drawn.find(cells["label"], files)
         if not files:
             continue
-        identity = tuple((own.st_dev, own.st_ino) for own in map(os.stat, files))
+        identity = tuple(map(file_identity, files))
         if (first := first_rows.setdefault(identity, number)) != number:
             problems.add(number, f"repeats {cells['file']} from row {first}")
         written = cells.get("patient", "")
         if "patient" not in used and form.headings.get("patient") != NO_COLUMN:
             written = patient_in_name(files[0])
         patient = patient_key(written) or None
-        items.append(
-            Item(
-                *(number, cells["file"], files[0], targets.get(number, ()), patient, split, mask),
-                *(mpps.get(number), tuple(files[1:]), label_file, written),
-            )
-        )
+        facts = number, cells["file"], files[0], targets.get(number, ()), patient, split, mask
+        items.append(Item(*facts, mpps.get(number), tuple(files[1:]), label_file, written))
     _report_similar_patients(items, problems)
     if "patient" not in form.headings:
         _report_divided_barcodes(items, problems)
@@ -199,7 +196,7 @@ def _report_divided_barcodes(items: Sequence[Item], problems: Problems) -> None:
         if other.patient != item.patient:
             problems.add(
                 item.row,
-                f"has a file with the barcode of row {other.row}'s, and another patient; mend "
+                f"has a file with the barcode of row {other.row}'s, and another patient; fix "
                 "that, or confirm it with --patient-column",
             )
 
@@ -210,15 +207,11 @@ def _rows(form: TableFormat, label: LabelFormat, problems: Problems) -> list[Row
     named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
     unused = {n: (form.headings.get(n, own[0]), *own) for n, own in label.unused.items()}
     columns = {**unused, **columns}
-    if "event" in named and "censor" in heading_key(named["event"][0]):
-        raise ValueError(
-            f"in a column named {named['event'][0]!r}, 1 may mean censored, and not the event. Add "
-            "a column named event, with 1 for the event and 0 for censored."
-        )
+    label.check_headings(form.headings)
     columns |= {n: (own, *columns[n]) for n, own in form.likely.items() if n in columns}
     required = list(dict.fromkeys([*named, *FILE, *label.columns]))
     if not (rows := read_table(columns | named, required, form.options, problems)):
-        raise ValueError(f"{problems.path} lists no slides under its headings")
+        raise ValueError(f"{problems.path} lists no images under its headings")
     return rows
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from ...images.opened import Opened, derived_labels
 from ...images.regions.geojson import BACKGROUND
 from ...images.writers.maps import Style, integer_style
-from .cells import NUMBER, as_number
+from ...text import listed
+from .cells import NUMBER, as_number, class_order
 from .label_files import LabelValues, ValueCount, class_key
 
 #: The number of a pixel that counts for no class, which is one more than the most classes.
@@ -53,14 +55,13 @@ class Legend:
             for names in (ignore, classes)
         )
         found = {class_key(own.name): own for own in value_counts[::-1]}
+        present = listed(sorted(found, key=class_order))
         if absent := sorted(set(given) - found.keys()):
-            raise ValueError(
-                f"no label has the class {_listed(absent)}. They have: {_listed(found)}"
-            )
+            raise ValueError(f"no label has the class {listed(absent)}. They have: {present}")
         # A shape of the class "Background" stays, where what no shape covers is ignored.
         drawn = {class_key(own.name) for own in value_counts if own.is_drawn}
         if absent := sorted(set(ignored) - found.keys() - {NO_NODATA, *["0"] * bool(drawn)}):
-            message = f"no label has {_listed(absent)} to ignore. They have: {_listed(found)}"
+            message = f"no label has {listed(absent)} to ignore. They have: {present}"
             if "name" in map(_kind, absent) and not guess:  # it may be misspelt
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
@@ -74,14 +75,13 @@ class Legend:
                 stacklevel=2,
             )
         keys = set(given or (found if NO_NODATA in ignored else real)) - dropped
+        order = sorted(keys, key=class_order)
         if not 2 <= len(keys) <= LEFT_OUT - 1:
             raise ValueError(
-                f"the labels have {len(keys)} class(es) ({_listed(keys)}), and segmentation takes "
+                f"the labels have {len(keys)} class(es) ({listed(order)}), and segmentation takes "
                 f"2 to {LEFT_OUT - 1}. Check the files, and --ignore and --classes."
             )
-        order = sorted(
-            keys, key=lambda key: (as_number(key) if NUMBER.fullmatch(key) else np.inf, key)
-        )
+
         names = [found[key].name for key in order]
         if "0" in keys:
             is_named = any(_kind(name) == "name" for name in names if class_key(name) != "0")
@@ -101,17 +101,16 @@ class Legend:
             return keys.index(key)
         return LEFT_OUT if self.is_closed or key in self.ignored else None
 
+    def number(self, count: ValueCount) -> int | None:
+        return self.number_of(count.name, count.is_nodata, count.colour, count.is_drawn)
+
     def numbered(self, codes: LabelValues, valid: Opened | None) -> Opened:
         """A file's labels as class numbers, with the image's missing pixels left out."""
-        known: dict[float, int] = {}
 
+        @functools.cache
         def number(code: float) -> int:
-            if code not in known:
-                found = self.number_of(
-                    codes.name(code), code == codes.nodata, codes.colour(code), codes.is_drawn
-                )
-                known[code] = LEFT_OUT if found is None else found
-            return known[code]
+            facts = codes.name(code), code == codes.nodata, codes.colour(code), codes.is_drawn
+            return LEFT_OUT if (found := self.number_of(*facts)) is None else found
 
         def numbers(values: NDArray[Any], kept: Any = 1) -> NDArray[np.uint8]:
             distinct = np.unique(values[counts := np.isfinite(values) & (kept > 0)])
@@ -163,7 +162,7 @@ def background_of(names: Sequence[str], chosen: str | None) -> int | None:
         usual = (keys.index(key) for key in ("0", "#000000") if key in keys and not chosen)
         return next(usual, None)
     if class_key(chosen) not in keys:
-        raise ValueError(f"no label has the background {chosen}. They have: {_listed(names)}")
+        raise ValueError(f"no label has the background {chosen}. They have: {listed(names)}")
     return keys.index(class_key(chosen))
 
 
@@ -189,8 +188,3 @@ def _as_colour(name: str, colour: Sequence[int] | None = None) -> str:
 def _kind(name: str) -> str:
     is_colour = len(name) == 7 and name[0] == "#" and set(name[1:]) <= set("0123456789abcdef")
     return "colour" if is_colour else "number" if NUMBER.fullmatch(name) else "name"
-
-
-def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names, key=lambda name: (len(name), name))
-    return ", ".join(ordered[:12]) + ", ..." * (len(ordered) > 12)

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import statistics
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from ...images.transforms.resample import MOST_ENLARGEMENT, at_resolution, scale
 from ...images.volumes import is_only_a_volume, open_volume
 from ...images.volumes.arrays import grid_of
 from .labels import Item
-from .statistics import ItemInfo
+from .statistics import Infos, ItemInfo
 from .volumes import ALIKE, VolumeReader
 
 #: Images that are not 8-bit RGB are normalised by pieces of this many items.
@@ -50,6 +50,13 @@ class Reader(NamedTuple):
     #: The usual size of a pixel in its items, and on the ground in its scenes.
     seen_mpp: float | None = None
     metres: float | None = None
+
+    @property
+    def noun(self) -> str:
+        """The user's word for an item, as messages say it."""
+        if self.scans or self.metres:
+            return "scan" if self.scans else "scene"
+        return "slide" if self.mpp or self.seen_mpp else "image"
 
     def fitted(self, items: Sequence[Item]) -> Reader:
         """With the median resolution of these items. One that fails is reported when surveyed."""
@@ -168,29 +175,21 @@ def usable(image: Image) -> Image:
 
 def preprocessing_for(
     training: Sequence[Item],
-    infos: Mapping[int, ItemInfo],
+    infos: Infos,
     reader: Reader,
     bands: Sequence[str] | None,
 ) -> Preprocessing:
     channels, dtype = (first := infos[training[0].row]).shape[0], first.dtype
     is_rgb = (channels, dtype) == (3, "uint8")
     mean, std = ([], []) if is_rgb else _statistics(training, infos, reader)
-    resolution = reader.mpp, reader.level, reader.seen_mpp
+    resolution = reader.mpp, reader.level, reader.seen_mpp, reader.scans
     return Preprocessing(
-        channels,
-        dtype,
-        mean,
-        std,
-        *resolution,
-        reader.scans,
-        bands,
-        reader.metres,
-        reader.resamples,
+        channels, dtype, mean, std, *resolution, bands, reader.metres, reader.resamples
     )
 
 
 def _statistics(
-    items: Sequence[Item], infos: Mapping[int, ItemInfo], reader: Reader
+    items: Sequence[Item], infos: Infos, reader: Reader
 ) -> tuple[list[float], list[float]]:
     means, variances = [], []
     for item in items[:: -(-len(items) // SAMPLED)]:

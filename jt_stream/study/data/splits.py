@@ -68,22 +68,21 @@ def assign(labels: Labels, splitting: Splitting, stratify: Stratify) -> list[str
             raise
         raise ValueError(
             "too few patients lie outside a fold for some to choose the epoch while the others "
-            "have every class. Add slides, ask for more folds, or pass --no-inner-split to let "
+            "have every class. Add images, ask for more folds, or pass --no-inner-split to let "
             "each fold choose its own epoch, which flatters its scores."
         ) from error
     return splits
 
 
 def require_all_classes(labels: Labels, splits: Sequence[str]) -> None:
-    trained = [
-        item.target for item, split in zip(labels.slides, splits, strict=True) if split == "train"
-    ]
+    pairs = zip(labels.slides, splits, strict=True)
+    trained = [item.target for item, split in pairs if split == "train"]
     if not trained:
-        raise ValueError(f"{labels.path} has no slide to train on")
+        raise ValueError(f"{labels.path} has no image to train on")
     if unseen := [name for i, name in enumerate(labels.classes) if not any(t[i] for t in trained)]:
         raise ValueError(
-            f"no training slide has the label {' or '.join(map(repr, unseen))}. Check its "
-            "spelling, add slides of other patients, or choose another split."
+            f"no training image has the label {' or '.join(map(repr, unseen))}. Check its "
+            "spelling, add images of other patients, or choose another split."
         )
 
 
@@ -95,8 +94,8 @@ def _folds(items: Sequence[Item], stratify: Stratify, count: int | None, seed: i
     members = by_patient(items)
     if len(members) < (count or 2):
         raise ValueError(
-            f"{count or 2} folds need as many patients or slides outside the test split, and there "
-            f"are {len(members)}. Add slides, or ask for fewer folds."
+            f"{count or 2} folds need as many patients or images outside the test split, and there "
+            f"are {len(members)}. Add images, or ask for fewer folds."
         )
     count = count or min(FOLDS, len(members))
     strata = stratify(np.array([item.target for item in items]))

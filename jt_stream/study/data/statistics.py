@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from ...images.regions.tissue import find_tissue
 from ...images.volumes.base import Volume
 from ...images.warp import mask_over
 from ...stream.plan.mask import Mask
-from .fingerprints import WatchedFile
+from .fingerprints import SAMPLE_LENGTH, WatchedFile, fingerprint, quick_fingerprint
 from .labels import Item
 from .table import Problems
 from .volumes import open_scan_mask
@@ -57,6 +57,10 @@ class ItemInfo(NamedTuple):
     @property
     def fingerprints(self) -> list[str]:
         return [file.fingerprint for file in self.files]
+
+
+#: The `ItemInfo` of each item, by its row in the table.
+Infos = Mapping[int, ItemInfo]
 
 
 def open_label_image(path: Path, image: Opened) -> Image:
@@ -94,14 +98,8 @@ def examine(
 
 
 def _basic_info(image: Opened, files: Sequence[WatchedFile]) -> ItemInfo:
-    facts = (
-        image.shape,
-        image.dtype.name,
-        band_names(image),
-        calibrations_of(image),
-        cache_bytes(image),
-    )
-    return ItemInfo(*facts, 0.0, None, None, list(files))
+    facts = band_names(image), calibrations_of(image), cache_bytes(image)
+    return ItemInfo(image.shape, image.dtype.name, *facts, 0.0, None, None, list(files))
 
 
 def collect_statistics(
@@ -110,10 +108,11 @@ def collect_statistics(
     masking: Masking,
     count_classes: Callable[[Item, Opened, ItemInfo], Any],
     problems: Problems,
+    noun: str,
 ) -> dict[int, ItemInfo]:
     """Opens every item, mask and file of labels. The headers are by row."""
     infos = {}
-    for item in tqdm(items, "opening slides", leave=False, delay=2, disable=None):
+    for item in tqdm(items, f"opening {noun}s", leave=False, delay=2, disable=None):
         with problems.noting(item.row):
             files, image = list(map(WatchedFile, item.files)), open_item(item)
             try:
@@ -128,7 +127,7 @@ def collect_statistics(
     for usual, _ in Counter(kinds).most_common(1):
         for row, kind in zip(infos, kinds, strict=True):
             if kind != usual:
-                problems.add(row, f"has {kind}, and most slides have {usual}{cause}")
+                problems.add(row, f"has {kind}, and most {noun}s have {usual}{cause}")
     return infos
 
 
@@ -145,3 +144,22 @@ def shared_bands(infos: dict[int, ItemInfo], problems: Problems) -> list[str] | 
                 )
         return list(usual) if is_usual else None
     return None
+
+
+def report_copies(items: Sequence[Item], infos: Infos, problems: Problems) -> None:
+    """Report rows whose files are copies. Only files whose quick fingerprints agree are read."""
+    alike: dict[tuple[str, ...], list[Item]] = {}
+    for item in items:
+        with problems.noting(item.row):
+            if not (info := infos.get(item.row)):  # a test item, which training never opens
+                alike.setdefault(tuple(map(quick_fingerprint, item.image_files)), []).append(item)
+            elif info.kept:
+                known = info.fingerprints[: len(item.image_files)]
+                alike.setdefault(tuple(full[:SAMPLE_LENGTH] for full in known), []).append(item)
+    first: dict[tuple[str, ...], Item] = {}
+    for item in (item for group in alike.values() if len(group) > 1 for item in group):
+        other = first.setdefault(tuple(map(fingerprint, item.image_files)), item)
+        if not other.path.samefile(item.path):  # which is reported as a repeat
+            problems.add(
+                item.row, f"has {item.name}, a copy of {other.name} in row {other.row}; keep one"
+            )

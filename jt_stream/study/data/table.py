@@ -158,7 +158,7 @@ def read_table(
             tables[name] = (*heading, _shown(path, records, reading.hidden, options.hidden_rows))
     if is_workbook and len(tables) > 1:
         raise ValueError(
-            f"{path} has slides on the sheets {', '.join(map(repr, tables))}. Name one with "
+            f"{path} has images on the sheets {', '.join(map(repr, tables))}. Name one with "
             "--sheet, or hide the others."
         )
     if tables:

@@ -63,13 +63,11 @@ class VolumeReader:
         """With the spacing and orientation of these volumes, of which no voxel is read."""
         counts = Counter(filter(None, map(orientation_of, volumes))).most_common()
         orientation = counts[0][0] if counts else None
-        stated = [
-            in_orientation(own, orientation).spacing for own in volumes if own.spacing and resamples
-        ]
+        spaced = [volume for volume in volumes if volume.spacing and resamples]
+        stated = [in_orientation(volume, orientation).spacing for volume in spaced]
         seen = list(map(statistics.median_high, zip(*stated, strict=True)))
-        return VolumeReader(
-            self.spacing, self.intensity, None if self.spacing else seen or None, orientation
-        )
+        seen_spacing = None if self.spacing else seen or None
+        return VolumeReader(self.spacing, self.intensity, seen_spacing, orientation)
 
     def open(self, path: Path, choices: Choices, turns: bool) -> Opened:
         volume = open_volume(path, raw=choices.raw)
@@ -77,7 +75,7 @@ class VolumeReader:
             volume = in_orientation(volume, self.orientation)
         elif self.orientation and (own := orientation_of(volume)) not in (None, self.orientation):
             warnings.warn(
-                f"{path} is {own}, and most volumes of this run are {self.orientation}. The run "
+                f"{path} is {own}, and most scans of this run are {self.orientation}. The run "
                 "does not turn them.",
                 stacklevel=2,
             )

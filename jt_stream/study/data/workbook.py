@@ -30,21 +30,14 @@ def read_sheets(path: Path, name: str | None) -> dict[str, Sheet]:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
                 raise OverflowError
-            index = (
-                archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
-            )
+            has_index = "xl/workbook.xml" in archive.namelist()
+            index = archive.read("xl/workbook.xml") if has_index else b""
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and extensions that it does not keep
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            chosen = [
-                sheet
-                for sheet in book.worksheets
-                if (
-                    sheet.title.casefold() == name.casefold()
-                    if name
-                    else sheet.sheet_state == "visible"
-                )
-            ]
+            chosen = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            if name:
+                chosen = [s for s in book.worksheets if s.title.casefold() == name.casefold()]
             chosen.sort(key=lambda sheet: sheet is not book.active)
             # A library that computes no formula asks for that, and may save each value as 0.
             sheets = {own.title: _sheet(own, b'fullCalcOnLoad="1"' in index) for own in chosen}

@@ -78,11 +78,8 @@ class FeatureCache:
             replacing(path, Path(staging)) as draft,
             draft.open("w+b") as file,
         ):
-            header = {
-                "descr": np.dtype(np.float32).str,
-                "fortran_order": False,
-                "shape": tuple(shape),
-            }
+            descr = np.dtype(np.float32).str
+            header = {"descr": descr, "fortran_order": False, "shape": tuple(shape)}
             np.lib.format.write_array_header_1_0(file, header)
             file.flush()
             fill(paged(file, shape, np.float32))

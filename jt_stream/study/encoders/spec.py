@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+#: The backbones that segment under our decoder, and the networks that bring their own.
+DECODED, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
+
 
 class ModelSpec(NamedTuple):
     #: A name in `js.models`, or a FILE.py:NAME that the user has named in this very command.

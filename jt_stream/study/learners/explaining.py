@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.heatmap import Explanation, ScratchImages
-from ...analysis.saliency import add_saliency
 from ...analysis.volume_maps import VolumeExplanation
 from ...images.volumes.base import Volume
 from ..data.samples import Sample
@@ -21,7 +21,7 @@ def explain(
     ensemble: Sequence[PoolingLearner], sample: Sample, chosen: int | None, scratch: str
 ) -> Explanation | VolumeExplanation:
     """For the class at `chosen`, by default the likeliest. An ensemble's maps are its means."""
-    task, image = ensemble[0].task, sample.open()
+    task, image, attends = ensemble[0].task, sample.open(), bool(ensemble[0].model.head.attention)
     files, maps = ScratchImages(image, scratch), []
     # One model's prediction comes with its forward pass.
     known = [PoolingLearner.predict(ensemble, sample, False)] if len(ensemble) > 1 else []
@@ -34,17 +34,15 @@ def explain(
             contrasts.append(task.contrast(task.outcome(known[0]), chosen))
             weights = contrasts[0][0]
             if "map" in result:
-                attends = bool(learner.model.head.attention)
-                maps.append(
-                    _evidence(result["map"].numpy()[0], None if attends else weights, sample)
-                )
+                values = result["map"].numpy()[0]
+                maps.append(_evidence(values, None if attends else weights, sample))
             shares = jt.array(weights[None] / len(ensemble), "float32")
             return learner.model.head(result["embedding"]) * shares
 
-        pixels, stream = sample.image(learner.mean), learner.mapped_stream()
-        add_saliency(stream, pixels, score, files.gradient, mask=sample.mask)
+        readout = functools.partial(learner.model.head.pool, mapped=True)
+        learner.encoder.add_saliency(sample, readout, score, files.gradient)
     evidence, title = np.mean(maps, 0) if maps else None, contrasts[0][1]
-    attends = bool(ensemble[0].model.head.attention)
+
     if isinstance(image, Volume):
         return VolumeExplanation(title, image, files, evidence, attends)
     return Explanation(title, image, files, evidence, attends)

@@ -38,9 +38,8 @@ def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
         groups.setdefault(case.patient, []).append(position)
     members, rng, drawn = list(groups.values()), np.random.default_rng(0), []
     for _ in range(RESAMPLES if len(members) > 1 else 0):
-        chosen = [
-            i for group in rng.integers(len(members), size=len(members)) for i in members[group]
-        ]
+        patients = rng.integers(len(members), size=len(members))
+        chosen = [position for patient in patients for position in members[patient]]
         drawn.append(task.measures(outcomes[chosen], targets[chosen]))
     result: dict[str, dict[str, Any]] = {}
     for name, value in task.measures(outcomes, targets).items():
@@ -48,11 +47,8 @@ def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
         if not math.isfinite(value):
             result[name] = {"value": None, "interval": None, "undefined": task.needs}
         elif 2 * len(defined) < RESAMPLES:
-            result[name] = {
-                "value": value,
-                "interval": None,
-                "undefined": "too few cases for an interval",
-            }
+            reason = "too few cases for an interval"
+            result[name] = {"value": value, "interval": None, "undefined": reason}
         else:
             ends = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
             result[name] = {"value": value, "interval": ends.tolist()}

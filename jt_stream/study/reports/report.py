@@ -45,15 +45,16 @@ def _estimate(measure: Mapping[str, Any]) -> str:
 
 
 def _spread(folds: Mapping[str, Any]) -> str:
-    return _number(folds["mean"]) + (
-        f" \u00b1 {_number(folds['std'])}" * (folds["std"] is not None)
-    )
+    deviation = "" if folds["std"] is None else f" \u00b1 {_number(folds['std'])}"
+    return _number(folds["mean"]) + deviation
 
 
-def summary(metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[str]) -> str:
+def summary(
+    metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[str], noun: str
+) -> str:
     lines = [f"On the {metrics['selection']}, with 95% intervals:"]
     for level in levels:
-        lines.append(f"  by {level}, of {metrics[level]['count']}")
+        lines.append(f"  by {level.replace('slide', noun)}, of {metrics[level]['count']}")
         for name in names if metrics[level]["count"] else ():
             folds = metrics[level].get("folds")
             spread = f"; over the folds {_spread(folds[name])}" if folds else ""
@@ -72,6 +73,7 @@ def render(
     task: Task,
     run_name: str,
     model: str,
+    noun: str,
     metrics: Mapping[str, Any],
     levels: Sequence[str],
     cases: Sequence[Scored],
@@ -87,13 +89,8 @@ def render(
             else (title, None, _data_url("svg", own.savefig))
             for title, own in task.figures(*arrays(cases)).items()
         ]
-    pictures = [
-        (
-            list(own.cells.items())[:CAPTION],
-            _data_url("jpeg", PIL.Image.fromarray(own.thumbnail).save),
-        )
-        for own in mistakes
-    ]
+    captions = [list(mistake.cells.items())[:CAPTION] for mistake in mistakes]
+    pictures = [_data_url("jpeg", PIL.Image.fromarray(m.thumbnail).save) for m in mistakes]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
@@ -105,7 +102,8 @@ def render(
         model=Path(model).name,
         metrics=metrics,
         levels=levels,
+        noun=noun,
         figures=figures,
-        mistakes=pictures,
+        mistakes=list(zip(captions, pictures, strict=True)),
         key=task.key(),
     )

@@ -13,11 +13,9 @@ from . import evaluation
 from . import export as exporting
 from .folder import Folder
 from .prepare import prepare
-from .runs import open_run, trained_members
+from .runs import Pathlike, open_run, trained_members
 from .selection import select_items
 from .settings import RESOURCES
-
-Pathlike = str | os.PathLike[str]
 
 
 def fit(
@@ -67,16 +65,12 @@ def ready_to_evaluate(
 ) -> Callable[[], dict[str, Any]]:
     if unknown := given.keys() - {*RESOURCES, *TABLE_SETTINGS}:
         raise TypeError(f"evaluate has no option {min(unknown)!r}")
-    run, place = (
-        open_run(folder, checkpoint, model, any_band_names),
-        Path(out or folder / "evaluation"),
-    )
+    run = open_run(folder, checkpoint, model, any_band_names)
+    place = Path(out or folder / "evaluation")
     inputs = *run.own_files, *(Path(own) for own in (table, run.description.table) if own)
     require_results([place / name for name in evaluation.FILES], place, overwrite, inputs)
-    selection, resources = (
-        select_items(run, table, split, keep_seen, given),
-        {k: given.get(k) for k in RESOURCES},
-    )
+    selection = select_items(run, table, split, keep_seen, given)
+    resources = {name: given.get(name) for name in RESOURCES}
     return lambda: evaluation.run_evaluation(run, selection, place, resources)
 
 

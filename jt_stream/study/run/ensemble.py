@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..data.samples import Sample
 from .runs import Run
 
@@ -20,17 +22,13 @@ class Ensemble:
     ) -> None:
         self.scratch = os.fspath(resources.get("scratch") or tempfile.gettempdir())
         self._learners: list[Any] = []
+        self._task: Any = run.task
         for folder, description in [run.members[i] for i in chosen] if chosen else run.members:
-            learner, settings = (
-                description.task.learner(description.model_spec(run.model)),
-                description.settings,
-            )
+            settings, given = description.settings, description.preprocessing
+            learner = description.task.learner(description.model_spec(run.model))
             learner.restore(folder.load(run.checkpoint)[0])
             cache = description.cache(Path(settings.cache or run.folder.path / "cache"), False)
-            preprocessing = description.preprocessing
-            learner.bind(
-                preprocessing.mean, preprocessing.std, cache, dtype=settings.dtype, **resources
-            )
+            learner.bind(given.mean, given.std, cache, dtype=settings.dtype, **resources)
             self._learners.append(learner)
 
     def predict(self, sample: Sample, probabilities: bool = False) -> Any:
@@ -39,6 +37,12 @@ class Ensemble:
     def pool(self, predictions: Sequence[Any]) -> Any:
         """For a bag, from the predictions for its items."""
         return self._learners[0].pool(self._learners, predictions)
+
+    def patient_outcome(self, predictions: Sequence[Any], outcomes: Sequence[Any]) -> Any:
+        """Return a patient's outcome: that of their bag, or else their items' outcomes pooled."""
+        if self._learners[0].spec.bagged:
+            return self._task.outcome(self.pool(predictions))
+        return self._task.pooled(np.array(outcomes))
 
     def explain(self, sample: Sample, chosen: int | None) -> Any:
         from ..learners.explaining import explain  # needs Matplotlib, which is slow to import

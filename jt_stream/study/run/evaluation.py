@@ -33,8 +33,8 @@ class _Scoring:
     def __init__(self, run: Run, selection: Selection) -> None:
         self.run, self.task, self.selection = run, run.task, selection
         self.items: list[Scored] = []
-        #: By patient: what the head makes of their bag.
-        self.bags: dict[str | int, Any] = {}
+        #: By patient, one outcome for each fold that scored them. Only a split scene has several.
+        self.pooled: dict[str | int, list[Any]] = {}
         self.listed: list[Item] = []
         #: The worst so far, with their errors. A map's scratch file stays while it is among them.
         self.worst: list[tuple[float, Scored, Item, Any]] = []
@@ -44,30 +44,29 @@ class _Scoring:
         return Sample(item, self.selection.infos[item.row], opener, item.window)
 
     def score(self, ensemble: Ensemble, items: Sequence[Item], fold: int | None) -> None:
-        bar = tqdm(total=len(items), unit="slide", leave=False, delay=2, disable=None)
+        noun = self.run.description.noun
+        bar = tqdm(total=len(items), unit=noun, leave=False, delay=2, disable=None)
         for group in by_patient(items):
-            predictions = [self._one(ensemble, items[position], fold) for position in group]
-            if self.run.description.settings.bag == "patient":
-                bag, sample = ensemble.pool(predictions), self.sample(items[group[0]])
-                self.bags[self.items[-1].patient] = self.task.outcome(bag, sample)
+            predictions = [self._score_item(ensemble, items[position], fold) for position in group]
+            outcomes = [scored.outcome for scored in self.items[-len(group) :]]
+            outcome = ensemble.patient_outcome(predictions, outcomes)
+            self.pooled.setdefault(self.items[-1].patient, []).append(outcome)
             bar.update(len(group))
         bar.close()
 
-    def _one(self, ensemble: Ensemble, item: Item, fold: int | None) -> Any:
+    def _score_item(self, ensemble: Ensemble, item: Item, fold: int | None) -> Any:
         prediction = ensemble.predict(sample := self.sample(item))
         outcome = self.task.outcome(prediction, sample)
         cells = {"file": item.name, "patient": item.patient_as_written}
         if fold is not None and len(self.run.members) > 1:
             cells["fold"] = str(fold + 1)
-        scored = Scored(
-            cells | self.task.truth(item), outcome, item.target, item.patient or item.row, fold
-        )
+        cells |= self.task.truth(item)
+        scored = Scored(cells, outcome, item.target, item.patient or item.row, fold)
         self.items.append(scored)
         self.listed.append(item)
         if (error := self.task.error(outcome, np.array(item.target))) > 0:
-            self.worst = sorted(
-                [*self.worst, (error, scored, item, prediction)], key=lambda own: -own[0]
-            )
+            self.worst.append((error, scored, item, prediction))
+            self.worst.sort(key=lambda entry: -entry[0])
             del self.worst[MISTAKES:]
         return prediction
 
@@ -77,8 +76,7 @@ class _Scoring:
             groups.setdefault(scored.patient, []).append(scored)
         patients = []
         for patient, group in groups.items():
-            first, outcomes = group[0], np.array([own.outcome for own in group])
-            outcome = self.bags[patient] if self.bags else self.task.pooled(outcomes)
+            first, outcome = group[0], self.task.pooled(np.array(self.pooled[patient]))
             cells = {"patient": first.cells["patient"] or first.cells["file"], "slides": len(group)}
             for name in [own for own in first.cells if own not in ("file", "patient")]:
                 distinct = list(dict.fromkeys(own.cells[name] for own in group))
@@ -101,7 +99,7 @@ def run_evaluation(
     run: Run, selection: Selection, out: Path, resources: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns the content of metrics.json."""
-    scoring, task = _Scoring(run, selection), run.task
+    scoring, task, noun = _Scoring(run, selection), run.task, run.description.noun
     for fold, items in selection.parts.items():
         scoring.score(Ensemble(run, resources, None if fold is None else [fold]), items, fold)
         gc.collect()  # a model and its streams refer to each other
@@ -117,7 +115,7 @@ def run_evaluation(
         cautions.append(f"The run never finds the class {', '.join(missed)}.")
     if mixed := sum(own.target is None for own in levels["patient"]):
         cautions.append(
-            f"{mixed} patient(s) have slides with different labels, and count only by slide."
+            f"{mixed} patient(s) have {noun}s with different labels, and count only by {noun}."
         )
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
@@ -142,12 +140,11 @@ def run_evaluation(
         if len(selection.parts) > 1 and cases:
             metrics[level]["folds"] = by_fold(task, cases, len(selection.parts))
     metrics.setdefault("patient", metrics["slide"])
-    write_text(
-        out / "metrics.json", json.dumps(metrics, indent=1, ensure_ascii=False, allow_nan=False)
-    )
+    text = json.dumps(metrics, indent=1, ensure_ascii=False, allow_nan=False)
+    write_text(out / "metrics.json", text)
     shown = shown[::-1] if mixed else shown
-    names = run.folder.path.resolve().name, run.description.settings.model
+    names = run.folder.path.resolve().name, run.description.settings.model, noun
     page = render(task, *names, metrics, shown, levels[shown[-1]], scoring.mistakes())
     write_text(out / "report.html", page)
-    print(summary(metrics, task.shown, shown), f"Wrote {out / 'report.html'}", sep="\n")
+    print(summary(metrics, task.shown, shown, noun), f"Wrote {out / 'report.html'}", sep="\n")
     return metrics

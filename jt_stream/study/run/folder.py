@@ -64,11 +64,16 @@ class Description:
     #: Whether the backbone had learned before.
     pretrained: bool
 
-    def model_spec(self, model: str, weights: str | None = None) -> ModelSpec:
-        """`model` is the run's, as this command names it."""
-        return self.settings.model_spec(self.preprocessing.channels)._replace(
-            model=model, weights=weights, config=self.backbone
-        )
+    @property
+    def noun(self) -> str:
+        return self.preprocessing.reader(self.settings.choices).noun
+
+    def model_spec(self, model: str, with_weights: bool = False) -> ModelSpec:
+        """Return the spec of the run's model, which the current command names `model`."""
+        settings = self.settings
+        weights = settings.weights if with_weights and settings.weights != "none" else None
+        spec = settings.model_spec(self.preprocessing.channels)
+        return spec._replace(model=model, weights=weights, config=self.backbone)
 
     def cache(self, folder: Path, writes: bool) -> CacheSpec:
         return CacheSpec(folder, repr(self.preprocessing.reader(self.settings.choices)), writes)
@@ -140,9 +145,8 @@ class Folder:
         if not self.has(RUN):
             raise FileNotFoundError(f"{self.path} has no {RUN}, so it is not a run's folder")
         with self._reading(RUN):
-            content = migrated_description(
-                *self._parsed(RUN, (self.path / RUN).read_text("utf-8-sig"))
-            )
+            text = (self.path / RUN).read_text("utf-8-sig")
+            content = migrated_description(*self._parsed(RUN, text))
             content["settings"] = Settings(**content["settings"])
             content["preprocessing"] = Preprocessing(**content.pop(STORED_KEYS["preprocessing"]))
             content["task"] = restored(content.pop(STORED_KEYS["task"]))

@@ -51,11 +51,9 @@ def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any
 
 def migrated_progress(progress: dict[str, Any], version: int) -> dict[str, Any]:
     """A checkpoint's progress. Earlier formats had Dice and IoU over pooled pixels alone."""
-    return (
-        progress
-        if version == VERSION
-        else progress | {"history": list(map(_row, progress["history"]))}
-    )
+    if version == VERSION:
+        return progress
+    return progress | {"history": list(map(_row, progress["history"]))}
 
 
 def _row(measures: Mapping[str, float]) -> dict[str, float]:

@@ -12,9 +12,8 @@ from ...images.writers.maps import require_writable
 from ..data.labels import unlisted_item
 from ..data.samples import Sample
 from .ensemble import Ensemble
-from .runs import open_run
+from .runs import Pathlike, open_run
 
-Pathlike = str | os.PathLike[str]
 #: One file, or those of a scene's bands.
 Files = Pathlike | Sequence[Pathlike]
 

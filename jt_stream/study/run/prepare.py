@@ -14,15 +14,22 @@ from typing import Any
 from ...images.augment import check_kinds
 from ...images.opened import Opened
 from ...runtime import launcher
-from ..data.copies import report_copies
+from ...text import listed
 from ..data.fingerprints import agree
-from ..data.labels import NO_COLUMN, Item, Labels, by_patient, parse_labels, report_mixed_bags
+from ..data.labels import (
+    NO_COLUMN,
+    Item,
+    Labels,
+    by_patient,
+    parse_labels,
+    report_mixed_bags,
+    table_format,
+)
 from ..data.preprocessing import Reader, preprocessing_for
 from ..data.splits import HELD_OUT, report_divided_patients
-from ..data.statistics import ItemInfo, collect_statistics, shared_bands
+from ..data.statistics import Infos, ItemInfo, collect_statistics, report_copies, shared_bands
 from ..data.table import Problems
 from ..encoders.spec import is_user_model
-from ..tasks.base import Infos
 from ..tasks.catalogue import task_named
 from .folder import BEST, LAST, RUN, Description, Folder
 from .own_model import model_fingerprint, require_named
@@ -95,14 +102,13 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     places = [folder.fold(number) for number in range(1, count + 1)] if count else [folder]
     begun = [_earlier_description(place, resume) for place in places]
     first = next(filter(None, begun), None)
-    settings = _continued(first, given, folder) if first else settings_for(given, None)
-    kind, problems = task_named(settings.task), Problems(table)
-    form = settings.table_format
+    continued = first and _continued(first, given, folder)
+    kind, problems = task_named(continued.task if continued else given.get("task")), Problems(table)
+    form = continued.table_format if continued else table_format(given)
     if first and first.patients == {}:  # patients would change the split that it started with
         form = form._replace(headings={**form.headings, "patient": NO_COLUMN})
     labels = parse_labels(table, form, kind.label_format(), problems)
-    if not first:
-        settings = settings_for(given, labels.slides[0].path if labels.slides else None)
+    settings = continued or settings_for(given, labels.slides[0].path if labels.slides else None)
     model_print = model_fingerprint(settings.model)
     report_divided_patients(labels, problems, bool(settings.fold or count))
     if settings.bag == "patient":
@@ -111,9 +117,7 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     reader = first.preprocessing.reader(settings.choices) if first else settings.reader.fitted(used)
     infos = _collect_statistics(labels.task, used, settings, reader, problems)
     if not first:  # a run that resumes has the files that it had
-        report_copies(
-            [s for s in labels.slides if s.row not in infos or infos[s.row].kept], problems
-        )
+        report_copies(labels.slides, infos, problems)
     bands = shared_bands(infos, problems)
     labels = kind.completed(labels, infos, settings.task_options, problems)
     problems.report()
@@ -125,22 +129,14 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
         if earlier:
             description = _resumed(earlier, own, labels, record, place)
         else:
-            splits = {
-                name: [s for s, split in divided if split == name]
-                for name in ("train", "validation", HELD_OUT)
-            }
+            names = "train", "validation", HELD_OUT
+            splits = {name: [item for item, split in divided if split == name] for name in names}
             counted = {name: _counted(items, own) for name, items in splits.items()}
             task = task_named(labels.task).of(labels, counted, infos, own.task_options)
             preprocessing = preprocessing_for(splits["train"], infos, reader, bands)
+            unsettled: Any = {"tile": None, "backbone": {}, "pretrained": False}
             description = Description(
-                own,
-                preprocessing,
-                task,
-                **record,
-                model_print=model_print,
-                tile=None,
-                backbone={},
-                pretrained=False,
+                own, preprocessing, task, model_print=model_print, **record, **unsettled
             )
         runs.append(PreparedRun(place, description, divided, infos, cache))
     return Study(folder, runs, not first and "dtype" not in given)
@@ -189,8 +185,8 @@ def _collect_statistics(
         check_kinds(settings.augment, image := reader.open(item))
         return image
 
-    class_counts = functools.partial(task_named(task).count_classes, settings.task_options)
-    return collect_statistics(items, open_item, settings.masking, class_counts, problems)
+    count = functools.partial(task_named(task).count_classes, settings.task_options)
+    return collect_statistics(items, open_item, settings.masking, count, problems, reader.noun)
 
 
 def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item, str]]:
@@ -201,7 +197,7 @@ def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item
     if blank:
         names = ", ".join(f"{item.name} (row {item.row})" for item in blank)
         if not any(item.split != "test" for item in used):
-            raise ValueError(f"every slide is all background under its mask: {names}")
+            raise ValueError(f"every file is all background under its mask: {names}")
         if not launcher.rank():
             warnings.warn(f"left out, as all background: {names}", stacklevel=4)
     rest = dataclasses.replace(labels, slides=tuple(used))
@@ -240,34 +236,29 @@ def _resumed(
         if not agree(now, then)
     ]
     if changed:
-        more = f" and {len(changed) - 8} more" if len(changed) > 8 else ""
         raise ValueError(
-            f"these files were replaced since {folder.path} was started: "
-            f"{', '.join(changed[:8])}{more}. Restore them, or start a new run."
+            f"these files were replaced since {folder.path} was started: {listed(changed)}. "
+            "Restore them, or start a new run."
         )
     fixed = "slides", "mpps", "windows", *["patients"] * (settings.bag == "patient")
     if list(labels.classes) != earlier.task.classes or any(
         record[name] != getattr(earlier, name) for name in fixed
     ):
         raise ValueError(
-            f"{labels.path} has other slides, labels or splits than when {folder.path} was "
-            "started. Restore it, or start a new run. If the run was started without its column "
-            "of splits or patients, pass --split-column none or --patient-column none."
+            f"{labels.path} has other {earlier.noun}s, labels or splits than when {folder.path} "
+            "was started. Restore it, or start a new run. If the run was started without its "
+            "column of splits or patients, pass --split-column none or --patient-column none."
         )
-    chosen = all(
-        getattr(settings, name) == getattr(earlier.settings, name) for name in ("tile", "memory")
-    )
-    return dataclasses.replace(
-        earlier, settings=settings, tile=earlier.tile if chosen else None, **record
-    )
+    is_same = (settings.tile, settings.memory) == (earlier.settings.tile, earlier.settings.memory)
+    tile = earlier.tile if is_same else None
+    return dataclasses.replace(earlier, settings=settings, tile=tile, **record)
 
 
 def _continued(earlier: Description, given: Mapping[str, Any], folder: Folder) -> Settings:
     stored = earlier.settings
     if is_user_model(stored.model):
-        stored = dataclasses.replace(
-            stored, model=require_named(earlier, given.get("model"), folder)
-        )
+        model = require_named(earlier, given.get("model"), folder)
+        stored = dataclasses.replace(stored, model=model)
     settings = dataclasses.replace(stored, **given)
     for name in given.keys() - set(CHANGEABLE):
         if getattr(settings, name) != getattr(stored, name):

@@ -12,8 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tqdm.auto import tqdm
 
+from ...images.augment import variant
 from ...images.opened import Window
 from ...runtime import launcher
+from ...text import listed
 from ..data.labels import Item
 from ..data.splits import HELD_OUT
 from ..data.table import csv_text
@@ -55,10 +57,9 @@ class Reporter:
         self, prepared: PreparedRun, epochs_done: int, done: Sequence[Case], is_over: bool
     ) -> None:
         self._prepared, settings = prepared, prepared.description.settings
-        self._epochs, self._pace = settings.epochs, Pace()
-        epoch = self._work(prepared.cases("train"), True) + self._work(
-            prepared.cases("validation"), False
-        )
+        self._epochs, self._pace, self._noun = settings.epochs, Pace(), prepared.description.noun
+        epoch = self._work(prepared.cases("train"), True)
+        epoch += self._work(prepared.cases("validation"), False)
         self._left = max(self._epochs - epochs_done, 0) * epoch - self._work(done, True)
         layout = "{percentage:3.0f}%|{bar}| {elapsed} so far{postfix}"
         self._bar = tqdm(total=self._left, bar_format=layout, leave=False, disable=None)
@@ -66,7 +67,8 @@ class Reporter:
         if epochs_done >= self._epochs:
             print(f"All {epochs_done} epochs are done. Pass more --epochs to go on.")
         elif (epochs_done or done) and not is_over:
-            print(f"Resuming in epoch {epochs_done + 1}, after {len(done)} slides", flush=True)
+            count = f"{len(done)} {self._noun}s"
+            print(f"Resuming in epoch {epochs_done + 1}, after {count}", flush=True)
 
     def _introduce(self) -> None:
         settings, task = self._prepared.description.settings, self._prepared.description.task
@@ -77,25 +79,22 @@ class Reporter:
                 f"and {_spans(own.window)}, which is held out, " for own in held if own.window
             )
             print(
-                f"One scene trains, but for {_spans(window)}, which validates, {rest}"
+                f"One {self._noun} trains, but for {_spans(window)}, which validates, {rest}"
                 f"to predict {task.goal}"
             )
             if not settings.crop:
                 print("An epoch is one step for each part of it. Pass --crop 512 for more.")
         else:
             print(
-                f"{len(training)} slides train and {len(validation)} validate, "
+                f"{len(training)} {self._noun}s train and {len(validation)} validate, "
                 f"to predict {task.goal}" + f". {len(held)} are held out." * bool(held)
             )
             if not training[0].patient:
-                print("The table names no patients, so each slide counts as one")
+                print(f"The table names no patients, so each {self._noun} counts as one")
         if task.scoring:
             print(task.scoring)
-        if (
-            settings.freeze
-            and not set(settings.augment) <= {"flips", "turns"}
-            and "head" in task.takes
-        ):
+        never_repeats = variant((0,), settings.augment, settings.on_volumes) is None
+        if settings.freeze and never_repeats and "head" in task.takes:
             print(
                 "Changes of colour never repeat, so frozen features are not kept for training. "
                 "Pass --augment none."
@@ -110,9 +109,8 @@ class Reporter:
         task, rows = self._prepared.description.task, []
         for item, split in self._prepared.divided:
             row = {"file": item.name, "split": split, "patient": item.patient_as_written}
-            rows.append(
-                row | task.truth(item) | ({"part": _spans(item.window)} if item.window else {})
-            )
+            part = {"part": _spans(item.window)} if item.window else {}
+            rows.append(row | task.truth(item) | part)
         self._prepared.folder.write_text("split.csv", csv_text(rows))
         return self
 
@@ -136,9 +134,7 @@ class Reporter:
     def announce(self, row: Mapping[str, float], best: bool, missed: Sequence[str]) -> None:
         shown = *LOSSES, *self._prepared.description.task.shown
         measures = "  ".join(f"{name} {row[name]:.4f}" for name in shown)
-        measures += f"  never found: {', '.join(missed[:8])}{', ...' * (len(missed) > 8)}" * bool(
-            missed
-        )
+        measures += f"  never found: {listed(missed, 8)}" if missed else ""
         self.say(
             f"epoch {row['epoch']}/{self._epochs}  {measures}  {'best' * best:<4}  "
             f"{self._pace.time_for(self._left)}".rstrip()
@@ -149,16 +145,11 @@ class Reporter:
             return
         folder, task = self._prepared.folder, self._prepared.description.task
         folder.write_text("metrics.csv", csv_text(history))
-        figure = Figure((10, 4), layout="constrained")
-        panels = {"loss": LOSSES, "on the validation slides": task.headline}
+        figure, epochs = Figure((10, 4), layout="constrained"), [row["epoch"] for row in history]
+        panels = {"loss": LOSSES, f"on the validation {self._noun}s": task.headline}
         for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             for name in curves:
-                axes.plot(
-                    [row["epoch"] for row in history],
-                    [row[name] for row in history],
-                    ".-",
-                    label=name,
-                )
+                axes.plot(epochs, [row[name] for row in history], ".-", label=name)
             axes.set(title=title, xlabel="epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.legend()

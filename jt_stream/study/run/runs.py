@@ -20,6 +20,8 @@ from ..tasks.base import Task
 from .folder import BEST, LAST, Description, Folder
 from .own_model import require_named
 
+Pathlike = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -61,7 +63,7 @@ class Run:
             preprocessing = dataclasses.replace(preprocessing, bands=None)
         return preprocessing.open(item, self.description.settings.choices)
 
-    def sample(self, item: Item, mask: str | os.PathLike[str] | None = None) -> Sample:
+    def sample(self, item: Item, mask: Pathlike | None = None) -> Sample:
         """A new item, opened. `mask` is "tissue" or a file, for one that has none of its own."""
         image = self.open(item)
         masking = self.masking._replace(default=os.fspath(mask)) if mask else self.masking
@@ -110,7 +112,7 @@ def trained_members(
 
 
 def open_run(
-    path: str | os.PathLike[str], checkpoint: str, model: str | None, any_band_names: bool = False
+    path: Pathlike, checkpoint: str, model: str | None, any_band_names: bool = False
 ) -> Run:
     members, name = trained_members(folder := Folder(path), checkpoint)
     return Run(folder, members, name, require_named(members[0][1], model, folder), any_band_names)

@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..data.copies import report_copies
+from ...text import listed
 from ..data.fingerprints import SAMPLE_LENGTH, agree
 from ..data.labels import Item, parse_labels, report_mixed_bags
 from ..data.patients import loose_key, patient_in_name, patient_key
 from ..data.splits import HELD_OUT
-from ..data.statistics import collect_statistics
+from ..data.statistics import Infos, collect_statistics, report_copies
 from ..data.table import Problems
-from ..tasks.base import Infos
 from .folder import Description
 from .prepare import Study
 from .runs import Run
@@ -42,14 +41,10 @@ def _scored_split(description: Description) -> str:
 def _validation(
     table: Path, run: Description, parts: Sequence[Sequence[Item]], infos: Infos
 ) -> Selection:
-    if _scored_split(run) == HELD_OUT:
-        title, cautions = "held-out slides", []
-    else:
-        title = "validation slides"
-        cautions = ["These slides chose the best epoch, so the measures are optimistic."]
-    return Selection(
-        table, title + " of each fold" * (len(parts) > 1), dict(enumerate(parts)), infos, cautions
-    )
+    split = _scored_split(run)
+    title = f"{split} {run.noun}s" + " of each fold" * (len(parts) > 1)
+    caution = f"These {run.noun}s chose the best epoch, so the measures are optimistic."
+    return Selection(table, title, dict(enumerate(parts)), infos, [caution] * (split != HELD_OUT))
 
 
 def validation_of(study: Study) -> Selection:
@@ -67,15 +62,14 @@ def select_items(
     """
     if split not in (None, *SPLITS):
         raise ValueError(f"split must be one of {', '.join(SPLITS)}, not {split!r}")
-    description, task = run.description, run.task
+    description, task, noun = run.description, run.task, run.description.noun
     if table is None and not (description.table and os.path.exists(description.table)):
         place = f"is no longer at {description.table}" if description.table else "is not recorded"
         raise FileNotFoundError(f"the table of {run.folder.path} {place}. Name it after the run.")
     path = table or Path(description.table or "")
     problems = Problems(path)
-    labels = parse_labels(
-        path, run.table_format(path, given), task.label_format(task.classes), problems
-    )
+    form = run.table_format(path, given)
+    labels = parse_labels(path, form, task.label_format(task.classes), problems)
     tested = [item for item in labels.slides if item.split == "test"]
     parts: list[list[Item]]
     if split == "validation":
@@ -92,37 +86,37 @@ def select_items(
         )
     if description.settings.bag == "patient":
         report_mixed_bags(items, problems)
-    infos = collect_statistics(items, run.open, run.masking, task.check_labels, problems)
+    infos = collect_statistics(items, run.open, run.masking, task.check_labels, problems, noun)
     if split != "validation":
-        report_copies([s for s in items if s.row in infos and infos[s.row].kept], problems)
+        report_copies([item for item in items if item.row in infos], infos, problems)
     problems.report()
     blank = [item.path.name for item in items if not infos[item.row].kept]
     if len(blank) == len(items):
-        raise ValueError(f"every slide is all background under its mask: {_listed(blank)}")
+        raise ValueError(f"every {noun} is all background under its mask: {listed(blank)}")
     parts = [[item for item in part if infos[item.row].kept] for part in parts]
-    cautions = [f"Left out, as all background: {_listed(blank)}."] * bool(blank)
+    cautions = [f"Left out, as all background: {listed(blank)}."] * bool(blank)
     if run.was_masked_by_files and not any(item.mask for item in items):
-        cautions.append("The run was trained with masks, and these slides have none.")
+        cautions.append(f"The run was trained with masks, and these {noun}s have none.")
     if split != "validation" and (seen := _seen_in_training(run, parts[0], infos, labels.slides)):
         names = list(dict.fromkeys(item.patient_as_written or item.path.name for item in seen))
-        who = f"{len(seen)} slide(s) of {len(names)} patient(s) that trained or validated the run"
+        who = f"{len(seen)} {noun}(s) of {len(names)} patient(s) that trained or validated the run"
         if not keep_seen and len(seen) == len(parts[0]):
             raise ValueError(
-                f"{path} has only {who}: {_listed(names)}. Name another table, or pass --split "
+                f"{path} has only {who}: {listed(names)}. Name another table, or pass --split "
                 "validation. If other patients merely share their ids, pass --keep-seen."
             )
         verdict = "The measures are optimistic, as they count" if keep_seen else "Left out are"
-        cautions.append(f"{verdict} {who}: {_listed(names)}.")
+        cautions.append(f"{verdict} {who}: {listed(names)}.")
         left_out = set() if keep_seen else {item.row for item in seen}
         parts = [[item for item in parts[0] if item.row not in left_out]]
     if not description.patients and split != "validation" and any(s.patient for s in items):
-        cautions.append("The run records no patients, so only those that share a slide are known.")
+        cautions.append("The run records no patients, so only those that share a file are known.")
     for caution in cautions:
         warnings.warn(caution, stacklevel=3)
     if split == "validation":
         selection = _validation(path, description, parts, infos)
         return selection._replace(cautions=[*selection.cautions, *cautions])
-    title = "test slides" if all(item.split == "test" for item in parts[0]) else "slides"
+    title = "test " * all(item.split == "test" for item in parts[0]) + f"{noun}s"
     return Selection(path, title, {None: parts[0]}, infos, cautions)
 
 
@@ -130,13 +124,14 @@ def _held_out(description: Description, items: Sequence[Item], table: Path) -> l
     wanted = _scored_split(description)
     names = {name for name, _, side, _ in description.slides if side == wanted}
     if absent := names - {item.name for item in items}:
-        raise ValueError(f"{table} lacks the run's {wanted} slides {_listed(sorted(absent))}")
+        kind = f"{wanted} {description.noun}s"
+        raise ValueError(f"{table} lacks the run's {kind} {listed(sorted(absent))}")
     window: Any = tuple(map(tuple, description.windows.get(wanted, ()))) or None
     return [item._replace(window=window) for item in items if item.name in names]
 
 
 def _seen_in_training(
-    run: Run, items: Sequence[Item], infos: Infos, listed: Sequence[Item]
+    run: Run, items: Sequence[Item], infos: Infos, table: Sequence[Item]
 ) -> list[Item]:
     """The items whose content or patient trained or validated any model of a run."""
     stored, sides = run.description, ("train", "validation")
@@ -157,9 +152,5 @@ def _seen_in_training(
         return {loose_key(patient_key(own)) for own in written}
 
     patients = {key for name in names for key in keys((stored.patients or {}).get(name), name)}
-    patients.update(key for s in listed if is_known(s) for key in keys(s.patient, s.path))
+    patients.update(key for s in table if is_known(s) for key in keys(s.patient, s.path))
     return [s for s in items if is_known(s) or keys(s.patient, s.path) & patients]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

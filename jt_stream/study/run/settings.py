@@ -128,20 +128,14 @@ class Settings:
             self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
         counts = {"epochs": 1, "warmup": 0, "batch": 1, "seed": 0, "patience": 1, "crop": 32}
         for name, least in (counts | {"split_seed": 0}).items():
-            if (value := getattr(self, name)) is None and name in (
-                "patience",
-                "crop",
-                "split_seed",
-            ):
-                continue
-            self._require(
-                name, type(value) is int and least <= value < 2**31, f"a whole number from {least}"
-            )
+            value = getattr(self, name)
+            if value is not None or name not in ("patience", "crop", "split_seed"):
+                sound = type(value) is int and least <= value < 2**31
+                self._require(name, sound, f"a whole number from {least}")
         for name in ("lr", "head_lr", "weight_decay", "checkpoint_every"):
             value = getattr(self, name)
-            self._require(
-                name, isinstance(value, int | float) and 0 <= value < math.inf, "a number from 0"
-            )
+            sound = isinstance(value, int | float) and 0 <= value < math.inf
+            self._require(name, sound, "a number from 0")
         fold: Any = self.fold
         sound = not fold or (list(map(type, fold)) == [int, int] and 1 <= fold[0] <= fold[1] > 1)
         self._require("fold", sound, "K of N, with K from 1 to N and N at least 2")
@@ -175,20 +169,17 @@ class Settings:
 
     @property
     def choices(self) -> Choices:
-        return Choices(
-            self.alpha,
-            self.channel_axis,
-            self.orient,
-            self.nodata,
-            self.raw,
-            self.stretch,
-            self.guess,
-        )
+        layout = self.alpha, self.channel_axis, self.orient
+        return Choices(*layout, self.nodata, self.raw, self.stretch, self.guess)
 
     @property
     def reader(self) -> Reader:
         scans = VolumeReader(self.spacing, self.intensity) if self.on_volumes else None
         return Reader(self.mpp, self.level, self.choices, scans, self.resample)
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in RESOURCES}
 
     @property
     def masking(self) -> Masking:
@@ -207,10 +198,8 @@ class Settings:
 
     def model_spec(self, channels: int) -> ModelSpec:
         """Of the model with random weights."""
-        shape = channels, 2 + self.on_volumes
-        return ModelSpec(
-            self.model, None, {}, *shape, self.head, self.freeze, self.bag == "patient"
-        )
+        ndim, bagged = 2 + self.on_volumes, self.bag == "patient"
+        return ModelSpec(self.model, None, {}, channels, ndim, self.head, self.freeze, bagged)
 
 
 def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:

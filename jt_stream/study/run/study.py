@@ -13,7 +13,6 @@ from .evaluation import run_evaluation
 from .prepare import Study
 from .runs import open_run
 from .selection import validation_of
-from .settings import RESOURCES
 from .trainer import Training
 
 OUT_OF_FOLD = "cross-validation"
@@ -35,8 +34,7 @@ def train(study: Study) -> list[dict[str, float]]:
     history = []
     first = study.runs[0].description
     if not study.folder.fold_count():  # a model that is refused leaves the folder empty
-        weights = None if first.settings.weights == "none" else first.settings.weights
-        first.task.learner(first.model_spec(first.settings.model, weights))
+        first.task.learner(first.model_spec(first.settings.model, with_weights=True))
     ranks.gather(None)  # no rank writes before all have seen the folder as it was
     with contextlib.nullcontext() if jt.rank else study.folder.held():
         if not jt.rank:
@@ -47,9 +45,8 @@ def train(study: Study) -> list[dict[str, float]]:
             history += [{"fold": number, **row} for row in Training(prepared).run()]
             gc.collect()  # a model and its streams refer to each other
         if not jt.rank:
-            settings = first.settings
-            run = open_run(study.folder.path, "best", settings.model)
-            resources = {name: getattr(settings, name) for name in RESOURCES}
-            run_evaluation(run, validation_of(study), study.folder.path / OUT_OF_FOLD, resources)
+            run = open_run(study.folder.path, "best", first.settings.model)
+            out = study.folder.path / OUT_OF_FOLD
+            run_evaluation(run, validation_of(study), out, first.settings.resources)
         ranks.gather(None)
     return history

@@ -56,8 +56,8 @@ class Training:
         self.task, self.cases = description.task, prepared.cases("train")
         self.steps = math.ceil(len(self.cases) / self.settings.batch)
         self.progress = Progress()
-        self._held = min(OPEN_SCENES, len(prepared.infos)) if self.settings.crop else 1
-        self._opened = cachetools.LRUCache[int, Any](self._held)
+        self._most_open = min(OPEN_SCENES, len(prepared.infos)) if self.settings.crop else 1
+        self._opened = cachetools.LRUCache[int, Any](self._most_open)
 
     def run(self) -> list[dict[str, float]]:
         # No rank writes before all have seen the folder as it was.
@@ -73,9 +73,8 @@ class Training:
             self.reporter = None
             if not jt.rank:
                 self._describe()
-                self.reporter = Reporter(
-                    self.prepared, self.progress.epoch, self._done(), self._is_out_of_patience
-                )
+                state = self.progress.epoch, self._done(), self._is_out_of_patience
+                self.reporter = Reporter(self.prepared, *state)
                 stack.enter_context(self.reporter).write(self.progress.history)
             if not resumed:
                 self._save(LAST)
@@ -93,45 +92,43 @@ class Training:
     def _set_up(self, resumed: bool) -> None:
         settings, description = self.settings, self.prepared.description
         _seed(settings.seed)
-        has_weights = settings.weights != "none"
-        weights = settings.weights if has_weights and not resumed else None
-        self.learner = self.task.learner(description.model_spec(settings.model, weights))
-        self.pretrained = description.pretrained if resumed else self.learner.is_pretrained
+        self.learner = self.task.learner(
+            spec := description.model_spec(settings.model, not resumed)
+        )
+        self.pretrained = description.pretrained
+        if not resumed:
+            self.pretrained = bool(spec.weights) or self.learner.has_trained_norms
         if not self.preprocessing.mean:
-            mean, std = self.learner.normalisation
+            mean, std = self.learner.encoder.normalisation
             self.preprocessing = dataclasses.replace(self.preprocessing, mean=mean, std=std)
         arrays: Arrays = {}
         if resumed:
             arrays, progress = self.folder.load(LAST)
             self.progress = Progress(**progress)
             self.learner.restore(arrays)
-        self.tile = self._choose_tile()
+        self.tile = self._bind()
         self._start_stage(arrays)
         ranks.gather(None)  # all have read the checkpoint
         self.saved_at = time.monotonic()
 
     def _describe(self) -> None:
         settled: dict[str, Any] = {"preprocessing": self.preprocessing, "tile": self.tile}
-        settled |= {"backbone": self.learner.config, "pretrained": self.pretrained}
+        settled |= {"backbone": self.learner.encoder.config, "pretrained": self.pretrained}
         self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
 
-    def _choose_tile(self) -> int | list[int]:
+    def _bind(self) -> int | list[int]:
         """One tile for all items, which suits the largest. Refuses a run that cannot fit."""
         prepared, description = self.prepared, self.prepared.description
-        resources = {name: getattr(self.settings, name) for name in ("dtype", "scratch", "memory")}
-        cache, tile = (
-            description.cache(prepared.cache, True),
-            description.tile or self.settings.tile,
-        )
-        self.learner.bind(
-            self.preprocessing.mean, self.preprocessing.std, cache, tile=tile, **resources
-        )
+        resources = self.settings.resources | {"tile": description.tile or self.settings.tile}
+        mean, std = self.preprocessing.mean, self.preprocessing.std
+        cache = description.cache(prepared.cache, writes=True)
+        self.learner.bind(mean, std, cache, dtype=self.settings.dtype, **resources)
         self.learner.set_mode(True, self._live_norms)
         cases = [*self.cases, *prepared.cases("validation")]
         largest = max((prepared.shape(s, True) for case in cases for s in case), key=math.prod)
         share = max(prepared.work(case, True) for case in cases) / math.prod(largest[1:])
-        held = self._held * max(info.cache_bytes for info in prepared.infos.values())
-        return self.learner.settle(largest, held, share)
+        held = self._most_open * max(info.cache_bytes for info in prepared.infos.values())
+        return self.learner.encoder.reserve(largest, held, share)
 
     @property
     def _live_norms(self) -> bool:
@@ -147,10 +144,8 @@ class Training:
     @property
     def _is_out_of_patience(self) -> bool:
         """Whether the patience is spent. The warm-up spends none."""
-        losses, patience = (
-            [row["val_loss"] for row in self.progress.history],
-            self.settings.patience,
-        )
+        patience = self.settings.patience
+        losses = [row["val_loss"] for row in self.progress.history]
         if not (patience and losses):
             return False
         return len(losses) - max(int(np.argmin(losses)) + 1, self._warm_epochs) >= patience
@@ -158,9 +153,9 @@ class Training:
     def _start_stage(self, arrays: Arrays) -> None:
         """The head alone, or everything, with a new optimiser. `arrays` may hold its state."""
         learned, warming = self.learner.learned, self.progress.epoch < self._warm_epochs
-        rates = {"head.": self.settings.head_lr} | (
-            {} if warming else {"backbone.": self.settings.lr}
-        )
+        rates = {"head.": self.settings.head_lr}
+        if not warming:
+            rates["backbone."] = self.settings.lr
         parts = {part: [name for name in learned if name.startswith(part)] for part in rates}
         self.names = [names for names in parts.values() if names]
         self.rates = [rate for part, rate in rates.items() if parts[part]]
@@ -191,7 +186,7 @@ class Training:
     def _done(self) -> list[Case]:
         return [self.cases[i] for i in self._order()[: self.progress.step * self.settings.batch]]
 
-    def _own(self, cases: Sequence[Case], training: bool) -> list[int]:
+    def _own_positions(self, cases: Sequence[Case], training: bool) -> list[int]:
         """This rank's positions. Each case, from the largest, goes where there is least."""
         work = [self.prepared.work(case, training) for case in cases]
         loads, own = [0] * jt.world_size, []
@@ -205,20 +200,15 @@ class Training:
         progress, size, order = self.progress, self.settings.batch, self._order()
         self.learner.set_mode(True, self._live_norms and progress.epoch >= self._warm_epochs)
         groups = (order[step * size :][:size] for step in range(progress.step, self.steps))
-        loop = Loop(
-            self._differentiate,
-            self._reduce,
-            self._schedule,
-            Optimise(self.optimizer),
-            self._record,
-        )
+        steps = self._differentiate, self._reduce, self._schedule, Optimise(self.optimizer)
+        loop = Loop(*steps, self._record)
         loop.run(([self.cases[index] for index in group], group) for group in groups)
 
     def _differentiate(self, batch: Batch) -> None:
         """Sum the gradients of this rank's cases. `optimizer.backward` would reduce each."""
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         batch.loss, batch.output = 0.0, [np.zeros(tuple(p.shape), np.float32) for p in parameters]
-        for position in self._own(batch.x, True):
+        for position in self._own_positions(batch.x, True):
             case = batch.x[position]
             seed = self.settings.seed, self.progress.epoch, batch.y[position]
             _seed(seed)  # for dropout, which must not depend on where a run resumed
@@ -262,7 +252,7 @@ class Training:
             self.reporter.advance(cases, training)
 
     def _advance_others(self, cases: Sequence[Case], training: bool) -> None:
-        own = set(self._own(cases, training))
+        own = set(self._own_positions(cases, training))
         self._advance([case for i, case in enumerate(cases) if i not in own], training)
 
     @contextlib.contextmanager
@@ -305,7 +295,7 @@ class Training:
             for name, p in self.learner.model.named_parameters():
                 if name not in self.learner.learned:
                     p.assign(from_numpy(ranks.broadcast(p.numpy()), str(p.dtype)))
-        for position in self._own(cases, False):
+        for position in self._own_positions(cases, False):
             with self._watching(cases[position]), inferring():
                 loss, outcome = self._assess(cases[position])
                 found[position] = outcome, loss.item()

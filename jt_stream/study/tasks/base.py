@@ -19,7 +19,7 @@ from ...images.opened import Opened, Window
 from ..data.labels import Item, LabelFormat, Labels
 from ..data.samples import Sample
 from ..data.splits import Splitting, assign
-from ..data.statistics import ItemInfo
+from ..data.statistics import Infos, ItemInfo
 from ..data.table import Problems
 from ..encoders.spec import ModelSpec
 
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from ..learners.base import Learner
 
 Array = NDArray[np.float64]
-Infos = Mapping[int, ItemInfo]
+
+#: The items of each split, by the split's name.
+Splits = Mapping[str, Sequence[Item]]
 LABEL = ("label", "labels", "class", "target", "diagnosis")
 
 
@@ -109,13 +111,7 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def of(
-        cls,
-        labels: Labels,
-        splits: Mapping[str, Sequence[Item]],
-        infos: Infos,
-        options: TaskOptions,
-    ) -> Self:
+    def of(cls, labels: Labels, splits: Splits, infos: Infos, options: TaskOptions) -> Self:
         """The task that suits these items for training and validation."""
 
     @classmethod

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from ..data.cells import NUMBER, as_number, normal_form
+from ..data.cells import NUMBER, class_order, normal_form
 from ..data.labels import Item, LabelFormat, Labels, Targets
+from ..data.statistics import Infos
 from ..data.table import Problems, Row
 from . import figures
-from .base import LABEL, Array, Infos, TaskOptions
+from .base import LABEL, Array, Splits, TaskOptions
 from .image_level import ImageLevelTask, constant, softplus
 from .measures import auc, confusion, dice, kappa, mean_of_defined, ratio
 
@@ -39,9 +39,7 @@ class Classes(ImageLevelTask):
         return LabelFormat(cls.name, {"label": LABEL}, parse)
 
     @classmethod
-    def of(
-        cls, labels: Labels, splits: Mapping[str, Sequence[Item]], _: Infos, options: TaskOptions
-    ) -> Self:
+    def of(cls, labels: Labels, splits: Splits, _: Infos, options: TaskOptions) -> Self:
         weights = cls._balanced(np.array([item.target for item in splits["train"]]))
         return cls(list(labels.classes), (weights if options.balanced else weights**0).tolist())
 
@@ -70,9 +68,8 @@ class Classes(ImageLevelTask):
     def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
         chosen = int(values.argmax()) if chosen is None else chosen
         title = f"{self.classes[chosen]}, probability {values[chosen]:.3f}"
-        return np.eye(len(values))[
-            chosen
-        ] - self._share_of_others, f"{title}; predicted: {self.label(values)}"
+        weights = np.eye(len(values))[chosen] - self._share_of_others
+        return weights, f"{title}; predicted: {self.label(values)}"
 
     @property
     def _share_of_others(self) -> float:
@@ -81,10 +78,8 @@ class Classes(ImageLevelTask):
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
         counts = confusion(targets.argmax(1), outcomes.argmax(1), len(self.classes))
-        aucs, recalls = (
-            list(map(auc, targets.T, outcomes.T)),
-            ratio(counts.diagonal(), counts.sum(1)),
-        )
+        aucs = list(map(auc, targets.T, outcomes.T))
+        recalls = ratio(counts.diagonal(), counts.sum(1))
         is_mixed = np.count_nonzero(counts.sum(1)) > 1
         return {
             "accuracy": float(counts.trace() / counts.sum()),
@@ -169,9 +164,8 @@ class Multilabel(Classes):
 
     def loss(self, scores: Any, target: Array) -> Any:
         shares = np.where(target > 0, self.weights, 1) / len(target)
-        return (
-            softplus(scores * constant(scores, 1 - 2 * target)) * constant(scores, shares)
-        ).sum()
+        losses = softplus(scores * constant(scores, 1 - 2 * target))
+        return (losses * constant(scores, shares)).sum()
 
     def values(self, scores: Array) -> Array:
         return np.exp(-np.logaddexp(0, -scores))
@@ -188,9 +182,8 @@ class Multilabel(Classes):
 
     def _counts(self, outcomes: Array, targets: Array) -> Array:
         """A confusion matrix for each label."""
-        return np.array(
-            [confusion(t, p > 0.5, 2) for t, p in zip(targets.T, outcomes.T, strict=True)]
-        )
+        pairs = zip(targets.T, outcomes.T, strict=True)
+        return np.array([confusion(truth, chances > 0.5, 2) for truth, chances in pairs])
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
         counts, aucs = self._counts(outcomes, targets), list(map(auc, targets.T, outcomes.T))
@@ -234,7 +227,7 @@ def _parse(
             return (), {}
     keys = list(names)
     if known is None:
-        keys.sort(key=lambda key: (as_number(key) if NUMBER.fullmatch(key) else math.inf, key))
+        keys.sort(key=class_order)
     if rows and len(keys) < fewest:
         problems.add(
             rows[0].number, "has the same label as all others, so there is nothing to learn"
@@ -253,9 +246,8 @@ def _require_plain_classes(rows: Sequence[Row], problems: Problems) -> None:
     if len(labels) > 20 and all(map(NUMBER.fullmatch, labels.values())):
         many = len(set(labels.values())) > max(len(labels) // 3, 12)
         signs["regression"] += list(labels) * many
-    signs["segmentation"] = [
-        n for n in marked if (problems.path.parent / labels[n][:200]).is_file()
-    ]
+    folder = problems.path.parent
+    signs["segmentation"] = [n for n in marked if (folder / labels[n][:200]).is_file()]
     for task, numbers in signs.items():
         if numbers:
             raise ValueError(

@@ -54,6 +54,15 @@ def dice(counts: Array) -> Array:
     return ratio(2 * counts.diagonal(0, -2, -1), counts.sum(-2) + counts.sum(-1))
 
 
+def iou(counts: Array) -> Array:
+    return np.asarray((scores := dice(counts)) / (2 - scores))
+
+
+def mean_over_images(scores: Array) -> Array:
+    """Return each class's mean score, over the images (rows) in which it is defined."""
+    return ratio(np.nansum(scores, 0), np.isfinite(scores).sum(0))
+
+
 def concordance(times: Array, events: Array, risks: Array) -> float:
     """Harrell's C-index. Whoever is censored at the time of an event has outlived it."""
     later: list[float] = []

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from ..data.labels import Item, LabelFormat, Labels, Targets
+from ..data.statistics import Infos
 from ..data.table import Problems, Row, numbers_in
 from . import figures
-from .base import LABEL, Array, Infos, TaskOptions
+from .base import LABEL, Array, Splits, TaskOptions
 from .image_level import ImageLevelTask, constant
 
 #: Folds are stratified by this many quantiles.
@@ -43,9 +44,7 @@ class Regression(ImageLevelTask):
         return np.eye(BINS)[np.searchsorted(edges, targets[:, 0])]
 
     @classmethod
-    def of(
-        cls, labels: Labels, splits: Mapping[str, Sequence[Item]], _: Infos, options: TaskOptions
-    ) -> Self:
+    def of(cls, labels: Labels, splits: Splits, _: Infos, options: TaskOptions) -> Self:
         targets = np.array([item.target for item in splits["train"]])
         return cls([], float(targets.mean()), float(targets.std()) or 1.0)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +15,13 @@ from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overlays
 from ...images.opened import Opened, Window, windows
+from ...text import listed
+from ..data.class_counts import class_pixels, report_strays, with_classes
 from ..data.label_files import (
+    LabelValues,
     ValueCount,
-    class_key,
     count_classes,
     open_label_values,
-    require_no_strays,
-    within,
 )
 from ..data.labels import Item, LabelFormat, Labels
 from ..data.legend import LEFT_OUT, Legend, background_of, require_one_palette
@@ -28,27 +29,17 @@ from ..data.preprocessing import STRIDE
 from ..data.regions import random_crop, strips
 from ..data.samples import Sample
 from ..data.splits import require_all_classes
-from ..data.statistics import ItemInfo
+from ..data.statistics import Infos, ItemInfo
 from ..data.table import Problems
 from ..data.volumes import LEAST_SIDE
-from ..encoders.spec import ModelSpec, is_user_model
+from ..encoders.spec import DECODED, ModelSpec
 from ..learners.label_map import LabelMap
 from . import figures
-from .base import Array, Destinations, Infos, Task, TaskOptions
-from .measures import confusion, dice, mean_of_defined, ratio
+from .base import Array, Destinations, Splits, Task, TaskOptions
+from .measures import confusion, dice, iou, mean_of_defined, mean_over_images, ratio
 
-#: The encoders that get a decoder, and the networks that are whole.
-ENCODERS, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
-HEADINGS: tuple[str, ...] = (
-    "label",
-    "labels",
-    "annotation",
-    "annotations",
-    "target",
-    "ground_truth",
-    "gt",
-)
-HEADINGS += ("segmentation", "mask")
+HEADINGS: tuple[str, ...] = ("label", "labels", "annotation", "annotations", "target")
+HEADINGS += ("ground_truth", "gt", "segmentation", "mask")
 #: An epoch has at least this many crops.
 LEAST_CROPS = 16
 #: The most classes whose own Dice is printed.
@@ -79,14 +70,11 @@ class Segmentation(Task):
 
     @classmethod
     def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-        model = given.get("model", "unet3d" if on_volumes else ENCODERS[0])
-        weights = given.get("weights", "imagenet" if model in ENCODERS else "none")
+        model = given.get("model", "unet3d" if on_volumes else DECODED[0])
+        weights = given.get("weights", "imagenet" if model in DECODED else "none")
         defaults = {"model": model, "weights": weights, "class_weights": "none", "head_lr": 5e-4}
-        return (
-            defaults
-            | {"epochs": 20, "batch": 1}
-            | ({"lr": 1e-3} if weights in (None, "none") else {})
-        )
+        defaults |= {"epochs": 20, "batch": 1}
+        return defaults | ({"lr": 1e-3} if weights in (None, "none") else {})
 
     @classmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
@@ -104,26 +92,18 @@ class Segmentation(Task):
         codes = open_label_values(path, image, options.class_property, options.ignore)
         return count_classes(codes, info, bool(options.crop))
 
-    @staticmethod
-    def _legend(infos: Infos, options: TaskOptions) -> Legend:
-        return Legend.of(
-            [own for info in infos.values() for own in info.class_counts or ()],
-            options.ignore,
-            options.classes,
-            options.guess,
-        )
-
     @classmethod
     def completed(
         cls, labels: Labels, infos: Infos, options: TaskOptions, problems: Problems
     ) -> Labels:
         """An item's target tells which classes it has."""
         if not (options.classes or options.guess):
-            _report_strays(labels.slides, infos, options, problems)
+            report_strays(labels.slides, infos, options.ignore, problems)
         problems.report()  # or classes would be missing for no fault of the user's
-        legend = cls._legend(infos, options)
-        items = (_with_classes(legend, item, infos.get(item.row)) for item in labels.slides)
-        return dataclasses.replace(labels, classes=tuple(legend.names), slides=tuple(items))
+        found = [count for info in infos.values() for count in info.class_counts or ()]
+        legend = Legend.of(found, options.ignore, options.classes, options.guess)
+        items = (with_classes(legend, item, infos.get(item.row)) for item in labels.slides)
+        return Labels(labels.path, labels.task, tuple(legend.names), tuple(items), legend)
 
     @classmethod
     def strata(cls, targets: Array) -> Array:
@@ -135,8 +115,8 @@ class Segmentation(Task):
         free = [item for item in labels.slides if item.split != "test"]
         if len(free) != 1:
             return super().divide(labels, infos, options)
-        legend, info = cls._legend(infos, options), infos[free[0].row]
-        labelled = np.sum(_cells(legend, free[0], info), 0)
+        legend, info = labels.legend, infos[free[0].row]
+        labelled = np.sum(class_pixels(legend, free[0], info), 0)
         cut, sides = zip(*strips(info.shape[1:], labelled, options.splitting), strict=True)
         least = STRIDE if len(info.shape) == 3 else LEAST_SIDE
         if any(min(size) < least for _, size in cut):
@@ -144,23 +124,16 @@ class Segmentation(Task):
                 f"the labels of {free[0].path} cover too little to be split in space, into strips "
                 f"of {least} pixels or more. Add a scene, or ask for fewer folds."
             )
-        parts = [_with_classes(legend, free[0]._replace(window=own), info) for own in cut]
+        parts = [with_classes(legend, free[0]._replace(window=own), info) for own in cut]
         require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), sides)
         tested = [(item, "test") for item in labels.slides if item.split == "test"]
         return [*zip(parts, sides, strict=True), *tested]
 
     @classmethod
-    def of(
-        cls,
-        labels: Labels,
-        sides: Mapping[str, Sequence[Item]],
-        infos: Infos,
-        options: TaskOptions,
-    ) -> Self:
-        legend = cls._legend(infos, options)
-        counts = np.sum(
-            [[own.sum() for own in _cells(legend, s, infos[s.row])] for s in sides["train"]], 0
-        )
+    def of(cls, labels: Labels, splits: Splits, infos: Infos, options: TaskOptions) -> Self:
+        legend = labels.legend
+        grids = (class_pixels(legend, item, infos[item.row]) for item in splits["train"])
+        counts = np.sum([[cells.sum() for cells in grid] for grid in grids], 0)
         weights = (counts.mean() / counts) ** options.balanced
         background = background_of(legend.names, options.background)
         is_open = background is None and not (options.background or options.guess)
@@ -182,12 +155,10 @@ class Segmentation(Task):
 
     @property
     def scoring(self) -> str:
-        rest = (
-            ""
-            if self.background is None
-            else f" but the background, {self.classes[self.background]}"
-        )
-        return f"Dice and IoU are means over the images, and over all classes{rest}."
+        text = "Dice and IoU are means over the images, and over all classes"
+        if self.background is None:
+            return f"{text}."
+        return f"{text} but the background, {self.classes[self.background]}."
 
     def truth(self, item: Item) -> dict[str, Any]:
         return {"label": item.label_file and item.label_file.name}
@@ -196,12 +167,9 @@ class Segmentation(Task):
         """With crops, as many as cover each scene's labels once."""
         if not (side := options.crop):
             return list(items)
-        areas = np.array([np.sum(_cells(self.legend, s, infos[s.row])) for s in items])
-        crops = [
-            np.minimum(s.window[1] if s.window else infos[s.row].shape[1:], side).prod()
-            for s in items
-        ]
-        counts = areas / crops
+        areas = np.array([np.sum(class_pixels(self.legend, s, infos[s.row])) for s in items])
+        sizes = [item.window[1] if item.window else infos[item.row].shape[1:] for item in items]
+        counts = areas / np.minimum(sizes, side).prod(1)
         counts = np.ceil(counts * max(LEAST_CROPS / counts.sum(), 1) - 1e-9).astype(int)
         return [item for item, count in zip(items, counts, strict=True) for _ in range(count)]
 
@@ -210,44 +178,36 @@ class Segmentation(Task):
     ) -> Window | None:
         if not options.crop:
             return item.window
-        places = [own.places for own in info.class_counts if _number(self.legend, own) != LEFT_OUT]
+        places = [own.places for own in info.class_counts if self.legend.number(own) != LEFT_OUT]
         whole = (0,) * len(info.shape[1:]), info.shape[1:]
         return random_crop(item.window or whole, options.crop, places, seed)
 
     def learner(self, spec: ModelSpec) -> Any:
         from ..learners.segmenter import Segmenter  # starts Jittor
 
-        whole = spec.model in UNETS
-        if not (whole or spec.model in ENCODERS or is_user_model(spec.model)):
-            raise ValueError(
-                f"{spec.model} does not segment. Choose from {', '.join(ENCODERS)}; "
-                f"{' or '.join(UNETS)}; or FILE.py:NAME."
-            )
-        return Segmenter(spec, self.legend, self.weights, self.labels_of, spec.model in ENCODERS)
+        return Segmenter(spec, self.legend, self.weights, self.labels_of)
+
+    def _open_labels(self, item: Item, image: Opened) -> LabelValues:
+        assert item.label_file
+        return open_label_values(item.label_file, image, self.class_property, self.legend.ignored)
 
     def labels_of(self, sample: Sample) -> Opened:
         """Class numbers, cropped and augmented as the image is."""
         item, valid = sample.item, sample.info.valid
         if "labels" not in sample.kept:
-            assert item.label_file
-            codes = open_label_values(
-                item.label_file, sample.open(), self.class_property, self.legend.ignored
-            )
+            codes = self._open_labels(item, sample.open())
             sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(item.path))
         return sample.transformed(sample.kept["labels"])
 
     def check_labels(self, item: Item, image: Opened, info: ItemInfo) -> None:
         if not item.label_file:
             return
-        value_counts = count_classes(
-            open_label_values(item.label_file, image, self.class_property, self.legend.ignored),
-            info,
-        )
+        value_counts = count_classes(self._open_labels(item, image), info)
         known = zip(self.classes, self.legend.colours or (), strict=False)
         require_one_palette([*known, *((own.name, own.colour) for own in value_counts)])
-        if unknown := [t.name for t in value_counts if _number(self.legend, t) is None]:
+        if unknown := [t.name for t in value_counts if self.legend.number(t) is None]:
             raise ValueError(
-                f"{item.label_file} has the labels {', '.join(unknown[:8])}; the run knows "
+                f"{item.label_file} has the labels {listed(unknown)}; the run knows "
                 f"{', '.join(self.classes)}"
             )
 
@@ -273,12 +233,12 @@ class Segmentation(Task):
         headline is the mean of those but the background's. Pooled figures count all pixels."""
         total, found = outcomes.sum(0), {}
         by_class = {
-            "dice": _mean_over_images(dice(outcomes)),
-            "iou": _mean_over_images(_iou(outcomes)),
+            "dice": mean_over_images(dice(outcomes)),
+            "iou": mean_over_images(iou(outcomes)),
         }
         for measure, own in by_class.items():
             found[measure] = mean_of_defined(own[self._foreground])
-        pooled = {"pooled_dice": dice(total), "pooled_iou": _iou(total)}
+        pooled = {"pooled_dice": dice(total), "pooled_iou": iou(total)}
         found |= {measure: mean_of_defined(own) for measure, own in pooled.items()}
         found["accuracy"] = float(ratio(total.trace(), total.sum()))
         for measure, own in (by_class | pooled).items():
@@ -303,7 +263,7 @@ class Segmentation(Task):
 
     def error(self, outcome: Array, target: Array) -> float:
         """Even a map without a wrong pixel is shown, where no other is worse."""
-        score = mean_of_defined(_iou(outcome)[self._foreground])
+        score = mean_of_defined(iou(outcome)[self._foreground])
         return 2 - float(np.nan_to_num(score, nan=1)) if outcome.any() else 0
 
     def outcome_cells(self, outcome: Array) -> dict[str, Any]:
@@ -311,13 +271,10 @@ class Segmentation(Task):
         return {name: own for name, own in measures.items() if not name.startswith("pooled_")}
 
     def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
-        counts, scores = outcomes.sum(0), _mean_over_images(dice(outcomes))
-        return {
-            "Dice by class": figures.bars(dict(zip(self.classes, scores, strict=True)), "Dice"),
-            "Confusion matrix of pixels": figures.matrix(
-                counts, self.classes, self.classes, as_shares=True
-            ),
-        }
+        counts, scores = outcomes.sum(0), mean_over_images(dice(outcomes))
+        bars = figures.bars(dict(zip(self.classes, scores, strict=True)), "Dice")
+        matrix = figures.matrix(counts, self.classes, self.classes, as_shares=True)
+        return {"Dice by class": bars, "Confusion matrix of pixels": matrix}
 
     def thumbnail(self, prediction: LabelMap, sample: Sample) -> NDArray[np.uint8]:
         maps = self.labels_of(sample), prediction.numbers
@@ -325,29 +282,21 @@ class Segmentation(Task):
 
     def key(self) -> tuple[str, dict[str, Sequence[int]]]:
         colours = zip(self.classes, self.legend.palette().tolist(), strict=True)
-        return "Each shows the image, its labels and the prediction.", {
-            n: c for n, c in colours if any(c)
-        }
+        shown = {name: colour for name, colour in colours if any(colour)}
+        return "Each shows the image, its labels and the prediction.", shown
 
     def destinations(
         self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
     ) -> Destinations:
         """`out` is a folder or, for one item, the map itself."""
-        ends = (
-            own
-            for own in (".tif", ".tiff", ".nii", ".nii.gz")
-            if out and out.name.lower().endswith(own)
-        )
-        if out and (end := next(ends, None)):
+        if out and (found := re.search(r"\.(tiff?|nii|nii\.gz)$", out.name.lower())):
             if len(names) > 1:
                 raise ValueError(f"{len(names)} maps cannot go in {out}. Name a folder.")
-            stem = out.name[: -len(end)]
+            stem, end = out.name[: -len(found[0])], found[0]
             paths = [out, out.with_name(f"{stem}_probabilities{end}")]
             return Destinations(out.with_name(f"{stem}_areas.csv"), [paths[: 1 + probabilities]])
-        folder, kinds = (
-            out or run / "predictions",
-            ("segmentation", "probabilities")[: 1 + probabilities],
-        )
+        folder = out or run / "predictions"
+        kinds = ("segmentation", "probabilities")[: 1 + probabilities]
         maps = [[folder / f"{name}_{kind}{suffix}" for kind in kinds] for name in names]
         return Destinations(folder / "predictions.csv", maps, folder)
 
@@ -356,56 +305,7 @@ class Segmentation(Task):
         return ["map", *(f"share_{name}" for name in self.classes)]
 
     def write(self, prediction: LabelMap, maps: Sequence[Path]) -> list[Any]:
-        for path, write in zip(
-            maps, (prediction.write, prediction.write_probabilities), strict=False
-        ):
+        writers = prediction.write, prediction.write_probabilities
+        for path, write in zip(maps, writers, strict=False):
             write(path)
         return [maps[0].name, *prediction.shares.values()]
-
-
-def _report_strays(
-    items: Sequence[Item], infos: Infos, options: TaskOptions, problems: Problems
-) -> None:
-    """A sliver of a value that another file has in bulk is no stray."""
-    ignored, counted = set(map(class_key, options.ignore)), {}
-    for row, info in infos.items():
-        value_counts = (
-            own for own in info.class_counts or () if not (own.is_nodata or own.is_drawn)
-        )
-        counted[row] = [own for own in value_counts if class_key(own.name) not in ignored]
-    solid = {own.name for value_counts in counted.values() for own in value_counts if own.is_solid}
-    for item in items:
-        if item.label_file and item.row in counted:
-            with problems.noting(item.row):
-                own = [t for t in counted[item.row] if t.is_solid or t.name not in solid]
-                require_no_strays(item.label_file, own)
-
-
-def _number(legend: Legend, value_count: ValueCount) -> int | None:
-    return legend.number_of(
-        value_count.name, value_count.is_nodata, value_count.colour, value_count.is_drawn
-    )
-
-
-def _iou(counts: Array) -> Array:
-    return np.asarray((scores := dice(counts)) / (2 - scores))
-
-
-def _mean_over_images(scores: Array) -> Array:
-    return ratio(np.nansum(scores, 0), np.isfinite(scores).sum(0))
-
-
-def _cells(legend: Legend, item: Item, info: ItemInfo) -> list[Array]:
-    """For each class, its pixels in each cell of the census that lie in the item's window."""
-    value_counts = info.class_counts or ()
-    counts = np.zeros((len(legend.names), *(value_counts[0].cells.shape if value_counts else ())))
-    for value_count in value_counts:
-        if (number := _number(legend, value_count)) not in (None, LEFT_OUT):
-            counts[number] += within(value_count.cells, info.shape[1:], item.window)
-    return list(counts)
-
-
-def _with_classes(legend: Legend, item: Item, info: ItemInfo | None) -> Item:
-    if info is None:
-        return item
-    return item._replace(target=tuple(float(own.any()) for own in _cells(legend, item, info)))

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..data.cells import normal_form
+from ..data.cells import heading_key, normal_form
 from ..data.labels import Item, LabelFormat, Labels, Targets
+from ..data.statistics import Infos
 from ..data.table import Problems, Row, numbers_in
 from . import figures
-from .base import Array, Infos, TaskOptions
+from .base import Array, Splits, TaskOptions
 from .image_level import ImageLevelTask, constant, softplus
 from .measures import concordance
 
@@ -51,7 +52,7 @@ class Survival(ImageLevelTask):
 
     @classmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
-        return LabelFormat(cls.name, COLUMNS, _parse)
+        return LabelFormat(cls.name, COLUMNS, _parse, check_headings=_refuse_censorship)
 
     @classmethod
     def strata(cls, targets: Array) -> Array:
@@ -60,12 +61,10 @@ class Survival(ImageLevelTask):
         return np.eye(4)[(2 * events + is_late).astype(int)]
 
     @classmethod
-    def of(
-        cls, labels: Labels, splits: Mapping[str, Sequence[Item]], _: Infos, options: TaskOptions
-    ) -> Self:
+    def of(cls, labels: Labels, splits: Splits, _: Infos, options: TaskOptions) -> Self:
         if not any(item.target[1] for item in splits["train"]):
             raise ValueError(
-                f"no training slide of {labels.path} has an event. Check that 1 marks the event "
+                f"no training image of {labels.path} has an event. Check that 1 marks the event "
                 "and 0 censoring, or choose another split."
             )
         # Of all sides, so that all folds have the same intervals and their risks can be pooled.
@@ -136,6 +135,14 @@ class Survival(ImageLevelTask):
                 {name: (targets[own], outcomes[own]) for name, own in groups.items()}, self.edges
             ),
         }
+
+
+def _refuse_censorship(headings: Mapping[str, str]) -> None:
+    if "censor" in heading_key(heading := headings.get("event", "")):
+        raise ValueError(
+            f"in a column named {heading!r}, 1 may mean censored, and not the event. Add a column "
+            "named event, with 1 for the event and 0 for censored."
+        )
 
 
 def _parse(rows: Sequence[Row], problems: Problems) -> Targets:

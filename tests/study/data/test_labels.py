@@ -92,7 +92,7 @@ def test_tasks(task, cells, classes, targets, table):
         ("slide,image,label\n0,0,a\n", None, "'slide' and 'image' could both"),
         ('file,label,note\n0,a,"see\n1,b,\n', None, "Is a quote left open"),
         ("file,label,\n0,a, ductal\n1,b,\n", None, "row 2: has more cells"),
-        ("file,label\n", None, "lists no slides"),
+        ("file,label\n", None, "lists no images"),
     ],
 )
 def test_what_is_unclear_is_named(text, task, message, table):
@@ -157,7 +157,7 @@ def test_a_given_split_is_kept_and_test_slides_stay_out_of_folds(table):
     assert assign(labels, (2, 2))[4] == "test"
     with pytest.raises(ValueError, match="5 folds need"):
         assign(labels, (1, 5))
-    with pytest.raises(ValueError, match="no training slide has the label 'c'"):
+    with pytest.raises(ValueError, match="no training image has the label 'c'"):
         assign(js.train.read_labels(table(text + "5,c,val\n")), None)
 
 

@@ -54,6 +54,16 @@ def test_maps_are_written_on_the_files_own_grid(study):
     assert (study / "run/a_explained.png").exists()
 
 
+def test_a_run_on_volumes_speaks_of_scans(study, capsys):
+    assert run("train", study / "labels.csv", "--out", study / "run", "--resume") == 0
+    assert run("predict", study / "run", study / "d", "--out", study / "d.csv") == 0
+    assert run("evaluate", study / "run", "--split", "validation") == 0
+    printed = "".join(capsys.readouterr())
+    for words in ("scans train", "1 of 1 scans", "On the validation scans", "by scan, of"):
+        assert words in printed
+    assert "slide" not in printed + (study / "run/evaluation/report.html").read_text()
+
+
 def test_plan(study, capsys):
     assert run("plan", study / "d", "--out", study / "tiles.png") == 0
     assert "2 x 0.7 x 0.5 mm" in (printed := capsys.readouterr().out) and "order of axes" in printed

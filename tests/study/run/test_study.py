@@ -160,11 +160,11 @@ def test_an_outside_table_of_one_class_with_a_known_slide(study, folds, tmp_path
     known = f"file,label,patient\nrenamed,CLEAR,Q\n{slide(study, 12)},clear,p-00\n"
     table.write_text(known)
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "out") == 1
-    assert "has only 2 slide(s) of 2 patient(s) that trained" in capsys.readouterr().err
+    assert "has only 2 image(s) of 2 patient(s) that trained" in capsys.readouterr().err
     predicted = js.train.Predictor(folds, model=MODEL).predict(tmp_path / "new.png").label
     table.write_text(f"{known}new,{(wrong := HOSTILE if predicted == 'clear' else 'clear')},R\n")
     assert run("evaluate", folds, table, "--model", MODEL, "--out", tmp_path / "out") == 0
-    assert "Left out are 2 slide(s)" in capsys.readouterr().err
+    assert "Left out are 2 image(s)" in capsys.readouterr().err
     assert [row["file"] for row in rows(tmp_path / "out/slides.csv")] == ["new"]
     assert str(tmp_path) not in (tmp_path / "out/metrics.json").read_text()
     kept = js.train.evaluate(folds, table, model=MODEL, out=tmp_path / "all", keep_seen=True)
