@@ -95,7 +95,7 @@ def follow_tiles(stages, grid, complete):
     right = [np.zeros(stage.size, bool) for stage in stages]
     known, sent = {}, 0
     for tile, (index, stage) in itertools.product(grid.tiles(), enumerate(stages)):
-        held, cell = (marks(box(index, tile), stage.size) for box in (grid.helds, grid.cells))
+        held, cell = (marks(box(index, tile), stage.size) for box in (grid.held_boxes, grid.cell_boxes))
         if not stage.inputs:
             known[tile, index] = held
             continue

@@ -1,1 +1,1 @@
-"""Lowers the phases of a plan to tile programs, and runs them over the tiles."""
+"""Lowers the phases of a schedule to tile programs, and runs them over the tiles."""

@@ -1,4 +1,4 @@
-"""The backward pass of one phase: in reverse, recomputing each tile that has a gradient."""
+"""The backward pass of one phase, which visits in reverse each tile that has a gradient."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from ..storage.arenas import Block
 from ..storage.store import Store
 from .cache import Programs
 from .forward import ForwardPass
-from .lowering.programs import BackwardTile, BackwardWork, backward_program
+from .lowering.programs import backward_program
+from .lowering.specs import BackwardTile, BackwardWork
 from .program import Transfer
 from .reducers.base import Seed
 from .tiles import Tiles
@@ -31,19 +32,19 @@ from .workspace import Constants
 
 
 @dataclass
-class Gradients:
-    """The gradients of maps of an earlier phase, times `loss_scale`."""
+class MapGradients:
+    """The gradients that a phase leaves for the maps of an earlier phase, times `loss_scale`."""
 
     store: Store
     loss_scale: float
     tiles: Tiles
-    #: For the stage that makes each map, the key in the store: itself, or the one that recalls it.
+    #: For the stage that makes each map, its key in the store: that stage, or its `Reload`.
     keys: Mapping[int, int]
-    #: In float16, the greatest that is stored.
+    #: In float16, the largest magnitude in the store.
     largest: float = 0.0
 
     def left_for(self, tile: Tile) -> tuple[int, ...]:
-        """The maps that have a gradient there."""
+        """Return the maps that have a gradient in this tile."""
 
         def has_some(index: int, key: int) -> bool:
             if key == index:
@@ -54,24 +55,24 @@ class Gradients:
 
 
 class BackwardPass:
-    """It starts from the `seeds` of the reducers, and from the gradients that `later` phases left.
+    """Backpropagates from the reducers' `seeds` and the gradients that `later` phases left.
 
-    All its gradients are multiplied by `loss_scale`.
+    `sweep` is the phase's forward pass. All gradients are multiplied by `loss_scale`.
     """
 
     def __init__(
         self,
         sweep: ForwardPass,
         seeds: Mapping[int, Seed],
-        later: Sequence[Gradients],
+        later: Sequence[MapGradients],
         loss_scale: float,
     ) -> None:
         self.sweep, self.seeds, self.later, self.loss_scale = sweep, seeds, later, loss_scale
         execution, active = sweep.execution, self._choose_work(()).active
         self.seam_grads = execution.stores.passing_seams()
-        #: By the phase that made the maps.
+        #: The gradients that this pass leaves for earlier phases, by the phase that made the maps.
         self.left = {
-            maker: Gradients(
+            maker: MapGradients(
                 execution.stores.maps(),
                 loss_scale,
                 execution.tiles,
@@ -80,7 +81,7 @@ class BackwardPass:
             for maker, reader, maps in execution.schedule.stored_maps
             if reader == sweep.number
         }
-        #: A source with an array for its gradient gets a Var of zeros, in the place of its own.
+        #: Each source's gradient. It is a placeholder of zeros if the gradient goes to an array.
         self.source_grads = {
             index: zeros(tuple(var.shape), execution.schedule.graph.dtype)
             for index in sweep.phase.sources
@@ -90,17 +91,17 @@ class BackwardPass:
         self.totals: dict[tuple[int, int], jt.Var] = {}
 
     def _choose_work(self, retained: Container[int]) -> BackwardWork:
-        """Which maps are read back and which computed again, for the gradients that were given."""
+        """Decide which stages are differentiated, which are recomputed and which are loaded."""
         stages, phase = self.sweep.stages, self.sweep.phase
         active = {*self.seeds, *(index for left in self.later for index in left.keys)}
         needed, computed = set[int](), set[int]()
         for index in reversed(phase.steps):
             op, inputs = stages[index].op, stages[index].inputs
-            remembers = isinstance(op, ops.MaxPool) and index in active  # its winners
+            needs_argmax = isinstance(op, ops.MaxPool) and index in active
             if index in active and stages[index].gates_itself and isinstance(op, ops.Convolution):
                 needed.add(index)
             if index not in retained and (
-                remembers or (index in needed and index not in phase.stores)
+                needs_argmax or (index in needed and index not in phase.stores)
             ):
                 computed.add(index)
             if index in active:
@@ -117,14 +118,14 @@ class BackwardPass:
         )
 
     def run(self, constants: Mapping[int, Constants]) -> None:
-        """Afterwards `totals`, `source_grads` and `left` have this rank's gradients."""
+        """Run the pass, leaving this rank's gradients in `totals`, `source_grads` and `left`."""
         with self.sweep.execution.lease.block() as block:
             self._run(block, constants)
 
     def _run(self, block: Block, constants: Mapping[int, Constants]) -> None:
         sweep = self.sweep
         tiles = sweep.execution.tiles.grid.tiles()
-        # Unless a later call has taken the memory.
+        # The retained maps are still in the block, unless a later call has taken it.
         found = bool(tiles) and block.holds((sweep.number, tiles[0]))
         work = self._choose_work(sweep.retained if found else ())
         sources = work.loaded.intersection(sweep.phase.sources)
@@ -149,7 +150,7 @@ class BackwardPass:
                 visit = _BackwardVisit(self, tile, pixels, seams)
                 for index, cell in self._seeded(tile):
                     visit.add_cell(index, cell)
-                visit.recall(sorted(work.loaded))
+                visit.reload(sorted(work.loaded))
                 own = BackwardTile(
                     work,
                     frozenset(visit.cells),
@@ -170,10 +171,8 @@ class BackwardPass:
             left.largest = float(np.max(sweep.execution.group.gather(largest)))
 
     def _seeded(self, tile: Tile) -> list[tuple[int, Region]]:
-        cells = ((index, self.sweep.execution.tiles.grid.cell(index, tile)) for index in self.seeds)
-        return [
-            (index, cell) for index, cell in cells if cell.area and self.seeds[index].reaches(cell)
-        ]
+        cells = ((i, self.sweep.execution.tiles.grid.cell(i, tile)) for i in self.seeds)
+        return [(i, cell) for i, cell in cells if cell.area and self.seeds[i].reaches(cell)]
 
     def _has_gradient(self, tile: Tile) -> bool:
         arrives = self.seam_grads.keys(tile) or any(left.left_for(tile) for left in self.later)
@@ -213,12 +212,11 @@ class _BackwardVisit(Visit):
         if kind == "gradient":
             return back.left[self.stages[of].phase].store.open(self.tile, of, place)
         if kind == "seam gradients out":
-            (memory, buffer), store = opened = back.seam_grads.open(
-                neighbour(self.tile, of, -1), of, place
-            )
-            if not isinstance(memory, HostMemory):  # to look at a GPU's, the host would wait for it
-                return opened
-            return opened[0], lambda: store(_without_zeros(memory.view(buffer), transfer.strips))
+            spot, store = back.seam_grads.open(neighbour(self.tile, of, -1), of, place)
+            memory, buffer = spot
+            if not isinstance(memory, HostMemory):  # inspecting a GPU's would stall the host
+                return spot, store
+            return spot, lambda: store(_without_zeros(memory.view(buffer), transfer.strips))
         total: Any = back.sweep.execution.sources[of].gradient
         part = total[self.grid.held(of, self.tile).slices]
 
@@ -229,7 +227,7 @@ class _BackwardVisit(Visit):
 
 
 def _without_zeros(seam: NDArray[Any], strips: Sequence[Buffer]) -> int:
-    """The bytes up to the end of the last strip that has a gradient, so that no work follows 0."""
+    """Return a seam's bytes up to its last nonzero strip, so that zeros cause no work."""
     for strip in reversed(strips):
         values = seam[strip.offset : strip.offset + strip.nbytes].view(strip.dtype)
         if values[:256].any() or values.any():

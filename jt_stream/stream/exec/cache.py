@@ -11,7 +11,7 @@ import cachetools
 
 from ..counters import COUNTS
 from ..plan.geometry import TileGeometry
-from .lowering.programs import PhaseSpec
+from .lowering.specs import PhaseSpec
 from .program import TileProgram
 
 #: MobileNetV2 at tiles 128 and 768 and ResNet-18 at 256 and 768 take 12 MB together.
@@ -22,7 +22,7 @@ _LOCK = threading.Lock()
 
 @functools.lru_cache(1024)
 def _token(spec: PhaseSpec) -> object:
-    """Stands for equal specs, which are slow to compare, in the key of every tile."""
+    """Return one object for all equal specs, which are too slow to compare for every tile."""
     return object()
 
 
@@ -32,7 +32,7 @@ def clear() -> None:
 
 
 class Programs:
-    """The programs of one pass."""
+    """Finds the programs of one pass in the cache, and lowers those that are missing."""
 
     def __init__(self, lower: Callable[..., TileProgram], spec: PhaseSpec) -> None:
         self._lower, self._spec, self._token = lower, spec, _token(spec)

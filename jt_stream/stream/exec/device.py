@@ -1,4 +1,4 @@
-"""What Jittor and CUDA know of the device, for the memory policy, which imports neither."""
+"""Measures the host and the GPU for the memory policy, which imports neither Jittor nor CUDA."""
 
 from __future__ import annotations
 
@@ -22,15 +22,14 @@ def current_host() -> Host:
 
 
 def current_gpu() -> Gpu:
-    """After all that is cached has been given back, which waits for the GPU."""
+    """Measure the GPU's free memory, after freeing all caches. This waits for the GPU."""
     arenas.release()
     jt.gc()
     # Seams that are being spilled have a copy on the GPU too, and no more than the ring holds.
-    return Gpu(
-        cuda_runtime.runtime().free_bytes(), memory.WORKSPACE_BYTES + 2 * transfers.RING_BYTES
-    )
+    fixed_bytes = memory.WORKSPACE_BYTES + 2 * transfers.RING_BYTES
+    return Gpu(cuda_runtime.runtime().free_bytes(), fixed_bytes)
 
 
 def reading_threads() -> int:
-    """On a CPU the kernels have the cores. A GPU needs one, for its launches."""
+    """Return the threads that read pixels: one on a CPU, and all cores but one beside a GPU."""
     return max(_cores() // ranks.on_this_machine() - 1, 1) if memory.uses_gpu_memory() else 1

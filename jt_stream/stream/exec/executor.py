@@ -1,4 +1,4 @@
-"""`Executor`: runs the phases of a graph in turn, and between them has Jittor compute summaries."""
+"""`Executor`: runs the phases of a graph in turn, and has Jittor compute summaries in between."""
 
 from __future__ import annotations
 
@@ -13,22 +13,23 @@ from ..plan.stages import made_by
 from ..storage.source import Source
 from ..storage.store import Store
 from .forward import Execution, ForwardPass
-from .function import GradientSlot, PhaseFunction
+from .function import GradientSlot, PhaseFunction, shaped_like
 
 
 class Executor:
     def __init__(self, execution: Execution) -> None:
         self._execution, self._graph = execution, execution.schedule.graph
-        #: The value of each node that is no map, once it is known.
+        #: The value of each constant and summary, once it is known.
         self._known: dict[int, Any] = {}
-        #: By reading phase: the stores of its maps, and a slot and a token for each maker.
+        #: For each phase: the store of each map that it loads, and a gradient slot and a token for
+        #: each earlier phase that made one.
         self._stored: list[dict[int, Store]] = [{} for _ in execution.schedule.phases]
         self._makers: list[dict[int, tuple[GradientSlot, jt.Var]]] = [
             {} for _ in execution.schedule.phases
         ]
 
     def run(self) -> list[Any]:
-        """The values of the graph's outputs."""
+        """Run all phases, and return the values of the graph's outputs."""
         with self._execution.stores.cleaning_up():
             for number in range(len(self._execution.schedule.phases)):
                 self._run_phase(number)
@@ -38,7 +39,7 @@ class Executor:
 
     def _run_phase(self, number: int) -> None:
         execution, phase = self._execution, self._execution.schedule.phases[number]
-        # Taken out, so that a store goes with the last phase that has a use for it.
+        # Drop our references, so that a store is freed with the last phase that uses it.
         stored, self._stored[number] = self._stored[number], {}
         makers, self._makers[number] = self._makers[number], {}
         if phase.stores:
@@ -46,17 +47,17 @@ class Executor:
         for index in set(phase.sources) - execution.sources.keys():
             (var,) = self._constants(execution.schedule.stages[index].node)
             execution.sources[index] = Source("constant", var)
-        handovers = [own for own in execution.schedule.stored_maps if own.maker == number]
-        sweep, later = ForwardPass(execution, number, stored), [GradientSlot() for _ in handovers]
+        outgoing = [own for own in execution.schedule.stored_maps if own.maker == number]
+        sweep, later = ForwardPass(execution, number, stored), [GradientSlot() for _ in outgoing]
         results = PhaseFunction(sweep, {k: slot for k, (slot, _) in makers.items()}, later)(
             *(execution.sources[index].var for index in phase.sources),
             *(var for index in phase.steps for var in self._constants(sweep.stages[index].node)),
             *(token for _, token in makers.values()),
         )
         for index, result in zip(sweep.reducers, results, strict=False):
-            self._learn(sweep.stages[index].node, result)
+            self._set_value(sweep.stages[index].node, result)
         tokens = results[len(sweep.reducers) :]
-        for (_, reader, maps), slot, token in zip(handovers, later, tokens, strict=True):
+        for (_, reader, maps), slot, token in zip(outgoing, later, tokens, strict=True):
             self._stored[reader] |= {i: stored[made_by(sweep.stages, i)] for i in maps}
             self._makers[reader][number] = slot, token
 
@@ -72,17 +73,17 @@ class Executor:
             return None
         nodes, known = self._graph.nodes, self._known
         for index in ancestry([wanted], lambda i: () if i in known else nodes[i].operands):
-            if index not in known:  # a reducer's is known once its phase has run
+            if index not in known:  # a reducer's value is known once its phase has run
                 op, operands = nodes[index].op, list(map(self._value, nodes[index].constants))
                 if isinstance(op, ops.Constant):
                     known[index] = self._execution.objects[op.var]
                 elif isinstance(op, ops.SummaryOp):
-                    self._learn(index, self._execution.objects[op.function]([], operands))
+                    self._set_value(index, self._execution.objects[op.function]([], operands))
                 else:
                     known[index] = derived(_folded(op, *operands), *operands)
         return known[wanted]
 
-    def _learn(self, index: int, result: Any) -> None:
+    def _set_value(self, index: int, result: Any) -> None:
         if isinstance(result, jt.Var) and not self._graph.requires_grad[index]:
             result = result.clone().stop_grad()  # a call may return its operand itself
         self._known[index] = result
@@ -92,9 +93,5 @@ def _folded(op: ops.Op, first: jt.Var, scale: Any = None, shift: Any = None) -> 
     if isinstance(op, ops.FoldWeight):
         return first * scale.reshape([-1, *[1] * (first.ndim - 1)])
     assert isinstance(op, ops.FoldBias)
-    scaled = first if scale is None else first * _shaped_like(scale, first)
-    return scaled if shift is None else scaled + _shaped_like(shift, first)
-
-
-def _shaped_like(var: jt.Var, other: jt.Var) -> jt.Var:
-    return var if var.shape == other.shape else var.reshape(other.shape)
+    scaled = first if scale is None else first * shaped_like(scale, first)
+    return scaled if shift is None else scaled + shaped_like(shift, first)

@@ -21,7 +21,8 @@ from ..storage.arenas import Block, Lease
 from ..storage.source import Source
 from ..storage.store import Store, Stores
 from .cache import Programs
-from .lowering.programs import ForwardTile, PhaseSpec, forward_program
+from .lowering.programs import forward_program
+from .lowering.specs import ForwardTile, PhaseSpec
 from .pixels import Pixels
 from .process_group import ProcessGroup
 from .program import Transfer
@@ -37,7 +38,7 @@ class Execution(NamedTuple):
     schedule: Schedule
     #: The Vars, functions and arrays that the graph names.
     objects: Sequence[Any]
-    #: By stage. One that reads a constant is added when that is known.
+    #: The sources by stage. One that reads a constant is added once that constant is known.
     sources: dict[int, Source]
     pixels: Pixels
     tiles: Tiles
@@ -52,7 +53,7 @@ class _ForwardVisit(Visit):
     ) -> None:
         super().__init__(sweep.stages, sweep.execution.tiles, tile, pixels, (seams, sweep.stored))
         self._sweep = sweep
-        self.recall(sweep.phase.loads)
+        self.reload(sweep.phase.loads)
 
     def save(self, transfer: Transfer, place: Spot) -> tuple[Spot, Callable[[], None]]:
         kind, of, _ = transfer.name
@@ -62,17 +63,16 @@ class _ForwardVisit(Visit):
         if kind == "map":
             return self.stored[of].open(self.tile, of, place)
         reducer, cell = self._sweep.reducers[of], self.cells[of]
-        return place, lambda: place.memory.read(place.buffer, lambda own: reducer.gather(own, cell))
+        return place, lambda: place.memory.read(place.buffer, lambda own: reducer.write(own, cell))
 
 
 class ForwardPass:
     def __init__(self, execution: Execution, number: int, stored: Mapping[int, Store]) -> None:
-        """`stored` has the store of each map that the phase takes or leaves."""
+        """`stored` has the store of each map that phase `number` loads or stores."""
         self.execution, self.number, self.stored = execution, number, stored
         self.stages, self.phase = execution.schedule.stages, execution.schedule.phases[number]
-        self.geometry = PhaseGeometry(
-            execution.tiles.grid, execution.tiles.frames, self.stages, self.phase
-        )
+        tiles = execution.tiles
+        self.geometry = PhaseGeometry(tiles.grid, tiles.frames, self.stages, self.phase)
         self.reducers = {
             index: reducer_for(execution.schedule, index, execution.objects, not grad_is_off())
             for index in self.phase.steps
@@ -90,15 +90,10 @@ class ForwardPass:
     def workspace(
         self, block: Block, constants: Mapping[int, Constants], given: Mapping[Name, jt.Var]
     ) -> Workspace:
-        execution = self.execution
-        affines = {
-            Name("affine", index): upload(execution.sources[index].affine, "float64")
-            for index in self.phase.sources
-        }
-        wholes = {Name("whole", index): execution.sources[index].var for index in self._read_whole}
-        return Workspace(
-            block, self.stages, execution.objects, constants, {**affines, **wholes, **given}
-        )
+        sources = self.execution.sources
+        own = {Name("affine", i): upload(sources[i].affine, "float64") for i in self.phase.sources}
+        own |= {Name("whole", i): sources[i].var for i in self._read_whole}
+        return Workspace(block, self.stages, self.execution.objects, constants, {**own, **given})
 
     def spec(self, workspace: Workspace, backward: bool) -> PhaseSpec:
         schedule, steps = self.execution.schedule, self.phase.steps
@@ -122,7 +117,7 @@ class ForwardPass:
         sources: Iterable[int],
         wanted: Callable[[Tile], bool] = lambda _: True,
     ) -> Iterator[tuple[Tile, dict[int, Memory]]]:
-        """Each tile that is `wanted` when its turn comes, with its pixels of these sources."""
+        """Yield each tile that is `wanted` when its turn comes, with its pixels of `sources`."""
         count = len(self.execution.schedule.phases)
         title = direction if count == 1 else f"{direction} {self.number + 1}/{count}"
         with self.execution.pixels.reader(set(sources) - self._read_whole) as read:
@@ -130,7 +125,7 @@ class ForwardPass:
                 yield near[0], read(near)
 
     def run(self, constants: Mapping[int, Constants]) -> None:
-        """Afterwards the reducers have seen every cell of this rank."""
+        """Run the forward programs, after which the reducers have every cell of this rank."""
         running = {
             Name("running", index): reducer.running
             for index, reducer in self.reducers.items()
@@ -151,12 +146,10 @@ class ForwardPass:
             for index in self.reducers:
                 if (cell := grid.cell(index, tile)).area:
                     visit.add_cell(index, cell)
-            program = programs.of(
-                self.geometry.of(tile), ForwardTile(visit.masked, visit.assemblies)
-            )
-            workspace.run(program, visit, (self.number, tile))
+            own = ForwardTile(visit.masked, visit.assemblies)
+            workspace.run(programs.of(self.geometry.of(tile), own), visit, (self.number, tile))
             for index, cell in visit.cells.items():
-                self.reducers[index].note(cell)
+                self.reducers[index].cell_added(cell)
             COUNTS["forward tiles"] += 1
             if seams is not self.seams:
                 seams.drop(tile)
@@ -164,7 +157,10 @@ class ForwardPass:
     def blocks(
         self, workspace: Workspace, wanted: Callable[[Tile], bool], key: Callable[[Tile], Hashable]
     ) -> Iterator[tuple[list[Tile], Store]]:
-        """From the last, each block of tiles in which one is wanted, with all its seams."""
+        """Yield each block of tiles that has a `wanted` one, last first, with all its seams.
+
+        If only the seams into each block were kept, the others are recomputed here.
+        """
         stores, tiles = self.execution.stores, self.execution.tiles.grid.tiles()
         if not stores.waiting.block:
             yield tiles, self.seams
@@ -178,7 +174,7 @@ class ForwardPass:
                 for tile, pixels in self.visit(block, "forward again", self.phase.sources):
                     seams.copy_from(self.seams, tile, outer)
                     visit = _ForwardVisit(self, tile, pixels, seams)
-                    own = ForwardTile(assemblies=visit.assemblies, again=True)
+                    own = ForwardTile(assemblies=visit.assemblies, seams_only=True)
                     workspace.run(programs.of(self.geometry.of(tile), own), visit, key(tile))
                     COUNTS["forward tiles"] += 1
                 yield block, seams

@@ -13,7 +13,7 @@ from ...kernels.movement.copy import narrow
 from ...ops.function import FirstOrder, Grads, cast
 from ...ops.threads import TURN
 from ..counters import COUNTS
-from .backward import BackwardPass, Gradients
+from .backward import BackwardPass, MapGradients
 from .forward import ForwardPass
 from .loss_scale import loss_scales
 from .workspace import Constants
@@ -23,15 +23,15 @@ from .workspace import Constants
 class GradientSlot:
     """Where a phase leaves its gradients for the maps of one earlier phase."""
 
-    gradients: Gradients | None = None
+    gradients: MapGradients | None = None
 
 
 class PhaseFunction(FirstOrder):
-    """Takes the Vars of the phase's sources, its stages' constants, and a token per earlier phase.
+    """One phase as a Function of its sources, its constants and a token per earlier phase.
 
-    Gives the results of its reducers, and a token per later phase that reads its maps. Maps and
-    their gradients go by stores. The tokens make Jittor keep the phases in order, and the gradient
-    of one says that its reader has just left gradients in the slot.
+    It returns its reducers' results, and a token for each later phase that reads its maps. The maps
+    and their gradients travel through stores. The tokens make Jittor keep the phases in order, and
+    a token's gradient signals that the later phase has just filled its `GradientSlot`.
     """
 
     def __init__(
@@ -50,8 +50,9 @@ class PhaseFunction(FirstOrder):
         for reducer in sweep.reducers.values():
             reducer.start(tiles.selected, group)
         sweep.run(constants)
-        for index, reducer in sweep.reducers.items() if group.size > 1 else ():
-            reducer.share(group, tiles.owners(index))
+        if group.size > 1:
+            for index, reducer in sweep.reducers.items():
+                reducer.merge_ranks(group, tiles.owners(index))
         results = [reducer.result() for reducer in sweep.reducers.values()]
         return [*results, *(_token() for _ in self.later)]
 
@@ -88,9 +89,9 @@ class PhaseFunction(FirstOrder):
         self,
         constants: Mapping[int, Constants],
         given: Mapping[int, jt.Var],
-        later: Sequence[Gradients],
+        later: Sequence[MapGradients],
     ) -> BackwardPass:
-        """In float16, again with a smaller loss scale for as long as something overflows."""
+        """Run the backward pass. In float16, repeat it at smaller loss scales if it overflows."""
         reducers, half = self.sweep.reducers, self.sweep.stages[0].dtype == "float16"
         tries: Iterable[float] = [1.0]
         if half:
@@ -127,9 +128,11 @@ class PhaseFunction(FirstOrder):
         if total is None:
             return jt.zeros_like(constant)
         grad = narrow(total, str(constant.dtype), 1 / loss_scale)
-        return (grad if grad.shape == constant.shape else grad.reshape(constant.shape)).sync(
-            False, False
-        )
+        return shaped_like(grad, constant).sync(False, False)
+
+
+def shaped_like(var: jt.Var, other: jt.Var) -> jt.Var:
+    return var if var.shape == other.shape else var.reshape(other.shape)
 
 
 def _token() -> jt.Var:

@@ -1,4 +1,4 @@
-"""Keeps gradients within the range of float16, by a power of two chosen anew for each phase."""
+"""Loss scaling: keeps gradients within float16's range, by a power of two for each phase."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ RETREAT_BITS, TRIES = 5, 5
 
 
 def loss_scales(sizes: Sequence[float]) -> list[float]:
-    """The factors to try in turn, for entering gradients of at most these sizes."""
+    """Return the scales to try in turn, given the magnitudes of the incoming gradients."""
     if not all(map(math.isfinite, sizes)) or not max(sizes):
         return [1.0]
     first = min(ENTRY_BITS - math.frexp(max(sizes))[1], 100)  # a loss scale is a float32

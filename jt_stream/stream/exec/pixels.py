@@ -25,15 +25,15 @@ Key = tuple[int, Region]
 
 
 class Pixels:
-    """For a GPU, what one pass has read stays for the next, on the GPU or else on the host."""
+    """Reads the sources. With a GPU, it caches regions for later passes, there or on the host."""
 
     def __init__(self, sources: Mapping[int, Source], grid: Grid, stores: Stores) -> None:
         self._sources, self._grid, self._stores = sources, grid, stores
         self._on_gpu: dict[Key, Memory] = {}
         self._claims: dict[Key, tuple[str, Claim]] = {}
 
-    def _keeps(self, key: Key) -> str:
-        """The kind of room in which a region stays, if any."""
+    def _cache_kind(self, key: Key) -> str:
+        """Return the kind of store in which a region is cached, or "" if there is no room."""
         source = self._sources[key[0]]
         nbytes = math.prod(source.shape[:2]) * key[1].area * np.dtype(source.read_as).itemsize
         for kind in ("pixels", DECODED)[: uses_gpu_memory() * (1 + source.is_decoded)]:
@@ -45,7 +45,7 @@ class Pixels:
     def reader(
         self, stages: Iterable[int]
     ) -> Iterator[Callable[[Sequence[Tile]], dict[int, Memory]]]:
-        """`read(tiles)` gives the first tile's pixels of these sources, and starts the rest."""
+        """Give a function that returns the first of some tiles' pixels, and prefetches the rest."""
         threads, stages = reading_threads(), list(stages)
         pool = ThreadPoolExecutor(threads, "jt_stream-reader")
         ahead: dict[Key, Callable[[], NDArray[Any]]] = {}
@@ -55,13 +55,15 @@ class Pixels:
             return [key for key in every if key[1].area]
 
         def start(key: Key) -> Callable[[], NDArray[Any]]:
-            return self._sources[key[0]].start(key[1], pool, threads, self._keeps(key) == DECODED)
+            return self._sources[key[0]].start(
+                key[1], pool, threads, self._cache_kind(key) == DECODED
+            )
 
         def take(key: Key) -> Memory:
             if uses_gpu_memory() and key in self._on_gpu:
                 return self._on_gpu[key]
             memory = holding((ahead.pop(key, None) or start(key))())
-            if self._keeps(key) == "pixels":
+            if self._cache_kind(key) == "pixels":
                 self._on_gpu[key] = memory
             return memory
 

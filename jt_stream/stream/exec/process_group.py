@@ -1,4 +1,4 @@
-"""The ranks that share one image. Each sweeps its own block, and all end with the whole result."""
+"""The MPI ranks that share one image. Each sweeps its own block, and all get the whole result."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from ...kernels.device.memory import download, upload, uses_gpu_memory
 from ...ops import ranks
 
 Item = TypeVar("Item")
-#: Values of each Var that the ranks compare, and by how much rounding on a GPU may part them.
+#: How many values of each Var the ranks compare, and how far a GPU's rounding may part them.
 SAMPLE, SLACK = 1024, 1e-4
 
 
 class ProcessGroup:
-    """Unless `shared`, it is this process alone, and nothing is exchanged."""
+    """All ranks if `shared`, and otherwise this process alone, which exchanges nothing."""
 
     def __init__(self, shared: bool) -> None:
         self.rank, self.size = int(jt.rank if shared else 0), int(jt.world_size if shared else 1)
@@ -41,9 +41,8 @@ class ProcessGroup:
             return
         jt.sync_all()
         flats = [np.zeros(0) if v is None else download(v).ravel() for v in variables]
-        first, *others = self.gather(
-            [flat[:: flat.size // SAMPLE + 1].astype(float) for flat in flats]
-        )
+        samples = [flat[:: flat.size // SAMPLE + 1].astype(float) for flat in flats]
+        first, *others = self.gather(samples)
         if not all(_alike(first, other) for other in others):
             raise ValueError(
                 f'with distribute="blocks", every rank must have the same {what}. Call '
@@ -52,7 +51,7 @@ class ProcessGroup:
             )
 
     def summed(self, own: jt.Var | None, shape: tuple[int, ...]) -> jt.Var | None:
-        """The sum of a Var over the ranks. None stands for zeros in float64."""
+        """Return the sum of a Var over the ranks. None stands for zeros in float64."""
         if self.size == 1:
             return own
         total = np.zeros(shape) if own is None else download(own).reshape(shape)

@@ -1,7 +1,7 @@
 """`TileProgram`: the work on one tile, as kernel calls over offsets in an arena.
 
-The pass gives an address to each buffer that the program loads or saves, before it runs. So a
-program is one native call, unless Jittor has to replay what has no kernel.
+Calls name their memory by *slots*, to which the pass gives addresses before the program runs. So a
+program is one native call, unless Jittor has to replay functions that have no kernel.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ from ..plan.memory.arena import ArenaLayout, Name, Place, aligned
 
 #: The slot of the maps that one tile retains from its forward program for its backward program.
 RETAINED = Name("retained", 0)
-#: Makes a Var of a stage's constants.
+#: A function that makes a Var, such as rearranged filters, from a stage's constants.
 Recipe = Callable[..., Any]
 
 
 class Transfer(NamedTuple):
-    """A buffer that the pass fills before the program, or takes after it.
+    """A buffer that the pass fills before the program runs, or takes afterwards.
 
-    What has memory of its own on the device is used there. The rest goes through the `place` in
-    the arena. `strips` are the parts of a seam.
+    A buffer with its own memory on the device is used in place. Any other is copied through `place`
+    in the arena. `strips` are the parts of a seam.
     """
 
     name: Name
@@ -35,15 +35,15 @@ class Transfer(NamedTuple):
 
 
 class Reserve(NamedTuple):
-    """These slots get new Vars, which kernels fill for a replay. Those of the last one go."""
+    """A step that allocates the Vars which kernels fill for a replay, and frees the last ones."""
 
     buffers: tuple[Buffer, ...]
 
 
 class Replay(NamedTuple):
-    """Jittor runs a stage's replay on `maps`, and its result goes to the slot of `results[0]`.
+    """A step in which Jittor runs a stage's replay on `maps`, into the slot of `results[0]`.
 
-    With an `upstream` gradient, `results` has the gradient of each map that needs one instead.
+    With an `upstream` gradient, `results` instead gets the gradient of each map that needs one.
     """
 
     stage: int
@@ -59,11 +59,11 @@ class TileProgram(NamedTuple):
     loads: tuple[Transfer, ...]
     steps: tuple[Step, ...]
     saves: tuple[Transfer, ...]
-    #: What its calls refer to by number. The slot None is the arena.
+    #: The kernels, slots and variables that the calls refer to by number. Slot None is the arena.
     kernels: tuple[Kernel, ...]
     slots: tuple[Any, ...]
     variables: tuple[Any, ...]
-    #: The buffer of each slot that is a Var of the pass's, and for some, how that is made.
+    #: The buffer of each slot that is a Var kept by the pass, and the recipes that make some.
     buffers: Mapping[Any, Buffer]
     recipes: Mapping[Any, Recipe]
     retained_bytes: int
@@ -87,7 +87,7 @@ class TileProgram(NamedTuple):
 
 
 class ProgramBuilder:
-    """Takes the launches of a lowering, and its other steps, in order."""
+    """Records the kernel launches and the other steps of a program, in order."""
 
     def __init__(self, layout: ArenaLayout, retained: Iterable[tuple[Name, int]]) -> None:
         """`retained` has the size of each buffer that lies in the tile's own memory."""
@@ -116,7 +116,7 @@ class ProgramBuilder:
         return buffer
 
     def placed(self, name: Name, shape: tuple[int, ...], dtype: str) -> Buffer:
-        """The buffer at a place of the arena's layout, or among the retained ones."""
+        """Return the buffer with this name in the arena, or among the retained maps."""
         offset, size = self._places[name]
         buffer = Buffer(RETAINED if name in self._retained else None, offset, shape, dtype)
         assert buffer.nbytes <= size, f"{name} is larger than its place in the arena"
@@ -125,7 +125,7 @@ class ProgramBuilder:
     def load(
         self, name: Name, shape: tuple[int, ...], dtype: str, place: Name | None = None
     ) -> Buffer:
-        """A buffer that the pass fills. Without a `place`, it has memory of its own in any case."""
+        """Return a buffer that the pass fills. Without a `place`, it needs its own memory."""
         buffer = Buffer(name, 0, shape, dtype)
         self._loads[name] = Transfer(name, self.placed(place, shape, dtype) if place else buffer)
         return buffer
@@ -133,18 +133,18 @@ class ProgramBuilder:
     def save(
         self, name: Name, shape: tuple[int, ...], dtype: str, strips: tuple[Buffer, ...] = ()
     ) -> Buffer:
-        """A buffer that the pass takes."""
+        """Return a buffer that the pass takes after the program has run."""
         self._saves[name] = Transfer(name, self.placed(name, shape, dtype), strips)
         return Buffer(name, 0, shape, dtype)
 
     def whole(self, name: Name, dtype: str) -> Buffer:
-        """The buffer of a Var of the pass's whose size follows the image's."""
+        """Return the buffer of a Var that the pass keeps, whose size depends on the image's."""
         return Buffer(name, 0, (Variable(name),), dtype)
 
     def outside(
         self, name: Name, shape: tuple[int, ...], dtype: str, recipe: Recipe | None = None
     ) -> Buffer:
-        """The buffer of a Var that the pass keeps under this name."""
+        """Return the buffer of a Var that the pass keeps outside the arena under this name."""
         assert math.prod(shape)
         buffer = self._buffers[name] = Buffer(name, 0, shape, dtype)
         if recipe:

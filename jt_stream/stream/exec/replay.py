@@ -15,7 +15,7 @@ Vars = Sequence[jt.Var]
 
 
 def replay(stage: Stage, objects: Sequence[Any], maps: Vars, constants: Vars) -> jt.Var:
-    """Within a replay, a map may have its planes in any shape."""
+    """Run a stage's replay on whole Vars. Between its calls, planes may take any shape."""
     assert isinstance(stage.op, Replay)
     values, taken = list(maps), 0
     for op, operands, count, stopped, _ in stage.op.program:
@@ -37,7 +37,7 @@ def replay_backward(
     upstream: jt.Var,
     wanted: Sequence[bool],
 ) -> list[jt.Var | None]:
-    """The gradient of each of the maps, and then of the constants, that is `wanted`."""
+    """Return the gradients of the maps and then the constants, with None where not `wanted`."""
     with jt.enable_grad():
         # Fresh leaves, so that this inner graph has no link to the caller's.
         maps, constants = ([var.detach() for var in part] for part in operands)

@@ -1,4 +1,4 @@
-"""`Tiles`: those that this process visits, under a mask and among other ranks."""
+"""`Tiles`: the tiles that this process visits, given a mask and its share among the ranks."""
 
 from __future__ import annotations
 
@@ -47,31 +47,31 @@ class Tiles:
 
     @property
     def share(self) -> float:
-        """The part of all tiles that is visited."""
+        """The fraction of all tiles that this process visits."""
         return len(self.grid.tiles()) / math.prod(self.grid.counts)
 
     def kept(self, reducer: int, cell: Region) -> NDArray[np.bool_] | None:
-        """The positions that count in a cell that has some, or None for all."""
+        """Return the positions that the mask keeps in a reducer's cell, or None if it keeps all."""
         kept = self._mask.kept(self._stages[reducer].size, cell) if self._mask else True
         return None if isinstance(kept, bool) else kept
 
     def owners(self, reducer: int) -> Iterator[tuple[Region, int]]:
-        """A reducer's map in parts no larger than its cells, each with the rank that has it."""
+        """Yield a reducer's map in parts no larger than cells, each with the rank that has it."""
         for rank, block in enumerate(self._blocks):
             own = region_of(block, self._stages[reducer].size)
             parts = (self._whole.cell(reducer, tile).overlap(own) for tile in self._whole.tiles())
             yield from ((part, rank) for part in parts if part.area)
 
     def frame(self, stage: int, tile: Tile) -> Region:
-        """The region that a tile's buffer of a map stands for."""
-        every = slice(None)
-        frames, _ = self.frames.of(self.grid.cells(every, tile), self.grid.helds(every, tile))
+        """Return the region that a tile's buffer of a map covers."""
+        grid, every = self.grid, slice(None)
+        frames, _ = self.frames.of(grid.cell_boxes(every, tile), grid.held_boxes(every, tile))
         return Region.of(frames[stage])
 
     def visit(
         self, tiles: Sequence[Tile], title: str, wanted: Callable[[Tile], bool]
     ) -> Iterator[Sequence[Tile]]:
-        """Each tile that is `wanted` when its turn comes, with the one after it."""
+        """Yield each tile that is `wanted` at its turn, with the next, and show progress."""
         delay, start = max(PROGRESS_DELAY - self._worked, 0), time.monotonic()
         hidden = True if self._group.rank else None  # None shows the bar on a terminal only
         bar = tqdm(tiles, title, unit="tile", leave=False, delay=delay, disable=hidden)

@@ -1,4 +1,4 @@
-"""`Visit`: the host's side of a program on one tile, which says where its buffers are."""
+"""`Visit`: the host's side of running a program on one tile, which supplies its buffers."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ from ..plan.memory.arena import Name
 from ..plan.regions import Region, Tile
 from ..plan.stages import Stage
 from ..storage.store import Store
-from .lowering.programs import Assembly, Piece
+from .lowering.specs import Assembly, Piece
 from .tiles import Tiles
 
 
 def tiles_with(store: Store, key: int, tiles: Tiles, region: Region) -> list[Tile]:
-    """The tiles that have stored a part of this region of a map."""
+    """Return the tiles that have stored a part of this region of a map."""
     over = (tile for tile in tiles.grid.tiles_over(key, region) if key in store.keys(tile))
     return [tile for tile in over if tiles.grid.cell(key, tile).overlap(region).area]
 
 
 def _as_map(values: NDArray[Any], stage: Stage, frame: Region) -> NDArray[Any]:
-    """The elements of a buffer as (N, C, *size)."""
+    """View the elements of a buffer as (N, C, *size)."""
     if stage.memory_format == CHANNELS_LAST:
         return np.moveaxis(values.reshape(stage.batch, *frame.shape, -1), -1, 1)
     return values.reshape(stage.batch, -1, *frame.shape)
 
 
 class Visit:
-    """What both directions load: pixels, masks, seams, and the maps of earlier phases."""
+    """Loads what both directions need: pixels, masks, seams, and the maps of earlier phases."""
 
     def __init__(
         self,
@@ -43,10 +43,10 @@ class Visit:
         pixels: Mapping[int, Memory],
         stores: tuple[Store, Mapping[int, Store]],
     ) -> None:
-        """`stores` has that of the seams, and that of each stored map."""
+        """`stores` is the store of the seams, and the store of each map that is loaded."""
         self.stages, self.tiles, self.tile, (self.seams, self.stored) = stages, tiles, tile, stores
         self.grid, self._pixels = tiles.grid, pixels
-        #: The cells of the reducers that the program has to do with, and what a mask keeps of some.
+        #: The tile's cell of each reducer that runs here, and the mask of those that a mask cuts.
         self.cells: dict[int, Region] = {}
         self._kept: dict[int, NDArray[np.bool_]] = {}
         self._assemblies: list[Assembly] = []
@@ -67,15 +67,15 @@ class Visit:
         if (kept := self.tiles.kept(reducer, region)) is not None:
             self._kept[reducer] = kept
 
-    def recall(self, stages: Sequence[int]) -> None:
-        """Find the pieces of those among these stages that recall a map."""
+    def reload(self, stages: Sequence[int]) -> None:
+        """Find the stored pieces of each `Reload` among these stages."""
         for index in stages:
             if (origin := self.stages[index].origin) is not None:
                 held = self.grid.held(index, self.tile)
                 self.assemble(Name("map", index), self.stored[index], origin, held)
 
     def assemble(self, name: Name, store: Store, key: int, part: Region) -> None:
-        """Fill the buffer of this name with a `part` of the cells that tiles stored under a key."""
+        """Plan to fill the buffer `name` with the region `part` of the cells stored under `key`."""
         held, first = self.grid.held(name.of, self.tile), len(self._pieces)
         pieces, spilled = [], self._spilled.setdefault(name, [])
         for tile in tiles_with(store, key, self.tiles, part):
@@ -93,7 +93,7 @@ class Visit:
         if kind == "seams in":
             return self.seams.fetch(self.tile, of, place)
         if name in self._spilled:
-            self._put_together(name, place)
+            self._copy_spilled_pieces(name, place)
             return place
         if kind == "map":
             return self.stored[of].fetch(self.tile, of, place)
@@ -101,31 +101,31 @@ class Visit:
             return Spot(holding(np.ascontiguousarray(self._kept[of])), place.buffer)
         return Spot(self._pixels[of] if kind == "pixels" else self._pieces[of], place.buffer)
 
-    def _put_together(self, name: Name, place: Spot) -> None:
+    def _copy_spilled_pieces(self, name: Name, place: Spot) -> None:
         stage, held = self.stages[name.of], self.grid.held(name.of, self.tile)
         frame, spilled = self.tiles.frame(name.of, self.tile).within(held), self._spilled[name]
         with place.memory.writing(place.buffer) as into:
             if sum(piece.region.area for piece, _ in spilled) < held.area:
                 into[...] = 0
+            target = _as_map(into, stage, frame)
             for (region, theirs), values in spilled:
-                source = _as_map(values.view(into.dtype), stage, theirs)[
-                    region.within(theirs).slices
-                ]
-                _as_map(into, stage, frame)[region.within(frame).slices] = source
+                source = _as_map(values.view(into.dtype), stage, theirs)
+                target[region.within(frame).slices] = source[region.within(theirs).slices]
 
     def value(self, name: Name) -> int:
-        """A corner or a size along an axis, a count of positions, or a step in a whole map."""
+        """Return a program's variable: a corner, a size, a count, or a stride in a whole map."""
         kind, of, part = name
         size = self.stages[of].size
         if kind == "size":
             return size[part]
         if kind == "kept":
-            return (
-                int(np.count_nonzero(self._kept[of])) if of in self._kept else self.cells[of].area
-            )
+            kept = self._kept.get(of)
+            return self.cells[of].area if kept is None else int(np.count_nonzero(kept))
         if kind == "planes":
             return part * math.prod(size)
         if kind == "step" and part:  # to the next plane, slice and row
             return math.prod(size[-(4 - part) :])
-        corner = (self.grid.helds if kind == "held" else self.grid.cells)(of, self.tile)[:, 0]
+        corner = (self.grid.held_boxes if kind == "held" else self.grid.cell_boxes)(of, self.tile)[
+            :, 0
+        ]
         return int(np.ravel_multi_index(tuple(corner), size) if kind == "step" else corner[part])

@@ -29,17 +29,17 @@ class Constants(NamedTuple):
     wanted: tuple[bool, ...]
 
 
-class Host(Protocol):
+class TileHost(Protocol):
     """What a program asks of the pass that runs it, for the tile at hand."""
 
     def load(self, name: Name, place: Spot) -> Spot:
-        """Where the buffer is. It is in its `place`, if it has no memory of its own."""
+        """Return where a buffer is: in its own memory, or else copied to `place`."""
 
     def save(self, transfer: Transfer, place: Spot) -> tuple[Spot, Callable[[], None]]:
-        """Where the buffer is to be written, and what takes it afterwards."""
+        """Return where a buffer is to be written, and the function to call once it has been."""
 
     def value(self, name: Name) -> int:
-        """The value of a `Variable`."""
+        """Return the value of a `Variable`."""
 
 
 class Workspace:
@@ -51,7 +51,7 @@ class Workspace:
         constants: Mapping[int, Constants],
         given: Mapping[Name, jt.Var],
     ) -> None:
-        """`given` has the Vars of the slots that are neither constants nor made here."""
+        """`given` has the Vars of all slots but constants and those that the workspace makes."""
         self._stages, self._objects, self.constants = stages, objects, constants
         self._block, self._arena = block, block.arena
         self._vars = dict(given)
@@ -60,8 +60,8 @@ class Workspace:
         #: The float64 sum of each constant's gradient, from the first tile that adds to it.
         self.totals: dict[tuple[int, int], jt.Var] = {}
 
-    def run(self, program: TileProgram, host: Host, key: Hashable) -> None:
-        """`key` names the memory in which the tile has its retained maps."""
+    def run(self, program: TileProgram, host: TileHost, key: Hashable) -> None:
+        """Run a program on one tile. `key` names the memory of that tile's retained maps."""
         start, arena = time.perf_counter(), self._arena
         self._addresses[RETAINED] = arena.address + self._block.place(key, program.retained_bytes)
         spots = {own.name: host.load(own.name, Spot(arena, own.place)) for own in program.loads}
@@ -96,7 +96,7 @@ class Workspace:
         COUNTS.update(program.counts)
 
     def _bind(self, program: TileProgram, name: Name) -> int:
-        """The address of a slot's Var. The Vars of a replay get theirs when they are made."""
+        """Return the address of a slot's Var, making it if needed. A replay's are bound later."""
         buffer: Any = program.buffers.get(name)
         if name.kind == "constant":
             self._vars[name] = self.constants[name.of].values[name.part]
@@ -133,9 +133,7 @@ class Workspace:
             for position, grad in enumerate(results[len(maps) :]):
                 if grad is not None:
                     self._add(step.stage, position, cast(grad, "float64"))
-        pairs: list[tuple[Buffer, Any]] = [
-            (b, var) for b, var in zip(step.results, results, strict=False) if b
-        ]
+        pairs: list[Any] = [pair for pair in zip(step.results, results, strict=False) if pair[0]]
         for buffer, var in pairs:
             if tuple(var.shape) != buffer.shape:
                 raise ValueError(
@@ -151,7 +149,7 @@ class Workspace:
 
 
 def _require_fit(var: jt.Var, buffer: Buffer) -> None:
-    """Kernels trust the shapes that the trace found."""
+    """Raise unless a Var has the size and dtype that were traced, which kernels trust."""
     if (var.nbytes, str(var.dtype)) != (buffer.nbytes, buffer.dtype):
         raise ValueError(
             f"a Var that the streamed module computes is {var.dtype}{list(var.shape)}, and was "

@@ -17,7 +17,7 @@ MOST_TAPS = 64
 
 def is_depthwise(node: Node, source: Node) -> bool:
     """Return whether `node` is a convolution with one filter for each channel of `source`."""
-    is_convolution = isinstance(node.op, ops.Convolution | ops.TransposedConvolution)
+    is_convolution = isinstance(node.op, ops.AnyConvolution)
     groups = getattr(node.op, "groups", 0)
     return is_convolution and groups == node.spec.shape[1] == source.spec.shape[1]
 
@@ -29,7 +29,7 @@ def _format_needed(node: Node, source: Node) -> str | None:
     if is_depthwise(node, source):
         is_wide_volume = node.spec.shape[1] >= CHANNEL_STEP and len(node.spec.size) > 2
         return CHANNELS_LAST if is_wide_volume else None
-    is_planar = ops.Convolution | ops.TransposedConvolution | ops.PixelProduct | ops.Product
+    is_planar = ops.AnyConvolution | ops.PixelProduct | ops.Product
     return PLANAR if isinstance(node.op, is_planar) else None
 
 

@@ -148,6 +148,9 @@ class TransposedConvolution(Op):
     method: str = "direct"
 
 
+AnyConvolution = Convolution | TransposedConvolution
+
+
 @dataclass(frozen=True)
 class Pointwise(Op):
     """Evaluates an expression at each pixel, and clamps the result to `bounds`.

@@ -41,7 +41,7 @@ def choose_methods(graph: Graph, method_for: Callable[..., str]) -> Graph:
     tied = feeding(lambda op: _ties_of(op) != "ignored")
     direct = feeding(lambda op: _ties_of(op) in ("each", "first"))
     for index, (op, spec, inputs, *_) in enumerate(graph.nodes):
-        if index in direct or not isinstance(op, ops.Convolution | ops.TransposedConvolution):
+        if index in direct or not isinstance(op, ops.AnyConvolution):
             continue
         source, is_transposed = nodes[inputs[0]].spec, isinstance(op, ops.TransposedConvolution)
         read, written = (spec, source) if is_transposed else (source, spec)

@@ -1,1 +1,1 @@
-"""Tiles, phases, masks and memory, by integer arithmetic. No Jittor."""
+"""Plans the tiles, phases, masks and memory of a graph by integer arithmetic, without Jittor."""

@@ -24,7 +24,7 @@ class WindowMap:
 
     @property
     def pitch(self) -> Fraction:
-        """Inputs from one output to the next."""
+        """The distance in inputs from one output to the next."""
         return Fraction(self.stride)
 
     @property
@@ -34,28 +34,31 @@ class WindowMap:
 
     @property
     def scales(self) -> tuple[int, int]:
-        """The factors that bring a position of the input, and one of the output, to one scale."""
+        """The factors that bring input positions and output positions to a common scale."""
         return 1, self.stride
 
     def reach(self, stop: int) -> int:
-        """Where the input that outputs before `stop` read ends, were the map endless."""
+        """Return the end of the inputs that outputs before `stop` read, if the map never ended."""
         return (stop - 1) * self.stride - self.pad + self.extent
 
     def frontier(self, known: int) -> int:
-        """The furthest stop whose `reach` is within the `known` inputs."""
+        """Return the largest stop whose `reach` is within the first `known` inputs."""
         return (known + self.pad - self.extent) // self.stride + 1
 
+    def _first_read(self, output: int) -> int:
+        return output * self.stride - self.pad
+
     def need(self, span: Span, size: int) -> Span:
+        """Return the span that these outputs read of an input of length `size`."""
         if not span.size:
             return NOTHING
         inside = Span(0, size)
-        start = span.start * self.stride - self.pad
-        return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))
+        return Span(inside.clamp(self._first_read(span.start)), inside.clamp(self.reach(span.stop)))
 
 
 @dataclass(frozen=True)
 class PadMap(WindowMap):
-    """Output i is input `i - pad`, reflected at the ends of the map or held there."""
+    """Output i is input `i - pad`, reflected or replicated at the ends of the map."""
 
     reflect: bool = False
 
@@ -103,16 +106,12 @@ class TransposedMap(WindowMap):
     def frontier(self, known: int) -> int:
         return known * self.stride - self.pad
 
-    def need(self, span: Span, size: int) -> Span:
-        if not span.size:
-            return NOTHING
-        inside = Span(0, size)
-        start = (span.start + self.pad - self.extent) // self.stride + 1
-        return Span(inside.clamp(start), inside.clamp(self.reach(span.stop)))
+    def _first_read(self, output: int) -> int:
+        return (output + self.pad - self.extent) // self.stride + 1
 
 
 def nominal(ratio: Fraction) -> Fraction:
-    """The whole factor, up or down, that a ratio of two sizes is near. Odd sides leave them off."""
+    """Round a ratio of sizes to the nearby whole factor, up or down, which odd sides obscure."""
     larger = max(ratio, 1 / ratio)
     power = Fraction(2 ** round(math.log2(larger)))
     whole = power if larger.denominator > 1 and 0.8 < larger / power < 1.25 else round(larger)
@@ -121,13 +120,13 @@ def nominal(ratio: Fraction) -> Fraction:
 
 @dataclass(frozen=True, kw_only=True)
 class BandMap(WindowMap):
-    """Each output reads its own band. Beyond both ends, they go on at their mean distance."""
+    """Output i reads row i of a banded matrix. Past both ends, bands go on at their mean slope."""
 
     bands: BandMatrix
 
     @cached_property
     def _line(self) -> tuple[int, int, Fraction]:
-        """The first output that reads anything, where that ends, and the inputs per output."""
+        """The first output that reads anything, the end of its band, and the inputs per output."""
         bands = self.bands
         reading = np.flatnonzero(bands.starts < bands.stops)
         first, last = map(int, reading[[0, -1]]) if reading.size else (0, len(bands) - 1)
@@ -167,15 +166,15 @@ class BandMap(WindowMap):
         return Span(int(self.bands.starts[span.start]), int(self.bands.stops[span.stop - 1]))
 
 
-_SPREADING = ops.TransposedConvolution | ops.Fold | ops.Unpool
+_TRANSPOSED = ops.TransposedConvolution | ops.Fold | ops.Unpool
 
 
 def axis_maps(op: ops.Op, ndim: int) -> tuple[WindowMap, ...]:
-    """An operation's map for each spatial axis. All its inputs share them."""
+    """Return an operation's axis map for each spatial axis. All its inputs share them."""
     if isinstance(op, ops.Resample):
         return tuple(BandMap(bands=bands) if bands else WindowMap() for bands in op.bands)
-    if isinstance(op, ops.Convolution | ops.MaxPool | ops.Winners | ops.Unfold | _SPREADING):
-        kind = TransposedMap if isinstance(op, _SPREADING) else WindowMap
+    if isinstance(op, ops.Convolution | ops.MaxPool | ops.Winners | ops.Unfold | _TRANSPOSED):
+        kind = TransposedMap if isinstance(op, _TRANSPOSED) else WindowMap
         axes = zip(*op.window, strict=True)
         return tuple(kind((k - 1) * dilation + 1, step, pad) for k, step, dilation, pad in axes)
     if isinstance(op, ops.ConstantPad):

@@ -1,4 +1,4 @@
-"""One tile's regions, each counted from what the tile holds.
+"""The regions of one tile, relative to the corner of what the tile holds of each map.
 
 Tiles with equal geometry do the same work, wherever they lie, and so share one program.
 """
@@ -19,19 +19,19 @@ from .stages import Stage
 
 
 class StageGeometry(NamedTuple):
-    """What a tile holds of one stage has its corner at 0. Empty regions lie there too."""
+    """One stage's regions in one tile. `held`, and every empty region, has its corner at 0."""
 
     held: Region
     cell: Region
-    #: What its buffer stands for.
+    #: The region that the stage's buffer covers (see `frames.py`).
     frame: Region
-    #: Where cuDNN computes the cell: a region of the finer of its two maps, from the cell's corner.
+    #: The region on which cuDNN is called, in the finer of its two maps, from the cell's corner.
     window: Region
     #: Along each axis, the seam from the tile before, and the seam to the tile after.
     received: tuple[Region, ...]
     sent: tuple[Region, ...]
-    #: For each input, how far the corner of what is held of it lies past the cell's corner, in
-    #: pixels of whichever map is finer.
+    #: For each input, the offset from the cell's corner to the corner of the input's held region,
+    #: in pixels of whichever map is finer.
     shifts: tuple[tuple[int, ...], ...]
 
     @property
@@ -41,7 +41,7 @@ class StageGeometry(NamedTuple):
 
 
 class TileGeometry:
-    """The geometry of a phase's stages in one tile. `key` determines it."""
+    """The geometry of a phase's stages in one tile. Equal keys mean equal geometry."""
 
     def __init__(self, phase: PhaseGeometry, boxes: Boxes, shifts: Boxes) -> None:
         self._phase, self._boxes, self._shifts = phase, boxes, shifts
@@ -60,6 +60,8 @@ class TileGeometry:
 
 
 class PhaseGeometry:
+    """Computes the `TileGeometry` of any tile of one phase, for all stages at once."""
+
     def __init__(self, grid: Grid, frames: Frames, stages: Sequence[Stage], phase: Phase) -> None:
         self._frames = frames
         self._grid, self._stages, steps = grid, np.array(phase.stages), set(phase.steps)
@@ -69,24 +71,26 @@ class PhaseGeometry:
         self._readers, self._inputs = np.searchsorted(self._stages, edges).T
         scales = [[axis_map.scales for axis_map in stages[i].axis_maps] for i, _ in edges]
         self._scales = np.array(scales)
-        #: Which of a stage's boxes count here. One that the phase only reads has just two.
-        self._counts = np.isin(self._stages, phase.steps)[:, None].repeat(4 + 2 * len(grid.axes), 1)
-        self._counts[:, [0, 2]] = True
-        #: What brings a stage's coarse side, and its own positions, to its fine side.
+        #: Which boxes apply to each stage. A map that the phase only reads has just held and frame.
+        self._applies = np.isin(self._stages, phase.steps)[:, None].repeat(
+            4 + 2 * len(grid.axes), 1
+        )
+        self._applies[:, [0, 2]] = True
+        #: The factors from a stage's coarse side, and from its own positions, to its fine side.
         own = [[m.scales for m in stages[i].axis_maps] for i in phase.stages]
         self._to_fine = np.array(own).max(-1, keepdims=True), np.array(own)[..., 1:]
 
     def of(self, tile: Tile) -> TileGeometry:
         grid, stages, axes = self._grid, self._stages, range(len(tile))
-        held, cells = grid.helds(slice(None), tile), grid.cells(slice(None), tile)
+        held, cells = grid.held_boxes(slice(None), tile), grid.cell_boxes(slice(None), tile)
         frames, windows = (own[stages] for own in self._frames.of(cells, held))
         held, cells = held[stages], cells[stages]
-        # As all boxes are counted from what is held, below.
+        # The corner of `held` is added because it is subtracted from all boxes below.
         windows = windows * self._to_fine[0] - cells[..., :1] * self._to_fine[1] + held[..., :1]
         received = [grid.seams(stages, tile, axis) for axis in axes]
         sent = [grid.seams(stages, neighbour(tile, axis, 1), axis) for axis in axes]
         boxes = np.stack([held, cells, frames, windows, *received, *sent], 1)
-        filled = is_filled(boxes) & self._counts
+        filled = is_filled(boxes) & self._applies
         shifts = held[self._inputs, :, 0] * self._scales[..., 0]
         shifts -= cells[self._readers, :, 0] * self._scales[..., 1]
         shifts *= (filled[self._readers, 1] & filled[self._inputs, 0])[:, None]

@@ -1,6 +1,6 @@
-"""The cut of every map into cells, one for each tile, in any number of dimensions.
+"""Cuts every map into cells, one for each tile, in any number of dimensions.
 
-A tile computes its *cell* of each map, and *holds* that cell plus the margins before it that it or
+A tile computes its *cell* of each map. It *holds* that cell, plus the margins before it that it or
 a later tile needs. The margins arrive as *seams*, one from the neighbour along each axis.
 """
 
@@ -31,7 +31,7 @@ class TooManyTiles(ValueError):
 
 
 class Axis(NamedTuple):
-    """The cut along one axis. `cells` and `held` are (stage, tile, start and stop)."""
+    """The cut along one axis. `cells` and `held` have the shape (stages, tiles, 2), of spans."""
 
     cells: NDArray[np.int64]
     held: NDArray[np.int64]
@@ -41,54 +41,54 @@ class Axis(NamedTuple):
     receptive_field: int
 
     def lengths(self) -> NDArray[np.int64]:
-        """The lengths of cells, of margins and of what is held, as (3, stage, tile)."""
+        """Return the lengths of cells, margins and held spans, as (3, stages, tiles)."""
         cells, held = (spans[..., 1] - spans[..., 0] for spans in (self.cells, self.held))
         return np.stack([cells, held - cells, held])
 
 
 def seam_part(axis: int, along: int) -> int:
-    """Which of `Axis.lengths` the seam `along` one axis has on another.
+    """Return the row of `Axis.lengths` that gives the extent on `axis` of the seam `along` one.
 
-    It is the cell on earlier axes, the margin on its own, and all that is held on later ones.
+    A seam spans the cell on earlier axes, the margin on its own, and the held span on later ones.
     """
     return (axis >= along) + (axis > along)
 
 
 class Grid:
-    """The regions of every stage and tile. `stages` is an index, or a list of them."""
+    """The regions of every stage in every tile. An argument `stages` is any NumPy index."""
 
     def __init__(self, axes: Sequence[Axis], order: Sequence[int]) -> None:
-        #: `order` has the axes from the one along which tiles advance most slowly.
+        #: `order` lists the axes of the loops over tiles, outermost first.
         self.axes, self.order = tuple(axes), tuple(order)
         self.counts = tuple(axis.cells.shape[1] for axis in axes)
 
     def tiles(self) -> list[Tile]:
-        """In their order, in which each comes after those that send it seams."""
+        """Return the tiles in forward order, in which each follows those that send it seams."""
         return self._in_order(itertools.product(*map(range, self.counts)))
 
     def _in_order(self, tiles: Iterable[Tile]) -> list[Tile]:
         return sorted(tiles, key=operator.itemgetter(*self.order))
 
     def tiles_over(self, stage: int, region: Region) -> Iterator[Tile]:
-        """Those whose cells of a map may meet a region."""
+        """Yield the tiles whose cells of a map may overlap a region."""
         spans = ((axis.cells[stage], span) for axis, span in zip(self.axes, region, strict=True))
         meeting = ((own[:, 0] < span.stop) & (own[:, 1] > span.start) for own, span in spans)
         return itertools.product(*(np.flatnonzero(own).tolist() for own in meeting))
 
-    def cells(self, stages: Any, tile: Tile) -> Boxes:
+    def cell_boxes(self, stages: Any, tile: Tile) -> Boxes:
         return np.stack([a.cells[stages, i] for a, i in zip(self.axes, tile, strict=True)], -2)
 
-    def helds(self, stages: Any, tile: Tile) -> Boxes:
+    def held_boxes(self, stages: Any, tile: Tile) -> Boxes:
         return np.stack([a.held[stages, i] for a, i in zip(self.axes, tile, strict=True)], -2)
 
     def cell(self, stage: int, tile: Tile) -> Region:
-        return _region(self.cells(stage, tile))
+        return _region(self.cell_boxes(stage, tile))
 
     def held(self, stage: int, tile: Tile) -> Region:
-        return _region(self.helds(stage, tile))
+        return _region(self.held_boxes(stage, tile))
 
     def seams(self, stages: Any, receiver: Tile, along: int) -> Boxes:
-        """What the `receiver` gets from the tile before it along one axis."""
+        """Return the seams that the tile `receiver` gets from the tile before it along one axis."""
         seams = np.zeros((*np.shape(stages), len(self.axes), 2), np.int64)
         if not 0 < receiver[along] < self.counts[along]:
             return seams
@@ -103,15 +103,15 @@ def _region(box: Boxes) -> Region:
     return Region.of(spans) if all(a < b for a, b in spans) else Region([NOTHING] * len(spans))
 
 
-def _reducers(stages: Sequence[Stage]) -> list[int]:
-    """And the maps that are recalled, of which every position is computed too."""
+def _sinks(stages: Sequence[Stage]) -> list[int]:
+    """Return the stages whose every position is computed: reducers, and maps that are reloaded."""
     read = {source for stage in stages for source in stage.inputs}
     read -= {stage.origin for stage in stages}
     return [index for index, stage in enumerate(stages) if stage.inputs and index not in read]
 
 
-def _fields(stages: Sequence[Stage], axis: int) -> list[tuple[Fraction, Fraction]]:
-    """Each map's stride and receptive field, in pixels of the image; 0 if it does not see it."""
+def _receptive_fields(stages: Sequence[Stage], axis: int) -> list[tuple[Fraction, Fraction]]:
+    """Return each map's stride and receptive field in image pixels, or 0 if it sees no image."""
     fields = [(Fraction(1), Fraction(1))]
     for stage in stages[1:]:
         if stage.origin is not None:
@@ -129,10 +129,10 @@ def _fields(stages: Sequence[Stage], axis: int) -> list[tuple[Fraction, Fraction
 
 
 def _frontiers(stages: Sequence[Stage], axis: int, pixels: int) -> list[int]:
-    """How far each map follows from the image's first `pixels`, were all maps endless."""
+    """Return how far each map can be computed from the first `pixels`, if no map ended."""
     known: list[int] = []
     for stage in stages:
-        # A source is there to be read at any time, and one that is stretched could be ahead by far.
+        # A source can be read at any time. Resizing one must not let its readers run far ahead.
         stretches = stage.inputs and isinstance(stage.axis_maps[axis], BandMap)
         if stage.inputs and not (stretches and not stages[stage.inputs[0]].inputs):
             known.append(stage.axis_maps[axis].frontier(min(known[i] for i in stage.inputs)))
@@ -142,10 +142,10 @@ def _frontiers(stages: Sequence[Stage], axis: int, pixels: int) -> list[int]:
 
 
 def _reaches(
-    stages: Sequence[Stage], axis: int, reducers: Sequence[int], stops: Sequence[int]
+    stages: Sequence[Stage], axis: int, sinks: Sequence[int], stops: Sequence[int]
 ) -> list[int]:
-    """How far each map must be known for the reducers up to `stops`, were all maps endless."""
-    reaches = {last: stops[last] for last in reducers}
+    """Return how far each map is needed to compute the sinks up to `stops`, if no map ended."""
+    reaches = {sink: stops[sink] for sink in sinks}
     for index in range(len(stages) - 1, 0, -1):
         reach = stages[index].axis_maps[axis].reach(reaches[index])
         for source in stages[index].inputs:
@@ -154,12 +154,12 @@ def _reaches(
 
 
 def _step(stages: Sequence[Stage], axis: int, tile: int) -> int:
-    """The pixels from one cut to the next.
+    """Return the pixels from one cut to the next.
 
-    That is whole positions of every map, and where it costs little of the tile, whole blocks of
-    Winograd's too. A resized map has no period to keep to, so the step does not grow for one.
+    The step is a whole number of positions of every map, and of Winograd blocks too where that
+    costs little of the tile. A resized map has no period, so the step does not grow for one.
     """
-    strides = [stride for stride, _ in _fields(stages, axis)]
+    strides = [stride for stride, _ in _receptive_fields(stages, axis)]
     resized: set[int] = set()
     for index, stage in enumerate(stages):
         if stage.inputs and (
@@ -174,18 +174,18 @@ def _step(stages: Sequence[Stage], axis: int, tile: int) -> int:
 
 
 def _image_stops(stages: Sequence[Stage], axis: int, tile: int) -> range:
-    """How much of the image is known after each tile, which computes all that follows from it.
+    """Return how much of the image has been read after each tile.
 
-    With a wide receptive field the first tiles compute early layers only, and the last ones late
-    layers only, so no cell is ever larger than a tile.
+    A tile computes all that follows from those pixels. With a wide receptive field the first tiles
+    compute only early layers, and the last only late layers, so no cell is larger than a tile.
     """
     if stages[0].size[axis] <= tile:
         return range(tile, tile + 1, tile)
-    step, reducers = _step(stages, axis, tile), _reducers(stages)
+    step, sinks = _step(stages, axis, tile), _sinks(stages)
 
     def finishes(pixels: int) -> bool:
         known = _frontiers(stages, axis, pixels)
-        return all(known[last] >= stages[last].size[axis] for last in reducers)
+        return all(known[sink] >= stages[sink].size[axis] for sink in sinks)
 
     far = stages[0].size[axis]
     while not finishes(far):
@@ -195,10 +195,10 @@ def _image_stops(stages: Sequence[Stage], axis: int, tile: int) -> range:
 
 
 def _cut_axis(stages: Sequence[Stage], axis: int, stops: range) -> Axis:
-    reducers = _reducers(stages)
+    sinks = _sinks(stages)
     sizes = [stage.size[axis] for stage in stages]
     frontiers = [*(_frontiers(stages, axis, stop) for stop in stops)] if len(stops) > 1 else [sizes]
-    reaches = [_reaches(stages, axis, reducers, known) for known in frontiers]
+    reaches = [_reaches(stages, axis, sinks, known) for known in frontiers]
     needs: list[list[Span]] = [[NOTHING] * len(stops) for _ in stages]
     cells, held = [], []
     for index in reversed(range(len(stages))):
@@ -207,7 +207,7 @@ def _cut_axis(stages: Sequence[Stage], axis: int, stops: range) -> Axis:
             cells.append(tuple(needs[index]))
             held.append(tuple(needs[index]))
             continue
-        used = Span(0, sizes[index]) if index in reducers else hull(needs[index])
+        used = Span(0, sizes[index]) if index in sinks else hull(needs[index])
         cuts = [used.start, *(used.clamp(reach[index]) for reach in reaches)]
         own = [Span(*pair) for pair in itertools.pairwise(cuts)]
         for source in stage.inputs:
@@ -222,9 +222,9 @@ def _cut_axis(stages: Sequence[Stage], axis: int, stops: range) -> Axis:
             holds.append(Span(start, cell.stop))
         cells.append(tuple(own))
         held.append(tuple(reversed(holds)))
-    fields = _fields(stages, axis)
-    lasts = set(reducers) - {stage.origin for stage in stages}
-    stride, field = (max(fields[last][k] for last in lasts) for k in (0, 1))
+    fields = _receptive_fields(stages, axis)
+    reducers = set(sinks) - {stage.origin for stage in stages}
+    stride, field = (max(fields[sink][k] for sink in reducers) for k in (0, 1))
     return Axis(np.array(cells[::-1]), np.array(held[::-1]), stops.step, stride, math.ceil(field))
 
 
@@ -233,7 +233,10 @@ def cut_axis(stages: Sequence[Stage], axis: int, side: int) -> Axis:
 
 
 def cut(stages: Sequence[Stage], tile: Sequence[int], longest_first: bool = False) -> Grid:
-    """With the axis of most tiles outermost, the fewest seams wait for the next layer of tiles."""
+    """Return the grid for a tile.
+
+    `longest_first` makes the axis of most tiles the outermost, so that the fewest seams wait.
+    """
     stops = [_image_stops(stages, axis, side) for axis, side in enumerate(tile)]
     if math.prod(map(len, stops)) > MAX_TILES:
         raise TooManyTiles(

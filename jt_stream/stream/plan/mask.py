@@ -1,4 +1,4 @@
-"""Which positions of a map a mask keeps: those that overlap any of its true pixels."""
+"""`Mask`: the positions of each map that count, which are those that overlap a true pixel."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from .regions import NOTHING, Region, Span
 
 
 class Mask:
-    """A mask is stretched over the whole of each map, as adaptive max-pooling would stretch it."""
+    """A boolean image that is stretched over each map, as adaptive max-pooling would."""
 
     def __init__(self, pixels: NDArray[np.bool_]) -> None:
         self.pixels = pixels
 
     def kept(self, size: Sequence[int], cell: Region) -> NDArray[np.bool_] | bool:
-        """For each position of a cell of a map of this size, or for all at once if they agree."""
+        """Return which positions of a cell of a map of `size` are kept, or a bool if all agree."""
         spans = [
             (start * have // length, -(-stop * have // length))
             for (start, stop), have, length in zip(cell, self.pixels.shape, size, strict=True)
@@ -28,19 +28,17 @@ class Mask:
         for axis in range(len(size)):
             have, length, places = self.pixels.shape[axis], size[axis], np.arange(*cell[axis])
             first, stop = places * have // length, -(-(places + 1) * have // length)
-            before = np.insert(part.cumsum(axis, np.int32), 0, 0, axis)
-            part = before.take(stop - spans[axis][0], axis) > before.take(
-                first - spans[axis][0], axis
-            )
+            before, offset = np.insert(part.cumsum(axis, np.int32), 0, 0, axis), spans[axis][0]
+            part = before.take(stop - offset, axis) > before.take(first - offset, axis)
         return True if part.all() else part
 
     def over(self, size: Sequence[int], cell: Region | None = None) -> NDArray[np.bool_]:
-        """`kept` as an array, by default for the whole map."""
+        """Return the kept positions as an array, for one cell or for the whole map."""
         cell = cell or Region.at([0] * len(size), size)
         return np.broadcast_to(self.kept(size, cell), cell.shape)
 
     def box(self, size: Sequence[int], cell: Region) -> Region:
-        """The smallest part of the cell with all that is kept."""
+        """Return the bounding box of the kept positions within a cell."""
         kept = self.kept(size, cell)
         if isinstance(kept, bool):
             return cell if kept else Region([NOTHING] * len(cell))

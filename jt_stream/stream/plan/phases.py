@@ -1,8 +1,8 @@
-"""Which stages run in which sweep over the image, and which maps wait in between.
+"""Splits the stages into phases, and finds the maps that are stored between them.
 
-A stage that needs a statistic of the whole image runs in a later *phase* than the reducer that
-gathers it. All phases use one grid, so a tile stores what it holds of a map and later takes just
-that back.
+A *phase* is one sweep over the image. A stage that needs a statistic of the whole image runs in a
+later phase than the reducer that computes it. All phases use one grid, so a tile stores what it
+holds of a map, and the same tile of a later phase loads it.
 """
 
 from __future__ import annotations
@@ -15,25 +15,25 @@ from .stages import Stage, made_by
 
 
 class Phase(NamedTuple):
-    """Stages are given by index, in order."""
+    """One sweep over the image. Its stages are given by index, in ascending order."""
 
-    #: The stages that it computes, and the sources that they read.
+    #: The stages that the phase computes, and the sources that they read.
     steps: tuple[int, ...]
     sources: tuple[int, ...]
-    #: The maps that it takes from earlier phases, and its own that later phases take.
+    #: The maps that it loads from earlier phases, and those that it stores for later ones.
     loads: tuple[int, ...]
     stores: tuple[int, ...]
-    #: How many later phases take each of the `stores`.
-    takers: tuple[int, ...]
+    #: For each of the `stores`, the number of later phases that load it.
+    reader_counts: tuple[int, ...]
 
     @property
     def stages(self) -> list[int]:
-        """All that it computes or reads."""
+        """All stages that the phase computes or reads."""
         return sorted((*self.steps, *self.sources, *self.loads))
 
 
 class StoredMaps(NamedTuple):
-    """The maps that pass from one phase to a later one, as that knows them."""
+    """The maps that phase `maker` stores for phase `reader`, as stages that the reader reads."""
 
     maker: int
     reader: int
@@ -52,13 +52,13 @@ def split_into_phases(stages: Sequence[Stage]) -> tuple[tuple[Phase, ...], tuple
                 sources[stage.phase].add(source)
             elif stages[source].phase != stage.phase:
                 passed.setdefault((stages[source].phase, stage.phase), set()).add(source)
-    handovers = tuple(StoredMaps(*pair, tuple(sorted(passed[pair]))) for pair in sorted(passed))
+    stored_maps = tuple(StoredMaps(*pair, tuple(sorted(passed[pair]))) for pair in sorted(passed))
 
     def phase(number: int) -> Phase:
-        loads = {index for h in handovers if h.reader == number for index in h.maps}
-        taken = ({made_by(stages, i) for i in h.maps} for h in handovers if h.maker == number)
-        stores = Counter(index for maps in taken for index in maps)
+        loads = {index for own in stored_maps if own.reader == number for index in own.maps}
+        made = (own.maps for own in stored_maps if own.maker == number)
+        stores = Counter(index for maps in made for index in {made_by(stages, i) for i in maps})
         parts = [sorted(part) for part in (steps[number], sources[number], loads, stores)]
         return Phase(*map(tuple, [*parts, [stores[index] for index in parts[-1]]]))
 
-    return tuple(map(phase, range(len(steps)))), handovers
+    return tuple(map(phase, range(len(steps)))), stored_maps

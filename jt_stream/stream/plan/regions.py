@@ -1,4 +1,4 @@
-"""Spans, regions and boxes: the parts of a map, in any number of dimensions."""
+"""Spans, regions and boxes: rectangular parts of a map, in any number of dimensions."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Region(tuple[Span, ...]):
         return ..., *(slice(*span) for span in self)
 
     def within(self, other: Region) -> Region:
-        """Counted from the corner of another."""
+        """Return this region in coordinates that start at the corner of `other`."""
         return Region(Span(a - b, c - b) for (a, c), b in zip(self, other.corner, strict=True))
 
     def overlap(self, other: Region) -> Region:
@@ -79,7 +79,7 @@ def is_filled(boxes: Boxes) -> NDArray[np.bool_]:
 
 
 def overlap(a: Boxes, b: Boxes) -> Boxes:
-    """Where they do not meet, a stop may lie before its start."""
+    """Intersect boxes. Where two do not meet, the result's stop may lie before its start."""
     return np.stack([np.maximum(a[..., 0], b[..., 0]), np.minimum(a[..., 1], b[..., 1])], -1)
 
 

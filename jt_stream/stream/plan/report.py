@@ -1,4 +1,4 @@
-"""`Plan`: the public face of a schedule."""
+"""`Plan`: the read-only view of a schedule that users get."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Plan:
 
     @property
     def graph(self) -> Graph:
-        """What is computed, for printing. Its text and attributes may change between releases."""
+        """The traced computation, for printing. Its form may change between releases."""
         return self._schedule.graph
 
     @property
@@ -28,22 +28,22 @@ class Plan:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The spatial axes, counted from 0, from the one along which tiles advance most slowly."""
+        """The spatial axes in the order of the loops over tiles, outermost first."""
         return self._schedule.grid.order if self.graph.spatial_ndim > 1 else (0,)
 
     @property
     def stride(self) -> tuple[float, ...]:
-        """The stride of the coarsest map that is returned or pooled. Below 1 if it is finer."""
+        """The stride of the coarsest map that is returned or pooled; below 1 if it is upsampled."""
         return self._schedule.stride
 
     @property
     def receptive_field(self) -> tuple[int, ...]:
-        """The pixels that one position sees, leaving out statistics of the whole image."""
+        """The pixels that one output position sees, not counting whole-image statistics."""
         return self._schedule.by_axis(axis.receptive_field for axis in self._schedule.grid.axes)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        """The shape of the first output; as (N, C, *size) if it is a map."""
+        """The shape of the first output, which for a map is (N, C, *size)."""
         return self._schedule.output_shapes[0]
 
     @property
@@ -53,12 +53,12 @@ class Plan:
 
     @property
     def seam_bytes(self) -> int:
-        """What a forward pass keeps of seams for the backward pass."""
+        """The bytes of seams that a forward pass keeps for the backward pass."""
         return self._training.seams
 
     @property
     def scratch_bytes(self) -> int:
-        """The most that a training step keeps on disk."""
+        """The most bytes that a training step keeps on disk."""
         return self._training.on_disk
 
     @property
@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def whole_image_bytes(self) -> int:
-        """What the activations of the same step would take in one piece, at the very least."""
+        """A lower bound on the memory that the activations would take without tiling."""
         return self._schedule.whole_image_bytes
 
     @property

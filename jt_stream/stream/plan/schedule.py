@@ -26,10 +26,10 @@ from .phases import split_into_phases
 from .stages import Stage, stages_of
 from .tile_shapes import tile_like
 
-#: The work that a tile spends on each weight and on each byte of seams, as `retention` counts it.
-#: From steps of ResNet-18 and MobileNetV2 at tiles of 128 to 768, on 2 Zen 3 cores.
+#: What each weight and each seam byte cost a tile, in the units of `retention.work`. Fitted to
+#: steps of ResNet-18 and MobileNetV2 at tiles of 128 to 768, on 2 Zen 3 cores.
 WEIGHT_WORK, SEAM_WORK = 100, 200
-#: The scratch of each thread, and what Winograd's kernels add for each channel.
+#: The scratch bytes of each thread, and what Winograd's kernels add for each channel.
 THREAD_BYTES, WINOGRAD_BYTES = 2_000_000, 18_000
 
 Number = TypeVar("Number", bound=float)
@@ -44,15 +44,17 @@ class Room(NamedTuple):
 
 @functools.lru_cache(64)
 def schedule(graph: Graph, masked: bool, tile: int | tuple[int, ...], limit: int) -> Schedule:
-    """An int is the side of a square tile. `limit` is the bytes of maps that may wait in memory.
+    """Return the cached schedule of a graph. An int `tile` is the side of a square.
 
-    If it is `masked`, a mask or other ranks may leave each tile a part of its work.
+    `masked` says that a mask or other ranks may leave each tile only a part of its work. `limit` is
+    the bytes of stored maps that may stay in memory.
     """
     return Schedule(graph, masked, tile_like(graph, tile) if isinstance(tile, int) else tile, limit)
 
 
 @functools.lru_cache(64)
-def _spending(plain: Schedule, retained: frozenset[int], room: Room) -> Schedule:
+def _variant(plain: Schedule, retained: frozenset[int], room: Room) -> Schedule:
+    """Return a copy of a schedule that uses spare memory differently, and shares its grid."""
     if (retained, room) == (plain.retained, plain.room):
         return plain
     other = copy.copy(plain)
@@ -79,14 +81,14 @@ class Schedule:
         return Retention(self.stages, self.grid, self.frames, self.phases)
 
     def retaining(self, room: float) -> Schedule:
-        """This schedule, with the maps that are most worth that many bytes retained."""
-        return _spending(self, self._retention.within(room), self.room)
+        """Return this schedule, retaining the maps that save the most work within `room` bytes."""
+        return _variant(self, self._retention.within(room), self.room)
 
     def keeping_on_gpu(self, room: float) -> Schedule:
-        return _spending(self, self.retained, Room(gpu=room))
+        return _variant(self, self.retained, Room(gpu=room))
 
     def keeping_off_disk(self, room: float) -> Schedule:
-        return _spending(self, self.retained, Room(host=room))
+        return _variant(self, self.retained, Room(host=room))
 
     @property
     def retained_bytes(self) -> int:
@@ -94,7 +96,7 @@ class Schedule:
 
     @property
     def work(self) -> float:
-        """An estimate for a training step, by which to compare schedules of one graph."""
+        """The estimated work of a training step, for comparing schedules of one graph."""
         saved = sum(self._retention.savings[index] for index in self.retained)
         weights = self.constant_bytes // self._wide * math.prod(self.grid.counts)
         cutting = WEIGHT_WORK * weights + SEAM_WORK * self.waiting(True).seams
@@ -104,20 +106,16 @@ class Schedule:
     def arenas(self) -> list[tuple[ArenaLayout, ArenaLayout]]:
         """For each phase, the layouts of its forward and its backward programs."""
         arenas = Arenas(self.stages, self._envelopes, self._wide)
-        forward, backward = (
-            [arenas.layout(phase, back, self.retained) for phase in self.phases]
-            for back in (False, True)
-        )
-        return list(zip(forward, backward, strict=True))
+        layout = functools.partial(arenas.layout, retained=self.retained)
+        return [(layout(phase, False), layout(phase, True)) for phase in self.phases]
 
     @property
     def largest_frame(self) -> int:
-        """The most elements of one sample of a map that cuDNN reads or writes."""
+        """The most elements in one sample of any buffer that cuDNN reads or writes."""
         pairs = zip(self.stages, self._envelopes, strict=True)
         framed = ((s, own) for s, own in pairs if s.feeds_library or ops.by_library(s.op))
-        return max(
-            (s.stored_planes // s.batch * math.prod(own.frame) for s, own in framed), default=0
-        )
+        sizes = (s.stored_planes // s.batch * math.prod(own.frame) for s, own in framed)
+        return max(sizes, default=0)
 
     def arena_bytes(self, training: bool) -> int:
         return max(layout.size for pair in self.arenas for layout in pair[: 1 + training])
@@ -139,18 +137,18 @@ class Schedule:
         return (*spec.shape[:2], *self.by_axis(spec.size)) if spec.is_map else spec.shape
 
     def by_axis(self, values: Iterable[Number]) -> tuple[Number, ...]:
-        """Those of the axes that the module sees."""
+        """Return the values for the axes that the module sees, dropping a signal's single row."""
         return tuple(values)[-self.graph.spatial_ndim :]
 
     @cached_property
     def output_bytes(self) -> int:
-        """Of the maps that are assembled in memory."""
+        """The bytes of the output maps that are assembled in memory."""
         specs = (node.spec for node in self.graph.nodes if node.op == ops.Output())
         return sum(math.prod(spec.shape) for spec in specs) * self._wide
 
     @cached_property
     def held_bytes(self) -> int:
-        """Of the constants that vary over space, and of pools' bins with their float64 sums."""
+        """The bytes of constants that vary over space, and of pooled bins with float64 sums."""
         nodes = self.graph.nodes
         read = (node for node in nodes if isinstance(node.op, ops.Input) and node.constants)
         pooled = (node for node in nodes if isinstance(node.op, ops.Bins | ops.Product))
@@ -166,28 +164,30 @@ class Schedule:
     def peak_bytes(self) -> int:
         """The memory of a training step, beyond the process, the model and the image."""
         stages, sizes = self.stages, self._envelopes
-        beside = max(self._outside_bytes(stage, sizes[i]) for i, stage in enumerate(stages))
+        beside = max(self._bytes_outside_arena(stage, sizes[i]) for i, stage in enumerate(stages))
         # The pixels of this tile and the next, and a copy while they are decoded.
         reading = sum(
             stage.planes * math.prod(sizes[i].held) * np.dtype(stage.op.read_as).itemsize * 3
             for i, stage in enumerate(stages)
             if isinstance(stage.op, ops.Input)
         )
-        # Folded weights, float64 sums and the gradients handed back; filters that are arranged.
+        # Folded weights, their gradients and float64 sums, and filters rearranged for kernels.
         weights = self.constant_bytes * 2 + self.constant_bytes // self._wide * 8
         weights += sum(8 * math.prod(s.constants[0] or ()) for s in stages if ops.by_winograd(s.op))
         weights += sum(4 * math.prod(s.constants[0] or ()) for s in stages if ops.by_library(s.op))
         resampled = (b for s in stages if isinstance(s.op, ops.Resample) for b in s.op.bands if b)
         weights += sum(4 * (bands.weights.nbytes + 8 * bands.size) for bands in resampled)
-        # What is noted of each tile: where its seams and stored maps are, and its masked cells.
-        notes = 1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
-        notes *= math.prod(self.grid.counts)
+        # Each tile's bookkeeping: where its seams and stored maps are, and its masked cells.
+        bookkeeping = (
+            1500 + 32 * len(stages) + 600 * sum(len(phase.stores) for phase in self.phases)
+        )
+        bookkeeping *= math.prod(self.grid.counts)
         whole = self.waiting(True).resident + 2 * self.output_bytes + self.held_bytes
-        whole += weights + notes + sum(self.waiting(True).kept)
+        whole += weights + bookkeeping + sum(self.waiting(True).kept)
         return self.arena_bytes(True) + self.retained_bytes + beside + reading + whole
 
     def unplanned_bytes(self, threads: int) -> int:
-        """What the peak leaves out: the image's gradient, and at most, the kernels' own scratch."""
+        """Return what `peak_bytes` omits: the image's gradient and a bound on kernel scratch."""
         stages = self.stages
         learning = (s for s in stages if isinstance(s.op, ops.Input) and s.requires_grad)
         blocked = (s for s in stages if ops.by_winograd(s.op))
@@ -195,17 +195,16 @@ class Schedule:
         scratch = THREAD_BYTES + WINOGRAD_BYTES * widest
         return sum(s.planes * math.prod(s.size) for s in learning) * self._wide + threads * scratch
 
-    def _outside_bytes(self, stage: Stage, size: Envelope) -> int:
-        """What one step takes outside the arena: a replay's Vars, or a kernel's figures."""
+    def _bytes_outside_arena(self, stage: Stage, size: Envelope) -> int:
+        """Return the memory of a step beside the arena: a replay's Vars, or channel reductions."""
         inputs = sum(self.stages[index].planes for index in stage.inputs)
         if isinstance(stage.op, ops.Pointwise | ops.Sum):
-            reductions = sum(
-                own.op in REDUCTIONS for own in nodes_of([expanded(stage.op.expression)])
-            )
+            trees = nodes_of([expanded(stage.op.expression)])
+            reductions = sum(tree.op in REDUCTIONS for tree in trees)
             return 2 * reductions * stage.batch * math.prod(size.cell) * self._wide
         if not isinstance(stage.op, ops.Replay):
             return 0
-        # Jittor fuses most of a group away. A few maps of the widest and their gradients remain.
+        # Jittor fuses most of a replay away. A few of its widest maps and their gradients remain.
         widths = [instruction.values_per_pixel for instruction in stage.op.program]
         reach = stage.op.reach or (0,) * len(size.cell)
         area = math.prod(max(n + 2 * r, 2) for n, r in zip(size.cell, reach, strict=True))
@@ -213,7 +212,7 @@ class Schedule:
 
     @cached_property
     def whole_image_bytes(self) -> int:
-        """All maps in one piece, and the most that one stage's gradients add."""
+        """The bytes of all maps without tiling, plus the largest gradients of any one stage."""
         maps = [stage.pixel_bytes * math.prod(stage.size) for stage in self.stages]
         busiest = (maps[i] + sum(maps[k] for k in s.inputs) for i, s in enumerate(self.stages))
         return sum(maps) + max(busiest)

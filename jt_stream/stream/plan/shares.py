@@ -1,4 +1,4 @@
-"""Cuts an image into one block for each rank, with equal areas of what is kept."""
+"""Divides an image among MPI ranks, into blocks that hold equal areas of the mask."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from .regions import Region, Span
 
-#: For each axis, from and to a share of the side.
+#: For each axis, a start and a stop as fractions of the side.
 Block = tuple[tuple[float, float], ...]
-#: The mask is looked at in about this many places.
+#: The mask is sampled at about this many positions.
 SAMPLES = 1024**2
 
 
 def share_out(kept: NDArray[np.bool_] | None, size: Sequence[int], ranks: int) -> list[Block]:
-    """Each block is halved across its longest side, which keeps the halos short."""
+    """Return one block per rank, by bisecting across the longest side to keep the halos short."""
     kept = np.ones([1] * len(size), bool) if kept is None else kept
     most = round(SAMPLES ** (1 / len(size)))
     weights = kept[tuple(slice(None, None, n // most + 1) for n in kept.shape)] + 1e-9
@@ -33,9 +33,8 @@ def share_out(kept: NDArray[np.bool_] | None, size: Sequence[int], ranks: int) -
             for n, span in zip(weights.shape, block, strict=True)
         ]
         inside: Any = weights * functools.reduce(np.multiply.outer, map(np.diff, edges))
-        before = np.append(
-            0, np.moveaxis(inside, axis, 0).reshape(inside.shape[axis], -1).sum(1).cumsum()
-        )
+        profile = np.moveaxis(inside, axis, 0).reshape(inside.shape[axis], -1).sum(1)
+        before = np.append(0, profile.cumsum())
         middle = float(np.interp(before[-1] * few / count, before, edges[axis]))
         first, second = list(block), list(block)
         first[axis], second[axis] = (block[axis][0], middle), (middle, block[axis][1])
@@ -45,5 +44,5 @@ def share_out(kept: NDArray[np.bool_] | None, size: Sequence[int], ranks: int) -
 
 
 def region_of(block: Block, size: Sequence[int]) -> Region:
-    """A block's part of a map of this size. The parts of all ranks partition it."""
+    """Return a block's region of a map of this size. The regions of all ranks partition the map."""
     return Region(Span(round(a * n), round(b * n)) for (a, b), n in zip(block, size, strict=True))

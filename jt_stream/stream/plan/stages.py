@@ -14,7 +14,7 @@ from .axis_maps import WindowMap, axis_maps
 class Stage(NamedTuple):
     """A map of shape (batch, channels, *size), or a reducer, which has its input's size.
 
-    One without inputs is a *source*, such as the image. Every position of a reducer is needed.
+    A stage without inputs is a *source*, such as the image. A reducer needs all its positions.
     """
 
     size: tuple[int, ...]
@@ -28,12 +28,12 @@ class Stage(NamedTuple):
     constants: tuple[tuple[int, ...] | None, ...] = ()
     requires_grad: bool = False
     phase: int = 0
-    #: Its index in the graph.
+    #: The stage's index in the graph.
     node: int = 0
-    #: Of a `Reload`, which is a source, the stage whose map it reads.
+    #: For a `Reload`, which is a source: the stage whose stored map it reads.
     origin: int | None = None
     memory_format: str = PLANAR
-    #: Whether cuDNN convolves the map, and so also gives a part of its gradient.
+    #: Whether cuDNN convolves the map, and so also writes a part of its gradient.
     feeds_library: bool = False
 
     @property
@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 
     @property
     def stored_planes(self) -> int:
-        """The numbers that a buffer has for each position, padding included."""
+        """The number of values that a buffer holds for each position, with channel padding."""
         return self.batch * stored_channels(self.channels, self.memory_format)
 
     @property
@@ -51,15 +51,15 @@ class Stage(NamedTuple):
 
     @property
     def gates_itself(self) -> bool:
-        """Whether its own backward step applies its clamp's gradient, which cuDNN cannot do.
+        """Whether the stage's own backward step applies the gradient of its clamp.
 
-        Otherwise each reader does so as it passes a gradient on.
+        Usually each reader does so as it passes a gradient back, but cuDNN cannot.
         """
         return self.feeds_library and ops.bounds_of(self.op) != ops.UNBOUNDED
 
 
 def stages_of(graph: Graph) -> tuple[Stage, ...]:
-    """In the graph's order, so stage 0 is the image."""
+    """Return the stages in the graph's order, so that stage 0 is the image."""
     stages: list[Stage] = []
     places: dict[int, int] = {}
     convolved = {node.inputs[0] for node in graph.nodes if ops.by_library(node.op)}
@@ -71,7 +71,7 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
         if isinstance(node.op, ops.Convolution):
             assert len(inputs) < 2 or node.op.window.covers_own_position
         origin, inputs = (inputs[0], ()) if isinstance(node.op, ops.Reload) else (None, inputs)
-        constants = node.constants if inputs else ()  # a source reads its own tile by tile
+        constants = node.constants if inputs else ()  # a source's constant is read in tiles
         places[index] = len(stages)
         stages.append(
             Stage(
@@ -95,6 +95,6 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
 
 
 def made_by(stages: Sequence[Stage], index: int) -> int:
-    """The stage that computes a stage's map."""
+    """Return the stage that computes a map: the origin of a reload, or else the stage itself."""
     origin = stages[index].origin
     return index if origin is None else origin

@@ -1,4 +1,4 @@
-"""The tile of a signal or a volume that has as many positions as a square of a given side."""
+"""Chooses the shape of a signal's or a volume's tile, from the side of an equivalent square."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .stages import stages_of
 SIDES = (8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 #: Kernels work along rows, so a tile has at least this width, or the volume's.
 LEAST_WIDTH = 32
-#: Along one axis, shorter sides than would make this many tiles are not tried.
+#: Sides that would make more tiles than this along one axis are not tried.
 MOST_TILES = 128
 
 
@@ -31,7 +31,7 @@ class _Cut(NamedTuple):
 
 @functools.lru_cache(8)
 def _shapes(graph: Graph) -> list[tuple[tuple[float, int], int, tuple[int, ...]]]:
-    """For each tile that is tried: its seams' bytes and its count, its positions, and itself."""
+    """Return ((seam bytes, number of tiles), positions, shape) for each candidate 3-D tile."""
     stages, cuts = stages_of(graph), []
     for axis, size in enumerate(stages[0].size):
         least = max(size / MOST_TILES, LEAST_WIDTH * (axis == 2))
@@ -47,18 +47,18 @@ def _shapes(graph: Graph) -> list[tuple[tuple[float, int], int, tuple[int, ...]]
         parts = ([own.totals[seam_part(k, a)] for k, own in enumerate(chosen)] for a in range(3))
         return sum(float(weights @ math.prod(own)) for own in parts)
 
-    return [
-        (
-            (seams(chosen), math.prod(own.count for own in chosen)),
-            math.prod(own.length for own in chosen),
-            tuple(own.length for own in chosen),
-        )
-        for chosen in itertools.product(*cuts)
-    ]
+    candidates = []
+    for chosen in itertools.product(*cuts):
+        shape, counts, _ = zip(*chosen, strict=True)
+        candidates.append(((seams(chosen), math.prod(counts)), math.prod(shape), shape))
+    return candidates
 
 
 def tile_like(graph: Graph, side: int) -> tuple[int, ...]:
-    """For a volume, the shape with the least seams, or the smallest if none is small enough."""
+    """Return a tile of at most `side ** 2` positions.
+
+    For a volume it is the shape with the fewest seam bytes, or the smallest if none is that small.
+    """
     if graph.spatial_ndim < 3:
         return (side, side) if graph.spatial_ndim == 2 else (1, side * side)
     shapes = _shapes(graph)

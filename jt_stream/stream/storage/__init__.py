@@ -1,1 +1,1 @@
-"""Buffers that wait between tiles and phases, and the sources of pixels."""
+"""Holds the buffers that wait between tiles and phases, and reads the input pixels."""

@@ -1,7 +1,7 @@
-"""The process's one spare arena, which goes from pass to pass with the maps retained behind it.
+"""The process's one spare memory block, which successive passes reuse.
 
-Fresh memory costs up to a second per gigabyte to touch, and so is not asked for again at each pass.
-Retained maps are a cache: the latest call has them, and an earlier one recomputes its own.
+Fresh memory costs up to a second per gigabyte to touch, so it is not allocated anew for each pass.
+The retained maps in the block are a cache: the latest call has them, and an earlier one recomputes.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import Any
 
 from ...kernels.device import memory
 
-#: By the user of the last pass, so that the memory goes when that does.
+#: The spare block, keyed by the Stream that last used it, so that it is freed with that Stream.
 _SPARE: weakref.WeakKeyDictionary[Any, Block] = weakref.WeakKeyDictionary()
 
 
 class Block:
-    """Memory for the programs of one call, and behind that, for what its tiles retain."""
+    """The arena of one call's programs, followed by the maps that its tiles retain."""
 
     def __init__(self, size: int) -> None:
         self.arena, self.size = memory.new_arena(size), size
@@ -32,7 +32,7 @@ class Block:
         return key in self._offsets
 
     def place(self, key: Hashable, size: int) -> int:
-        """The offset of one tile's retained maps. With the key None they last for one program."""
+        """Return the offset of one tile's retained maps. The key None lasts for one program."""
         if not size:
             return self.start
         if key is None:
@@ -45,26 +45,20 @@ class Block:
 
 
 class Lease:
-    """One call's claim to the spare block. With `exact`, a larger one would break a budget."""
+    """One call's right to the spare block. With `exact`, a larger block would break a budget."""
 
     def __init__(self, user: object, arena_bytes: int, retained_bytes: int, exact: bool) -> None:
         self._user, self._call, self._exact = user, object(), exact
         self._arena_bytes, self._size = arena_bytes, arena_bytes + retained_bytes
 
     def _fits(self, block: Block) -> bool:
-        large = self._exact and block.size > 1.02 * self._size
-        return (
-            block.size >= self._size
-            and not large
-            and block.arena.uses_gpu_memory == memory.uses_gpu_memory()
-        )
+        is_too_large = self._exact and block.size > 1.02 * self._size
+        is_on_device = block.arena.uses_gpu_memory == memory.uses_gpu_memory()
+        return is_on_device and block.size >= self._size and not is_too_large
 
     @contextlib.contextmanager
     def block(self) -> Iterator[Block]:
-        """Nobody else gets the block meanwhile. At the end, all that was read from it has arrived.
-
-        After an error it is freed.
-        """
+        """Lend the block exclusively, and wait for its transfers at the end. An error frees it."""
         block = next(filter(self._fits, _take()), None) or Block(self._size)
         if block.call is not self._call:
             block.clear(self._call, self._arena_bytes)
@@ -87,5 +81,5 @@ def release() -> None:
 
 
 def spare_bytes() -> int:
-    """Of host memory."""
+    """Return the host memory that the spare block takes."""
     return sum(block.size for block in _SPARE.values() if not block.arena.uses_gpu_memory)

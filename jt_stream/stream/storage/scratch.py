@@ -1,4 +1,4 @@
-"""Arrays that wait in a file. It has no name, so it is gone however the process ends."""
+"""`ScratchFile`: arrays spilled to an unnamed file, which is gone however the process ends."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from ..counters import COUNTS
 from ..plan.memory.policy import DISK_REMEDY
 
 
-class Receipt(NamedTuple):
-    """An array's place in a file, which stays open for as long as it has a receipt."""
+class SpilledArray(NamedTuple):
+    """An array's place in a scratch file, which stays open while any of these refers to it."""
 
     file: ScratchFile
     offset: int
@@ -25,18 +25,20 @@ class Receipt(NamedTuple):
 
     def read(self, into: NDArray[Any]) -> None:
         assert into.nbytes == self.nbytes
-        self.file.read(self.offset, into)
+        self.file.stream.seek(self.offset)
+        if self.file.stream.readinto(into.data) != into.nbytes:
+            raise OSError(f"a scratch file in {self.file.folder} was cut short while in use")
 
     def mapped(self) -> NDArray[np.uint8]:
-        """Its bytes, of which only those that are touched are read."""
+        """Return the bytes as a memory map, so that only those that are touched are read."""
         return np.memmap(self.file.stream, np.uint8, "r", self.offset, (self.nbytes,))
 
 
 class ScratchFile:
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         with self._explained():
-            self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (it lives as we do)
+            self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (`close` ends it)
         self.close = weakref.finalize(self, _discard, self.stream)
 
     @contextlib.contextmanager
@@ -44,22 +46,16 @@ class ScratchFile:
         try:
             yield
         except OSError as error:
-            raise OSError(
-                f"cannot write scratch to {self._folder}: {error}. {DISK_REMEDY}"
-            ) from error
+            message = f"cannot write scratch to {self.folder}: {error}. {DISK_REMEDY}"
+            raise OSError(message) from error
 
-    def put(self, array: NDArray[Any]) -> Receipt:
+    def put(self, array: NDArray[Any]) -> SpilledArray:
         with self._explained():
             offset = self.stream.seek(0, os.SEEK_END)
             self.stream.write(np.ascontiguousarray(array).data)
             self.stream.flush()
         COUNTS["bytes on disk"] += array.nbytes
-        return Receipt(self, offset, array.nbytes)
-
-    def read(self, offset: int, into: NDArray[Any]) -> None:
-        self.stream.seek(offset)
-        if self.stream.readinto(into.data) != into.nbytes:
-            raise OSError(f"a scratch file in {self._folder} was cut short while in use")
+        return SpilledArray(self, offset, array.nbytes)
 
 
 def _discard(file: Any) -> None:

@@ -1,4 +1,4 @@
-"""Where a sweep reads an image or a target: a Var, an array or memory map, or an opened image."""
+"""`Source`: reads an image or a target by regions, from a Var, an array or an opened file."""
 
 from __future__ import annotations
 
@@ -23,26 +23,25 @@ from ..errors import AXIS_NAMES, axes_hint
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
 
-#: Kernels read these. Other dtypes are first made float32.
+#: The dtypes that kernels can read. Others are first converted to float32.
 LOADED = ("uint8", "uint16", "float32", "float64")
-#: Fewer values than this are read from memory at once: a thread would only delay the kernels'.
+#: Fewer values than this are read from memory directly: a thread would only delay the kernels.
 QUICK_READ = 2**18
 PART_SIDE = 512
 
 
 class Source:
-    """A map that is read from outside, as `pixels * scale + shift` per channel.
+    """A map that is read from outside the graph, as `pixels * scale + shift` per channel.
 
-    A signal, (N, C, L), is one row high.
+    A signal of shape (N, C, L) becomes a map that is one row high.
     """
 
     def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
         self.spatial_ndim = len(shape_of(pixels)) - 2
         pixels = _with_axis(pixels, 2) if self.spatial_ndim == 1 else pixels
         self.name, self.shape, self.dtype = name, shape_of(pixels), _dtype(pixels)
-        self.description = (
-            f"the {name} {pixels.path}" if isinstance(pixels, Opened) else f"the {name}"
-        )
+        is_file = isinstance(pixels, Opened)
+        self.description = f"the {name} {pixels.path}" if is_file else f"the {name}"
         self.read_as = self.dtype if self.dtype in LOADED else "float32"
         self.scale = np.broadcast_to(scale, self.shape[1])
         #: A scale and a shift for each channel.
@@ -51,11 +50,11 @@ class Source:
         self.requires_grad = trainable(self.var) and not grad_is_off()
         self._pixels = pixels if self.var is None else self.var
         self.is_var = self.var is not None
-        self.cache_bytes = cache_bytes(pixels) if isinstance(pixels, Opened) else 0
-        self.nodata = coding_of(pixels).nodata if isinstance(pixels, Opened) else None
-        #: An array to which the gradient is added, in place of a Var's.
+        self.cache_bytes = cache_bytes(pixels) if is_file else 0
+        self.nodata = coding_of(pixels).nodata if is_file else None
+        #: An array to which the gradient is added, if it is not returned as a Var.
         self.gradient: NDArray[Any] | None = None
-        #: Where it leaves a pixel out, NaN and infinity are read as 0. They mark missing data.
+        #: Outside this mask, NaN and infinity mark missing data and are read as 0.
         self.mask: Mask | None = None
         self._checksums: dict[Region, int] = {}
         self._decoded: dict[Region, NDArray[Any]] = {}
@@ -63,7 +62,7 @@ class Source:
             self._pixels = cast(self._pixels, "float32")
 
     def fill_gaps(self, valid: Valid) -> None:
-        """Read missing pixels as the mean, which then becomes 0."""
+        """Read missing pixels as the mean, which normalisation turns into 0."""
         pixels = self._pixels
         mean = -self.affine[:, 1] / self.affine[:, 0] / full_scale(pixels.dtype)
         if isinstance(pixels, Opened):
@@ -74,7 +73,7 @@ class Source:
             self._pixels = np.where(valid.coarse.array(), np.ma.getdata(pixels), values)
 
     def send_gradient_to(self, array: NDArray[Any]) -> jt.Var:
-        """Returns a Var that stands for the pixels in `jt.grad`."""
+        """Add the gradient to `array`. Return a Var that stands for the pixels in `jt.grad`."""
         self.var, self.requires_grad = jt.zeros((1, 1)), True
         self.gradient = array[:, :, None] if self.spatial_ndim == 1 else array
         return self.var
@@ -82,9 +81,9 @@ class Source:
     def start(
         self, region: Region, pool: Executor, threads: int, keeps: bool
     ) -> Callable[[], NDArray[Any]]:
-        """Have the pool's threads read a region. Returns the function that waits for its values.
+        """Start reading a region in the pool, and return the function that waits for its values.
 
-        If it `keeps` them, they are not decoded again.
+        With `keeps`, the values are cached, so that a later pass need not decode them again.
         """
         pixels, parts = self._on_host(), _parts(region, threads)
 
@@ -117,27 +116,23 @@ class Source:
 
     @property
     def is_decoded(self) -> bool:
-        """Whether reading it again costs more than a copy."""
+        """Whether the pixels come from a file, so that reading again costs more than a copy."""
         return isinstance(self._pixels, Opened)
 
     @property
     def is_on_device(self) -> bool:
-        """Whether kernels can read the Var where it lies, with nothing to check or to mend."""
-        if (
-            self.var is None
-            or self.var is not self._pixels
-            or self.dtype != self.read_as
-            or self.mask
-        ):
+        """Whether kernels can read the Var in place, with nothing to check or to fill in."""
+        var: jt.Var = self.var
+        if var is not self._pixels or self.dtype != self.read_as or self.mask:
             return False
-        return self.name == "constant" or self._pixels.sync(False, False).location() == "device"
+        return self.name == "constant" or var.sync(False, False).location() == "device"
 
     def _on_host(self) -> Any:
-        """Asked for anew at each read: an op meanwhile may have moved a Var to the GPU."""
+        """Return the pixels on the host. Not cached, since any op may move a Var to the GPU."""
         return self._pixels.data if isinstance(self._pixels, jt.Var) else self._pixels
 
     def fingerprint(self) -> tuple[Any, ...]:
-        """The shape, and checksums of a few patches along the diagonal."""
+        """Return the shape, and checksums of a few patches along the diagonal."""
         patches = (
             Region(Span(n * k // 8, min(n * k // 8 + 32, n)) for n in self.shape[2:])
             for k in (1, 3, 4, 5, 7)
@@ -145,7 +140,7 @@ class Source:
         return self.shape, *(zlib.crc32(self._read(self._on_host(), p).data) for p in patches)
 
     def stored(self, region: Region) -> NDArray[Any]:
-        """A region in its own dtype, for a look that is no part of a pass."""
+        """Return a region as it is stored, without the conversion and checksum of a pass."""
         return _part(self._on_host(), region)
 
     def _read(self, pixels: Any, region: Region) -> NDArray[Any]:
@@ -163,7 +158,7 @@ class Source:
 
 
 def _parts(region: Region, threads: int) -> list[Region]:
-    """Enough for the threads, cut where the blocks of most files end."""
+    """Split a region among the threads, at the block boundaries that most files have."""
     if threads == 1 or not region.area:
         return [region]
     side = PART_SIDE * (1 + (region.area >= threads * (2 * PART_SIDE) ** len(region)))

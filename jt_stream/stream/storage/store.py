@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from ...kernels.device.memory import GpuMemory, HostMemory, Memory, Spot, uses_gpu_memory
 from ..plan.memory.waiting import Waiting
 from ..plan.regions import Tile
-from .scratch import Receipt, ScratchFile
+from .scratch import ScratchFile, SpilledArray
 
-#: The bytes that each kind of store has, of all calls whose backward pass is still to come. All
-#: kinds but the pixels that are decoded on the host are on the device.
+#: The bytes claimed by each kind of store, over all calls whose backward pass is still to come.
+#: Every kind is on the device, except `DECODED`, which is pixels cached on the host.
 _CLAIMED: Counter[str] = Counter()
 DECODED = "decoded"
 
@@ -26,7 +26,7 @@ def bytes_kept() -> int:
 
 
 class Claim:
-    """A part of the room of one kind of store, for as long as this object lasts."""
+    """Counts `nbytes` against one kind of store for as long as this object lives."""
 
     def __init__(self, kind: str, nbytes: int) -> None:
         _CLAIMED[kind] += nbytes
@@ -34,44 +34,43 @@ class Claim:
 
 
 class _Item:
-    """A stored buffer. It is in a `block` on a GPU, or on the host, or in both while it moves."""
+    """A stored buffer: in a `block` on a GPU, in `values` on the host, or both while it moves."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.block: GpuMemory | None = None
         self.claim: Claim | None = None
-        self.values: NDArray[np.uint8] | Receipt | None = None
+        self.values: NDArray[np.uint8] | SpilledArray | None = None
 
     def settle(self, file: ScratchFile | None, values: NDArray[np.uint8]) -> None:
-        """Without a file, the array is ours to keep."""
+        """Spill `values` to the file, or without a file, take ownership of the array."""
         self.values, self.block = file.put(values) if file else values, None
 
 
 class Store:
-    """Buffers by the tile that will read them and a key: a seam's axis, or a map's stage.
+    """Buffers, by the tile that will read them and a key: a seam's axis, or a map's stage.
 
-    Programs write and read them in place, unless they wait on disk, or for a GPU on the host.
+    Programs write and read a buffer in place, unless it is spilled to disk or from GPU to host.
     """
 
     def __init__(
         self, file_for: Callable[[Tile, int], ScratchFile | None], kind: str, room: int
     ) -> None:
-        """Stores of this `kind` have `room` bytes on the device."""
+        """All stores of this `kind` share `room` bytes on the device."""
         self._file_for, self._kind, self._room = file_for, kind, room
         self._items: dict[Tile, dict[int, _Item]] = {}
 
     def open(self, tile: Tile, key: int, place: Spot) -> tuple[Spot, Callable[..., None]]:
-        """Where a program is to write a buffer, and the function that then stores it.
+        """Return where a program is to write a buffer, and the function that then stores it.
 
-        `place` is the buffer's own in the arena. The function may be told to keep fewer bytes.
+        `place` is the buffer's place in the arena. The function can be told to keep fewer bytes.
         """
         item, spot = _Item(place.buffer.nbytes), place
         stays = _CLAIMED[self._kind] + item.nbytes <= self._room
         file = None if stays else self._file_for(tile, key)
         item.claim = Claim(self._kind, item.nbytes) if stays else None
-        if uses_gpu_memory() and (
-            stays or self._kind != "maps"
-        ):  # the next tile must not wait for its seam
+        # A seam gets a GPU block even if it is spilled, so that the next tile need not wait for it.
+        if uses_gpu_memory() and (stays or self._kind != "maps"):
             item.block = GpuMemory(item.nbytes)
             spot = Spot(item.block, place.buffer._replace(offset=0))
         elif not (uses_gpu_memory() or file):
@@ -87,7 +86,7 @@ class Store:
         return spot, store
 
     def copy_from(self, other: Store, tile: Tile, key: int) -> None:
-        """Take in another store's seam, if it has one."""
+        """Copy a seam from another store, if that store has it."""
         if not (item := other._items.get(tile, {}).get(key)):
             return
         if not item.block:
@@ -99,11 +98,11 @@ class Store:
         return self._items.get(tile, {}).keys()
 
     def nbytes(self, tile: Tile, key: int) -> int:
-        """The size of a buffer, or 0 if there is none."""
+        """Return the size of a buffer, or 0 if there is none."""
         return self._items[tile][key].nbytes if key in self.keys(tile) else 0
 
     def memory_of(self, tile: Tile, key: int) -> Memory | None:
-        """A buffer's own memory, if that is on the device in use."""
+        """Return a buffer's own memory, or None unless that is on the device in use."""
         item = self._items[tile][key]
         if item.block and not uses_gpu_memory():
             raise RuntimeError("use_cuda was switched off between a forward and a backward pass")
@@ -112,21 +111,21 @@ class Store:
         return HostMemory(item.nbytes, item.values)
 
     def bytes_of(self, tile: Tile, key: int) -> NDArray[np.uint8]:
-        """Those of a buffer that is on the host. From a file, only what is touched is read.
+        """Return the bytes of a buffer on the host. From a file, only what is touched is read.
 
-        A map is read in a later pass than it was stored, and so has arrived.
+        A map is read in a later pass than the one that stored it, so its download has finished.
         """
         values = self._items[tile][key].values
         assert values is not None
-        return values.mapped() if isinstance(values, Receipt) else values
+        return values.mapped() if isinstance(values, SpilledArray) else values
 
     def fetch(self, tile: Tile, key: int, place: Spot) -> Spot:
-        """Where a program can read a buffer: in its own memory, or else in this place."""
+        """Return where a program can read a buffer: its own memory, or else a copy in `place`."""
         item = self._items[tile][key]
         assert item.nbytes == place.buffer.nbytes
         if memory := self.memory_of(tile, key):
             return Spot(memory, place.buffer._replace(offset=0))
-        if isinstance(item.values, Receipt):
+        if isinstance(item.values, SpilledArray):
             with place.memory.writing(place.buffer) as into:
                 item.values.read(into)
         else:
@@ -138,7 +137,7 @@ class Store:
 
 
 class Stores:
-    """Makes the stores of one call, each where `waiting` says. A file goes with its last array."""
+    """Makes one call's stores, where `waiting` puts them. A file closes with its last array."""
 
     def __init__(self, waiting: Waiting, folder: str) -> None:
         self.waiting, self._folder = waiting, folder
@@ -152,21 +151,21 @@ class Stores:
         return file
 
     def claim(self, kind: str, nbytes: int) -> Claim | None:
-        """Room for "pixels" on the GPU, or for `DECODED` ones on the host, if there is some."""
+        """Claim room for "pixels" on the GPU or `DECODED` ones on the host, if any is left."""
         return Claim(kind, nbytes) if _CLAIMED[kind] + nbytes <= self._room[kind] else None
 
     def maps(self) -> Store:
-        """For maps, or their gradients, between phases."""
+        """Return a store for maps, or their gradients, between phases."""
         file = self._file() if self.waiting.maps_on_disk else None
         return Store(lambda *_: file, "maps", self._room["maps"])
 
     def lasting_seams(self, apart: bool = False) -> Store:
-        """For the backward pass. Those `apart` give their disk back when they are dropped."""
+        """Return a store of seams for the backward pass. `apart` gives it a file of its own."""
         file = self._file() if apart and self._seam_file else self._seam_file
         return Store(lambda *_: file, "seams", self._room["seams"])
 
     def passing_seams(self) -> Store:
-        """For the next tiles. A file holds the seams for one row of tiles."""
+        """Return a store of seams for the next tiles, with one file for each row of tiles."""
         files: weakref.WeakValueDictionary[int, ScratchFile] = weakref.WeakValueDictionary()
 
         def file_for(tile: Tile, axis: int) -> ScratchFile | None:
@@ -179,7 +178,7 @@ class Stores:
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[None]:
-        """After an error or Ctrl-C the disk is freed at once, though a traceback refers to us."""
+        """Free the disk at once after an error or Ctrl-C, though a traceback holds the stores."""
         try:
             yield
         except BaseException:

@@ -15,8 +15,6 @@ from .base import Inputs, Scope, Targets, backward, forward
 from .tile_buffer import TileBuffer, pass_on
 from .windows import local_window
 
-Convolving = ops.Convolution | ops.TransposedConvolution
-
 
 def _for_winograd(shape: tuple[int, ...], back: bool, weight: jt.Var, *_: object) -> jt.Var:
     return winograd.arrange(weight if tuple(weight.shape) == shape else weight.reshape(shape), back)
@@ -27,9 +25,9 @@ def _by_taps(weight: jt.Var, *_: object) -> jt.Var:
 
 
 class _Filters(methods.Filters):
-    """A stage's filters. The pass arranges them, once."""
+    """A stage's filters, which the pass rearranges for the kernels only once."""
 
-    def __init__(self, weight: Buffer, op: Convolving, method: str, scope: Scope) -> None:
+    def __init__(self, weight: Buffer, op: ops.AnyConvolution, method: str, scope: Scope) -> None:
         super().__init__(weight, op.groups, method)
         self._scope = scope
 
@@ -43,29 +41,28 @@ class _Filters(methods.Filters):
         return self._scope.arranged(0, shape, self._scope.wide, _by_taps)
 
 
-class _Local:
-    """A convolution by our kernels, as seen from the cell and from what the tile holds of x."""
+class _OwnKernels:
+    """A stage's convolution by our own kernels, placed between the cell and the held input `x`."""
 
-    def __init__(self, op: Convolving, scope: Scope, x: TileBuffer) -> None:
+    def __init__(self, op: ops.AnyConvolution, scope: Scope, x: TileBuffer) -> None:
         self._op, self._scope = op, scope
-        self._window = local_window(
-            op.window, x, -1 if isinstance(op, ops.TransposedConvolution) else 1
-        )
+        sign = -1 if isinstance(op, ops.TransposedConvolution) else 1
+        self._window = local_window(op.window, x, sign)
         self._method = "direct" if ops.by_library(op) else op.method
         self._ceiling = getattr(op, "ceiling", math.inf)
         (outs, ins, *_), kernel = scope.constant(0).shape, self._window.kernel
-        #: The filters', with the taps before the last axis as one.
+        #: The filters' shape, with all taps before the last axis flattened into one.
         self._shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
 
     def apply(self, source: View, back: bool, to: Epilogue) -> None:
-        """The forward pass, or going `back`, the input gradient."""
+        """Convolve `source`, or with `back`, compute the input gradient from it."""
         weight = self._scope.constant(0)._replace(shape=self._shape)
         filters = _Filters(weight, self._op, self._method, self._scope)
         filters.apply(source, self._window, back, to, math.inf if back else self._ceiling)
 
     def add_filter_grad(self, x: View, dy: View) -> None:
         dw = self._scope.total(0)._replace(shape=self._shape)
-        db = self._scope.total(1, self._shape[:1])  # nobody reads that of a missing bias
+        db = self._scope.total(1, self._shape[:1])  # unused if there is no bias
         methods.filter_grad(x, dy, self._window, dw, db, True, self._method, self._ceiling)
 
 
@@ -82,7 +79,7 @@ def _convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer
         return
     added = inputs[1].crop(out.region).view if len(inputs) > 1 else None
     epilogue = Epilogue(out.view, library.bias_of(scope), added, bounds=op.bounds)
-    _Local(op, scope, inputs[0]).apply(inputs[0].view, False, epilogue)
+    _OwnKernels(op, scope, inputs[0]).apply(inputs[0].view, False, epilogue)
     _count(scope, out)
 
 
@@ -94,39 +91,41 @@ def _convolve_back(
         library.convolve_back(op, scope, inputs, grad, targets)
         return
     library.gate(op, scope, grad)
-    local = _Local(op, scope, inputs[0])
+    kernels = _OwnKernels(op, scope, inputs[0])
     if len(inputs) > 1:
         pass_on(grad, inputs[1], targets(1))
     if target := targets(0):
-        local.apply(grad.view, True, target)
+        kernels.apply(grad.view, True, target)
     if any(scope.wanted):
-        local.add_filter_grad(inputs[0].view, grad.view)
+        kernels.add_filter_grad(inputs[0].view, grad.view)
     _count(scope, grad, bool(target) + any(scope.wanted))
 
 
 @forward.register
-def _spread(op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+def _transposed(
+    op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, out: TileBuffer
+) -> None:
     (x,) = inputs
     if scope.window.area:
-        library.spread(op, scope, x, out)
+        library.transposed(op, scope, x, out)
     elif x.region.area:
-        _Local(op, scope, x).apply(x.view, True, Epilogue(out.view))
+        _OwnKernels(op, scope, x).apply(x.view, True, Epilogue(out.view))
         _count(scope, x)
     else:
         out.filled(0)
 
 
 @backward.register
-def _spread_back(
+def _transposed_back(
     op: ops.TransposedConvolution, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,) = inputs
     if scope.window.area:
-        library.spread_back(op, scope, x, grad, targets(0))
+        library.transposed_back(op, scope, x, grad, targets(0))
         return
-    local = _Local(op, scope, x)
+    kernels = _OwnKernels(op, scope, x)
     if target := targets(0):
-        local.apply(grad.view, False, target)
+        kernels.apply(grad.view, False, target)
     if scope.wanted[0] and x.region.area:
-        local.add_filter_grad(grad.view, x.view)
+        kernels.add_filter_grad(grad.view, x.view)
     _count(scope, x, bool(target) + scope.wanted[0])

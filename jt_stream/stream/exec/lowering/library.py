@@ -24,8 +24,6 @@ from ...plan.regions import Region, Span
 from .base import Inputs, Scope, Targets
 from .tile_buffer import TileBuffer, narrowed
 
-Convolving = ops.Convolution | ops.TransposedConvolution
-
 
 def bias_of(scope: Scope) -> Any:
     bias = scope.constant(1)
@@ -43,30 +41,28 @@ def _bias(dtype: str, weight: jt.Var, bias: jt.Var | None) -> jt.Var:
 
 
 class _Calls:
-    """A stage's calls of the library in one tile.
+    """A stage's cuDNN calls in one tile.
 
     The *fine* side is a convolution's input, and the *coarse* side its output.
     """
 
-    def __init__(self, op: Convolving, scope: Scope, x: TileBuffer) -> None:
+    def __init__(self, op: ops.AnyConvolution, scope: Scope, x: TileBuffer) -> None:
         self._scope, self._use = scope, cudnn.Use(op.groups, op.method == "tf32")
         self._window, strides = Window(*op.window), op.window.stride
         outs, ins, *kernel = scope.constant(0).shape
         self._shape = outs, ins, math.prod(kernel[:-1]), kernel[-1]
         fine = scope.window
         if isinstance(op, ops.Convolution):
-            self.of_input = fine
-            self.of_output = Region(
-                Span(a // n, b // n) for (a, b), n in zip(fine, strides, strict=True)
-            )
-        else:  # whose input's corner is counted in positions of its output
+            coarse = (Span(a // n, b // n) for (a, b), n in zip(fine, strides, strict=True))
+            self.of_input, self.of_output = fine, Region(coarse)
+        else:  # the input's corner is counted in positions of the output
             starts = zip(fine.corner, x.region.corner, strides, strict=True)
             corner = [own + (start - own) // n for start, own, n in starts]
             shape = [length // n for length, n in zip(fine.shape, strides, strict=True)]
             self.of_input, self.of_output = Region.at(corner, shape), fine
 
     def _each(self, coarse: View, *views: View) -> Iterator[Any]:
-        """All samples at once if cuDNN takes them so, and else each alone."""
+        """Yield a function on views for each call: one for all samples, or else one per sample."""
         operations = 2 * math.prod(self._shape) * coarse.samples * math.prod(coarse.size)
         self._scope.program.counts["library operations"] += operations
         if all(map(cudnn.takes_at_once, (coarse, *views))):
@@ -80,11 +76,10 @@ class _Calls:
         return self._scope.arranged(part, *form, recipe)
 
     def apply(self, source: View, back: bool, to: Epilogue) -> None:
-        """From the fine side to the coarse, or `back`."""
+        """Convolve from the fine side to the coarse side, or the other way with `back`."""
         dtype, bias = self._scope.stage.dtype, None
-        filters = self._arranged(
-            0, self._shape, functools.partial(_filters, self._use.groups, dtype)
-        )
+        recipe = functools.partial(_filters, self._use.groups, dtype)
+        filters = self._arranged(0, self._shape, recipe)
         if not back and not to.accumulates and (to.bias or to.add or to.bounds != ops.UNBOUNDED):
             bias = self._arranged(1, self._shape[:1], functools.partial(_bias, dtype))
         weight = self._scope.constant(0)._replace(shape=self._shape)
@@ -121,7 +116,7 @@ def convolve(op: ops.Convolution, scope: Scope, inputs: Inputs, out: TileBuffer)
 
 
 def _gated(op: ops.Convolution, scope: Scope) -> Expr:
-    """The first map, which is the cell's gradient, under the clamp whose result is the second."""
+    """Return the expression of the gradient (map 0) through the clamp whose result is map 1."""
     grad, y = (of_map(position, scope.stage.channels) for position in range(2))
     if not scope.stage.gates_itself:
         return grad
@@ -151,12 +146,12 @@ def convolve_back(
         calls.add_filter_grad(inputs[0].widened(calls.of_input).view, dy)
 
 
-def spread(op: ops.TransposedConvolution, scope: Scope, x: TileBuffer, out: TileBuffer) -> None:
+def transposed(op: ops.TransposedConvolution, scope: Scope, x: TileBuffer, out: TileBuffer) -> None:
     calls = _Calls(op, scope, x)
     calls.apply(x.widened(calls.of_input).view, True, Epilogue(out.widened(calls.of_output).view))
 
 
-def spread_back(
+def transposed_back(
     op: ops.TransposedConvolution,
     scope: Scope,
     x: TileBuffer,

@@ -30,9 +30,9 @@ def pass_back(
     targets: Targets,
     more: tuple[Sequence[View], Sequence[Table]],
 ) -> None:
-    """Give the inputs and constants of a stage's tree their gradients, in one kernel.
+    """Record one kernel that gives the inputs and constants of an expression their gradients.
 
-    The `upstream` gradient reads `more` maps and constants, which follow the stage's own.
+    The `upstream` gradient reads `more` maps and constants, numbered after the stage's own.
     """
     found, tables = gradients(tree, upstream), scope.tables(tree)
     epilogues = ((number, targets(number)) for number in range(len(inputs)) if number in found.maps)
@@ -84,9 +84,8 @@ def _reorder_back(
 
 @forward.register
 def _gather(op: ops.Gather, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    pixels.gather(
-        inputs[0].crop(out.region).view, scope.table(0), scope.table(1), Epilogue(out.view)
-    )
+    (x,) = cells_of(inputs, out.region)
+    pixels.gather(x, scope.table(0), scope.table(1), Epilogue(out.view))
 
 
 @backward.register

@@ -1,14 +1,10 @@
-"""Lowers a whole tile: its forward program, and the backward program generated from that.
-
-A program is a function of the arguments here and nothing else, so they are its key in the cache.
-"""
+"""Lowers a whole tile: its forward program, and the backward program that follows from it."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from ....expressions.tree import nodes_of, of_constant, of_map
 from ....kernels.calls.launch import recording
@@ -18,108 +14,36 @@ from ....kernels.movement.copy import convert, normalise
 from ....kernels.statistics.measures import measure
 from ...ir import ops
 from ...plan.geometry import StageGeometry
-from ...plan.memory.arena import ArenaLayout, Name
+from ...plan.memory.arena import Name
 from ...plan.memory.retention import buffers
-from ...plan.phases import Phase
 from ...plan.regions import Region
-from ...plan.stages import Stage
 from ..program import ProgramBuilder, TileProgram
 from .base import Scope, backward, forward, whole_view
 from .seams import Seam, send
+from .specs import BackwardTile, ForwardTile, PhaseSpec
 from .tile_buffer import Allocator, TileBuffer
 
 Geometry = Mapping[int, StageGeometry]
 SINGULAR = ("divide", "log", "sqrt", "pow", "acosh")
 
 
-class PhaseSpec(NamedTuple):
-    """What all tiles of a pass have in common. The size of the image is no part of it."""
-
-    phase: Phase
-    stages: tuple[tuple[int, Stage], ...]
-    #: For each step, which constants need a gradient.
-    wanted: tuple[tuple[bool, ...], ...]
-    layout: ArenaLayout
-    retained: tuple[int, ...]
-    wide: str
-    on_gpu: bool
-    #: Whether a tile may hold more of a map than its cell and its seams fill.
-    selected: bool
-    #: The sources that are read in a whole Var, and those whose gradient is added to one.
-    read_whole: frozenset[int]
-    written_whole: frozenset[int]
-
-
-class Piece(NamedTuple):
-    """A region of a map that another tile has stored, and that tile's frame around it."""
-
-    region: Region
-    frame: Region
-
-
-class Assembly(NamedTuple):
-    """A recalled map, or its gradient, as a tile assembles it. Regions count from its corner."""
-
-    name: Name
-    #: Those that are on the device. Their slots are numbered on from `first`.
-    pieces: tuple[Piece, ...]
-    first: int
-    #: Whether the host has others, and so fills the buffer first.
-    is_spilled: bool
-
-
-class ForwardTile(NamedTuple):
-    #: The reducers whose cells here a mask cuts into.
-    masked: frozenset[int] = frozenset()
-    assemblies: tuple[Assembly, ...] = ()
-    #: Whether only the seams are wanted.
-    again: bool = False
-
-
-class BackwardWork(NamedTuple):
-    """The stages of a backward pass, by what it does with them."""
-
-    #: Their gradients are taken, and their maps are computed again, or stored or retained.
-    active: frozenset[int]
-    computed: frozenset[int]
-    loaded: frozenset[int]
-    #: For each later phase that left gradients, what brings them to this pass's loss scale.
-    factors: tuple[float, ...]
-    #: Whether it is in float16, and so measures the gradients that it leaves, to scale them.
-    is_scaled: bool
-
-
-class BackwardTile(NamedTuple):
-    work: BackwardWork
-    #: The reducers that give the tile's cell a gradient, and those of them that a mask cuts into.
-    seeded: frozenset[int]
-    masked: frozenset[int]
-    assemblies: tuple[Assembly, ...]
-    #: For each later phase, the maps whose gradients it left here.
-    left: tuple[tuple[int, ...], ...]
-    #: For each axis, the bytes of seam gradients that arrive.
-    arriving: tuple[int, ...]
-
-
-def _minds_zeros(op: ops.Op) -> bool:
-    """Whether an operation, or its gradient, may not be finite at 0."""
+def _is_singular(op: ops.Op) -> bool:
+    """Return whether an operation, or its gradient, may not be finite at 0."""
     if isinstance(op, ops.Pointwise):
         return any(node.op in SINGULAR for node in nodes_of([op.expression]))
     return isinstance(op, ops.Replay)
 
 
 class _Lowering:
-    """The forward steps, which both programs take."""
+    """Lowers the forward steps, which both the forward and the backward program take."""
 
     def __init__(
         self, spec: PhaseSpec, geometry: Geometry, tile: ForwardTile | BackwardTile
     ) -> None:
         self.spec, self.geometry, self._masked = spec, geometry, tile.masked
         self._assemblies = {own.name: own for own in tile.assemblies}
-        self.stages, areas = (
-            dict(spec.stages),
-            {i: (g.frame.area, g.cell.area) for i, g in geometry.items()},
-        )
+        self.stages = dict(spec.stages)
+        areas = {i: (own.frame.area, own.cell.area) for i, own in geometry.items()}
         retained = (part for i in spec.retained for part in buffers(i, self.stages[i], *areas[i]))
         self.program = ProgramBuilder(spec.layout, retained)
         self.axes = range(len(geometry[spec.phase.steps[0]].held))
@@ -128,20 +52,20 @@ class _Lowering:
         self.arrived = self.seams("seams in", spec.phase.steps, sent=False)
 
     @functools.cached_property
-    def _mixed(self) -> set[int]:
-        """The maps whose gaps are filled with 0.
+    def _zero_filled(self) -> set[int]:
+        """The maps in which positions that a selection skips are filled with 0 instead of 1.
 
-        No window that counts holds a gap, so others get 1, which no logarithm or root minds. But
-        Winograd's blocks mix in their neighbours, and 1 would swamp small values with its rounding.
+        No window that counts reads such a position, and 1 is safe in a logarithm or a root. But
+        Winograd's blocks mix in their neighbours, and the rounding of 1 would swamp small values.
         """
-        mixed, minding = set[int](), set[int]()
+        zeroed, singular = set[int](), set[int]()
         for index in reversed(self.spec.phase.steps):
             op, inputs = self.stages[index].op, self.stages[index].inputs
-            if _minds_zeros(op) or (index in minding and not ops.by_winograd(op)):
-                minding.update(inputs)
-            elif ops.by_winograd(op) or index in mixed:
-                mixed.update(inputs)
-        return mixed - minding
+            if _is_singular(op) or (index in singular and not ops.by_winograd(op)):
+                singular.update(inputs)
+            elif ops.by_winograd(op) or index in zeroed:
+                zeroed.update(inputs)
+        return zeroed - singular
 
     def seams(self, kind: str, indices: Sequence[int], sent: bool) -> list[Seam]:
         def region(index: int, axis: int) -> Region:
@@ -159,7 +83,7 @@ class _Lowering:
         return Scope(self.program, index, stage, *given, own.frame.within(own.cell), own.window)
 
     def framed(self, index: int, allocator: Allocator) -> TileBuffer:
-        """A buffer for all that the tile holds of a map, or of its gradient, within its frame."""
+        """Allocate a map's frame, and return the part of it that the tile holds."""
         own = self.geometry[index]
         return TileBuffer.for_stage(self.stages[index], own.frame, allocator).crop(own.held)
 
@@ -172,7 +96,7 @@ class _Lowering:
         return self.framed(name.of, functools.partial(self.program.save, name))
 
     def loaded(self, name: Name, place: Name) -> TileBuffer:
-        """A stored map or gradient, or a recalled one from the cells of the tiles that have it."""
+        """Load a stored map or gradient. A reloaded one is assembled from other tiles' cells."""
         index, assembly = name.of, self._assemblies.get(name)
         if not assembly or assembly.is_spilled:
             held = self.framed(index, functools.partial(self.program.load, name, place=place))
@@ -180,9 +104,8 @@ class _Lowering:
             held = self.placed(place)
             if sum(piece.region.area for piece in assembly.pieces) < held.region.area:
                 held.filled(0)
-        for number, (region, frame) in (
-            enumerate(assembly.pieces, assembly.first) if assembly else ()
-        ):
+        pieces = enumerate(assembly.pieces, assembly.first) if assembly else ()
+        for number, (region, frame) in pieces:
             load = functools.partial(self.program.load, Name("piece", number))
             theirs = TileBuffer.for_stage(self.stages[index], frame, load)
             convert(theirs.crop(region).view, Epilogue(held.crop(region).view))
@@ -193,13 +116,13 @@ class _Lowering:
         return [self.maps[source].moved(shift) for source, shift in pairs]
 
     def cell(self, index: int, held: TileBuffer | None) -> TileBuffer:
-        """The cell of a map, counted from its own corner. A reducer's has no memory."""
+        """Return the cell of a map, counted from its own corner. A reducer's has no memory."""
         cell = self.geometry[index].cell
         view = held.crop(cell).view if held else View.of(None, (0, 0, 0))
         return TileBuffer(view, Region.at([0] * len(cell), cell.shape))
 
     def load(self, indices: Iterable[int]) -> None:
-        """Bring in sources and stored maps, unless they are there, as retained ones are."""
+        """Make sources, stored maps and retained maps available, unless they already are."""
         for index in (index for index in indices if index not in self.maps):
             op, name = self.stages[index].op, Name("map", index)
             if not self.geometry[index].held.area or index in self.spec.retained:
@@ -219,27 +142,27 @@ class _Lowering:
             pixels = TileBuffer.new(planes, region, op.read_as, False, load).view
         affine = self.program.outside(Name("affine", index), (planes[1], 2), "float64")
         normalise(pixels, affine, held.view)
-        return self._finished(index, held)
+        return self._zero_frame(index, held)
 
-    def _finished(self, index: int, held: TileBuffer) -> TileBuffer:
-        """cuDNN reads a frame beyond what is held, and must find zeros there."""
+    def _zero_frame(self, index: int, held: TileBuffer) -> TileBuffer:
+        """Zero the frame around the held region if cuDNN reads the map, as its padding."""
         if self.stages[index].feeds_library and held.region.area:
             held.widened(self.geometry[index].frame).filled(0, but=held.region)
         return held
 
     def compute(self, index: int, differentiated: bool, is_stored: bool = False) -> TileBuffer:
-        """The cell comes first, as cuDNN writes all around it."""
+        """Compute a map's cell, and then copy in its seams, since cuDNN writes around the cell."""
         own, name = self.geometry[index], Name("map", index)
         held = self.maps[index] = self.saved(name) if is_stored else self.placed(name)
         if own.cell.area:
             scope = self.scope(index, differentiated)
             forward(scope.stage.op, scope, self.inputs(index), self.cell(index, held))
         if self.spec.selected and own.has_gaps:
-            held.filled(0 if index in self._mixed else 1, but=own.cell)
+            held.filled(0 if index in self._zero_filled else 1, but=own.cell)
         for seam in self.arrived:
             if strip := seam.strips.get(index):
                 convert(strip.view, Epilogue(held.crop(strip.region).view))
-        return self._finished(index, held)
+        return self._zero_frame(index, held)
 
 
 def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> TileProgram:
@@ -249,12 +172,12 @@ def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> T
         for seam in own.arrived:
             seam.load(program)
         for step, index in enumerate(spec.phase.steps):
-            stage, is_stored = own.stages[index], index in spec.phase.stores and not tile.again
+            stage, is_stored = own.stages[index], index in spec.phase.stores and not tile.seams_only
             program.begin(step)
             own.load(stage.inputs)
             if not isinstance(stage.op, ops.Reducer):
                 send(leaving, index, own.compute(index, index in spec.retained, is_stored))
-            elif geometry[index].cell.area and not tile.again:
+            elif geometry[index].cell.area and not tile.seams_only:
                 forward(stage.op, own.scope(index), own.inputs(index), own.cell(index, None))
         for seam in leaving:
             seam.save(program)
@@ -262,7 +185,7 @@ def forward_program(spec: PhaseSpec, geometry: Geometry, tile: ForwardTile) -> T
 
 
 def backward_program(spec: PhaseSpec, geometry: Geometry, tile: BackwardTile) -> TileProgram:
-    """Recomputes the tile's maps, and then differentiates its steps in reverse."""
+    """Lower a program that recomputes a tile's maps, and differentiates its steps in reverse."""
     own = _BackwardLowering(spec, geometry, tile)
     with recording(own.program):
         own.recompute()
@@ -291,7 +214,7 @@ class _BackwardLowering(_Lowering):
                 self.load([index])
 
     def _take_gradients(self) -> None:
-        """Those that later phases left. This phase adds its own to the first, where that lies.
+        """Load the gradients that later phases left. This phase adds to the first, in place.
 
         In float16 it adds to a copy, since a pass that overflows is repeated.
         """
@@ -320,7 +243,7 @@ class _BackwardLowering(_Lowering):
         sent: set[int] = set()
         for step, index in enumerate(reversed(steps), len(steps)):
             program.begin(step)
-            self._gather(index, arriving)
+            self._add_seam_gradients(index, arriving)
             if grad := self._grads.pop(index, None):
                 send(leaving, index, grad)
                 sent.add(index)
@@ -332,13 +255,13 @@ class _BackwardLowering(_Lowering):
                 self._step_back(index, grad)
             for source in dict.fromkeys(self.stages[index].inputs):
                 if first_reader[source] == index and source not in steps:
-                    self._hand_on(source)
+                    self._emit_gradient(source)
         for seam in leaving:
             seam.keep(sent.intersection(seam.strips))
             seam.save(program)
 
-    def _gather(self, index: int, arriving: Sequence[Seam]) -> None:
-        """Add what later tiles have for a map."""
+    def _add_seam_gradients(self, index: int, arriving: Sequence[Seam]) -> None:
+        """Add to a map's gradient the strips that later tiles sent back."""
         for seam in arriving:
             if strip := seam.strips.get(index):
                 grad = self._grads.get(index) or self._grad(index).filled(0)
@@ -369,8 +292,8 @@ class _BackwardLowering(_Lowering):
             scope = scope._replace(result=self.cell(index, self.maps[index]))
         backward(stage.op, scope, self.inputs(index), self.cell(index, grad), target)
 
-    def _hand_on(self, index: int) -> None:
-        """The finished gradient of a source, or of an earlier phase's map."""
+    def _emit_gradient(self, index: int) -> None:
+        """Write out the finished gradient of a source, or of an earlier phase's map."""
         if not (grad := self._grads.pop(index, None)):
             return
         (planes, region), wide = (grad.view.planes, grad.region), self.spec.wide

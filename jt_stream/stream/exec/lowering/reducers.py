@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from ....expressions.derivatives import gradients
@@ -23,44 +24,45 @@ POINT = Window((1, 1))
 
 
 def _mask(scope: Scope, cell: Region) -> list[View]:
-    """The positions of the cell that a mask keeps, for all samples, unless it keeps them all."""
+    """Return a view of the cell's mask for all samples, or no view if the whole cell is kept."""
     if not scope.is_masked:
         return []
     shape = 1, 1, math.prod(cell.shape[:-1]), cell.shape[-1]
-    view = View.of(
-        scope.program.load(Name("kept", scope.number), shape, "uint8"), (1, 1, *cell.shape)
-    )
-    return [view._replace(sample=0)]
+    buffer = scope.program.load(Name("kept", scope.number), shape, "uint8")
+    return [View.of(buffer, (1, 1, *cell.shape))._replace(sample=0)]
 
 
 def _where_kept(scope: Scope, tree: Expr, position: int) -> Expr:
-    """0 where the mask, which is the map at this position, leaves a pixel out."""
+    """Return `tree` where the mask, which is the map at `position`, is true, and 0 elsewhere."""
     return where(of_map(position, 1), tree, 0) if scope.is_masked else tree
 
 
-def _put(scope: Scope, source: View, cell: Region, to: Epilogue) -> None:
+def _copy_masked(scope: Scope, source: View, cell: Region, to: Epilogue) -> None:
     """Copy a cell, with 0 where a mask leaves it out."""
     tree = _where_kept(scope, of_map(0, source.channels), 1)
     evaluate([source, *_mask(scope, cell)], results=[(tree, to)])
 
 
 @forward.register
-def _hand_over(op: ops.Output, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
+def _output(op: ops.Output, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     (x,), cell = cells_of(inputs, out.region), out.region
     if op.array is None:
         whole = scope.whole("running", x.planes, cell)
     else:
-        whole = TileBuffer.new(x.planes, cell, scope.wide, False, scope.saving("result")).view
-    _put(scope, x, cell, Epilogue(whole))
+        save = functools.partial(scope.program.save, Name("result", scope.number))
+        whole = TileBuffer.new(x.planes, cell, scope.wide, False, save).view
+    _copy_masked(scope, x, cell, Epilogue(whole))
 
 
 @backward.register
-def _take_back(
+def _output_back(
     op: ops.Output, scope: Scope, inputs: Inputs, grad: TileBuffer, targets: Targets
 ) -> None:
     (x,), cell = inputs, grad.region
     if target := targets(0):
-        _put(scope, scope.whole("seed", x.view.planes, cell), cell, narrowed(target, x, cell))
+        _copy_masked(
+            scope, scope.whole("seed", x.view.planes, cell), cell, narrowed(target, x, cell)
+        )
 
 
 def _running(scope: Scope) -> Buffer:
@@ -68,7 +70,7 @@ def _running(scope: Scope) -> Buffer:
 
 
 def _seeds(scope: Scope, planes: tuple[int, int]) -> list[Table]:
-    """The slope, level and centre that `statistics.seed` gives."""
+    """Return the slope, level and centre that `running_statistics.seed` computes."""
     return [Table.of(scope.outside("seed", part, planes), planes[1]) for part in range(3)]
 
 
@@ -79,10 +81,8 @@ def _bins(op: ops.Statistic, scope: Scope) -> measures.Bins:
 
 @forward.register
 def _add_up(op: ops.Sum, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
-    channels, maps = (
-        op.expression.channels,
-        [*cells_of(inputs, out.region), *_mask(scope, out.region)],
-    )
+    channels = op.expression.channels
+    maps = [*cells_of(inputs, out.region), *_mask(scope, out.region)]
     sums = allocate((scope.stage.batch, channels), "float64")
     term = Term(_where_kept(scope, op.expression, len(inputs)), channels, Table.of(sums, channels))
     evaluate(maps, scope.tables(op.expression), (), [term], scope.variables("cell"), add=False)
@@ -148,11 +148,12 @@ def _spread_over_planes(
 
 
 # A product over pixels is the filter gradient of a 1 x 1 convolution, whose two other passes give
-# its own gradients. It is wide: the weights of a softmax over an image are too small for half.
+# the product's gradients. It uses the dtype of arithmetic, since the weights of a softmax over an
+# image are too small for half precision.
 
 
 def _as_image(view: View) -> View:
-    """The planes of a dense map as the channels of one image."""
+    """View the planes of a dense map as the channels of one image."""
     return view.one_sample()._replace(depth=1, height=view.depth * view.height)
 
 
@@ -161,7 +162,7 @@ def _factors(scope: Scope, inputs: Inputs, cell: Region) -> list[View]:
     for number, (x, view) in enumerate(zip(inputs, views, strict=True)):
         if scope.is_masked or view.dtype != scope.wide or view.depth > 1:
             views[number] = x.like(cell, scope.wide).view
-            _put(scope, view, cell, Epilogue(views[number]))
+            _copy_masked(scope, view, cell, Epilogue(views[number]))
     return list(map(_as_image, views))
 
 

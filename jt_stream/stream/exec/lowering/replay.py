@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from ....kernels.calls.operands import Buffer, Epilogue
 from ....kernels.movement.border import extend
 from ....kernels.movement.copy import convert, copy
 from ...ir import ops
-from ...plan.memory.arena import Name
 from ...plan.regions import Region, Span
 from ..program import Replay, Reserve
 from .base import Inputs, Scope, Targets, backward, forward
@@ -17,34 +15,25 @@ from .tile_buffer import TileBuffer, pass_on
 
 
 def _seen(op: ops.Replay, source: TileBuffer, cell: Region) -> Region:
-    """The cell, and what the map has of the group's reach around it."""
+    """Return the region that a replay reads: the cell, and as much of its reach as the map has."""
     sides = zip(source.region, cell, op.reach or (0,) * len(cell), strict=True)
     return Region(Span(held.clamp(a - r), held.clamp(b + r)) for held, (a, b), r in sides)
 
 
 def _vars(op: ops.Replay, scope: Scope, kind: str, maps: Inputs, seen: Region) -> list[TileBuffer]:
-    """For each map, a buffer that is a whole Var in the dtype of arithmetic.
+    """Return for each map a buffer that is a whole Var in the dtype of arithmetic.
 
-    Jittor compiles anew for an axis of length 1, so where pixels are treated alone a single row or
-    column is doubled.
+    Jittor compiles anew for an axis of length 1, so a per-pixel replay doubles a single row or
+    column.
     """
     least = 1 if any(op.reach) else 2
     region = Region.at(seen.corner, (*seen.shape[:-2], *(max(n, least) for n in seen.shape[-2:])))
-    slots = (Name(kind, scope.number, part) for part in range(len(maps)))
-    return [
-        TileBuffer.new(
-            x.view.planes,
-            region,
-            scope.wide,
-            False,
-            functools.partial(_as_var, scope, slot, region),
-        )
-        for x, slot in zip(maps, slots, strict=True)
-    ]
 
+    def as_var(part: int, planes: tuple[int, int]) -> TileBuffer:
+        buffer = scope.outside(kind, part, (*planes, *region.shape))
+        return TileBuffer.new(planes, region, scope.wide, False, lambda *_: buffer)
 
-def _as_var(scope: Scope, slot: Name, region: Region, shape: tuple[int, ...], dtype: str) -> Buffer:
-    return scope.program.outside(slot, (*shape[:2], *region.shape), dtype)
+    return [as_var(part, x.view.planes) for part, x in enumerate(maps)]
 
 
 def _fill(scope: Scope, wholes: Inputs, inputs: Inputs, seen: Region) -> None:
@@ -64,10 +53,8 @@ def _buffers(maps: Sequence[TileBuffer]) -> tuple[Buffer, ...]:
 @forward.register
 def _replay(op: ops.Replay, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     seen = _seen(op, inputs[0], out.region)
-    maps, (result,) = (
-        _vars(op, scope, "operand", inputs, seen),
-        _vars(op, scope, "result", [out], seen),
-    )
+    maps = _vars(op, scope, "operand", inputs, seen)
+    (result,) = _vars(op, scope, "result", [out], seen)
     scope.program.add(Reserve(_buffers(maps)))
     _fill(scope, maps, inputs, seen)
     scope.program.add(Replay(scope.number, _buffers(maps), None, (result.buffer,)))

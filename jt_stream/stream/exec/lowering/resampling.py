@@ -13,7 +13,7 @@ from .windows import local_window
 
 
 def _passes(op: ops.Resample, scope: Scope, x: TileBuffer, back: bool, target: Epilogue) -> None:
-    """From x to the target, which have one length along each axis without bands."""
+    """Resample `x` into `target`. Both have the same length along each axis without a matrix."""
     corners = scope.variables("held", scope.stage.inputs[0]), scope.variables("cell")
     ours, theirs = corners[::-1] if back else corners
     passes, ndim = op.passes[::-1] if back else op.passes, len(op.bands)
@@ -30,7 +30,7 @@ def _passes(op: ops.Resample, scope: Scope, x: TileBuffer, back: bool, target: E
 
 
 def _part_read(op: ops.Resample, x: TileBuffer, cell: Region) -> Region:
-    """All that is held along the axes with bands, and the cell along the others."""
+    """Return the held span along each resampled axis, and the cell's span along the others."""
     spans = zip(op.bands, x.region, cell, strict=True)
     return Region(held if bands else own for bands, held, own in spans)
 

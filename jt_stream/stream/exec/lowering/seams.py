@@ -14,7 +14,7 @@ from .tile_buffer import TileBuffer
 
 
 class Seam:
-    """One strip for each map, in one buffer, so that it moves in one piece."""
+    """One strip of each map, packed into one buffer, so that they move in one piece."""
 
     def __init__(self, name: Name, parts: Iterable[tuple[int, Stage, Region]]) -> None:
         self.name, self.strips, self.nbytes = name, dict[int, TileBuffer](), 0
@@ -35,7 +35,7 @@ class Seam:
         self.nbytes = max(ends, default=0)
 
     def within(self, size: int) -> list[int]:
-        """The maps whose strips lie in the first `size` bytes."""
+        """Return the maps whose strips lie in the first `size` bytes."""
         return [index for index, strip in self.strips.items() if strip.buffer.offset < size]
 
     def load(self, program: ProgramBuilder) -> None:

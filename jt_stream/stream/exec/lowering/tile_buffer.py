@@ -13,12 +13,12 @@ from ...ir.spec import CHANNELS_LAST
 from ...plan.regions import Region
 from ...plan.stages import Stage
 
-#: Gives the buffer of a shape and a dtype.
+#: A function that returns a buffer of a given shape and dtype.
 Allocator = Callable[[tuple[int, ...], str], Buffer]
 
 
 class TileBuffer(NamedTuple):
-    """`view` holds `region`. Regions that meet in one operation count from one corner."""
+    """A `view` of a `region` of a map. All regions in one operation count from the same corner."""
 
     view: View
     region: Region
@@ -32,14 +32,10 @@ class TileBuffer(NamedTuple):
         channels_last: bool = False,
         allocator: Allocator = allocate,
     ) -> TileBuffer:
-        """A dense buffer. An empty region gets a little memory too, so that kernels can take it."""
+        """Allocate a dense buffer. An empty region gets a little memory too, for kernels' sake."""
         (samples, channels), size = planes, [max(n, 1) for n in region.shape]
-        shape = (
-            samples,
-            padded(channels) if channels_last else channels,
-            math.prod(size[:-1]),
-            size[-1],
-        )
+        stored_channels = padded(channels) if channels_last else channels
+        shape = samples, stored_channels, math.prod(size[:-1]), size[-1]
         lay_out = View.channels_last if channels_last else View.of
         view = lay_out(allocator(shape, stored_as(dtype)), (*planes, *size))
         return cls(view.crop([0] * len(size), region.shape), region)
@@ -55,14 +51,12 @@ class TileBuffer(NamedTuple):
         return self.view.var
 
     def like(self, region: Region | None = None, dtype: str = "") -> TileBuffer:
-        """A new buffer for the same map, in the step's scratch."""
-        view = self.view
-        return self.new(
-            view.planes, region or self.region, dtype or view.dtype, view.is_channels_last
-        )
+        """Return a new buffer for the same planes, in the step's scratch."""
+        view, region = self.view, region or self.region
+        return self.new(view.planes, region, dtype or view.dtype, view.is_channels_last)
 
     def cast(self, dtype: str) -> TileBuffer:
-        """This buffer itself, if it has that dtype."""
+        """Return a copy in another dtype, or this buffer itself if it has that dtype."""
         if dtype == self.view.dtype:
             return self
         result = self.like(dtype=dtype)
@@ -70,18 +64,18 @@ class TileBuffer(NamedTuple):
         return result
 
     def moved(self, corner: tuple[int, ...]) -> TileBuffer:
-        """The same memory, counted so that its corner lies here."""
+        """Return the same memory, with its region shifted to start at `corner`."""
         return TileBuffer(self.view, Region.at(corner, self.region.shape))
 
     def position(self, region: Region) -> Any:
-        """Where a region's corner lies, counted from ours."""
+        """Return the offset of a region's corner from this buffer's corner."""
         return tuple(a.start - b.start for a, b in zip(region, self.region, strict=True))
 
     def crop(self, region: Region) -> TileBuffer:
         return TileBuffer(self.view.crop(self.position(region), region.shape), region)
 
     def widened(self, region: Region) -> TileBuffer:
-        """A region that may reach past this one, into its frame and on into the next row."""
+        """Like `crop`, for a region that may reach into the frame and on into the next row."""
         view = self.view.shifted(self.position(region), region.shape)
         steps = (view.sample, view.plane, view.slice, view.row, view.column)
         counts = (view.samples, view.channels + view.padding, *view.size)
@@ -90,20 +84,20 @@ class TileBuffer(NamedTuple):
         return TileBuffer(view, region)
 
     def filled(self, value: float, but: Region | None = None) -> TileBuffer:
-        """Give it a value everywhere, or everywhere `but` in a region."""
+        """Fill the buffer with a value, except in the region `but`, and return it."""
         kept = self.region.overlap(but or Region.at(self.region.corner, [0] * len(self.region)))
         fill_around(self.view, self.position(kept), kept.shape, value)
         return self
 
 
 def narrowed(target: Epilogue, source: TileBuffer, part: Region) -> Epilogue:
-    """The epilogue for a part of an input's gradient. The rest gets none."""
+    """Return the epilogue for a `part` of an input's gradient, and give the rest zero."""
     if not target.add:
         TileBuffer(target.out, source.region).filled(0, but=part)
     return target.through(lambda view: TileBuffer(view, source.region).crop(part).view)
 
 
 def pass_on(grad: TileBuffer, source: TileBuffer, target: Epilogue | None) -> None:
-    """Give an input the gradient of a part of it, and zero for the rest."""
+    """Copy the gradient of a part of an input to its target, with zero for the rest."""
     if target:
         copy(grad.view, target, at=source.position(grad.region))

@@ -19,12 +19,12 @@ from .tile_buffer import TileBuffer, narrowed, pass_on
 
 
 def local_padding(pad: ops.Sizes, x: TileBuffer, sign: int = 1) -> Any:
-    """The padding as seen from the cell and from what the tile holds of the input."""
+    """Return the padding between the cell's corner and what the tile holds of the input `x`."""
     return tuple(own + sign * shift for own, shift in zip(pad, x.region.corner, strict=True))
 
 
 def local_window(window: ops.WindowSpec, x: TileBuffer, sign: int = 1) -> Window:
-    """The window as seen from there too. With the sign -1, x holds the windows' results."""
+    """Return a window with its `local_padding`. The sign is -1 for a transposed operation."""
     return Window(*window._replace(pad=local_padding(window.pad, x, sign)))
 
 
@@ -39,34 +39,34 @@ def _codes(op: ops.MaxPool, scope: Scope, cell: TileBuffer) -> View:
     return TileBuffer.new(view.planes, cell.region, dtype, view.is_channels_last, place).view
 
 
-def _sheets_read(op: ops.MaxPool, x: TileBuffer, cell: Region) -> Region:
-    """What x holds of the cell's sheets, or all of it."""
+def _slices_read(op: ops.MaxPool, x: TileBuffer, cell: Region) -> Region:
+    """Return what `x` holds of the cell's slices, or all of it if the pool is not sliced."""
     own = (cell[axis] if axis == op.across else span for axis, span in enumerate(x.region))
     return Region(own) if x.region.area else x.region
 
 
 def _launches(op: ops.MaxPool, window: Window, codes: View, cell: View) -> Iterator[Any]:
-    """For each launch: its window, its codes, and what turns a view into its own."""
+    """Yield each launch's window, its argmax codes, and the function that gives its views."""
     if op.across is None:
         yield window, codes, lambda view: view
         return
     across, flat = op.across, Window(*((own[1 - op.across], own[2]) for own in window))
     for n in range(cell.samples):
 
-        def sheets(view: View, n: int = n) -> View:
+        def slices(view: View, n: int = n) -> View:
             own = view.slices_of(n, across)
             return own if min(view.size) else own.nothing(cell.size[across])
 
         buffer = codes.var
         size = buffer.nbytes // cell.samples * bool(codes.samples)
         own = buffer._replace(offset=buffer.offset + n * size, shape=(1, *buffer.shape[1:]))
-        yield flat, codes._replace(var=own), sheets
+        yield flat, codes._replace(var=own), slices
 
 
 @forward.register
 def _pool(op: ops.MaxPool, scope: Scope, inputs: Inputs, out: TileBuffer) -> None:
     (x,), codes = inputs, _codes(op, scope, out)
-    view = x.crop(_sheets_read(op, x, out.region)).view
+    view = x.crop(_slices_read(op, x, out.region)).view
     for window, own, seen in _launches(op, local_window(op.window, x), codes, out.view):
         max_pool.forward(seen(view), window, Epilogue(seen(out.view)), own, scope.differentiated)
 
@@ -77,7 +77,7 @@ def _pool_back(
 ) -> None:
     (x,), codes = inputs, _codes(op, scope, grad)
     if target := targets(0):
-        to = narrowed(target, x, _sheets_read(op, x, grad.region))
+        to = narrowed(target, x, _slices_read(op, x, grad.region))
         for window, own, seen in _launches(op, local_window(op.window, x), codes, grad.view):
             max_pool.input_grad(seen(grad.view), own, window, to.through(seen))
 
@@ -134,7 +134,7 @@ def _mirror_back(
 
 
 def _channels(inputs: Inputs, joined: TileBuffer) -> list[TileBuffer]:
-    """The part of a concatenation that each input fills."""
+    """Return the channels of a concatenation that each input fills."""
     ends = itertools.pairwise([0, *itertools.accumulate(x.view.channels for x in inputs)])
     return [joined._replace(view=joined.view.select(a, b - a)) for a, b in ends]
 

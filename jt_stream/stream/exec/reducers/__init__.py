@@ -1,4 +1,4 @@
-"""The host's side of reducers: they give the results, and seed the backward pass."""
+"""The host's side of reducers, which gives their results and seeds the backward pass."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KINDS: dict[type, type[HostReducer]] = {
 def reducer_for(
     schedule: Schedule, index: int, objects: Sequence[Any], training: bool
 ) -> HostReducer:
-    """A new reducer for one stage."""
+    """Return a new host reducer for one stage."""
     stage, graph = schedule.stages[index], schedule.graph
     parts = stage.op, graph.nodes[stage.node].spec, schedule.stages[stage.inputs[0]], graph.dtype
     if isinstance(stage.op, ops.Output) and stage.op.array is not None:

@@ -1,4 +1,4 @@
-"""`HostReducer`: keeps the Var to which tiles add their cells, and has a result when all have."""
+"""`HostReducer`: keeps the Var to which tiles add their cells, and turns it into the result."""
 
 from __future__ import annotations
 
@@ -21,43 +21,43 @@ class Seed(NamedTuple):
 
     #: Tells whether a cell may get any gradient.
     reaches: Callable[[Region], bool]
-    #: What kernels spread over a cell.
+    #: The Vars from which kernels compute a cell's gradient.
     tables: Sequence[jt.Var] = ()
 
 
 class HostReducer:
-    #: What the programs add their cells to, unless the host is to `gather` them.
+    #: The Var to which programs add their cells, or None if the host is to `write` them.
     running: jt.Var | None = None
 
     def __init__(self, op: Any, result: TensorSpec, source: Stage, wide: str) -> None:
-        """`source` is its first input, and `wide` the dtype of arithmetic."""
+        """`source` is the reducer's first input, and `wide` the dtype of arithmetic."""
         self.op, self.spec, self.source, self.wide = op, result, source, wide
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
-        """If tiles are `selected`, some cells will never be gathered."""
+        """Prepare for a forward pass. If tiles are `selected`, some cells will never arrive."""
 
-    def gather(self, values: NDArray[Any], cell: Region) -> None:
-        """Take in one cell. The array is not ours to keep."""
+    def write(self, values: NDArray[Any], cell: Region) -> None:
+        """Take one cell on the host. `values` is only valid during the call."""
         raise NotImplementedError
 
-    def note(self, cell: Region) -> None:
-        """Called when a program has added a cell to the running Var."""
+    def cell_added(self, cell: Region) -> None:
+        """Note that a program has added a cell to the `running` Var."""
 
-    def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
-        """Take in what the other ranks gathered. `owners` has each cell and its rank."""
+    def merge_ranks(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
+        """Merge in the other ranks' cells. `owners` has each cell and the rank that computed it."""
         raise NotImplementedError
 
     def result(self) -> jt.Var | None:
         raise NotImplementedError
 
     def magnitude(self, upstream: jt.Var) -> float:
-        """About the largest gradient that the input will get, before any loss scale."""
-        return float(np.abs(numbers(upstream)).max())
+        """Estimate the largest gradient that the input will get, before any loss scale."""
+        return float(np.abs(as_float64(upstream)).max())
 
     def seed(self, upstream: jt.Var, loss_scale: float) -> Seed:
-        """For the gradient `upstream * loss_scale` of the result."""
+        """Return the seed for a gradient of `upstream * loss_scale` in the result."""
         raise NotImplementedError
 
 
-def numbers(var: jt.Var) -> NDArray[np.float64]:
+def as_float64(var: jt.Var) -> NDArray[np.float64]:
     return download(var).astype(np.float64)

@@ -20,11 +20,11 @@ from .base import HostReducer, Seed
 from .ties import NearTies
 
 #: The positions of an array's plane that are cleared at a time.
-BAND = 2**20
+CLEARED_AT_ONCE = 2**20
 
 
 class Assembled(HostReducer):
-    """Programs write their cells into one Var, on the device."""
+    """An output map whose cells the programs write into one Var on the device."""
 
     def __init__(self, watches_ties: bool, *parts: Any) -> None:
         super().__init__(*parts)
@@ -34,7 +34,7 @@ class Assembled(HostReducer):
     def start(self, selected: bool, group: ProcessGroup) -> None:
         self.running = (zeros if selected else allocate)(self.spec.shape, self.wide)
 
-    def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
+    def merge_ranks(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
         self.running = group.summed(self.running, self.spec.shape)
 
     def result(self) -> jt.Var:
@@ -51,9 +51,7 @@ class Assembled(HostReducer):
         if self._ties:
             self._ties.refuse_if_taken(grad)
         tables = [grad if loss_scale == 1 else grad * loss_scale]
-        if (
-            uses_gpu_memory()
-        ):  # which is not asked where the gradient is zero, as the host would wait
+        if uses_gpu_memory():  # asking a GPU where the gradient is zero would stall the host
             return Seed(lambda _: True, tables)
         values = download(tables[0])
         return Seed(functools.cache(lambda cell: bool(values[cell.slices].any())), tables)
@@ -61,23 +59,23 @@ class Assembled(HostReducer):
 
 class Written(HostReducer):
     def __init__(self, array: NDArray[Any], *parts: Any) -> None:
-        """`array` is viewed with its rows and columns last."""
+        """`array` is a view of the user's array with the rows and columns last."""
         super().__init__(*parts)
         self._array = array
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
         if selected:
             rows, width = self._array.shape[-2:]
-            step = max(BAND // width, 1)  # for a memory map that gives pages back
+            step = max(CLEARED_AT_ONCE // width, 1)  # so a memory map can page out
             for top in range(0, rows, step):
                 self._array[..., top : top + step, :] = 0
-            group.gather(None)  # ranks may share the file
+            group.gather(None)  # a barrier, since ranks may share the file
 
-    def gather(self, values: NDArray[Any], cell: Region) -> None:
+    def write(self, values: NDArray[Any], cell: Region) -> None:
         part = self._array[cell.slices]
         part[...] = values.reshape(part.shape)
 
-    def share(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
+    def merge_ranks(self, group: ProcessGroup, owners: Iterable[tuple[Region, int]]) -> None:
         for cell, owner in owners:
             part = self._array[cell.slices]
             part[...] = broadcast(np.asarray(part), owner)

@@ -1,7 +1,7 @@
-"""Refuses a maximum that the caller takes over a returned map whose ties rounding has broken.
+"""Detects a loss that takes the maximum of a returned map whose ties were broken by rounding.
 
-Inside the module such a maximum keeps its layers direct. Outside, it shows only in the gradient.
-Our own kernels keep the ties of flat regions, but not those of a pattern that repeats.
+A maximum inside the module keeps its convolutions direct. One outside shows only in the gradient.
+Our own fast kernels keep the ties of flat regions, but not those of a repeating pattern.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ....kernels.statistics.measures import measure
 
 #: Values this near a plane's extreme, as a share of its largest magnitude, may have been ties.
 NEAR = 1e-5
-#: Fewer of them are chance, and not a flat region.
+#: Fewer near-ties than this are taken for chance, and not for a flat region.
 LEAST_TIES = 8
 ADVICE = (
     "the loss takes the maximum or minimum of a streamed map over equal values. Each tie gets the "
@@ -32,7 +32,7 @@ ADVICE = (
 
 
 def _count_above(view: View, sign: int, least: NDArray[Any]) -> NDArray[Any]:
-    """How many values of each plane, times the sign, exceed its `least`."""
+    """Count the values of each plane that, times `sign`, exceed that plane's `least`."""
     channels, counts = view.channels, zeros(view.planes, "float64")
     above = of_map(0, channels) * number(sign) > of_constant(0, channels)
     term = Term(above, channels, Table.of(counts, channels))
@@ -42,34 +42,32 @@ def _count_above(view: View, sign: int, least: NDArray[Any]) -> NDArray[Any]:
 
 class NearTies:
     def __init__(self, whole: jt.Var) -> None:
-        """`whole` is (N, C, *size), and is not kept. Only doubtful planes leave the device."""
-        #: A doubtful plane, with the packed bits of the positions at its extreme and near it.
-        self._doubts: list[tuple[tuple[int, ...], NDArray[np.uint8]]] = []
+        """Find the near-ties of a map (N, C, *size). Only suspect planes leave the device."""
+        #: Each suspect plane, with packed bits for the positions at its extreme and near it.
+        self._suspects: list[tuple[tuple[int, ...], NDArray[np.uint8]]] = []
         view = View.of(whole)
         peaks = {sign: zeros((*view.planes, 3), "float64") for sign in (1, -1)}
         for sign, running in peaks.items():
             measure("peak", view, running, sign=sign)
         found = {sign: download(running) for sign, running in peaks.items()}
         margin = NEAR * np.maximum(*(np.abs(own[..., 1]) for own in found.values()))
-        for sign, (ties, peak, _) in (
-            (sign, np.moveaxis(own, -1, 0)) for sign, own in found.items()
-        ):
+        for sign, figures in found.items():
+            ties, peak, _ = np.moveaxis(figures, -1, 0)
             with np.errstate(invalid="ignore"):
                 least = (peak - margin).astype(view.dtype)
             near = _count_above(view, sign, least)
             # Near 0 and 1, an activation has clamped or saturated, and rounding broke no tie.
             is_inner = (np.abs(peak) > margin) & (np.abs(np.abs(peak) - 1) > NEAR)
-            doubtful = (near >= LEAST_TIES) & (near > ties) & is_inner
-            for plane in map(tuple, np.argwhere(doubtful).tolist()):
+            is_suspect = (near >= LEAST_TIES) & (near > ties) & is_inner
+            for plane in map(tuple, np.argwhere(is_suspect).tolist()):
                 values = sign * download(whole, plane)
                 tied = values == peak[plane]
-                self._doubts.append(
-                    (plane, np.packbits([tied, (values > least[plane]) & ~tied], -1))
-                )
+                missed = (values > least[plane]) & ~tied
+                self._suspects.append((plane, np.packbits([tied, missed], -1)))
 
     def refuse_if_taken(self, upstream: jt.Var) -> None:
-        """An extreme gives its ties one gradient, and what just missed them another."""
-        for plane, bits in self._doubts:
+        """Raise if exact ties got one gradient and near-ties another, as from a maximum."""
+        for plane, bits in self._suspects:
             places = np.unpackbits(bits, -1, upstream.shape[-1]).view(bool)
             tied, missed = map(download(upstream, plane).__getitem__, places)
             gap = abs(tied[0] - missed[0])

@@ -1,1 +1,1 @@
-"""What a pass keeps, recomputes or spills, and the tile that fits a budget."""
+"""Memory policy: what a pass keeps, recomputes or spills, and which tile fits a budget."""

@@ -1,14 +1,14 @@
-"""Where each buffer of a tile program lies in its arena, the one block of memory that it works in.
+"""Places each buffer of a tile program in the *arena*, the one block of memory that it works in.
 
-Places are worked out once for each phase and direction, from the largest regions that any tile
-has. Buffers whose lives do not overlap share memory.
+Places are computed once for each phase and direction, from the largest regions that any tile has.
+Buffers whose lifetimes do not overlap share memory.
 """
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,12 +22,12 @@ from ..stages import Stage
 
 #: Buffers start on a cache line, and the strips of a seam on a GPU's widest access.
 ALIGNMENT, STRIP_ALIGNMENT = 64, 16
-#: Of every step's scratch, for the few single numbers that kernels write and nobody reads.
+#: Extra scratch bytes in every step, for the few scalars that kernels write and nobody reads.
 SPARE = 4 * ALIGNMENT
 
 
 class Name(NamedTuple):
-    """Names a buffer or a number, as ("gradient", stage) or ("constant", stage, position) do."""
+    """The name of a buffer or a number, such as ("gradient", stage) or ("constant", stage, 1)."""
 
     kind: str
     of: int
@@ -48,7 +48,7 @@ class ArenaLayout(NamedTuple):
 
 
 class Envelope(NamedTuple):
-    """The most that any tile has of one stage: shapes, and the area of the seam along each axis."""
+    """One stage's largest shapes in any tile, and its largest seam area along each axis."""
 
     cell: tuple[int, ...]
     held: tuple[int, ...]
@@ -56,7 +56,7 @@ class Envelope(NamedTuple):
     seams: tuple[int, ...]
 
 
-class _Life(NamedTuple):
+class _Lifetime(NamedTuple):
     """A buffer that is in use from the step `first` to the step `last`."""
 
     name: Name
@@ -80,27 +80,25 @@ def envelopes(grid: Grid, frames: Frames) -> list[Envelope]:
 
 
 def code_itemsize(op: ops.MaxPool) -> int:
-    """Of the number by which a max-pool remembers each window's winner."""
+    """Return the bytes of the code in which a max-pool records each window's argmax."""
     return 1 if math.prod(op.window.kernel) <= 256 else 4
 
 
 class Arenas:
-    """The layouts of a plan. `wide` is the itemsize of arithmetic.
+    """Lays out the arenas of a schedule. `wide` is the itemsize of the arithmetic dtype.
 
     A forward program has one step for each stage that its phase computes. A backward program takes
-    those steps again, and then each once more in reverse. What a program takes from a store is
-    there before its first step, and what it leaves is taken after its last.
+    those steps again, and then each once more in reverse. Loaded buffers live from the program's
+    first step, and saved buffers until its last.
     """
 
     def __init__(self, stages: Sequence[Stage], sizes: Sequence[Envelope], wide: int) -> None:
         self._stages, self._sizes, self._wide = stages, sizes, wide
 
-    def layout(self, phase: Phase, backward: bool, retained: Container[int]) -> ArenaLayout:
-        """Retained maps have no place in it."""
-        lives = self._lives(phase, backward)
-        return _pack(
-            [x for x in lives if x.name.kind not in ("map", "codes") or x.name.of not in retained]
-        )
+    def layout(self, phase: Phase, backward: bool, retained: Collection[int]) -> ArenaLayout:
+        """Return the layout of a phase's forward or backward programs, without retained maps."""
+        outside = {Name(kind, index) for index in retained for kind in ("map", "codes")}
+        return _pack([own for own in self._lifetimes(phase, backward) if own.name not in outside])
 
     def _bytes(self, index: int, shape: Sequence[int], itemsize: int = 0) -> int:
         stage = self._stages[index]
@@ -110,7 +108,7 @@ class Arenas:
     def _held(self, index: int, itemsize: int = 0) -> int:
         return self._bytes(index, self._sizes[index].frame, itemsize)
 
-    def _lives(self, phase: Phase, backward: bool) -> Iterator[_Life]:
+    def _lifetimes(self, phase: Phase, backward: bool) -> Iterator[_Lifetime]:
         stages, end = self._stages, len(phase.steps) - 1
         made = {index: step for step, index in enumerate(phase.steps)}
         readers: dict[int, list[int]] = {index: [] for index in phase.stages}
@@ -118,7 +116,8 @@ class Arenas:
             for source in stages[index].inputs:
                 readers[source].append(step)
         scratch = [SPARE + self._scratch(index, False) for index in phase.steps]
-        scratch += [SPARE + self._scratch(index, True) for index in reversed(phase.steps)]
+        if backward:
+            scratch += [SPARE + self._scratch(index, True) for index in reversed(phase.steps)]
 
         def back(step: int) -> int:
             return 2 * end + 1 - step
@@ -126,49 +125,47 @@ class Arenas:
         for axis in range(len(stages[0].size)):
             strips = (stages[i].pixel_bytes * self._sizes[i].seams[axis] for i in phase.steps)
             size = sum(aligned(strip, STRIP_ALIGNMENT) for strip in strips)
-            yield _Life(Name("seams in", axis), size, 0, end)
+            yield _Lifetime(Name("seams in", axis), size, 0, end)
             if backward:
-                yield _Life(Name("seam gradients in", axis), size, 0, back(0))
-                yield _Life(Name("seam gradients out", axis), size, back(end), back(0))
+                yield _Lifetime(Name("seam gradients in", axis), size, 0, back(0))
+                yield _Lifetime(Name("seam gradients out", axis), size, back(end), back(0))
             else:
-                yield _Life(Name("seams out", axis), size, 0, end)
-        takers = dict(zip(phase.stores, phase.takers, strict=True))
+                yield _Lifetime(Name("seams out", axis), size, 0, end)
+        reader_counts = dict(zip(phase.stores, phase.reader_counts, strict=True))
         for index, reads in readers.items():
             stage, first = stages[index], made[index] if index in made else reads[0]
             op, size = stage.op, self._held(index)
             if isinstance(op, ops.Output) and op.array is not None and not backward:
                 cell = self._bytes(stage.inputs[0], self._sizes[index].cell, self._wide)
-                yield _Life(Name("result", index), cell, first, end)
+                yield _Lifetime(Name("result", index), cell, first, end)
             if isinstance(op, ops.Reducer):
                 continue
-            is_loaded = index in phase.loads or (backward and index in takers)
-            last = end if index in takers else max(reads, default=first)
+            is_loaded = index in phase.loads or (backward and index in reader_counts)
+            last = end if index in reader_counts else max(reads, default=first)
             if backward:
                 last = back(first if stage.gates_itself or not reads else reads[0])
-            yield _Life(Name("map", index), size, 0 if is_loaded else first, last)
+            yield _Lifetime(Name("map", index), size, 0 if is_loaded else first, last)
             if not backward or (isinstance(op, ops.Input) and not stage.requires_grad):
                 continue
-            start = 0 if index in takers else back(max(reads, default=first))
-            yield _Life(
-                Name("gradient", index), size, start, back(0 if index in phase.loads else first)
-            )
-            for part in range(1, takers.get(index, 0) + (stages[0].dtype == "float16")):
-                yield _Life(Name("gradient", index, part), size, 0, 0)
+            start = 0 if index in reader_counts else back(max(reads, default=first))
+            last = back(0 if index in phase.loads else first)
+            yield _Lifetime(Name("gradient", index), size, start, last)
+            for part in range(1, reader_counts.get(index, 0) + (stages[0].dtype == "float16")):
+                yield _Lifetime(Name("gradient", index, part), size, 0, 0)
             if isinstance(op, ops.Input):
-                yield _Life(
-                    Name("result", index), self._held(index, self._wide), back(first), back(0)
-                )
+                size = self._held(index, self._wide)
+                yield _Lifetime(Name("result", index), size, back(first), back(0))
             if isinstance(op, ops.MaxPool) and index in made:
                 size = self._bytes(index, self._sizes[index].cell, code_itemsize(op))
-                yield _Life(Name("codes", index), size, first, back(first))
-        for step, size in enumerate(scratch if backward else scratch[: end + 1]):
-            yield _Life(Name("scratch", step), size, step, step)
+                yield _Lifetime(Name("codes", index), size, first, back(first))
+        for step, size in enumerate(scratch):
+            yield _Lifetime(Name("scratch", step), size, step, step)
 
     def _scratch(self, index: int, backward: bool) -> int:
-        """What the kernels of one step need between them."""
+        """Return the bytes of the temporary buffers between the kernels of one step."""
         stage, cell, wide = self._stages[index], self._sizes[index].cell, self._wide
         op = stage.op
-        if isinstance(op, ops.Product):  # wide cells, and their gradients
+        if isinstance(op, ops.Product):  # the cells in the arithmetic dtype, and their gradients
             return sum(self._bytes(source, cell, wide) for source in stage.inputs) * (1 + backward)
         if isinstance(op, ops.Resample):  # the maps between its passes
             between, size = list(self._sizes[stage.inputs[0]].held), 0
@@ -181,17 +178,17 @@ class Arenas:
             return sum(self._held(i, wide) for i in narrow)
         if isinstance(op, ops.Sum):
             return aligned(8 * stage.batch * op.expression.channels)
-        if ops.by_library(op):  # a bias's gradient that nobody reads, for each sample's call
+        if ops.by_library(op):  # an unused bias gradient for each sample's call
             widest = max(stage.channels, self._stages[stage.inputs[0]].channels)
             return aligned(8 * widest) * stage.batch
         return 0
 
 
-def _pack(lives: Sequence[_Life]) -> ArenaLayout:
-    """In the order of their births, each buffer takes the lowest gap that fits it."""
+def _pack(lifetimes: Sequence[_Lifetime]) -> ArenaLayout:
+    """Place buffers in order of first use, each in the lowest gap that holds it."""
     taken: list[tuple[int, int, int]] = []  # start, stop and last step
     places, top = [], ALIGNMENT
-    for name, size, first, last in sorted(lives, key=lambda life: (life.first, -life.last)):
+    for name, size, first, last in sorted(lifetimes, key=lambda life: (life.first, -life.last)):
         taken, size, offset = [part for part in taken if part[2] >= first], aligned(size), 0
         for start, stop, _ in taken:
             if start - offset >= size:

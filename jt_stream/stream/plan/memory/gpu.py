@@ -11,27 +11,27 @@ from ..schedule import Schedule
 from . import policy
 from .policy import Scheduler, Side
 
-#: Tried in turn. Beyond the first, a tile's pixels would not fit the ring that uploads them.
+#: The tile sides to try, in turn. The pixels of a larger tile would not fit the upload ring.
 SIDES = (4096, 3072, *policy.SIDES)
-#: The share of the free memory that a pass plans with, and that which retained maps may fill it to.
+#: The share of free memory that a pass may plan with, and up to which retained maps may fill it.
 USABLE, RETAINING = 0.9, 0.5
 #: Estimates, not yet measured on a GPU: what Jittor's allocator adds to its blocks, and what cuDNN
 #: takes for its handle and kernels.
 SLACK, LIBRARY_BYTES = 1.1, 200_000_000
-#: For maps of this many elements, cuDNN has only its slowest kernels.
+#: For maps of this many elements or more, cuDNN has only its slowest kernels.
 LIBRARY_ELEMENTS = 2**31
 
 
 class Gpu(NamedTuple):
     free_bytes: int
-    #: What a pass takes whatever its size.
+    #: The bytes that every pass takes, whatever its size.
     fixed_bytes: int
 
 
 class GpuBudget:
-    """The GPU as it is at a Stream's first call, so that choices do not wander from step to step.
+    """A GPU's memory as measured at a Stream's first call, so that every step chooses alike.
 
-    `total` is the user's limit for it. What is spilled waits in `host_bytes`, and then on disk.
+    `total` is the user's limit for the GPU. What is spilled waits in `host_bytes`, then on disk.
     """
 
     def __init__(self, total: int | None, gpu: Gpu, host_bytes: float) -> None:
@@ -39,7 +39,7 @@ class GpuBudget:
         self._total = min(total or math.inf, gpu.free_bytes * USABLE)
 
     def step_bytes(self, schedule: Schedule, training: bool = True) -> float:
-        """What a pass takes of the GPU, in training with an optimiser."""
+        """Return the GPU memory that a pass takes, including an optimiser if it is `training`."""
         waiting = schedule.waiting(training)
         if training:
             own = schedule.peak_bytes - waiting.resident
@@ -50,7 +50,7 @@ class GpuBudget:
         return own * SLACK + self._gpu.fixed_bytes + LIBRARY_BYTES
 
     def choose(self, scheduler: Scheduler, tile: Side | None) -> Schedule:
-        """The largest tile that leaves room for all that waits, or for half of the budget."""
+        """Choose the largest tile that leaves free all that waits, or else half of the budget."""
         fitting: list[Schedule] = []
         leanest = first = scheduler(tile or SIDES[0], self._limit)
         with contextlib.suppress(TooManyTiles):
@@ -58,11 +58,9 @@ class GpuBudget:
                 candidate = scheduler(side, self._limit)
                 if not tile and candidate.largest_frame >= LIBRARY_ELEMENTS:
                     continue
-                waiting = (
-                    sum(candidate.waiting(True)._replace(pixels=0).on_gpu(math.inf).kept) * SLACK
-                )
+                waiting = candidate.waiting(True)._replace(pixels=0).on_gpu(math.inf)
                 left = self._total - self.step_bytes(candidate)
-                if left >= min(waiting, self._total / 2):
+                if left >= min(sum(waiting.kept) * SLACK, self._total / 2):
                     return candidate
                 fitting += [candidate] * (left >= 0)
                 leanest = min(leanest, candidate, key=self.step_bytes)
@@ -72,12 +70,14 @@ class GpuBudget:
             raise policy.too_small(self._given, tile, least, " of the GPU's memory")
         if fitting:
             return fitting[0]
-        return first if 2 * first.output_bytes > self._total else leanest  # for inference, perhaps
+        return (
+            first if 2 * first.output_bytes > self._total else leanest
+        )  # it may fit for inference
 
     def spend(self, plain: Schedule, training: bool, held: int) -> Schedule:
-        """What the tile leaves goes to seams, stored maps and pixels, and then to retained maps.
+        """Spend the memory that the tile leaves on seams, stored maps, pixels and retained maps.
 
-        Earlier calls have `held` bytes there, for backward passes that are still to come.
+        Earlier calls still occupy `held` bytes, for backward passes that are to come.
         """
         total = self._total - held * SLACK
         chosen = plain.keeping_on_gpu((total - self.step_bytes(plain, training)) / SLACK)

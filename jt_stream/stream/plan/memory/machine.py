@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 MEMBERSHIPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-#: For the controller of each version of control groups: the files that hold a limit, and the lines
-#: of `memory.stat` that count what the system cannot take back.
+#: For cgroups v2 and v1, by controller: the files that hold a limit, and the lines of `memory.stat`
+#: that count memory which the system cannot reclaim.
 VERSIONS = {
     "": (("memory.max", "memory.high"), ("anon", "shmem")),
     "memory": (("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
@@ -23,7 +23,7 @@ def available_bytes() -> int:
 
 
 def _left_in_groups() -> Iterator[int]:
-    """Slurm limits a group above the process's own. A container sees its own as the root."""
+    """Yield the bytes left in our cgroup and in each ancestor, since Slurm limits one of those."""
     for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
         _, controllers, name = line.split(":", 2)
         own = Path(name.lstrip("/"))
@@ -41,6 +41,6 @@ def _left_in(group: Path, limits: tuple[str, ...], held: tuple[str, ...]) -> Ite
 
 
 def _addresses_left() -> Iterator[int]:
-    """Grid Engine and `ulimit -v` limit these."""
+    """Yield the address space that is left, if Grid Engine or `ulimit -v` limits it."""
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         yield limit - psutil.Process().memory_info().vms

@@ -1,4 +1,4 @@
-"""Memory policy on a CPU: the tile that fits a budget. And anywhere, what goes to disk."""
+"""Memory policy on the host: the tile that fits a CPU's budget, and what goes to disk."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from .machine import available_bytes
 from .units import format_bytes
 from .waiting import Waiting
 
-#: Maps between phases of more bytes than this wait in scratch files, and seams of an eighth of it.
+#: Stored maps go to scratch files beyond this many bytes, and seams beyond an eighth of it.
 KEPT_IN_MEMORY = 250_000_000
-#: Tried in turn, until this many fit a budget.
+#: The tile sides to try in turn, and how many of those that fit a budget are compared.
 SIDES, COMPARED = (2048, 1536, 1280, 1024, 768, 640, 512, 384, 256, 192, 128, 96, 64), 6
 #: With no budget, the side shrinks from the first towards the second until the arena and that many
 #: copies of the weights fit these bytes. On 2 Zen 5 cores, ConvNeXt-T's step in bfloat16 takes
 #: 2.9 s at 768 and 2.6 s at 1024.
-USUAL_SIDES, TRAINING_COPIES, USUAL_BYTES = (1024, 384), 5, 2_500_000_000
-#: What Jittor's allocator and the libraries that a step loads add to the plan's peak.
+DEFAULT_SIDES, TRAINING_COPIES, DEFAULT_BYTES = (1024, 384), 5, 2_500_000_000
+#: The factor and the bytes by which Jittor's allocator and its libraries exceed the planned peak.
 SLACK, EXTRA = 1.25, 120_000_000
 #: Copies of each parameter that an optimiser holds at the height of its step.
 OPTIMISER_COPIES = 5
@@ -34,7 +34,7 @@ SPARE_SHARE = 0.25
 DISK_REMEDY = "Free some space, or point scratch= or TMPDIR at a larger disk."
 
 Side = int | tuple[int, ...]
-#: Takes a tile, and the bytes that may wait in memory.
+#: Makes a schedule from a tile and the bytes of stored maps that may stay in memory.
 Scheduler = Callable[[Side, int], Schedule]
 
 
@@ -45,28 +45,32 @@ class Host(NamedTuple):
 
 
 def step_bytes(schedule: Schedule) -> float:
-    """What a training step with an optimiser adds to the process."""
+    """Return the memory that a training step with an optimiser adds to the process."""
     optimiser = OPTIMISER_COPIES * schedule.constant_bytes
     exact = schedule.retained_bytes
     return (schedule.peak_bytes - exact) * SLACK + exact + optimiser + EXTRA
 
 
 def spend_spare(plain: Schedule, training: bool, free: float, held: int) -> Schedule:
-    """Without a budget. Earlier calls have `held` bytes, for backward passes that are to come."""
+    """Spend a share of the `free` memory on what would go to disk, and then on retained maps.
+
+    This applies without a budget. Earlier calls still occupy `held` bytes for their backward
+    passes.
+    """
     room = min(free * SPARE_SHARE, free / 2 - step_bytes(plain)) - held
     chosen = plain.keeping_off_disk(room)
     return chosen.retaining(room - sum(chosen.waiting(True).kept)) if training else chosen
 
 
 class Budget:
-    """A limit for the whole process."""
+    """A limit on the memory of the whole process."""
 
     def __init__(self, total: int) -> None:
         self.total, self.is_measured = total, False
         self._taken, self._free = 0, math.inf
 
     def measure(self, host: Host, processes: int) -> None:
-        """Note what the process has. Once, so that choices do not wander from step to step."""
+        """Record the memory in use and free. This is done once, so that all steps choose alike."""
         self.is_measured, self._free = True, free_bytes(host) / processes
         self._taken = psutil.Process().memory_info().rss
 
@@ -74,8 +78,7 @@ class Budget:
         return self.total - self._taken - cache - step_bytes(schedule)
 
     def spend(self, plain: Schedule, host: Host, cache: int, free: float = 0) -> Schedule:
-        """What a step leaves of the budget, and of half the `free` memory, goes to what would be
-        on disk, and then to retained maps."""
+        """Like `spend_spare`, with what a step leaves of the budget and of half of `free`."""
         cache += plain.unplanned_bytes(host.threads)
 
         def left_by(own: Schedule) -> float:
@@ -90,7 +93,7 @@ class Budget:
         return next((own for own in options if self._left(own, cache) >= 0), plain)
 
     def choose(self, scheduler: Scheduler, tile: Side | None, host: Host, cache: int) -> Schedule:
-        """The fastest of the largest tiles that fit, beside an image reader that holds `cache`.
+        """Choose the fastest of the largest tiles that fit beside an image cache of `cache` bytes.
 
         A smaller tile has more seams, but leaves room for `spend`.
         """
@@ -107,7 +110,7 @@ class Budget:
                         fitting.append(candidate)
                         break
         if fitting:
-            # Whatever is free today, since the tile shows in the rounding.
+            # Ignore how much is free right now, because the choice of tile changes the rounding.
             return min(fitting, key=lambda own: self.spend(own, host, cache, math.inf).work)
         if least == math.inf:
             scheduler(tile or SIDES[0], 0)  # raises, as even that makes too many tiles
@@ -124,17 +127,17 @@ def too_small(total: int, tile: Side | None, least: float, remark: str = "") -> 
 
 
 def without_budget(scheduler: Scheduler, tile: Side | None, host: Host) -> Schedule:
-    """With no tile either, the largest usual one, or a smaller one if that is what fits."""
+    """Schedule with the given tile, or else with the largest default tile that fits."""
     if tile:
         return scheduler(tile, KEPT_IN_MEMORY)
-    free, usual = free_bytes(host), scheduler(USUAL_SIDES[0], KEPT_IN_MEMORY)
-    if 2 * usual.output_bytes < free:  # or no tile would help
+    free, usual = free_bytes(host), scheduler(DEFAULT_SIDES[0], KEPT_IN_MEMORY)
+    if 2 * usual.output_bytes < free:  # otherwise no tile would help
         with contextlib.suppress(TooManyTiles):
             trains = not _writes_out(usual)
-            for side in SIDES[SIDES.index(USUAL_SIDES[0]) :]:
+            for side in SIDES[SIDES.index(DEFAULT_SIDES[0]) :]:
                 candidate = scheduler(side, KEPT_IN_MEMORY)
                 held = candidate.arena_bytes(trains) + TRAINING_COPIES * candidate.constant_bytes
-                modest = held <= USUAL_BYTES or side <= USUAL_SIDES[1]
+                modest = held <= DEFAULT_BYTES or side <= DEFAULT_SIDES[1]
                 if modest and step_bytes(candidate) <= free:
                     return candidate
     return usual
@@ -162,15 +165,17 @@ def require_memory(schedule: Schedule, wanted: float, have: float, place: str) -
 def fitted(
     schedule: Schedule, training: bool, uses_gpu_memory: bool, folder: str, share: float
 ) -> Waiting:
-    """What waits where, if a `share` of the tiles writes to the folder. Refuses what the host or
-    its disk cannot hold."""
+    """Return where seams and maps wait, or raise if the host's memory or disk is too small.
+
+    `share` is the fraction of the tiles that this process visits and writes to `folder`.
+    """
     waiting = schedule.waiting(training)
     whole = schedule.output_bytes + schedule.held_bytes + waiting.resident
     host = psutil.virtual_memory().total + psutil.swap_memory().total
     need = schedule.peak_bytes if training and not uses_gpu_memory else whole
     require_memory(schedule, need, host, "machine")
     if waiting.on_disk and waiting.on_disk * share > disk_free(folder):
-        # Only now: writing seams costs far less than the forward pass that blocks add.
+        # This is a last resort: writing seams costs far less than the extra forward pass of blocks.
         leaner = waiting._replace(block=math.isqrt(waiting.tiles[0]), spills_rows=training)
         waiting = min(waiting, leaner, key=lambda choice: choice.on_disk)
         advice = " A larger tile has fewer seams, and frozen norms store no maps."

@@ -1,4 +1,4 @@
-"""Which maps the forward pass *retains* for the backward pass, which otherwise recomputes them.
+"""Chooses the maps that the forward pass *retains*, so the backward pass need not recompute them.
 
 Work is estimated in multiply-adds, or in what takes as long on a CPU.
 """
@@ -19,21 +19,20 @@ from ..phases import Phase
 from ..stages import Stage
 from .arena import ALIGNMENT, Name, aligned, code_itemsize
 
-#: The work of moving one value through memory, and for each value of the other kinds of map.
+#: The work of moving one value through memory, and the extra work per value of some operations.
 MOVE = 24
-VALUE_WORK = {ops.Replay: 200} | dict.fromkeys(
-    (ops.MaxPool, ops.Winners, ops.Unpool, ops.Fold, ops.Resample), 80
-)
+VALUE_WORK = dict.fromkeys((ops.MaxPool, ops.Winners, ops.Unpool, ops.Fold, ops.Resample), 80)
+VALUE_WORK[ops.Replay] = 200
 #: For each value, the work of a function such as `exp`, and of a sum over the channels.
 FUNCTION_WORK, REDUCTION_WORK = 60, 40
-#: What Winograd's algorithm takes of a direct convolution's time.
+#: The time of Winograd's algorithm, as a share of a direct convolution's.
 WINOGRAD_SHARE = 0.4
 
 
 def work(stage: Stage) -> float:
-    """Of computing a whole map once."""
+    """Estimate the work of computing a whole map once."""
     each: float = VALUE_WORK.get(type(stage.op), 0)
-    if isinstance(stage.op, ops.Convolution | ops.TransposedConvolution):
+    if isinstance(stage.op, ops.AnyConvolution):
         each = math.prod(stage.constants[0] or ()) / stage.channels
         if isinstance(stage.op, ops.TransposedConvolution):
             each /= math.prod(stage.op.window.stride)
@@ -48,7 +47,7 @@ def work(stage: Stage) -> float:
 
 
 def buffers(index: int, stage: Stage, frame: int, cell: int) -> Iterator[tuple[Name, int]]:
-    """The sizes of what a tile retains of a map, from the areas of its frame and its cell."""
+    """Yield the name and bytes of each buffer of a retained map, from its frame and cell areas."""
     yield Name("map", index), aligned(stage.pixel_bytes * max(frame, 1))
     if isinstance(stage.op, ops.MaxPool):
         size = stage.stored_planes * code_itemsize(stage.op) * max(cell, 1)
@@ -72,26 +71,19 @@ class Retention:
         self.sizes, self.savings = dict[int, int](), dict[int, float]()
         for phase in phases:
             made = set(phase.steps).difference(phase.stores)
-            read = {
-                i for step in phase.steps if stages[step].requires_grad for i in stages[step].inputs
-            }
-            read |= {
-                index
-                for index in made
-                if stages[index].gates_itself and stages[index].requires_grad
-            }
-            frozen = made - read  # computed again only for the sake of a later map
+            trained = [index for index in phase.steps if stages[index].requires_grad]
+            read = {source for index in trained for source in stages[index].inputs}
+            read |= {index for index in trained if stages[index].gates_itself}
+            frozen = made - read  # recomputed only for the sake of a later map
             for index in made & read:
                 stage = stages[index]
                 frame, cell = (math.prod(own[index] for own in part) for part in totals)
-                spare = tiles * (
-                    stage.stored_planes * 8 + ALIGNMENT
-                )  # for rounding, and empty regions
+                spare = tiles * (stage.stored_planes * 8 + ALIGNMENT)  # padding and empty regions
                 self.sizes[index] = sum(n + spare for _, n in buffers(index, stage, frame, cell))
                 self.savings[index] = _work_behind(stages, index, frozen)
 
     def within(self, room: float) -> frozenset[int]:
-        """The maps to retain in this many bytes, dearest to recompute per byte first."""
+        """Return the maps to retain in `room` bytes, preferring the most work saved per byte."""
         chosen = set()
         for index in sorted(self.sizes, key=lambda i: (-self.savings[i] / self.sizes[i], i)):
             if self.sizes[index] <= room:

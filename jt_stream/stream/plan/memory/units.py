@@ -1,26 +1,16 @@
-"""Amounts of memory as people write and read them."""
+"""Parses and formats amounts of memory, such as "2GB"."""
 
 from __future__ import annotations
 
 import re
 
-UNITS = {
-    "": 1,
-    "k": 1e3,
-    "m": 1e6,
-    "g": 1e9,
-    "t": 1e12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
+UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def parse_bytes(amount: str | float) -> int:
-    found = re.fullmatch(
-        r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+) *([kmgt]i?|)b?", str(amount).strip().lower()
-    )
+    text = str(amount).strip().lower()
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+) *([kmgt]i?|)b?", text)
     if not found or float(found[1]) * UNITS[found[2]] < 1e6:
         raise ValueError(f"memory must be a size such as '2GB' or '1500MB', not {amount!r}")
     return int(float(found[1]) * UNITS[found[2]])

@@ -1,4 +1,4 @@
-"""What waits between tiles and between phases, and where: on a GPU, in memory or on disk."""
+"""The data that waits for a later tile or phase, and where: on a GPU, in memory or on disk."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ from ..stages import Stage, made_by
 
 
 class Kept(NamedTuple):
-    """The bytes that may stay on the device: seams for the next tiles, seams for the backward pass,
-    maps, and raw pixels. On a CPU they are bytes that would otherwise go to disk."""
+    """The bytes that may stay on a GPU, or on a CPU in memory instead of on disk.
+
+    `rows` are seams for the next tiles, `seams` are those for the backward pass, `maps` are stored
+    between phases, and `pixels` are raw input.
+    """
 
     rows: int = 0
     seams: int = 0
@@ -28,27 +31,27 @@ class Kept(NamedTuple):
 class Waiting(NamedTuple):
     """The bytes that wait for a later tile or phase.
 
-    A *row* of tiles has one number along the `outer` axis. That axis is first in `tiles`.
+    A *row* is all tiles with the same index along the `outer` axis, which comes first in `tiles`.
     """
 
-    #: All that a pass sends. Training keeps them for the backward pass.
+    #: The bytes of all seams that a pass sends. Training keeps them for the backward pass.
     seams: int
     training: bool
     maps: int
     tiles: tuple[int, ...]
     #: Maps go to disk beyond this many bytes. Seams cost less to move, and go beyond an eighth.
     limit: int
-    #: If not 0, only the seams into each block of this many rows of tiles are kept. The backward
-    #: pass first sweeps a block forwards again.
+    #: If not 0, only the seams that enter each block of this many rows are kept, as checkpoints.
+    #: The backward pass recomputes the other seams of a block by sweeping it forwards again.
     block: int = 0
     spills_rows: bool = True
     kept: Kept = Kept()
     outer: int = 0
-    #: The raw pixels that more than one pass reads.
+    #: The bytes of raw pixels that more than one pass reads.
     pixels: int = 0
 
     def on_gpu(self, room: float) -> Waiting:
-        """With what fits this room on a GPU. Each kind of seam does so whole or not at all."""
+        """Keep on the GPU what fits in `room` bytes. A kind of seam stays whole or not at all."""
         sizes = []
         for size in (2 * self._row, self.seams * self.training):
             # Strips are aligned, and Jittor gives a seam of a few megabytes up to twice its size.
@@ -61,7 +64,7 @@ class Waiting(NamedTuple):
         return self._replace(kept=Kept(*sizes))
 
     def off_disk(self, room: float) -> Waiting:
-        """With what fits this room in a CPU's memory, and would otherwise go to disk."""
+        """Keep in memory what fits in `room` bytes and would otherwise go to disk."""
         if room <= 0:
             return self
         sizes = []
@@ -104,20 +107,18 @@ class Waiting(NamedTuple):
             return self.seams
         if self.kept.rows:
             return 0
-        return (
-            min(3 * self._row // math.prod(self.tiles[1:2]), self._row)
-            if self.rows_on_disk
-            else self._row
-        )
+        if self.rows_on_disk:
+            return min(3 * self._row // math.prod(self.tiles[1:2]), self._row)
+        return self._row
 
     @property
     def decoded(self) -> int:
-        """The host's room for pixels that do not fit on a GPU. They are a cache, and go first."""
+        """The host's room for caching decoded pixels that do not fit on the GPU."""
         return max(self.limit - self.resident, 0) * (self.pixels > self.kept.pixels)
 
     @property
     def resident(self) -> int:
-        """In the host's memory."""
+        """The bytes of seams and maps that wait in the host's memory."""
         return self.resident_seams + (0 if self.maps_on_disk else self.maps - self.kept.maps)
 
 
@@ -125,11 +126,14 @@ def waiting_for(
     stages: Sequence[Stage],
     grid: Grid,
     frames: Frames,
-    handovers: Sequence[StoredMaps],
+    stored_maps: Sequence[StoredMaps],
     training: bool,
     limit: int,
 ) -> Waiting:
-    """In training every stored map waits to the end, and a gradient until its map's phase."""
+    """Count the bytes of seams, stored maps and pixels that wait during a pass.
+
+    In training every stored map waits to the end, and its gradient until the phase that made it.
+    """
     # For each axis, the summed lengths of cells, margins and what is held, of each stage.
     totals = [axis.lengths().sum(-1).tolist() for axis in grid.axes]
     framed = [lengths.sum(-1).tolist() for lengths in frames.lengths]
@@ -143,11 +147,11 @@ def waiting_for(
         return sum(stages[i].pixel_bytes * math.prod(t[i] for t in framed) for i in maps)
 
     kept: dict[int, tuple[int, set[int]]] = {}
-    for maker, reader, maps in handovers:  # the last reader comes last
+    for maker, reader, maps in stored_maps:  # the last reader comes last
         kept[maker] = reader, kept.get(maker, (0, set()))[1] | {made_by(stages, i) for i in maps}
     if training:
         total = sum(stored(maps) for _, maps in kept.values())
-        total += _most_at_once([(h.maker, h.reader, stored(h.maps)) for h in handovers])
+        total += _most_at_once([(h.maker, h.reader, stored(h.maps)) for h in stored_maps])
     else:
         total = _most_at_once([(maker, last, stored(maps)) for maker, (last, maps) in kept.items()])
     pixels = sum(
@@ -161,6 +165,6 @@ def waiting_for(
 
 
 def _most_at_once(stays: Sequence[tuple[int, int, int]]) -> int:
-    """Each stay is a first phase, a last phase and a size."""
+    """Return the peak total size of items given as (first phase, last phase, size)."""
     sums = (sum(size for a, b, size in stays if a <= now <= b) for now, _, _ in stays)
     return max(sums, default=0)
