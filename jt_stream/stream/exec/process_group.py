@@ -27,6 +27,7 @@ class ProcessGroup:
         return ranks.gather(item) if self.size > 1 else [item]
 
     def anywhere(self, holds: bool) -> bool:
+        """Return whether a condition holds on any rank."""
         if self.size > 1:
             jt.sync_all()  # as in `require_equal`
         return any(self.gather(holds))
@@ -37,6 +38,7 @@ class ProcessGroup:
             raise ValueError(f'with distribute="blocks", every rank must pass the same {what}')
 
     def require_alike(self, what: str, variables: Iterable[jt.Var | None]) -> None:
+        """Raise unless a sample of each Var agrees on all ranks, up to rounding."""
         if self.size == 1:
             return
         jt.sync_all()

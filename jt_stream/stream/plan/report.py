@@ -66,10 +66,6 @@ class Plan:
         return self._training.seams_on_disk
 
     @property
-    def resident_seam_bytes(self) -> int:
-        return self._training.resident_seams
-
-    @property
     def peak_bytes(self) -> int:
         """The predicted memory of a training step, beyond the process, the model and the image."""
         return self._schedule.peak_bytes

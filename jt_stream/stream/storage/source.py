@@ -224,8 +224,8 @@ def target_source(target: Any, ndim: int) -> Source:
     """Its values are taken as they are."""
     _require_pixels("target", target)
     shape, dtype = shape_of(target), _dtype(target)
-    ranks = (ndim,) if isinstance(target, Opened) else (ndim, ndim - 1)
-    if len(shape) - 2 not in ranks or min(shape) < 1:
+    ndims = (ndim,) if isinstance(target, Opened) else (ndim, ndim - 1)
+    if len(shape) - 2 not in ndims or min(shape) < 1:
         size = AXIS_NAMES[ndim]
         raise ValueError(
             f"the target must have shape (N, {size}) or (N, C, {size}) with no empty axis, not "

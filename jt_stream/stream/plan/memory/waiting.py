@@ -102,7 +102,7 @@ class Waiting(NamedTuple):
         return seams + (self.maps - self.kept.maps) * self.maps_on_disk
 
     @property
-    def resident_seams(self) -> int:
+    def _resident_seams(self) -> int:
         if self.training and not self.seams_on_disk and not self.kept.seams:
             return self.seams
         if self.kept.rows:
@@ -119,7 +119,7 @@ class Waiting(NamedTuple):
     @property
     def resident(self) -> int:
         """The bytes of seams and maps that wait in the host's memory."""
-        return self.resident_seams + (0 if self.maps_on_disk else self.maps - self.kept.maps)
+        return self._resident_seams + (0 if self.maps_on_disk else self.maps - self.kept.maps)
 
 
 def waiting_for(
