@@ -1,15 +1,19 @@
-"""The manual's Python examples run as they are written, on small stand-ins for their files."""
+"""The manual's examples run on small files and networks, and its commands and links are valid."""
 
-import os
+import contextlib
+import multiprocessing
 import re
-import subprocess
-import sys
+import shlex
+import shutil
+import struct
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import PIL.Image
 import pytest
-import safetensors.numpy
 import tifffile
 
 import jt_stream as js
@@ -18,79 +22,173 @@ import jt_stream as js
 import jittor as jt
 from jittor import nn
 
+from jt_stream.cli.main import _parser, main
 from tests.scenes import land, write_scene
 from tests.study import own_models
 from tests.volume_files import write_nifti
 
 ROOT, SIDE = Path(__file__).parents[2], 64
-#: The examples that cannot run here, by a text of theirs, with what they need.
-NEEDS = {"use_cuda = 1": "a GPU", "load_dataset": "Fashion-MNIST", "parameter_groups": "the same"}
-#: Pages whose examples train whole networks for minutes.
-SLOW = "README.md", "docs/training.md", "docs/segmentation.md", "docs/volumes.md"
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+CODE_BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
+#: The pages whose commands are run, and the small network that each trains.
+GUIDES = {"docs/slides.md": "features", "docs/scenes.md": "pixels", "docs/scans.md": "voxels"}
+#: Small networks that run in place of those of `js.models`.
+STAND_INS = {
+    "resnet18": own_models.Pooled,
+    "unet": partial(own_models.pixels, 3),
+    "unet3d": own_models.voxels,
+}
 
 
-def examples(page):
-    found = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return [code for code in found if not any(text in code for text in NEEDS)]
+def blocks(page, language):
+    found = CODE_BLOCK.findall((ROOT / page).read_text())
+    return [code for kind, code in found if kind == language]
 
 
-def write_files(rng):
-    """Those that the examples name."""
-    slides = [f"{i}.svs" for i in range(12)]
-    for name in ("slide.svs", "b.svs", *slides):
-        pixels = rng.integers(60, 200, (SIDE, SIDE, 3), np.uint8)
-        tifffile.imwrite(name, pixels, resolution=(5000, 5000), resolutionunit="centimeter")
-    rows = (f"{name},{i % 2},{'test' if i > 9 else 'train'}" for i, name in enumerate(slides))
-    Path("labels.csv").write_text("\n".join(["file,label,split", *rows]))
-    PIL.Image.fromarray(rng.integers(0, 3, (SIDE, SIDE), np.uint8)).save("mask.png")
-    bands, labels = land(0)
-    lossless = {"driver": "JP2OpenJPEG", "reversible": True, "quality": 100}
-    for name in ("B02", "B03", "B04", "B08", "B04_10m", "B08_10m", "B11_20m"):
-        write_scene(f"{name}.jp2", bands[int(name[2]) % 4], **lossless)
-    write_scene("cover.tif", labels)
-    Path("table.csv").write_text("file,label\nB02.jp2;B03.jp2;B04.jp2;B08.jp2,cover.tif")
-    write_nifti("scan.nii.gz", rng.normal(size=(16, 40, 54)).astype(np.float32))
-    write_nifti("labels.nii.gz", rng.integers(0, 3, (16, 40, 54), np.uint8))
-    jt.save(own_models.features().state_dict("numpy"), "weights.pkl")
+def commands(page):
+    """Return the arguments of each `jt-stream` line in the page's shell blocks."""
+    lines = [shlex.split(line, comments=True) for line in "".join(blocks(page, "sh")).splitlines()]
+    return [words[words.index("jt-stream") + 1 :] for words in lines if "jt-stream" in words]
 
 
-def names(rng):
-    """What the examples take from the text around them."""
-    image, label = rng.integers(0, 256, (1, 3, SIDE, SIDE), np.uint8), jt.array([1])
-    backbone, head = own_models.features(), nn.Linear(6, 2)
-    model = nn.Sequential(backbone, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
-    given = {"js": js, "jt": jt, "nn": nn, "np": np, "safetensors": safetensors}
-    given |= {"image": image, "label": label, "height": SIDE, "width": SIDE}
-    given |= {"model": model, "network": model, "backbone": backbone}
-    given |= {"optimizer": jt.optim.SGD(model.parameters(), 0.01), "my_eeg_net": nn.Conv1d(8, 4, 3)}
-    given |= {"x": jt.array(image / np.float32(255)), "y": label, "weight": jt.zeros((2, 3, 3, 3))}
-    given |= {"grad_output": jt.ones((1, 2, SIDE, SIDE)), "regions": [(0, 0, 32, SIDE)]}
-    given |= {"head": lambda x: head(x.mean([2, 3])), "criterion": nn.cross_entropy_loss}
-    return given
+def prose(path):
+    return CODE_BLOCK.sub("", path.read_text())
 
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(own, marks=[pytest.mark.slow] * (own in SLOW)) for own in PAGES if examples(own)],
-)
-def test_the_examples_run(page, tmp_path):
-    """In a process of their own, since `memory=` counts what earlier tests left in this one."""
-    line = [sys.executable, "-m", "tests.release.test_manual", page, tmp_path]
-    subprocess.run(line, cwd=ROOT, check=True)
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    path = ROOT / page
+    for link in re.findall(r"\]\((?!https?:)(.*?)\)", prose(path)):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_the_parser_accepts_the_commands(page):
+    for arguments in commands(page):
+        _parser().parse_args(arguments)
+
+
+@pytest.fixture(scope="module")
+def fresh_process():
+    """A process for the examples, since `memory=` counts what earlier tests left in this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_examples_run(page, tmp_path, fresh_process):
+    fresh_process.submit(run_examples, page, tmp_path).result()
 
 
 def run_examples(page, folder):
-    os.chdir(folder)
     rng = np.random.default_rng(0)
-    write_files(rng)
-    given = names(rng)
-    for code in examples(page):
-        if "local-dir:" not in code:  # tests/study/run/test_export.py has timm load an export
-            exec(compile(code, page, "exec"), given)
+    with contextlib.chdir(folder), contextlib.ExitStack() as patches:
+        write_files(rng)
+        for name, small in STAND_INS.items():
+            build = partial(build_stand_in, getattr(js.models, name), small)
+            patches.enter_context(mock.patch.object(js.models, name, build))
+        if page in GUIDES:
+            model = f"my_model.py:{GUIDES[page]}"
+            for arguments in commands(page):
+                assert main(shortened(arguments, model)) == 0, arguments
+            for name, settings in (("fit", {"epochs": 1}), ("evaluate", {}), ("Predictor", {})):
+                call = partial(getattr(js.train, name), model=model, **settings)
+                patches.enter_context(mock.patch.object(js.train, name, call))
+        names = assumed_names(rng)
+        for code in blocks(page, "python"):
+            exec(compile(code, page, "exec"), names)
 
 
-if __name__ == "__main__":
-    run_examples(*sys.argv[1:])
+def build_stand_in(build, small, *arguments, **settings):
+    """Build the real model, which checks the arguments, and return a small one to run."""
+    real, model = build(*arguments, **settings), small()
+    model.mean, model.std = real.mean, real.std
+    return model
+
+
+def shortened(arguments, model):
+    """Give a command the small model, one epoch and two folds. The last value of a flag counts."""
+    extra = ["--model", model] * (arguments[0] != "export")
+    extra += ["--epochs", "1"] * (arguments[0] == "train")
+    extra += ["--folds", "2"] * ("--folds" in arguments)
+    return arguments + extra
+
+
+def assumed_names(rng):
+    """Return the variables that the examples use without defining them."""
+    image, label = rng.integers(0, 256, (1, 3, SIDE, SIDE), np.uint8), jt.array([1])
+    backbone, head = own_models.features(), nn.Linear(6, 2)
+    model = nn.Sequential(backbone, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    names = {"js": js, "jt": jt, "nn": nn, "np": np, "image": image, "label": label}
+    names |= {"model": model, "network": model, "backbone": backbone}
+    names |= {"optimizer": jt.optim.SGD(model.parameters(), 0.01)}
+    names |= {"x": jt.array(image / np.float32(255)), "y": label}
+    return names | {"head": lambda x: head(x.mean([2, 3])), "criterion": nn.cross_entropy_loss}
+
+
+def write_files(rng):
+    """Write the files that the examples name into the working folder."""
+    for folder in ("slides", "new", "scenes", "scans", "labels", "fashion-mnist"):
+        Path(folder).mkdir()
+    write_slides(rng)
+    write_scenes()
+    write_scans(rng)
+    shutil.copy(own_models.__file__, "my_model.py")
+    jt.save(own_models.features().state_dict("numpy"), "weights.pkl")
+    arrays = {"images": rng.integers(0, 256, (256, 28, 28)), "labels": np.arange(256) % 10}
+    for kind, array in arrays.items():
+        header = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+        for part in ("train", "t10k"):
+            path = Path(f"fashion-mnist/{part}-{kind}-idx{array.ndim}-ubyte")
+            path.write_bytes(header + array.astype(np.uint8).tobytes())
+
+
+def write_table(path, header, rows):
+    Path(path).write_text("\n".join([header, *rows]))
+
+
+def write_slides(rng):
+    for name in ("slide.svs", "image.tif", "new/b.svs", *(f"slides/s{i}.svs" for i in range(16))):
+        pixels = np.full((SIDE, SIDE, 3), 240, np.uint8)
+        pixels[8:-8, 8:-8] = rng.integers(60, 200, (SIDE - 16, SIDE - 16, 3))
+        tifffile.imwrite(name, pixels, resolution=(5000, 5000), resolutionunit="centimeter")
+    labels, splits = ["tumour", "normal"] * 8, ["train"] * 12 + ["test"] * 4
+    rows = (f"P{i},s{i},{labels[i]},{splits[i]}" for i in range(16))
+    write_table("study.csv", "case_id,slide_id,label,split", rows)
+    PIL.Image.fromarray(rng.integers(0, 3, (SIDE, SIDE), np.uint8)).save("labels.png")
+
+
+def write_scenes():
+    names = "B02", "B03", "B04", "B08"
+    lossless = {"driver": "JP2OpenJPEG", "reversible": True, "quality": 100}
+    bands, labels = land(0)
+    for name, band in zip(names, bands, strict=True):
+        write_scene(f"{name}.jp2", band, **lossless)
+    write_scene("labels/b.tif", labels)
+    bands, labels = land(1)
+    write_scene("scenes/a.tif", bands, names=names)
+    write_scene("labels/a.tif", labels)
+    write_scene("new.tif", land(2)[0], names=names)
+    rows = "scenes/a.tif,labels/a.tif", "B02.jp2;B03.jp2;B04.jp2;B08.jp2,labels/b.tif"
+    write_table("scenes.csv", "file,label", rows)
+
+
+def write_scans(rng):
+    names, labels = "abcdef", np.zeros((16, 40, 54), np.uint8)
+    labels[4:12, 10:30, 12:42] = 1
+    for path in ("new", *(f"scans/{name}" for name in names)):
+        write_nifti(f"{path}.nii.gz", rng.normal(300.0 * labels, 100).astype(np.float32))
+    for name in names[:2]:
+        write_nifti(f"labels/{name}.nii.gz", labels)
+    rows = (f"scans/{name}.nii.gz,labels/{name}.nii.gz" for name in names[:2])
+    write_table("scans.csv", "file,label", rows)
+    rows = (f"scans/{name}.nii.gz,{i % 2}" for i, name in enumerate(names))
+    write_table("diagnoses.csv", "file,label", rows)
