@@ -1,1 +1,1 @@
-"""The `jt-stream` command: parse, call, print."""
+"""The `jt-stream` command, which parses flags, calls the library and prints the results."""

@@ -9,7 +9,7 @@ from ..runtime.diagnosis import why_no_gpu
 
 
 def import_jittor() -> Any:
-    """A first start prints its progress, which belongs with the rest of Jittor's log."""
+    """Import Jittor, and send the progress of a first start to stderr with the rest of its log."""
     with open(2, "w", buffering=1, closefd=False) as log, contextlib.redirect_stdout(log):
         import jittor
     return jittor

@@ -1,4 +1,4 @@
-"""An error in words for someone at the command line."""
+"""Words an error for someone at the command line."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`jt-stream explain`."""
+"""`jt-stream explain`: draws where in each image a trained run looks."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
         else:
             print(explanation.title, *(f"Wrote {path}" for path in written), sep="\n", flush=True)
         explanation = None
-        gc.collect()  # with it goes its scratch, which is as large as the next one's
+        gc.collect()  # this frees the scratch files before the next image needs as much
     return int(failures > 0)
 
 

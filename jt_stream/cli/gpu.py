@@ -28,7 +28,7 @@ def run() -> int:
 
 
 def print_table(rows: Iterable[Row]) -> int:
-    """Returns the exit status."""
+    """Print a row for each check, and return the exit status."""
 
     def line(*cells: str) -> None:
         padded = (f"{cell:<{n}}" for cell, n in zip(cells, (20, 8, 7, 7, 8, 7), strict=True))

@@ -1,4 +1,4 @@
-"""The items that `predict` and `explain` are given: files, folders and tables."""
+"""Finds the items that `predict` and `explain` are given as files, folders and tables."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def resources_of(options: argparse.Namespace) -> dict[str, object]:
 
 
 def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> list[Item]:
-    """In the order given. A file that is missing fails later, in its own row."""
+    """List the items in the order given. A missing file fails later, in its own row."""
     items, volumes = list[Item](), run.description.settings.on_volumes
     tables = sum(map(is_table, paths))
     for path in paths:
@@ -48,7 +48,7 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
 
 
 def _of_table(item: Item, table: Path) -> Item:
-    """Among several tables, each has its own names and patients."""
+    """Qualify an item's name and patient, so that those of several tables stay apart."""
     patient = item.patient and f"{table}: {item.patient}"
     written = patient and f"{table}: {item.patient_as_written}"
     name = ";".join(map(str, item.image_files))

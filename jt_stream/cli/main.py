@@ -132,7 +132,7 @@ def _run(options: argparse.Namespace) -> int:
     shown: set[str] = set()
 
     def show(warning: object, *_: object) -> None:
-        """Once, though an item is opened in every epoch."""
+        """Print each warning once, though an image is opened in every epoch."""
         if str(warning) not in shown:
             shown.add(str(warning))
             print(f"jt-stream: {warning}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The flags of the commands for items."""
+"""The flags of every command. Their help is the reference, so each one states its default."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`jt-stream plan`."""
+"""`jt-stream plan`: shows the tiles, memory and time that an image would take."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _resolution(image: Opened) -> str:
 
 
 def _draw(image: Opened, plan: StepPlan, out: Path) -> None:
-    """Of a volume, the middle slice."""
+    """Draw the tiles over an image, or over a volume's middle slice."""
     height, width = image.shape[-2:]
     figure = Figure((8, min(max(8 * height / width, 2), 12)), layout="constrained")
     axes = figure.subplots()

@@ -1,4 +1,4 @@
-"""`jt-stream predict`."""
+"""`jt-stream predict`: applies a trained run to images, and writes a table or maps."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
 def _patients(
     run: Run, ensemble: Ensemble, items: Sequence[Item], done: Mapping[int, Any]
 ) -> list[dict[str, Any]]:
-    """A patient of whom any item failed gets no prediction."""
+    """Return a row for each patient. If any of their items failed, it has no prediction."""
     task: Any = run.task
     rows = []
     for group in by_patient(items):

@@ -20,7 +20,7 @@ END = "\0end"
 
 @contextlib.contextmanager
 def jittor_filtered(announce: bool) -> Iterator[None]:
-    """What Python writes to `sys.stderr` goes round the filter, so bars still see a terminal."""
+    """Pass stderr through the filter. `sys.stderr` bypasses it, so bars still see a terminal."""
     line = [sys.executable, "-I", "-S", __file__, COMPILING * announce]
     with contextlib.ExitStack() as stack:
         real = stack.enter_context(open(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace"))

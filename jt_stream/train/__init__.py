@@ -1,4 +1,4 @@
-"""Training: a kit of small parts, and the way from a table of items to predictions and heat maps.
+"""The public names for training: the fast recipe's kit, and studies on tables of images.
 
 Names load when first used, so that bad labels are reported before Jittor starts.
 """

@@ -9,7 +9,7 @@ PATCH = 24
 
 
 def striped_image(size: int, seed: int) -> tuple[NDArray[np.uint8], int]:
-    """A (1, 3, size, size) image and its label, which alternates with the seed.
+    """Return a (1, 3, size, size) image and its label, which alternates with the seed.
 
     Small striped patches cover about 4% of a blotchy, noisy ground. The stripes run across for
     label 0 and down for label 1. They are one pixel wide and average to zero, so halving the

@@ -1,1 +1,1 @@
-"""Tables of labels, their splits, and the preprocessing of items."""
+"""Tables of labels, their splits, and the preprocessing of images. None of it starts Jittor."""

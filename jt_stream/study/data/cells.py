@@ -11,7 +11,7 @@ NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def normal_form(text: str) -> str:
-    """Equal for Tumour and "tumour.", for either letter width, and for 1 and 1.0."""
+    """Return text in a form that equates Tumour with "tumour.", 1 with 1.0, and letter widths."""
     words = unicodedata.normalize("NFKC", text).casefold().rstrip(".\0").split()
     return re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", " ".join(words))
 
@@ -26,5 +26,5 @@ def class_order(name: str) -> tuple[float, str]:
 
 
 def heading_key(name: str) -> str:
-    """A heading without its case, spaces and punctuation."""
+    """Return a heading without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())

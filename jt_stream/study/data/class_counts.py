@@ -16,7 +16,7 @@ from .legend import LEFT_OUT, Legend
 from .statistics import Infos, ItemInfo
 from .table import Problems
 
-#: The most classes that can be thin, in a file that has little else.
+#: A file with more thin values than this is refused, even if it has little else.
 MOST_THIN = 8
 
 
@@ -61,7 +61,7 @@ def report_strays(
 
 
 def _require_no_strays(path: Path, value_counts: Sequence[ValueCount]) -> None:
-    """Resizing and JPEG leave thin lines of values that lie between those of the classes."""
+    """Refuse the thin lines of in-between values that resizing and JPEG leave among classes."""
     total = sum(own.cells.sum() for own in value_counts)
     thin = [own for own in value_counts if not own.is_solid]
     solid = [own.name for own in value_counts if own.is_solid]

@@ -1,4 +1,4 @@
-"""Finds the optional columns of a table, and refuses one that could leak if it were passed over."""
+"""Finds a table's optional columns, and refuses to ignore one that could prevent a data leak."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ SPLITS = {
     **dict.fromkeys(("validation", "val", "valid", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-#: In a heading: words for a patient, and for what is said of one.
+#: Words in a heading that name a patient, and words that name a trait of a patient.
 PATIENT_WORD = re.compile(rf"{'|'.join(WHO)}|submitter|\b(pat|pt|subj)\b|\b(p|pat|pt|subj?)id\b")
 TRAIT_WORD = re.compile(
     r"\b(age|sex|gender|weight|height|bmi|race|ethnicity|status|type|group|control|position|class"
     r"|label|diagnosis|outcome|stage|grade|notes?|count|site|birth|date)\b"
 )
-#: In a heading, the words for a split, and for what may be one. In a cell, those for a side.
+#: Words in a heading that mean a split or may mean one, and words in a cell that name a split.
 SPLIT_WORD = re.compile(r"split|partition|\b(k|cv)?folds?\b")
 VAGUE_WORD = re.compile(r"\b(data ?set|phase|cohort|group|usage|set)\b")
 SIDE_WORD = re.compile(r"\b(train(ing)?|val|validation|test(ing)?|h[oe]ld ?out)\b")
@@ -72,7 +72,7 @@ def _may_be_patient(heading: str, cells: Sequence[str]) -> bool:
     return len(set(map(normal_form, given))) < len(given) or UNSAVED in cells
 
 
-#: For each optional column: whether one with this heading and these cells may be it.
+#: For each optional column, a test of whether an unmatched heading and its cells may be it.
 SUSPECTS: Mapping[str, Callable[[str, Sequence[str]], bool]] = {
     "patient": _may_be_patient,
     "split": _may_be_split,
@@ -90,7 +90,7 @@ def _grouping(cells: Sequence[str]) -> list[int]:
 
 
 def _joins_rows(cells: Sequence[str], others: Sequence[str]) -> bool:
-    """Whether one column has the same value in rows that another tells apart."""
+    """Return whether one column has equal values in rows that another column tells apart."""
     theirs = _grouping(others)
     return any(
         cells[row] and theirs[row] != theirs[first] for row, first in enumerate(_grouping(cells))

@@ -1,4 +1,4 @@
-"""Finds the files that a table's cells name, by path or by id, and the items in a folder."""
+"""Finds the files that a table's cells name, by path or by id, and the images in a folder."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from ...images.files.atomic import is_same
 from ...images.readers.dicom_slides import is_one_slide
 from ...images.volumes import is_volume_folder
 
-#: What may follow an id in the name of an item, a scene or a volume.
+#: The extensions that may follow an id in the name of an image or a volume.
 SUFFIX = re.compile(
     r"(\.ome)?\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|dcm|btf|tf[28]|qptiff"
     r"|png|jpe?g|jp2|vrt|npy|nii|nii\.gz|zarr)$",
     re.IGNORECASE,
 )
-#: The same for a mask or for labels.
+#: The extensions that may follow an id in the name of a mask or a label file.
 LABEL_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.(geo)?json$", re.IGNORECASE)
-#: Between the files of one cell.
+#: What separates several files in one cell.
 SEPARATOR = re.compile(r"\s*[;|\n]\s*")
 
 
@@ -30,14 +30,14 @@ def _folded(name: str) -> str:
 
 
 def is_image_folder(path: Path, volumes: bool) -> bool:
-    """Whether a folder is itself one input: a DICOM slide or, for `volumes`, one volume."""
+    """Return whether a folder is one image: a DICOM slide or, with `volumes`, a volume."""
     return is_volume_folder(path) if volumes else is_one_slide(path, SUFFIX)
 
 
 def images_in(
     folder: Path, deep: bool = True, volumes: bool = False, suffix: re.Pattern[str] = SUFFIX
 ) -> Iterator[Path]:
-    """The items in a folder, in order of their names."""
+    """Yield the images in a folder by name, and with `deep` those in its subfolders too."""
     for path in sorted(folder.glob("[!.]*")):
         if suffix.search(path.name) or is_image_folder(path, volumes):
             yield path
@@ -46,13 +46,13 @@ def images_in(
 
 
 def _may_hold_images(folder: Path) -> bool:
-    """A run's own pictures and maps are none."""
+    """Return False for a run's folder, a MIRAX slide's data folder, and a link that loops."""
     is_run = any((folder / name).is_file() for name in ("last.safetensors", "folds.json"))
     return not (is_run or _mirax_file_of(folder) or _links_to_ancestor(folder))
 
 
 def _mirax_file_of(folder: Path) -> Path | None:
-    """The item that keeps its pixels in this folder."""
+    """Return the .mrxs file that keeps its pixels in this folder, if there is one."""
     named = (Path(f"{folder}{suffix}") for suffix in (".mrxs", ".MRXS"))
     return next(filter(os.path.isfile, named), None)
 
@@ -62,14 +62,14 @@ def _links_to_ancestor(folder: Path) -> bool:
 
 
 class FileFinder:
-    """Names are relative to a folder. With `deep`, an id may also lie in any folder below."""
+    """Finds files by name or id in a folder. With `deep`, an id may lie in any subfolder."""
 
     def __init__(self, folder: Path, deep: bool = False, suffix: re.Pattern[str] = SUFFIX) -> None:
         self._folder, self._deep, self._suffix = folder, deep, suffix
         self._indexes: dict[Path, dict[str, list[Path]]] = {}
 
     def find(self, name: str, other_than: Sequence[Path] = ()) -> Path:
-        """An id never stands for a file of `other_than`."""
+        """Return the one file that a name or id means. An id never matches one of `other_than`."""
         if not name:
             raise ValueError("names no file")
         path = self._as_written(name)
@@ -90,12 +90,12 @@ class FileFinder:
         return found[0]
 
     def find_all(self, cell: str) -> list[Path]:
-        """The one file of that name, or else those that the cell lists."""
+        """Return the file that has the cell's whole text as its name, or else the files listed."""
         names = [] if self._as_written(cell) else list(filter(None, SEPARATOR.split(cell)))
         return list(map(self.find, names or [cell]))
 
     def _as_written(self, name: str) -> Path | None:
-        """Windows writes backslashes, and macOS stores accents apart from their letters."""
+        """Find a path that may have Windows' backslashes, or macOS's decomposed accents."""
         for spelling in (name, name.replace("\\", "/")):
             for form in (spelling, unicodedata.normalize("NFD", spelling)):
                 if os.path.exists(path := self._folder / os.path.expanduser(form)):
@@ -117,7 +117,7 @@ def stem_of(path: Path) -> str:
 
 
 def result_names(paths: Sequence[Path]) -> list[str]:
-    """Each file's stem or, where others share that, enough of its path to tell them apart."""
+    """Return a distinct name for each file's results: its stem, or else enough of its path."""
     groups = defaultdict(list)
     for path in paths:
         groups[_folded(stem_of(path))].append(os.path.abspath(path))

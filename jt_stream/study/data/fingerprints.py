@@ -13,19 +13,19 @@ from ...images.files.atomic import write_text
 from ...images.readers.geodata import files_behind
 from ...runtime.machine import cache_home
 
-#: A sample has all of a file up to this size, and this many pieces of this size of a larger one.
+#: A quick fingerprint reads a file up to WHOLE bytes whole, and PIECES pieces of a larger one.
 WHOLE, PIECES, PIECE = 2**25, 128, 2**15
-#: About the most files of a folder that a sample has.
+#: A quick fingerprint reads about this many of a folder's files, at most.
 FILES = 64
-#: A file that changed within this many nanoseconds may change again under the same time.
+#: A file that changed within this many nanoseconds may change again with the same timestamp.
 RECENT = 3 * 10**9
-#: The characters of a sample's digest.
+#: The number of characters in a quick fingerprint.
 SAMPLE_LENGTH = 32
 Stamp = list[tuple[int, ...]]
 
 
 def _parts(path: Path) -> list[Path]:
-    """A volume may be a folder, and a MIRAX slide and a VRT keep their pixels in other files."""
+    """List the files that hold an image's pixels: several for a folder, a MIRAX slide or a VRT."""
     if path.suffix.lower() == ".vrt":
         return files_behind(path)
     if path.is_dir():
@@ -42,7 +42,7 @@ def _stamp(parts: Sequence[Path]) -> Stamp:
 
 
 def quick_fingerprint(path: Path) -> str:
-    """The start of a file's `fingerprint`. It is quick to take, and tells items apart."""
+    """Return the start of a file's `fingerprint`, for which a large file is only sampled."""
     digest, parts = hashlib.sha256(), _parts(path)
     for part in parts[:: len(parts) // FILES + 1 if path.is_dir() else 1]:
         digest.update(b"%d:" % (size := part.stat().st_size))
@@ -57,7 +57,7 @@ def quick_fingerprint(path: Path) -> str:
 
 
 def fingerprint(path: Path) -> str:
-    """A digest of every byte: that of a sample, followed by one of all if the sample is less."""
+    """Return a digest of every byte: the quick fingerprint, then a full one if that skipped any."""
     parts = _parts(path)
     if len(parts) < FILES and all(part.stat().st_size <= WHOLE for part in parts):
         return quick_fingerprint(path)
@@ -65,7 +65,7 @@ def fingerprint(path: Path) -> str:
 
 
 def _full_fingerprint(path: Path, parts: Sequence[Path]) -> str:
-    """Remembered in the user's cache until a file is touched, as a study may have terabytes."""
+    """Hash every byte. The result is cached until a file is touched, as studies have terabytes."""
     stamp, started = _stamp(parts), time.time_ns()
     key = hashlib.sha256(repr((path.resolve(), stamp)).encode()).hexdigest()
     with contextlib.suppress(OSError):
@@ -84,7 +84,7 @@ def _full_fingerprint(path: Path, parts: Sequence[Path]) -> str:
 
 
 def agree(one: str, other: str) -> bool:
-    """Whether two fingerprints, of which either may be a sample's, are of one content."""
+    """Return whether two fingerprints, either of which may be a quick one, match."""
     return one.startswith(other) or other.startswith(one)
 
 
@@ -96,7 +96,7 @@ class WatchedFile:
         self._stamp, self.fingerprint = _stamp(_parts(path)), fingerprint(path)
 
     def require_unchanged(self) -> bool:
-        """Returns whether it was touched since the last call, though its content is as it was."""
+        """Refuse changed content. Return whether the file was touched since the last call."""
         is_touched = (stamp := _stamp(_parts(self._path))) != self._stamp
         if is_touched and fingerprint(self._path) != self.fingerprint:
             raise ValueError(

@@ -23,25 +23,25 @@ from .cells import normal_form
 from .statistics import ItemInfo, open_label_image
 from .volumes import open_scan_labels
 
-#: The most values that are told apart in one file.
+#: The most distinct values that one label file may have.
 MOST_VALUES = 1024
 
-#: For an image and for a volume: the cells along an axis.
+#: By the number of axes, the cells along each axis of the grid in which classes are counted.
 CELLS = {2: 32, 3: 12}
-#: About the number of an image's pixels that crops are laid on.
+#: About this many pixels of an image are kept as places for random crops.
 PLACES = 4096
 
 
 def class_key(name: str) -> str:
-    """Equal for all spellings of a class. What no shape covers is the class 0."""
+    """Return a key that all spellings of a class share. The background's key is "0"."""
     return "0" if (key := normal_form(name)) == BACKGROUND else key
 
 
 class LabelValues(NamedTuple):
-    """A file's labels as one float32 band, with NaN where it has none."""
+    """A label file as one band of values (codes), with NaN where a pixel has no label."""
 
     opened: Opened
-    #: Of each code, where the classes have names.
+    #: The class name of each code, if the classes have names.
     names: Mapping[int, str] = {}
     #: Whether a code is a colour, as 0xRRGGBB.
     is_rgb: bool = False
@@ -65,7 +65,7 @@ class LabelValues(NamedTuple):
 def open_label_values(
     path: Path, image: Opened, class_property: str | None, ignored: Sequence[str]
 ) -> LabelValues:
-    """Where the background is among the `ignored`, what no shape covers has no label."""
+    """Open an image's labels. If background is `ignored`, pixels outside all shapes have none."""
     if not isinstance(image, Image):
         volume = open_scan_labels(path, image)
         if volume.shape[0] > 1:
@@ -102,30 +102,30 @@ def open_label_values(
 
 
 class ValueCount(NamedTuple):
-    """Of one value in one file."""
+    """How often, and where, one value occurs in one label file."""
 
     name: str
-    #: Its pixels in each cell of a coarse grid over the image.
+    #: The number of the value's pixels in each cell of a coarse grid over the image.
     cells: NDArray[np.int64]
-    #: Those of its pixels that equal the next one down and across.
+    #: The number of the value's pixels that equal their neighbours below and to the right.
     solid: int
     is_nodata: bool
     colour: Sequence[int] | None
-    #: Some of its pixels, evenly drawn, one in each row.
+    #: The coordinates of a uniform sample of the value's pixels, one pixel in each row.
     places: NDArray[np.int32]
-    #: Whether it is of GeoJSON.
+    #: Whether the value is the class of GeoJSON shapes.
     is_drawn: bool
 
     @property
     def is_solid(self) -> bool:
-        """Whether it fills areas, and not just lines and specks."""
+        """Whether the value fills areas, and not just lines and specks."""
         return bool(4 * self.solid >= self.cells.sum())
 
 
 def count_classes(
     codes: LabelValues, info: ItemInfo, with_places: bool = False
 ) -> list[ValueCount]:
-    """Of the pixels that the item's mask keeps and that are not missing."""
+    """Count each label value, over the pixels that the mask keeps and that are not missing."""
     size = info.shape[1:]
     grid = [min(n, CELLS[len(size)]) for n in size]
     cells, solid = dict[float, Any](), dict[float, int]()
@@ -169,7 +169,7 @@ def count_classes(
 
 
 def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """A volume's slices may be thick, so only rows and columns count."""
+    """Mark pixels that equal those below and to the right. Slices may be thick, so do not count."""
     solid = np.zeros(values.shape, bool)
     inner = values[..., :-1, :-1]
     solid[..., :-1, :-1] = (inner == values[..., 1:, :-1]) & (inner == values[..., :-1, 1:])

@@ -1,4 +1,4 @@
-"""Reads a table of items and their labels, and reports all that is wrong with it at once."""
+"""Reads a table of images and their labels, and reports all that is wrong with it at once."""
 
 from __future__ import annotations
 
@@ -22,28 +22,30 @@ Columns = Mapping[str, Sequence[str]]
 FILE = {"file": ("file", "filename", "path", "slide", "image", "filepath", "slide_id", "image_id")}
 #: As the heading of an optional column, this says that the table has none.
 NO_COLUMN = "none"
-#: The classes, and each row's target.
+#: The names of the classes, and each row's target by row number.
 Targets = tuple[tuple[str, ...], dict[int, tuple[float, ...]]]
 
 
 class Item(NamedTuple):
+    """One row of a table: a slide, scene, scan or other image, with its label."""
+
     row: int
     #: The file's name as the table has it.
     name: str
     path: Path
     #: 1 or 0 for each class, the number to predict, or a time and whether it ended in the event.
     target: tuple[float, ...]
-    #: In a normal form, which is equal for all spellings.
+    #: The patient's key, which is equal for all spellings.
     patient: str | None
     split: str | None
     mask: Path | None
-    #: Of a file that states none.
+    #: The micrometres per pixel to assume, if the file states none.
     mpp: float | None = None
-    #: The files that hold its further bands.
+    #: The files that hold the image's further bands.
     bands: tuple[Path, ...] = ()
     label_file: Path | None = None
     patient_as_written: str = ""
-    #: The part of the image that it stands for, where one scene is split in space.
+    #: The part of the image that the item stands for, if a single scene is split in space.
     window: Window | None = None
 
     @property
@@ -56,16 +58,18 @@ class Item(NamedTuple):
 
 
 def unlisted_item(*files: Path, mpp: float | None = None) -> Item:
-    """One that no table lists."""
+    """Return an item for an image that no table lists, from its file or the files of its bands."""
     name = ";".join(map(str, files))
     return Item(0, name, files[0], (), None, None, None, mpp, files[1:])
 
 
 @dataclass(frozen=True)
 class Labels:
+    """A parsed table. `slides` has an item for each row, whatever the kind of image."""
+
     path: Path
     task: str
-    #: Empty for regression and survival.
+    #: The names of the classes, which is empty for regression and survival.
     classes: tuple[str, ...]
     slides: tuple[Item, ...]
     #: The `Legend` of a segmentation, once its label files have been read.
@@ -77,31 +81,31 @@ class LabelFormat(NamedTuple):
 
     task: str
     columns: Columns
-    #: Takes the rows that have a value in each of those columns.
+    #: Parses the rows that have a value in each of the `columns`.
     parse: Callable[[Sequence[Row], Problems], Targets]
     #: Whether the label is the name of a file.
     names_files: bool = False
-    #: For a row that has no label.
+    #: Text to add to the message about a row that has no label.
     advice: str = ""
-    #: Columns that a table may have, and that serve nothing else.
+    #: Columns that a table may have, and that must not be taken for any other.
     unused: Columns = MappingProxyType({})
     #: Refuses headings that the user has named, if they do not suit the task.
     check_headings: Callable[[Mapping[str, str]], None] = lambda headings: None
 
     def unlabelled(self) -> LabelFormat:
-        """The format of a table to predict. Its files of labels must not be taken for masks."""
+        """Return the format of a table to predict, whose label files are not taken for masks."""
         unused = self.columns if self.names_files else {}
         return LabelFormat("", {}, lambda *_: ((), {}), unused=unused)
 
 
 class TableFormat(NamedTuple):
-    """What the user has said of a table."""
+    """The user's settings for reading a table."""
 
-    #: The folder of its items, if that is not its own.
+    #: The folder of the table's images, if that is not the table's own.
     folder: str | None = None
     #: The heading of a column, by the column's own name.
     headings: Mapping[str, str] = {}
-    #: The same, for headings that the table need not have.
+    #: Headings to try first, which the table need not have.
     likely: Mapping[str, str] = {}
     options: TableOptions = TableOptions()
 
@@ -112,13 +116,14 @@ TABLE_SETTINGS = ("slides", *(f"{name}_column" for name in COLUMNS), *TableOptio
 
 
 def table_format(given: Mapping[str, Any]) -> TableFormat:
-    """The format that the `TABLE_SETTINGS` among these settings describe."""
+    """Return the format that the `TABLE_SETTINGS` among the given settings describe."""
     headings = {name: own for name in COLUMNS if (own := given.get(f"{name}_column"))}
     options = TableOptions(*map(given.get, TableOptions._fields))
     return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings, {}, options)
 
 
 def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Problems) -> Labels:
+    """Parse a table. Faults of single rows are added to `problems`, and others are raised."""
     try:
         return _parsed(path, form, label, problems)
     except ValueError as error:
@@ -216,7 +221,7 @@ def _rows(form: TableFormat, label: LabelFormat, problems: Problems) -> list[Row
 
 
 def _checked_split(row: Row, used: set[str], problems: Problems) -> str | None:
-    """The row's split. This also reports surplus cells and a missing patient."""
+    """Return a row's split, and report a bad one, surplus cells and a missing patient."""
     if row.surplus:
         problems.add(
             row.number, "has more cells than there are headings; quote a cell with a comma"
@@ -232,7 +237,7 @@ def _checked_split(row: Row, used: set[str], problems: Problems) -> str | None:
 
 
 def by_patient(items: Sequence[Item]) -> list[list[int]]:
-    """The positions of each patient's items. An item that has no patient stands alone."""
+    """Group the positions of items by patient. An item that has no patient stands alone."""
     groups: dict[str | int, list[int]] = {}
     for position, item in enumerate(items):
         groups.setdefault(item.patient or position, []).append(position)

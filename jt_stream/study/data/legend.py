@@ -19,7 +19,7 @@ from ...text import listed
 from .cells import NUMBER, as_number, class_order
 from .label_files import LabelValues, ValueCount, class_key
 
-#: The number of a pixel that counts for no class, which is one more than the most classes.
+#: The class number of a pixel that counts for no class. Real classes have lower numbers.
 LEFT_OUT = 255
 #: With this among the values to ignore, a file's nodata is a class like any other.
 NO_NODATA = "none"
@@ -29,12 +29,14 @@ NO_BACKGROUND = "none"
 
 @dataclass(frozen=True)
 class Legend:
-    #: Numbers, colours as #rrggbb, or the names of shapes' classes.
+    """Maps the values in label files to class numbers, and back."""
+
+    #: Each class's name: a number, a colour as #rrggbb, or the class of GeoJSON shapes.
     names: Sequence[str]
-    #: Of each class, if its labels had a palette.
+    #: Each class's colour, if the labels had a palette.
     colours: Sequence[Sequence[int]] | None
     ignored: Sequence[str]
-    #: Whether a value that is none of these is left out, and is no fault.
+    #: Whether an unknown value is left out, as with --classes, and is not an error.
     is_closed: bool
 
     @classmethod
@@ -92,7 +94,7 @@ class Legend:
     def number_of(
         self, name: str, is_nodata: bool, colour: Sequence[int] | None, is_drawn: bool
     ) -> int | None:
-        """The class of a value, `LEFT_OUT`, or None for one that is unknown."""
+        """Return the class number of a value, `LEFT_OUT`, or None if the value is unknown."""
         name = _as_colour(name, colour) if _kind(self.names[0]) == "colour" else name
         key, keys = class_key(name), list(map(class_key, self.names))
         if is_nodata and NO_NODATA not in self.ignored and not (self.is_closed and key in keys):
@@ -105,7 +107,7 @@ class Legend:
         return self.number_of(count.name, count.is_nodata, count.colour, count.is_drawn)
 
     def numbered(self, codes: LabelValues, valid: Opened | None) -> Opened:
-        """A file's labels as class numbers, with the image's missing pixels left out."""
+        """Return a file's labels as class numbers, with the image's missing pixels left out."""
 
         @functools.cache
         def number(code: float) -> int:
@@ -120,9 +122,9 @@ class Legend:
         return derived_labels([codes.opened, *filter(None, [valid])], numbers)
 
     def table(self, nodata: float | None) -> tuple[NDArray[Any], Style]:
-        """The bands that are written for each class number, and their style.
+        """Return the band values to write for each class number, and the map's style.
 
-        Its nodata is the input's, if that is no class and fits the classes' dtype.
+        The map keeps the input's `nodata`, if that is no class and fits the classes' dtype.
         """
         kinds = set(map(_kind, self.names))
         if is_rgb := kinds == {"colour"}:
@@ -143,7 +145,7 @@ class Legend:
         return table.T, Style(dtype, free, palette, is_rgb=is_rgb)
 
     def palette(self) -> NDArray[np.uint8]:
-        """A colour for each class: that of its labels, or else black and then bright ones."""
+        """Return each class's colour: that of its labels, or else black and then bright ones."""
         from matplotlib import colormaps  # slow to import
 
         if set(map(_kind, self.names)) == {"colour"}:
@@ -156,7 +158,7 @@ class Legend:
 
 
 def background_of(names: Sequence[str], chosen: str | None) -> int | None:
-    """The position of the class that means leave out: the one `chosen`, or else 0 or black."""
+    """Return the position of the background class: the one `chosen`, or else 0 or black."""
     keys = list(map(class_key, names))
     if chosen is None or chosen == NO_BACKGROUND:
         usual = (keys.index(key) for key in ("0", "#000000") if key in keys and not chosen)
@@ -167,7 +169,7 @@ def background_of(names: Sequence[str], chosen: str | None) -> int | None:
 
 
 def require_one_palette(entries: Sequence[tuple[str, Sequence[int] | None]]) -> None:
-    """Programs that shrink a PNG put its colours in an order of their own."""
+    """Refuse files that number their colours differently, as after a program shrinks a PNG."""
     pairs = {(name, tuple(colour)) for name, colour in entries if colour}
     by_name, by_colour = (Counter(pair[part] for pair in pairs) for part in (0, 1))
     for name, colour in sorted(pairs):
@@ -179,7 +181,7 @@ def require_one_palette(entries: Sequence[tuple[str, Sequence[int] | None]]) -> 
 
 
 def _as_colour(name: str, colour: Sequence[int] | None = None) -> str:
-    """Among labels in colour, a file that has only greys or a palette gives numbers."""
+    """Name a grey value or a palette index as a colour, to match label files that are in RGB."""
     if colour or (name.isdecimal() and int(name) < 256):
         return f"#{bytes(colour or [int(name)] * 3).hex()}"
     return name

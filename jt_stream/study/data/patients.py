@@ -1,4 +1,4 @@
-"""Which items belong to one patient: by a table's column, or by the barcodes of their files."""
+"""Tells which items belong to one patient, by a table's column or by barcodes in file names."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from .cells import normal_form
 BARCODE = re.compile(
     r"(?<![a-z\d])(tcga[-.]\w{2}[-.]\w{4}|c3[ln]-\d{5}|gtex-\w{4,5})(?![a-z\d])", re.IGNORECASE
 )
-#: The same at the start of a file's name, in BIDS and in datasets such as CAMELYON17.
+#: A patient's id at the start of a file's name, as in BIDS and CAMELYON17.
 PREFIX = re.compile(r"(sub-[a-z\d]+|patient[-_]?\d+)(?=[-_.]|$)", re.IGNORECASE)
 
 
 def patient_in_name(path: Path) -> str:
-    """Empty if the file's name tells none."""
+    """Return the patient that a file's name tells, or "" if it tells none."""
     found = BARCODE.search(path.name) or PREFIX.match(path.name)
     return found[1] if found else ""
 
 
 def patient_key(written: str) -> str:
-    """Equal for all spellings of a patient, and for the barcodes of all their samples."""
+    """Return a key that all spellings of a patient, and all their samples' barcodes, share."""
     barcode = BARCODE.match(written)
     return normal_form(barcode[1].replace(".", "-") if barcode else written)
 
 
 def loose_key(key: str) -> str:
-    """Equal for patients that differ only in leading zeros, or in the marks beside a letter."""
+    """Return a key that also ignores leading zeros, and punctuation beside a letter."""
     return " ".join(re.findall(r"[^\W\d_]+|0|[1-9]\d*", re.sub(r"(?<!\d)0+(?=\d)", "", key))) or key

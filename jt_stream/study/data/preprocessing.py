@@ -27,9 +27,9 @@ from .labels import Item
 from .statistics import Infos, ItemInfo
 from .volumes import ALIKE, VolumeReader
 
-#: Images that are not 8-bit RGB are normalised by pieces of this many items.
+#: The mean and std of images that are not 8-bit RGB come from pieces of this many items.
 SAMPLED = 32
-#: The side and the number of those pieces, for an image and for a volume.
+#: By the number of axes, the side of those pieces and their number in each item.
 PIECES = {2: (256, 16), 3: (128, 8)}
 #: The output stride of every backbone.
 STRIDE = 32
@@ -38,16 +38,16 @@ ALIKE_ON_EARTH = 1.25
 
 
 class Reader(NamedTuple):
-    """How a run's items are read, and brought to one resolution."""
+    """Opens a run's items, and brings them to one resolution."""
 
     mpp: float | None
     level: int | None
     choices: Choices
-    #: Of a run on volumes.
+    #: How volumes are read, or None for a run on 2-D images.
     scans: VolumeReader | None
     #: Whether a scene or a scan that is unlike the others is brought to their grid.
     resamples: bool = True
-    #: The usual size of a pixel in its items, and on the ground in its scenes.
+    #: The median pixel size of the run's slides in micrometres, and of its scenes in metres.
     seen_mpp: float | None = None
     metres: float | None = None
 
@@ -59,7 +59,7 @@ class Reader(NamedTuple):
         return "slide" if self.mpp or self.seen_mpp else "image"
 
     def fitted(self, items: Sequence[Item]) -> Reader:
-        """With the median resolution of these items. One that fails is reported when surveyed."""
+        """Return a reader for these items' median resolution. Bad files are reported later."""
         mpps, metres, grids = [], [], []
         for item in tqdm(items, "finding resolutions", leave=False, delay=2, disable=None):
             with contextlib.suppress(OSError, ValueError):
@@ -114,22 +114,22 @@ def _one_file(item: Item) -> Path:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The channels, dtype, normalisation and resolution of a run's images."""
+    """The channels, dtype, normalisation and resolution of a run's images, as run.json has them."""
 
     channels: int
     dtype: str
-    #: Empty until the run starts, if they are to be those that the weights expect.
+    #: `mean` and `std` are empty until the run starts, if they are to come from the weights.
     mean: Sequence[float]
     std: Sequence[float]
     mpp: float | None
     level: int | None
-    #: The median resolution of the run's items at that level, if they stated one.
+    #: The median resolution of the run's slides at `level`, if they stated one.
     seen_mpp: float | None
-    #: Of a run on volumes.
+    #: How volumes are read, or None for a run on 2-D images.
     scans: VolumeReader | None
     #: The names that the training scenes gave their bands.
     bands: Sequence[str] | None
-    #: The median size of those scenes' pixels on the ground.
+    #: The median size of the training scenes' pixels on the ground.
     metres: float | None
     resamples: bool
 
@@ -179,6 +179,7 @@ def preprocessing_for(
     reader: Reader,
     bands: Sequence[str] | None,
 ) -> Preprocessing:
+    """Return a new run's preprocessing, with the statistics of its training items."""
     channels, dtype = (first := infos[training[0].row]).shape[0], first.dtype
     is_rgb = (channels, dtype) == (3, "uint8")
     mean, std = ([], []) if is_rgb else _statistics(training, infos, reader)
@@ -205,7 +206,7 @@ def _statistics(
 
 
 def _pieces(item: Item, image: Opened, info: ItemInfo, side: int) -> Iterator[NDArray[Any]]:
-    """The valid pixels, as (C, count), of pieces from all over the item's window."""
+    """Yield the valid pixels, as (C, count), of random pieces of the item's window."""
     valid = info.valid and info.valid.open(item.path)
     if item.window:
         image, valid = cropped(image, item.window), valid and cropped(valid, item.window)

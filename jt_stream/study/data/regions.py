@@ -1,4 +1,4 @@
-"""Parts of one scene: the strip that validates, and random crops. Both follow its labels."""
+"""Chooses parts of one scene by its labels: the strips of a split, and random crops."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ BY_CLASS = 1 / 3
 def strips(
     size: Sequence[int], labelled: NDArray[Any], splitting: Splitting
 ) -> list[tuple[Window, str]]:
-    """Strips across the longest axis, with their sides. They are cut by the `labelled` pixels."""
+    """Cut the longest axis into strips by shares of `labelled` pixels, each with its split."""
     axis, (number, count) = int(np.argmax(size)), splitting.fold or (1, FOLDS)
     along = np.moveaxis(labelled, axis, 0).reshape(labelled.shape[axis], -1).sum(1)
     before = np.append(0, (along + 1e-9).cumsum())
@@ -43,7 +43,7 @@ def strips(
 def random_crop(
     window: Window, side: int, classes: Sequence[NDArray[Any]], seed: Sequence[int]
 ) -> Window:
-    """In a window, and over one of the labelled places that `classes` has for each."""
+    """Return a crop inside a window that covers one of the places listed for the `classes`."""
     rng = np.random.default_rng([*seed, 0, 1])  # apart from the augmentation's numbers
     corner, extent = np.array(window)
     inside = (own[((own >= corner) & (own < corner + extent)).all(1)] for own in classes)

@@ -1,4 +1,4 @@
-"""An item as one step sees it: filled, perhaps cropped, and augmented."""
+"""`Sample`: an item as one step reads it."""
 
 from __future__ import annotations
 
@@ -20,24 +20,26 @@ from .statistics import ItemInfo
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """An item with its missing pixels filled, perhaps cropped, and perhaps augmented."""
+
     item: Item
     info: ItemInfo
     #: Opens the whole item. A step that finds its features in a cache never does.
     open: Callable[[], Opened]
     window: Window | None = None
-    #: Of the augmentation, if there is any.
+    #: The augmentation's seed, or None for no augmentation.
     seed: Sequence[int] | None = None
     kinds: Sequence[str] = ()
-    #: What a task has opened of the item. It lasts for as long as the item stays open.
+    #: What a task has opened of the item, such as labels. It lasts while the item stays open.
     kept: dict[str, Any] = field(default_factory=dict)
 
     def image(self, mean: Sequence[float]) -> Opened:
-        """With its gaps at the `mean`."""
+        """Return the transformed image, with `mean` in place of its missing pixels."""
         image, valid = self.open(), self.info.valid
         return self.transformed(filled(image, valid, mean) if valid else complete(image))
 
     def transformed(self, whole: Opened) -> Opened:
-        """Anything on the item's grid, cropped and augmented as the image is."""
+        """Crop and augment anything on the item's grid, just as the image is."""
         return self._augmented(cropped(whole, self.window) if self.window else whole)
 
     def _augmented(self, opened: Opened) -> Opened:
@@ -45,7 +47,7 @@ class Sample:
 
     @cached_property
     def valid(self) -> Opened | None:
-        """1 at each pixel that is not missing."""
+        """A map that is 1 at each pixel that is not missing, or None if none is missing."""
         return self.info.valid and self.transformed(self.info.valid.open(self.item.path))
 
     @cached_property
@@ -62,13 +64,12 @@ class Sample:
         return Mask(read_middle(transformed, max(transformed.shape))[0] > 0)
 
     def was_touched(self) -> bool:
-        """Whether a file's dates changed since the last call. Refuses one that was replaced."""
+        """Return whether a file's dates changed since the last call. Refuses a replaced file."""
         return sum(file.require_unchanged() for file in self.info.files) > 0
 
     @property
     def identity(self) -> str | None:
-        """Equal for samples of a run that have equal pixels and masks. None for one that will not
-        come again."""
+        """A key shared by samples with equal pixels and masks. None if the sample never recurs."""
         info = self.info
         pose = variant(self.seed or (0,), self.kinds if self.seed else (), len(info.shape) == 4)
         if pose is None or not info.files:

@@ -1,4 +1,4 @@
-"""Which items train and which validate. A patient's items stay on one side."""
+"""Divides items into training and validation splits. A patient's items stay in one split."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from .table import Problems
 
 #: With no split given, one fold of this many validates.
 FOLDS = 5
-#: Takes the items' targets in rows, and gives 1 or 0 for each stratum.
+#: Takes one target in each row, and gives 1 or 0 for each stratum in each row.
 Stratify = Callable[[NDArray[np.float64]], NDArray[np.float64]]
-#: The side of a fold's items that neither train nor choose the epoch, and are only scored.
+#: The split of a fold's items that neither train nor choose the epoch, and are only scored.
 HELD_OUT = "held-out"
 
 
 class Splitting(NamedTuple):
-    #: (K, N), with K from 1.
+    #: Fold K of N, with K from 1.
     fold: tuple[int, int] | None = None
     seed: int = 0
     #: Whether a fold is held out, and other items validate. Otherwise the fold validates.
@@ -32,7 +32,7 @@ class Splitting(NamedTuple):
 
 
 def report_divided_patients(labels: Labels, problems: Problems, folded: bool) -> None:
-    """Reports patients with items on two sides. With folds, only the test side counts."""
+    """Report patients with items in two splits. With folds, only the test split counts."""
     first: dict[str, Item] = {}
     for item in labels.slides:
         if item.patient and item.split:
@@ -47,7 +47,7 @@ def report_divided_patients(labels: Labels, problems: Problems, folded: bool) ->
 
 
 def assign(labels: Labels, splitting: Splitting, stratify: Stratify) -> list[str]:
-    """Each item's side: "train", "validation", "test" or `HELD_OUT`."""
+    """Return each item's split: "train", "validation", "test" or `HELD_OUT`."""
     splits = [item.split or "train" for item in labels.slides]
 
     def set_aside(split: str, number: int, count: int | None) -> None:
@@ -87,9 +87,9 @@ def require_all_classes(labels: Labels, splits: Sequence[str]) -> None:
 
 
 def _folds(items: Sequence[Item], stratify: Stratify, count: int | None, seed: int) -> list[int]:
-    """Each patient, the heaviest first, joins the fold that has least of their kind.
+    """Return each item's fold. Patients, heaviest first, join the fold with least of their kind.
 
-    This is the same in every run with one seed, so that the folds of one table never overlap.
+    The result depends only on the items and the seed, so the folds of one table never overlap.
     """
     members = by_patient(items)
     if len(members) < (count or 2):

@@ -1,4 +1,4 @@
-"""Opens every item once before the work starts, and keeps what later steps need."""
+"""Dataset statistics: opens every item before the work starts, and keeps what later steps need."""
 
 from __future__ import annotations
 
@@ -29,29 +29,31 @@ from .volumes import open_scan_mask
 
 
 class Masking(NamedTuple):
-    """What a run leaves out of its items."""
+    """The settings that say which pixels a run leaves out."""
 
     #: "tissue" or a file, for items that have no mask of their own.
     default: str | None = None
-    #: Those of a GeoJSON mask that count, or none for all.
+    #: The classes of a GeoJSON mask that count. If empty, all count.
     classes: Sequence[str] = ()
 
 
 class ItemInfo(NamedTuple):
+    """What opening an item has shown: its shape, mask, missing pixels and class counts."""
+
     shape: tuple[int, ...]
     dtype: str
     bands: list[str] | None
-    #: Of each of its files.
+    #: The scale and offset of each of the item's files.
     calibrations: list[Any]
     cache_bytes: int
     #: The share of the item that its mask keeps. An item at 0 is left out.
     kept: float
-    #: The user's mask, less the gaps.
+    #: The user's mask, less the missing pixels.
     mask: PackedMask | None
     valid: Valid | None
-    #: One for each of `Item.files`.
+    #: A watcher for each of `Item.files`.
     files: list[WatchedFile]
-    #: What the task has found out about the item's labels.
+    #: What `Task.count_classes` found in the item's labels.
     class_counts: Any = None
 
     @property
@@ -64,14 +66,14 @@ Infos = Mapping[int, ItemInfo]
 
 
 def open_label_image(path: Path, image: Opened) -> Image:
-    """A raster of labels or a mask, turned as its image is, and with the same leave to guess."""
+    """Open a raster of labels or a mask, with its image's choices of orient, raw and guess."""
     choices = coding_of(image).choices
     own = Choices(orient=choices.orient, raw=choices.raw, guess=choices.guess)
     return open_at([path], None, None, own, labels=True)
 
 
 def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np.bool_]:
-    """The item's tissue or a file, at low resolution and over the whole image."""
+    """Return a low-resolution mask over the whole image, from "tissue" or from a file."""
     if isinstance(image, Volume):
         return open_scan_mask(source, image)
     if source == "tissue":
@@ -85,7 +87,7 @@ def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np
 def examine(
     item: Item, image: Opened, masking: Masking, files: Sequence[WatchedFile] = ()
 ) -> ItemInfo:
-    """Raises `NothingKept` for an item of which no pixel is left."""
+    """Find an item's mask and missing pixels. Raises `NothingKept` if no pixel is left."""
     source = item.mask or masking.default
     mask = open_mask(source, image, masking) if source else None
     if valid := find_valid(image):
@@ -110,7 +112,7 @@ def collect_statistics(
     problems: Problems,
     noun: str,
 ) -> dict[int, ItemInfo]:
-    """Opens every item, mask and file of labels. The headers are by row."""
+    """Open every item, mask and label file, and return each item's info by its row."""
     infos = {}
     for item in tqdm(items, f"opening {noun}s", leave=False, delay=2, disable=None):
         with problems.noting(item.row):
@@ -132,8 +134,7 @@ def collect_statistics(
 
 
 def shared_bands(infos: dict[int, ItemInfo], problems: Problems) -> list[str] | None:
-    """The names that the scenes' bands share. Those that differ in every scene, as dates do,
-    say nothing."""
+    """Return most scenes' band names, and report other scenes. Names that all differ give None."""
     named = {row: info.bands for row, info in infos.items() if info.bands}
     for usual, count in Counter(map(tuple, named.values())).most_common(1):
         is_usual = 2 * count > len(named)

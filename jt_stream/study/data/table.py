@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them, and as they can safely open them."""
+"""Reads tables as spreadsheets save them, and writes CSV that spreadsheets can safely open."""
 
 from __future__ import annotations
 
@@ -39,20 +39,20 @@ class Row(NamedTuple):
 
 
 class TableOptions(NamedTuple):
-    """What the user has said of a table's file."""
+    """The user's settings for decoding a table's file."""
 
     encoding: str | None = None
     sheet: str | None = None
-    #: "use" or "skip".
+    #: What to do with a workbook's hidden rows: "use" or "skip".
     hidden_rows: str | None = None
 
 
 class Problems:
-    """What is wrong with a table, by row."""
+    """Collects what is wrong with a table by row, so that all of it is reported at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        #: Ends each message about a table that is not in Unicode.
+        #: Advice on encodings, which ends each message about a table that is not in Unicode.
         self.advice = ""
         self._found: list[tuple[int, str]] = []
 
@@ -61,7 +61,7 @@ class Problems:
 
     @contextlib.contextmanager
     def noting(self, row: int) -> Iterator[None]:
-        """An error inside becomes a problem of the row."""
+        """Record an error that is raised inside as a problem of the row."""
         try:
             yield
         except (OSError, ValueError) as error:
@@ -79,7 +79,7 @@ class Problems:
 
 
 def is_table(path: Path) -> bool:
-    """By its name, for commands that take items too."""
+    """Tell a table from an image by its extension, for commands that take both."""
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
@@ -123,7 +123,7 @@ def _decoded(content: bytes, encoding: str | None, problems: Problems) -> str:
 def _candidate_tables(
     options: TableOptions, problems: Problems
 ) -> tuple[dict[str, Sheet], str, bool]:
-    """The records of each sheet or under each separator, how the file starts, and which it is."""
+    """Return the records by sheet or by separator, the file's start, and whether it has sheets."""
     if (path := problems.path).stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the {MAX_BYTES:,} bytes that a table may have")
     content = path.read_bytes()
@@ -145,7 +145,7 @@ def read_table(
     options: TableOptions,
     problems: Problems,
 ) -> list[Row]:
-    """The filled rows. `columns` has the headings that each may go by, its own name first."""
+    """Return the rows that are not empty. `columns` has the headings that each may go by."""
     if options.hidden_rows not in (None, "use", "skip"):
         raise ValueError(f"hidden_rows must be use or skip, not {options.hidden_rows!r}")
     path, (readings, start, is_workbook), tables = (
@@ -185,7 +185,7 @@ def _shown(path: Path, records: Records, hidden: Collection[int], choice: str | 
 def _heading(
     records: Records, columns: Mapping[str, Sequence[str]], required: Sequence[str]
 ) -> tuple[list[str], dict[str, list[int]]] | None:
-    """The label's heading serves no other column, though it may be "mask"."""
+    """Find the row of headings and each column in it. A label headed "mask" is not the mask."""
     with contextlib.suppress(ValueError):  # quotes make no sense under the wrong separator
         for _, header in itertools.islice(records, HEADER_ROWS):
             names, found = list(map(heading_key, header)), {}
@@ -221,7 +221,7 @@ def _rows(
 
 
 def csv_line(cells: Iterable[Any]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Format one row. Text that a spreadsheet would run as a formula gets an apostrophe first."""
 
     def harmless(cell: Any) -> Any:
         if isinstance(cell, float):
@@ -235,13 +235,13 @@ def csv_line(cells: Iterable[Any]) -> str:
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """With a heading for each key that any row has."""
+    """Format rows as CSV, with a heading for each key that any row has."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     return "".join(map(csv_line, [names, *(map(row.get, names) for row in rows)]))
 
 
 def numbers_in(rows: Sequence[Row], column: str, problems: Problems) -> dict[int, float]:
-    """By row. A comma is a decimal one, unless the column leaves doubt of that."""
+    """Parse a column's numbers, by row. A comma is decimal, unless it may mark thousands."""
     texts = {row.number: row.cells[column].replace("\u2212", "-") for row in rows}
     commas = [text for text in texts.values() if "," in text]
     points = any("." in text for text in texts.values())

@@ -26,14 +26,14 @@ from ...images.volumes.views import (
     windowed,
 )
 
-#: The least that the backbone takes along each axis.
+#: The fewest voxels that the backbone takes along each axis.
 LEAST_SIDE = 8
-#: Resolutions this close count as one.
+#: Resolutions within this share of each other count as one.
 ALIKE = 0.05
 
 
 def open_scan_labels(source: str | Path, volume: Volume) -> Volume:
-    """A mask or a file of labels, on the volume's grid."""
+    """Open a mask or a label file on a volume's grid."""
     labels = open_volume(source, labels=True)
     if not (is_placed(volume) and is_placed(labels)):
         require_proportion(labels.shape[1:], as_stored(volume).shape[1:], str(source))
@@ -51,16 +51,16 @@ def open_scan_mask(source: str | Path, volume: Volume) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class VolumeReader:
-    """How a run reads volumes."""
+    """Opens a run's volumes at one spacing, orientation and range of intensities."""
 
     spacing: Sequence[float] | None
     intensity: Sequence[float] | None
-    #: The median spacing of its volumes, unless one was asked for, and their commonest orientation.
+    #: The volumes' median spacing, unless one was asked for, and their commonest orientation.
     seen_spacing: Sequence[float] | None = None
     orientation: str | None = None
 
     def fitted(self, volumes: Sequence[Volume], resamples: bool) -> VolumeReader:
-        """With the spacing and orientation of these volumes, of which no voxel is read."""
+        """Return a reader for these volumes' usual spacing and orientation. No voxel is read."""
         counts = Counter(filter(None, map(orientation_of, volumes))).most_common()
         orientation = counts[0][0] if counts else None
         spaced = [volume for volume in volumes if volume.spacing and resamples]

@@ -1,4 +1,4 @@
-"""The cells of an Excel workbook as text, through openpyxl."""
+"""Reads the cells of an Excel workbook as text, through openpyxl."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-#: Of its XML, which is about ten times as long as the same table in CSV.
+#: Limits on a workbook. Its XML is about ten times as long as the same table in CSV.
 MAX_UNPACKED, MAX_CELLS = 200_000_000, 20_000_000
 #: The text of a formula whose value was never computed.
 UNSAVED = "#UNSAVED!"
@@ -23,7 +23,7 @@ class Sheet(NamedTuple):
 
 
 def read_sheets(path: Path, name: str | None) -> dict[str, Sheet]:
-    """The sheet of this name, or else each visible one."""
+    """Read the sheet of the given name, or else every visible sheet."""
     import openpyxl  # slow to import
 
     try:
@@ -58,7 +58,7 @@ def read_sheets(path: Path, name: str | None) -> dict[str, Sheet]:
 
 
 def _sheet(sheet: Any, is_uncomputed: bool) -> Sheet:
-    """With what openpyxl's streaming mode passes over: hidden rows, formulas and merged cells."""
+    """Read a sheet, with the hidden rows, formulas and merged cells that openpyxl skips."""
     from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
     rows, hidden, number = _rows(sheet), set(), 0

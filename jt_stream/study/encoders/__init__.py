@@ -1,1 +1,1 @@
-"""Encoders: what turns an image into features, and the cache of frozen features."""
+"""Encoders, which turn an image into features. Only they know of streams, tiles and caches."""

@@ -20,23 +20,23 @@ from ...images.files.paged import paged
 from ..data.samples import Sample
 from .spec import CacheSpec
 
-#: Of the entries. It is part of each key, so a new one leaves old entries unused.
+#: The entries' format. It is part of each key, so a new one leaves old entries unused.
 VERSION = 2
-#: What an entry leaves free on its disk, for checkpoints and scratch.
+#: The bytes that must stay free on the cache's disk, for checkpoints and scratch.
 RESERVE = 4_000_000_000
 
 
 class _Discarded(Exception):
-    """An entry is not to be kept."""
+    """Raised to abandon an entry that is being written."""
 
 
 class FeatureCache:
-    """Each entry is a .npy file of float32."""
+    """A folder of features, with one .npy file of float32 for each sample."""
 
     def __init__(
         self, cache: CacheSpec, weights: Iterable[NDArray[Any]], facts: Sequence[Any]
     ) -> None:
-        """`facts` have all else that the frozen stages compute by, in their `repr`."""
+        """The keys cover the frozen `weights`, and the `repr` of other `facts` that matter."""
         self._cache = cache
         self._digest = hashlib.sha256(repr((VERSION, __version__, cache.reader, facts)).encode())
         for array in weights:
@@ -49,7 +49,7 @@ class FeatureCache:
         return self._cache.folder / f"{digest.hexdigest()[:40]}.npy"
 
     def read(self, sample: Sample) -> NDArray[np.float32] | None:
-        """None also for an entry that is cut short, which is then computed again."""
+        """Return a sample's features, or None if their entry is missing or cut short."""
         if path := self._path(sample):
             with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as file:
                 np.lib.format.read_magic(file)
@@ -60,7 +60,7 @@ class FeatureCache:
         return self._cache.writes and sample.identity is not None
 
     def write(self, sample: Sample, shape: Sequence[int], fill: Callable[[Any], Any]) -> None:
-        """`fill` writes to an array of this shape, unless the disk is too full for it."""
+        """Store the array of this shape that `fill` writes, unless the disk is too full for it."""
         folder, path = self._cache.folder, self._path(sample)
         assert path
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,5 +83,5 @@ class FeatureCache:
             np.lib.format.write_array_header_1_0(file, header)
             file.flush()
             fill(paged(file, shape, np.float32))
-            if sample.was_touched():  # the features may be of what stood there meanwhile
+            if sample.was_touched():  # the features may be of a file that stood there meanwhile
                 raise _Discarded

@@ -1,4 +1,4 @@
-"""What the settings of a run say of its task and of its model."""
+"""Plain descriptions of a run's model and cache, which can be made before Jittor starts."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ DECODED, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
 
 
 class ModelSpec(NamedTuple):
+    """All that is needed to build a run's model."""
+
     #: A name in `js.models`, or a FILE.py:NAME that the user has named in this very command.
     model: str
-    #: None where they are random, or will come from a checkpoint.
+    #: Where the weights come from, or None if they are random or will come from a checkpoint.
     weights: str | None
     #: The backbone's eps and padding, if there are no weights to take them from.
     config: Mapping[str, Any]
@@ -29,11 +31,11 @@ class CacheSpec(NamedTuple):
     """Where the output of frozen stages is kept."""
 
     folder: Path
-    #: All that a run does to the pixels of every item, as text.
+    #: All that a run does to the pixels of every item, as text for the cache's keys.
     reader: str
     writes: bool = True
 
 
 def is_user_model(model: str) -> bool:
-    """Whether it names a file of the user's."""
+    """Return whether a model's name is a FILE.py:NAME."""
     return ":" in model

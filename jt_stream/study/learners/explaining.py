@@ -1,4 +1,4 @@
-"""Where an item speaks for what a `PoolingLearner`, or an ensemble of them, predicts."""
+"""Maps the parts of an image that support a `PoolingLearner`'s prediction."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .pooled import PoolingLearner
 def explain(
     ensemble: Sequence[PoolingLearner], sample: Sample, chosen: int | None, scratch: str
 ) -> Explanation | VolumeExplanation:
-    """For the class at `chosen`, by default the likeliest. An ensemble's maps are its means."""
+    """Explain the class at `chosen`, or else the likeliest. An ensemble's maps are averaged."""
     task, image, attends = ensemble[0].task, sample.open(), bool(ensemble[0].model.head.attention)
     files, maps = ScratchImages(image, scratch), []
     # One model's prediction comes with its forward pass.
@@ -51,7 +51,7 @@ def explain(
 def _evidence(
     maps: NDArray[Any], weights: NDArray[Any] | None, sample: Sample
 ) -> NDArray[np.float32]:
-    """Attention relative to the strongest, or with `weights`, the sum of the activations."""
+    """Return attention relative to the strongest or, with `weights`, a sum of activations."""
     if weights is not None:
         return np.tensordot(weights, maps, 1)[None].astype(np.float32)
     maps = np.where(sample.mask.over(maps.shape[1:]) if sample.mask else True, maps, -np.inf)

@@ -1,4 +1,4 @@
-"""The head of an item's model: a pooling over the item, or over a bag, and a linear layer."""
+"""`Head`: pools features over an item or a bag, and applies a linear layer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...ops.pooling import AttentionPool, per_pixel, shared_max, softmax_pool, s
 
 
 class Head(jt.Module):
-    """`kind` is "mean", "max" or "attention", or None for a model that pools by itself."""
+    """Pools by `kind`: "mean", "max" or "attention", or None if the model pools by itself."""
 
     def __init__(self, kind: str | None, features: int, outputs: int) -> None:
         self.kind = kind
@@ -24,9 +24,10 @@ class Head(jt.Module):
             jt.init.zero_(self.linear.bias)
 
     def pool(self, x: jt.Var, bagged: bool = False, mapped: bool = False) -> dict[str, Any]:
-        """The item's "embedding". If `bagged`, also the logarithm of its weight, its "mass".
+        """Pool a map of features to an "embedding".
 
-        If `mapped`, also a "map" of attention scores, or of each output's activation.
+        `bagged` adds the "mass", the logarithm of the item's weight in a bag. `mapped` adds a "map"
+        of attention scores, or of each output's activation.
         """
         if not self.kind:
             return {"embedding": x}
@@ -50,7 +51,7 @@ class Head(jt.Module):
         return per_pixel(functools.partial(nn.conv2d, weight=filters, bias=self.linear.bias), x)
 
     def merge(self, items: Sequence[dict[str, Any]]) -> jt.Var:
-        """The embedding that `pool` would give for all positions of these items at once."""
+        """Return the embedding that `pool` would give for all these items' positions at once."""
         if len(items) == 1:
             return items[0]["embedding"]
         embeddings = jt.stack([own["embedding"] for own in items], 2)

@@ -1,4 +1,4 @@
-"""`LabelMap`: what a segmentation run predicts for one image. It waits in scratch files."""
+"""`LabelMap`: what a segmentation run predicts for one image."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ from ..data.samples import Sample
 
 
 class LabelMap:
-    """`classes` names the classes, and `numbers` is an opened image or volume of their positions
-    in that list, with 255 where a pixel is missing or masked."""
+    """A predicted class for each pixel, kept in scratch files.
+
+    `numbers` is an opened image or volume of positions in `classes`, with 255 where a pixel is
+    missing or masked.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""`PoolingLearner`: a backbone and a head that pools it over an item or a bag."""
+"""`PoolingLearner`: an encoder, and a head that pools its features over an item or a bag."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class PoolingLearner(Learner):
         return self.model.head(self.model.head.merge(items)).reshape([-1])
 
     def _values(self, scores: jt.Var) -> NDArray[np.float64]:
-        """NaN, unless all scores are finite."""
+        """Return the task's values for these scores, or all NaN if any score is not finite."""
         numbers = scores.numpy().astype(float)
         return self.task.values(numbers) if np.isfinite(numbers).all() else numbers * np.nan
 
@@ -48,7 +48,7 @@ class PoolingLearner(Learner):
 
     @classmethod
     def pool(cls, ensemble: Sequence[Self], predictions: Sequence[Any]) -> Any:
-        """One prediction for a bag, from those for its items."""
+        """Return one prediction for a bag, from the predictions for its items."""
         bags: list[list[dict[str, Any]]] = [[] for _ in ensemble]
         for prediction in predictions:
             embeddings = prediction.embedding.reshape(len(ensemble), 1, -1)
@@ -61,7 +61,7 @@ class PoolingLearner(Learner):
     def prediction_of(
         cls, ensemble: Sequence[Self], bags: Sequence[Sequence[dict[str, Any]]], name: str
     ) -> Any:
-        """From what each member's head has pooled of each item."""
+        """Average an ensemble's predictions. `bags` has each member's pooling of each item."""
         pairs = list(zip(ensemble, bags, strict=True))
         values = np.mean([own._values(own._scores(bag)) for own, bag in pairs], 0)
         if not np.isfinite(values).all():

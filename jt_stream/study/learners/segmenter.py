@@ -27,7 +27,7 @@ from .label_map import LabelMap
 def loss_and_counts(
     weights: Sequence[float], scores: jt.Var, labels: jt.Var
 ) -> tuple[jt.Var, jt.Var]:
-    """Cross-entropy plus one less the soft Dice of the classes that occur; and the confusion.
+    """Return cross-entropy plus soft Dice loss over classes that occur, and a confusion matrix.
 
     `scores` is (1, K, *size), and `labels` (1, 1, *size). A label past the classes is left out.
     """
@@ -98,7 +98,7 @@ class Segmenter(Learner):
 
     @staticmethod
     def _mean_chances(ensemble: Sequence[Segmenter], sample: Sample, size: Sequence[int]) -> Any:
-        """One member at a time, so that an ensemble takes no more memory than one."""
+        """Average the members' probabilities one at a time, so that memory is that of one."""
         shape, scratch = (1, ensemble[0]._count, *size), ensemble[0].encoder.resources["scratch"]
         mean, *others = (scratch_array(shape, np.float32, scratch) for _ in ensemble[:2])
         for number, member in enumerate(ensemble):

@@ -1,4 +1,4 @@
-"""Measures with their intervals, from a bootstrap over patients."""
+"""Estimates measures with their intervals, by a bootstrap over patients."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ RESAMPLES, LEVEL = 1000, 0.95
 
 
 class Scored(NamedTuple):
-    """An item or a patient."""
+    """The outcome and the target of one item or one patient."""
 
-    #: Those that name it in a table, and give its label.
+    #: The cells that name the item or patient in a table, and give the label.
     cells: Mapping[str, Any]
     outcome: Array
     #: None for a patient whose items differ in their labels.
     target: tuple[float, ...] | None
-    #: Equal for all that belongs to one patient.
+    #: A key that all of one patient's items share.
     patient: str | int
     fold: int | None
 
@@ -31,7 +31,7 @@ def arrays(cases: Sequence[Scored]) -> tuple[Array, Array]:
 
 
 def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
-    """Each measure's "value" and "interval". Where one is None, "undefined" says why."""
+    """Return each measure's "value" and "interval". Where one is None, "undefined" says why."""
     outcomes, targets = arrays(cases)
     groups: dict[str | int, list[int]] = {}
     for position, case in enumerate(cases):
@@ -56,7 +56,7 @@ def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
 
 
 def by_fold(task: Task, cases: Sequence[Scored], count: int) -> dict[str, dict[str, Any]]:
-    """Each measure's value in each fold, and the mean and deviation of those that are defined."""
+    """Return each measure's value in each fold, with the mean and std of those that are defined."""
     parts = ([case for case in cases if case.fold == fold] for fold in range(count))
     folds = [task.measures(*arrays(part)) if part else {} for part in parts]
     result = {}

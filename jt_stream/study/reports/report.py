@@ -1,4 +1,4 @@
-"""An evaluation as text for the terminal, and as one HTML page that needs no other file."""
+"""Formats an evaluation for the terminal, and as one HTML page that needs no other file."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def summary(
 
 
 def _data_url(kind: str, save: Any) -> str:
-    """A picture as a data URL, in which no name can become markup of the page."""
+    """Encode a picture as a data URL, in which no class name can become markup of the page."""
     save(buffer := io.BytesIO(), format=kind)
     media = {"svg": "svg+xml"}.get(kind, kind)
     return f"data:image/{media};base64,{base64.b64encode(buffer.getvalue()).decode()}"
@@ -79,7 +79,7 @@ def render(
     cases: Sequence[Scored],
     mistakes: Sequence[Mistake],
 ) -> str:
-    """The figures are of the `cases`, which are those of the last of the `levels`."""
+    """Return the report's HTML. Its figures show `cases`, which are of the last of `levels`."""
     style: Any = {"text.parse_math": False, "svg.fonttype": "none"}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has its own fonts

@@ -1,1 +1,1 @@
-"""A training run: its settings, folder and checkpoints, trainer, reports and predictor."""
+"""A training run: its settings, folder and checkpoints, trainer, evaluator and predictor."""

@@ -32,6 +32,7 @@ def fit(
 def ready_to_fit(
     labels: Path, out: Path, resume: bool, settings: Mapping[str, Any]
 ) -> Callable[[], list[dict[str, float]]]:
+    """Check the table and the settings without Jittor, and return a function that trains."""
     study = prepare(labels, Folder(out), resume, settings)
 
     def work() -> list[dict[str, float]]:
@@ -63,6 +64,7 @@ def ready_to_evaluate(
     overwrite: bool = False,
     **given: Any,
 ) -> Callable[[], dict[str, Any]]:
+    """Check the run and the table without Jittor, and return a function that evaluates."""
     if unknown := given.keys() - {*RESOURCES, *TABLE_SETTINGS}:
         raise TypeError(f"evaluate has no option {min(unknown)!r}")
     run = open_run(folder, checkpoint, model, any_band_names)
@@ -101,7 +103,7 @@ def ready_to_export(
 def require_results(
     paths: Sequence[Path], folder: Path | None, overwrite: bool, inputs: Iterable[Path]
 ) -> None:
-    """Refuses results that cannot be written, or would replace a file. `folder` may be missing."""
+    """Refuse results that cannot be written or would replace a file. `folder` may be missing."""
     if folder and not folder.is_dir():
         above = next(own for own in (folder.absolute(), *folder.absolute().parents) if own.exists())
         if not (above.is_dir() and os.access(above, os.W_OK)):

@@ -15,7 +15,7 @@ from .runs import Run
 
 
 class Ensemble:
-    """`resources` are the `memory`, `tile` and `scratch` of `Stream`. `chosen` picks members."""
+    """Loads all members, or those `chosen`. `resources` are the memory, tile and scratch."""
 
     def __init__(
         self, run: Run, resources: Mapping[str, Any], chosen: Sequence[int] | None = None
@@ -35,7 +35,7 @@ class Ensemble:
         return self._learners[0].predict(self._learners, sample, probabilities)
 
     def pool(self, predictions: Sequence[Any]) -> Any:
-        """For a bag, from the predictions for its items."""
+        """Return one prediction for a bag, from the predictions for its items."""
         return self._learners[0].pool(self._learners, predictions)
 
     def patient_outcome(self, predictions: Sequence[Any], outcomes: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Scores a cohort, and writes the predictions, the measures and the report. Jittor starts here."""
+"""Scores the selected items, and writes their predictions, the measures and the report."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .ensemble import Ensemble
 from .runs import Run
 from .selection import Selection
 
-#: Of metrics.json.
+#: The version of the format of metrics.json.
 VERSION = 2
 FILES = ("slides.csv", "patients.csv", "metrics.json", "report.html")
 MISTAKES = 8
@@ -36,7 +36,7 @@ class _Scoring:
         #: By patient, one outcome for each fold that scored them. Only a split scene has several.
         self.pooled: dict[str | int, list[Any]] = {}
         self.listed: list[Item] = []
-        #: The worst so far, with their errors. A map's scratch file stays while it is among them.
+        #: The worst mistakes so far, with their errors. Each keeps its map's scratch file alive.
         self.worst: list[tuple[float, Scored, Item, Any]] = []
 
     def sample(self, item: Item) -> Sample:
@@ -98,7 +98,7 @@ class _Scoring:
 def run_evaluation(
     run: Run, selection: Selection, out: Path, resources: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the content of metrics.json."""
+    """Score a selection, write the results to `out`, and return the content of metrics.json."""
     scoring, task, noun = _Scoring(run, selection), run.task, run.description.noun
     for fold, items in selection.parts.items():
         scoring.score(Ensemble(run, resources, None if fold is None else [fold]), items, fold)

@@ -16,7 +16,7 @@ FILES = MODEL, HEAD, CONFIG = "model.safetensors", "head.safetensors", "config.j
 
 
 def export_member(folder: Folder, description: Description, checkpoint: str, out: Path) -> None:
-    """The user's own model keeps its names, and its file is not run."""
+    """Export one run or fold. A user's own model keeps its names, and its file is not run."""
     parts: dict[str, dict[str, Any]] = {"backbone": {}, "head": {}, "optimizer": {}}
     for key, array in folder.load(checkpoint)[0].items():
         part, _, name = key.partition(".")

@@ -29,7 +29,7 @@ from .migration import RELEASED, VERSION, migrated_description, migrated_progres
 from .settings import Settings
 
 RUN, LAST, BEST = "run.json", "last.safetensors", "best.safetensors"
-#: It marks a folder that has one run for each fold.
+#: This file marks a folder that has one run for each fold.
 FOLDS = "folds.json"
 #: What is being written waits in this subfolder.
 PARTIAL = ".partial"
@@ -45,15 +45,15 @@ class Description:
     settings: Settings
     preprocessing: Preprocessing
     task: Task
-    #: Each item's name, target, side and mask, as the run started with them.
+    #: Each item's name, target, split and mask, as the run started with them.
     slides: list[list[Any]]
-    #: By each item's name, those of its files as the run started with them.
+    #: By each item's name, the fingerprints of its files as the run started with them.
     fingerprints: dict[str, list[str]]
-    #: The table's path, and by each item's name, what it says. None is for what is not known.
+    #: The table's path, and each item's patient and mpp by its name. None means not recorded.
     table: str | None
     patients: dict[str, str] | None
     mpps: dict[str, float]
-    #: By side, the corner and the size of a part that does not train, if one scene is split.
+    #: By split, the corner and size of each part that does not train, if one scene is split.
     windows: dict[str, list[list[int]]]
     #: The fingerprint of the file that has the user's own model.
     model_print: str | None
@@ -61,7 +61,7 @@ class Description:
     tile: int | list[int] | None
     #: How the backbone differs from the usual one of its name.
     backbone: dict[str, Any]
-    #: Whether the backbone had learned before.
+    #: Whether the backbone started from trained weights.
     pretrained: bool
 
     @property
@@ -80,6 +80,8 @@ class Description:
 
 
 class Folder:
+    """Reads and writes the files of one run, or of a cross-validation's top folder."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
 
@@ -88,7 +90,7 @@ class Folder:
 
     @property
     def own_files(self) -> list[Path]:
-        """What training wrote, and no result may replace."""
+        """The files that training writes, which no result may replace."""
         names = FOLDS, RUN, LAST, BEST, "metrics.csv", "split.csv", "curves.png"
         return [self.path / name for name in names]
 
@@ -96,7 +98,7 @@ class Folder:
         return Folder(self.path / f"fold_{number}")
 
     def fold_count(self) -> int | None:
-        """None unless it holds a cross-validation."""
+        """Return the number of folds, or None unless the folder holds a cross-validation."""
         if not self.has(FOLDS):
             return None
         with self._reading(FOLDS):
@@ -111,7 +113,7 @@ class Folder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps other runs out, and clears what a killed one was writing."""
+        """Lock the folder against other runs, and clear what a killed run was writing."""
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor, staging = os.open(self.path, os.O_RDONLY), self.path / PARTIAL
         try:
@@ -169,7 +171,7 @@ class Folder:
             return arrays, migrated_progress(progress, version)
 
     def _parsed(self, name: str, text: str) -> tuple[dict[str, Any], int]:
-        """A file's JSON, and its format."""
+        """Parse a file's JSON, and return its content and the version of its format."""
         content: dict[str, Any] = json.loads(text)
         if (version := content.pop("version")) not in RELEASED:
             remedy = (

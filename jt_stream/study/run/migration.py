@@ -14,7 +14,7 @@ RELEASED = 1, 4, VERSION
 
 
 def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any]:
-    """The content of run.json, with the settings under which the run reads files as it did."""
+    """Update the content of run.json, with settings under which the run reads files as it did."""
     if version == VERSION:
         return content
     settings, preprocessing, task = content["settings"], content["intake"], content["objective"]
@@ -50,7 +50,7 @@ def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any
 
 
 def migrated_progress(progress: dict[str, Any], version: int) -> dict[str, Any]:
-    """A checkpoint's progress. Earlier formats had Dice and IoU over pooled pixels alone."""
+    """Update a checkpoint's progress. Earlier formats had Dice and IoU over pooled pixels alone."""
     if version == VERSION:
         return progress
     return progress | {"history": list(map(_row, progress["history"]))}

@@ -1,4 +1,4 @@
-"""A run records the file of the user's own model, and runs only one that the user names again."""
+"""Guards a user's model file: a run records it, but runs it only if the user names it again."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .folder import Description, Folder
 
 
 def model_fingerprint(model: str) -> str | None:
-    """The fingerprint of the model's file, if it has one."""
+    """Return the fingerprint of a user's model file, or None for a model from `js.models`."""
     if not is_user_model(model):
         return None
     if not (path := Path(model.rpartition(":")[0])).is_file():
@@ -19,7 +19,7 @@ def model_fingerprint(model: str) -> str | None:
 
 
 def require_named(description: Description, given: str | None, folder: Folder) -> str:
-    """The model to build. The path in a run.json is never followed: it could be anyone's."""
+    """Return the model to build. A path in run.json is never followed, as it could be anyone's."""
     stored = description.settings.model
     if not is_user_model(stored):
         if given not in (None, stored):

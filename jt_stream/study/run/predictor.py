@@ -1,4 +1,4 @@
-"""A trained run, applied to new items."""
+"""`Predictor`: applies a trained run to new images."""
 
 from __future__ import annotations
 
@@ -14,17 +14,16 @@ from ..data.samples import Sample
 from .ensemble import Ensemble
 from .runs import Pathlike, open_run
 
-#: One file, or those of a scene's bands.
+#: One file, or the files of a scene's bands.
 Files = Pathlike | Sequence[Pathlike]
 
 
 class Predictor:
-    """The model of the run in a folder, from its "best" or "last" checkpoint, or the ensemble of
-    its folds.
+    """Applies a run's "best" or "last" checkpoint, or the ensemble of its folds, to new images.
 
-    Slides are brought to the run's resolution. `memory`, `tile` and `scratch` are as for `Stream`.
-    `model` is FILE.py:NAME, for a run that was trained with your own. `any_band_names` takes
-    scenes whose bands are named otherwise than the run's.
+    Images are brought to the run's resolution. `memory`, `tile` and `scratch` are as for `Stream`.
+    `model` is FILE.py:NAME, for a run that was trained with your own. `any_band_names` accepts
+    scenes whose bands have other names than the run's.
     """
 
     def __init__(
@@ -40,7 +39,7 @@ class Predictor:
     ) -> None:
         self._run = open_run(run, checkpoint, model, any_band_names)
         self.classes = tuple(self._run.task.classes)
-        #: Whether masks from files were used that a new item does not get by itself.
+        #: Whether training used mask files, which a new image does not get by itself.
         self.trained_with_masks = self._run.was_masked_by_files
         self._ensemble = Ensemble(self._run, {"memory": memory, "tile": tile, "scratch": scratch})
 
@@ -57,10 +56,10 @@ class Predictor:
         out: Pathlike | None = None,
         probabilities: bool = False,
     ) -> Any:
-        """`mask` is a file or "tissue", and by default as in training. `mpp` is that of a file
-        that states none.
+        """Predict one image's label, or its segmentation.
 
-        A segmentation is also written to `out`, and with `probabilities` it keeps those.
+        `mask` is a file or "tissue", by default as in training. `mpp` is for a file that states
+        none. A segmentation is also written to `out`, and keeps its `probabilities` if asked.
         """
         sample = self._sample(path, mask, mpp)
         if out is not None:
@@ -73,7 +72,7 @@ class Predictor:
         return prediction
 
     def pool(self, predictions: Sequence[Any]) -> Any:
-        """One prediction for a patient from those for their items, in a run with bag="patient"."""
+        """Combine the predictions for a patient's images into one, in a run with bag="patient"."""
         if self._run.description.settings.bag != "patient" or not predictions:
             raise ValueError(
                 "pool takes one prediction or more, of a run trained with --bag patient"
@@ -88,6 +87,6 @@ class Predictor:
         *,
         mpp: float | None = None,
     ) -> Any:
-        """Where the item speaks for the class `label`, by default the likeliest."""
+        """Map the parts of an image that support the class `label`, by default the likeliest."""
         chosen = self._run.explained_class(label)
         return self._ensemble.explain(self._sample(path, mask, mpp), chosen)

@@ -1,4 +1,4 @@
-"""Checks the table, the items and the folder before a run starts or resumes."""
+"""Checks the table, the images and the folder for a new or resumed run, before Jittor starts."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ class PreparedRun:
 
     folder: Folder
     description: Description
-    #: Every item of the table, or part of one, with its side.
+    #: Every item of the table, or part of one, with its split.
     divided: list[tuple[Item, str]]
-    #: The header of each item that is used, by row.
+    #: The info of each item that is used, by row.
     infos: Infos
     cache: Path
 
@@ -54,7 +54,7 @@ class PreparedRun:
         return [item for item, own in self.divided if own == split]
 
     def cases(self, split: str) -> list[list[Item]]:
-        """What an epoch takes one loss of: items, crops or patients' bags."""
+        """List what takes one loss each in an epoch: items, crops or patients' bags."""
         settings, items = self.description.settings, self.items(split)
         if settings.bag == "patient":
             return [[items[position] for position in group] for group in by_patient(items)]
@@ -63,13 +63,13 @@ class PreparedRun:
         return [[item] for item in items]
 
     def shape(self, item: Item, training: bool) -> tuple[int, ...]:
-        """Of what one visit takes of an item."""
+        """Return the shape of the part of an item that one step reads."""
         channels, *size = self.infos[item.row].shape
         most = (training and self.description.settings.crop) or max(size)
         return channels, *(min(n, most) for n in (item.window[1] if item.window else size))
 
     def work(self, case: Sequence[Item], training: bool) -> int:
-        """The pixels that are computed."""
+        """Return the number of pixels that are computed for a case."""
         areas = (math.prod(self.shape(s, training)[1:]) * self.infos[s.row].kept for s in case)
         return sum(map(math.ceil, areas))
 
@@ -97,6 +97,7 @@ class Study:
 
 
 def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any]) -> Study:
+    """Check a table and the `given` settings, and return the runs to train. Nothing is written."""
     given = dict(given)
     count = _fold_count(folder, resume, given.pop("folds", None), given)
     places = [folder.fold(number) for number in range(1, count + 1)] if count else [folder]
@@ -143,7 +144,7 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
 
 
 def _counted(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
-    """One item for each loss of an epoch."""
+    """Return one item for each loss of an epoch, so that a patient's bag counts once."""
     return [items[own[0]] for own in by_patient(items)] if settings.bag == "patient" else items
 
 
@@ -190,7 +191,7 @@ def _collect_statistics(
 
 
 def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item, str]]:
-    """Slides that are all background are left out, as if the table did not have them."""
+    """Pair items with splits. Those that are all background are split as if they were absent."""
     blank = [s for s in labels.slides if s.row in infos and not infos[s.row].kept]
     blank_rows = {item.row for item in blank}
     used = [item for item in labels.slides if item.row not in blank_rows]
@@ -206,7 +207,7 @@ def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item
 
 
 def _record(labels: Labels, divided: Sequence[tuple[Item, str]], infos: Infos) -> dict[str, Any]:
-    """The fields of a `Description` that follow from the table."""
+    """Return the fields of a `Description` that follow from the table."""
     return {
         "slides": [[s.name, list(s.target), split, s.mask and s.mask.name] for s, split in divided],
         "fingerprints": {

@@ -24,12 +24,12 @@ from .prepare import PreparedRun
 #: A training step costs about this many forward passes.
 STEP_COST = 4
 LOSSES = "train_loss", "val_loss"
-#: An item, or a bag of them.
+#: What takes one loss: a single item, or a patient's bag of items.
 Case = Sequence[Item]
 
 
 class Pace:
-    """The time that work takes. Work during which a compiler ran does not count."""
+    """Estimates the time that work takes. Work during which a compiler ran does not count."""
 
     def __init__(self) -> None:
         self._seconds, self._work, self._last = 0.0, 0, self._now()
@@ -39,20 +39,22 @@ class Pace:
         return time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
 
     def note(self, work: int) -> None:
-        """This much was done since the last call."""
+        """Record the work that was done since the last call."""
         (start, before), self._last = self._last, self._now()
         if self._last[1] == before:
             self._seconds += self._last[0] - start
             self._work += work
 
     def time_for(self, work: int) -> str:
-        """Empty until some work has been timed."""
+        """Format the time that this work will take, or return "" until some has been timed."""
         if not self._work:
             return ""
         return f"{tqdm.format_interval(self._seconds * work / self._work)} left"
 
 
 class Reporter:
+    """Prints a run's progress, and writes split.csv, metrics.csv and curves.png."""
+
     def __init__(
         self, prepared: PreparedRun, epochs_done: int, done: Sequence[Case], is_over: bool
     ) -> None:

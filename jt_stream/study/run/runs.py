@@ -1,4 +1,4 @@
-"""A trained run, or the folds of a cross-validation, as prediction opens it."""
+"""Opens a trained run, or the folds of a cross-validation, without starting Jittor."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ Pathlike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Run:
+    """A trained run whose models are not loaded yet."""
+
     folder: Folder
     #: The run itself, or its folds.
     members: list[tuple[Folder, Description]]
-    #: The name of the file.
+    #: The name of the checkpoint's file.
     checkpoint: str
     #: The model's name, or the user's file as this command names it.
     model: str
@@ -36,7 +38,7 @@ class Run:
 
     @property
     def description(self) -> Description:
-        """Of the first member. All read items alike, but for their normalisation."""
+        """The first member's description. Members differ only in their normalisation and split."""
         return self.members[0][1]
 
     @property
@@ -54,7 +56,7 @@ class Run:
 
     @property
     def was_masked_by_files(self) -> bool:
-        """Whether masks from files were used that a new item does not get by itself."""
+        """Whether training used mask files, which a new image does not get by itself."""
         return not self.masking.default and any(own[3] for own in self.description.slides)
 
     def open(self, item: Item) -> Opened:
@@ -64,14 +66,16 @@ class Run:
         return preprocessing.open(item, self.description.settings.choices)
 
     def sample(self, item: Item, mask: Pathlike | None = None) -> Sample:
-        """A new item, opened. `mask` is "tissue" or a file, for one that has none of its own."""
+        """Open a new item. `mask` is "tissue" or a file, for an item that has no mask itself."""
         image = self.open(item)
         masking = self.masking._replace(default=os.fspath(mask)) if mask else self.masking
         return Sample(item, examine(item, image, masking), lambda: image)
 
     def table_format(self, table: Path, given: Mapping[str, Any]) -> TableFormat:
-        """What is not given is as in training. Another table shares only the headings of its
-        labels, and may have the run's or the usual ones for its other columns."""
+        """Return the format of a table, with training's settings for what is not `given`.
+
+        Another table shares only the headings of labels, and may have the run's for other columns.
+        """
         stored, said = self.description.settings.table_format, table_format(given)
         if self.description.table and is_same(table, Path(self.description.table)):
             options = (new or old for new, old in zip(said.options, stored.options, strict=True))
@@ -94,7 +98,7 @@ class Run:
 def trained_members(
     folder: Folder, checkpoint: str
 ) -> tuple[list[tuple[Folder, Description]], str]:
-    """The run or its folds, and the name of the checkpoint that each has."""
+    """Return the run or its folds, and the name of the checkpoint file that each must have."""
     if checkpoint not in ("best", "last"):
         raise ValueError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}")
     name, count = BEST if checkpoint == "best" else LAST, folder.fold_count()

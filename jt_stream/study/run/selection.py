@@ -1,4 +1,4 @@
-"""Which items an evaluation scores, and with which models. All is checked before Jittor starts."""
+"""Selects the items that an evaluation scores, and checks them before Jittor starts."""
 
 from __future__ import annotations
 
@@ -23,18 +23,20 @@ SPLITS = ("test", "validation", "all")
 
 
 class Selection(NamedTuple):
+    """The items that an evaluation scores, and the models that score them."""
+
     table: Path
-    #: What its items are, in words.
+    #: What the items are, in words, such as "test scans".
     title: str
-    #: The items of each fold, which that fold alone scores; or under None, those of the ensemble.
+    #: By fold, the items that only this fold's model scores. None stands for the whole ensemble.
     parts: Mapping[int | None, Sequence[Item]]
     infos: Infos
-    #: What a reader of the measures should know.
+    #: Warnings for a reader of the measures.
     cautions: Sequence[str] = ()
 
 
 def _scored_split(description: Description) -> str:
-    """The side by which a run is judged where there are no test items."""
+    """Return the split by which a run is judged if there are no test items."""
     return HELD_OUT if description.settings.task_options.splitting.holds_out else "validation"
 
 
@@ -56,7 +58,7 @@ def validation_of(study: Study) -> Selection:
 def select_items(
     run: Run, table: Path | None, split: str | None, keep_seen: bool, given: Mapping[str, Any]
 ) -> Selection:
-    """By default a table's test rows or, if an outside table has none, all its rows.
+    """Select a split's rows: by default the test rows, or all of an outside table without any.
 
     Patients that the run has seen are left out, unless the split is its validation.
     """
@@ -133,7 +135,7 @@ def _held_out(description: Description, items: Sequence[Item], table: Path) -> l
 def _seen_in_training(
     run: Run, items: Sequence[Item], infos: Infos, table: Sequence[Item]
 ) -> list[Item]:
-    """The items whose content or patient trained or validated any model of a run."""
+    """Return the items whose content or patient trained or validated any model of a run."""
     stored, sides = run.description, ("train", "validation")
     names = {name for _, own in run.members for name, _, side, _ in own.slides if side in sides}
     contents: dict[str, list[str]] = {}
@@ -141,7 +143,7 @@ def _seen_in_training(
         contents.setdefault((own := stored.fingerprints[name][0])[:SAMPLE_LENGTH], []).append(own)
 
     def is_known(item: Item) -> bool:
-        """By its content or, where one of the two is not at hand, by its name."""
+        """Recognise an item by its content or, if a fingerprint is missing, by its name."""
         if item.row not in infos or not contents:
             return item.name in names
         own = infos[item.row].fingerprints[0]

@@ -35,7 +35,7 @@ FOR_VOLUMES = ("spacing", "intensity")
 
 @dataclass(frozen=True)
 class Settings:
-    """Each setting is a flag of `jt-stream train` too, and is described in docs/runs.md."""
+    """Each setting is also a flag of `jt-stream train`, whose --help describes it."""
 
     model: str = "resnet18"
     weights: str = "imagenet"
@@ -197,13 +197,13 @@ class Settings:
         return TaskOptions(self.class_weights == "balanced", splitting, self.crop, *labels)
 
     def model_spec(self, channels: int) -> ModelSpec:
-        """Of the model with random weights."""
+        """Return the spec of the model with random weights."""
         ndim, bagged = 2 + self.on_volumes, self.bag == "patient"
         return ModelSpec(self.model, None, {}, channels, ndim, self.head, self.freeze, bagged)
 
 
 def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:
-    """With the task's defaults. A run is on volumes if a setting or the `first` file says so."""
+    """Add the task's defaults. A run is on volumes if a setting or the `first` file says so."""
     on_volumes = bool(
         given.get("volumes")
         or any(given.get(name) is not None for name in FOR_VOLUMES)

@@ -19,12 +19,12 @@ OUT_OF_FOLD = "cross-validation"
 
 
 def fastest_dtype() -> str:
-    """The dtype of a new run's activations, unless the user chooses one."""
+    """Return the dtype of a new run's activations, for a user who chooses none."""
     return "bfloat16" if all(ranks.gather(has_bfloat16())) else "float32"
 
 
 def train(study: Study) -> list[dict[str, float]]:
-    """Each epoch's measures, with its "fold" if there are folds."""
+    """Train a study, and return each epoch's measures, with its "fold" if there are folds."""
     if study.leaves_dtype and (dtype := fastest_dtype()) != "float32":
         study = study.in_dtype(dtype)
         if not jt.rank:

@@ -1,4 +1,4 @@
-"""Training on items. One checkpoint holds its state after a step, and it repeats exactly.
+"""The training loop. A checkpoint holds its whole state, so a resumed run repeats exactly.
 
 Under MPI the ranks share out the cases of each step, and only rank 0 reports and writes.
 """
@@ -44,11 +44,13 @@ class Progress:
 
 
 def _seed(key: object) -> None:
-    """Jittor's generator gives the same numbers for 0 and 1, and related ones for small seeds."""
+    """Seed Jittor by a hash, as it gives equal numbers for 0 and 1, and related ones nearby."""
     jt.set_global_seed(zlib.crc32(repr(key).encode()) >> 1, different_seed_for_mpi=False)
 
 
 class Training:
+    """Trains one run or one fold, from its start or from its last checkpoint."""
+
     def __init__(self, prepared: PreparedRun) -> None:
         self.prepared, self.folder = prepared, prepared.folder
         description = prepared.description
@@ -117,7 +119,7 @@ class Training:
         self.folder.describe(dataclasses.replace(self.prepared.description, **settled))
 
     def _bind(self) -> int | list[int]:
-        """One tile for all items, which suits the largest. Refuses a run that cannot fit."""
+        """Bind the learner, and return one tile for all items. Refuses a run that cannot fit."""
         prepared, description = self.prepared, self.prepared.description
         resources = self.settings.resources | {"tile": description.tile or self.settings.tile}
         mean, std = self.preprocessing.mean, self.preprocessing.std
@@ -132,18 +134,18 @@ class Training:
 
     @property
     def _live_norms(self) -> bool:
-        """Random weights have no statistics to freeze."""
+        """Whether norms use each image's statistics. Random weights have none to freeze."""
         return self.settings.norms == "live" if self.settings.norms else not self.pretrained
 
     @property
     def _warm_epochs(self) -> int:
-        """A backbone that is random or frozen has nothing to protect."""
+        """The epochs in which only the head learns. A random or frozen backbone needs none."""
         parts = {name.partition(".")[0] for name in self.learner.learned}
         return self.settings.warmup if self.pretrained and len(parts) > 1 else 0
 
     @property
     def _is_out_of_patience(self) -> bool:
-        """Whether the patience is spent. The warm-up spends none."""
+        """Whether the loss has not fallen for `patience` epochs, not counting the warm-up."""
         patience = self.settings.patience
         losses = [row["val_loss"] for row in self.progress.history]
         if not (patience and losses):
@@ -151,7 +153,7 @@ class Training:
         return len(losses) - max(int(np.argmin(losses)) + 1, self._warm_epochs) >= patience
 
     def _start_stage(self, arrays: Arrays) -> None:
-        """The head alone, or everything, with a new optimiser. `arrays` may hold its state."""
+        """Make an optimiser for the warm-up or for what follows. `arrays` may hold its state."""
         learned, warming = self.learner.learned, self.progress.epoch < self._warm_epochs
         rates = {"head.": self.settings.head_lr}
         if not warming:
@@ -187,7 +189,7 @@ class Training:
         return [self.cases[i] for i in self._order()[: self.progress.step * self.settings.batch]]
 
     def _own_positions(self, cases: Sequence[Case], training: bool) -> list[int]:
-        """This rank's positions. Each case, from the largest, goes where there is least."""
+        """Return this rank's cases. Each case, largest first, goes to the least loaded rank."""
         work = [self.prepared.work(case, training) for case in cases]
         loads, own = [0] * jt.world_size, []
         for position in sorted(range(len(cases)), key=lambda position: -work[position]):
@@ -218,7 +220,7 @@ class Training:
                 parts = jt.grad(loss / len(batch.x), parameters, False)
                 for total, part in zip(batch.output, parts, strict=True):
                     total += part.numpy()
-            del loss, parts, part  # with them go the item's seams
+            del loss, parts, part  # this frees the item's seams
             self._advance([case], training=True)
 
     def _reduce(self, batch: Batch) -> None:
@@ -237,7 +239,7 @@ class Training:
         decay = (1 + math.cos(math.pi * done / (settings.epochs * self.steps))) / 2
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * decay
-        # For Adam's correction of its start. Jittor counts only its own `backward`.
+        # Adam's bias correction needs the step, and Jittor counts only its own `backward`.
         warm_steps = self._warm_epochs * self.steps
         self.optimizer.n_step = 1 + (done if done < warm_steps else done - warm_steps)
 
@@ -257,7 +259,7 @@ class Training:
 
     @contextlib.contextmanager
     def _watching(self, case: Case) -> Iterator[None]:
-        """Checked afterwards, and also if an item then fails to read."""
+        """Check afterwards that no file was replaced, even if an item failed to read."""
         try:
             yield
         finally:
@@ -266,7 +268,7 @@ class Training:
                     file.require_unchanged()
 
     def _assess(self, case: Case, seed: Sequence[int] | None = None) -> tuple[jt.Var, Any]:
-        """The loss and the outcome. With a `seed`, the items are augmented and perhaps cropped."""
+        """Return a case's loss and outcome. With a `seed`, it is augmented and perhaps cropped."""
         samples, options = [], self.settings.task_options
         for number, item in enumerate(case):
             info = self.prepared.infos[item.row]
@@ -291,7 +293,7 @@ class Training:
     def _validate(self) -> None:
         progress, cases, found = self.progress, self.prepared.cases("validation"), {}
         self.learner.set_mode(False, False)
-        if self._live_norms and jt.world_size > 1:  # those of the checkpoint are measured
+        if self._live_norms and jt.world_size > 1:  # validate with the statistics that are saved
             for name, p in self.learner.model.named_parameters():
                 if name not in self.learner.learned:
                     p.assign(from_numpy(ranks.broadcast(p.numpy()), str(p.dtype)))

@@ -1,1 +1,1 @@
-"""What is learned from an item: its target, the model's head, the loss and the measures."""
+"""Tasks: what is learned from an image, with its labels, loss, measures and figures."""

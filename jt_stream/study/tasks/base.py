@@ -36,6 +36,8 @@ LABEL = ("label", "labels", "class", "target", "diagnosis")
 
 
 class TaskOptions(NamedTuple):
+    """The settings of a run that its task needs."""
+
     balanced: bool = True
     splitting: Splitting = Splitting()
     crop: int | None = None
@@ -52,20 +54,20 @@ class Destinations(NamedTuple):
     table: Path
     #: For each item, the files of its maps.
     maps: Sequence[Sequence[Path]]
-    #: A folder to make first.
+    #: A folder to make before writing, if any.
     folder: Path | None = None
 
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """An *outcome* is the array by which one item is measured against its target."""
+    """A kind of label. An *outcome* is the array that measures compare with an item's target."""
 
     name: ClassVar[str]
-    #: The settings and commands that it takes, of those that not every task does.
+    #: The settings and commands that this task takes, among those that not every task does.
     takes: ClassVar[tuple[str, ...]]
-    #: When its measures are undefined.
+    #: What the measures need, as the report says it where one is undefined.
     needs: ClassVar[str]
-    #: The measures by which to judge it first.
+    #: The names of the measures that are shown first.
     headline: ClassVar[tuple[str, ...]]
 
     classes: Sequence[str]
@@ -80,44 +82,44 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings in which it differs from `Settings`."""
+        """Return the defaults in which the task differs from `Settings`."""
 
     @classmethod
     @abstractmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
-        """`known` are the classes of a trained run. Without them, they are found in the table."""
+        """Say how labels are written. `known` has a trained run's classes, if there is one."""
 
     @classmethod
     def count_classes(cls, options: TaskOptions, item: Item, image: Opened, info: ItemInfo) -> Any:
-        """What there is to learn of an item's labels by opening them."""
+        """Read an item's label file, if it has one. The result becomes `ItemInfo.class_counts`."""
         return None
 
     @classmethod
     def completed(
         cls, labels: Labels, infos: Infos, options: TaskOptions, problems: Problems
     ) -> Labels:
-        """The table with all that the census adds to it."""
+        """Return the table with the classes and targets that only the class counts show."""
         return labels
 
     @classmethod
     def strata(cls, targets: Array) -> Array:
-        """For each item, 1 or 0 for each group that folds should share out evenly."""
+        """Return 1 or 0 for each item and each stratum that the folds should share evenly."""
         return targets
 
     @classmethod
     def divide(cls, labels: Labels, infos: Infos, options: TaskOptions) -> list[tuple[Item, str]]:
-        """Each item, or part of one, with its side."""
+        """Pair each item, or each part of one, with its split."""
         return list(zip(labels.slides, assign(labels, options.splitting, cls.strata), strict=True))
 
     @classmethod
     @abstractmethod
     def of(cls, labels: Labels, splits: Splits, infos: Infos, options: TaskOptions) -> Self:
-        """The task that suits these items for training and validation."""
+        """Create the task for a new run, from the items of its splits."""
 
     @classmethod
     @abstractmethod
     def example(cls) -> Self:
-        """One for two classes, with which to plan before there is a table."""
+        """Create a small task, with which `jt-stream plan` builds a model without a table."""
 
     @property
     def goal(self) -> str:
@@ -126,23 +128,23 @@ class Task(ABC):
 
     @property
     def scoring(self) -> str:
-        """What a reader must know of how the headline measures are taken, if anything."""
+        """A sentence on how the headline measures are taken, or "" if none is needed."""
         return ""
 
     @abstractmethod
     def truth(self, item: Item) -> dict[str, Any]:
-        """An item's label, as the cells of a table."""
+        """Return an item's label as the cells of a table."""
 
     # Training.
 
     def visits(self, items: Sequence[Item], infos: Infos, options: TaskOptions) -> list[Item]:
-        """The items of an epoch, each as often as it is taken."""
+        """List the items of an epoch, each as often as it is trained on."""
         return list(items)
 
     def window(
         self, item: Item, info: ItemInfo, options: TaskOptions, seed: Sequence[int]
     ) -> Window | None:
-        """The part of an item that one visit takes."""
+        """Choose the part of an item that one training step reads."""
         return item.window
 
     @abstractmethod
@@ -152,58 +154,58 @@ class Task(ABC):
 
     @abstractmethod
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
-        """Over items or patients, from the `headline` ones. One that is undefined is NaN."""
+        """Return all measures over items or patients, `headline` first. Undefined ones are NaN."""
 
     def cautions(self, targets: Array) -> list[str]:
-        """What a reader of the measures over these targets should know."""
+        """Return warnings for a reader of the measures over these targets."""
         return []
 
     @property
     def shown(self) -> Sequence[str]:
-        """The measures that are printed."""
+        """The names of the measures that are printed."""
         return self.headline
 
     def never_found(self, outcomes: Array, targets: Array) -> list[str]:
-        """The classes that occur, and that are not once predicted rightly."""
+        """Return the classes that occur, but are not once predicted rightly."""
         return []
 
     def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
-        """Those that are recorded for each epoch."""
+        """Choose the measures that are recorded for each epoch."""
         return {name: measures[name] for name in self.headline}
 
     def check_labels(self, item: Item, image: Opened, info: ItemInfo) -> None:
-        """Refuses an item to be evaluated, for what only opening its labels shows."""
+        """Refuse an item to evaluate, if its label file does not suit the trained run."""
         return None
 
     @abstractmethod
     def outcome(self, prediction: Any, sample: Sample) -> Array: ...
 
     def agree(self, targets: Collection[Any]) -> bool:
-        """Whether a patient whose items have these distinct targets can be measured as one."""
+        """Return whether a patient with these distinct targets can be measured as one case."""
         return len(targets) == 1
 
     @abstractmethod
     def pooled(self, outcomes: Array) -> Array:
-        """A patient's outcome, from those of their items."""
+        """Return a patient's outcome, from the outcomes of their items."""
 
     @abstractmethod
     def error(self, outcome: Array, target: Array) -> float:
-        """By which mistakes are ranked. It is 0 or less for what is no mistake."""
+        """Return a number by which mistakes are ranked. It is 0 or less for no mistake."""
 
     @abstractmethod
     def outcome_cells(self, outcome: Array) -> dict[str, Any]:
-        """An outcome as the cells of a table."""
+        """Return an outcome as the cells of a table."""
 
     @abstractmethod
     def figures(self, outcomes: Array, targets: Array) -> dict[str, Figure | str]:
-        """By their titles. In the place of one that cannot be drawn is the reason."""
+        """Return the report's figures by title, or the reason why one cannot be drawn."""
 
     @abstractmethod
     def thumbnail(self, prediction: Any, sample: Sample) -> NDArray[np.uint8]:
-        """(H, W, 3), of a mistake."""
+        """Return an (H, W, 3) picture of a mistake, for the report."""
 
     def key(self) -> tuple[str, dict[str, Sequence[int]]]:
-        """How to read the thumbnails, and the colour of each class in them."""
+        """Return a caption for the thumbnails, and the colour of each class in them."""
         return "", {}
 
     # Predicting.
@@ -212,13 +214,13 @@ class Task(ABC):
     def destinations(
         self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
     ) -> Destinations:
-        """For items of these `names`, whose maps would have this `suffix`."""
+        """Say where the predictions go for items of these `names`. Maps end in `suffix`."""
 
     @property
     @abstractmethod
     def headings(self) -> list[str]:
-        """Of the cells that `write` gives."""
+        """The headings of the cells that `write` returns."""
 
     @abstractmethod
     def write(self, prediction: Any, maps: Sequence[Path]) -> list[Any]:
-        """Writes a prediction's maps, and gives its row of the table."""
+        """Write a prediction's maps, and return its row of the table."""

@@ -1,4 +1,4 @@
-"""The tasks by name, and `read_labels`."""
+"""Finds tasks by name, stores them for run.json, and reads a table's labels for a task."""
 
 from __future__ import annotations
 

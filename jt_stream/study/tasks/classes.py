@@ -26,6 +26,8 @@ MOST_ITEMISED = 20
 
 @dataclass(frozen=True)
 class Classes(ImageLevelTask):
+    """Classification with exactly one class for each item."""
+
     name = "classes"
     needs = "it needs cases of a class, and all but recall need cases of another too"
     headline = ("accuracy", "auc", "kappa")
@@ -73,7 +75,7 @@ class Classes(ImageLevelTask):
 
     @property
     def _share_of_others(self) -> float:
-        """A class is only ever likely against the others."""
+        """The weight of each score in the mean from which an explained class must stand out."""
         return 1 / len(self.classes)
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
@@ -101,7 +103,7 @@ class Classes(ImageLevelTask):
         return [self.classes[i] for i in np.flatnonzero(targets.any(0) & ~found)]
 
     def _chosen(self, outcomes: Array) -> Array:
-        """1 for each class that is predicted."""
+        """Return 1 for each class that is predicted, and 0 for the others."""
         return np.eye(len(self.classes))[outcomes.argmax(1)]
 
     def _by_class(self, measure: str, values: Any) -> dict[str, float]:
@@ -127,7 +129,7 @@ class Classes(ImageLevelTask):
 
 
 class UnstatedTask(Classes):
-    """Where no task is given, labels are classes, unless they look like something else."""
+    """The task if none is given: labels are classes, and are refused if they look otherwise."""
 
     @classmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
@@ -142,6 +144,8 @@ class UnstatedTask(Classes):
 
 @dataclass(frozen=True)
 class Multilabel(Classes):
+    """Classification with any number of classes for each item."""
+
     name = "multilabel"
     needs = "it needs cases with the label, and AUC and kappa need cases without it too"
 
@@ -181,7 +185,7 @@ class Multilabel(Classes):
         return (outcomes > 0.5) * 1.0
 
     def _counts(self, outcomes: Array, targets: Array) -> Array:
-        """A confusion matrix for each label."""
+        """Return a confusion matrix for each label."""
         pairs = zip(targets.T, outcomes.T, strict=True)
         return np.array([confusion(truth, chances > 0.5, 2) for truth, chances in pairs])
 

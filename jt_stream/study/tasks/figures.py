@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Array = NDArray[Any]
-#: The most classes that get a curve, and that get their names and counts in a matrix.
+#: The most classes that get a curve, and the most that are named in a confusion matrix.
 CURVES, NAMED = 10, 16
 #: For each class, whether each case has it, and its probability.
 Curves = Mapping[str, tuple[Array, Array]]
@@ -34,7 +34,7 @@ def _square(across: str, up: str) -> tuple[Figure, Any]:
 
 
 def _short(name: str) -> str:
-    """With a space before it, as a legend passes over a name that starts with an underscore."""
+    """Shorten a name, and put a space first: a legend skips names that start with an underscore."""
     return f" {name}" if len(name) < 24 else f" {name[:22]}\u2026"
 
 
@@ -73,7 +73,7 @@ def calibration(curves: Curves) -> Figure | str:
 def matrix(
     counts: Array, rows: Sequence[str], columns: Sequence[str], as_shares: bool = False
 ) -> Figure:
-    """Each cell is coloured by its share of its row."""
+    """Draw a confusion matrix, with each cell coloured by its share of its row."""
     figure, axes = _axes("predicted", "true")
     shares = np.nan_to_num(ratio(counts, counts.sum(1, keepdims=True) + 0 * counts))
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
@@ -110,14 +110,14 @@ def _censored(targets: Array) -> Any:
 
 
 def survival_curve(targets: Array) -> Any:
-    """Kaplan and Meier's estimate, from rows of a time and whether it ended in the event."""
+    """Return the Kaplan-Meier estimate, from rows of a time and whether it ended in the event."""
     from scipy import stats
 
     return stats.ecdf(_censored(targets)).sf
 
 
 def kaplan_meier(groups: Mapping[str, Array]) -> Figure:
-    """Of two groups, with a mark where a case is censored."""
+    """Draw two groups' survival curves, with a mark where a case is censored."""
     from scipy import stats
 
     figure, axes = _axes("time", "share without the event")
@@ -137,7 +137,7 @@ def kaplan_meier(groups: Mapping[str, Array]) -> Figure:
 def survival_calibration(
     groups: Mapping[str, tuple[Array, Array]], edges: Sequence[float]
 ) -> Figure:
-    """Each group has its targets, and its predicted chances of outliving each edge."""
+    """Plot each group's observed survival at the `edges` against its predicted survival."""
     figure, axes = _square("predicted survival", "Kaplan-Meier estimate")
     for name, (targets, chances) in groups.items():
         seen = np.array(edges) <= targets[:, 0].max()

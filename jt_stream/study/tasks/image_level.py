@@ -1,4 +1,4 @@
-"""What the tasks with one label for a whole item have in common."""
+"""What the tasks with one label for a whole image have in common."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ VOLUME_MODEL = "resnet18_3d"
 
 @dataclass(frozen=True)
 class Prediction:
+    """What a run predicts for one image or one bag."""
+
     #: A class, classes joined by ";", a number, or a risk from 0 to 1.
     label: str | float
     #: The probability of each class, or of surviving each interval. Empty for regression.
     probabilities: dict[str, float]
-    #: Of an ensemble, those of its folds one after the other.
+    #: The pooled features. An ensemble's are those of its folds, one after the other.
     embedding: NDArray[np.float32]
     #: For each fold, the logarithm of the item's weight in a bag.
     masses: tuple[float, ...] = field(default=(), repr=False)
@@ -33,7 +35,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class ImageLevelTask(Task):
-    """Its outcomes are `values`."""
+    """A task whose head gives a few *scores*. Its outcome is the `values` of those scores."""
 
     takes = ("head", "bag", "embeddings", "explain")
 
@@ -43,7 +45,7 @@ class ImageLevelTask(Task):
 
     @property
     def value_names(self) -> Sequence[str]:
-        """Of the values, if they are probabilities."""
+        """The names of the values, if they are probabilities."""
         return self.classes
 
     @property
@@ -52,17 +54,17 @@ class ImageLevelTask(Task):
 
     @abstractmethod
     def loss(self, scores: Any, target: Array) -> Any:
-        """Of one item or bag, from a Var of its scores."""
+        """Return the loss of one item or bag, from a Var of its scores."""
 
     @abstractmethod
     def values(self, scores: Array) -> Array:
-        """Probabilities, or the number predicted."""
+        """Turn scores into probabilities, or into the predicted number."""
 
     @abstractmethod
     def label(self, values: Array) -> str | float: ...
 
     def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
-        """The weights of the scores that are explained for a class, and a title."""
+        """Return the weights of the scores whose sum `explain` maps for a class, and a title."""
         return np.ones(self.outputs), f"{self.label(values):.4g}"
 
     def learner(self, spec: ModelSpec) -> Any:
@@ -100,13 +102,13 @@ class ImageLevelTask(Task):
 
 
 def softplus(x: Any) -> Any:
-    """log(1 + exp(x)) of a Var, which neither overflows nor has a kink at 0."""
+    """Return log(1 + exp(x)) of a Var, in a form that neither overflows nor has a kink at 0."""
     top = x.maximum(0).stop_grad()
     return top + ((-top).exp() + (x - top).exp()).log()
 
 
 def constant(like: Any, values: Any) -> Any:
-    """A Var of these numbers in the dtype of another."""
+    """Return numbers as a Var without gradient, in the dtype of the Var `like`."""
     from ...ops.function import from_numpy  # Jittor runs by now
 
     return from_numpy(np.atleast_1d(values), str(like.dtype)).stop_grad()

@@ -22,7 +22,7 @@ BINS = 4
 
 @dataclass(frozen=True)
 class Regression(ImageLevelTask):
-    """It learns `(value - centre) / spread`, by the squared error."""
+    """Learns `(value - centre) / spread` by the squared error."""
 
     name = "regression"
     needs = "it needs numbers that differ"

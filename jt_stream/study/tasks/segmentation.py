@@ -1,4 +1,4 @@
-"""Segmentation: one class for each pixel of an item, a scene or a volume."""
+"""Segmentation: one class for each pixel of an image, or each voxel of a volume."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ MOST_OF_A_CLASS = 0.8
 
 @dataclass(frozen=True)
 class Segmentation(Task):
-    """Its outcome is a confusion matrix of pixels."""
+    """A task whose labels are files, and whose outcome is a confusion matrix of pixels."""
 
     name = "segmentation"
     takes = ("crop", "ignore", "classes", "class_property", "background", "out")
@@ -58,7 +58,7 @@ class Segmentation(Task):
     headline = ("dice", "iou")
 
     legend: Legend
-    #: Of each class in the cross-entropy.
+    #: Each class's weight in the cross-entropy.
     weights: Sequence[float]
     class_property: str | None
     #: The position of the class that the headline measures leave out.
@@ -87,7 +87,7 @@ class Segmentation(Task):
     def count_classes(
         cls, options: TaskOptions, item: Item, image: Opened, info: ItemInfo
     ) -> list[ValueCount]:
-        if not (path := item.label_file):  # which is reported already
+        if not (path := item.label_file):  # a missing file is reported already
             return []
         codes = open_label_values(path, image, options.class_property, options.ignore)
         return count_classes(codes, info, bool(options.crop))
@@ -96,7 +96,7 @@ class Segmentation(Task):
     def completed(
         cls, labels: Labels, infos: Infos, options: TaskOptions, problems: Problems
     ) -> Labels:
-        """An item's target tells which classes it has."""
+        """Find the legend, and give each item a target that tells which classes it has."""
         if not (options.classes or options.guess):
             report_strays(labels.slides, infos, options.ignore, problems)
         problems.report()  # or classes would be missing for no fault of the user's
@@ -111,7 +111,7 @@ class Segmentation(Task):
 
     @classmethod
     def divide(cls, labels: Labels, infos: Infos, options: TaskOptions) -> list[tuple[Item, str]]:
-        """A single scene is split in space."""
+        """Split items as other tasks do, but cut a single scene into strips."""
         free = [item for item in labels.slides if item.split != "test"]
         if len(free) != 1:
             return super().divide(labels, infos, options)
@@ -164,7 +164,7 @@ class Segmentation(Task):
         return {"label": item.label_file and item.label_file.name}
 
     def visits(self, items: Sequence[Item], infos: Infos, options: TaskOptions) -> list[Item]:
-        """With crops, as many as cover each scene's labels once."""
+        """List each item once or, with crops, as often as it takes to cover its labels."""
         if not (side := options.crop):
             return list(items)
         areas = np.array([np.sum(class_pixels(self.legend, s, infos[s.row])) for s in items])
@@ -192,7 +192,7 @@ class Segmentation(Task):
         return open_label_values(item.label_file, image, self.class_property, self.legend.ignored)
 
     def labels_of(self, sample: Sample) -> Opened:
-        """Class numbers, cropped and augmented as the image is."""
+        """Open a sample's labels as class numbers, cropped and augmented as its image is."""
         item, valid = sample.item, sample.info.valid
         if "labels" not in sample.kept:
             codes = self._open_labels(item, sample.open())
@@ -229,8 +229,11 @@ class Segmentation(Task):
         return np.asarray(outcomes.sum(0))
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
-        """Each class's mean over the images that have it or are given it, as in nnU-Net. The
-        headline is the mean of those but the background's. Pooled figures count all pixels."""
+        """Return Dice and IoU by class, and as means over the classes but the background.
+
+        As in nnU-Net, a class's score is its mean over the images that have it or are given it. The
+        pooled scores count all pixels at once.
+        """
         total, found = outcomes.sum(0), {}
         by_class = {
             "dice": mean_over_images(dice(outcomes)),
@@ -262,7 +265,7 @@ class Segmentation(Task):
         return dict(measures)
 
     def error(self, outcome: Array, target: Array) -> float:
-        """Even a map without a wrong pixel is shown, where no other is worse."""
+        """Rank maps by their IoU. Even a perfect map is shown, if no other is worse."""
         score = mean_of_defined(iou(outcome)[self._foreground])
         return 2 - float(np.nan_to_num(score, nan=1)) if outcome.any() else 0
 
@@ -288,7 +291,7 @@ class Segmentation(Task):
     def destinations(
         self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
     ) -> Destinations:
-        """`out` is a folder or, for one item, the map itself."""
+        """Take `out` as a folder or, for one item, as the name of the map itself."""
         if out and (found := re.search(r"\.(tiff?|nii|nii\.gz)$", out.name.lower())):
             if len(names) > 1:
                 raise ValueError(f"{len(names)} maps cannot go in {out}. Name a folder.")

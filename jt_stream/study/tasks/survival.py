@@ -1,4 +1,4 @@
-"""Survival by discrete-time hazards, whose likelihood needs no item but its own."""
+"""Survival by discrete-time hazards, so that an item's loss needs no other item."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ EVENTS = {
 
 @dataclass(frozen=True)
 class Survival(ImageLevelTask):
-    """A score is the log-odds of the event within an interval, for those who reach it.
+    """Each score is the log-odds of the event within an interval, for those who reach it.
 
     The values are the chances of outliving each interval, and the risk is one less their mean.
     """
@@ -47,7 +47,7 @@ class Survival(ImageLevelTask):
     needs = "it needs an event, and a case that outlives it"
     headline = ("c_index",)
 
-    #: Where each interval ends.
+    #: The time at which each interval ends.
     edges: Sequence[float]
 
     @classmethod
@@ -67,7 +67,7 @@ class Survival(ImageLevelTask):
                 f"no training image of {labels.path} has an event. Check that 1 marks the event "
                 "and 0 censoring, or choose another split."
             )
-        # Of all sides, so that all folds have the same intervals and their risks can be pooled.
+        # From all splits, so that all folds have the same intervals and their risks can be pooled.
         times = [s.target[0] for s in itertools.chain(*splits.values()) if s.target[1]]
         edges = np.quantile(times, np.arange(1, INTERVALS + 1) / INTERVALS, method="inverted_cdf")
         return cls([], np.unique(edges).tolist())
@@ -92,9 +92,9 @@ class Survival(ImageLevelTask):
         return {"time": item.target[0], "event": int(item.target[1])}
 
     def _record(self, target: Array) -> tuple[Array, Array]:
-        """For each interval, whether it was outlived, and whether it had the event.
+        """Return, for each interval, whether it was outlived and whether it had the event.
 
-        Whoever is censored in the second half of one counts as having outlived it.
+        Whoever is censored in the second half of an interval counts as having outlived it.
         """
         (time, event), ends = target, np.array(self.edges)
         if not event:
@@ -119,7 +119,7 @@ class Survival(ImageLevelTask):
         return {"c_index": concordance(targets[:, 0], targets[:, 1], 1 - outcomes.mean(1))}
 
     def error(self, outcome: Array, target: Array) -> float:
-        """How far the chances of survival lie on the wrong side, where the truth is known."""
+        """Sum how far the chances of survival lie on the wrong side, where the truth is known."""
         outlived, ended = self._record(target)
         known = outlived + ended.cumsum()
         return float((np.maximum(np.abs(outcome - outlived) - 0.5, 0) * known).sum())
