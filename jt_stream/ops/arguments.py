@@ -51,9 +51,9 @@ def sizes(name: str, value: Size, ndim: int, least: int = 1, most: int = LIMIT) 
     return values * (ndim // len(values))
 
 
-def pair(name: str, value: Size, most: int = LIMIT, least: int = 1) -> Pair:
+def pair(name: str, value: Size, most: int = LIMIT) -> Pair:
     """Check an int or a pair of ints, and return (rows, columns)."""
-    down, across = sizes(name, value, 2, least, most)
+    down, across = sizes(name, value, 2, most=most)
     return down, across
 
 

@@ -82,9 +82,8 @@ class _MaxPool(FirstOrder):
         coded = self.return_indices or self.wanted[0]
         self.codes = jt.empty(y.shape if coded else [1] * y.ndim, max_pool.code_dtype(self.window))
         if y.numel():
-            max_pool.forward(
-                View.of(x), self.window, Epilogue(View.of(y)), View.of(self.codes), coded
-            )
+            to = Epilogue(View.of(y))
+            max_pool.forward(View.of(x), self.window, to, View.of(self.codes), coded)
         if not self.return_indices:
             return y, None
         return y, max_pool.locate(self.codes, self.window, (x.shape[2], x.shape[3]))

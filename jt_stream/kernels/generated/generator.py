@@ -105,11 +105,8 @@ class _Writer:
             draw = f"a.constants[{node.value[0]}].data, a.thresholds[{self.draws.index(node)}]"
             return f"kept({draw}, a.corner, {'a.C, p, i' if node.channels > 1 else '1, first, 0'})"
         args = [self._use(node, position) for position in range(len(node.args))]
-        if (
-            node.op == "where"
-            and (test := node.args[0]).op in COMPARISONS
-            and test in self._in_scope
-        ):
+        test = node.args[0]
+        if node.op == "where" and test.op in COMPARISONS and test in self._in_scope:
             sides = f" {COMPARISONS[test.op]} ".join(self._use(test, k) for k in (0, 1))
             return f"{sides} ? {args[1]} : {args[2]}"
         return FORMULAS[node.op].format(*args)

@@ -11,8 +11,7 @@ import jittor as jt
 from jittor import nn
 
 from ...kernels.calls.launch import on_gpu
-from ...kernels.calls.operands import Window
-from ...ops.arguments import Geometry, Size, geometry
+from ...ops.arguments import Size, geometry
 from ...ops.convolution import as_plain_convolution, convolve_checked
 from ...ops.volumes import conv3d, conv_transpose3d
 
@@ -42,9 +41,7 @@ def conv_transpose(
 ) -> jt.Var:
     settings = stride, padding, output_padding, dilation
     spread, turned, shape = as_plain_convolution(input, weight, groups, *settings)
-    window = Window(*((down, across) for down, across in shape.window))
-    rows, columns = shape.size
-    return convolve_checked(spread, turned, bias, groups, Geometry(window, (rows, columns)))
+    return convolve_checked(spread, turned, bias, groups, shape)
 
 
 def _conv_layer(layer: nn.Conv, x: jt.Var) -> jt.Var:
