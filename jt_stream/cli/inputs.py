@@ -32,7 +32,7 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
             form = run.table_format(path, vars(options) | {"split_column": NO_COLUMN})
             listed = parse_labels(path, form, run.task.label_format().unlabelled(), problems).slides
             problems.report()
-            items += [_of_table(own, path) for own in listed] if tables > 1 else listed
+            items += [_of_table(item, path) for item in listed] if tables > 1 else listed
         elif path.is_dir() and not is_image_folder(path, volumes):
             if not (found := list(images_in(path, volumes=volumes))):
                 raise FileNotFoundError(

@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     by_patients = out.with_stem(f"{out.stem}_by_patient") if pools else None
     if options.embeddings:
         task.require("embeddings")
-        if any(is_same(own, options.embeddings) for own in filter(None, (out, by_patients))):
+        if any(is_same(table, options.embeddings) for table in filter(None, (out, by_patients))):
             raise ValueError(f"the table and --embeddings are both {out}. Give each its own name.")
     tables = filter(None, (out, by_patients, options.embeddings))
     results = *tables, *(path for maps in places.maps for path in maps)
@@ -93,6 +93,6 @@ def _patients(
 
 
 def _save_embeddings(path: Path, names: Sequence[str], predictions: Sequence[Any]) -> None:
-    embeddings = [own.embedding for own in predictions]
+    embeddings = [prediction.embedding for prediction in predictions]
     with replacing(path) as draft, draft.open("wb") as archive:
         np.savez(archive, files=np.array(names, str), embeddings=embeddings)

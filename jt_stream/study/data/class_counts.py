@@ -62,17 +62,17 @@ def report_strays(
 
 def _require_no_strays(path: Path, value_counts: Sequence[ValueCount]) -> None:
     """Refuse the thin lines of in-between values that resizing and JPEG leave among classes."""
-    total = sum(own.cells.sum() for own in value_counts)
-    thin = [own for own in value_counts if not own.is_solid]
-    solid = [own.name for own in value_counts if own.is_solid]
-    order = [own.name for own in value_counts]
+    total = sum(count.cells.sum() for count in value_counts)
+    thin = [count for count in value_counts if not count.is_solid]
+    solid = [count.name for count in value_counts if count.is_solid]
+    order = [count.name for count in value_counts]
     between = order[order.index(solid[0]) : order.index(solid[-1])] if solid else []
-    are_few = 2 * sum(own.cells.sum() for own in thin) <= total
-    is_blurred = len(thin) > 2 or any(own.name in between for own in thin)
+    are_few = 2 * sum(count.cells.sum() for count in thin) <= total
+    is_blurred = len(thin) > 2 or any(count.name in between for count in thin)
     if not (is_blurred and are_few) and len(thin) <= MOST_THIN:
         return
     raise ValueError(
-        f"{path} has stray values ({listed(own.name for own in thin)}) that occur only in thin "
+        f"{path} has stray values ({listed(count.name for count in thin)}) that occur only in thin "
         "lines or specks, as after resizing with a filter or saving as JPEG. Save it without loss "
         "and resize it by the nearest pixel, or name all its classes with --classes, to leave the "
         "other values out"

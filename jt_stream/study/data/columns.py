@@ -39,8 +39,8 @@ TRAIT_WORD = re.compile(
 #: Words in a heading that mean a split or may mean one, and words in a cell that name a split.
 SPLIT_WORD = re.compile(r"split|partition|\b(k|cv)?folds?\b")
 VAGUE_WORD = re.compile(r"\b(data ?set|phase|cohort|group|usage|set)\b")
-SIDE_WORD = re.compile(r"\b(train(ing)?|val|validation|test(ing)?|h[oe]ld ?out)\b")
-SIDE_PART = re.compile(rf"{SIDE_WORD.pattern}|\b(train|test|valid)|\b(tr|ts|te)\b")
+SPLIT_NAME = re.compile(r"\b(train(ing)?|val|validation|test(ing)?|h[oe]ld ?out)\b")
+SPLIT_NAME_PART = re.compile(rf"{SPLIT_NAME.pattern}|\b(train|test|valid)|\b(tr|ts|te)\b")
 YES_OR_NO = {"0", "1", "true", "false", "yes", "no", "y", "n", "x", ""}
 
 
@@ -50,18 +50,20 @@ def _words(text: str) -> str:
 
 
 def _is_split(cells: Sequence[str]) -> bool:
-    sides = {SPLITS.get(heading_key(cell)) for cell in cells if cell}
-    return None not in sides and bool(sides & {"train", "test"})
+    splits = {SPLITS.get(heading_key(cell)) for cell in cells if cell}
+    return None not in splits and bool(splits & {"train", "test"})
 
 
 def _may_be_split(heading: str, cells: Sequence[str]) -> bool:
     words, values = _words(heading), set(map(normal_form, set(cells)))
-    is_flag = values <= YES_OR_NO and bool(SIDE_WORD.search(words) or words == "is valid")
-    side = SIDE_PART if VAGUE_WORD.search(words) else SIDE_WORD
-    names_sides = any(len(own.split()) <= 2 and side.search(own) for own in map(_words, set(cells)))
+    is_flag = values <= YES_OR_NO and bool(SPLIT_NAME.search(words) or words == "is valid")
+    name = SPLIT_NAME_PART if VAGUE_WORD.search(words) else SPLIT_NAME
+    names_splits = any(
+        len(cell.split()) <= 2 and name.search(cell) for cell in map(_words, set(cells))
+    )
     if UNSAVED in cells:
         return bool(SPLIT_WORD.search(words) or VAGUE_WORD.search(words))
-    return len(values) > 1 and bool(SPLIT_WORD.search(words) or is_flag or names_sides)
+    return len(values) > 1 and bool(SPLIT_WORD.search(words) or is_flag or names_splits)
 
 
 def _may_be_patient(heading: str, cells: Sequence[str]) -> bool:

@@ -79,8 +79,8 @@ class FileFinder:
         found = self._index(wanted.parent).get(_folded(wanted.name), [])
         if path and not found:  # as in ID/ID.svs
             found = self._index(path).get(_folded(wanted.name), [path])
-        found = [own for own in found if not any(is_same(own, other) for other in other_than)]
-        exact = [own for own in found if own.name.startswith(wanted.name)]
+        found = [file for file in found if not any(is_same(file, other) for other in other_than)]
+        exact = [file for file in found if file.name.startswith(wanted.name)]
         if len(found := exact or found) > 1:
             raise ValueError(
                 f"{name} could be {' or '.join(map(str, found))}; write which, with its extension"
@@ -121,7 +121,7 @@ def result_names(paths: Sequence[Path]) -> list[str]:
     groups = defaultdict(list)
     for path in paths:
         groups[_folded(stem_of(path))].append(os.path.abspath(path))
-    shared = {key: os.path.commonpath(map(os.path.dirname, own)) for key, own in groups.items()}
+    shared = {key: os.path.commonpath(map(os.path.dirname, paths)) for key, paths in groups.items()}
     names, taken = [], Counter[str]()
     for path in paths:
         if len(groups[key := _folded(name := stem_of(path))]) > 1:

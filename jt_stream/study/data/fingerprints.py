@@ -29,7 +29,7 @@ def _parts(path: Path) -> list[Path]:
     if path.suffix.lower() == ".vrt":
         return files_behind(path)
     if path.is_dir():
-        return sorted(own for own in path.rglob("[!.]*") if own.is_file())
+        return sorted(file for file in path.rglob("[!.]*") if file.is_file())
     folder = path.with_suffix("")
     if path.suffix.lower() == ".mrxs" and folder.is_dir():
         return [path, *sorted(folder.glob("*.[dD][aA][tT]"))]
@@ -75,7 +75,7 @@ def _full_fingerprint(path: Path, parts: Sequence[Path]) -> str:
         with part.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     found = digest.hexdigest()[:32]
-    if stamp == _stamp(parts) and all(own[-1] < started - RECENT for own in stamp):
+    if stamp == _stamp(parts) and all(status[-1] < started - RECENT for status in stamp):
         with contextlib.suppress(OSError):
             (folder := cache_home() / "fingerprints").mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as staging:  # ranks write at once

@@ -25,7 +25,6 @@ from .volumes import open_scan_labels
 
 #: The most distinct values that one label file may have.
 MOST_VALUES = 1024
-
 #: By the number of axes, the cells along each axis of the grid in which classes are counted.
 CELLS = {2: 32, 3: 12}
 #: About this many pixels of an image are kept as places for random crops.
@@ -151,8 +150,11 @@ def count_classes(
         found = np.bincount(numbers * count + places[kept], minlength=len(distinct) * count)
         solids = np.bincount(numbers[_is_solid(values)[kept]], minlength=len(distinct))
         grids = found.reshape(-1, *grid)
-        for code, own, inner in zip(distinct.tolist(), grids, solids, strict=True):
-            cells[code], solid[code] = cells.get(code, 0) + own, solid.get(code, 0) + int(inner)
+        for code, in_cells, inner in zip(distinct.tolist(), grids, solids, strict=True):
+            cells[code], solid[code] = (
+                cells.get(code, 0) + in_cells,
+                solid.get(code, 0) + int(inner),
+            )
             if with_places:
                 spots = np.flatnonzero(kept & (values == code))
                 wanted = math.ceil(PLACES * len(spots) / math.prod(size) / info.kept)
@@ -160,16 +162,16 @@ def count_classes(
                 drawn[code] += list(np.transpose(np.unravel_index(chosen, extent)) + corner)
     return [
         ValueCount(
-            *(codes.name(code), own, solid[code], code == codes.nodata, codes.colour(code)),
+            *(codes.name(code), in_cells, solid[code], code == codes.nodata, codes.colour(code)),
             np.array(drawn[code], np.int32).reshape(-1, len(size)),
             codes.is_drawn,
         )
-        for code, own in sorted(cells.items())
+        for code, in_cells in sorted(cells.items())
     ]
 
 
 def _is_solid(values: NDArray[Any]) -> NDArray[np.bool_]:
-    """Mark pixels that equal those below and to the right. Slices may be thick, so do not count."""
+    """Mark pixels that equal those below and to the right. Depth is ignored: slices are thick."""
     solid = np.zeros(values.shape, bool)
     inner = values[..., :-1, :-1]
     solid[..., :-1, :-1] = (inner == values[..., 1:, :-1]) & (inner == values[..., :-1, 1:])

@@ -117,7 +117,7 @@ TABLE_SETTINGS = ("slides", *(f"{name}_column" for name in COLUMNS), *TableOptio
 
 def table_format(given: Mapping[str, Any]) -> TableFormat:
     """Return the format that the `TABLE_SETTINGS` among the given settings describe."""
-    headings = {name: own for name in COLUMNS if (own := given.get(f"{name}_column"))}
+    headings = {name: heading for name in COLUMNS if (heading := given.get(f"{name}_column"))}
     options = TableOptions(*map(given.get, TableOptions._fields))
     return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings, {}, options)
 
@@ -207,13 +207,13 @@ def _report_divided_barcodes(items: Sequence[Item], problems: Problems) -> None:
 
 
 def _rows(form: TableFormat, label: LabelFormat, problems: Problems) -> list[Row]:
-    optional = {n: own for n, own in OPTIONAL.items() if form.headings.get(n) != NO_COLUMN}
+    optional = {n: names for n, names in OPTIONAL.items() if form.headings.get(n) != NO_COLUMN}
     columns = {**FILE, **label.columns, **optional}
     named = {name: (heading,) for name, heading in form.headings.items() if name in columns}
-    unused = {n: (form.headings.get(n, own[0]), *own) for n, own in label.unused.items()}
+    unused = {n: (form.headings.get(n, names[0]), *names) for n, names in label.unused.items()}
     columns = {**unused, **columns}
     label.check_headings(form.headings)
-    columns |= {n: (own, *columns[n]) for n, own in form.likely.items() if n in columns}
+    columns |= {n: (heading, *columns[n]) for n, heading in form.likely.items() if n in columns}
     required = list(dict.fromkeys([*named, *FILE, *label.columns]))
     if not (rows := read_table(columns | named, required, form.options, problems)):
         raise ValueError(f"{problems.path} lists no images under its headings")

@@ -42,32 +42,31 @@ class Legend:
     @classmethod
     def of(
         cls,
-        value_counts: Sequence[ValueCount],
+        counts: Sequence[ValueCount],
         ignore: Sequence[str],
         classes: Sequence[str],
         guess: bool,
     ) -> Legend:
-        require_one_palette([(own.name, own.colour) for own in value_counts])
-        if in_colour := any(_kind(own.name) == "colour" for own in value_counts):
-            value_counts = [
-                own._replace(name=_as_colour(own.name, own.colour)) for own in value_counts
-            ]
+        """Find the classes among all label files' values, under a run's settings."""
+        require_one_palette([(count.name, count.colour) for count in counts])
+        if in_colour := any(_kind(count.name) == "colour" for count in counts):
+            counts = [c._replace(name=_as_colour(c.name, c.colour)) for c in counts]
         ignored, given = (
             [class_key(_as_colour(name) if in_colour else name) for name in names]
             for names in (ignore, classes)
         )
-        found = {class_key(own.name): own for own in value_counts[::-1]}
+        found = {class_key(count.name): count for count in counts[::-1]}
         present = listed(sorted(found, key=class_order))
         if absent := sorted(set(given) - found.keys()):
             raise ValueError(f"no label has the class {listed(absent)}. They have: {present}")
         # A shape of the class "Background" stays, where what no shape covers is ignored.
-        drawn = {class_key(own.name) for own in value_counts if own.is_drawn}
+        drawn = {class_key(count.name) for count in counts if count.is_drawn}
         if absent := sorted(set(ignored) - found.keys() - {NO_NODATA, *["0"] * bool(drawn)}):
             message = f"no label has {listed(absent)} to ignore. They have: {present}"
             if "name" in map(_kind, absent) and not guess:  # it may be misspelt
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
-        real = {class_key(own.name) for own in value_counts if not own.is_nodata}
+        real = {class_key(count.name) for count in counts if not count.is_nodata}
         dropped = set(ignored) - (drawn & {"0"})
         if NO_NODATA not in ignored and len(real - dropped) == 1 < len(found.keys() - dropped):
             ignored.append(NO_NODATA)
@@ -83,7 +82,6 @@ class Legend:
                 f"the labels have {len(keys)} class(es) ({listed(order)}), and segmentation takes "
                 f"2 to {LEFT_OUT - 1}. Check the files, and --ignore and --classes."
             )
-
         names = [found[key].name for key in order]
         if "0" in keys:
             is_named = any(_kind(name) == "name" for name in names if class_key(name) != "0")

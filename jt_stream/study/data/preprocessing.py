@@ -8,7 +8,6 @@ import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,31 +68,31 @@ class Reader(NamedTuple):
                     image = self._at_level(item)
                     mpps.append(image.mpp if self.resamples and not self.mpp else None)
                     metres.append(metres_per_pixel(image))
-        seen_mpp, seen_metres = (
-            statistics.median_high(stated) if (stated := list(filter(None, own))) else None
-            for own in (mpps, metres)
-        )
         scans = self.scans and self.scans.fitted(grids, self.resamples)
-        return self._replace(scans=scans, seen_mpp=seen_mpp, metres=seen_metres)
+        return self._replace(scans=scans, seen_mpp=_median(mpps), metres=_median(metres))
 
     def open(self, item: Item) -> Opened:
         if self.scans:
-            return self.scans.open(_one_file(item), self.choices, self.resamples)
+            if item.bands:
+                raise ValueError(f"{item.name} lists several files. Save a scan's channels in one.")
+            return self.scans.open(item.path, self.choices, self.resamples)
         if is_only_a_volume(item.path):
             raise ValueError(
                 f"{item.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
                 "unet3d to segment them."
             )
         image = self._at_level(item)
-        own, usual = metres_per_pixel(image), self.metres
-        if not (own and usual and max(own / usual, usual / own) >= ALIKE_ON_EARTH):
+        metres, usual = metres_per_pixel(image), self.metres
+        if not (metres and usual and max(metres / usual, usual / metres) >= ALIKE_ON_EARTH):
             return usable(image)
-        unlike = f"{item.path} has pixels of {own:.3g} m, and most scenes of this run {usual:.3g} m"
+        unlike = (
+            f"{item.path} has pixels of {metres:.3g} m, and most scenes of this run {usual:.3g} m"
+        )
         if not self.resamples:
             warnings.warn(f"{unlike}. The run does not resample.", stacklevel=2)
-        elif own / usual > MOST_ENLARGEMENT:
+        elif metres / usual > MOST_ENLARGEMENT:
             raise ValueError(f"{unlike}. That is too coarse to be brought to theirs.")
-        return usable(scaled(image, own / usual) if self.resamples else image)
+        return usable(scaled(image, metres / usual) if self.resamples else image)
 
     def _at_level(self, item: Item) -> Image:
         files, choices = item.image_files, self.choices._replace(assumed_mpp=item.mpp)
@@ -106,10 +105,8 @@ class Reader(NamedTuple):
         return next(alike, None) or at_resolution(levels[0], self.seen_mpp)
 
 
-def _one_file(item: Item) -> Path:
-    if item.bands:
-        raise ValueError(f"{item.name} lists several files. Save a volume's channels in one.")
-    return item.path
+def _median(sizes: Sequence[float | None]) -> float | None:
+    return statistics.median_high(stated) if (stated := list(filter(None, sizes))) else None
 
 
 @dataclass(frozen=True)
@@ -146,7 +143,9 @@ class Preprocessing:
         image = self.reader(choices).open(item)
         names = band_names(image) if self.bands else None
         if (image.shape[0], image.dtype.name) != (self.channels, self.dtype):
-            theirs, ours = (f" ({', '.join(own)})" if own else "" for own in (names, self.bands))
+            theirs, ours = (
+                f" ({', '.join(bands)})" if bands else "" for bands in (names, self.bands)
+            )
             raise ValueError(
                 f"{item.path} has {image.shape[0]} channel(s) of {image.dtype}{theirs}, and this "
                 f"run takes {self.channels} of {self.dtype}{ours}"
@@ -174,10 +173,7 @@ def usable(image: Image) -> Image:
 
 
 def preprocessing_for(
-    training: Sequence[Item],
-    infos: Infos,
-    reader: Reader,
-    bands: Sequence[str] | None,
+    training: Sequence[Item], infos: Infos, reader: Reader, bands: Sequence[str] | None
 ) -> Preprocessing:
     """Return a new run's preprocessing, with the statistics of its training items."""
     channels, dtype = (first := infos[training[0].row]).shape[0], first.dtype

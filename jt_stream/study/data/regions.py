@@ -37,7 +37,7 @@ def strips(
         corner[axis], extent[axis] = low, high - low
         return tuple(corner), tuple(extent)
 
-    return [(window(low, high), side) for low, high, side in parts if high > low]
+    return [(window(low, high), split) for low, high, split in parts if high > low]
 
 
 def random_crop(
@@ -46,8 +46,10 @@ def random_crop(
     """Return a crop inside a window that covers one of the places listed for the `classes`."""
     rng = np.random.default_rng([*seed, 0, 1])  # apart from the augmentation's numbers
     corner, extent = np.array(window)
-    inside = (own[((own >= corner) & (own < corner + extent)).all(1)] for own in classes)
-    present = [own for own in inside if len(own)] or [corner + rng.integers(extent)[None]]
+    inside = (
+        places[((places >= corner) & (places < corner + extent)).all(1)] for places in classes
+    )
+    present = [places for places in inside if len(places)] or [corner + rng.integers(extent)[None]]
     places = present[rng.integers(len(present))] if rng.random() < BY_CLASS else np.vstack(present)
     sides = np.minimum(extent, side)
     start = (rng.choice(places) - rng.integers(sides)).clip(corner, corner + extent - sides)

@@ -51,7 +51,7 @@ def assign(labels: Labels, splitting: Splitting, stratify: Stratify) -> list[str
     splits = [item.split or "train" for item in labels.slides]
 
     def set_aside(split: str, number: int, count: int | None) -> None:
-        free = [index for index, own in enumerate(splits) if own not in ("test", HELD_OUT)]
+        free = [index for index, split in enumerate(splits) if split not in ("test", HELD_OUT)]
         folds = _folds([labels.slides[index] for index in free], stratify, count, splitting.seed)
         for index, fold in zip(free, folds, strict=True):
             splits[index] = split if fold + 1 == number else "train"

@@ -68,8 +68,8 @@ Infos = Mapping[int, ItemInfo]
 def open_label_image(path: Path, image: Opened) -> Image:
     """Open a raster of labels or a mask, with its image's choices of orient, raw and guess."""
     choices = coding_of(image).choices
-    own = Choices(orient=choices.orient, raw=choices.raw, guess=choices.guess)
-    return open_at([path], None, None, own, labels=True)
+    shared = Choices(orient=choices.orient, raw=choices.raw, guess=choices.guess)
+    return open_at([path], None, None, shared, labels=True)
 
 
 def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np.bool_]:
@@ -124,7 +124,7 @@ def collect_statistics(
             else:
                 infos[item.row] = info._replace(class_counts=count_classes(item, image, info))
     kinds = [f"{info.shape[0]} channel(s) of {info.dtype}" for info in infos.values()]
-    is_partly_scaled = {any(own.calibrations) for own in infos.values()} == {True, False}
+    is_partly_scaled = {any(info.calibrations) for info in infos.values()} == {True, False}
     cause = "; only some state a scale and offset" if is_partly_scaled else ""
     for usual, _ in Counter(kinds).most_common(1):
         for row, kind in zip(infos, kinds, strict=True):
@@ -138,10 +138,11 @@ def shared_bands(infos: dict[int, ItemInfo], problems: Problems) -> list[str] | 
     named = {row: info.bands for row, info in infos.items() if info.bands}
     for usual, count in Counter(map(tuple, named.values())).most_common(1):
         is_usual = 2 * count > len(named)
-        for row, own in named.items():
-            if tuple(own) != usual and (is_usual or sorted(own) == sorted(usual)):
+        for row, names in named.items():
+            if tuple(names) != usual and (is_usual or sorted(names) == sorted(usual)):
                 problems.add(
-                    row, f"has the bands {', '.join(own)}, and other scenes have {', '.join(usual)}"
+                    row,
+                    f"has the bands {', '.join(names)}, and other scenes have {', '.join(usual)}",
                 )
         return list(usual) if is_usual else None
     return None

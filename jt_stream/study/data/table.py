@@ -136,7 +136,11 @@ def _candidate_tables(
         first = next((row for sheet in sheets.values() for row in sheet.rows if any(row)), [])
         return sheets, ",".join(first), True
     text = _decoded(content, options.encoding, problems)
-    return {own: Sheet(_records(path, text, own)) for own in SEPARATORS}, text.strip(), False
+    return (
+        {separator: Sheet(_records(path, text, separator)) for separator in SEPARATORS},
+        text.strip(),
+        False,
+    )
 
 
 def read_table(
@@ -192,7 +196,7 @@ def _heading(
             for name in dict.fromkeys([*required, *columns]):
                 found[name] = places = _places(names, list(map(heading_key, columns[name])))
                 if name == "label":
-                    names = ["" if i in places else own for i, own in enumerate(names)]
+                    names = ["" if i in places else text for i, text in enumerate(names)]
             if all(found[name] for name in required):
                 return header, found
     return None

@@ -73,9 +73,9 @@ class VolumeReader:
         volume = open_volume(path, raw=choices.raw)
         if turns:
             volume = in_orientation(volume, self.orientation)
-        elif self.orientation and (own := orientation_of(volume)) not in (None, self.orientation):
+        elif self.orientation and (found := orientation_of(volume)) not in (None, self.orientation):
             warnings.warn(
-                f"{path} is {own}, and most scans of this run are {self.orientation}. The run "
+                f"{path} is {found}, and most scans of this run are {self.orientation}. The run "
                 "does not turn them.",
                 stacklevel=2,
             )

@@ -40,7 +40,9 @@ def read_sheets(path: Path, name: str | None) -> dict[str, Sheet]:
                 chosen = [s for s in book.worksheets if s.title.casefold() == name.casefold()]
             chosen.sort(key=lambda sheet: sheet is not book.active)
             # A library that computes no formula asks for that, and may save each value as 0.
-            sheets = {own.title: _sheet(own, b'fullCalcOnLoad="1"' in index) for own in chosen}
+            sheets = {
+                sheet.title: _sheet(sheet, b'fullCalcOnLoad="1"' in index) for sheet in chosen
+            }
     except OverflowError:
         raise ValueError(
             f"{path} is too large a workbook, with more than {MAX_UNPACKED:,} bytes unpacked or "

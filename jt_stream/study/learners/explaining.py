@@ -42,7 +42,6 @@ def explain(
         readout = functools.partial(learner.model.head.pool, mapped=True)
         learner.encoder.add_saliency(sample, readout, score, files.gradient)
     evidence, title = np.mean(maps, 0) if maps else None, contrasts[0][1]
-
     if isinstance(image, Volume):
         return VolumeExplanation(title, image, files, evidence, attends)
     return Explanation(title, image, files, evidence, attends)

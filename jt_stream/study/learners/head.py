@@ -54,10 +54,10 @@ class Head(jt.Module):
         """Return the embedding that `pool` would give for all these items' positions at once."""
         if len(items) == 1:
             return items[0]["embedding"]
-        embeddings = jt.stack([own["embedding"] for own in items], 2)
+        embeddings = jt.stack([item["embedding"] for item in items], 2)
         if self.kind == "max":
             return shared_max(embeddings)
-        return softmax_pool(embeddings, jt.stack([own["mass"] for own in items], 2))
+        return softmax_pool(embeddings, jt.stack([item["mass"] for item in items], 2))
 
     def execute(self, embedding: jt.Var) -> jt.Var:
         return self.linear(embedding) if self.linear else embedding

@@ -63,13 +63,12 @@ class PoolingLearner(Learner):
     ) -> Any:
         """Average an ensemble's predictions. `bags` has each member's pooling of each item."""
         pairs = list(zip(ensemble, bags, strict=True))
-        values = np.mean([own._values(own._scores(bag)) for own, bag in pairs], 0)
+        values = np.mean([member._values(member._scores(bag)) for member, bag in pairs], 0)
         if not np.isfinite(values).all():
             raise ValueError(f"the scores of {name} are not finite. Look for NaN in the image.")
-        embedding = np.concatenate([own.model.head.merge(bag).numpy()[0] for own, bag in pairs])
-        masses = [
-            float(np.logaddexp.reduce([item["mass"].item() for item in bag]))
-            for bag in bags
-            if "mass" in bag[0]
-        ]
+        embedding = np.concatenate(
+            [member.model.head.merge(bag).numpy()[0] for member, bag in pairs]
+        )
+        weighed = [[item["mass"].item() for item in bag] for bag in bags if "mass" in bag[0]]
+        masses = [float(np.logaddexp.reduce(logarithms)) for logarithms in weighed]
         return ensemble[0].task.prediction(values, embedding, masses)

@@ -68,7 +68,10 @@ class Segmenter(Learner):
         (sample,) = case
         labels, mask = self._labels_of(sample), sample.mask
         if mask and not mask.pixels.any():  # a window that has nothing to learn from
-            labels, mask = derived_labels([labels], lambda own: np.full_like(own, LEFT_OUT)), None
+            labels, mask = (
+                derived_labels([labels], lambda values: np.full_like(values, LEFT_OUT)),
+                None,
+            )
         loss, counts = self.encoder.loss(sample, labels, self._loss, mask)
         return loss, counts.numpy()[0].astype(float)
 
@@ -102,11 +105,11 @@ class Segmenter(Learner):
         shape, scratch = (1, ensemble[0]._count, *size), ensemble[0].encoder.resources["scratch"]
         mean, *others = (scratch_array(shape, np.float32, scratch) for _ in ensemble[:2])
         for number, member in enumerate(ensemble):
-            own = others[0] if number else mean
-            member.encoder.write(sample, member._probabilities, own)
+            out = others[0] if number else mean
+            member.encoder.write(sample, member._probabilities, out)
             for window in windows(size) if number else ():
                 part = ..., *slices_of(window)
-                mean[part] = (mean[part] * number + own[part]) / (number + 1)
+                mean[part] = (mean[part] * number + out[part]) / (number + 1)
         return mean
 
 

@@ -27,7 +27,7 @@ class Scored(NamedTuple):
 
 
 def arrays(cases: Sequence[Scored]) -> tuple[Array, Array]:
-    return np.array([own.outcome for own in cases]), np.array([own.target for own in cases])
+    return np.array([case.outcome for case in cases]), np.array([case.target for case in cases])
 
 
 def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
@@ -43,7 +43,7 @@ def estimates(task: Task, cases: Sequence[Scored]) -> dict[str, dict[str, Any]]:
         drawn.append(task.measures(outcomes[chosen], targets[chosen]))
     result: dict[str, dict[str, Any]] = {}
     for name, value in task.measures(outcomes, targets).items():
-        defined = [own[name] for own in drawn if math.isfinite(own[name])]
+        defined = [measures[name] for measures in drawn if math.isfinite(measures[name])]
         if not math.isfinite(value):
             result[name] = {"value": None, "interval": None, "undefined": task.needs}
         elif 2 * len(defined) < RESAMPLES:
@@ -61,7 +61,7 @@ def by_fold(task: Task, cases: Sequence[Scored], count: int) -> dict[str, dict[s
     folds = [task.measures(*arrays(part)) if part else {} for part in parts]
     result = {}
     for name in max(folds, key=len):
-        values = [own[name] if math.isfinite(own.get(name, math.nan)) else None for own in folds]
+        values = [fold[name] if math.isfinite(fold.get(name, math.nan)) else None for fold in folds]
         defined = [value for value in values if value is not None]
         result[name] = {
             "values": values,

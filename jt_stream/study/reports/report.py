@@ -84,10 +84,10 @@ def render(
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has its own fonts
         figures = [
-            (title, own, None)
-            if isinstance(own, str)
-            else (title, None, _data_url("svg", own.savefig))
-            for title, own in task.figures(*arrays(cases)).items()
+            (title, figure, None)
+            if isinstance(figure, str)
+            else (title, None, _data_url("svg", figure.savefig))
+            for title, figure in task.figures(*arrays(cases)).items()
         ]
     captions = [list(mistake.cells.items())[:CAPTION] for mistake in mistakes]
     pictures = [_data_url("jpeg", PIL.Image.fromarray(m.thumbnail).save) for m in mistakes]

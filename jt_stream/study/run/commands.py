@@ -21,7 +21,7 @@ from .settings import RESOURCES
 def fit(
     labels: Pathlike, out: Pathlike, *, resume: bool = False, **settings: Any
 ) -> list[dict[str, float]]:
-    """Train on the items of a table, in the folder `out`. Returns each epoch's measures.
+    """Train on the images of a table, in the folder `out`. Returns each epoch's measures.
 
     The settings are the flags of `jt-stream train`. With `resume`, a run in that folder goes on
     with its own settings, and an empty folder starts one.
@@ -69,7 +69,7 @@ def ready_to_evaluate(
         raise TypeError(f"evaluate has no option {min(unknown)!r}")
     run = open_run(folder, checkpoint, model, any_band_names)
     place = Path(out or folder / "evaluation")
-    inputs = *run.own_files, *(Path(own) for own in (table, run.description.table) if own)
+    inputs = *run.own_files, *(Path(path) for path in (table, run.description.table) if path)
     require_results([place / name for name in evaluation.FILES], place, overwrite, inputs)
     selection = select_items(run, table, split, keep_seen, given)
     resources = {name: given.get(name) for name in RESOURCES}
@@ -90,7 +90,7 @@ def ready_to_export(
     top = Path(out or run / "export")
     places = [top / folder.path.name for folder, _ in members] if len(members) > 1 else [top]
     for place in places:
-        require_results([place / own for own in exporting.FILES], place, overwrite, ())
+        require_results([place / file for file in exporting.FILES], place, overwrite, ())
 
     def work() -> list[Path]:
         for member, place in zip(members, places, strict=True):
@@ -105,7 +105,9 @@ def require_results(
 ) -> None:
     """Refuse results that cannot be written or would replace a file. `folder` may be missing."""
     if folder and not folder.is_dir():
-        above = next(own for own in (folder.absolute(), *folder.absolute().parents) if own.exists())
+        above = next(
+            path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
+        )
         if not (above.is_dir() and os.access(above, os.W_OK)):
             raise NotADirectoryError(f"cannot make the folder {folder}. Choose another --out.")
         return

@@ -30,6 +30,8 @@ MISTAKES = 8
 
 
 class _Scoring:
+    """Collects the outcomes of items and patients, and the worst mistakes."""
+
     def __init__(self, run: Run, selection: Selection) -> None:
         self.run, self.task, self.selection = run, run.task, selection
         self.items: list[Scored] = []
@@ -78,10 +80,10 @@ class _Scoring:
         for patient, group in groups.items():
             first, outcome = group[0], self.task.pooled(np.array(self.pooled[patient]))
             cells = {"patient": first.cells["patient"] or first.cells["file"], "slides": len(group)}
-            for name in [own for own in first.cells if own not in ("file", "patient")]:
-                distinct = list(dict.fromkeys(own.cells[name] for own in group))
+            for name in [key for key in first.cells if key not in ("file", "patient")]:
+                distinct = list(dict.fromkeys(scored.cells[name] for scored in group))
                 cells[name] = distinct[0] if len(distinct) == 1 else " | ".join(map(str, distinct))
-            target = first.target if self.task.agree({own.target for own in group}) else None
+            target = first.target if self.task.agree({scored.target for scored in group}) else None
             patients.append(Scored(cells, outcome, target, patient, first.fold))
         return patients
 
@@ -108,18 +110,18 @@ def run_evaluation(
     levels = {"slide": scoring.items, "patient": scoring.patients()}
     out.mkdir(parents=True, exist_ok=True)
     for level, cases in levels.items():
-        rows = [{**own.cells, **task.outcome_cells(own.outcome)} for own in cases]
+        rows = [{**case.cells, **task.outcome_cells(case.outcome)} for case in cases]
         write_text(out / f"{level}s.csv", csv_text(rows))
-    cautions = task.cautions(np.array([own.target for own in scoring.items]))
+    cautions = task.cautions(np.array([case.target for case in scoring.items]))
     if missed := task.never_found(*arrays(scoring.items)):
         cautions.append(f"The run never finds the class {', '.join(missed)}.")
-    if mixed := sum(own.target is None for own in levels["patient"]):
+    if mixed := sum(case.target is None for case in levels["patient"]):
         cautions.append(
             f"{mixed} patient(s) have {noun}s with different labels, and count only by {noun}."
         )
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
-    levels["patient"] = [own for own in levels["patient"] if own.target is not None]
+    levels["patient"] = [case for case in levels["patient"] if case.target is not None]
     metrics: dict[str, Any] = {
         "version": VERSION,
         "task": task.name,

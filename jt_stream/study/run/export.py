@@ -44,7 +44,8 @@ def _config(description: Description, architecture: str | None) -> Mapping[str, 
         "architecture": architecture,
         # timm loads weights that lack their head only for another number of classes than theirs.
         "num_classes": 1,
-        "model_args": {"num_classes": 0} | {name: own for name, own in arguments.items() if own},
+        "model_args": {"num_classes": 0}
+        | {name: value for name, value in arguments.items() if value},
         "pretrained_cfg": {
             "mean": preprocessing.mean,
             "std": preprocessing.std,

@@ -51,7 +51,7 @@ class PreparedRun:
     cache: Path
 
     def items(self, split: str) -> list[Item]:
-        return [item for item, own in self.divided if own == split]
+        return [item for item, name in self.divided if name == split]
 
     def cases(self, split: str) -> list[list[Item]]:
         """List what takes one loss each in an epoch: items, crops or patients' bags."""
@@ -81,11 +81,7 @@ class Study:
     folder: Folder
     runs: list[PreparedRun]
     #: Whether neither the user nor an earlier start chose a dtype, so that the device may.
-    leaves_dtype: bool
-
-    @property
-    def has_folds(self) -> bool:
-        return len(self.runs) > 1
+    device_picks_dtype: bool
 
     def in_dtype(self, dtype: str) -> Study:
         def changed(run: PreparedRun) -> PreparedRun:
@@ -124,20 +120,20 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     problems.report()
     cache, runs = Path(settings.cache or folder.path / "cache"), []
     for number, (place, earlier) in enumerate(zip(places, begun, strict=True), 1):
-        own = dataclasses.replace(settings, fold=(number, count)) if count else settings
-        divided = _divide(labels, infos, own)
+        fold_settings = dataclasses.replace(settings, fold=(number, count)) if count else settings
+        divided = _divide(labels, infos, fold_settings)
         record = _record(labels, divided, infos)
         if earlier:
-            description = _resumed(earlier, own, labels, record, place)
+            description = _resumed(earlier, fold_settings, labels, record, place)
         else:
             names = "train", "validation", HELD_OUT
             splits = {name: [item for item, split in divided if split == name] for name in names}
-            counted = {name: _counted(items, own) for name, items in splits.items()}
-            task = task_named(labels.task).of(labels, counted, infos, own.task_options)
+            counted = {name: _counted(items, fold_settings) for name, items in splits.items()}
+            task = task_named(labels.task).of(labels, counted, infos, fold_settings.task_options)
             preprocessing = preprocessing_for(splits["train"], infos, reader, bands)
             unsettled: Any = {"tile": None, "backbone": {}, "pretrained": False}
             description = Description(
-                own, preprocessing, task, model_print=model_print, **record, **unsettled
+                fold_settings, preprocessing, task, model_print=model_print, **record, **unsettled
             )
         runs.append(PreparedRun(place, description, divided, infos, cache))
     return Study(folder, runs, not first and "dtype" not in given)
@@ -145,15 +141,14 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
 
 def _counted(items: Sequence[Item], settings: Settings) -> Sequence[Item]:
     """Return one item for each loss of an epoch, so that a patient's bag counts once."""
-    return [items[own[0]] for own in by_patient(items)] if settings.bag == "patient" else items
+    return [items[group[0]] for group in by_patient(items)] if settings.bag == "patient" else items
 
 
 def _fold_count(folder: Folder, resume: bool, count: Any, given: Mapping[str, Any]) -> int | None:
     if count is not None and not (type(count) is int and 2 <= count <= MOST_FOLDS):
         raise ValueError(f"folds must be a whole number from 2 to {MOST_FOLDS}, not {count!r}")
-    stored = folder.fold_count()
-    if not folder.is_empty() and not (resume and (stored or folder.has(RUN))):
-        is_run = stored or folder.has(RUN)
+    is_run = (stored := folder.fold_count()) or folder.has(RUN)
+    if not folder.is_empty() and not (resume and is_run):
         remedy = "Pass --resume to continue that run, or choose" if is_run else "Choose"
         raise FileExistsError(f"{folder.path} is not empty. {remedy} another --out.")
     if not folder.is_empty() and count not in (None, stored):
@@ -191,7 +186,7 @@ def _collect_statistics(
 
 
 def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item, str]]:
-    """Pair items with splits. Those that are all background are split as if they were absent."""
+    """Pair items with splits. The split ignores items that are all background."""
     blank = [s for s in labels.slides if s.row in infos and not infos[s.row].kept]
     blank_rows = {item.row for item in blank}
     used = [item for item in labels.slides if item.row not in blank_rows]
@@ -208,14 +203,13 @@ def _divide(labels: Labels, infos: Infos, settings: Settings) -> list[tuple[Item
 
 def _record(labels: Labels, divided: Sequence[tuple[Item, str]], infos: Infos) -> dict[str, Any]:
     """Return the fields of a `Description` that follow from the table."""
+    items = labels.slides
     return {
         "slides": [[s.name, list(s.target), split, s.mask and s.mask.name] for s, split in divided],
-        "fingerprints": {
-            s.name: infos[s.row].fingerprints for s in labels.slides if s.row in infos
-        },
+        "fingerprints": {s.name: infos[s.row].fingerprints for s in items if s.row in infos},
         "table": os.path.abspath(labels.path),
-        "patients": {s.name: s.patient for s in labels.slides if s.patient},
-        "mpps": {s.name: s.mpp for s in labels.slides if s.mpp},
+        "patients": {s.name: s.patient for s in items if s.patient},
+        "mpps": {s.name: s.mpp for s in items if s.mpp},
         "windows": {
             split: [*map(list, s.window)] for s, split in divided if s.window and split != "train"
         },
@@ -225,26 +219,19 @@ def _record(labels: Labels, divided: Sequence[tuple[Item, str]], infos: Infos) -
 def _resumed(
     earlier: Description, settings: Settings, labels: Labels, record: dict[str, Any], folder: Folder
 ) -> Description:
-    changed = [
-        path.name
-        for item in labels.slides
-        for path, now, then in zip(
-            item.files,
-            record["fingerprints"].get(item.name, ()),
-            earlier.fingerprints.get(item.name, ()),
-            strict=False,
-        )
-        if not agree(now, then)
-    ]
+    changed = []
+    for item in labels.slides:
+        now, then = (f.get(item.name, ()) for f in (record["fingerprints"], earlier.fingerprints))
+        files = zip(item.files, map(agree, now, then), strict=False)
+        changed += [path.name for path, is_intact in files if not is_intact]
     if changed:
         raise ValueError(
             f"these files were replaced since {folder.path} was started: {listed(changed)}. "
             "Restore them, or start a new run."
         )
     fixed = "slides", "mpps", "windows", *["patients"] * (settings.bag == "patient")
-    if list(labels.classes) != earlier.task.classes or any(
-        record[name] != getattr(earlier, name) for name in fixed
-    ):
+    differs = any(record[name] != getattr(earlier, name) for name in fixed)
+    if differs or list(labels.classes) != earlier.task.classes:
         raise ValueError(
             f"{labels.path} has other {earlier.noun}s, labels or splits than when {folder.path} "
             "was started. Restore it, or start a new run. If the run was started without its "

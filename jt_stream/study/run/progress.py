@@ -78,7 +78,7 @@ class Reporter:
         held = self._prepared.items(HELD_OUT)
         if window := validation[0].window:
             rest = "".join(
-                f"and {_spans(own.window)}, which is held out, " for own in held if own.window
+                f"and {_spans(item.window)}, which is held out, " for item in held if item.window
             )
             print(
                 f"One {self._noun} trains, but for {_spans(window)}, which validates, {rest}"

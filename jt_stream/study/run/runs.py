@@ -57,7 +57,7 @@ class Run:
     @property
     def was_masked_by_files(self) -> bool:
         """Whether training used mask files, which a new image does not get by itself."""
-        return not self.masking.default and any(own[3] for own in self.description.slides)
+        return not self.masking.default and any(record[3] for record in self.description.slides)
 
     def open(self, item: Item) -> Opened:
         preprocessing: Preprocessing = self.description.preprocessing
@@ -103,15 +103,15 @@ def trained_members(
         raise ValueError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}")
     name, count = BEST if checkpoint == "best" else LAST, folder.fold_count()
     members = []
-    for own in map(folder.fold, range(1, count + 1)) if count else [folder]:
-        if count and not own.has(name):
+    for member in map(folder.fold, range(1, count + 1)) if count else [folder]:
+        if count and not member.has(name):
             raise FileNotFoundError(
-                f"{own.path} has no {name} yet. Finish the folds with train --resume, or name "
+                f"{member.path} has no {name} yet. Finish the folds with train --resume, or name "
                 "the folder of one that is done."
             )
-        members.append((own, own.description()))
-        if not own.has(name):
-            raise FileNotFoundError(f"{own.path} has no {name} yet. Let it finish an epoch.")
+        members.append((member, member.description()))
+        if not member.has(name):
+            raise FileNotFoundError(f"{member.path} has no {name} yet. Let it finish an epoch.")
     return members, name
 
 

@@ -73,13 +73,10 @@ def select_items(
     form = run.table_format(path, given)
     labels = parse_labels(path, form, task.label_format(task.classes), problems)
     tested = [item for item in labels.slides if item.split == "test"]
-    parts: list[list[Item]]
+    takes_all = split == "all" or (table and not tested and split is None)
+    parts = [list(labels.slides) if takes_all else tested]
     if split == "validation":
-        parts = [_held_out(own, labels.slides, path) for _, own in run.members]
-    elif split == "all" or (table and not tested and split is None):
-        parts = [list(labels.slides)]
-    else:
-        parts = [tested]
+        parts = [_held_out(member, labels.slides, path) for _, member in run.members]
     items = list({item.row: item for part in parts for item in part}.values())
     if not items:
         problems.report()
@@ -124,7 +121,7 @@ def select_items(
 
 def _held_out(description: Description, items: Sequence[Item], table: Path) -> list[Item]:
     wanted = _scored_split(description)
-    names = {name for name, _, side, _ in description.slides if side == wanted}
+    names = {name for name, _, split, _ in description.slides if split == wanted}
     if absent := names - {item.name for item in items}:
         kind = f"{wanted} {description.noun}s"
         raise ValueError(f"{table} lacks the run's {kind} {listed(sorted(absent))}")
@@ -136,22 +133,24 @@ def _seen_in_training(
     run: Run, items: Sequence[Item], infos: Infos, table: Sequence[Item]
 ) -> list[Item]:
     """Return the items whose content or patient trained or validated any model of a run."""
-    stored, sides = run.description, ("train", "validation")
-    names = {name for _, own in run.members for name, _, side, _ in own.slides if side in sides}
+    stored, splits = run.description, ("train", "validation")
+    records = (record for _, member in run.members for record in member.slides)
+    names = {name for name, _, split, _ in records if split in splits}
     contents: dict[str, list[str]] = {}
     for name in names & stored.fingerprints.keys():
-        contents.setdefault((own := stored.fingerprints[name][0])[:SAMPLE_LENGTH], []).append(own)
+        content = stored.fingerprints[name][0]
+        contents.setdefault(content[:SAMPLE_LENGTH], []).append(content)
 
     def is_known(item: Item) -> bool:
         """Recognise an item by its content or, if a fingerprint is missing, by its name."""
         if item.row not in infos or not contents:
             return item.name in names
-        own = infos[item.row].fingerprints[0]
-        return any(agree(own, other) for other in contents.get(own[:SAMPLE_LENGTH], ()))
+        content = infos[item.row].fingerprints[0]
+        return any(agree(content, other) for other in contents.get(content[:SAMPLE_LENGTH], ()))
 
     def keys(patient: str | None, file: str | Path) -> set[str]:
         written = filter(None, (patient, patient_in_name(Path(file))))
-        return {loose_key(patient_key(own)) for own in written}
+        return {loose_key(patient_key(name)) for name in written}
 
     patients = {key for name in names for key in keys((stored.patients or {}).get(name), name)}
     patients.update(key for s in table if is_known(s) for key in keys(s.patient, s.path))

@@ -25,11 +25,11 @@ def fastest_dtype() -> str:
 
 def train(study: Study) -> list[dict[str, float]]:
     """Train a study, and return each epoch's measures, with its "fold" if there are folds."""
-    if study.leaves_dtype and (dtype := fastest_dtype()) != "float32":
+    if study.device_picks_dtype and (dtype := fastest_dtype()) != "float32":
         study = study.in_dtype(dtype)
         if not jt.rank:
             print(f"Activations are {dtype} on this GPU. Pass --dtype float32 for more digits.")
-    if not study.has_folds:
+    if len(study.runs) == 1:
         return Training(study.runs[0]).run()
     history = []
     first = study.runs[0].description

@@ -35,7 +35,7 @@ OPEN_SCENES = 8
 
 @dataclasses.dataclass
 class Progress:
-    """Whole epochs done, steps done in the next, and the sum of their cases' losses."""
+    """Counts whole epochs, the steps done in the next one, and the sum of those steps' losses."""
 
     epoch: int = 0
     step: int = 0
@@ -94,12 +94,10 @@ class Training:
     def _set_up(self, resumed: bool) -> None:
         settings, description = self.settings, self.prepared.description
         _seed(settings.seed)
-        self.learner = self.task.learner(
-            spec := description.model_spec(settings.model, not resumed)
-        )
-        self.pretrained = description.pretrained
-        if not resumed:
-            self.pretrained = bool(spec.weights) or self.learner.has_trained_norms
+        spec = description.model_spec(settings.model, with_weights=not resumed)
+        self.learner = self.task.learner(spec)
+        is_trained = bool(spec.weights) or self.learner.has_trained_norms
+        self.pretrained = description.pretrained if resumed else is_trained
         if not self.preprocessing.mean:
             mean, std = self.learner.encoder.normalisation
             self.preprocessing = dataclasses.replace(self.preprocessing, mean=mean, std=std)
@@ -189,14 +187,14 @@ class Training:
         return [self.cases[i] for i in self._order()[: self.progress.step * self.settings.batch]]
 
     def _own_positions(self, cases: Sequence[Case], training: bool) -> list[int]:
-        """Return this rank's cases. Each case, largest first, goes to the least loaded rank."""
+        """Return this rank's positions. Cases, largest first, go to the least loaded rank."""
         work = [self.prepared.work(case, training) for case in cases]
-        loads, own = [0] * jt.world_size, []
+        loads, positions = [0] * jt.world_size, []
         for position in sorted(range(len(cases)), key=lambda position: -work[position]):
             rank = loads.index(min(loads))
             loads[rank] += work[position]
-            own += [position] * (rank == jt.rank)
-        return sorted(own)
+            positions += [position] * (rank == jt.rank)
+        return sorted(positions)
 
     def _train_epoch(self) -> None:
         progress, size, order = self.progress, self.settings.batch, self._order()
@@ -224,13 +222,11 @@ class Training:
             self._advance([case], training=True)
 
     def _reduce(self, batch: Batch) -> None:
-        totals = iter(batch.output)
         for total in batch.output:
             ranks.add_up(total)
+        totals = (from_numpy(total, "float32").stop_grad() for total in batch.output)
         for group in self.optimizer.param_groups:
-            group["grads"] = [
-                from_numpy(next(totals), "float32").stop_grad() for _ in group["params"]
-            ]
+            group["grads"] = [next(totals) for _ in group["params"]]
         batch.loss, batch.output = sum(ranks.gather(batch.loss)), None
         self._advance_others(batch.x, training=True)
 
@@ -254,8 +250,8 @@ class Training:
             self.reporter.advance(cases, training)
 
     def _advance_others(self, cases: Sequence[Case], training: bool) -> None:
-        own = set(self._own_positions(cases, training))
-        self._advance([case for i, case in enumerate(cases) if i not in own], training)
+        done = set(self._own_positions(cases, training))
+        self._advance([case for i, case in enumerate(cases) if i not in done], training)
 
     @contextlib.contextmanager
     def _watching(self, case: Case) -> Iterator[None]:
@@ -272,13 +268,15 @@ class Training:
         samples, options = [], self.settings.task_options
         for number, item in enumerate(case):
             info = self.prepared.infos[item.row]
-            own = (*seed, number) if seed and number else seed
-            window = self.task.window(item, info, options, own) if own else item.window
+            item_seed = (*seed, number) if seed and number else seed
+            window = self.task.window(item, info, options, item_seed) if item_seed else item.window
             if item.row not in self._opened:
                 opener = functools.partial(self.preprocessing.open, item, self.settings.choices)
                 self._opened[item.row] = functools.cache(opener), {}
             opener, kept = self._opened[item.row]
-            samples.append(Sample(item, info, opener, window, own, self.settings.augment, kept))
+            samples.append(
+                Sample(item, info, opener, window, item_seed, self.settings.augment, kept)
+            )
         loss, outcome = self.learner.assess(samples)
         if not (math.isfinite(loss.item()) and np.isfinite(outcome).all()):
             raise self._diverged(f"the loss of {case[0].name} (row {case[0].row})")

@@ -94,7 +94,9 @@ class Classes(ImageLevelTask):
         }
 
     def cautions(self, targets: Array) -> list[str]:
-        absent = [name for name, own in zip(self.classes, targets.T, strict=True) if not own.any()]
+        absent = [
+            name for name, truth in zip(self.classes, targets.T, strict=True) if not truth.any()
+        ]
         text = f"No case has the class {' or '.join(absent)}, so means over the classes lack it."
         return [text] if absent else []
 
@@ -109,7 +111,9 @@ class Classes(ImageLevelTask):
     def _by_class(self, measure: str, values: Any) -> dict[str, float]:
         pairs = zip(self.classes, values, strict=True)
         return {
-            f"{measure}_{name}": float(own) for name, own in pairs if len(values) <= MOST_ITEMISED
+            f"{measure}_{name}": float(value)
+            for name, value in pairs
+            if len(values) <= MOST_ITEMISED
         }
 
     def error(self, outcome: Array, target: Array) -> float:
@@ -195,7 +199,7 @@ class Multilabel(Classes):
             "accuracy": float(counts.sum(0).trace() / counts.sum()),
             "auc": mean_of_defined(aucs),
             "kappa": mean_of_defined(map(kappa, counts)),
-            "f1": mean_of_defined(dice(own)[1] for own in counts),
+            "f1": mean_of_defined(dice(matrix)[1] for matrix in counts),
             **self._by_class("auc", aucs),
         }
 
@@ -236,7 +240,10 @@ def _parse(
         problems.add(
             rows[0].number, "has the same label as all others, so there is nothing to learn"
         )
-    targets = {number: tuple(float(key in own) for key in keys) for number, own in chosen.items()}
+    targets = {
+        number: tuple(float(key in chosen_keys) for key in keys)
+        for number, chosen_keys in chosen.items()
+    }
     return tuple(names[key] for key in keys), targets
 
 

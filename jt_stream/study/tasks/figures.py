@@ -41,7 +41,7 @@ def _short(name: str) -> str:
 def _commonest(curves: Curves) -> Curves:
     mixed = [name for name, (truth, _) in curves.items() if truth.std() > 0]
     chosen = sorted(mixed, key=lambda name: -curves[name][0].sum())[:CURVES]
-    return {name: own for name, own in curves.items() if name in chosen}
+    return {name: curve for name, curve in curves.items() if name in chosen}
 
 
 def roc(curves: Curves) -> Figure | str:
@@ -50,8 +50,8 @@ def roc(curves: Curves) -> Figure | str:
     if not (curves := _commonest(curves)):
         return "Undefined: it needs cases with a class and cases without it."
     figure, axes = _square("1 - specificity", "sensitivity")
-    for name, own in curves.items():
-        axes.plot(*roc_curve(*own)[:2], label=f"{_short(name)}, AUC {auc(*own):.3f}")
+    for name, curve in curves.items():
+        axes.plot(*roc_curve(*curve)[:2], label=f"{_short(name)}, AUC {auc(*curve):.3f}")
     axes.legend(loc="lower right", fontsize="small")
     return figure
 
@@ -64,8 +64,8 @@ def calibration(curves: Curves) -> Figure | str:
     figure, axes = _square("predicted probability", "observed share")
     for name, (truth, chances) in curves.items():
         bins = int(np.clip(len(truth) // 10, 3, 10))
-        own = calibration_curve(truth, chances.clip(0, 1), n_bins=bins, strategy="quantile")
-        axes.plot(*own[::-1], "o-", label=_short(name))
+        curve = calibration_curve(truth, chances.clip(0, 1), n_bins=bins, strategy="quantile")
+        axes.plot(*curve[::-1], "o-", label=_short(name))
     axes.legend(loc="upper left", fontsize="small")
     return figure
 

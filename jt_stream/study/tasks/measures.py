@@ -73,10 +73,10 @@ def concordance(times: Array, events: Array, risks: Array) -> float:
     agreeing, pairs = 0.0, 0
     cases = sorted(zip((-times).tolist(), events.tolist(), risks.tolist(), strict=True))
     for (_, event), group in itertools.groupby(cases, lambda case: case[:2]):
-        own = [risk for *_, risk in group]
-        for risk in own if event else ():
+        tied = [risk for *_, risk in group]
+        for risk in tied if event else ():
             agreeing += (bisect.bisect_left(later, risk) + bisect.bisect_right(later, risk)) / 2
             pairs += len(later)
-        for risk in own:
+        for risk in tied:
             bisect.insort(later, risk)
     return float(ratio(agreeing, pairs))

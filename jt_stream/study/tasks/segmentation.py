@@ -17,12 +17,7 @@ from ...analysis.thumbnails import overlays
 from ...images.opened import Opened, Window, windows
 from ...text import listed
 from ..data.class_counts import class_pixels, report_strays, with_classes
-from ..data.label_files import (
-    LabelValues,
-    ValueCount,
-    count_classes,
-    open_label_values,
-)
+from ..data.label_files import LabelValues, ValueCount, count_classes, open_label_values
 from ..data.labels import Item, LabelFormat, Labels
 from ..data.legend import LEFT_OUT, Legend, background_of, require_one_palette
 from ..data.preprocessing import STRIDE
@@ -117,17 +112,17 @@ class Segmentation(Task):
             return super().divide(labels, infos, options)
         legend, info = labels.legend, infos[free[0].row]
         labelled = np.sum(class_pixels(legend, free[0], info), 0)
-        cut, sides = zip(*strips(info.shape[1:], labelled, options.splitting), strict=True)
+        cut, splits = zip(*strips(info.shape[1:], labelled, options.splitting), strict=True)
         least = STRIDE if len(info.shape) == 3 else LEAST_SIDE
         if any(min(size) < least for _, size in cut):
             raise ValueError(
                 f"the labels of {free[0].path} cover too little to be split in space, into strips "
-                f"of {least} pixels or more. Add a scene, or ask for fewer folds."
+                f"of {least} pixels or more. Add an image, or ask for fewer folds."
             )
-        parts = [with_classes(legend, free[0]._replace(window=own), info) for own in cut]
-        require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), sides)
+        parts = [with_classes(legend, free[0]._replace(window=strip), info) for strip in cut]
+        require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), splits)
         tested = [(item, "test") for item in labels.slides if item.split == "test"]
-        return [*zip(parts, sides, strict=True), *tested]
+        return [*zip(parts, splits, strict=True), *tested]
 
     @classmethod
     def of(cls, labels: Labels, splits: Splits, infos: Infos, options: TaskOptions) -> Self:
@@ -178,7 +173,9 @@ class Segmentation(Task):
     ) -> Window | None:
         if not options.crop:
             return item.window
-        places = [own.places for own in info.class_counts if self.legend.number(own) != LEFT_OUT]
+        places = [
+            count.places for count in info.class_counts if self.legend.number(count) != LEFT_OUT
+        ]
         whole = (0,) * len(info.shape[1:]), info.shape[1:]
         return random_crop(item.window or whole, options.crop, places, seed)
 
@@ -204,7 +201,7 @@ class Segmentation(Task):
             return
         value_counts = count_classes(self._open_labels(item, image), info)
         known = zip(self.classes, self.legend.colours or (), strict=False)
-        require_one_palette([*known, *((own.name, own.colour) for own in value_counts)])
+        require_one_palette([*known, *((count.name, count.colour) for count in value_counts)])
         if unknown := [t.name for t in value_counts if self.legend.number(t) is None]:
             raise ValueError(
                 f"{item.label_file} has the labels {listed(unknown)}; the run knows "
@@ -215,9 +212,8 @@ class Segmentation(Task):
         labels, count = self.labels_of(sample), len(self.classes)
         counts = np.zeros((count, count))
         for corner, size in windows(labels.shape[1:]):
-            truth, found = (
-                own.read(*corner, *size).astype(np.uint8) for own in (labels, prediction.numbers)
-            )
+            truth = labels.read(*corner, *size).astype(np.uint8)
+            found = prediction.numbers.read(*corner, *size).astype(np.uint8)
             counted = (truth != LEFT_OUT) & (found != LEFT_OUT)
             counts += confusion(truth[counted], found[counted], count)
         return counts
@@ -234,18 +230,14 @@ class Segmentation(Task):
         As in nnU-Net, a class's score is its mean over the images that have it or are given it. The
         pooled scores count all pixels at once.
         """
-        total, found = outcomes.sum(0), {}
-        by_class = {
-            "dice": mean_over_images(dice(outcomes)),
-            "iou": mean_over_images(iou(outcomes)),
-        }
-        for measure, own in by_class.items():
-            found[measure] = mean_of_defined(own[self._foreground])
+        total, means = outcomes.sum(0), map(mean_over_images, (dice(outcomes), iou(outcomes)))
+        by_class = dict(zip(self.headline, means, strict=True))
+        found = {name: mean_of_defined(means[self._foreground]) for name, means in by_class.items()}
         pooled = {"pooled_dice": dice(total), "pooled_iou": iou(total)}
-        found |= {measure: mean_of_defined(own) for measure, own in pooled.items()}
+        found |= {measure: mean_of_defined(scores) for measure, scores in pooled.items()}
         found["accuracy"] = float(ratio(total.trace(), total.sum()))
-        for measure, own in (by_class | pooled).items():
-            found |= {f"{measure}_{n}": float(v) for n, v in zip(self.classes, own, strict=True)}
+        for measure, scores in (by_class | pooled).items():
+            found |= {f"{measure}_{n}": float(v) for n, v in zip(self.classes, scores, strict=True)}
         return found
 
     @property
@@ -254,8 +246,8 @@ class Segmentation(Task):
 
     @property
     def shown(self) -> Sequence[str]:
-        own = [f"dice_{self.classes[number]}" for number in self._foreground]
-        return *self.headline, *own * (1 < len(own) <= MOST_SHOWN)
+        names = [f"dice_{self.classes[number]}" for number in self._foreground]
+        return *self.headline, *names * (1 < len(names) <= MOST_SHOWN)
 
     def never_found(self, outcomes: Array, targets: Array) -> list[str]:
         total = outcomes.sum(0)
@@ -271,7 +263,7 @@ class Segmentation(Task):
 
     def outcome_cells(self, outcome: Array) -> dict[str, Any]:
         measures = self.measures(outcome[None], outcome[None])
-        return {name: own for name, own in measures.items() if not name.startswith("pooled_")}
+        return {name: value for name, value in measures.items() if not name.startswith("pooled_")}
 
     def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
         counts, scores = outcomes.sum(0), mean_over_images(dice(outcomes))

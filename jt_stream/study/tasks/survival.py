@@ -130,9 +130,9 @@ class Survival(ImageLevelTask):
             return {title: "Undefined: it needs risks above the median."}
         groups = {"low risk": ~is_high, "high risk": is_high}
         return {
-            title: figures.kaplan_meier({name: targets[own] for name, own in groups.items()}),
+            title: figures.kaplan_meier({name: targets[rows] for name, rows in groups.items()}),
             "Calibration at the end of each interval": figures.survival_calibration(
-                {name: (targets[own], outcomes[own]) for name, own in groups.items()}, self.edges
+                {name: (targets[rows], outcomes[rows]) for name, rows in groups.items()}, self.edges
             ),
         }
 
