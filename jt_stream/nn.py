@@ -1,4 +1,4 @@
-"""Layers on our kernels, a pooling head that streams, and what volumes and signals need."""
+"""Layers that run on our kernels, a pooling head that streams, and 1-D and 3-D layers."""
 
 from .ops.layers import DepthwiseConv2d, MaxPool2d
 from .ops.layers_nd import (

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "per_sample": "jittor expressions images intercept kernels ops stream",
     "loop": "jittor intercept ops",
     "recipe": "jittor images intercept kernels loop ops",
-    "study": "jittor analysis images intercept kernels loop models ops recipe runtime stream",
+    "study": "jittor analysis images intercept kernels loop models ops runtime stream",
     "train": "images loop recipe study",
     "cli": "jittor analysis images loop models ops recipe runtime stream study",
 }

@@ -11,12 +11,13 @@ from typing import Any
 
 import jittor as jt
 
+from ..intercept.nests import leaves
 from ..ops.function import substituted
 
 
 @dataclass
 class Batch:
-    """What the steps pass along. In a warm-up, `warming` is set."""
+    """One batch, and what the steps have computed from it. `warming` is set in a warm-up."""
 
     x: Any
     y: Any
@@ -27,23 +28,23 @@ class Batch:
 
 
 class Step:
-    """Any function of a `Batch` serves as a step. One that keeps state has these methods too."""
+    """The base of steps that keep state. A step without state can be any function of a `Batch`."""
 
     def __call__(self, batch: Batch) -> None:
         raise NotImplementedError
 
     def summary(self) -> dict[str, float]:
-        """Its measures of the pass that has just ended."""
+        """Return this step's measures of the pass that has just ended."""
         return {}
 
     def preserved(self) -> contextlib.AbstractContextManager[Any]:
-        """Undoes, on leaving, what calls inside have changed."""
+        """Return a context that restores this step's state on exit, for a warm-up."""
         return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def restoring(variables: Sequence[jt.Var], owner: Any = None, *names: str) -> Iterator[None]:
-    """On leaving, these Vars and the owner's attributes have their old values."""
+    """Restore the `variables`, and the attributes `names` of the owner, when the block ends."""
     before = {name: getattr(owner, name) for name in names}
     try:
         with substituted(variables, variables):
@@ -53,7 +54,33 @@ def restoring(variables: Sequence[jt.Var], owner: Any = None, *names: str) -> It
             setattr(owner, name, value)
 
 
+class OptimiserStep(Step):
+    """The base of steps that change optimisers, whose state a warm-up must restore."""
+
+    def __init__(self, *optimizers: jt.optim.Optimizer) -> None:
+        self.optimizers = optimizers
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers:
+                counts = [name for name, value in vars(optimizer).items() if isinstance(value, int)]
+                held = {id(v): v for v in leaves(optimizer.param_groups) if isinstance(v, jt.Var)}
+                stack.enter_context(restoring(list(held.values()), optimizer, *counts))
+            yield
+
+
+class Optimise(OptimiserStep):
+    """Calls `step()` on each optimiser."""
+
+    def __call__(self, batch: Batch) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
 class Loop:
+    """Calls its steps in order on each batch."""
+
     def __init__(self, *steps: Callable[[Batch], None]) -> None:
         for step in steps:
             if not callable(step):
@@ -61,24 +88,22 @@ class Loop:
         self.steps = list(steps)
 
     def run(self, batches: Iterable[tuple[Any, Any]]) -> dict[str, float]:
-        """One pass over pairs of input and target. Returns the steps' measures, and its seconds."""
+        """Run one pass over (input, target) pairs. Return the steps' measures and "seconds"."""
         return self._run(batches, warming=False)
 
     def warm_up(self, batches: Any) -> None:
-        """Compile all that a pass needs, and change nothing but what plain functions change."""
+        """Compile a pass's kernels, then restore each `Step`. Plain functions are not undone."""
         if hasattr(batches, "examples"):
             examples = batches.examples()
+        elif isinstance(batches, list):
+            examples = [*batches[:1], *batches[-1:]]
         else:
-            examples = (
-                [*batches[:1], *batches[-1:]]
-                if isinstance(batches, list)
-                else itertools.islice(batches, 1)
-            )
+            examples = itertools.islice(batches, 1)
         with contextlib.ExitStack() as stack:
             for step in self.steps:
                 if isinstance(step, Step):
                     stack.enter_context(step.preserved())
-            # Twice, as a first step has lazy initial values fused into its kernels.
+            # Run twice: the first step compiles other kernels, with lazy initial values fused in.
             self._run(itertools.chain(*[list(examples)] * 2), warming=True)
 
     def _run(self, batches: Iterable[tuple[Any, Any]], warming: bool) -> dict[str, float]:
@@ -96,27 +121,21 @@ class Loop:
 
 
 class Table:
-    """Prints a row for each call of `add`, under headings, and keeps the `rows`."""
+    """Prints a row for each call of `add`, under headings, and keeps the rows in `rows`."""
 
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
 
     def add(self, **columns: Any) -> None:
-        """A dict, such as the result of `Loop.run`, gives a column for each of its entries."""
+        """Print a row. A dict, such as the result of `Loop.run`, gives one column per entry."""
         row: dict[str, Any] = {}
         for name, value in columns.items():
-            row |= (
-                {f"{name} {k}": v for k, v in value.items()}
-                if isinstance(value, Mapping)
-                else {name: value}
-            )
+            if isinstance(value, Mapping):
+                row |= {f"{name} {key}": entry for key, entry in value.items()}
+            else:
+                row[name] = value
         if not self.rows or row.keys() != self.rows[-1].keys():
             print("  ".join(f"{name:>8}" for name in row))
-        cells = (
-            f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values()
-        )
-        print(
-            "  ".join(c.rjust(max(len(name), 8)) for name, c in zip(row, cells, strict=True)),
-            flush=True,
-        )
+        cells = {name: f"{v:.4g}" if isinstance(v, float) else str(v) for name, v in row.items()}
+        print("  ".join(cell.rjust(max(len(name), 8)) for name, cell in cells.items()), flush=True)
         self.rows.append(row)

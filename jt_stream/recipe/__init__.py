@@ -1,1 +1,1 @@
-"""Small parts for training quickly: networks as data, optimisers, resident data and the loop."""
+"""The fast recipe for small images: networks as data, optimisers, batches on the device, steps."""

@@ -16,7 +16,7 @@ from ..ops.function import from_numpy
 
 
 class Batches:
-    """Gives `(images, labels)` as Vars, in a new order and with new augmentation in each pass.
+    """Yields `(images, labels)` as Vars, with a new order and new augmentation in each pass.
 
     `images` is (N, C, H, W), and becomes float32 `(x - mean) / std`; uint8 is first divided by 255.
     `crop` pads by reflection and cuts the old size out at random, `flip` mirrors half the images,
@@ -43,10 +43,8 @@ class Batches:
                 f"images must be (N, C, H, W) with one label each, not {images.shape} with "
                 f"labels of shape {labels.shape}"
             )
-        if (
-            not (images.dtype == np.uint8 or images.dtype.kind == "f")
-            or labels.dtype.kind not in "iubf"
-        ):
+        are_pixels = images.dtype == np.uint8 or images.dtype.kind == "f"
+        if not are_pixels or labels.dtype.kind not in "iubf":
             raise TypeError(
                 f"images must be uint8 or float and labels numbers, not {images.dtype} and "
                 f"{labels.dtype}"
@@ -64,14 +62,13 @@ class Batches:
             raise ValueError(
                 f"mean and std need one value, or one per channel of NCHW {images.shape}"
             )
-        affine = np.broadcast_arrays(
-            1 / (spread * full_scale(images.dtype)), -shift / spread, [0] * channels
-        )
-        self._affine = from_numpy(np.stack(affine[:2], 1), "float64")
+        affine = np.empty((channels, 2))
+        affine[:, 0], affine[:, 1] = 1 / (spread * full_scale(images.dtype)), -shift / spread
+        self._affine = from_numpy(affine, "float64")
         self._images = from_numpy(images, "uint8" if images.dtype == np.uint8 else "float32")
         self._labels = labels.astype("float32" if labels.dtype.kind == "f" else "int32")
         self._shuffle, self._flip, self._seed = shuffle, flip, seed
-        #: The next pass draws from this and the seed. Set it to resume.
+        #: The number of the next pass, which seeds it together with `seed`. Set it to resume.
         self.epoch = 0
 
     def __len__(self) -> int:
@@ -83,7 +80,7 @@ class Batches:
         return self._pass(self.epoch - 1, range(len(self)))
 
     def examples(self) -> Iterator[tuple[jt.Var, jt.Var]]:
-        """The first and the last batch of the next pass, which stays the next."""
+        """Yield the first and the last batch of the next pass, without advancing `epoch`."""
         return self._pass(self.epoch, (0, len(self) - 1))
 
     def _pass(self, epoch: int, numbers: Sequence[int]) -> Iterator[tuple[jt.Var, jt.Var]]:

@@ -1,4 +1,4 @@
-"""CIFAR-10, CIFAR-100 and IDX files, as they are distributed. No Jittor."""
+"""Reads CIFAR-10, CIFAR-100 and IDX files, as they are distributed."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-#: Of one file's content. All of EMNIST takes 0.6 GB.
+#: The most that one file may unpack to. All of EMNIST takes 0.6 GB.
 MAX_BYTES = 4 * 10**9
 CIFAR_SHAPE = 3, 32, 32
-#: The files of each part, and the bytes of label before each image. The last of them is the class.
+#: The training files, the test files, and the label bytes before each image, the class last.
 CIFAR = {
     "cifar-10": ([f"data_batch_{n}.bin" for n in range(1, 6)], ["test_batch.bin"], 1),
     "cifar-100": (["train.bin"], ["test.bin"], 2),
@@ -57,13 +57,15 @@ DOWNLOADS = {
 
 
 class Part(NamedTuple):
+    """The training or the test split of a data set."""
+
     images: NDArray[np.uint8]
     labels: NDArray[np.int32]
 
 
 @dataclass(frozen=True)
 class DataSet:
-    """Images are (N, C, H, W). `mean` and `std` are the training images', over 255."""
+    """A data set of (N, C, H, W) images. `mean` and `std` are of the training images over 255."""
 
     name: str
     classes: int
@@ -74,10 +76,10 @@ class DataSet:
 
 
 def load_dataset(folder: str | os.PathLike[str], download: str | None = None) -> DataSet:
-    """The data set in a folder or just below it: "cifar-10", "cifar-100" or "idx", packed or not.
+    """Load CIFAR-10, CIFAR-100 or IDX files, packed or not, from a folder or its subfolders.
 
-    `download` names one to fetch into the folder, unless it has its files: "cifar-10", "cifar-100"
-    or "fashion-mnist".
+    `download` names a data set to fetch into the folder unless its files are there: "cifar-10",
+    "cifar-100" or "fashion-mnist".
     """
     folder = Path(folder)
     if download is not None:
@@ -100,9 +102,8 @@ def load_dataset(folder: str | os.PathLike[str], download: str | None = None) ->
     train, test = _idx(place, files) if name == "idx" else _cifar(name, place, files)
     if train.images.shape[1:] != test.images.shape[1:]:
         raise ValueError(f"the training and test images in {place} differ in shape")
-    classes = (
-        int(name[6:]) if name in CIFAR else int(max(train.labels.max(), test.labels.max())) + 1
-    )
+    highest = int(max(train.labels.max(), test.labels.max()))
+    classes = int(name.removeprefix("cifar-")) if name in CIFAR else highest + 1
     return DataSet(name, classes, train, test, *_statistics(train.images))
 
 
@@ -117,13 +118,13 @@ def _download(name: str, folder: Path) -> None:
             pooch.retrieve(site + file, checksum, file, folder)
         elif not pooch.hashes.hash_matches(folder / file, checksum):  # pooch would replace it
             raise ValueError(
-                f"{folder / file} is not the published file of {name}. Download into another "
-                f"folder."
+                f"{folder / file} is not the published file of {name}. "
+                "Download into another folder."
             )
 
 
 def _detect(folder: Path) -> dict[tuple[str, Path], dict[str, Path]]:
-    """Each kind of set and its place, with its files by their part in it."""
+    """Find the data sets in a folder, as {(kind, place): {role of a file: its path}}."""
     found: dict[tuple[str, Path], dict[str, Path]] = defaultdict(dict)
     for path in filter(Path.is_file, sorted([*folder.glob("*"), *folder.glob("*/*")])):
         name = path.name.lower()
@@ -146,10 +147,8 @@ def _idx(place: Path, files: Mapping[str, Path]) -> Iterator[Part]:
         for content in ("images", "labels"):
             if f"{part} {content}" not in files:
                 raise FileNotFoundError(f"{place} has no IDX file of the {part} {content}")
-        images, labels = (
-            _read_idx(files[f"{part} images"], 3),
-            _read_idx(files[f"{part} labels"], 1),
-        )
+        images = _read_idx(files[f"{part} images"], 3)
+        labels = _read_idx(files[f"{part} labels"], 1)
         if len(images) != len(labels):
             raise ValueError(f"{place} has {len(images)} {part} images and {len(labels)} labels")
         yield Part(images[:, None], labels.astype(np.int32))
@@ -158,7 +157,7 @@ def _idx(place: Path, files: Mapping[str, Path]) -> Iterator[Part]:
 def _read_idx(path: Path, ndim: int) -> NDArray[np.uint8]:
     try:
         with path.open("rb") as raw:
-            # By its content, as browsers unpack such files and leave the name.
+            # Recognise gzip by its content, since browsers unpack such files and leave the name.
             file: Any = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
             magic, *shape = struct.unpack(f">{ndim + 1}I", file.read(4 * ndim + 4))
             if magic != 0x800 + ndim:
@@ -181,14 +180,13 @@ def _cifar(name: str, place: Path, files: Mapping[str, Path]) -> Iterator[Part]:
         contents = _unpack(archive, wanted)
     for missing in sorted(wanted - contents.keys()):
         raise FileNotFoundError(f"{name} in {place} lacks {missing}")
-    record, classes = lead + math.prod(CIFAR_SHAPE), int(name[6:])
+    record, classes = lead + math.prod(CIFAR_SHAPE), int(name.removeprefix("cifar-"))
     for file, content in contents.items():
         if not content or len(content) % record or max(content[lead - 1 :: record]) >= classes:
             raise _damaged(files.get(file, archive), f"it is not whole records of {name}")
     for part in parts:
-        rows = np.frombuffer(b"".join(contents[file] for file in part), np.uint8).reshape(
-            -1, record
-        )
+        joined = b"".join(contents[file] for file in part)
+        rows = np.frombuffer(joined, np.uint8).reshape(-1, record)
         images = np.ascontiguousarray(rows[:, lead:]).reshape(-1, *CIFAR_SHAPE)
         yield Part(images, rows[:, lead - 1].astype(np.int32))
 
@@ -207,11 +205,11 @@ def _unpack(path: Path, wanted: set[str]) -> dict[str, bytes]:
 
 
 def _statistics(images: NDArray[np.uint8]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the mean and standard deviation of each channel, from its histogram."""
     counts = np.zeros((images.shape[1], 256))
     for start in range(0, len(images), 1024):
-        counts += [
-            np.bincount(c.ravel(), minlength=256) for c in images[start:][:1024].swapaxes(0, 1)
-        ]
+        channels = images[start : start + 1024].swapaxes(0, 1)
+        counts += [np.bincount(channel.ravel(), minlength=256) for channel in channels]
     shares, values = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
     mean = shares @ values
     std = np.sqrt((shares * (values - mean[:, None]) ** 2).sum(1))

@@ -6,7 +6,7 @@ import jittor as jt
 
 
 def cross_entropy(scores: jt.Var, labels: jt.Var, smoothing: float = 0.0) -> jt.Var:
-    """The mean over a batch, with a share `smoothing` of each label spread over all classes.
+    """Return the mean cross-entropy, with a share `smoothing` of each label spread evenly.
 
     `scores` is (N, classes) and `labels` (N,). A label that names no class makes the loss infinite.
     """

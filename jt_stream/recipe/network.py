@@ -17,12 +17,14 @@ INPUT = "input"
 
 
 class Add(jt.Module):
+    """Sums its inputs."""
+
     def execute(self, *inputs: jt.Var) -> jt.Var:
         return functools.reduce(operator.add, inputs)
 
 
 class WeightedAdd(jt.Module):
-    """The sum of the inputs, each times its fixed weight."""
+    """Sums its inputs, each multiplied by a fixed weight."""
 
     def __init__(self, *weights: float) -> None:
         self.weights = tuple(map(float, weights))
@@ -36,7 +38,7 @@ class WeightedAdd(jt.Module):
 
 
 class Scale(jt.Module):
-    """Multiplies by a fixed number."""
+    """Multiplies its input by a fixed number."""
 
     def __init__(self, factor: float) -> None:
         self.factor = float(factor)
@@ -46,7 +48,7 @@ class Scale(jt.Module):
 
 
 class Concat(jt.Module):
-    """Along the channels."""
+    """Concatenates its inputs along the channels."""
 
     def execute(self, *inputs: jt.Var) -> jt.Var:
         return jt.concat(list(inputs), 1)
@@ -63,18 +65,22 @@ class _Node(NamedTuple):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
+    """Return the error for an unknown name, which suggests the closest known ones."""
     names = list(known)
     likely = difflib.get_close_matches(name, names, 3) or names[:8]
     return ValueError(f"{kind} {name!r} is not one of {', '.join(map(repr, likely))}, ...")
 
 
 class Network(jt.Module):
-    """Each value of `nodes` is a layer or function, `(layer, [inputs])`, a dict of more, or None.
+    """A network that is built from a nested dict of named nodes.
 
-    A node with no inputs takes the one before. An input is the name of an earlier node or dict,
-    looked for in the node's own dict and then outwards, or "input". Paths join names with dots.
-    `network(x)` gives the value of `output`, by default the last node. `network(x, name)` gives
-    that node's, and `network(x, names)` a dict of them. Only what these need is computed.
+    Each value of `nodes` is a layer or function, `(layer, [inputs])`, a dict of more nodes, or
+    None. A node with no inputs takes the node before it. An input is "input" or the name of an
+    earlier node or dict, looked up in the node's own dict and then outwards. Paths join names with
+    dots.
+
+    `network(x)` returns the value of `output`, by default the last node. `network(x, name)` returns
+    that node's value, and `network(x, names)` a dict. Only the nodes needed are computed.
     """
 
     def __init__(self, nodes: Mapping[str, Any], output: str | Sequence[str] | None = None) -> None:
@@ -107,7 +113,7 @@ class Network(jt.Module):
                 setattr(owner, key, _Group())
                 self._add(getattr(owner, key), path, entry)
             else:
-                layer, inputs = _parts(name, entry)
+                layer, inputs = _layer_and_inputs(name, entry)
                 found = [self._resolve(name, scope, given) for given in inputs] or [self._last]
                 setattr(owner, key, layer)
                 self._nodes[name] = _Node(path, tuple(found))
@@ -141,7 +147,7 @@ class Network(jt.Module):
         return found[output] if isinstance(output, str) else found
 
 
-def _parts(name: str, entry: Any) -> tuple[Any, Sequence[str]]:
+def _layer_and_inputs(name: str, entry: Any) -> tuple[Any, Sequence[str]]:
     layer, inputs = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, ())
     inputs = [inputs] if isinstance(inputs, str) else inputs
     named = isinstance(inputs, tuple | list) and all(isinstance(given, str) for given in inputs)

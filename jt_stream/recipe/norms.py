@@ -1,4 +1,4 @@
-"""BatchNorm with fixed parts, ghost batches and a ReLU, and statistics taken afresh."""
+"""BatchNorm with frozen parameters, ghost batches and a fused ReLU, and fresh statistics."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from ..ops.function import FirstOrder, Grads, cast, float32_value
 
 
 class BatchNorm(nn.BatchNorm):
-    """Its scale and shift start at these values, and stay there if frozen. `relu` follows with one.
+    """BatchNorm whose weight and bias start at `scale` and `shift`, and can be frozen there.
 
-    On a CPU it is one kernel in each direction. Under MPI, its statistics are each rank's own.
+    With `relu`, a ReLU follows. On a CPU the layer is one kernel in each direction. Under MPI, each
+    rank has its own statistics.
     """
 
     ghost_size: int | None = None
@@ -53,7 +54,7 @@ class BatchNorm(nn.BatchNorm):
         elif on_gpu() or not self._suits_kernel(x, held):
             y = self._by_jittor(x, splits)
         else:
-            return _Kernel(self, splits)(x, self.weight, self.bias)
+            return _FusedBatchNorm(self, splits)(x, self.weight, self.bias)
         return nn.relu(y) if self.relu else y
 
     def _splits(self, count: int) -> int:
@@ -67,10 +68,8 @@ class BatchNorm(nn.BatchNorm):
         return str(x.dtype) in FLOATS and forms == {((x.shape[1],), FLOATS[str(x.dtype)][1])}
 
     def _by_jittor(self, x: jt.Var, splits: int) -> jt.Var:
-        channels = self.num_features
-        parts = cast(x, self.weight.dtype).reshape(
-            [splits or 1, x.shape[0] // (splits or 1), channels, -1]
-        )
+        channels, groups = self.num_features, splits or 1
+        parts = cast(x, self.weight.dtype).reshape([groups, x.shape[0] // groups, channels, -1])
         weight, bias, mean, variance = (
             var.reshape([1, 1, channels, 1])
             for var in (self.weight, self.bias, self.running_mean, self.running_var)
@@ -85,7 +84,7 @@ class BatchNorm(nn.BatchNorm):
 
 
 class GhostBatchNorm(BatchNorm):
-    """Normalises each `ghost_size` samples by their own statistics.
+    """BatchNorm that normalises each group of `ghost_size` samples by its own statistics.
 
     The running statistics follow the mean of the ghost batches' means and variances, so a
     checkpoint is that of a plain BatchNorm.
@@ -96,7 +95,9 @@ class GhostBatchNorm(BatchNorm):
         (self.ghost_size,) = integers("ghost_size", ghost_size, (1,), least=1)
 
 
-class _Kernel(FirstOrder):
+class _FusedBatchNorm(FirstOrder):
+    """BatchNorm's fused CPU kernel. `splits` counts the ghost batches, and is 0 in evaluation."""
+
     def __init__(self, layer: BatchNorm, splits: int) -> None:
         self.layer, self.splits, self.relu = layer, splits, layer.relu
 
@@ -104,20 +105,20 @@ class _Kernel(FirstOrder):
         self.x, layer = x, self.layer
         running = layer.running_mean, layer.running_var
         settings = self.splits, float32_value(layer.eps), layer.momentum, self.relu
-        y, self.figures, *moved = batch_norm.forward(x, (weight, bias, *running), *settings)
+        y, self.statistics, *moved = batch_norm.forward(x, (weight, bias, *running), *settings)
         for var, value in zip(running, moved, strict=True) if self.splits else ():
             var.update(value)
         return y
 
     def backward(self, upstream: Grads) -> Grads:
         dy = cast(upstream[0], self.x.dtype)
-        grads = batch_norm.backward(self.x, dy, self.figures, self.splits, self.relu)
+        grads = batch_norm.backward(self.x, dy, self.statistics, self.splits, self.relu)
         return [grad if wanted else None for grad, wanted in zip(grads, self.wanted, strict=True)]
 
 
 @contextlib.contextmanager
 def in_mode(model: jt.Module, training: bool) -> Iterator[None]:
-    """Like `train()` or `eval()` for a while, but it leaves every parameter trainable or frozen."""
+    """Set training or evaluation mode for a block. Unlike `eval()`, this freezes no parameter."""
     modes = [(layer, getattr(layer, "is_train", True)) for layer in model.modules()]
     try:
         for layer, _ in modes:
@@ -130,7 +131,7 @@ def in_mode(model: jt.Module, training: bool) -> Iterator[None]:
 
 
 def recompute_norm_stats(model: jt.Module, batches: Iterable[Any]) -> None:
-    """Set each BatchNorm's running statistics to the mean of the batches', weighted by their size.
+    """Set each BatchNorm's running statistics to their mean over the batches, weighted by size.
 
     `batches` gives inputs, or pairs of input and target. Frozen norms stay as they are.
     """

@@ -17,6 +17,7 @@ Schedule = float | Callable[[int], float]
 
 
 def value_at(name: str, schedule: Schedule, step: int, most: float = math.inf) -> float:
+    """Evaluate a schedule at a step, and check that the value is between 0 and `most`."""
     value = float(schedule(step) if callable(schedule) else schedule)
     if not (0 <= value <= most and math.isfinite(value)):
         raise ValueError(f"{name} must be from 0 to {most}, and is {value} at step {step}")
@@ -24,7 +25,7 @@ def value_at(name: str, schedule: Schedule, step: int, most: float = math.inf) -
 
 
 class PiecewiseLinear:
-    """Straight lines through `values` at `steps`, and level beyond them."""
+    """A schedule that is linear between `values` at `steps`, and constant beyond them."""
 
     def __init__(self, steps: Sequence[float], values: Sequence[float]) -> None:
         self.steps, self.values = tuple(map(float, steps)), tuple(map(float, values))
@@ -37,10 +38,12 @@ class PiecewiseLinear:
 
 
 class SGD(jt.optim.Optimizer):
-    """`v = momentum * v + d` and `p -= lr * (d + momentum * v)`, for `d = grad + weight_decay * p`.
+    """Stochastic gradient descent with momentum, where each hyperparameter may be a schedule.
 
-    Without `nesterov`, `p -= lr * v`. A parameter group may have its own of each. Schedules get the
-    number of `steps` taken, from 0, however many `backward` calls went into each.
+    With `d = grad + weight_decay * p` and `v = momentum * v + d`, a step is `p -= lr * (d +
+    momentum * v)`, or `p -= lr * v` without `nesterov`. A parameter group may override each
+    setting. A schedule gets the number of `steps` taken, from 0, however many `backward` calls went
+    into each.
     """
 
     def __init__(
@@ -97,7 +100,8 @@ class SGD(jt.optim.Optimizer):
 class LARS(SGD):
     """SGD with each `d` times `trust * |p| / (|grad| + weight_decay * |p|)` (You et al., 2017).
 
-    Biases and norms, which have one axis, keep their `d`. So does a layer with either norm zero.
+    Parameters with one axis, such as biases, are not scaled. Nor is one whose |p| or |grad| is
+    zero.
     """
 
     _SCHEDULED = (*SGD._SCHEDULED, "trust")
@@ -118,21 +122,21 @@ class LARS(SGD):
         direction = super()._direction(p, grad, now)
         if p.ndim == 1:
             return direction
-        size, slope = (var.reshape([-1]).sqr().sum().sqrt() for var in (p, grad))
-        ratio = size * now["trust"] / (slope + size * now["weight_decay"]).maximum(1e-30)
-        return direction * jt.ternary((size > 0) & (slope > 0), ratio, jt.ones_like(ratio))
+        p_norm, grad_norm = (var.reshape([-1]).sqr().sum().sqrt() for var in (p, grad))
+        ratio = p_norm * now["trust"] / (grad_norm + p_norm * now["weight_decay"]).maximum(1e-30)
+        return direction * jt.ternary((p_norm > 0) & (grad_norm > 0), ratio, jt.ones_like(ratio))
 
 
 def parameter_groups(model: jt.Module, **settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Groups for any Jittor optimiser, as in `parameter_groups(model, lr={"head": 0.1})`.
+    """Group parameters by name for any optimiser: `parameter_groups(model, lr={"head": 0.1})`.
 
-    A key is a prefix of parameters' names that ends at a dot or with the name, and `*` in it stands
-    for anything. The longest that fits counts. One that sets no parameter is an error.
+    Each key is a prefix of parameter names that ends at a dot or is the whole name, and `*` matches
+    anything. The longest matching prefix wins. A prefix that sets no parameter is an error.
     """
     named = {id(p): (name, p) for name, p in model.named_parameters()}.values()
     groups: dict[tuple[str | None, ...], dict[str, Any]] = {}
     for name, p in named:
-        chosen = {key: _longest(name, prefixes) for key, prefixes in settings.items()}
+        chosen = {key: _longest_prefix(name, prefixes) for key, prefixes in settings.items()}
         own = {key: settings[key][prefix] for key, prefix in chosen.items() if prefix is not None}
         groups.setdefault(tuple(chosen.values()), {"params": [], **own})["params"].append(p)
     paths = {
@@ -146,8 +150,6 @@ def parameter_groups(model: jt.Module, **settings: Mapping[str, Any]) -> list[di
     return list(groups.values())
 
 
-def _longest(name: str, prefixes: Mapping[str, Any]) -> str | None:
-    fitting = (
-        prefix for prefix in prefixes if fnmatch.fnmatchcase(f"{name}.", f"{prefix.rstrip('.')}.*")
-    )
-    return max(fitting, key=len, default=None)
+def _longest_prefix(name: str, prefixes: Mapping[str, Any]) -> str | None:
+    matching = (key for key in prefixes if fnmatch.fnmatchcase(f"{name}.", f"{key.rstrip('.')}.*"))
+    return max(matching, key=len, default=None)

@@ -17,7 +17,7 @@ HALVES = ("float16", "bfloat16")
 NORMS = jt.nn.BatchNorm, jt.nn.GroupNorm, jt.nn.InstanceNorm, jt.nn.LayerNorm
 
 
-class _Crossing(FirstOrder):
+class _ScaledCast(FirstOrder):
     """A cast whose gradient is multiplied by `gain()`, in float32."""
 
     def __init__(self, dtype: str, gain: Callable[[], float]) -> None:
@@ -31,14 +31,14 @@ class _Crossing(FirstOrder):
         return [cast(cast(upstream[0], "float32") * self.gain(), self.source)]
 
 
-def _crossed(var: Any, dtype: str, gain: Callable[[], float]) -> Any:
+def _scaled_cast(var: Any, dtype: str, gain: Callable[[], float]) -> Any:
     if not (isinstance(var, jt.Var) and var.dtype.is_float()):
         return var
-    return derived(_Crossing(dtype, gain)(var), var)
+    return derived(_ScaledCast(dtype, gain)(var), var)
 
 
-def _matching(call: Any, layer: jt.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Jittor's layers need their input in the dtype of their weight."""
+def _call_in_weight_dtype(call: Any, layer: jt.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a layer with its inputs cast to its weight's dtype, as Jittor's layers need."""
     weight = vars(layer).get("weight")
     if isinstance(weight, jt.Var) and not isinstance(layer, BatchNorm):
         args = tuple(
@@ -51,21 +51,21 @@ def _matching(call: Any, layer: jt.Module, /, *args: Any, **kwargs: Any) -> Any:
 def in_half(
     model: jt.Module, run: Callable[[jt.Var], Any], x: jt.Var, dtype: str, scale: float | None
 ) -> Any:
-    """`run(x)`, as float32, with half copies in place of the weights. Norms keep their own.
+    """Call `run(x)` on half-precision copies of the weights, and return float32 results.
 
-    Inside, gradients are multiplied by `scale`. By default that is about the number of samples and
-    positions in the first output, over which a loss is a mean.
+    Norms keep their float32 weights. Inside the model, gradients are multiplied by `scale`. Its
+    default is about the number of samples and positions in the first output, which a mean loss
+    divides by.
     """
     gains = [scale or 1.0]
     norms = [layer for layer in model.modules() if isinstance(layer, NORMS)]
     kept = {id(p) for norm in norms for p in norm.parameters()}
     held = [p for p in {id(p): p for p in model.parameters()}.values() if p.dtype.is_float()]
     held = [p for p in held if id(p) not in kept or not p.is_stop_grad()]
-    x, *copies = (
-        _crossed(v, "float32" if id(v) in kept else dtype, lambda: 1 / gains[0]) for v in (x, *held)
-    )
-    with layer_calls(_matching), substituted(held, copies):
+    dtypes = ((v, "float32" if id(v) in kept else dtype) for v in (x, *held))
+    x, *copies = (_scaled_cast(v, own, lambda: 1 / gains[0]) for v, own in dtypes)
+    with layer_calls(_call_in_weight_dtype), substituted(held, copies):
         result = run(x)
     shape = list(leaves(result)[0].shape)
     gains[0] = scale or 2.0 ** (shape[0] * math.prod(shape[2:])).bit_length()
-    return substitute(result, lambda part: _crossed(part, "float32", lambda: gains[0]))
+    return substitute(result, lambda part: _scaled_cast(part, "float32", lambda: gains[0]))

@@ -1,4 +1,4 @@
-"""The steps of a loop: forward, log, backward, optimise and average."""
+"""The fast recipe's steps for a `Loop`: forward, log, backward and moving average."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..intercept.nests import leaves, substitute
-from ..loop.loop import Batch, Step, restoring
+from ..intercept.nests import substitute
+from ..loop.loop import Batch, OptimiserStep, Step, restoring
 from ..ops.arguments import integers
 from ..ops.function import cast, derived, substituted, trainable
 from .network import Network
@@ -27,12 +27,12 @@ def _detached(nest: Any) -> Any:
 
 
 class Forward(Step):
-    """Sets the batch's `output`, and its `loss` from `loss(output, y)`.
+    """Runs the model, and sets the batch's `output` and its `loss`, which is `loss(output, y)`.
 
-    Layers are in `training` mode for the call, or else in evaluation mode with no gradient. The
-    output is the mean over `views`, which are functions of x. `activations` names nodes of a
-    `Network` for `Log`. With `dtype` "float16" or "bfloat16", gradients inside the model are
-    multiplied by `loss_scale`. Its default suits a mean loss; a summed one wants 1.
+    With `training=False`, the model runs in evaluation mode with no gradient. The output is the
+    mean over `views`, which are functions of x. `activations` names nodes of a `Network` for `Log`.
+    With `dtype` "float16" or "bfloat16", gradients inside the model are multiplied by `loss_scale`.
+    Its default suits a mean loss, and a summed loss needs 1.
     """
 
     def __init__(
@@ -49,7 +49,9 @@ class Forward(Step):
         if dtype not in ("float32", *HALVES):
             raise ValueError(f"dtype must be float32, float16 or bfloat16, not {dtype!r}")
         if activations and not isinstance(model, Network):
-            raise TypeError("activations are named by the nodes of a Network, and this is none")
+            raise TypeError(
+                "activations are named by the nodes of a Network, and this model is not one"
+            )
         self._names = list(model._find(activations)) if activations else []
         self._model, self._loss, self._training, self._dtype = model, loss, training, dtype
         if loss_scale is not None and not 0 < loss_scale < math.inf:
@@ -59,13 +61,10 @@ class Forward(Step):
 
     def __call__(self, batch: Batch) -> None:
         with in_mode(self._model, self._training):
-            outputs, activations = zip(
-                *(self._run(view(batch.x)) for view in self._views), strict=True
-            )
-            batch.output = (
-                outputs[0] if len(outputs) == 1 else sum(outputs[1:], outputs[0]) / len(outputs)
-            )
-            batch.activations = _detached(activations[0])
+            (first, activations), *others = [self._run(view(batch.x)) for view in self._views]
+            total = sum((output for output, _ in others), first)
+            batch.output = total / len(self._views) if others else first
+            batch.activations = _detached(activations)
             batch.loss = self._loss(batch.output, batch.y)
 
     def _run(self, x: Any) -> Any:
@@ -89,8 +88,8 @@ class Forward(Step):
 class Log(Step):
     """Measures the loss, the accuracy of class scores, and the mean and deviation of activations.
 
-    `weights` gives more Vars to measure, by name. Values wait on the device until the pass ends.
-    Then `history` has those of each batch so far, and the summary their means.
+    `weights` gives more Vars to measure, by name. Values stay on the device until the pass ends.
+    Then `history` has the values of every batch so far, and `summary` returns the pass's means.
     """
 
     def __init__(self, weights: Mapping[str, jt.Var] | None = None) -> None:
@@ -100,15 +99,13 @@ class Log(Step):
         self._sizes: list[int] = []
 
     def __call__(self, batch: Batch) -> None:
-        output, y, loss, named = _detached(
-            (batch.output, batch.y, batch.loss, batch.activations | self._weights)
-        )
+        output, y, loss = _detached((batch.output, batch.y, batch.loss))
         found = {"loss": loss.mean()}
         has_labels = isinstance(y, jt.Var) and y.ndim == 1 and not y.dtype.is_float()
         if has_labels and isinstance(output, jt.Var) and output.ndim == 2:
             guesses = output.argmax(1)[0] if output.shape[1] > 1 else (output[:, 0] > 0).int32()
             found["accuracy"] = (guesses == y).float32().mean()
-        for name, var in named.items():
+        for name, var in _detached(batch.activations | self._weights).items():
             flat = cast(var, "float32").reshape([-1])
             mean = found[f"{name} mean"] = flat.mean()
             found[f"{name} std"] = (flat - mean).sqr().mean().sqrt()
@@ -136,44 +133,22 @@ class Log(Step):
             yield
 
 
-class _OnOptimisers(Step):
-    def __init__(self, *optimizers: jt.optim.Optimizer) -> None:
-        self._optimizers = optimizers
-
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for optimizer in self._optimizers:
-                counts = [name for name, value in vars(optimizer).items() if isinstance(value, int)]
-                held = {id(v): v for v in leaves(optimizer.param_groups) if isinstance(v, jt.Var)}
-                stack.enter_context(restoring(list(held.values()), optimizer, *counts))
-            yield
-
-
-class Backward(_OnOptimisers):
+class Backward(OptimiserStep):
     """Adds the loss's gradients to those that the optimisers hold."""
 
     def __call__(self, batch: Batch) -> None:
-        for number, optimizer in enumerate(self._optimizers, 1):
+        for number, optimizer in enumerate(self.optimizers, 1):
             if not any(trainable(p) for group in optimizer.param_groups for p in group["params"]):
                 raise ValueError("no parameter is trainable. After eval(), call model.train().")
-            optimizer.backward(batch.loss, number < len(self._optimizers))
+            optimizer.backward(batch.loss, number < len(self.optimizers))
         batch.output, batch.loss = _detached((batch.output, batch.loss))
-
-
-class Optimise(_OnOptimisers):
-    """Takes each optimiser's step."""
-
-    def __call__(self, batch: Batch) -> None:
-        for optimizer in self._optimizers:
-            optimizer.step()
 
 
 class MovingAverage(Step):
     """An exponential moving average of a model's parameters and running statistics, as `values`.
 
-    Call it after each optimiser step. Every `every`-th call moves it, by as much as that many steps
-    of `decay` would. It is corrected for its start, so the initial values have no part in it.
+    Call it after each optimiser step. Every `every`-th call moves the average as far as that many
+    steps of `decay` would. The average is bias-corrected, so the initial values have no part in it.
     """
 
     def __init__(self, model: jt.Module, decay: Schedule = 0.99, every: int = 1) -> None:
@@ -195,11 +170,10 @@ class MovingAverage(Step):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model has the averages. They keep what changes, such as new statistics."""
+        """Give the model the averages for a block. Changes, such as new statistics, go to them."""
         held = self._parameters
-        with substituted(
-            list(held.values()), [derived(self.values[n].detach(), p) for n, p in held.items()]
-        ):
+        averages = [derived(self.values[name].detach(), p) for name, p in held.items()]
+        with substituted(list(held.values()), averages):
             yield
             for name, p in held.items():
                 self.values[name].update(p.detach())

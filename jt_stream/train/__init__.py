@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..images.augment import augment
-    from ..loop.loop import Loop, Step, Table
+    from ..loop.loop import Loop, Optimise, Step, Table
     from ..recipe.batches import Batches
     from ..recipe.datasets import load_dataset
     from ..recipe.losses import cross_entropy
     from ..recipe.network import Add, Concat, Flatten, Identity, Network, Scale, WeightedAdd
     from ..recipe.norms import BatchNorm, GhostBatchNorm, recompute_norm_stats
     from ..recipe.optimisers import LARS, SGD, PiecewiseLinear, parameter_groups
-    from ..recipe.steps import Backward, Forward, Log, MovingAverage, Optimise
+    from ..recipe.steps import Backward, Forward, Log, MovingAverage
     from ..recipe.whitening import whitening_conv
     from ..study.run.commands import evaluate, export, fit
     from ..study.run.predictor import Predictor
@@ -29,12 +29,12 @@ _NAMES = {
     "..images.augment": "augment",
     "..recipe.batches": "Batches",
     "..recipe.datasets": "load_dataset",
-    "..loop.loop": "Loop Step Table",
+    "..loop.loop": "Loop Optimise Step Table",
     "..recipe.losses": "cross_entropy",
     "..recipe.network": "Add Concat Flatten Identity Network Scale WeightedAdd",
     "..recipe.norms": "BatchNorm GhostBatchNorm recompute_norm_stats",
     "..recipe.optimisers": "LARS SGD PiecewiseLinear parameter_groups",
-    "..recipe.steps": "Backward Forward Log MovingAverage Optimise",
+    "..recipe.steps": "Backward Forward Log MovingAverage",
     "..recipe.whitening": "whitening_conv",
     "..study.tasks.catalogue": "read_labels",
     "..study.run.predictor": "Predictor",

@@ -15,8 +15,8 @@ from jittor import nn
 from numpy.typing import NDArray
 
 from ...images.base import Image, full_scale
-from ...loop.loop import Loop
-from ...recipe.steps import Backward, Forward, Log, Optimise
+from ...loop.loop import Loop, Optimise
+from ...recipe.steps import Backward, Forward, Log
 from ...stream.module import Stream
 from ...stream.plan.memory.units import format_bytes
 from .network import STRIDE, WIDTHS, MaxHead, small_backbone

@@ -18,11 +18,10 @@ import cachetools
 import jittor as jt
 import numpy as np
 
-from ...loop.loop import Batch, Loop
+from ...loop.loop import Batch, Loop, Optimise
 from ...ops import ranks
 from ...ops.function import from_numpy
 from ...ops.threads import inferring
-from ...recipe.steps import Optimise
 from ..data.samples import Sample
 from .folder import BEST, LAST, Arrays
 from .prepare import PreparedRun
