@@ -1,1 +1,1 @@
-"""How one pass gives a gradient for each sample."""
+"""Per-sample gradients of an unmodified model, from one forward and one backward pass."""

@@ -1,4 +1,4 @@
-"""Where the backward pass leaves each use's gradient: to be kept, measured, or summed."""
+"""Accumulators for the backward pass, which keep, measure or sum per-sample gradients."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..ops.function import cast
 
 
 class Accumulator:
-    """Takes gradients of shape (N, *parameter), or (1, *parameter) for one `row`."""
+    """Adds up the per-sample gradients of each use of each parameter, and keeps them all."""
 
     #: Whether only the sum over the samples matters, so that one row may hold it.
     sums = False
@@ -26,19 +26,20 @@ class Accumulator:
         self._held: dict[str, dict[int | None, jt.Var]] = defaultdict(dict)
 
     def add(self, name: str, grad: jt.Var, row: int | None = None) -> None:
+        """Add a gradient of shape (N, *parameter), or (1, *parameter) for the sample `row`."""
         parameter, held = self.parameters[name], self._held[name]
         grad = cast(grad, parameter.dtype).reshape([grad.shape[0], *parameter.shape])
         held[row] = held[row] + grad if row in held else grad
 
     def _take(self, name: str) -> jt.Var:
+        """Remove and return a parameter's gradients, with zeros for samples that gave none."""
         parameter, held = self.parameters[name], self._held.pop(name, {})
         parts = [held.pop(None)] if None in held else []
         if held or not parts:
-            nothing = jt.zeros([1, *parameter.shape], parameter.dtype)
-            rows = [held.get(row, nothing) for row in range(self.count)]
-            parts.append(
-                jt.concat(rows) if held else nothing.broadcast([self.count, *parameter.shape])
-            )
+            zeros = jt.zeros([1, *parameter.shape], parameter.dtype)
+            rows = [held.get(row, zeros) for row in range(self.count)]
+            shape = [self.count, *parameter.shape]
+            parts.append(jt.concat(rows) if held else zeros.broadcast(shape))
         return (parts[0] if len(parts) == 1 else parts[0] + parts[1]).stop_grad()
 
     def gradients(self) -> dict[str, jt.Var]:
@@ -46,7 +47,7 @@ class Accumulator:
 
 
 class Norms(Accumulator):
-    """Measures a gradient as it comes, and lets it go. One of several uses waits for the rest."""
+    """Keeps only each sample's squared norm. A shared parameter is held until all uses are in."""
 
     def __init__(self, parameters: Mapping[str, jt.Var], uses: Counter[str], count: int) -> None:
         super().__init__(parameters, uses, count)
@@ -71,6 +72,8 @@ class Norms(Accumulator):
 
 
 class Sums(Accumulator):
+    """Keeps only the sum of the gradients over the samples."""
+
     sums = True
 
     def add(self, name: str, grad: jt.Var, row: int | None = None) -> None:

@@ -15,11 +15,7 @@ BINARY = "add subtract sub multiply mul divide div pow maximum minimum"
 
 
 @RULES.default
-@rule(
-    jt.concat,
-    jt.ternary_out_hint,
-    jt.Function.__call__,
-)
+@rule(jt.concat, jt.ternary_out_hint, jt.Function.__call__)
 def _no_rule(function: Any, *args: Any, **kwargs: Any) -> None:
     refuse(function, args, kwargs)
 
@@ -36,28 +32,25 @@ def _reshape(function: Any, x: Tracked, shape: Sequence[int]) -> Tracked:
 
 
 @rule(*primitives("getitem"))
-def _getitem(function: Any, x: Any, slices: Any, *more: Any) -> Tracked:
+def _getitem(function: Any, x: Tracked, slices: Any, *more: Any) -> Tracked:
     entries = slices if type(slices) is tuple else (slices,)
     if more or not all(e is None or e is ... or type(e) in (int, slice) for e in entries):
         refuse("a lookup by a Var", x)
     value = function(x.value, slices)
-    return _reshaped(x.then(value, lambda copies: copies[(slice(None), *entries)]))
-
-
-def _reshaped(x: Tracked) -> Tracked:
-    """Jittor has no Var without axes, so one element picked has an axis that its copies lack."""
-    return x.then(x.value, lambda copies: copies.reshape([x.count, *x.shape]))
+    # Jittor has no Var without axes, so a single element has an axis that its copies would lack.
+    shape = [x.count, *value.shape]
+    return x.then(value, lambda copies: copies[(slice(None), *entries)].reshape(shape))
 
 
 def _is_batch(other: Any, x: Tracked) -> bool:
-    """Whether x is the same for each entry of the other's first axis, and that is the batch."""
+    """Whether the first axis of `other` is the batch, and x is broadcast along that axis."""
     if is_tracked(other) or not isinstance(other, jt.Var) or other.shape[0] != x.count:
         return False
     return bool(x.ndim < other.ndim or (x.ndim == other.ndim and x.shape[0] == 1))
 
 
 def _for_batch(x: Tracked, ndim: int) -> jt.Var:
-    """The copies along the first of `ndim` axes."""
+    """Return the per-sample copies of x, shaped to broadcast against a batch of `ndim` axes."""
     return x.copies().reshape([x.count, *([1] * ndim + list(x.shape))[len(x.shape) + 1 :]])
 
 
@@ -87,6 +80,5 @@ def _broadcast(function: Any, x: Any, like: Any, dims: Sequence[int] = ()) -> An
     if len(lengths) == len(shape) and (shape[0], lengths[0]) == (x.count, 1):
         return x.copies().reshape([x.count, *lengths[1:]]).broadcast(shape)
     value = function(x.value, plain(like), dims)
-    return x.then(
-        value, lambda c: c.reshape([x.count, *lengths]).broadcast([x.count, *value.shape])
-    )
+    whole = [x.count, *value.shape]
+    return x.then(value, lambda copies: copies.reshape([x.count, *lengths]).broadcast(whole))

@@ -1,11 +1,11 @@
-"""Runs an unmodified model once, so that any number of backward passes can fill an accumulator."""
+"""`ForwardPass`, which runs a model once with hooks that catch per-sample gradients."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jittor as jt
@@ -23,8 +23,8 @@ from .tracked import RULES, NoRule, Tracked, is_tracked
 REMEDY = "Freeze it with stop_grad(), or use it in a way that docs/per-sample.md lists."
 
 
-class _Outlet(jt.Function):
-    """Gives these values, and hands the index and gradient of each to `receive`."""
+class _GradientHook(jt.Function):
+    """Returns `values`, and in the backward pass calls `receive(index, gradient)` for each."""
 
     def __init__(self, values: Sequence[jt.Var], receive: Callable[[int, jt.Var], None]) -> None:
         self._values, self._receive = values, receive
@@ -42,8 +42,8 @@ class _Outlet(jt.Function):
                 self._receive(index, grad)
 
 
-class _Seed(jt.Function):
-    """A stand-in loss, whose gradient by each of its arguments is given."""
+class _VjpSeed(jt.Function):
+    """A dummy loss with given gradients, which makes `jt.grad` a vector-Jacobian product."""
 
     def __init__(self, grads: Grads) -> None:
         self._grads = grads
@@ -55,44 +55,53 @@ class _Seed(jt.Function):
         return self._grads
 
 
-class Book:
-    """What the graph's Functions share. It holds no Var made by them, so they can be freed."""
+class HookState:
+    """The state that one pass's hooks share. It holds none of their Vars, so they are freed."""
 
     def __init__(self) -> None:
-        #: Every use of a parameter takes this in, so its gradient draws Jittor through them all.
+        #: A dummy input of every hook. Asking for its gradient makes Jittor run them all.
         self.root = from_numpy(np.zeros((1, 1)), "float32")
         self.uses: Counter[str] = Counter()
-        self.strays: set[str] = set()
+        #: The parameters that the model used without going through their `Tracked` stand-in.
+        self.untracked: set[str] = set()
         self.accumulator: Any = None
 
     def use(self, name: str) -> jt.Var:
+        """Count one use of a parameter, and return the root for that use's hook."""
         self.uses[name] += 1
         return self.root
 
     def copies(self, name: str, value: jt.Var, count: int) -> jt.Var:
-        outlet = _Outlet(
-            [value.broadcast([count, *value.shape])], lambda _, g: self.accumulator.add(name, g)
-        )
-        return outlet(self.use(name))[0]
+        """Return a copy of a parameter for each sample, whose gradient goes to the accumulator."""
+        copies = value.broadcast([count, *value.shape])
+        hook = _GradientHook([copies], lambda _, grad: self.accumulator.add(name, grad))
+        return hook(self.use(name))[0]
+
+
+def map_vars(nest: Any, change: Callable[[jt.Var], Any]) -> Any:
+    """Apply `change` to each Var in a nest, and leave the other leaves as they are."""
+    return substitute(nest, lambda leaf: change(leaf) if isinstance(leaf, jt.Var) else leaf)
 
 
 def _forget_tracked(model: jt.Module) -> None:
-    """What a layer computed from a parameter and kept becomes a plain value."""
+    """Replace the `Tracked` values that layers stored in their attributes by plain Vars."""
     for layer in model.modules():
         vars(layer).update({k: v.value for k, v in vars(layer).items() if is_tracked(v)})
 
 
-class Forward:
+class ForwardPass:
+    """One run of a model on `count` samples. `backward` can then be called more than once."""
+
     def __init__(self, model: jt.Module, inputs: Sequence[Any], count: int) -> None:
-        self.count, self._book = count, Book()
+        self.count, self._hooks = count, HookState()
         self._patch: Any = None
         by_id = {id(p): (name, p) for name, p in reversed(model.named_parameters()) if trainable(p)}
         self.parameters = dict(reversed(by_id.values()))
         self._values = {name: p.detach().stop_grad() for name, p in self.parameters.items()}
         objects: dict[int, Any] = {id(p): self._tracked(n) for n, p in self.parameters.items()}
         objects[id(Stream.execute)] = lambda stream, *args, **kw: self._stream(stream, *args, **kw)
-        # A parameter that the model reaches in another way, as through a list, tells on itself.
-        with self._alarmed(self._book.root, self._book.strays):
+        # Detect a parameter that the model reaches in another way, such as through a list.
+        with self._detecting_uses(self._hooks.root, self._hooks.untracked):
             try:
                 with RULES.active([*owners_of(model), Stream], objects) as self._patch:
                     self.output = model(*inputs)
@@ -110,38 +119,37 @@ class Forward:
                 f"the model must return Vars whose first axis is the batch of {count}, not {shapes}"
             )
 
-    def _alarmed(self, root: jt.Var, strays: set[str]) -> contextlib.AbstractContextManager[None]:
-        """A parameter used inside adds its name to `strays`, when the root's gradient is taken."""
+    def _detecting_uses(self, root: jt.Var, used: set[str]) -> AbstractContextManager[None]:
+        """Hook all parameters in a block. Taking the root's gradient fills in the names `used`."""
         names = list(self._values)
-        alarms = _Outlet(list(self._values.values()), lambda i, _: strays.add(names[i]))(root)
-        return substituted(list(self.parameters.values()), alarms)
+        hook = _GradientHook(list(self._values.values()), lambda i, _: used.add(names[i]))
+        return substituted(list(self.parameters.values()), hook(root))
 
-    @contextlib.contextmanager
-    def watched(self, culprit: str) -> Iterator[jt.Var]:
-        """Refuses any use of a parameter inside. Gradients taken there must include the root's."""
-        root, strays = from_numpy(np.zeros((1, 1)), "float32"), set[str]()
-        with self._alarmed(root, strays):
+    @contextmanager
+    def forbidding_parameters(self, culprit: str) -> Iterator[jt.Var]:
+        """Refuse any use of a parameter in a block, which must take the yielded root's gradient."""
+        root, used = from_numpy(np.zeros((1, 1)), "float32"), set[str]()
+        with self._detecting_uses(root, used):
             yield root
-        if strays:
+        if used:
             raise ValueError(
-                f"No per-sample gradient: {culprit} {', '.join(map(repr, sorted(strays)))}. Apply "
+                f"No per-sample gradient: {culprit} {', '.join(map(repr, sorted(used)))}. Apply "
                 "it inside the model, and leave weight decay to the optimiser."
             )
 
     def _tracked(self, name: str) -> Tracked:
         value = self._values[name]
-        tracked = Tracked(
-            value, functools.partial(self._book.copies, name, value, self.count), [name], self.count
-        )
-        tracked.owner = self._book
+        copies = functools.partial(self._hooks.copies, name, value, self.count)
+        tracked = Tracked(value, copies, [name], self.count)
+        tracked.hooks = self._hooks
         return tracked
 
     def _stream(self, stream: Stream, image: Any, **arguments: Any) -> Any:
-        """Each sample is streamed alone, with parameters of its own."""
+        """Replace `Stream.execute`: stream each sample alone, with its own hooked parameters."""
         with self._patch.suspended():
             own = {id(p) for p in stream.parameters()}
             names = [name for name, p in self.parameters.items() if id(p) in own]
-            self._book.uses.update(names)
+            self._hooks.uses.update(names)
             results = [
                 self._stream_one(stream, names, row, image, arguments) for row in range(self.count)
             ]
@@ -151,7 +159,7 @@ class Forward:
     def _stream_one(
         self, stream: Stream, names: Sequence[str], row: int, image: Any, arguments: Any
     ) -> Any:
-        book = self._book
+        hooks = self._hooks
 
         def sample(part: Any) -> Any:
             if isinstance(part, Image) or not hasattr(part, "shape"):
@@ -160,17 +168,14 @@ class Forward:
                 raise ValueError(
                     f"a Stream gets {part.shape[0]} samples, and the batch has {self.count}"
                 )
-            return (
-                derived(part[row : row + 1], part)
-                if isinstance(part, jt.Var)
-                else part[row : row + 1]
-            )
+            one = part[row : row + 1]
+            return derived(one, part) if isinstance(part, jt.Var) else one
 
-        outlet = _Outlet(
+        hook = _GradientHook(
             [self._values[n] for n in names],
-            lambda i, g: book.accumulator.add(names[i], g.unsqueeze(0), row),
+            lambda i, g: hooks.accumulator.add(names[i], g.unsqueeze(0), row),
         )
-        with substituted([self.parameters[name] for name in names], outlet(book.root)):
+        with substituted([self.parameters[name] for name in names], hook(hooks.root)):
             own = {k: v if k == "mask" else substitute(v, sample) for k, v in arguments.items()}
             return stream(sample(image), **own)
 
@@ -181,16 +186,17 @@ class Forward:
         targets: Sequence[jt.Var] = (),
         keep: bool = False,
     ) -> tuple[Any, list[jt.Var]]:
-        """A accumulator, filled from the outputs' gradients, and the gradients of `targets`."""
-        book = self._book
-        book.accumulator = accumulator = kind(self._values, book.uses, self.count)
+        """Backpropagate `upstream`. Return an accumulator of `kind` and the targets' gradients."""
+        hooks = self._hooks
+        hooks.accumulator = accumulator = kind(self._values, hooks.uses, self.count)
         # Zeros for the targets, or Jittor would warn of any that the outputs do not reach.
-        seed = _Seed([*upstream, *(jt.zeros_like(var) for var in (book.root, *targets))])
-        grads = jt.grad(seed(*self.outputs, book.root, *targets), [book.root, *targets], keep)
-        book.accumulator = None
-        if book.strays:
-            names = ", ".join(map(repr, sorted(book.strays)))
+        seed = _VjpSeed([*upstream, *(jt.zeros_like(var) for var in (hooks.root, *targets))])
+        grads = jt.grad(seed(*self.outputs, hooks.root, *targets), [hooks.root, *targets], keep)
+        hooks.accumulator = None
+        if hooks.untracked:
+            names = ", ".join(map(repr, sorted(hooks.untracked)))
             raise ValueError(
-                f"No per-sample gradient: the model also holds {names} in a list or closure. {REMEDY}"
+                f"No per-sample gradient: the model also holds {names} in a list or closure. "
+                f"{REMEDY}"
             )
         return accumulator, grads[1:]

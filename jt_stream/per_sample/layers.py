@@ -20,8 +20,12 @@ from ..ops.weight_grad import conv_weight_grad
 from .tracked import NoRule, Tracked, is_tracked, plain, refuse, rule
 
 
-class _Receivers:
-    """Takes the gradients of a layer's parameters: to the accumulator, or back through their copies."""
+class _LayerParameters:
+    """The parameters of one call of a layer, and where their per-sample gradients go.
+
+    A plain parameter's gradient goes straight to the accumulator. That of a value computed from
+    parameters, such as a normalised weight, flows back through its per-sample copies.
+    """
 
     def __init__(self, x: jt.Var, *parameters: Any) -> None:
         self._parameters = parameters
@@ -32,62 +36,61 @@ class _Receivers:
             )
 
     def inputs(self) -> list[jt.Var | None]:
-        """For the layer's Function, to which `deliver` gives their gradients."""
+        """Return the extra inputs of the layer's Function, whose gradients `route` returns."""
 
         def one(parameter: Tracked) -> jt.Var:
-            return parameter.owner.use(*parameter.names) if parameter.owner else parameter.copies()
+            return parameter.hooks.use(*parameter.names) if parameter.hooks else parameter.copies()
 
         return [one(p) if is_tracked(p) else None for p in self._parameters]
 
     @property
     def sums(self) -> bool:
-        return all(p.owner and p.owner.accumulator.sums for p in self._parameters if is_tracked(p))
+        """Whether only sums over the samples are needed, which are cheaper to compute."""
+        return all(p.hooks and p.hooks.accumulator.sums for p in self._parameters if is_tracked(p))
 
-    def deliver(self, grads: Sequence[jt.Var]) -> list[jt.Var | None]:
-        passed = []
-        for parameter, grad in zip(self._parameters, grads, strict=True):
-            if is_tracked(parameter) and parameter.owner:
-                parameter.owner.accumulator.add(*parameter.names, grad)
-            through = is_tracked(parameter) and not parameter.owner
-            passed.append(
-                cast(grad, parameter.dtype).reshape([-1, *parameter.shape]) if through else None
-            )
+    def route(self, grads: Sequence[jt.Var]) -> list[jt.Var | None]:
+        """Accumulate the plain parameters' gradients, and return those that flow further back."""
+        passed: list[jt.Var | None] = [None] * len(grads)
+        for i, (parameter, grad) in enumerate(zip(self._parameters, grads, strict=True)):
+            if is_tracked(parameter) and parameter.hooks:
+                parameter.hooks.accumulator.add(*parameter.names, grad)
+            elif is_tracked(parameter):
+                passed[i] = cast(grad, parameter.dtype).reshape([-1, *parameter.shape])
         return passed
 
 
-class _Observed(FirstOrder):
-    """Passes a layer's output on, and on the way back makes its parameters' gradients."""
+class _GradSampleHook(FirstOrder):
+    """Passes a layer's output on, and computes its per-sample gradients in the backward pass."""
 
     def __init__(
-        self, receivers: _Receivers, gradients: Callable[[jt.Var, bool], Sequence[jt.Var]]
+        self, params: _LayerParameters, gradients: Callable[[jt.Var, bool], Sequence[jt.Var]]
     ) -> None:
-        self.receivers, self.gradients = receivers, gradients
+        self.params, self.gradients = params, gradients
 
     def execute(self, y: jt.Var, *_: Any) -> jt.Var:
         return y
 
     def backward(self, upstream: Grads) -> Grads:
         with jt.no_grad():
-            grads = self.gradients(upstream[0], not self.receivers.sums)
-            return [upstream[0], *self.receivers.deliver(grads)]
+            grads = self.gradients(upstream[0], not self.params.sums)
+            return [upstream[0], *self.params.route(grads)]
 
 
-def _observed(x: Any, y: jt.Var, parameters: Sequence[Any], gradients: Any) -> jt.Var:
-    """`gradients(x, dy, per_sample)` gives one for each parameter, with a first axis of samples."""
+def _hooked(x: Any, y: jt.Var, parameters: Sequence[Any], gradients: Any) -> jt.Var:
+    """Hook a layer's output y. `gradients(x, dy, per_sample)` returns one Var per parameter."""
     if not any(map(is_tracked, parameters)):
         return y
-    receivers, held = _Receivers(x, *parameters), x.detach().stop_grad()
-    return _Observed(receivers, lambda dy, each: gradients(held, cast(dy, held.dtype), each))(
-        y, *receivers.inputs()
-    )
+    params, held = _LayerParameters(x, *parameters), x.detach().stop_grad()
+    hook = _GradSampleHook(params, lambda dy, each: gradients(held, cast(dy, held.dtype), each))
+    return hook(y, *params.inputs())
 
 
 def _window_gradients(
-    window: Window, groups: int, x: jt.Var, dy: jt.Var, each: bool
+    window: Window, groups: int, x: jt.Var, dy: jt.Var, per_sample: bool
 ) -> list[jt.Var]:
-    compute = convolution.per_sample_filter_grad if each else convolution.filter_grad
+    compute = convolution.per_sample_filter_grad if per_sample else convolution.filter_grad
     grads = (narrow(g, str(x.dtype)) for g in compute(View.of(x), View.of(dy), window, groups))
-    return [grad if each else grad.unsqueeze(0) for grad in grads]
+    return [grad if per_sample else grad.unsqueeze(0) for grad in grads]
 
 
 @rule(convolution.convolve)
@@ -97,7 +100,7 @@ def _convolve(
     if is_tracked(x):
         refuse("a convolution as its input", x)
     y = function(x, plain(weight), plain(bias), groups, shape)
-    return _observed(x, y, (weight, bias), partial(_window_gradients, shape.window, groups))
+    return _hooked(x, y, (weight, bias), partial(_window_gradients, shape.window, groups))
 
 
 @rule(nn.conv2d)
@@ -144,13 +147,15 @@ def _conv3d(
     dilation: Size = 1,
     groups: int = 1,
 ) -> jt.Var:
-    def gradients(x: jt.Var, dy: jt.Var, each: bool) -> list[jt.Var]:
+    def gradients(x: jt.Var, dy: jt.Var, per_sample: bool) -> list[jt.Var]:
         kernel = tuple(weight.shape)[2:]
-        dw = conv_weight_grad(x, dy, kernel, stride, padding, dilation, groups, per_sample=each)
-        return [dw if each else dw.unsqueeze(0), dy.sum([2, 3, 4])]
+        dw = conv_weight_grad(
+            x, dy, kernel, stride, padding, dilation, groups, per_sample=per_sample
+        )
+        return [dw if per_sample else dw.unsqueeze(0), dy.sum([2, 3, 4])]
 
     y = function(x, plain(weight), plain(bias), stride, padding, dilation, groups)
-    return _observed(x, y, (weight, bias), gradients)
+    return _hooked(x, y, (weight, bias), gradients)
 
 
 @rule(nn.matmul_transpose, nn.matmul)
@@ -158,17 +163,17 @@ def _matmul(function: Any, x: Any, weight: Any) -> jt.Var:
     if is_tracked(x) or weight.ndim != 2 or x.ndim < 2:
         refuse(function, x, weight)
 
-    def gradients(x: jt.Var, dy: jt.Var, each: bool) -> list[jt.Var]:
+    def gradients(x: jt.Var, dy: jt.Var, per_sample: bool) -> list[jt.Var]:
         left, right = (dy, x) if function.__name__ == "matmul_transpose" else (x, dy)
-        if each and x.ndim == 2:
+        if per_sample and x.ndim == 2:
             return [left.unsqueeze(2) * right.unsqueeze(1)]
         rows, columns = (
             v.reshape([v.shape[0], -1, v.shape[-1]]).transpose(0, 2, 1) for v in (left, right)
         )
-        dw = conv_weight_grad(columns, rows, 1, per_sample=each)
-        return [dw if each else dw.unsqueeze(0)]
+        dw = conv_weight_grad(columns, rows, 1, per_sample=per_sample)
+        return [dw if per_sample else dw.unsqueeze(0)]
 
-    return _observed(x, function(x, weight.value), (weight,), gradients)
+    return _hooked(x, function(x, weight.value), (weight,), gradients)
 
 
 @rule(nn.Pool.execute, always=True)
@@ -180,34 +185,30 @@ def _pool(execute: Any, layer: nn.Pool, x: jt.Var) -> Any:
 
 class _GroupNorm(FirstOrder):
     def __init__(
-        self, receivers: _Receivers, groups: int, eps: float, affine: Sequence[jt.Var]
+        self, params: _LayerParameters, groups: int, eps: float, affine: Sequence[jt.Var]
     ) -> None:
-        self.receivers, self.groups, self.eps, (self.weight, self.bias) = (
-            receivers,
-            groups,
-            eps,
-            affine,
-        )
+        self.params, self.groups, self.eps = params, groups, eps
+        self.weight, self.bias = affine
 
     def execute(self, x: jt.Var, *_: Any) -> jt.Var:
         self.x = x
-        y, self.figures = group_norm.forward(x, self.weight, self.bias, self.groups, self.eps)
+        y, self.statistics = group_norm.forward(x, self.weight, self.bias, self.groups, self.eps)
         return y
 
     def backward(self, upstream: Grads) -> Grads:
         dy = cast(upstream[0], self.x.dtype)
-        dx, *grads = group_norm.backward(self.x, dy, self.weight, self.figures)
-        return [dx, *self.receivers.deliver(grads)]
+        dx, *grads = group_norm.backward(self.x, dy, self.weight, self.statistics)
+        return [dx, *self.params.route(grads)]
 
 
 @rule(nn.GroupNorm.execute, nn.InstanceNorm.execute, always=True)
 def _group_norm(execute: Any, layer: Any, x: jt.Var) -> Any:
-    """Jittor's own code gives the same, more slowly, through the rules for scales."""
+    """Run a group norm on our CPU kernel. Otherwise the elementwise rules serve, more slowly."""
     channels, parts = x.shape[1], (layer.weight, layer.bias)
     groups = getattr(layer, "num_groups", channels)
     forms = {(tuple(p.shape), str(p.dtype)) if isinstance(p, jt.Var) else None for p in parts}
     suits = forms == {((channels,), str(x.dtype))} and str(x.dtype) in ("float32", "float64")
     if on_gpu() or not suits or x.ndim < 3 or channels % groups or not x.numel():
         return execute(layer, x)
-    receivers, affine = _Receivers(x, *parts), list(map(plain, parts))
-    return _GroupNorm(receivers, groups, float32_value(layer.eps), affine)(x, *receivers.inputs())
+    params, affine = _LayerParameters(x, *parts), list(map(plain, parts))
+    return _GroupNorm(params, groups, float32_value(layer.eps), affine)(x, *params.inputs())

@@ -15,14 +15,14 @@ from ..intercept.nests import leaves, substitute
 from ..ops.function import Grads, from_numpy, trainable
 from ..stream.module import Stream
 from .accumulators import Norms
-from .forward import Forward
+from .forward import ForwardPass, map_vars
 
-#: For each model, the forms in which it has been found sound.
-_SOUND: weakref.WeakKeyDictionary[jt.Module, set[Any]] = weakref.WeakKeyDictionary()
+#: For each model, the batch sizes, layers and modes with which it has passed the check.
+_CHECKED: weakref.WeakKeyDictionary[jt.Module, set[Any]] = weakref.WeakKeyDictionary()
 
 
 def weighted(grads: Grads, weights: NDArray[Any]) -> Grads:
-    """Each sample's rows times its weight."""
+    """Multiply each sample's gradients by that sample's weight."""
     return [
         g if g is None else g * from_numpy(weights.reshape(-1, *[1] * (g.ndim - 1)), str(g.dtype))
         for g in grads
@@ -30,57 +30,53 @@ def weighted(grads: Grads, weights: NDArray[Any]) -> Grads:
 
 
 def require_separate_samples(model: jt.Module, inputs: Sequence[Any], count: int) -> None:
-    """Once for each form of the model: the first sample's output must give no other a gradient."""
+    """Refuse a model whose samples affect each other, and name the layer. A pass is cached."""
     layers = model.named_modules()
     for name, layer in layers:
         if isinstance(layer, jt.nn.BatchNorm) and layer.is_train:
-            raise _mixes(name, layer, "Call js.freeze_norm_stats(model), or use GroupNorm.")
-    # With the count, since a constant whose first axis is as long would be taken for the batch.
+            raise _mixing_error(name, layer, "Call js.freeze_norm_stats(model), or use GroupNorm.")
+    # The count matters, since a constant whose first axis is as long is taken for the batch.
     form = count, *((id(layer), getattr(layer, "is_train", None)) for _, layer in layers)
-    if count == 1 or isinstance(model, Stream) or form in _SOUND.setdefault(model, set()):
+    if count == 1 or isinstance(model, Stream) or form in _CHECKED.setdefault(model, set()):
         return  # a Stream takes each sample alone
-    if _leaks(model, inputs, count):
-        calls = _calls(model, inputs)
-        name, layer = next(
-            ((name, layer) for name, layer, given in calls if _leaks(layer, given, count)),
-            ("", model),
-        )
-        raise _mixes(
-            name, layer, "Keep each sample's computation to its own row of the first axis."
-        )
-    _SOUND[model].add(form)
+    if _mixes_samples(model, inputs, count):
+        calls = _layer_inputs(model, inputs)
+        culprits = ((n, layer) for n, layer, given in calls if _mixes_samples(layer, given, count))
+        remedy = "Keep each sample's computation to its own row of the first axis."
+        raise _mixing_error(*next(culprits, ("", model)), remedy)
+    _CHECKED[model].add(form)
 
 
-def _mixes(name: str, layer: jt.Module, mend: str) -> ValueError:
+def _mixing_error(name: str, layer: jt.Module, remedy: str) -> ValueError:
     where = f"layer '{name}' ({type(layer).__name__})" if name else type(layer).__name__
-    return ValueError(f"No per-sample gradient: {where} mixes the samples of a batch. {mend}")
+    return ValueError(f"No per-sample gradient: {where} mixes the samples of a batch. {remedy}")
 
 
-def _leaks(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
-    inputs = substitute(inputs, lambda v: v.detach() if isinstance(v, jt.Var) else v)
+def _mixes_samples(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
+    """Whether one sample's output gives the others a gradient, or changes with their values."""
+    inputs = map_vars(inputs, lambda v: v.detach())
     targets = [v for v in leaves(inputs) if trainable(v) and v.shape[0] == count]
-    forward, rng = Forward(model, inputs, count), np.random.default_rng(0)
+    forward, rng = ForwardPass(model, inputs, count), np.random.default_rng(0)
     upstream = [
         from_numpy(rng.normal(size=tuple(y.shape)), str(y.dtype)) if y.dtype.is_float() else None
         for y in forward.outputs
     ]
     accumulator, grads = forward.backward(Norms, weighted(upstream, np.arange(count) == 0), targets)
     others = accumulator.norms()[1:], *(grad.numpy()[1:] for grad in grads)
-    return any((np.abs(part) > 0).any() for part in others) or _sways(model, inputs, count)
+    return any((np.abs(part) > 0).any() for part in others) or _outputs_mix(model, inputs, count)
 
 
-def _sways(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
+def _outputs_mix(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
     """Whether the first or last sample's output changes when the others become copies of it.
 
     This sees mixing that has no gradient. It cannot judge a model that draws random numbers.
     """
 
     def outputs(rows: NDArray[Any]) -> list[NDArray[Any]]:
-        def chosen(v: Any) -> Any:
-            batched = isinstance(v, jt.Var) and v.shape[0] == count
-            return from_numpy(v.numpy()[rows], str(v.dtype)) if batched else v
+        def chosen(v: jt.Var) -> jt.Var:
+            return from_numpy(v.numpy()[rows], str(v.dtype)) if v.shape[0] == count else v
 
-        results = Forward(model, substitute(inputs, chosen), count).outputs
+        results = ForwardPass(model, map_vars(inputs, chosen), count).outputs
         return [y.numpy().astype(float) for y in results]
 
     def differ(first: Sequence[NDArray[Any]], second: Sequence[NDArray[Any]], row: Any) -> bool:
@@ -93,8 +89,8 @@ def _sways(model: jt.Module, inputs: Sequence[Any], count: int) -> bool:
     )
 
 
-def _calls(model: jt.Module, inputs: Sequence[Any]) -> list[tuple[str, jt.Module, Any]]:
-    """The layers that keep the batch, each with what it was given, inner ones first."""
+def _layer_inputs(model: jt.Module, inputs: Sequence[Any]) -> list[tuple[str, jt.Module, Any]]:
+    """Return (name, layer, inputs) of each call that keeps the batch axis, inner layers first."""
     names = {id(layer): name for name, layer in model.named_modules()}
     found = []
 

@@ -1,6 +1,7 @@
-"""The stand-in for a parameter, and for what is computed from parameters alone.
+"""`Tracked`, the stand-in for a parameter and for what is computed from parameters alone.
 
-Where it meets the batch, each sample gets a copy of it, whose gradient is that sample's own.
+Where a tracked value meets the batch, each sample gets its own copy. The gradient of that copy is
+the sample's gradient.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ rule = RULES.rule
 
 
 class NoRule(Exception):
-    """What is done to a parameter that has no per-sample gradient."""
+    """Raised when a parameter is used in a way that has no per-sample gradient rule."""
 
     def __init__(self, what: str, *operands: Any) -> None:
         names = sorted({name for x in leaves(operands) if is_tracked(x) for name in x.names})
@@ -35,15 +36,19 @@ class NoRule(Exception):
 
 
 class Tracked(StandIn):
+    """A value computed from the parameters `names`, in a pass over `count` samples.
+
+    `copies()` has shape (count, *value.shape), and its gradient goes to the accumulator.
+    """
+
     interceptor = RULES
 
     def __init__(
         self, value: jt.Var, copies: Callable[[], jt.Var], names: Sequence[str], count: int
     ) -> None:
-        """`copies()` has shape (count, *value.shape), and its gradient goes to the accumulator."""
         self.value, self.copies, self.names, self.count = value.stop_grad(), copies, names, count
-        #: For a parameter itself, the pass that takes its gradient without any copies being made.
-        self.owner: Any = None
+        #: For a plain parameter, the `HookState` that takes its gradient without making copies.
+        self.hooks: Any = None
         self.shape, self.dtype, self.ndim = value.shape, value.dtype, value.ndim
 
     @staticmethod
@@ -51,10 +56,11 @@ class Tracked(StandIn):
         refuse(name, *args)
 
     def then(self, value: jt.Var, change: Callable[[jt.Var], jt.Var]) -> Tracked:
+        """Return the tracked result of an operation, which `change` repeats on the copies."""
         return Tracked(value, lambda: change(self.copies()), self.names, self.count)
 
     def aligned(self, ndim: int) -> jt.Var:
-        """The copies, with each of this ndim, as broadcasting would extend it."""
+        """Return the copies, each extended to `ndim` axes as broadcasting would extend it."""
         return self.copies().reshape([self.count, *[1] * (ndim - self.ndim), *self.shape])
 
     def numel(self) -> int:
