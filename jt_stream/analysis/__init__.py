@@ -1,1 +1,1 @@
-"""Looking into a model: whether it streams exactly, saliency, and per-sample gradients."""
+"""Looks into a model: whether it streams exactly, its saliency, and pictures of both."""

@@ -24,21 +24,21 @@ from ..stream.trace.rules.pixels import chance_layers
 #: In float64 the floor is Jittor's, which keeps some constants in float32, such as a mean's factor.
 #: In float32 a ReLU or a pooling winner may flip, and with it a whole term of a gradient.
 TOLERANCES = {"float64": 1e-5, "float32": 2e-2}
-#: An array this much smaller than the largest of its kind is judged against that share of it. Such
-#: a gradient, as of a bias before a norm, is zero but for rounding.
+#: An error is relative to at least this share of the largest array of its kind, since some
+#: gradients, such as that of a bias before a norm, are zero but for rounding.
 NEGLIGIBLE = {"float64": 1e-2, "float32": 1e-3}
 MAX_WHOLE_BYTES = 2_000_000_000
 SHAPE = (2, 3, 131, 163)
-#: For modules that need a side that their strides divide, the size of ImageNet, or a larger one.
+#: Sizes to try next, for modules that need a multiple of their stride, ImageNet's size, or more.
 OTHER_SIZES = (128, 160), (224, 224), (256, 320)
-OTHER_NDIMS: dict[int | None, tuple[int, ...]] = {1: (2, 1, 2048), 3: (1, 1, 32, 48, 48)}
+DEFAULT_SHAPES: dict[int | None, tuple[int, ...]] = {1: (2, 1, 2048), 3: (1, 1, 32, 48, 48)}
 
 Shapes = list[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Report:
-    """`errors` are relative L2 errors, by name. It is true if all are within `tolerance`."""
+    """The relative L2 `errors` of a check, by name. It is true if all are within `tolerance`."""
 
     errors: dict[str, float]
     tolerance: float
@@ -64,20 +64,19 @@ def check(
     dtype: str = "float64",
     axes: int | None = None,
 ) -> Report:
-    """Run the module on a random image of `shape`, streamed and whole, and print how they compare.
+    """Run a module on a random image of `shape`, streamed and whole, and print how they compare.
 
-    `shapes` are those of further inputs. Outputs, all gradients and running statistics are
-    compared, in `dtype`, with dropout and stochastic depth off. The tile follows from the module,
-    as does the image if the usual one does not suit it. A module that cannot be streamed raises
-    `UnstreamableError`, with all the obstacles that can be found. The module is left as it was.
-    The whole image always runs on the CPU. `axes` is as for `Stream.plan`, and alone it chooses a
-    small signal or volume of one channel.
+    `shapes` are the shapes of further inputs. Outputs, all gradients and running statistics are
+    compared, in `dtype`, with dropout and stochastic depth off. The tile is chosen to suit the
+    module, and so is the image if the default does not. A module that cannot be streamed raises
+    `UnstreamableError`, with all the obstacles that can be found. The module is left as it was. The
+    whole image always runs on the CPU. `axes` is as for `Stream.plan`, and without a shape it
+    chooses a small signal or volume of one channel.
     """
     if dtype not in TOLERANCES:
         raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
-    given = input_shapes(
-        OTHER_NDIMS.get(axes, SHAPE) if shape is SHAPE else shape, *shapes, axes=axes
-    )
+    shape = DEFAULT_SHAPES.get(axes, SHAPE) if shape is SHAPE else shape
+    given = input_shapes(shape, *shapes, axes=axes)
     ndim = len(given[0]) - 2
     others: list[Shapes] = [[(*SHAPE[:2], *size)] for size in OTHER_SIZES]
     given, usual = _suitable(module, [given, *others] if given == [SHAPE] else [given])
@@ -91,7 +90,7 @@ def check(
     print(" and ".join(map(str, given)), f"in {' x '.join(map(str, plan.tiles))} tiles", flush=True)
     rng = np.random.default_rng(0)
     inputs = [rng.normal(size=own) for own in given]
-    with _without_chance(module), jt.enable_grad():
+    with _without_dropout(module), jt.enable_grad():
         got = _results(stream, module, inputs, dtype)
         with _on_cpu(module):
             want = _results(module, module, inputs, dtype)
@@ -107,7 +106,7 @@ def check(
 
 
 def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> tuple[Shapes, Plan]:
-    """The first inputs that stream, with several positions of the coarsest map if any have."""
+    """Return the first shapes that stream, and their plan. Prefer sides of 3 strides or more."""
     stream, obstacles, small = Stream(module), [], []
     for shapes in choices:
         if found := engine_of(stream).obstacles(*shapes):
@@ -124,7 +123,7 @@ def _suitable(module: jt.Module, choices: Sequence[Shapes]) -> tuple[Shapes, Pla
 
 
 def _tile(plan: Plan, shapes: Shapes) -> tuple[int, ...]:
-    """About a third of the way that tiles must go, which a wide receptive field makes longer."""
+    """Choose a tile that takes about three steps to cover each side and half a receptive field."""
     tile = []
     sides = max((own[2:] for own in shapes if len(own) == len(shapes[0])), key=math.prod)
     for side, stride, field in zip(sides, plan.stride, plan.receptive_field, strict=True):
@@ -135,7 +134,8 @@ def _tile(plan: Plan, shapes: Shapes) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _without_chance(module: jt.Module) -> Iterator[None]:
+def _without_dropout(module: jt.Module) -> Iterator[None]:
+    """Turn off dropout and stochastic depth for a block."""
     with contextlib.ExitStack() as undo:
         for layer in chance_layers(module):
             undo.callback(setattr, layer, "p", layer.p)
@@ -145,9 +145,9 @@ def _without_chance(module: jt.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_cpu(module: jt.Module) -> Iterator[None]:
-    """On a GPU, Jittor's float32 convolutions round to TF32 and its float64 products fail."""
+    """Run a block on the CPU. On a GPU, Jittor rounds to TF32 and its float64 products fail."""
     with contextlib.ExitStack() as undo, jt.flag_scope(use_cuda=0):
-        for layer in module.modules():  # one that was built for a GPU has no gradient on a CPU
+        for layer in module.modules():  # a depthwise Conv built for a GPU has no CPU gradient
             if isinstance(layer, jt.nn.Conv) and "depthwise_conv" in vars(layer):
                 undo.callback(setattr, layer, "depthwise_conv", vars(layer).pop("depthwise_conv"))
         yield
@@ -156,7 +156,7 @@ def _on_cpu(module: jt.Module) -> Iterator[None]:
 def _results(
     run: Callable[..., Any], module: jt.Module, inputs: Sequence[NDArray[Any]], dtype: str
 ) -> list[dict[str, NDArray[Any]]]:
-    """The outputs, the gradients and the running statistics, each by name."""
+    """Run the model, and return its outputs, gradients and running statistics, each by name."""
     named = {name: p for name, p in module.named_parameters() if p.dtype.is_float()}
     copies = [derived(from_numpy(p.numpy(), dtype), p) for p in named.values()]
     with substituted(list(named.values()), copies):

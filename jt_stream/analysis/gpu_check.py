@@ -22,24 +22,26 @@ from ..ops.function import cast, from_numpy, trainable
 from ..ops.max_pool import max_pool2d
 from ..stream.module import Stream
 
-#: Of the relative L2 error. A half type is rounded in the filters and on the way out of each layer.
+#: Bounds on the relative L2 error. A half type rounds the filters and each layer's output.
 TOLERANCES = {"float32": 1e-4, "float16": 2**-7, "bfloat16": 2**-4}
 #: The sides of the maps on which errors, and times, are measured.
 SIDES = 67, 1024
 CHANNELS = 32
 
-#: Takes a dtype and a side. Gives a function that returns the results, and what computes them.
+#: A job takes a dtype and a side, and returns a function that runs it and its kernels' name.
 Job = Callable[[str, int], tuple[Callable[[], Sequence[jt.Var]], str]]
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class Row(NamedTuple):
+    """The outcome of one job in one dtype."""
+
     job: str
     dtype: str
     kernels: str = ""
     error: float = np.nan
     seconds: float = np.nan
-    #: What went wrong, if it did not finish.
+    #: The error's text, if the job did not finish.
     failure: str = ""
 
     @property
@@ -48,12 +50,13 @@ class Row(NamedTuple):
 
 
 def _noise(dtype: str, *shape: int) -> jt.Var:
-    """Multiples of 1/32, which every dtype holds exactly."""
+    """Return random multiples of 1/32, which every dtype holds exactly."""
     values = np.random.default_rng(shape).integers(-64, 65, shape, np.int8) / np.float32(32)
     return cast(from_numpy(values, "float32"), dtype).sync().detach()
 
 
 def _passes(run: Callable[[], jt.Var], targets: Sequence[jt.Var]) -> Callable[[], list[jt.Var]]:
+    """Return a function that runs forward and backward, and gives the output and gradients."""
     first = run()
     upstream = _noise(str(first.dtype), *first.shape)
 
@@ -65,8 +68,8 @@ def _passes(run: Callable[[], jt.Var], targets: Sequence[jt.Var]) -> Callable[[]
 
 
 def _convolution(kernel: int, stride: int, groups: int, dtype: str, side: int) -> Any:
-    x, wide = _noise(dtype, 1, CHANNELS, side, side + 3), max(dtype, "float32", key=_width)
-    weight = _noise(wide, CHANNELS, CHANNELS // groups, kernel, kernel)
+    x = _noise(dtype, 1, CHANNELS, side, side + 3)
+    weight = _noise(_wide(dtype), CHANNELS, CHANNELS // groups, kernel, kernel)
     shape = geometry(x, kernel, stride, kernel // 2, 1)
     method = method_for(shape.window, groups, CHANNELS, (1, CHANNELS, *shape.size), dtype)
     kernels = "cuDNN" if method == "library" else "ours"
@@ -75,19 +78,20 @@ def _convolution(kernel: int, stride: int, groups: int, dtype: str, side: int) -
 
 def _depthwise_3d(dtype: str, side: int) -> Any:
     x = _noise(dtype, 1, CHANNELS, 16, side // 4, side // 4 + 3)
-    weight = _noise(max(dtype, "float32", key=_width), CHANNELS, 1, 3, 3, 3)
+    weight = _noise(_wide(dtype), CHANNELS, 1, 3, 3, 3)
     return _passes(lambda: depthwise_conv3d(x, weight, padding=1), [x, weight]), "ours"
 
 
 def _blank(dtype: str, side: int) -> Any:
-    """Many equal terms of one sign, as on glass, are the worst case for a float32 sum."""
+    """Sum many equal terms of one sign, as on a blank slide: the worst case for float32."""
     x = from_numpy(np.full((1, 3, 6 * side, 6 * side), np.float32(0.7)), dtype).stop_grad()
     weight, shape = _noise(dtype, 8, 3, 3, 3), geometry(x, 3, 1, 1, 1)
     return lambda: jt.grad(convolve(x, weight, None, 1, shape).sum(), [weight]), "ours"
 
 
-def _width(dtype: str) -> int:
-    return int(dtype[-2:])
+def _wide(dtype: str) -> str:
+    """Return the dtype of the weights that go with maps of `dtype`."""
+    return "float64" if dtype == "float64" else "float32"
 
 
 def _max_pool(dtype: str, side: int) -> Any:
@@ -96,7 +100,7 @@ def _max_pool(dtype: str, side: int) -> Any:
 
 
 def _streamed(dtype: str, side: int) -> Any:
-    """Two phases of nine tiles. The layers are smooth, so that rounding flips nothing."""
+    """Stream two phases of nine tiles. The layers are smooth, so that rounding flips nothing."""
     net = nn.Sequential(
         nn.Conv(3, 16, 3, 2, 1, bias=False),
         nn.BatchNorm(16),
@@ -110,13 +114,13 @@ def _streamed(dtype: str, side: int) -> Any:
     parameters = list(filter(trainable, net.parameters()))
     for parameter in net.parameters():
         own = _noise("float32", *parameter.shape) / 4 + 0.1 if trainable(parameter) else parameter
-        parameter.assign(cast(own, max(dtype, "float32", key=_width)).sync())
+        parameter.assign(cast(own, _wide(dtype)).sync())
     stream = Stream(net, -(-side // 2), dtype=dtype, tf32=False)
     pixels = np.random.default_rng(0).integers(0, 256, (1, 3, side + side // 3, side + 9), np.uint8)
     return _passes(lambda: stream(pixels), parameters), "Stream"
 
 
-#: Each job, its dtypes, and whether it may use the libraries.
+#: Each job, its dtypes, and whether it may use cuDNN.
 JOBS: dict[str, tuple[Job, Sequence[str], bool]] = {
     "depthwise 3x3": (partial(_convolution, 3, 1, CHANNELS), ("float32", "bfloat16"), True),
     "depthwise 7x7": (partial(_convolution, 7, 1, CHANNELS), ("float32",), True),
@@ -132,7 +136,7 @@ JOBS: dict[str, tuple[Job, Sequence[str], bool]] = {
 
 
 @contextlib.contextmanager
-def _without_libraries() -> Iterator[None]:
+def _without_cudnn() -> Iterator[None]:
     before, os.environ[cudnn_trials.SWITCH] = os.environ.get(cudnn_trials.SWITCH, ""), "0"
     try:
         yield
@@ -143,12 +147,12 @@ def _without_libraries() -> Iterator[None]:
 def _values(job: Job, dtype: str, side: int) -> tuple[list[Any], str]:
     run, kernels = job(dtype, side)
     jt.sync(results := list(run()))
-    wide = (var if _width(str(var.dtype)) > 16 else var.float32() for var in results)
+    wide = (var if var.dtype == "float64" else var.float32() for var in results)
     return [var.numpy().astype(float) for var in wide], kernels
 
 
 def _seconds(job: Job, dtype: str, side: int) -> float:
-    """The least of a few runs, the first of which compiles."""
+    """Time a job, as the fastest of three runs, the first of which compiles."""
     run, times = job(dtype, side)[0], []
     for _ in range(3):
         start = time.perf_counter()
@@ -157,16 +161,16 @@ def _seconds(job: Job, dtype: str, side: int) -> float:
     return min(times)
 
 
-def check_gpu(uses_gpu_memory: Scope, sides: tuple[int, int] = SIDES) -> Iterator[Row]:
-    """Outside `uses_gpu_memory()`, Jittor must be on the CPU, where float64 gives the reference."""
-    for name, (job, dtypes, with_libraries) in JOBS.items():
+def check_gpu(on_gpu: Scope, sides: tuple[int, int] = SIDES) -> Iterator[Row]:
+    """Yield a row per job and dtype. Outside `on_gpu()`, Jittor must be on the CPU.
+
+    The CPU's float64 results are the reference.
+    """
+    for name, (job, dtypes, with_cudnn) in JOBS.items():
         want = _values(job, "float64", sides[0])[0]
         for dtype in dtypes:
             try:
-                with (
-                    contextlib.nullcontext() if with_libraries else _without_libraries(),
-                    uses_gpu_memory(),
-                ):
+                with contextlib.nullcontext() if with_cudnn else _without_cudnn(), on_gpu():
                     got, kernels = _values(job, dtype, sides[0])
                     seconds = _seconds(job, dtype, sides[1])
             except (RuntimeError, MemoryError) as error:

@@ -33,7 +33,7 @@ SATURATED = 0.005
 
 
 class ScratchImages:
-    """An image's gradient, and the pyramid of its size, in files without names."""
+    """An image's gradient, and a pyramid of its magnitude, in unnamed scratch files."""
 
     def __init__(self, image: Opened, folder: str) -> None:
         require_room(folder, int(4 * (image.shape[0] + 1 / 3) * math.prod(image.shape[1:])))
@@ -42,14 +42,14 @@ class ScratchImages:
 
     @cached_property
     def levels(self) -> list[Image]:
-        """Of the gradient's greatest magnitude over the channels."""
+        """The pyramid of the gradient's greatest magnitude over the channels."""
         gradient = ArrayImage(self._path, self.gradient[0].view)
         sizes = Mapped(gradient, lambda values: np.abs(values).max(0, keepdims=True))
         return pyramid_of(sizes, True, self.folder)
 
 
 class _Heat:
-    """A map at each size of a pyramid, and its colours."""
+    """One heat map: its pyramid `levels`, a `small` thumbnail, and its colour scale."""
 
     def __init__(self, levels: list[Image], small: NDArray[Any], signed: bool) -> None:
         self.levels, self.small = levels, small[0]
@@ -59,15 +59,17 @@ class _Heat:
 
     def coloured(self, values: NDArray[Any]) -> NDArray[Any]:
         low, high = self.limits
-        return self.colours((values[0] - low) / (high - low), bytes=True)[..., :3].transpose(
-            2, 0, 1
-        )
+        rgba: NDArray[Any] = self.colours((values[0] - low) / (high - low), bytes=True)
+        return rgba[..., :3].transpose(2, 0, 1)
 
 
 class Explanation:
-    """`gradient` is the (C, H, W) saliency, on disk. `evidence` has one value per feature position:
+    """Where a model looks in one image, with methods to draw and save it.
+
+    `gradient` is the (C, H, W) saliency, on disk. `evidence` has one value per feature position:
     attention relative to the strongest, or else what the position adds to the class's score. It is
-    None for a model that pools by itself."""
+    None for a model that pools by itself.
+    """
 
     def __init__(
         self, title: str, image: Image, files: ScratchImages, evidence: Any, attends: bool
@@ -96,16 +98,14 @@ class Explanation:
         return heats
 
     def draw(self, path: str | os.PathLike[str]) -> None:
-        """Save the slide, and each map over it, as one picture."""
-        slide = displayable(self._image, THUMBNAIL_SIDE)
-        figure = Figure(
-            (13, min(max(3.7 * slide.shape[0] / slide.shape[1], 1.5), 8) + 0.8),
-            layout="constrained",
-        )
+        """Save a thumbnail of the image, and each map over it, as one picture."""
+        picture = displayable(self._image, THUMBNAIL_SIDE)
+        height = min(max(3.7 * picture.shape[0] / picture.shape[1], 1.5), 8) + 0.8
+        figure = Figure((13, height), layout="constrained")
         first, *others = figure.subplots(1, 1 + len(self._heats))
-        first.imshow(slide)
+        first.imshow(picture)
         for axes, (name, heat) in zip(others, self._heats.items(), strict=True):
-            axes.imshow(slide.mean(2), cmap="gray")
+            axes.imshow(picture.mean(2), cmap="gray")
             low, high = heat.limits
             drawn = axes.imshow(heat.small, cmap=heat.colours, vmin=low, vmax=high, alpha=0.7)
             figure.colorbar(drawn, ax=axes, shrink=0.6)
@@ -127,7 +127,7 @@ class Explanation:
         return paths
 
     def write_scores(self, stem: str | os.PathLike[str]) -> list[Path]:
-        """Save each map's own float32 numbers, as STEM_saliency_scores.tif and the like."""
+        """Save each map's raw float32 values, as STEM_saliency_scores.tif and the like."""
         paths = [Path(f"{os.fspath(stem)}_{name}_scores.tif") for name in self._maps]
         for path, own in zip(paths, self._maps.values(), strict=True):
             write_map(path, [own], self._image, Style(own.dtype), self._files.folder)

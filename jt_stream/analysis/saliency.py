@@ -28,11 +28,12 @@ def saliency(
     loss: Callable[[Any, jt.Var], Any] | None = None,
     mask: Any = None,
 ) -> NDArray[Any]:
-    """The gradient of `score(stream(image))` by the image's own values, as an array (N, C, *size).
+    """Return the gradient of `score(stream(image))` for each pixel, as an array (N, C, *size).
 
-    `score` defaults to each sample's largest output. The gradient is added up tile by tile in
-    `out`, a float32 or float64 array or memory map, if one is given. `target`, `loss` and `mask` go
-    to the stream. The module is not changed.
+    The gradient is with respect to the image's own values. `score` defaults to each sample's
+    largest output. The gradient is added up tile by tile in `out`, a float32 or float64 array or
+    memory map, if one is given. `target`, `loss` and `mask` go to the stream. The module is not
+    changed.
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"saliency takes a js.Stream, not {type(stream).__name__}")
@@ -54,7 +55,7 @@ def saliency(
 def add_saliency(
     stream: Stream, image: Any, score: Callable[[Any], jt.Var], out: NDArray[Any], **call: Any
 ) -> None:
-    """`saliency` of checked arguments, added to what `out` holds."""
+    """Add the saliency to `out`, without checking the arguments or clearing `out` first."""
     engine = engine_of(stream)
     # In float16 a pass that overflows runs again, and would add to `out` twice.
     if engine.compiler.dtype == "float16":

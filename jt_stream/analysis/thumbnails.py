@@ -1,4 +1,4 @@
-"""Small RGB pictures of images and volumes of any kind. No Jittor."""
+"""Small RGB pictures of images and volumes of any kind."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from ..images.regions.gaps import gaps_of
 from ..images.transforms.resample import size_within, thumbnail
 
 OVERVIEW_SIDE = 384
-#: An overlay's share of each pixel that it colours.
+#: The opacity of the class colours in an overlay.
 OPACITY = 0.55
 
 
 def _as_rgb(pixels: NDArray[Any], valid: NDArray[np.bool_]) -> NDArray[np.uint8]:
-    """Anything but 8-bit RGB is stretched, from its first three channels. Gaps are black."""
+    """Convert to (H, W, 3). Unless 8-bit RGB, up to 3 channels are stretched. Gaps are black."""
     if pixels.shape[0] != 3 or pixels.dtype != np.uint8:
         bands = (pixels[:3] if len(pixels) >= 3 else pixels[[0, 0, 0]]).astype(float)
         valid = valid & np.isfinite(bands).all(0)
@@ -30,7 +30,7 @@ def _as_rgb(pixels: NDArray[Any], valid: NDArray[np.bool_]) -> NDArray[np.uint8]
 
 
 def displayable(image: Image, side: int) -> NDArray[np.uint8]:
-    """A thumbnail as (H, W, 3)."""
+    """Return an (H, W, 3) thumbnail of an image, at most `side` pixels long."""
     if not (gaps := gaps_of(image)):
         return _as_rgb(pixels := thumbnail(image, side), np.ones(pixels.shape[1:], bool))
     size = size_within(image.shape[1:], side)  # nodata must not be blended
@@ -38,14 +38,14 @@ def displayable(image: Image, side: int) -> NDArray[np.uint8]:
 
 
 def plane(opened: Opened, size: Sequence[int], depth: int = 0) -> NDArray[Any]:
-    """An image, or the slice of a volume at this depth, as (C, *size) with no values blended."""
+    """Resize an image, or a volume's slice at `depth`, to (C, *size) by nearest neighbours."""
     if isinstance(opened, Image):
-        return nearest(opened, size).read(*(0, 0, *size))
-    return nearest(opened, (opened.shape[1], *size)).read(*(depth, 0, 0, 1, *size))[:, 0]
+        return nearest(opened, size).read(0, 0, *size)
+    return nearest(opened, (opened.shape[1], *size)).read(depth, 0, 0, 1, *size)[:, 0]
 
 
 def overview(opened: Opened, depth: int | None = None) -> NDArray[np.uint8]:
-    """A thumbnail as (H, W, 3). Of a volume it shows one slice, by default the middle one."""
+    """Return an (H, W, 3) thumbnail. A volume shows one slice, by default the middle one."""
     if isinstance(opened, Image):
         return displayable(opened, OVERVIEW_SIDE)
     size = size_within(opened.shape[-2:], OVERVIEW_SIDE)
@@ -54,9 +54,10 @@ def overview(opened: Opened, depth: int | None = None) -> NDArray[np.uint8]:
 
 
 def overlays(image: Opened, maps: Sequence[Opened], palette: NDArray[Any]) -> NDArray[np.uint8]:
-    """The image, and beside it its labels and a prediction laid over it, as class numbers.
+    """Return a thumbnail beside an overlay of each class map: the labels and a prediction.
 
-    Black is not drawn, nor is a number past the palette. A volume shows its worst slice.
+    A black class is not drawn, nor is a number past the palette. A volume shows the slice with the
+    most errors.
     """
     depth, colours = 0, np.zeros((256, 3))
     if not isinstance(image, Image):

@@ -18,7 +18,7 @@ from .heatmap import SATURATED, ScratchImages
 
 
 def section(volume: Volume, axis: int, position: int) -> Array:
-    """The plane across an axis, of its channel with the greatest magnitude at each voxel."""
+    """Return the plane across an axis, with each voxel's channel of greatest magnitude."""
     corner, size = [0, 0, 0], list(volume.shape[1:])
     corner[axis], size[axis] = position, 1
     return _strongest(volume.read(*corner, *size)).take(0, axis)
@@ -30,7 +30,10 @@ def _strongest(values: Array) -> Array:
 
 
 class VolumeExplanation:
-    """`gradient` is the (C, D, H, W) saliency, on disk. `evidence` is as for an image."""
+    """Where a model looks in one volume, with methods to draw and save it.
+
+    `gradient` is the (C, D, H, W) saliency, on disk. `evidence` is as in `Explanation`.
+    """
 
     def __init__(
         self, title: str, volume: Volume, files: ScratchImages, evidence: Any, attends: bool
@@ -59,10 +62,9 @@ class VolumeExplanation:
                 values = section(Resampled(own, size, nearest=False), axis, position)
                 top = float(np.quantile(np.abs(values), 1 - SATURATED)) or 1.0
                 signed = name == "activation"
-                style: Any = {"aspect": down / across, "alpha": 0.6, "clim": (-top * signed, top)}
-                axes.imshow(
-                    values if signed else abs(values), "RdBu_r" if signed else "inferno", **style
-                )
+                shown, colours = (values, "RdBu_r") if signed else (abs(values), "inferno")
+                limits = -top * signed, top
+                axes.imshow(shown, colours, aspect=down / across, alpha=0.6, clim=limits)
                 axes.set_title(name)
         figure.suptitle(f"{self._volume.path.name}: {self.title}", parse_math=False)
         figure.savefig(path, dpi=110)

@@ -1,7 +1,7 @@
-"""Networks that stream whole, with the parameters of timm's.
+"""Networks that stream from end to end, and load timm's weights.
 
 Each function takes `(weights=None, *, num_classes, in_channels=3, new_head=False)`; see `create`.
-Those for volumes have one input channel unless told otherwise.
+The models for volumes have one input channel by default.
 A classifier also has `forward_features(x)`, which gives a map of `num_features` channels.
 Every model has the `mean` and `std` that its weights expect.
 """

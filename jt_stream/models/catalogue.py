@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jittor as jt
@@ -16,7 +16,9 @@ from .weights import CONFIG, FILE, load_weights, locate, read_weights
 
 
 class Entry(NamedTuple):
-    #: From the number of classes and of input channels.
+    """How to build one model, and where its published weights are."""
+
+    #: Builds the model from the numbers of classes and of input channels.
     build: Callable[[int, int], jt.Module]
     repository: str | None
     #: The names, in the model, of the first convolution and of the last layer.
@@ -25,14 +27,12 @@ class Entry(NamedTuple):
 
     @property
     def architecture(self) -> str | None:
-        """timm's name for it."""
+        """The model's name in timm, if it has published weights."""
         return self.repository and self.repository.removeprefix("timm/").partition(".")[0]
 
 
 def _resnet(depth: int) -> Entry:
-    return Entry(
-        functools.partial(stock.ResNet, depth), f"timm/resnet{depth}.a1_in1k", "conv1", "fc"
-    )
+    return Entry(partial(stock.ResNet, depth), f"timm/resnet{depth}.a1_in1k", "conv1", "fc")
 
 
 CATALOGUE = {
@@ -51,9 +51,12 @@ CATALOGUE = {
     "efficientnet_b0": Entry(
         mobile.EfficientNet, "timm/efficientnet_b0.ra_in1k", "conv_stem", "classifier"
     ),
-    "convnext_tiny": Entry(convnext.v1, "timm/convnext_tiny.in12k_ft_in1k", "stem.0", "head.fc"),
+    "convnext_tiny": Entry(convnext.tiny, "timm/convnext_tiny.in12k_ft_in1k", "stem.0", "head.fc"),
     "convnextv2_tiny": Entry(
-        convnext.v2, "timm/convnextv2_tiny.fcmae_ft_in22k_in1k", "stem.0", "head.fc"
+        partial(convnext.tiny, v2=True),
+        "timm/convnextv2_tiny.fcmae_ft_in22k_in1k",
+        "stem.0",
+        "head.fc",
     ),
     "inception_next_tiny": Entry(
         convnext.inception, "timm/inception_next_tiny.sail_in1k", "stem.0", "head.fc2"
@@ -64,6 +67,12 @@ CATALOGUE = {
 }
 
 
+def _entry(name: str) -> Entry:
+    if name not in CATALOGUE:
+        raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
+    return CATALOGUE[name]
+
+
 def create(
     name: str,
     weights: str | os.PathLike[str] | None = None,
@@ -72,14 +81,14 @@ def create(
     in_channels: int = 3,
     new_head: bool = False,
 ) -> jt.Module:
-    """The model of this name, in training mode.
+    """Build the model of this name, in training mode.
 
     `weights` is None for random ones, "imagenet" for timm's, a repository on the Hugging Face Hub,
     a safetensors file, or a folder with a `model.safetensors`. Every key must be there and fit,
-    except that `new_head` leaves the last layer random, and RGB filters are spread over any other
-    number of `in_channels`, and an image's filters over the depth of a volume's. A config.json
-    beside the weights sets the padding and the norms' eps, and the model's `mean` and `std` are
-    those that its input should be normalised with.
+    with three exceptions: `new_head` leaves the last layer random, RGB filters are spread over any
+    other number of `in_channels`, and 2-D filters are repeated over the depth of 3-D ones. A
+    config.json beside the weights sets the padding and the norms' eps. Normalise the input with the
+    model's `mean` and `std`.
     """
     return _build(name, weights, num_classes, in_channels, new_head, headless=False)
 
@@ -87,12 +96,10 @@ def create(
 def _build(
     name: str, weights: Any, num_classes: int, in_channels: int, new_head: bool, headless: bool
 ) -> jt.Module:
-    if name not in CATALOGUE:
-        raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
-    entry = CATALOGUE[name]
+    entry = _entry(name)
     (classes,) = integers("num_classes", num_classes, (1,), least=1)
     (channels,) = integers("in_channels", in_channels, (1,), least=1)
-    published = weights == "imagenet"  # these all have the usual configuration
+    published = weights == "imagenet"  # the catalogue's weights all have the default Config
     if published and not (weights := entry.repository):
         raise ValueError(f"{name} has no published weights. Pass a file of your own, or none.")
     path = None if weights is None else locate(weights, with_config=not published)
@@ -112,9 +119,10 @@ def _build(
 
 
 def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
-    """A classifier without the layers that follow its `forward_features`.
+    """Build a classifier without the layers that follow its `forward_features`.
 
-    It has the weights and configuration of a `source`, or random weights and a given one.
+    `source` names the weights to load, with their configuration, or is a `Config` for random
+    weights.
     """
     if name not in (names := [key for key, entry in CATALOGUE.items() if entry.repository]):
         raise ValueError(f"there is no backbone {name!r}. Choose from {', '.join(names)}.")
@@ -126,20 +134,19 @@ def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
 
 
 def _head_layers(model: jt.Module, entry: Entry) -> list[str]:
-    """The names of the layers that follow the pooling."""
+    """Return the names of the layers that follow the pooling."""
     return [entry.head.partition(".")[0], *["conv_head"] * isinstance(model, mobile.MobileNetV3)]
 
 
 def timm_naming(name: str) -> tuple[str | None, Callable[[str], str]]:
-    """A model's architecture in timm, if it has one, and timm's name for each of its parameters."""
-    if name not in CATALOGUE:
-        raise ValueError(f"there is no model {name!r}. Choose from {', '.join(CATALOGUE)}.")
-    entry = CATALOGUE[name]
+    """Return a model's timm architecture, if any, and a function to timm's parameter names."""
+    entry = _entry(name)
     architecture = None if entry.build is volumes.ResNet18 else entry.architecture
     return architecture, getattr(entry.build, "timm_name", str)
 
 
 def builder(name: str, **defaults: Any) -> Callable[..., jt.Module]:
-    build = functools.partial(create, name, **defaults)
+    """Return `create` for one model, with its docstring."""
+    build = partial(create, name, **defaults)
     build.__doc__ = create.__doc__
     return build

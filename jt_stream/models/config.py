@@ -1,11 +1,10 @@
-"""What timm's config.json says of weights, beyond their names and shapes."""
+"""Reads and applies timm's config.json: the normalisation and padding that weights expect."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +12,16 @@ import jittor as jt
 from jittor import nn
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-#: Before and after a model's name in timm, these say where its weights came from and no more.
+#: The prefixes and suffixes of timm's model names that only say where the weights came from.
 ORIGINS = "(tf_|tv_|ssl_|swsl_|gluon_)?{}(_ns|_ap|_miil|_miil_in21k|_v1b|(_384)?_in22(k|ft1k))?"
 #: Arguments of timm's models that change no feature, or only the shapes of the weights.
-HARMLESS = re.compile(r"num_classes|in_chans|drop_\w*rate|pretrained|bn_momentum|zero_init_last")
+IGNORED_ARGS = re.compile(
+    r"num_classes|in_chans|drop_\w*rate|pretrained|bn_momentum|zero_init_last"
+)
 
 
 class Config(NamedTuple):
-    """`norm_eps` is None for the model's own."""
+    """The settings that go with a set of weights. A `norm_eps` of None keeps the model's own."""
 
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
@@ -28,15 +29,15 @@ class Config(NamedTuple):
     same_padding: bool = False
 
 
-def read_config(path: Path, architecture: str | None, is_theirs: bool) -> Config:
-    """A file about another model is passed over, unless it surely `is_theirs`, the weights'."""
+def read_config(path: Path, architecture: str | None, belongs: bool) -> Config:
+    """Read a config.json. One for another model is ignored, unless it `belongs` to the weights."""
     try:
         content = json.loads(path.read_bytes())
         name = content.get("architecture") if isinstance(content, dict) else None
         known = isinstance(name, str) and re.fullmatch(ORIGINS.format(architecture), name)
         from_timm = isinstance(content, dict) and bool(content.get("pretrained_cfg"))
-        if not known and not (is_theirs and from_timm):
-            if is_theirs:
+        if not known and not (belongs and from_timm):
+            if belongs:
                 raise ValueError(
                     "it is not timm's, so the mean and std of the weights are unknown. Write "
                     "timm's, or remove it if they are ImageNet's"
@@ -49,12 +50,12 @@ def read_config(path: Path, architecture: str | None, is_theirs: bool) -> Config
         if min(std) <= 0 or not (eps is None or eps > 0):
             raise ValueError("std and bn_eps must be positive")
     except (ValueError, TypeError) as error:
-        if isinstance(error, json.JSONDecodeError) and not is_theirs:
+        if isinstance(error, json.JSONDecodeError) and not belongs:
             return Config()
         raise ValueError(f"{path} is not a model's configuration ({error}).") from error
     from_tensorflow = bool(known) and str(name).startswith("tf_")
     padding = arguments.pop("pad_type", "same" if from_tensorflow else "")
-    arguments = {key: value for key, value in arguments.items() if not HARMLESS.fullmatch(key)}
+    arguments = {key: value for key, value in arguments.items() if not IGNORED_ARGS.fullmatch(key)}
     if arguments.get("global_pool", "avg") == "avg":
         arguments.pop("global_pool", None)
     if padding not in ("", "same"):
@@ -75,7 +76,7 @@ def _numbers(values: Any) -> tuple[float, ...]:
 
 
 class SameConv(nn.Conv):
-    """Pads as TensorFlow does: by what the input's size needs, and any odd pixel at the end."""
+    """A convolution with TensorFlow's "same" padding, which puts any odd pixel at the end."""
 
     def execute(self, x: jt.Var) -> jt.Var:
         pads = []
@@ -87,37 +88,33 @@ class SameConv(nn.Conv):
 
 
 def configure(model: jt.Module, config: Config, channels: int) -> None:
-    """Also gives the model a `mean` and `std` for each input channel."""
+    """Apply a config's eps and padding, and give the model a `mean` and `std` per channel."""
     for layer in model.modules():
         if config.norm_eps and isinstance(layer, nn.BatchNorm):
             layer.eps = config.norm_eps
         if config.same_padding:
             _pad_as_tensorflow(layer.layers if isinstance(layer, nn.Sequential) else vars(layer))
     model._config = config
-    model.mean, model.std = (_for_channels(values, channels) for values in config[:2])
+    model.mean, model.std = (_per_channel(values, channels) for values in config[:2])
 
 
 def config_of(model: jt.Module) -> Config:
-    """The usual one, for a model that is not ours."""
+    """Return the config that was applied to a model, or the default one for a user's model."""
     config: Config = vars(model).get("_config", Config())
     return config
 
 
 def _pad_as_tensorflow(layers: Any) -> None:
-    """At stride 1, that is the usual padding."""
-    strided: Mapping[str, nn.Conv] = {
-        name: conv
-        for name, conv in layers.items()
-        if type(conv) is nn.Conv and max(conv.stride) > 1
-    }
-    for name, conv in strided.items():
-        shape = conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride
-        layers[name] = same = SameConv(*shape, groups=conv.groups, bias=False)
-        same.weight, same.bias = conv.weight, conv.bias
+    """Replace each strided convolution by a `SameConv`. At stride 1 the padding already agrees."""
+    for name, conv in list(layers.items()):
+        if type(conv) is nn.Conv and max(conv.stride) > 1:
+            shape = conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride
+            layers[name] = same = SameConv(*shape, groups=conv.groups, bias=False)
+            same.weight, same.bias = conv.weight, conv.bias
 
 
-def _for_channels(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
-    """As the first layer's filters are spread."""
+def _per_channel(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    """Spread RGB statistics over `channels`, in the way that the first layer's filters are."""
     if channels == 1:
         return (sum(values) / len(values),)
     return tuple(values[i % len(values)] for i in range(channels))

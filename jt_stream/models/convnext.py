@@ -45,7 +45,7 @@ class Mlp(jt.Module):
 
 
 class Block(jt.Module):
-    """V2 has a response norm in the place of V1's learned scale."""
+    """A ConvNeXt block. V2 has a response norm in place of V1's learned scale."""
 
     def __init__(self, width: int, v2: bool) -> None:
         self.conv_dw = nn.Conv(width, width, 7, padding=3, groups=width)
@@ -60,7 +60,7 @@ class Block(jt.Module):
 
 
 class InceptionMixer(jt.Module):
-    """An eighth of the channels each gets a square, a wide and a tall filter."""
+    """Applies a square, a wide and a tall depthwise filter, each to an eighth of the channels."""
 
     def __init__(self, width: int) -> None:
         part = width // 8
@@ -71,9 +71,8 @@ class InceptionMixer(jt.Module):
     def execute(self, x: jt.Var) -> jt.Var:
         part = x.shape[1] // 8
         kept, square, wide, tall = jt.split(x, [5 * part, part, part, part], 1)
-        return jt.concat(
-            [kept, self.dwconv_hw(square), self.dwconv_w(wide), self.dwconv_h(tall)], 1
-        )
+        mixed = self.dwconv_hw(square), self.dwconv_w(wide), self.dwconv_h(tall)
+        return jt.concat([kept, *mixed], 1)
 
 
 class InceptionBlock(jt.Module):
@@ -101,6 +100,8 @@ class Chain(jt.Module):
 
 
 class Network(jt.Module):
+    """The stem, four stages and head that the three architectures share."""
+
     num_features = WIDTHS[-1]
 
     def __init__(
@@ -129,17 +130,9 @@ class Network(jt.Module):
         return self.head(self.forward_features(x).mean([2, 3]))
 
 
-def _convnext(classes: int, channels: int, v2: bool) -> Network:
+def tiny(classes: int, channels: int, v2: bool = False) -> Network:
     head = Chain(norm=nn.LayerNorm(WIDTHS[-1], EPS), fc=nn.Linear(WIDTHS[-1], classes))
     return Network(channels, ChannelNorm, lambda width: Block(width, v2), head)
-
-
-def v1(classes: int, channels: int) -> Network:
-    return _convnext(classes, channels, v2=False)
-
-
-def v2(classes: int, channels: int) -> Network:
-    return _convnext(classes, channels, v2=True)
 
 
 def inception(classes: int, channels: int) -> Network:

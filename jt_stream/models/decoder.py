@@ -1,4 +1,4 @@
-"""The rising half of a U-Net, for a ResNet as its encoder."""
+"""A U-Net decoder for a ResNet encoder."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ WIDTHS = (256, 128, 64, 32, 16)
 
 
 def levels_of(encoder: ResNet, x: jt.Var) -> list[jt.Var]:
-    """The image, and the encoder's last map at each stride from 2 to 32."""
+    """Return the image, and the encoder's last map at each stride from 2 to 32."""
     maps = [x, x := encoder.relu(encoder.bn1(encoder.conv1(x)))]
     x = encoder.maxpool(x)
     for layer in (encoder.layer1, encoder.layer2, encoder.layer3, encoder.layer4):
@@ -23,10 +23,10 @@ def levels_of(encoder: ResNet, x: jt.Var) -> list[jt.Var]:
 
 
 class CentredConv(nn.Conv):
-    """3 x 3, with each filter less its mean.
+    """A 3 x 3 convolution that subtracts each filter's mean from it.
 
-    Its inputs follow a ReLU and are positive. Without that, or a norm, a step of Adam moves all of
-    a filter's weights one way, and its output by thousands of times the learning rate.
+    Its inputs follow a ReLU and are positive. Without centring or a norm, a step of Adam moves all
+    of a filter's weights one way, and its output by thousands of times the learning rate.
     """
 
     def __init__(self, ins: int, outs: int) -> None:
@@ -40,10 +40,10 @@ class CentredConv(nn.Conv):
 
 
 class Decoder(jt.Module):
-    """Gives one score per class and pixel, at any size.
+    """Turns an encoder's levels into one score per class and pixel, at any image size.
 
-    It has no norms. So with the encoder's frozen, a step is one sweep and stores no maps, and a
-    crop has the statistics of its scene.
+    The decoder has no norms. So if the encoder's norms are frozen, a step is one sweep and stores
+    no maps, and a crop is normalised just as its whole image is.
     """
 
     def __init__(self, encoder: ResNet, classes: int) -> None:
@@ -51,11 +51,8 @@ class Decoder(jt.Module):
         skips = deepest // 2, deepest // 4, deepest // 8, 64, encoder.conv1.in_channels
         self.blocks = nn.Sequential()
         for ins, skip, outs in zip((deepest, *WIDTHS), skips, WIDTHS, strict=False):
-            self.blocks.append(
-                nn.Sequential(
-                    CentredConv(ins + skip, outs), nn.ReLU(), CentredConv(outs, outs), nn.ReLU()
-                )
-            )
+            first, second = CentredConv(ins + skip, outs), CentredConv(outs, outs)
+            self.blocks.append(nn.Sequential(first, nn.ReLU(), second, nn.ReLU()))
         self.up, self.scores = Upsample(scale_factor=2), nn.Conv(WIDTHS[-1], classes, 1)
         jt.init.gauss_(self.scores.weight, 0, 0.1)
         jt.init.zero_(self.scores.bias)

@@ -14,8 +14,8 @@ from ..ops import activations
 Activation = Callable[[jt.Var], jt.Var]
 
 
-class Shape(NamedTuple):
-    """Of a block. `squeezed` is 0 where it has no squeeze-and-excitation."""
+class BlockSpec(NamedTuple):
+    """The sizes of one block. `squeezed` is 0 for a block without squeeze-and-excitation."""
 
     inner: int
     outs: int
@@ -42,10 +42,12 @@ class SqueezeExcite(jt.Module):
 
 
 class Block(jt.Module):
-    """An inverted residual. One that does not widen its input has no first convolution."""
+    """An inverted residual block. If it does not widen its input, it has no first convolution."""
 
-    def __init__(self, ins: int, shape: Shape, act: Activation, se: Sequence[Activation]) -> None:
-        inner, outs, kernel, stride, squeezed = shape
+    def __init__(
+        self, ins: int, spec: BlockSpec, act: Activation, se: Sequence[Activation]
+    ) -> None:
+        inner, outs, kernel, stride, squeezed = spec
         self.act, self.widens, self.skips = act, inner != ins, stride == 1 and ins == outs
         depthwise, project = _conv(inner, inner, kernel, stride, inner), _conv(inner, outs)
         if self.widens:
@@ -68,16 +70,15 @@ class Block(jt.Module):
 
 def _stages(
     ins: int,
-    stages: Sequence[Sequence[Shape]],
+    stages: Sequence[Sequence[BlockSpec]],
     acts: Sequence[Activation],
     se: Sequence[Activation],
 ) -> nn.Sequential:
     blocks = nn.Sequential()
     for stage, act in zip(stages, acts, strict=True):
-        widths = [ins, *(shape.outs for shape in stage)]
-        blocks.append(
-            nn.Sequential([Block(n, s, act, se) for n, s in zip(widths, stage, strict=False)])
-        )
+        widths = [ins, *(spec.outs for spec in stage)]
+        layers = [Block(n, spec, act, se) for n, spec in zip(widths, stage, strict=False)]
+        blocks.append(nn.Sequential(layers))
         ins = widths[-1]
     return blocks
 
@@ -91,15 +92,16 @@ class _Widen(jt.Module):
 
 
 class MobileNetV3(jt.Module):
+    """MobileNetV3. The first `relus` stages use ReLU, and the others hard swish."""
+
     def __init__(
         self,
-        stages: Sequence[Sequence[Shape]],
+        stages: Sequence[Sequence[BlockSpec]],
         relus: int,
         hidden: int,
         classes: int,
         channels: int,
     ) -> None:
-        """The first `relus` stages use ReLU, and the others hard swish."""
         acts = [nn.relu] * relus + [activations.hard_swish] * (len(stages) - relus)
         last = stages[-1][-1].outs
         self.num_features = 6 * last
@@ -119,23 +121,23 @@ class MobileNetV3(jt.Module):
 
 def v3_small(classes: int, channels: int) -> MobileNetV3:
     stages = [
-        [Shape(16, 16, 3, 2, 8)],
-        [Shape(72, 24, 3, 2), Shape(88, 24)],
-        [Shape(96, 40, 5, 2, 24), *[Shape(240, 40, 5, 1, 64)] * 2],
-        [Shape(120, 48, 5, 1, 32), Shape(144, 48, 5, 1, 40)],
-        [Shape(288, 96, 5, 2, 72), *[Shape(576, 96, 5, 1, 144)] * 2],
+        [BlockSpec(16, 16, 3, 2, 8)],
+        [BlockSpec(72, 24, 3, 2), BlockSpec(88, 24)],
+        [BlockSpec(96, 40, 5, 2, 24), *[BlockSpec(240, 40, 5, 1, 64)] * 2],
+        [BlockSpec(120, 48, 5, 1, 32), BlockSpec(144, 48, 5, 1, 40)],
+        [BlockSpec(288, 96, 5, 2, 72), *[BlockSpec(576, 96, 5, 1, 144)] * 2],
     ]
     return MobileNetV3(stages, 2, 1024, classes, channels)
 
 
 def v3_large(classes: int, channels: int) -> MobileNetV3:
     stages = [
-        [Shape(16, 16)],
-        [Shape(64, 24, 3, 2), Shape(72, 24)],
-        [Shape(72, 40, 5, 2, 24), *[Shape(120, 40, 5, 1, 32)] * 2],
-        [Shape(240, 80, 3, 2), Shape(200, 80), Shape(184, 80), Shape(184, 80)],
-        [Shape(480, 112, 3, 1, 120), Shape(672, 112, 3, 1, 168)],
-        [Shape(672, 160, 5, 2, 168), *[Shape(960, 160, 5, 1, 240)] * 2],
+        [BlockSpec(16, 16)],
+        [BlockSpec(64, 24, 3, 2), BlockSpec(72, 24)],
+        [BlockSpec(72, 40, 5, 2, 24), *[BlockSpec(120, 40, 5, 1, 32)] * 2],
+        [BlockSpec(240, 80, 3, 2), BlockSpec(200, 80), BlockSpec(184, 80), BlockSpec(184, 80)],
+        [BlockSpec(480, 112, 3, 1, 120), BlockSpec(672, 112, 3, 1, 168)],
+        [BlockSpec(672, 160, 5, 2, 168), *[BlockSpec(960, 160, 5, 1, 240)] * 2],
     ]
     return MobileNetV3(stages, 3, 1280, classes, channels)
 
@@ -154,11 +156,11 @@ class EfficientNet(jt.Module):
     num_features = 1280
 
     def __init__(self, classes: int, channels: int) -> None:
-        stages: list[list[Shape]] = []
+        stages: list[list[BlockSpec]] = []
         ins = 32
         for count, outs, kernel, stride in self.STAGES:
-            first = Shape(ins * (6 if stages else 1), outs, kernel, stride, ins // 4)
-            stages.append([first, *[Shape(outs * 6, outs, kernel, 1, outs // 4)] * (count - 1)])
+            first = BlockSpec(ins * (6 if stages else 1), outs, kernel, stride, ins // 4)
+            stages.append([first, *[BlockSpec(outs * 6, outs, kernel, 1, outs // 4)] * (count - 1)])
             ins = outs
         self.conv_stem, self.bn1 = _conv(channels, 32, 3, 2), nn.BatchNorm(32)
         self.blocks = _stages(32, stages, [nn.silu] * len(stages), (nn.silu, jt.sigmoid))

@@ -1,4 +1,4 @@
-"""The user's own model, from FILE.py:NAME."""
+"""Loads the user's own model from FILE.py:NAME."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _claimed = weakref.WeakSet[jt.Module]()
 
 
 def from_file(spec: str) -> jt.Module:
-    """Runs the file. NAME is a module, or a class or function that gives one."""
+    """Run FILE and return its model. NAME is a module, or a class or function that builds one."""
     file, _, name = spec.rpartition(":")
     folder, loaded = Path(file).resolve().parent, set(sys.modules)
     if str(folder) not in sys.path:
@@ -43,7 +43,7 @@ def from_file(spec: str) -> jt.Module:
 
 
 def _forget_neighbours(folder: Path, loaded: set[str]) -> None:
-    """A layer that one of them makes when imported must be new for each model, as for each fold."""
+    """Unload the modules imported from FILE's folder, so that each fold gets new layers."""
     for name in set(sys.modules) - loaded:
         top = name.partition(".")[0]
         is_beside = (folder / f"{top}.py").is_file() or (folder / top).is_dir()
@@ -53,7 +53,7 @@ def _forget_neighbours(folder: Path, loaded: set[str]) -> None:
 
 
 def claim(module: jt.Module, spec: str) -> None:
-    """Refuses layers that an earlier model of this process has: each would change the other's."""
+    """Refuse a model that shares layers with an earlier one, since each would change the other."""
     layers = [layer for layer in module.modules() if layer.parameters()]
     if any(layer in _claimed for layer in layers):
         raise ValueError(

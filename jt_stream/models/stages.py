@@ -1,4 +1,4 @@
-"""A backbone as a chain of named stages, which can be frozen from the first."""
+"""Splits a backbone into named stages, so that the first ones can be frozen."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Layers = Sequence[Callable[[jt.Var], jt.Var]]
 
 
 def _chain(model: Any) -> list[list[Any]] | None:
-    """Its stem, and then its stages as timm counts them."""
+    """Return the layers of the stem and of each stage, as timm counts them, or None if unknown."""
     if isinstance(model, stock.ResNet | volumes.ResNet18):
         stem = [model.conv1, model.bn1, nn.relu, model.maxpool]
         return [stem, [model.layer1], [model.layer2], [model.layer3], [model.layer4]]
@@ -38,7 +38,7 @@ def _chain(model: Any) -> list[list[Any]] | None:
 
 
 def split_after(model: jt.Module, stage: str) -> tuple[Layers, Layers | None]:
-    """The layers up to the end of a stage, and those after it.
+    """Return the layers up to the end of a stage, and the layers after it.
 
     The stages of the user's own model are its attributes. Unless it is a plain Sequential, they
     may be used in any order, and the second part is None.

@@ -1,4 +1,4 @@
-"""The networks of `jittor.models`, with the interface of ours."""
+"""Adapts the networks of `jittor.models` to the interface of ours."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from jittor import nn
 from jittor.models import mobilenet, resnet
 
 
-def _for_channels(conv: nn.Conv, channels: int) -> nn.Conv:
+def _with_in_channels(conv: nn.Conv, channels: int) -> nn.Conv:
     if channels == conv.in_channels:
         return conv
     settings = conv.out_channels, conv.kernel_size, conv.stride, conv.padding
@@ -20,7 +20,7 @@ class ResNet(resnet.ResNet):
     def __init__(self, depth: int, classes: int, channels: int) -> None:
         block = resnet.Bottleneck if depth == 50 else resnet.BasicBlock
         super().__init__(block, [2, 2, 2, 2] if depth == 18 else [3, 4, 6, 3], classes)
-        self.conv1: nn.Conv = _for_channels(self.conv1, channels)
+        self.conv1: nn.Conv = _with_in_channels(self.conv1, channels)
         self.num_features = self.fc.in_features
 
     def forward_features(self, x: jt.Var) -> jt.Var:
@@ -38,7 +38,7 @@ class MobileNetV2(mobilenet.MobileNetV2):
     def __init__(self, classes: int, channels: int) -> None:
         super().__init__(classes)
         stem = self.features[0]
-        stem.layers["0"] = _for_channels(stem[0], channels)
+        stem.layers["0"] = _with_in_channels(stem[0], channels)
         self.num_features = self.last_channel
 
     def forward_features(self, x: jt.Var) -> jt.Var:
@@ -49,6 +49,7 @@ class MobileNetV2(mobilenet.MobileNetV2):
 
     @classmethod
     def timm_name(cls, name: str) -> str:
+        """Translate a parameter's name in Jittor's MobileNetV2 to its name in timm's."""
         first, *path, leaf = name.split(".")
         if first == "classifier":
             return f"classifier.{leaf}"

@@ -10,7 +10,7 @@ from jittor import nn
 WIDTHS = (32, 64, 128, 256, 512)
 
 
-def _twice(ins: int, outs: int) -> nn.Sequential:
+def _double_conv(ins: int, outs: int) -> nn.Sequential:
     layers = nn.Sequential()
     for width in (ins, outs):
         layers.append(nn.Conv(width, outs, 3, padding=1, bias=False))
@@ -21,16 +21,15 @@ def _twice(ins: int, outs: int) -> nn.Sequential:
 
 
 class UNet(jt.Module):
-    """Gives one score per class and pixel."""
+    """A 2-D U-Net that gives one score per class and pixel."""
 
     def __init__(self, classes: int, channels: int) -> None:
-        self.down = nn.Sequential(
-            [_twice(*pair) for pair in itertools.pairwise((channels, *WIDTHS))]
-        )
+        falling = itertools.pairwise((channels, *WIDTHS))
+        self.down = nn.Sequential([_double_conv(ins, outs) for ins, outs in falling])
         self.pool = nn.MaxPool2d(2)
         rising = list(itertools.pairwise(WIDTHS[::-1]))
         self.up = nn.Sequential([nn.ConvTranspose(ins, outs, 2, 2) for ins, outs in rising])
-        self.join = nn.Sequential([_twice(2 * outs, outs) for _, outs in rising])
+        self.join = nn.Sequential([_double_conv(2 * outs, outs) for _, outs in rising])
         self.head = nn.Conv(WIDTHS[0], classes, 1)
 
     def execute(self, x: jt.Var) -> jt.Var:

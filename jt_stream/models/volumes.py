@@ -19,21 +19,21 @@ def _conv(ins: int, outs: int, kernel: int, stride: int = 1) -> Conv3d:
     return conv
 
 
-def _twice(ins: int, outs: int, stride: int = 1) -> nn.Sequential:
+def _double_conv(ins: int, outs: int, stride: int = 1) -> nn.Sequential:
     convolutions = _conv(ins, outs, 3, stride), _conv(outs, outs, 3)
     groups = ((conv, nn.InstanceNorm(outs), nn.LeakyReLU(0.01)) for conv in convolutions)
     return nn.Sequential(list(itertools.chain(*groups)))
 
 
 class UNet(jt.Module):
-    """Gives one score per class and voxel. It goes down by strides (Isensee et al., 2021)."""
+    """A 3-D U-Net with strided convolutions (Isensee et al., 2021), for scores per voxel."""
 
     def __init__(self, classes: int, channels: int) -> None:
-        falling = [_twice(ins, outs, 2) for ins, outs in itertools.pairwise(UNET_WIDTHS)]
-        self.down = nn.Sequential([_twice(channels, UNET_WIDTHS[0]), *falling])
+        falling = [_double_conv(ins, outs, 2) for ins, outs in itertools.pairwise(UNET_WIDTHS)]
+        self.down = nn.Sequential([_double_conv(channels, UNET_WIDTHS[0]), *falling])
         rising = list(itertools.pairwise(UNET_WIDTHS[::-1]))
         self.up = nn.Sequential([ConvTranspose3d(*pair, 2, 2, bias=False) for pair in rising])
-        self.join = nn.Sequential([_twice(2 * outs, outs) for _, outs in rising])
+        self.join = nn.Sequential([_double_conv(2 * outs, outs) for _, outs in rising])
         self.head = Conv3d(UNET_WIDTHS[0], classes, 1)
 
     def execute(self, x: jt.Var) -> jt.Var:
@@ -60,7 +60,7 @@ class _Block(jt.Module):
 
 
 class ResNet18(jt.Module):
-    """Each window of ResNet-18 is a cube here, and each parameter has its name in timm."""
+    """ResNet-18 with a cube for each window, and timm's name for each parameter."""
 
     def __init__(self, classes: int, channels: int) -> None:
         first, self.num_features = RESNET_WIDTHS[0], RESNET_WIDTHS[-1]

@@ -14,13 +14,14 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ..ops.function import from_numpy
+from ..text import listed
 
 FILE, CONFIG = "model.safetensors", "config.json"
 Arrays = Mapping[str, NDArray[Any]]
 
 
 def locate(source: str | os.PathLike[str], with_config: bool) -> Path:
-    """The safetensors file. That of a repository is downloaded, with its config.json beside it."""
+    """Return the path of a safetensors file. A repository's is downloaded first."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"weights must be 'imagenet', a repository or a path, not {source!r}")
     path = Path(source)
@@ -79,28 +80,29 @@ def load_weights(
     new_head: bool,
     optional: Collection[str] = (),
 ) -> None:
-    """The keys are the model's own or timm's. The file may lack the `optional` layers."""
+    """Load all the arrays into a model, or raise an error that lists what does not fit.
+
+    The keys are the model's own or timm's. The file may lack the `optional` layers.
+    """
     parameters = dict(model.named_parameters())
     keys = {name: name for name in parameters}
     if f"{stem}.weight" not in arrays and hasattr(model, "timm_name"):
         keys = {name: model.timm_name(name) for name in parameters}
     fresh = {f"{head}.weight", f"{head}.bias"}
-    problems = _listed(
-        "The model has no place for",
-        [k for k in arrays if k not in keys.values() and not k.endswith(".num_batches_tracked")],
-    )
+    extra = [k for k in arrays if k not in keys.values() and not k.endswith(".num_batches_tracked")]
     wanted = {name: key for name, key in keys.items() if not (new_head and name in fresh)}
     needed = (key for name, key in wanted.items() if name.partition(".")[0] not in optional)
-    problems += _listed("The file lacks", [key for key in needed if key not in arrays])
+    missing = [key for key in needed if key not in arrays]
     values = {name: arrays[key] for name, key in wanted.items() if key in arrays}
     if (first := f"{stem}.weight") in values:
-        values[first] = _for_channels(values[first], parameters[first].shape[1])
+        values[first] = _adapted_to_channels(values[first], parameters[first].shape[1])
     values = {name: _inflated(value, parameters[name].shape) for name, value in values.items()}
     misshapen = {n: v for n, v in values.items() if v.shape != tuple(parameters[n].shape)}
     shapes = [
         f"{keys[n]} {v.shape}, not {tuple(parameters[n].shape)}" for n, v in misshapen.items()
     ]
-    problems += _listed("The file has", shapes)
+    found = {"The model has no place for": extra, "The file lacks": missing, "The file has": shapes}
+    problems = [f"{opening} {listed(items, 4, '; ')}." for opening, items in found.items() if items]
     if misshapen and misshapen.keys() <= fresh:
         problems.append("Pass new_head=True to start that layer at random, or set num_classes.")
     if problems:
@@ -109,20 +111,15 @@ def load_weights(
         parameters[name].assign(from_numpy(value, "float32"))
 
 
-def _listed(opening: str, items: Sequence[str]) -> list[str]:
-    more = f" and {len(items) - 4} more" if len(items) > 4 else ""
-    return [f"{opening} {'; '.join(items[:4])}{more}."] if items else []
-
-
 def _inflated(filters: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
-    """An image's filters for a volume, which respond alike to a stack of copies of the image."""
+    """Repeat 2-D filters over a depth, so that a volume of equal slices gets the 2-D response."""
     if (filters.ndim, len(shape)) != (4, 5):
         return filters
     return np.repeat(filters[:, :, None].astype(np.float32), shape[2], 2) / shape[2]
 
 
-def _for_channels(filters: NDArray[Any], channels: int) -> NDArray[Any]:
-    """RGB filters that respond to a grey image of any number of channels much as they did."""
+def _adapted_to_channels(filters: NDArray[Any], channels: int) -> NDArray[Any]:
+    """Adapt RGB filters to `channels`, keeping about the same response to a grey image."""
     if filters.ndim != 4 or filters.shape[1] != 3 or channels == 3:
         return filters
     if channels == 1:
