@@ -1,11 +1,11 @@
-"""Timing, the same for us and for every peer."""
+"""The timing method that our runs and every peer's share."""
 
 import statistics
 import time
 
 
 def sample(run, seconds=0.15):
-    """The times of as many calls of `run` as fit in `seconds`, and of at least one."""
+    """Time as many calls of `run` as fit in `seconds`, and at least one."""
     times, start = [], time.perf_counter()
     while not times or time.perf_counter() - start < seconds:
         before = time.perf_counter()
@@ -15,9 +15,10 @@ def sample(run, seconds=0.15):
 
 
 def take_turns(samplers, rounds=5):
-    """Each sampler's median time, and its interquartile range as a share of that.
+    """Return each sampler's median time, and its interquartile range as a share of that.
 
-    They alternate, so that a machine whose speed drifts treats all alike. A first round warms up.
+    The samplers alternate, so that a drift in the machine's speed affects all alike. A first round
+    warms up.
     """
     times = {name: [] for name in samplers}
     for turn in range(rounds + 1):

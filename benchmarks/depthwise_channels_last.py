@@ -31,7 +31,7 @@ def planar(view, shape):
 
 
 def make_job(shape, side, stride):
-    """The filter has one side along every axis."""
+    """Make the job for a filter that is `side` long on every axis."""
     (batch, channels, *size), axes = shape, len(shape) - 2
     out = batch, channels, *((n - 1) // stride + 1 for n in size)
     arrays = noise(*shape), noise(channels, 1, *[side] * axes), noise(*out)

@@ -34,7 +34,7 @@ def write_study(folder, count, copies):
 
 
 def epoch_seconds(table, head):
-    """From the start of each epoch to that of the next, or to the end of the run."""
+    """Return the seconds from each epoch's start to the next one's, or to the run's end."""
     stock, starts = Training._train_epoch, []
 
     def timed(self):

@@ -78,7 +78,7 @@ def through_jittor(layer, job, want):
 
 
 def through_launcher(rig, layer, job, want):
-    """The kernels' own time, by the GPU's events, from one run of twenty launches each."""
+    """Time the kernels alone, by the GPU's events, over one run of twenty launches each."""
     rig.runs, rig.repeats = rig.runs[:1], 20
     harness.check(layer, job, want)
     rig.seconds = 0.0

@@ -33,7 +33,7 @@ TITLES = (
 
 
 def pixels_of(size):
-    """Smooth with some grain, so that JPEG decodes it at about the speed of tissue."""
+    """Make smooth pixels with some grain, which JPEG decodes about as fast as tissue."""
     rng, planes = np.random.default_rng(0), (1, 3 if len(size) == 2 else 1)
     pixels = rng.integers(40, 216, (*planes, *(side // 8 for side in size)), np.uint8)
     for axis in range(2, pixels.ndim):
@@ -42,12 +42,12 @@ def pixels_of(size):
 
 
 def labels_of(pixels):
-    """One for an image, and one for each voxel of a volume."""
+    """Make one label for an image, or one for each voxel of a volume."""
     return np.array([1]) if pixels.ndim == 4 else (pixels[:, 0] > 127).astype(np.uint8)
 
 
 def streamed(pipe, name, image, device, folder):
-    """The image is a size or a path. Its pixels start on the host."""
+    """Serve streamed steps. `image` is a size or a path, and its pixels start on the host."""
     import jt_stream as js
 
     # isort: split
@@ -87,7 +87,7 @@ def distance(got, want):
 
 
 def pytorch(pipe, name, size, device, folder, layout):
-    """The image is on the GPU already, and cuDNN picks its fastest algorithms."""
+    """Serve PyTorch's steps, with the image already on the GPU and cuDNN's fastest algorithms."""
     import torch
 
     torch.backends.cudnn.benchmark, layout = True, getattr(torch, layout)
@@ -129,7 +129,7 @@ def pytorch(pipe, name, size, device, folder, layout):
 
 
 def timed(ask, device):
-    """The median time of a step, and the peer's facts. The peer then ends."""
+    """Return a peer's median time per step and its facts, and end the peer."""
     rounds = [ask("step") for _ in range(WARM_ROUNDS[device] + ROUNDS[device])]
     facts = ask("facts")
     ask(None)

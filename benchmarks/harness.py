@@ -34,7 +34,7 @@ TITLES = (
 
 
 class Job(NamedTuple):
-    """`ours` and `stock` return the Vars to compute; `torch` is the peer's request."""
+    """One case to time. `ours` and `stock` return the Vars to compute. `torch` goes to the peer."""
 
     ours: Callable
     stock: Callable | None
@@ -85,7 +85,7 @@ def check(name, job, want):
 
 
 def measure(layer, job, torch, ceilings):
-    """One row's figures."""
+    """Check and time one job, and return its row of the table."""
     check(layer, job, torch.load(*job.torch))
     runs = {"ours": lambda: jt.sync(job.ours()), "stock": lambda: jt.sync(job.stock())} | ceilings
     samplers = {name: partial(sample, run) for name, run in runs.items()}
@@ -103,7 +103,7 @@ def measure(layer, job, torch, ceilings):
 
 
 def run(name, description, rows, make_job):
-    """Each row is (layer, input shape, *settings); one at batch 1 is a large tile."""
+    """Run a benchmark over rows of (layer, input shape, *settings). Batch 1 is a large tile."""
     parser = report.parser(description)
     parser.add_argument("--only", default="", help="run the rows whose layer name has this in it")
     options = parser.parse_args()

@@ -14,7 +14,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def _watch(peak):
-    """The set-up is not counted, so the process's own peak will not do."""
+    """Poll the memory in use. The process's own peak would include the set-up."""
     process = psutil.Process()
     while True:
         peak[0] = max(peak[0], process.memory_info().rss)
@@ -22,7 +22,7 @@ def _watch(peak):
 
 
 def lightstream_step(folder, tile):
-    """On the weights and image that our run left in the folder."""
+    """Time a step on the weights and image that our run left in the folder."""
     import torch
 
     torch.set_flush_denormal(True)  # as our kernels do

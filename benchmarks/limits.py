@@ -33,7 +33,7 @@ BYTES, OPERATIONS = 2**27, 2**32
 
 
 def runs():
-    """Two ways to copy, of which the faster counts, and the multiply-adds."""
+    """Return the runs to time: two ways to copy, of which the faster counts, and multiply-adds."""
     count = BYTES // 8
     source, target = (jt.random([count]) / 2).sync(), allocate((count,), "float32")
 

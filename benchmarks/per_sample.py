@@ -44,7 +44,7 @@ def build(nn, name):
 
 
 def peers(pipe):
-    """In a process of its own: takes a job and gives its gradients, then times each peer."""
+    """Serve PyTorch's methods in their own process: return a job's gradients, then time each."""
     import opacus
     import torch
     from torch.nn.utils._per_sample_grad import call_for_per_sample_grads

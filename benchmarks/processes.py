@@ -1,4 +1,4 @@
-"""Runs and peers in processes of their own."""
+"""Runs jobs, and the libraries that we compare with (peers), in processes of their own."""
 
 import json
 import multiprocessing
@@ -11,7 +11,7 @@ from unittest import mock
 
 
 def in_a_process(job, *arguments, launcher=(), **environment):
-    """`job(*arguments)` in a new run of this script, which must end in `dispatch`."""
+    """Call `job(*arguments)` in a new run of this script, which must end in `dispatch`."""
     command = [
         *launcher,
         sys.executable,
@@ -45,7 +45,7 @@ KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
 def start_peer(serve, *arguments, environment=KEEP_MEMORY):
-    """Runs `serve(pipe, *arguments)`. Returns a function that sends a request and gives the answer.
+    """Start `serve(pipe, *arguments)`, and return a function from a request to its answer.
 
     The request None has no answer, and ends the peer.
     """
@@ -64,12 +64,12 @@ def start_peer(serve, *arguments, environment=KEEP_MEMORY):
 
 
 def answer(pipe, step, facts):
-    """Serves "step", which gives its seconds, and "facts"."""
+    """Answer the requests "step", with the step's seconds, and "facts"."""
     while request := pipe.recv():
         start = time.perf_counter()
         pipe.send((step(), time.perf_counter() - start)[1] if request == "step" else facts())
 
 
 def spend_no_spare_memory():
-    """For benchmarks of the least memory. By default a Stream spends a share of what is free."""
+    """Keep a Stream from spending a share of the free memory, to measure its minimum."""
     mock.patch("jt_stream.stream.plan.memory.policy.SPARE_SHARE", 0).start()

@@ -39,7 +39,7 @@ def _has(flag):
 
 
 def has_bfloat16():
-    """Whether the processor has dot products for it."""
+    """Whether the processor has dot product instructions for bfloat16."""
     return _has("(avx512_|amx_)?bf16")
 
 

@@ -13,7 +13,7 @@ TRIAL_STEPS = 4
 
 
 def warm(ask):
-    """Take steps until their time stops falling. Returns the least."""
+    """Take steps until their time stops falling, and return the shortest time."""
     least = ask("step")
     for _ in range(MOST_WARM_STEPS):
         seconds = ask("step")
@@ -24,10 +24,10 @@ def warm(ask):
 
 
 def fastest_set_up(trial, layouts):
-    """The layout and environment in which an eager step is fastest, with and without huge pages.
+    """Find the fastest layout for an eager step, and whether huge pages help.
 
-    `trial(layout, environment)` starts a peer on a small input. They take turns, as a shared
-    machine's speed drifts.
+    `trial(layout, environment)` starts a peer on a small input. The peers take turns, since a
+    shared machine's speed drifts.
     """
     set_ups = list(itertools.product(layouts, (HUGE_PAGES, KEEP_MEMORY)))
     peers = [trial(*own) for own in set_ups]
@@ -38,7 +38,7 @@ def fastest_set_up(trial, layouts):
 
 
 def eager_or_compiled(start):
-    """The faster of the warm peers `start(compiled)`, and its name."""
+    """Warm up `start(compiled)` both ways, and return the faster peer and its name."""
     warm(eager := start(False))
     seconds = warm(compiled := start(True))
     peers = [(eager, "eager"), (compiled, "compiled")]
@@ -53,6 +53,6 @@ def described(layout, environment, how):
 
 
 def with_spread(times):
-    """The median, and half the range as a share of it."""
+    """Format the median time, with half the range as a share of it."""
     middle = statistics.median(times)
     return f"{middle:.1f} ±{(max(times) - min(times)) / 2 / middle:.0%}"

@@ -21,7 +21,7 @@ PEER_SIDE, PEER_TILES = 3072, (1536, 2048, 3072)
 
 
 def timed_step(model, image, **settings):
-    """After two small steps that compile. Also gives the optimiser."""
+    """Time one step, after two small ones that compile. The optimiser is returned too."""
     import jittor as jt
 
     from jt_stream.stream.counters import counting
@@ -74,7 +74,7 @@ def resnet_step(side, settings, folder=None):
 
 
 def train_epoch(table, out):
-    """The second epoch of `jt-stream train`, with its validation and checkpoints left out."""
+    """Time the second epoch of `jt-stream train`, without validation and checkpoints."""
     from jt_stream.study.run.trainer import Training
 
     stock, times = Training._train_epoch, []

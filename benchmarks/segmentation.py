@@ -40,7 +40,7 @@ def save(path, pixels, **profile):
 
 
 def make_run(folder, side):
-    """The slide's texture as four bands of 12 bits, with three classes from a rule of colour."""
+    """Make a run on the slide's texture as four 12-bit bands, in three classes by colour."""
     rgb = js.open_image(SLIDE).read(0, 0, 2967, 2220).astype(np.uint16)
     bands = np.vstack([rgb, rgb[:1] // 2 + rgb[2:] // 2]) * 16 + 1
     bands += np.random.default_rng(0).integers(16, size=bands.shape, dtype=np.uint16)
@@ -61,7 +61,7 @@ def make_run(folder, side):
 
 
 def ours(folder, _):
-    """The whole command. Reading runs beside the network, so it is counted in processor time."""
+    """Time the whole command. Reading overlaps the network, so it counts in processor time."""
     from jt_stream.cli.main import main
     from jt_stream.stream.storage.source import Source
     from jt_stream.study.run.runs import Run
@@ -90,7 +90,7 @@ def ours(folder, _):
 
 
 def network(folder):
-    """The run's model in PyTorch, from raw bands."""
+    """Rebuild the run's model in PyTorch, taking raw bands."""
     import safetensors.torch
     import torch
 
@@ -98,8 +98,8 @@ def network(folder):
 
     torch.set_flush_denormal(True), torch.set_grad_enabled(False)
     weights = safetensors.torch.load_file(folder / "run/best.safetensors")
-    intake = json.loads((folder / "run/run.json").read_text())["intake"]
-    mean, std = (65535 * torch.tensor(intake[name]).reshape(-1, 1, 1) for name in ("mean", "std"))
+    preprocessing = json.loads((folder / "run/run.json").read_text())["intake"]
+    mean, std = (65535 * torch.tensor(preprocessing[k]).reshape(-1, 1, 1) for k in ("mean", "std"))
     return lambda x: unet_scores(weights, (x - mean) / std)
 
 
@@ -128,7 +128,7 @@ def peer_model(folder, side, mode):
 
 
 def tune_peer(folder, side):
-    """The window and the mode with the least time for the scene, from the time of one window."""
+    """Choose the peer's fastest window and mode for the scene, by timing single windows."""
     import torch
 
     times = {}
@@ -157,14 +157,9 @@ def peer(folder, _, window, mode):
 
 
 def compare(folder, side):
-    """Two corners of the map against PyTorch's on all that they depend on."""
-    model, start, differing, margin, count = (
-        network(folder),
-        max(side - CORNER, 0) // 32 * 32,
-        0,
-        0.0,
-        0,
-    )
+    """Compare two corners of our map with PyTorch's, run whole on all that they depend on."""
+    model, start = network(folder), max(side - CORNER, 0) // 32 * 32
+    differing, margin, count = 0, 0.0, 0
     for span, inner in (((0, min(CORNER, side)), slice(-HALO)), ((start, side), slice(HALO, None))):
         scores = model(read(folder / "scene.tif", (span, span)))[0, :, inner, inner]
         found = read(folder / "ours.tif", (span, span))[0, :, inner, inner].long() - 1
@@ -176,13 +171,9 @@ def compare(folder, side):
 
 
 def in_child(job, *arguments):
-    """With the process's elapsed time and peak memory. PyTorch's allocator keeps what it frees."""
-    line = [
-        sys.executable,
-        __file__,
-        "--child",
-        json.dumps([job.__name__, *arguments], default=str),
-    ]
+    """Run a job in a child process, and add its elapsed time. PyTorch keeps freed memory."""
+    request = json.dumps([job.__name__, *arguments], default=str)
+    line = [sys.executable, __file__, "--child", request]
     keeps = {"MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
     start, environment = time.perf_counter(), os.environ | (keeps if "peer" in job.__name__ else {})
     output = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True, env=environment)

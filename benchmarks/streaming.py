@@ -138,7 +138,7 @@ def train(network, size, streamed, steps, gradient_file, tile=TILE):
 
 
 def live_resnet_in_float64(folder):
-    """The same step in PyTorch. Jittor's float32 statistics are too rough to judge by."""
+    """Take the reference step in PyTorch. Jittor's float32 statistics are too rough for that."""
     import torch
     import torch.nn.functional as F
 
@@ -159,7 +159,7 @@ def live_resnet_in_float64(folder):
 
 
 def live_errors():
-    """Of the streamed gradients and of stock Jittor's, against float64."""
+    """Return the errors of the streamed and of stock Jittor's gradients, against float64."""
     with tempfile.TemporaryDirectory() as folder:
         files = f"{folder}/streamed.npz", f"{folder}/whole.npz"
         for streamed, file in zip((True, False), files, strict=True):

@@ -13,7 +13,7 @@ CENTRES = (0.22, 0.2), (0.25, 0.72), (0.52, 0.47), (0.8, 0.23), (0.76, 0.78)
 
 
 def outline(cells, rng):
-    """True inside the pieces, whose radius varies with the direction."""
+    """Return a mask of the pieces of tissue, whose radius varies with the direction."""
     down, across = (np.indices((cells, cells)) + 0.5) / cells
     distances = []
     for y, x in CENTRES:
@@ -25,7 +25,7 @@ def outline(cells, rng):
 
 
 def write(path, side):
-    """A JPEG-tiled TIFF with two coarser levels. No two tiles of tissue are alike."""
+    """Write a JPEG-tiled TIFF with two coarser levels. No two tiles of tissue are alike."""
     rng, real = np.random.default_rng(0), js.open_image(REAL)
     tissue = real.read(1900, 750, 1000, 600).transpose(1, 2, 0)
     glass = real.read(1900, 100, TILE, TILE).transpose(1, 2, 0)

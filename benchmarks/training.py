@@ -19,7 +19,7 @@ TITLES = "network", "ours, s", "Jittor, s", "PyTorch, s", "vs Jittor", "vs PyTor
 
 
 def describe(network):
-    """Each node as (kind, settings, inputs), and the values of the parameters."""
+    """Return each node as (kind, settings, inputs), and the values of the parameters."""
     nodes = {}
     for name, node in network._nodes.items():
         layer = dict(network.named_modules()).get(name)
@@ -43,7 +43,7 @@ def describe(network):
 
 
 def rebuild(nn, maximum, nodes):
-    """The network from stock layers of `nn`, with plain BatchNorm: its layers, and its function."""
+    """Rebuild the network from stock `nn` layers and plain BatchNorm: its layers and function."""
     makers = {
         "conv": nn.Conv2d,
         "norm": nn.BatchNorm2d,
@@ -73,7 +73,7 @@ def rebuild(nn, maximum, nodes):
 
 
 def pytorch(pipe):
-    """Takes a job and gives its gradients on the first ghost batches, then times each layout."""
+    """Serve PyTorch: return a job's gradients on the first ghost batches, then time each layout."""
     import torch
 
     torch.set_flush_denormal(True)  # as our kernels do

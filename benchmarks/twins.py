@@ -69,9 +69,9 @@ def unet3d():
 
 
 def create(name, folder):
-    """The twin of `js.models.create(name, folder)`, with BatchNorm's statistics frozen.
+    """Build the PyTorch twin of `js.models.create(name, folder)`, with frozen BatchNorm.
 
-    It leaves its weights in the folder. They are the same at every call.
+    Its weights, which are the same at every call, are saved in the folder.
     """
     import torch
 

@@ -19,13 +19,13 @@ TITLES = "volume", "run", "tile", "s", "s per million voxels", "process, GB", "s
 
 
 def inputs(size):
-    """The volume in float16, which is all that a scan's values need, and its labels."""
+    """Make a volume in float16, which is enough for a scan's values, and its labels."""
     voxels = np.random.default_rng(0).standard_normal((1, 1, *size), np.float32)
     return voxels.astype(np.float16), (voxels[:, 0] > 0.5).astype(np.uint8)
 
 
 def pytorch(pipe, size, folder):
-    """Leaves its weights in the folder. It takes the layout that is faster on a corner."""
+    """Serve PyTorch's steps, in the layout that is faster on a corner, and save its weights."""
     import torch
     import torch.nn.functional as F
 
@@ -110,7 +110,7 @@ def row(size, run, times, facts, note):
 
 
 def timed(rounds, *given, environment):
-    """One process at a time, as PyTorch's leaves no memory to another."""
+    """Time one process from start to end, since PyTorch's leaves no memory for another."""
     ask = start_peer(*given, environment=environment)
     found = [ask("step") for _ in range(rounds)], ask("facts")
     ask(None)
@@ -138,7 +138,7 @@ def rows(options, folder):
 
 
 def plans():
-    """With room on the disk, and without."""
+    """Plan the step with room on the disk, and without."""
     from unittest import mock
 
     import jt_stream as js

@@ -31,14 +31,14 @@ TITLES = (
 
 
 def inputs(network):
-    """The uint8 image, and its label or map of labels."""
+    """Make the uint8 image, and its label or map of labels."""
     name, side = NETWORKS[network]
     pixels = np.random.default_rng(0).integers(0, 256, (1, 3, side, side + 96), np.uint8)
     return pixels, (pixels[:, 0] > 127).astype(np.uint8) if name == "unet" else np.array([1])
 
 
 def pytorch(pipe, network, dtype, folder, layout, compiled=False, side=None):
-    """Leaves its weights in the folder. With a `side`, it takes that corner of the image."""
+    """Serve PyTorch's steps, and save its weights. With a `side`, use only that corner."""
     import torch
 
     torch.set_flush_denormal(True)  # as our kernels do
@@ -98,13 +98,13 @@ def streamed(pipe, network, dtype, folder, memory):
 
 
 def gradient_error(got, want):
-    """The relative L2 distance, for the worst parameter."""
+    """Return the relative L2 distance of the worst parameter's gradient."""
     pairs = ((got["gradients"][key], own) for key, own in want["gradients"].items())
     return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
 
 
 def measure(network, dtype, folder, references):
-    """`references` gets the facts of each network's float32 step in PyTorch."""
+    """Compare one network and dtype. PyTorch's float32 results are kept in `references`."""
     job = network, dtype, folder
     layout, environment = rivals.fastest_set_up(
         lambda layout, own: start_peer(pytorch, *job, layout, False, TRIAL_SIDE, environment=own),

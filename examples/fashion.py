@@ -4,7 +4,7 @@ import jt_stream as js
 
 
 def parse_and_load(parser):
-    """The options, then (images, labels) for training and for testing."""
+    """Return the parsed options, then (images, labels) for training and for testing."""
     parser.add_argument(
         "--data",
         default="/usr/share/datasets/fashion-mnist",

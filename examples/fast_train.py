@@ -31,7 +31,7 @@ GHOST = 32
 
 
 def network(first, width, classes, depthwise):
-    """`depthwise` is the side of the depthwise filters, or 0 for dense 3 x 3 ones."""
+    """Define the ResNet-9. `depthwise` is the depthwise filters' side, or 0 for dense 3 x 3."""
 
     def block(ins, outs, pool=False):
         side, spatial = 3, None

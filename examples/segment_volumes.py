@@ -12,7 +12,7 @@ from jittor import nn
 
 
 def scan(rng, size):
-    """Voxels (1, 1, D, H, W), and labels (1, D, H, W) that are 1 in the balls."""
+    """Generate voxels (1, 1, D, H, W), and labels (1, D, H, W) that are 1 inside the balls."""
     places = np.indices(size, np.float32)
     voxels, labels = rng.normal(0, 0.3, size).astype(np.float32), np.zeros(size, np.uint8)
     for number in range(8):
