@@ -118,17 +118,17 @@ def _add_model(parser: ArgumentParser) -> None:
     switch("--orient", None, "turn images and masks as their orientation tags ask (as stored)")
     add("--nodata", "VALUE", "the value of missing pixels, or none (the file's)", type=_nodata)
     switch("--raw", None, "take stored numbers, without the file's scale, offset or padding (no)")
-    switch("--stretch", None, "scale any TIFF's samples to fill their dtype (only pictures')")
+    switch("--stretch", None, "scale any TIFF's samples to fill their dtype (only a picture's)")
     switch("--resample", None, "bring all files to one resolution and orientation (yes)")
     switch("--guess", None, "take the likeliest reading of a doubtful file or label (no)")
 
 
 def _add_table(parser: ArgumentParser, labelled: bool) -> None:
     add = _group(parser, "table")
-    add("--slides", "FOLDER", "the folder under which the table's files or ids lie (the table's)")
+    add("--slides", "FOLDER", "the folder with the table's files or ids (the table's folder)")
     for name, (content, is_optional, is_label) in COLUMNS.items():
         if labelled or not is_label:
-            text = f"the heading of the column of {content}" + ", or none" * is_optional
+            text = f"the heading of the column that has {content}" + "; or none" * is_optional
             add(f"--{name}-column", "NAME", f"{text} ({name}, or a usual synonym)")
     add("--encoding", "NAME", "a CSV file's encoding, such as gbk (Unicode, or else Windows-1252)")
     add("--sheet", "NAME", "the workbook's sheet to read (the one visible sheet that lists images)")
@@ -151,7 +151,8 @@ def add_train(parser: ArgumentParser) -> None:
     _add_model(parser)
     add = _group(parser, "training", "AdamW's learning rates fall to zero along a cosine.")
     add("--mask", ("tissue",), "keep only stained tissue, where the table names no mask (keep all)")
-    add("--mask-class", "NAME", "a class to keep of GeoJSON masks; repeats (all)", action="append")
+    text = "a class of a GeoJSON mask's shapes to keep; may be repeated (all classes)"
+    add("--mask-class", "NAME", text, action="append")
     add("--freeze", "STAGE", "freeze the backbone up to stem, stage1, ..., or all of it (nothing)")
     add("--cache", "FOLDER", "where to keep the output of frozen stages (RUN/cache)")
     add(

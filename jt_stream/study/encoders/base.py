@@ -52,16 +52,8 @@ class Encoder(ABC):
         """Return the number of features, and whether they are a map that is yet to be pooled."""
 
     @abstractmethod
-    def bind(
-        self,
-        model: Model,
-        readout: Readout,
-        mean: Sequence[float],
-        std: Sequence[float],
-        cache: CacheSpec | None,
-        **resources: Any,
-    ) -> None:
-        """Get ready to encode. `resources` are a run's dtype, memory, tile and scratch."""
+    def bind(self, model: Model, readout: Readout, cache: CacheSpec | None, **options: Any) -> None:
+        """Get ready to encode. `options` are a run's mean, std, dtype, memory, tile and scratch."""
 
     @abstractmethod
     def reserve(self, shape: tuple[int, ...], held: int, share: float) -> int | list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jittor as jt
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from ...models.stages import Layers
@@ -118,7 +119,5 @@ def _chain(layers: Layers, x: jt.Var) -> jt.Var:
 
 def _dilated(mask: Mask, shares: NDArray[np.float64]) -> Mask:
     """Grow a mask along each axis by a share of that axis's length."""
-    from scipy import ndimage  # slow to import
-
     reach = np.ceil(np.minimum(shares, 1) * mask.pixels.shape).astype(int) + 1
-    return Mask(ndimage.maximum_filter(mask.pixels, 2 * reach + 1, mode="constant"))
+    return Mask(scipy.ndimage.maximum_filter(mask.pixels, 2 * reach + 1, mode="constant"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jittor as jt
@@ -89,17 +89,9 @@ class StreamedEncoder(Encoder):
             )
         return shape[1], is_map
 
-    def bind(
-        self,
-        model: Model,
-        readout: Readout,
-        mean: Sequence[float],
-        std: Sequence[float],
-        cache: CacheSpec | None,
-        **resources: Any,
-    ) -> None:
+    def bind(self, model: Model, readout: Readout, cache: CacheSpec | None, **options: Any) -> None:
         self._model, self._readout, self._cache_spec = model, readout, cache
-        self._mean, self._std, self.resources = mean, std, resources
+        self._mean, self._std, self.resources = options.pop("mean"), options.pop("std"), options
         self._stream = self._stream_with(readout)
 
     def _stream_with(self, readout: Readout) -> Stream:

@@ -62,9 +62,9 @@ class Learner(ABC):
     def bind(
         self, mean: Sequence[float], std: Sequence[float], cache: CacheSpec | None, **resources: Any
     ) -> None:
-        """Connect the head to the encoder. The arguments are those of `Encoder.bind`."""
+        """Connect the head to the encoder. `resources` are dtype, memory, tile and scratch."""
         jt.sync(self.model.parameters())
-        self.encoder.bind(self.model, self._readout, mean, std, cache, **resources)
+        self.encoder.bind(self.model, self._readout, cache, mean=mean, std=std, **resources)
 
     @abstractmethod
     def _readout(self, features: Any) -> Any:

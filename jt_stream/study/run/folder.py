@@ -116,21 +116,17 @@ class Folder:
         """Lock the folder against other runs, and clear what a killed run was writing."""
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor, staging = os.open(self.path, os.O_RDONLY), self.path / PARTIAL
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise OSError(
-                    f"another process is training in {self.path}. Stop it first."
-                ) from None
+                message = f"another process is training in {self.path}. Stop it first."
+                raise OSError(message) from None
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
-            try:
-                yield
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-        finally:
-            os.close(descriptor)
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            yield
 
     def replacing(self, name: str) -> contextlib.AbstractContextManager[Path]:
         return replacing(self.path / name, self.path / PARTIAL)

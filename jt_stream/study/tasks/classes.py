@@ -31,6 +31,7 @@ class Classes(ImageLevelTask):
     name = "classes"
     needs = "it needs cases of a class, and all but recall need cases of another too"
     headline = ("accuracy", "auc", "kappa")
+    _are_exclusive = True
 
     #: The loss weight of each class's items, or for multi-label, of each label's positives.
     weights: Sequence[float]
@@ -70,13 +71,9 @@ class Classes(ImageLevelTask):
     def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
         chosen = int(values.argmax()) if chosen is None else chosen
         title = f"{self.classes[chosen]}, probability {values[chosen]:.3f}"
-        weights = np.eye(len(values))[chosen] - self._share_of_others
+        # One of exclusive classes is likely only against the others, so their mean is taken off.
+        weights = np.eye(len(values))[chosen] - self._are_exclusive / len(values)
         return weights, f"{title}; predicted: {self.label(values)}"
-
-    @property
-    def _share_of_others(self) -> float:
-        """The weight of each score in the mean from which an explained class must stand out."""
-        return 1 / len(self.classes)
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
         counts = confusion(targets.argmax(1), outcomes.argmax(1), len(self.classes))
@@ -120,16 +117,17 @@ class Classes(ImageLevelTask):
         return float(outcome.max() - outcome @ target)
 
     def _curves(self, outcomes: Array, targets: Array) -> figures.Curves:
-        return dict(zip(self.classes, zip(targets.T, outcomes.T, strict=True), strict=True))
+        curves = list(zip(self.classes, zip(targets.T, outcomes.T, strict=True), strict=True))
+        return dict(curves[self._are_exclusive and len(curves) == 2 :])  # two would mirror
+
+    def _matrix(self, outcomes: Array, targets: Array) -> Any:
+        counts = confusion(targets.argmax(1), outcomes.argmax(1), len(self.classes))
+        return figures.matrix(counts, self.classes, self.classes)
 
     def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
-        curves = dict(list(self._curves(outcomes, targets).items())[len(self.classes) == 2 :])
-        counts = confusion(targets.argmax(1), outcomes.argmax(1), len(self.classes))
-        return {
-            "ROC": figures.roc(curves),
-            "Confusion matrix": figures.matrix(counts, self.classes, self.classes),
-            "Calibration": figures.calibration(curves),
-        }
+        curves, matrix = self._curves(outcomes, targets), self._matrix(outcomes, targets)
+        roc, calibration = figures.roc(curves), figures.calibration(curves)
+        return {"ROC": roc, "Confusion matrix": matrix, "Calibration": calibration}
 
 
 class UnstatedTask(Classes):
@@ -152,6 +150,7 @@ class Multilabel(Classes):
 
     name = "multilabel"
     needs = "it needs cases with the label, and AUC and kappa need cases without it too"
+    _are_exclusive = False
 
     @classmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
@@ -181,10 +180,6 @@ class Multilabel(Classes):
     def label(self, values: Array) -> str:
         return ";".join(n for n, p in zip(self.classes, values, strict=True) if p > 0.5) or "none"
 
-    @property
-    def _share_of_others(self) -> float:
-        return 0
-
     def _chosen(self, outcomes: Array) -> Array:
         return (outcomes > 0.5) * 1.0
 
@@ -206,14 +201,10 @@ class Multilabel(Classes):
     def error(self, outcome: Array, target: Array) -> float:
         return float(np.maximum(np.abs(outcome - target) - 0.5, 0).sum())
 
-    def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
-        curves, counts = self._curves(outcomes, targets), self._counts(outcomes, targets)
+    def _matrix(self, outcomes: Array, targets: Array) -> Any:
+        counts = self._counts(outcomes, targets).reshape(-1, 2)
         rows = [f"{word}{name}" for name in self.classes for word in ("not ", "")]
-        return {
-            "ROC": figures.roc(curves),
-            "Confusion matrix": figures.matrix(counts.reshape(-1, 2), rows, ("absent", "present")),
-            "Calibration": figures.calibration(curves),
-        }
+        return figures.matrix(counts, rows, ("absent", "present"))
 
 
 def _parse(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy  # its submodules load when first used
 from numpy.typing import NDArray
 
 from .measures import auc, ratio
@@ -104,22 +105,16 @@ def bars(values: Mapping[str, float], measure: str) -> Figure:
 
 
 def _censored(targets: Array) -> Any:
-    from scipy import stats  # slow to import
-
-    return stats.CensoredData.right_censored(targets[:, 0], targets[:, 1] == 0)
+    return scipy.stats.CensoredData.right_censored(targets[:, 0], targets[:, 1] == 0)
 
 
 def survival_curve(targets: Array) -> Any:
     """Return the Kaplan-Meier estimate, from rows of a time and whether it ended in the event."""
-    from scipy import stats
-
-    return stats.ecdf(_censored(targets)).sf
+    return scipy.stats.ecdf(_censored(targets)).sf
 
 
 def kaplan_meier(groups: Mapping[str, Array]) -> Figure:
     """Draw two groups' survival curves, with a mark where a case is censored."""
-    from scipy import stats
-
     figure, axes = _axes("time", "share without the event")
     for name, targets in groups.items():
         curve, censored = survival_curve(targets), targets[targets[:, 1] == 0, 0]
@@ -127,7 +122,7 @@ def kaplan_meier(groups: Mapping[str, Array]) -> Figure:
         (line,) = axes.step(*steps, where="post", label=f"{name}, n = {len(targets)}")
         axes.plot(censored, curve.evaluate(censored), "|", color=line.get_color())
     with np.errstate(all="ignore"):
-        chance = stats.logrank(*map(_censored, groups.values())).pvalue
+        chance = scipy.stats.logrank(*map(_censored, groups.values())).pvalue
     test = f"log-rank p = {chance:.2g}" if np.isfinite(chance) else "log-rank p is undefined"
     axes.set(ylim=(-0.02, 1.02))
     axes.legend(title=test, fontsize="small")

@@ -27,6 +27,7 @@ class Regression(ImageLevelTask):
     name = "regression"
     needs = "it needs numbers that differ"
     headline = ("mae", "r2")
+    goal = "a number"
 
     centre: float
     spread: float
@@ -51,10 +52,6 @@ class Regression(ImageLevelTask):
     @classmethod
     def example(cls) -> Self:
         return cls([], 0, 1)
-
-    @property
-    def goal(self) -> str:
-        return "a number"
 
     def truth(self, item: Item) -> dict[str, Any]:
         return {"label": item.target[0]}
