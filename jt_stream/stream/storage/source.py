@@ -221,7 +221,7 @@ def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -
 
 
 def target_source(target: Any, ndim: int) -> Source:
-    """Its values are taken as they are."""
+    """Check a target, and return a source that reads its values unscaled."""
     _require_pixels("target", target)
     shape, dtype = shape_of(target), _dtype(target)
     ndims = (ndim,) if isinstance(target, Opened) else (ndim, ndim - 1)
