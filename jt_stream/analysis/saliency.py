@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,10 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ..images.files.paged import zero_in_bands
 from ..ops.function import substituted
 from ..stream.module import Stream, engine_of
 from ..stream.storage.source import shape_of
-
-#: The positions of `out` that are cleared at a time.
-BAND = 2**20
 
 
 def saliency(
@@ -45,9 +42,7 @@ def saliency(
     elif isinstance(image, np.ndarray) and np.may_share_memory(out, image):
         raise ValueError("out shares memory with the image. Use another array.")
     else:
-        step = max(BAND // math.prod(shape[3:]), 1)  # for a memory map that gives pages back
-        for top in range(0, shape[2], step):
-            out[:, :, top : top + step] = 0
+        zero_in_bands(out, 2)
     add_saliency(stream, image, score or _largest, out, target=target, loss=loss, mask=mask)
     return out
 

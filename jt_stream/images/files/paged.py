@@ -69,6 +69,13 @@ def scratch_array(shape: Sequence[int], dtype: DTypeLike, folder: str | None) ->
             ) from error
 
 
+def zero_in_bands(array: NDArray[Any], axis: int) -> None:
+    """Set an array to zero, a band along `axis` at a time, so that a memory map can page out."""
+    step, lines = max(2**20 // math.prod(array.shape[axis + 1 :]), 1), array.swapaxes(0, axis)
+    for start in range(0, len(lines), step):
+        lines[start : start + step] = 0
+
+
 def as_opened(path: Path, array: NDArray[Any]) -> Opened:
     """Wrap a (C, H, W) array as an image, or a (C, D, H, W) array as a volume."""
     if array.ndim == 4:

@@ -10,6 +10,7 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
+from ....images.files.paged import zero_in_bands
 from ....kernels.calls.launch import allocate
 from ....kernels.device.memory import download, uses_gpu_memory, zeros
 from ....ops.function import cast
@@ -18,9 +19,6 @@ from ...plan.regions import Region
 from ..process_group import ProcessGroup
 from .base import HostReducer, Seed
 from .ties import NearTies
-
-#: The positions of an array's plane that are cleared at a time.
-CLEARED_AT_ONCE = 2**20
 
 
 class Assembled(HostReducer):
@@ -65,10 +63,7 @@ class Written(HostReducer):
 
     def start(self, selected: bool, group: ProcessGroup) -> None:
         if selected:
-            rows, width = self._array.shape[-2:]
-            step = max(CLEARED_AT_ONCE // width, 1)  # so a memory map can page out
-            for top in range(0, rows, step):
-                self._array[..., top : top + step, :] = 0
+            zero_in_bands(self._array, -2)
             group.gather(None)  # a barrier, since ranks may share the file
 
     def write(self, values: NDArray[Any], cell: Region) -> None:
