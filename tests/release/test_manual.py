@@ -23,6 +23,7 @@ import jittor as jt
 from jittor import nn
 
 from jt_stream.cli.main import _parser, main
+from jt_stream.study.reports import estimates
 from tests.scenes import land, write_scene
 from tests.study import own_models
 from tests.volume_files import write_nifti
@@ -97,6 +98,7 @@ def run_examples(page, folder):
             patches.enter_context(mock.patch.object(js.models, name, build))
         if page in GUIDES:
             model = f"my_model.py:{GUIDES[page]}"
+            patches.enter_context(mock.patch.object(estimates, "RESAMPLES", 10))  # for speed
             for arguments in commands(page):
                 assert main(shortened(arguments, model)) == 0, arguments
             for name, settings in (("fit", {"epochs": 1}), ("evaluate", {}), ("Predictor", {})):
