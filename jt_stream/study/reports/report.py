@@ -52,7 +52,7 @@ def _spread(folds: Mapping[str, Any]) -> str:
 def summary(
     metrics: Mapping[str, Any], names: Sequence[str], levels: Sequence[str], noun: str
 ) -> str:
-    lines = [f"On the {metrics['selection']}, with 95% intervals:"]
+    lines = [f"On the {metrics['cohort']}, with 95% intervals:"]
     for level in levels:
         lines.append(f"  by {level.replace('slide', noun)}, of {metrics[level]['count']}")
         for name in names if metrics[level]["count"] else ():
