@@ -182,9 +182,9 @@ def test_a_fingerprint_covers_every_byte(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(fingerprints, "RECENT", 0)
     array = np.lib.format.open_memmap(path := tmp_path / "a.npy", "w+", np.uint8, (6100, 6100))
-    watched, sample = fingerprints.Watched(path), fingerprints.sample_print(path)
+    watched, sample = fingerprints.WatchedFile(path), fingerprints.quick_fingerprint(path)
     array[20, 7] = 1
     array.flush()
-    assert fingerprints.sample_print(path) == sample
+    assert fingerprints.quick_fingerprint(path) == sample
     with pytest.raises(ValueError, match="was replaced during the run"):
         watched.require_unchanged()
