@@ -1,4 +1,4 @@
-"""Makes Jittor compile faster in the tests, with the flags that it uses everywhere else.
+"""Makes Jittor compile faster in the tests. Ops keep the flags that they have everywhere else.
 
 Headers are precompiled. Each process compiles in a lane, a folder with a lock of its own, so that
 none waits for another, and all lanes share the ops that any has built. See docs/setup.md.
@@ -24,17 +24,19 @@ _held = []
 
 @functools.cache
 def compiler():
-    """A `g++` that runs the driver. Its folder is named by all that the files in it depend on."""
+    """Return the path of a `g++` that runs the driver, in a folder named by a hash of its parts."""
     from importlib import metadata
 
-    # Remembered for child processes, which may find the front first on their PATH.
+    from .headers import write_light_headers
+
+    # Remembered for child processes, which may find the wrapper first on their PATH.
     real = shutil.which(os.environ.get("cc_path", "g++"))
     real = os.environ.setdefault("REAL_COMPILER", real)
     scripts = HERE / "driver.py", HERE.parents[1] / "jt_stream/runtime/op_compiler.py"
     python = os.path.realpath(sys.executable)
     target = subprocess.check_output([real, "-march=native", "-dM", "-E", "-xc++", os.devnull])
     key = (
-        [script.read_text() for script in scripts],
+        [script.read_text() for script in (*scripts, HERE / "headers.py")],
         python,
         real,
         target,
@@ -44,20 +46,21 @@ def compiler():
     folder = cache / "jt_stream" / f"tests_{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
     for name in ("bin", "built"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    front = folder / "bin/g++"
+    wrapper = folder / "bin/g++"
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not os.access(front, os.X_OK):
+        if not os.access(wrapper, os.X_OK):
             for script in scripts:
                 shutil.copy(script, folder)
+            write_light_headers(folder / "include")
             words = python, "-ES", folder / "driver.py", folder / "built", real
-            front.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
-            front.chmod(0o755)
-    return front
+            wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+            wrapper.chmod(0o755)
+    return wrapper
 
 
 def _claim_lane(folder):
-    """The first lane that no running process holds."""
+    """Lock and return the first lane that no running process holds."""
     for number in itertools.count():
         lane = folder / str(number)
         for name in ("jit", "obj_files", "tmp"):
@@ -74,11 +77,11 @@ def _claim_lane(folder):
 
 
 def _redirect(jittor_compiler):
-    flags, front = jittor_compiler.flags, compiler()
+    flags, wrapper = jittor_compiler.flags, compiler()
     core = hashlib.sha256(flags.cache_path.encode()).hexdigest()[:12]
-    lane = _claim_lane(front.parents[1] / f"lanes_{core}")
-    flags.cache_path, flags.cc_path = str(lane), str(front)
-    flags.python_path = f"{shlex.quote(str(front))} --op"
+    lane = _claim_lane(wrapper.parents[1] / f"lanes_{core}")
+    flags.cache_path, flags.cc_path = str(lane), str(wrapper)
+    flags.python_path = f"{shlex.quote(str(wrapper))} --op"
     flags.cc_flags += " -fuse-ld=gold " * bool(shutil.which("ld.gold"))
     if "PYTEST_XDIST_WORKER" in os.environ:
         # The workers fill the cores already, and this compiler polls its threads once a second.
@@ -105,7 +108,7 @@ class _Hook:
 
 
 def install():
-    """Applies to this process, and to the Python processes that inherit its PYTHONPATH."""
+    """Use the toolchain in this process, and in those that inherit its PYTHONPATH."""
     if os.environ.get(SWITCH) == "0" or any(isinstance(hook, _Hook) for hook in sys.meta_path):
         return
     sys.meta_path.insert(0, _Hook())

@@ -1,4 +1,4 @@
-"""Prints the shell commands that make the compiler front the `g++` on PATH."""
+"""Prints the shell commands that make the compiler wrapper the `g++` on PATH."""
 
 import os
 import shlex

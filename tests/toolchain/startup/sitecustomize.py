@@ -1,4 +1,4 @@
-"""Python imports this at its start, in the processes that tests start."""
+"""Installs the toolchain in the Python processes that tests start."""
 
 import importlib.util
 import sys
