@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -24,6 +25,7 @@ from tests.rig.poison import poisoned_arenas
 
 HERE = Path(__file__).parent
 SANITISE = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
+SANITISE += ("-fuse-ld=gold",) * bool(shutil.which("ld.gold"))  # a faster linker
 SETTINGS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
     "OMP_NUM_THREADS": "3",
@@ -225,7 +227,9 @@ class CudaOnHost(Rig):
     )
 
     def compiler(self):
-        return jt.flags.cc_path, *self._flags, "-std=c++14", "-fno-strict-aliasing", *SANITISE
+        # -Og compiles as fast as -O0 does, and its programs run several times faster.
+        flags = "-std=c++14", "-Og", "-fno-strict-aliasing"
+        return jt.flags.cc_path, *self._flags, *flags, *SANITISE
 
     @functools.cached_property
     def _shared(self):
