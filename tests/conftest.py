@@ -34,9 +34,14 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Put the folders of short tests last, so that all workers finish at about the same time."""
+    items.sort(key=lambda item: item.nodeid.startswith(("tests/images/", "tests/study/data/")))
+
+
 @pytest.fixture(autouse=True)
 def _tight_memory(request, monkeypatch):
-    """A test's maps are small, and would all be retained. A large image's are recomputed."""
+    """Make Streams recompute a test's small maps, as they would those of a large image."""
     if not request.node.get_closest_marker("spare_memory"):
         monkeypatch.setattr("jt_stream.stream.plan.memory.policy.SPARE_SHARE", 0)
 
@@ -52,6 +57,17 @@ def slide_path():
     if not path.exists():
         pytest.skip(f"OpenSlide's CMU-1-Small-Region is not at {path}")
     return path
+
+
+@pytest.fixture(scope="session")
+def published_resnet18():
+    """The path of ResNet-18's ImageNet weights. Only a hub that cannot be reached skips a test."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+        pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""A 3-D U-Net with InstanceNorm whose skip is recalled, and its twin in PyTorch."""
+"""A 3-D U-Net with InstanceNorm whose skip is reloaded, and its twin in PyTorch."""
 
 import jittor as jt
 import torch

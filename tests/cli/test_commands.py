@@ -5,8 +5,10 @@ import sys
 from unittest import mock
 
 import jittor  # noqa: F401  (so that the core is compiled before any child process needs it)
+import numpy as np
 import pytest
 
+import jt_stream as js
 from jt_stream.cli.demo.stripes import striped_image
 from jt_stream.cli.main import main
 
@@ -36,11 +38,11 @@ def test_doctor_on_a_healthy_machine():
         assert re.search(pattern, run.stdout)
 
 
-def test_doctor_gives_mends_when_jittor_cannot_start():
+def test_doctor_gives_remedies_when_jittor_cannot_start():
     run = command("doctor", cc_path="/no/such/g++", use_mkl="0", OMP_NUM_THREADS="9999")
     assert run.returncode == 1
-    for mend in ("install g++", "unset use_mkl", "set OMP_NUM_THREADS"):
-        assert f"to fix: {mend}" in run.stdout
+    for remedy in ("install g++", "unset use_mkl", "set OMP_NUM_THREADS"):
+        assert f"to fix: {remedy}" in run.stdout
 
 
 def test_help_needs_no_compiler():
@@ -107,9 +109,10 @@ def test_demo_learns(capsys):
     assert figures(r"gradient error +(\S+)", text)[0] < 1e-4
 
 
-@pytest.mark.slow
-def test_demo_on_the_real_slide(slide_path, capsys):
-    assert main(["demo", "--image", str(slide_path), "--steps", "8"]) == 0
+def test_demo_on_a_part_of_the_real_slide(slide_path, tmp_path, capsys):
+    part = js.open_image(slide_path).read(700, 700, 400, 500)
+    np.save(path := tmp_path / "part.npy", part.transpose(1, 2, 0))
+    assert main(["demo", "--image", str(path), "--steps", "8", "--tile", "256"]) == 0
     text = capsys.readouterr().out
     losses = figures(r"loss ([\d.]+)", text)
     assert losses[-1] < losses[0] / 2

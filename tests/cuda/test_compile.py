@@ -70,7 +70,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_with_no_spills(dry_run, dtype
 
 @pytest.mark.slow
 @pytest.mark.parametrize("norms", ["frozen", "live"])
-def test_only_the_image_crosses_the_bus_and_the_host_does_not_wait(dry_run, norms):
+def test_only_the_image_is_transferred_and_the_host_does_not_wait(dry_run, norms):
     steps = dry_run(f"{norms}_steps", "90")
     found = steps["ResNet-18"]
     assert found["tiles"] >= 4 and found["bytes_to_host"] == 0

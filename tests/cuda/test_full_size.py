@@ -92,7 +92,7 @@ def library(tmp_path_factory):
 
 
 def without_a_plan(library, gpu, runtime):
-    problems = list(map(planner.problem_of, cuda_runtime.problems))
+    problems = list(map(planner.problem_of, runtime.problems))
     assert problems
     return [own for own in problems if library.workspace(gpu, own, room_for(own)) is None]
 

@@ -107,6 +107,7 @@ def test_a_unet3d_step_in_bfloat16_errs_no_more_than_autocast(gpu, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("published_resnet18")
 def test_train_takes_bfloat16_and_follows_the_cpu(gpu, slide_path, tmp_path):
     """ResNet-18 with its published weights learns from parts of a real slide."""
     image, lines = js.open_image(slide_path), ["slide,label,split"]

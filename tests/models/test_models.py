@@ -20,8 +20,8 @@ from tests.whole import assert_agree, in_jittor, randomise
 CLASSIFIERS = [
     name for name, entry in CATALOGUE.items() if entry.repository and name != "resnet18_3d"
 ]
-#: These have much the same blocks as another.
-LARGER = "resnet34", "mobilenet_v3_large", "convnext_tiny"
+#: These models repeat the blocks of a smaller one, so only their forward pass is compared.
+LARGER = "resnet34", "mobilenet_v3_large"
 
 
 def saved_by_timm(timm, name, folder, repository=None):
@@ -36,9 +36,7 @@ def saved_by_timm(timm, name, folder, repository=None):
     return model.double()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LARGER)) for n in CLASSIFIERS]
-)
+@pytest.mark.parametrize("name", [name for name in CLASSIFIERS if name not in LARGER])
 def test_a_streamed_training_step_matches_timm(name, timm, tmp_path, rng):
     theirs, pixels = saved_by_timm(timm, name, tmp_path), rng.normal(size=(2, 3, 69, 101))
     ours = getattr(js.models, name)(tmp_path, num_classes=5)
@@ -56,10 +54,11 @@ def test_a_streamed_training_step_matches_timm(name, timm, tmp_path, rng):
     ("name", "repository"),
     [
         ("efficientnet_b0", "tf_efficientnet_b0"),
-        pytest.param("mobilenet_v3_large", "tf_mobilenetv3_large_100", marks=pytest.mark.slow),
+        ("mobilenet_v3_large", "tf_mobilenetv3_large_100"),
+        *((name, None) for name in LARGER),
     ],
 )
-def test_weights_from_tensorflow(name, repository, timm, tmp_path, rng):
+def test_larger_models_and_weights_from_tensorflow(name, repository, timm, tmp_path, rng):
     theirs = saved_by_timm(timm, name, tmp_path, repository).eval()
     ours, pixels = js.models.create(name, tmp_path, num_classes=5), rng.normal(size=(1, 3, 70, 101))
     with jt.no_grad(), torch.no_grad():
@@ -74,11 +73,9 @@ def test_the_published_weights_need_no_configuration(timm):
         assert (usual.mean, usual.std) == (stated.mean, stated.std)
 
 
+@pytest.mark.usefixtures("published_resnet18")
 def test_published_weights_from_the_hub(timm, rng):
-    try:
-        ours = js.models.resnet18("imagenet")
-    except OSError as error:
-        pytest.skip(str(error))
+    ours = js.models.resnet18("imagenet")
     theirs = timm.create_model("resnet18.a1_in1k", pretrained=True).double().eval()
     pixels = rng.normal(size=(2, 3, 97, 131))
     ours.eval()
@@ -194,15 +191,11 @@ def test_sources_that_are_not_weights(tmp_path):
         js.models.create("resnet19")
 
 
-def test_an_images_weights_answer_alike_to_a_stack_of_copies(rng):
-    """In the middle slice, which no padding reaches through the first layer."""
-    try:
-        flat, deep = (
-            js.models.resnet18("imagenet"),
-            js.models.resnet18_3d("imagenet", in_channels=3),
-        )
-    except OSError as error:
-        pytest.skip(str(error))
+def test_inflated_weights_respond_alike_to_a_volume_of_copies(timm, tmp_path, rng):
+    """The middle slice is compared, since no padding reaches it through the first layer."""
+    saved_by_timm(timm, "resnet18", tmp_path)
+    flat = js.models.resnet18(tmp_path, num_classes=5)
+    deep = js.models.resnet18_3d(tmp_path, num_classes=5, in_channels=3)
     image = torch.tensor(rng.normal(size=(1, 3, 9, 9)), dtype=torch.float32)
     first, second = (torch.tensor(own.conv1.weight.numpy()) for own in (flat, deep))
     got = torch.conv3d(image[:, :, None].expand(-1, -1, 7, -1, -1), second)[:, :, 0]

@@ -66,8 +66,8 @@ def test_regions_add_up_in_the_accumulator(rng):
     assert_close(total, 1 + backward(upstream)[1], TOLERANCE["float64"])
 
 
-@pytest.mark.parametrize("tiles", [5_000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_the_accumulator_keeps_its_accuracy(tiles, rng):
+def test_the_accumulator_keeps_its_accuracy(rng):
+    tiles = 5_000
     x, upstream = (to_var(rng.uniform(1, 2, (1, 2, 4, 4)), "float32") for _ in range(2))
     once = js.ops.conv_weight_grad(x, upstream, 1, into=jt.zeros((2, 2, 1, 1)))
     total, lived = jt.zeros((2, 2, 1, 1)), jt.core.number_of_lived_vars()

@@ -12,25 +12,29 @@ import pytest
 
 from jt_stream.cli.main import main
 from jt_stream.study.run.folder import Folder
+from tests.study.commands import OWN, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpicc"), reason="Open MPI is not installed")
 ROOT = Path(__file__).parents[2]
-FLAGS = [
-    "--weights",
-    "none",
-    "--norms",
-    "frozen",
-    "--mask",
-    "tissue",
-    "--epochs",
-    "1",
-    "--batch",
-    "3",
-    "--tile",
-    "96",
-    "--checkpoint-every",
-    "0",
-]
+FLAGS = "--weights", "none", "--norms", "frozen", "--mask", "tissue", "--epochs", "1"
+FLAGS += "--batch", "3", "--tile", "96", "--checkpoint-every", "0"
+#: Runs a command in which rank 1 fails at its first image of the second epoch.
+FAILING = """
+import sys
+import jt_stream as js
+import jittor as jt
+from jt_stream.cli.main import main
+from jt_stream.study.run.folder import Folder
+
+def failing(*arguments, stock=js.Stream.__call__, **settings):
+    out = Folder(sys.argv[sys.argv.index("--out") + 1])
+    if jt.rank and out.has("last.safetensors") and out.load("last.safetensors")[1]["epoch"]:
+        open("a slide that has gone")
+    return stock(*arguments, **settings)
+
+js.Stream.__call__ = failing
+sys.exit(main())
+"""
 
 
 def mpirun(count, *arguments):
@@ -81,7 +85,7 @@ def test_two_ranks_train_as_one_process_does(table, capsys):
     assert "all background: 5.png (row 7)" in capsys.readouterr().err
     job = mpirun(2, "-m", "jt_stream", "train", table, "--out", shared.path, *FLAGS)
     assert job.returncode == 0 and job.stdout.count("epoch 1/1") == 1, job.stderr
-    (want, progress), (got, reached) = (run.load("last.safetensors") for run in (alone, shared))
+    (want, progress), (got, reached) = (own.load("last.safetensors") for own in (alone, shared))
     assert reached["history"][0] == pytest.approx(progress["history"][0], 1e-3, nan_ok=True)
     for name in (name for name in want if name.startswith("optimizer.m.")):
         assert np.linalg.norm(got[name] - want[name]) <= 1e-3 * np.linalg.norm(want[name]), name
@@ -90,21 +94,11 @@ def test_two_ranks_train_as_one_process_does(table, capsys):
     assert "all background" in (shared.path / "predictions.csv").read_text()
 
 
-@pytest.mark.slow
 def test_a_rank_that_fails_leaves_the_last_checkpoint(table):
-    script, out = table.with_name("failing.py"), Folder(table.with_name("run"))
-    script.write_text(
-        "import sys\n"
-        "from jt_stream.cli.main import main\n"
-        "from jt_stream.train.run.trainer import Training, jt\n"
-        "stock = Training._differentiate\n"
-        "def failing(self, batch):\n"
-        "    if jt.rank and self.progress.step: open('a slide that has gone')\n"
-        "    stock(self, batch)\n"
-        "Training._differentiate = failing\n"
-        "sys.exit(main())\n"
-    )
-    job = mpirun(2, script, "train", table, "--out", out.path, *FLAGS)
+    out, model = Folder(table.with_name("run")), ("--model", f"{OWN}:features")
+    command = "train", table, "--out", out.path, *model
+    job = mpirun(2, "-c", FAILING, *command, "--epochs", 3, "--batch", 3, "--tile", 96)
     assert job.returncode == 1 and "a slide that has gone" in job.stderr, job.stderr
-    assert out.load("last.safetensors")[1]["step"] <= 1
-    assert main(["train", str(table), "--out", str(out.path), "--resume"]) == 0
+    assert out.load("last.safetensors")[1]["epoch"] == 1
+    assert run(*command, "--resume") == 0
+    assert out.load("last.safetensors")[1]["epoch"] == 3

@@ -1,5 +1,5 @@
 """A GPU made of host memory, on which the CPU's kernels compute and transfers are as late as CUDA
-allows. A wait that the bus leaves out therefore shows as wrong numbers."""
+allows. A wait that `Transfers` leaves out therefore shows as wrong numbers."""
 
 import collections
 import contextlib

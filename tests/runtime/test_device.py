@@ -75,18 +75,18 @@ def test_another_toolkit_gets_another_cache(install):
 
 
 @pytest.mark.parametrize(
-    ("release", "libraries", "cause", "mend"),
+    ("release", "libraries", "cause", "remedy"),
     [
         (13, ["cublas", "curand"], "lacks cudnn, cufft, cusparse", "cuda extra"),
         (14, CUDA_13, "driver runs CUDA 13 at most", "driver for CUDA 14"),
     ],
 )
-def test_an_unusable_gpu_is_explained(install, release, libraries, cause, mend):
+def test_an_unusable_gpu_is_explained(install, release, libraries, cause, remedy):
     install(release, libraries)
-    with pytest.warns(UserWarning, match=f"{cause}.*{mend}"):
+    with pytest.warns(UserWarning, match=f"{cause}.*{remedy}"):
         environment._choose_device()
     assert os.environ["nvcc_path"] == ""
-    assert mend in diagnosis._cuda(loaded=False).remedy
+    assert remedy in diagnosis._cuda(loaded=False).remedy
     assert cause in diagnosis.why_no_gpu()
 
 

@@ -1,4 +1,4 @@
-"""What stays on a GPU and what crosses its bus, with real numbers, on the rig's imitation."""
+"""What stays on a GPU and what is transferred, with real numbers, on the rig's imitation."""
 
 import contextlib
 from unittest import mock
@@ -73,7 +73,7 @@ def round_trips(rng):
     np.testing.assert_equal(received, sent)
 
 
-def test_the_bus_delivers(rng):
+def test_transfers_arrive_whole_and_in_order(rng):
     with late_gpu():
         round_trips(rng)
 

@@ -75,7 +75,7 @@ def regrouped(draw, shape):
 
 
 @given(st.data())
-def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(data):
+def test_factors_say_where_each_position_is_after_reshapes_and_permutations(data):
     shape = data.draw(st.lists(st.integers(1, 4), min_size=3, max_size=5))
     layout, places = Factors.planar(shape), list(np.indices(shape)[2:])
     for _ in range(3):
@@ -94,7 +94,7 @@ def test_a_layout_says_where_each_position_is_after_reshapes_and_permutations(da
             assert axis is None or (digit.reshape(layout.shape) == places[axis]).all()
 
 
-def test_layouts_of_tokens_and_of_split_rows():
+def test_factors_of_tokens_and_of_split_rows():
     planar = Factors.planar((2, 6, 4, 5))
     tokens = planar.reshape((2, 6, 20)).permute((0, 2, 1))
     assert str(tokens) == "[2, h=4*w=5, 6]" and not tokens.is_apart(1)

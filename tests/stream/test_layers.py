@@ -158,25 +158,24 @@ def trunk(model, *names):
 
 
 RESNET = "conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3", "layer4"
+#: ResNeXt, VGG and DenseNet have fewer blocks than usual, since NumPy references are slow.
 NETWORKS = {
     "resnet": lambda: trunk(models.resnet18(), *RESNET),
-    "resnext": lambda: trunk(models.resnext50_32x4d(), *RESNET),
-    "vgg": lambda: models.vgg11_bn().features,
+    "resnext": lambda: trunk(
+        models.ResNet(models.resnet.Bottleneck, [1] * 4, groups=4, width_per_group=4), *RESNET[:6]
+    ),
+    "vgg": lambda: models.vgg.make_layers([8, "M", 16, "M", 32, 32, "M"], batch_norm=True),
     "mobilenet": lambda: models.mobilenet_v2().features,
     "mnasnet": lambda: models.mnasnet0_5().layers,
     "shufflenet": lambda: trunk(
         models.shufflenet_v2_x0_5(), "conv1", "maxpool", "stage2", "stage3", "stage4", "conv5"
     ),
-    "densenet": lambda: models.densenet121().features,
+    "densenet": lambda: models.densenet.DenseNet(8, (2, 3, 2), 16).features,
     "squeezenet": lambda: models.squeezenet1_1().features,
 }
-#: Their NumPy references take a minute together, and the others have the same kinds of layer.
-LONG = ("resnext", "vgg", "densenet")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LONG)) for n in NETWORKS]
-)
+@pytest.mark.parametrize("name", NETWORKS)
 def test_stock_network(name, rng):
     module = randomise(js.freeze_norm_stats(NETWORKS[name]()), rng)
     assert_streams(module, to_var(rng.normal(size=(1, 3, 69, 101)), "float64"), [64])

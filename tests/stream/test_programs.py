@@ -48,11 +48,15 @@ def test_a_module_that_changes_between_calls_gets_other_programs(module, rng):
         assert lowered(module, rng, 20, 24)[0] > 0
 
 
-def test_a_program_prints_its_steps(module, rng):
-    lowered(module, rng, 8, 8)
-    forward, backward = (str(program).splitlines() for program in cache._PROGRAMS.values())
-    assert forward == ["load pixels 0", "call normalise, convolve, forward, convolve, evaluate"]
-    assert len(backward) == 2
+def test_a_tile_is_one_native_call_in_which_convolutions_apply_their_relu(module, rng):
+    pixels = to_var(rng.normal(size=(1, 2, 8, 8)), "float64")
+    counts = []
+    for layers in (module, nn.Sequential(module[0], module[2], module[3])):
+        with counting() as done:
+            js.Stream(layers, 8)(pixels).sync()
+        counts.append({name: count for name, count in done.items() if "calls" in name and count})
+    assert counts[0] == counts[1]
+    assert (counts[0]["native calls"], counts[0]["calls of convolve"]) == (1, 2)
 
 
 def test_a_cache_too_small_for_any_program_changes_no_result(module, rng, monkeypatch):

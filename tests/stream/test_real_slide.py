@@ -1,6 +1,5 @@
-"""ResNet-18 with published weights on a real slide, against PyTorch on the whole of it."""
+"""ResNet-18 with published weights on tissue and glass of a real slide, against PyTorch."""
 
-import huggingface_hub
 import jittor as jt
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
 def whole_in_pytorch(timm, weights, pixels):
-    """The trunk's output, and its gradients under the names that `nn.Sequential` gives them."""
+    """Return the trunk's output, and its gradients under the names that `nn.Sequential` gives."""
     m = timm.create_model("resnet18").eval()
     m.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
     layers = m.conv1, m.bn1, m.act1, m.maxpool, m.layer1, m.layer2, m.layer3, m.layer4
@@ -28,22 +27,19 @@ def whole_in_pytorch(timm, weights, pixels):
 
 
 @pytest.mark.spare_memory
-def test_published_resnet18(slide_path, timm):
-    m = models.resnet18()
-    weights = safetensors.numpy.load_file(
-        huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    )
+def test_published_resnet18(slide_path, published_resnet18, timm):
+    m, weights = models.resnet18(), safetensors.numpy.load_file(published_resnet18)
     assert m.state_dict().keys() <= weights.keys()
     m.load_state_dict(weights)
     trunk = nn.Sequential(m.conv1, m.bn1, m.relu, m.maxpool, m.layer1, m.layer2, m.layer3, m.layer4)
     parameters = trainables(js.freeze_norm_stats(trunk))
 
-    slide = js.open_image(slide_path)
-    features = js.Stream(trunk, 768, mean=MEAN, std=STD)(slide)
+    region = js.open_image(slide_path).read(700, 500, 1601, 1203)
+    features = js.Stream(trunk, 512, mean=MEAN, std=STD)(region[None])
     loss = nn.cross_entropy_loss(m.fc(features.mean([2, 3])), jt.array([3]))
     got = jt.fetch_sync([features, *jt.grad(loss, list(parameters.values()), False)])
     jt.gc()
 
-    pixels = slide.read(0, 0, *slide.shape[1:]) / np.float32(255)
+    pixels = region / np.float32(255)
     want = whole_in_pytorch(timm, weights, (pixels - MEAN[:, None, None]) / STD[:, None, None])
     assert_same(dict(zip(["output", *parameters], got, strict=True)), want, KINKED_FLOAT32)

@@ -145,7 +145,7 @@ class Builder:
         )
 
     def block(self):
-        """Three phases, over which a skip is recalled."""
+        """Three phases, over which a skip is reloaded."""
         first = len(self.shapes) - 1
         for _ in range(3):
             self.same_conv(), self.norm(), self.activation()

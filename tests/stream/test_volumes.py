@@ -61,7 +61,7 @@ def test_half_precision(rng, dtype):
     assert_agree(got, want, HALF_NETWORK[dtype])
 
 
-def test_a_recalled_map_under_a_mask(rng):
+def test_a_reloaded_map_under_a_mask(rng):
     """Each statistic is of the kept voxels, and the convolutions read beyond them."""
     voxels, mask = rng.normal(size=(1, 2, 15, 14, 22)), np.zeros((15, 14, 22), bool)
     mask[5:9, 2:6, 9:13] = mask[7, 11, 3] = True

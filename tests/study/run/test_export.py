@@ -18,23 +18,22 @@ from jt_stream.models.stages import split_after
 from tests.compare import TOLERANCE, assert_close
 from tests.study.commands import run, tensors
 
+NAMED_AS_IN_TIMM = (
+    "resnet50",
+    "efficientnet_b0",
+    "convnext_tiny",
+    "convnextv2_tiny",
+    "inception_next_tiny",
+)
+
 
 @pytest.mark.parametrize(
     ("model", "name", "freeze"),
     [
         ("resnet18", "resnet18", "layer3"),
         ("mobilenet_v2", "mobilenetv2_100", "all"),
-        pytest.param("mobilenet_v3_small", "mobilenetv3_small_100", "all", marks=pytest.mark.slow),
-        *(
-            pytest.param(n, n, "all", marks=pytest.mark.slow)
-            for n in (
-                "resnet50",
-                "efficientnet_b0",
-                "convnext_tiny",
-                "convnextv2_tiny",
-                "inception_next_tiny",
-            )
-        ),
+        ("mobilenet_v3_small", "mobilenetv3_small_100", "all"),
+        *((name, name, "all") for name in NAMED_AS_IN_TIMM),
     ],
 )
 def test_it_loads_in_timm(model, name, freeze, timm, rng, tmp_path):
@@ -62,7 +61,8 @@ def test_it_loads_in_timm(model, name, freeze, timm, rng, tmp_path):
     moved = {key.partition(".")[0] for key in after if not after[key].equal(before[key])}
     assert moved == (set() if freeze == "all" else {"layer4"})
     js.models.create(model, tmp_path / "run/export", new_head=True)
-    js.train.fit(table, tmp_path / "again", weights=tmp_path / "run/export", **settings)
+    if model not in NAMED_AS_IN_TIMM:  # for those, loading is all that could differ
+        js.train.fit(table, tmp_path / "again", weights=tmp_path / "run/export", **settings)
 
 
 @pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.repository])

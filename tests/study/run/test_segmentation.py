@@ -59,12 +59,12 @@ def trained(scenes):
     return scenes / "run"
 
 
-def intake_of(folder):
+def preprocessing_of(folder):
     return json.loads((folder / "run.json").read_text())["intake"]
 
 
-def normalised(intake, pixels, valid):
-    mean, std = (np.reshape(intake[name], (-1, 1, 1)) * 65535 for name in ("mean", "std"))
+def normalised(preprocessing, pixels, valid):
+    mean, std = (np.reshape(preprocessing[name], (-1, 1, 1)) * 65535 for name in ("mean", "std"))
     return torch.tensor((np.where(valid, pixels, mean.round()) - mean) / std)[None]
 
 
@@ -80,7 +80,7 @@ def test_one_scene_is_split_in_space_and_learned_from_crops(trained):
     last = rows(trained / "metrics.csv")[-1]
     assert 30 < edge < 45 and min(float(last[f"iou_{n}"]) for n in (10, 20, 30)) > 0.9
     bands = land(0)[0][:, :, edge:][:, VALID[:, edge:]]
-    mean = intake_of(trained)["mean"]
+    mean = preprocessing_of(trained)["mean"]
     np.testing.assert_allclose(np.multiply(mean, 65535), bands.mean(1), rtol=1e-6)
     metrics = js.train.evaluate(trained, split="validation", checkpoint="last", model=MODEL)
     assert metrics["slide"]["measures"]["iou"]["value"] == pytest.approx(float(last["iou"]), 1e-6)
@@ -94,7 +94,9 @@ def test_the_map_is_the_whole_images_and_lies_where_its_scene_does(scenes, train
     )
     weights = tensors(trained / "best.safetensors")
     want = (
-        own_scores(weights, normalised(intake_of(trained), land(3)[0], VALID))[0].softmax(0).numpy()
+        own_scores(weights, normalised(preprocessing_of(trained), land(3)[0], VALID))[0]
+        .softmax(0)
+        .numpy()
     )
     for name in ("a.tif", "3_segmentation.tif"):
         with rasterio.open(tmp_path / name) as file:
@@ -136,9 +138,9 @@ def test_folds_make_an_ensemble_whose_counts_are_those_of_its_map(scenes, tmp_pa
     members = [tmp_path / f"fold_{k}" for k in (1, 2, 3)]
     bands, labels = land(3)
     chances = sum(
-        own_scores(tensors(own / "best.safetensors"), normalised(intake_of(own), bands, VALID))[
-            0
-        ].softmax(0)
+        own_scores(
+            tensors(own / "best.safetensors"), normalised(preprocessing_of(own), bands, VALID)
+        )[0].softmax(0)
         for own in members
     )
     counted = VALID.copy()
@@ -162,7 +164,7 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     (tmp_path / "t.csv").write_text(text)
     settings = {"task": "segmentation", "ignore": [30]}
     (own,) = prepare(tmp_path / "t.csv", Folder(tmp_path / "run"), False, settings).runs
-    (slide,), intake, turn = (
+    (slide,), preprocessing, turn = (
         own.items("train"),
         own.description.preprocessing,
         ((4, 0, 0), ("turns",)),
@@ -170,8 +172,8 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     jt.set_global_seed(4, False)
     learner = own.description.task.learner(own.description.model_spec("resnet18"))
     learner.model.float64()
-    learner.bind(intake.mean, intake.std, None, tile=64)
-    sample = Sample(slide, own.infos[2], lambda: intake.open(slide, Choices()), None, *turn)
+    learner.bind(preprocessing.mean, preprocessing.std, None, tile=64)
+    sample = Sample(slide, own.infos[2], lambda: preprocessing.open(slide, Choices()), None, *turn)
     loss, counts = learner.assess([sample])
 
     weights = {
@@ -183,7 +185,9 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     )
     assert pixels.shape != bands.shape
     counted = torch.tensor(pixels.any(0) & (truth[0] != 30))
-    scores = unet_scores(weights, normalised(vars(intake), pixels, pixels.any(0)))[0][:, counted].T
+    scores = unet_scores(weights, normalised(vars(preprocessing), pixels, pixels.any(0)))[0][
+        :, counted
+    ].T
     truth = torch.tensor(truth[0] // 10 - 1).long()[counted]
     chances, ones = scores.softmax(1), F.one_hot(truth)
     dice = 2 * (chances * ones).sum(0) / (chances + ones).sum(0)
@@ -315,7 +319,6 @@ def test_labels_that_lie_elsewhere_or_are_all_nodata_but_one(scenes, tmp_path):
         js.train.read_labels(table)
 
 
-@pytest.mark.slow
 def test_a_volumes_map_is_nifti_on_its_own_grid(rng, tmp_path):
     labels = np.kron(rng.integers(2, size=(2, 3, 12)), np.ones((8, 8, 8))).astype(np.uint8) * 7
     voxels = (labels * 40 + rng.normal(0, 20, labels.shape)).astype(np.float32)

@@ -25,11 +25,13 @@ from tests.compare import TOLERANCE, assert_close
 from tests.study.commands import rows, run
 
 FLAGS = ("--epochs", 3, "--batch", 2, "--mpp", 1, "--tile", 96, "--head-lr", 0.01)
-FLAGS += ("--head", "max", "--augment", "flips,turns,colour,stain", "--checkpoint-every", 0)
+FLAGS += ("--head", "max", "--augment", "flips,turns,colour,stain")
+#: With these flags a run needs no download.
+RANDOM_START = "--weights", "none", "--norms", "frozen"
 
 
 def write_slide(path, seed, lesion, mpp=0.5):
-    """Pink tissue, 140 x 180 micrometres, perhaps with a chequered lesion at the top left."""
+    """Write 140 x 180 micrometres of pink tissue, with any lesion as a chequer at the top left."""
     rng = np.random.default_rng(seed)
     pixels = rng.normal((230, 180, 210), 4, (140, 180, 3))
     if lesion:
@@ -41,46 +43,50 @@ def write_slide(path, seed, lesion, mpp=0.5):
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    """A table of slides. The runs start from published weights."""
+    """A folder with slides and their table."""
     folder = tmp_path_factory.mktemp("study")
     lines = ["Slide;Label;Patient"]
     for i in range(8):
         write_slide(folder / f"slide {i}.tif", i, i % 2)
         lines.append(f"slide {i}.tif;{'lesion' if i % 2 else 'clear'};P{i // 2}")
     (folder / "labels.csv").write_text("\r\n".join(lines))
-    try:
-        js.models.resnet18("imagenet")
-    except OSError as error:
-        pytest.skip(str(error))
     return folder
+
+
+def training(study, out):
+    flags = *FLAGS, *RANDOM_START, "--checkpoint-every", 0
+    return "train", study / "labels.csv", "--out", out, *flags
 
 
 @pytest.fixture(scope="module")
 def trained(study):
-    assert run("train", study / "labels.csv", "--out", study / "run", *FLAGS) == 0
+    """A run from random weights, for the guards."""
+    assert run(*training(study, study / "run")) == 0
     return study / "run"
 
 
-def test_it_learns_and_records(trained):
-    history = rows(trained / "metrics.csv")
+@pytest.fixture(scope="module")
+def learned(study, published_resnet18):
+    """A run from published weights, which finds the lesions."""
+    assert run("train", study / "labels.csv", "--out", study / "learned", *FLAGS) == 0
+    return study / "learned"
+
+
+def test_it_learns_and_records(learned):
+    history = rows(learned / "metrics.csv")
     assert list(history[0]) == ["epoch", "train_loss", "val_loss", "accuracy", "auc", "kappa"]
-    assert [history[-1][name] for name in ("epoch", "accuracy", "auc", "kappa")] == [
-        "3",
-        "1",
-        "1",
-        "1",
-    ]
+    assert [history[-1][name] for name in ("epoch", "accuracy", "auc", "kappa")] == list("3111")
     best = min(history, key=lambda row: float(row["val_loss"]))
-    assert Folder(trained).load("best.safetensors")[1]["epoch"] == int(best["epoch"])
-    assert PIL.Image.open(trained / "curves.png").format == "PNG"
-    sides = [row["split"] for row in rows(trained / "split.csv")]
+    assert Folder(learned).load("best.safetensors")[1]["epoch"] == int(best["epoch"])
+    assert PIL.Image.open(learned / "curves.png").format == "PNG"
+    sides = [row["split"] for row in rows(learned / "split.csv")]
     assert sides[::2] == sides[1::2] and sides.count("validation") == 2
 
 
 def test_a_killed_run_resumes_to_the_same_bits(study, trained):
-    """It is killed in the warm-up and after it, each time while it writes a checkpoint."""
+    """The run is killed in the warm-up and after it, each time while it writes a checkpoint."""
     out = Folder(study / "killed")
-    arguments = ["train", study / "labels.csv", "--out", out.path, "--resume", *FLAGS]
+    arguments = *training(study, out.path), "--resume"
 
     def reached(epoch):
         if not out.has("last.safetensors"):
@@ -105,44 +111,30 @@ def test_a_killed_run_resumes_to_the_same_bits(study, trained):
     assert run(*arguments) == 0
     for name in ("last.safetensors", "best.safetensors"):
         np.testing.assert_equal(out.load(name), Folder(trained).load(name))
-    assert sorted(os.listdir(out.path)) == sorted(
-        n for n in os.listdir(trained) if "predictions" not in n
-    )
+    assert sorted(os.listdir(out.path)) == sorted(os.listdir(trained))
     assert rows(out.path / "metrics.csv") == rows(trained / "metrics.csv")
 
 
 def test_the_warm_up_moves_the_head_alone_and_frozen_statistics_never_move(
-    study, trained, tmp_path
+    study, learned, published_resnet18, tmp_path
 ):
     js.train.fit(study / "labels.csv", tmp_path, epochs=1, mpp=1, tile=96, head="max")
-    published = dict(js.models.resnet18("imagenet").named_parameters())
-    warmed, last = (
-        safetensors.numpy.load_file(f / "last.safetensors") for f in (tmp_path, trained)
-    )
+    files = published_resnet18, tmp_path / "last.safetensors", learned / "last.safetensors"
+    published, warmed, last = map(safetensors.numpy.load_file, files)
     for name in ("conv1.weight", "layer4.1.bn2.bias", "bn1.running_mean"):
-        assert np.array_equal(warmed[f"backbone.{name}"], published[name].numpy())
-        assert np.array_equal(last[f"backbone.{name}"], published[name].numpy()) == (
-            "running" in name
-        )
+        assert np.array_equal(warmed[f"backbone.{name}"], published[name])
+        assert np.array_equal(last[f"backbone.{name}"], published[name]) == ("running" in name)
     assert warmed["head.linear.bias"].any()
 
 
-def test_predict_goes_on_past_an_unreadable_slide(trained, tmp_path, capsys):
+def test_predict_goes_on_past_an_unreadable_slide(learned, tmp_path):
     files = [tmp_path / name for name in ("coarse.tif", "bad.tif", "unknown.png", "fine.tif")]
     write_slide(files[0], 20, True, mpp=1)
     files[1].write_bytes(files[0].read_bytes()[:9000])
     PIL.Image.new("RGB", (99, 99)).save(files[2])
     write_slide(files[3], 21, False, mpp=0.25)
-    arguments = (
-        "predict",
-        trained,
-        *files,
-        "--out",
-        tmp_path / "p.csv",
-        "--embeddings",
-        tmp_path / "e.npz",
-    )
-    assert run(*arguments) == 1
+    outputs = "--out", tmp_path / "p.csv", "--embeddings", tmp_path / "e.npz"
+    assert run("predict", learned, *files, *outputs) == 1
     got = rows(tmp_path / "p.csv")
     assert [row["prediction"] for row in got] == ["lesion", "", "", "clear"]
     assert "damaged" in got[1]["error"] and "does not say how large" in got[2]["error"]
@@ -151,12 +143,10 @@ def test_predict_goes_on_past_an_unreadable_slide(trained, tmp_path, capsys):
         assert saved["embeddings"].shape == (2, 512) and list(saved["files"]) == list(
             map(str, files[::3])
         )
-    capsys.readouterr()
-    assert run(*arguments) == 1 and "--overwrite" in capsys.readouterr().err
 
 
-def test_a_mask_leaves_the_lesion_out(study, trained, tmp_path):
-    predictor, mask = js.train.Predictor(trained), np.ones((14, 18), np.uint8)
+def test_a_mask_leaves_the_lesion_out(study, learned, tmp_path):
+    predictor, mask = js.train.Predictor(learned), np.ones((14, 18), np.uint8)
     PIL.Image.fromarray(mask).save(tmp_path / "all.png")
     mask[:, :15] = 0
     PIL.Image.fromarray(mask).save(tmp_path / "right.png")
@@ -169,9 +159,9 @@ def test_a_mask_leaves_the_lesion_out(study, trained, tmp_path):
     assert part.probabilities["lesion"] < whole.probabilities["lesion"]
 
 
-def test_explain_finds_the_lesion(study, trained, tmp_path):
+def test_explain_finds_the_lesion(study, learned, tmp_path):
     assert (
-        run("explain", trained, study / "slide 1.tif", "--out", tmp_path / "x.png", "--tiff") == 0
+        run("explain", learned, study / "slide 1.tif", "--out", tmp_path / "x.png", "--tiff") == 0
     )
     assert PIL.Image.open(tmp_path / "x.png").format == "PNG"
     for name in ("saliency", "activation"):
@@ -179,7 +169,7 @@ def test_explain_finds_the_lesion(study, trained, tmp_path):
             assert (
                 slide.dimensions == (180, 140) and float(slide.properties["openslide.mpp-x"]) == 1
             )
-    explanation = js.train.Predictor(trained).explain(study / "slide 1.tif", "LESION")
+    explanation = js.train.Predictor(learned).explain(study / "slide 1.tif", "LESION")
     assert explanation.title.startswith("lesion") and explanation.gradient.shape == (3, 140, 180)
     assert max(np.unravel_index(explanation.evidence.argmax(), (5, 6))) <= 2
 
@@ -237,6 +227,7 @@ def test_a_replaced_slide_is_noticed_and_a_copied_one_is_not(study, trained, tmp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (("predict", "--out", "old.csv"), "--overwrite"),
         (("predict", "--out", "p.csv", "--embeddings", "./p.csv"), "are both"),
         (("predict", "--embeddings", "run/predictions.csv"), "are both"),
         (("predict", "--embeddings", "run/best.safetensors", "--overwrite"), "is also an input"),
@@ -246,7 +237,9 @@ def test_a_replaced_slide_is_noticed_and_a_copied_one_is_not(study, trained, tmp
 )
 def test_no_result_destroys_a_file(flags, message, study, trained, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    os.symlink(trained, "run"), (tmp_path / "x_activation.tif").touch()
+    os.symlink(trained, "run")
+    for name in ("old.csv", "x_activation.tif"):
+        (tmp_path / name).touch()
     assert run(flags[0], "run", study / "slide 0.tif", *flags[1:]) == 1
     assert message in capsys.readouterr().err
 
@@ -274,7 +267,7 @@ def test_a_run_that_lost_its_last_checkpoint_keeps_its_best(study, trained, tmp_
 
 def test_a_loss_that_is_not_finite_spoils_no_checkpoint(study, tmp_path, capsys):
     flags = "--mpp", 1, "--head", "max", "--warmup", 0, "--lr", 1e30, "--checkpoint-every", 1000
-    assert run("train", study / "labels.csv", "--out", tmp_path, *flags) == 1
+    assert run("train", study / "labels.csv", "--out", tmp_path, *flags, *RANDOM_START) == 1
     assert "is not finite" in capsys.readouterr().err
     arrays, progress = Folder(tmp_path).load("last.safetensors")
     assert progress["step"] == 0 and all(np.isfinite(array).all() for array in arrays.values())
@@ -291,22 +284,8 @@ def test_the_commands_on_the_real_slide(slide_path, tmp_path, capsys):
         lines.append(f"{i}.svs,{i % 2},{i}.png,{'val' if i > 1 else 'train'}")
     (tmp_path / "labels.csv").write_text("\n".join(lines))
     out, flags = tmp_path / "run", ("--mpp", 8, "--head", "attention")
-    assert (
-        run(
-            "train",
-            tmp_path / "labels.csv",
-            "--out",
-            out,
-            "--epochs",
-            2,
-            "--weights",
-            "none",
-            "--norms",
-            "frozen",
-            *flags,
-        )
-        == 0
-    )
+    settings = "--epochs", 2, *RANDOM_START, *flags
+    assert run("train", tmp_path / "labels.csv", "--out", out, *settings) == 0
     assert run("predict", out, slide_path) == 0 and rows(out / "predictions.csv")[0]["error"] == ""
     assert run("explain", out, slide_path, "--mask", tmp_path / "1.png") == 0
     assert run("plan", slide_path, "--tile", 64, "--out", tmp_path / "tiles.png", *flags) == 0
