@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# One worker for each core, up to four. Each takes whole files, and its idle threads sleep.
+# One worker for each core, up to four. Each takes whole files. No idle thread may spin, as those
+# of OpenMP and of NumPy's BLAS would.
 WORKERS ?= auto
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --maxprocesses 4 \
-	--dist loadfile --no-loadscope-reorder
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) \
+	--maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-cuda lint bench wheelhouse test-gpu bench-gpu bench-gpu-steps
 
