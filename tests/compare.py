@@ -49,7 +49,7 @@ def assert_equal(got, want, name="result"):
 
 
 def gradients(output, upstream, targets):
-    """The gradients of `targets` when that of `output` is `upstream`."""
+    """Return the gradients of `targets` when that of `output` is `upstream`."""
     # Synced first, so that Jittor compiles the same small product for every test.
     output.sync()
     return jt.grad((output * to_var(upstream, str(output.dtype))).sum(), list(targets))

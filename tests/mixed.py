@@ -14,7 +14,7 @@ SHAPE, SIZE = (2, 3, 30, 42), (24, 48)
 
 
 def pixels(rng):
-    """Half precision holds them, so it changes no winner and no sign."""
+    """Return pixels that are exact in half precision, so that it changes no maximum or sign."""
     return rng.integers(-120, 121, SHAPE) / 64
 
 

@@ -11,7 +11,7 @@ EPS = float(np.float32(1e-5))  # a norm's, as Jittor adds it
 
 
 def in_pytorch(function, parameters, pixels, used=range(9)):
-    """The outputs of `function(parameters, image)` and all gradients, by name."""
+    """Return the outputs of `function(parameters, image)` and all gradients, by name."""
     image = torch.tensor(pixels, requires_grad=True)
     outputs = [torch.atleast_1d(y) for y in leaves(function(parameters, image))]
     sum((y * torch.tensor(dy)).sum() for y, dy in upstreams(outputs, used)).backward()
@@ -30,7 +30,7 @@ def tensors(module):
 
 
 def stretched(mask, size):
-    """Ones at the positions of a map of this size that the mask keeps, as (1, 1, H, W)."""
+    """Resample a mask to a map's size, as ones and zeros of shape (1, 1, H, W)."""
     return torch.nn.functional.adaptive_max_pool2d(
         torch.tensor(mask[None, None]).double(), tuple(size)
     )

@@ -45,7 +45,7 @@ def _conv(layer, x):
 
 
 def _transposed(layer, x):
-    """As the input gradient of the convolution that it reverses."""
+    """Compute a transposed convolution as the input gradient of the one that it reverses."""
     settings = layer.stride, _sides(layer), layer.dilation, layer.groups
 
     def function(x, weight, bias):
@@ -94,7 +94,7 @@ def _pad(x, padding, mode="constant"):
 
 
 def resize_matrix(old, new, mode, align_corners=False):
-    """Along one axis. As in Jittor, the ratio and each coordinate are float32 numbers."""
+    """Return the matrix that resizes one axis. As in Jittor, coordinates are float32 numbers."""
     single = np.float32
     ratio = float(single((old - 1) / max(new - 1, 1) if align_corners else old / new))
     matrix = np.zeros((new, old + 1))  # the last column is beyond the map
@@ -139,7 +139,7 @@ def _adaptive_mean(layer, x, stock=nn.AdaptiveAvgPool2d.execute):
 
 
 def _unpool(_, x, indices, size):
-    """For indices into a map of this size."""
+    """Scatter `x` to its indices in a map of the given size."""
     planes = np.arange(x.shape[0] * x.shape[1]).reshape(*list(x.shape)[:2], 1, 1)
     where = indices + planes * size[2] * size[3]
     return InNumpy(
@@ -183,7 +183,7 @@ def trainables(module):
 
 
 def results(run, module, image, seed=0):
-    """The output and every gradient under a random upstream gradient, by name."""
+    """Return the output and every gradient under a random upstream gradient, by name."""
     targets = trainables(module)
     if isinstance(image, jt.Var) and not image.is_stop_grad():
         targets["image"] = image

@@ -86,7 +86,7 @@ def without_spills(*dtypes):
 
 
 def without_chance():
-    """For building layers, since there is no stand-in for cuRAND."""
+    """Replace `jt.random` while layers are built, since there is no stand-in for cuRAND."""
     return mock.patch.object(jt, "random", lambda shape, *_, **__: jt.array(np.ones(tuple(shape))))
 
 
@@ -96,7 +96,7 @@ def resnet(blocks):
 
 
 def step(module, side, **settings):
-    """The counts of a training step that follows two others, with the sizes to hold them to."""
+    """Count the work of a third training step, and add the sizes that should bound it."""
     pixels = np.broadcast_to(np.uint8(7), (1, 3, side, side))
     stream = js.Stream(module, **settings)
     parameters = [p for p in module.parameters() if not p.is_stop_grad()]
@@ -126,7 +126,7 @@ def live_steps():
 
 
 def exact_products():
-    """How often Jittor's own cuDNN and cuBLAS calls would lose precision."""
+    """Count how often Jittor's own cuDNN and cuBLAS calls would lose precision."""
 
     with jt.flag_scope(use_cuda=0), without_chance():
         layers = nn.Conv(3, 3, 1, bias=False), nn.Flatten(), nn.Linear(3, 2, bias=False)

@@ -67,7 +67,7 @@ def test_only_the_output_comes_down_when_it_is_asked_for():
 
 
 def least_elements_of_resnet50():
-    """For each pixel of the image: what its layers read and write, each with its norm and ReLU."""
+    """Count the elements per pixel that ResNet-50 must move, with norms and ReLUs fused."""
     total, ins, area = (3 + 64 / 4) + (64 / 4 + 64 / 16), 64, 1 / 16  # the stem and its pool
     for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
         for _ in range(blocks):
@@ -113,7 +113,7 @@ def test_cudnn_plans_the_trials_and_steps_on_a_whole_gpu(library, gpu, dtype, tf
 
 @pytest.fixture(scope="module")
 def copies_a_map(library):
-    """Tells whether a plan takes the workspace for that. It fails where there is no plan."""
+    """A function that tells whether cuDNN's plan copies a map. It fails without a plan."""
 
     def copies(gpu, problem):
         workspace = library.workspace(gpu, problem, TILE_ROOM)

@@ -53,7 +53,7 @@ def with_statistics(self, x):
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
 def test_phases_and_their_kernels(on_cuda, dtype, rng):
-    """Against the CPU, which other tests hold to PyTorch. Both round at the same places."""
+    """The reference is our CPU path, which rounds alike and is tested against PyTorch."""
     layers = {
         "conv": nn.Conv(3, 4, 3, bias=False),
         "norm": nn.BatchNorm(4),

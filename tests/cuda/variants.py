@@ -80,7 +80,7 @@ def _launch_patches(dtype, forms):
 
 
 def _blocks(self, x):
-    """What MobileNets and ConvNeXts are made of, and what pads, averages and drops."""
+    """Apply the layers of MobileNets and ConvNeXts, with padding, averaging and dropout."""
     x = self.each(nn.relu6(self.stem(self.pad(x))))
     y = nn.layer_norm(x.permute(0, 2, 3, 1), (8,), self.scale, self.scale)
     x = x + self.linear(nn.gelu(y)).permute(0, 3, 1, 2)
@@ -119,7 +119,7 @@ def every_kernel(dtype):
 
 
 def all_in_one(kernels):
-    """For each dtype, one source with these kernels, as nvcc takes seconds to start on an op."""
+    """Join the kernels into one source per dtype, since nvcc takes seconds to start."""
     calls = defaultdict(lambda: defaultdict(dict))
     for kernel in kernels:
         calls[kernel.dtype][kernel.source][kernel.expression] = None

@@ -23,7 +23,7 @@ from tests.shapes import SMALL_CASES, Case, cases
 
 
 def both(case, channels, multiplier, dtype, draw):
-    """Pairs of our result and the reference's, for the output and the three gradients."""
+    """Return pairs of our result and the reference's, for the output and the three gradients."""
     outs = channels * multiplier
     shapes = (case.batch, channels, *case.size), (outs, 1, *case.kernel), (outs,)
     inputs = [to_var(draw(*shape), dtype) for shape in shapes]

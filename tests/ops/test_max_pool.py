@@ -26,7 +26,7 @@ def check(case, x, dtype):
 
 
 def awkward_values(case, share):
-    """Negative and often tied, with a share that is not finite."""
+    """Return negative values that often tie, of which a given share is not finite."""
     rng = np.random.default_rng(case.seed)
     x = small_integers(rng, case.batch, 2, *case.size) - 4
     odd = rng.random(x.shape) < share

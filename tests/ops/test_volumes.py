@@ -48,7 +48,7 @@ def cases(draw, flat=None, dilations=(1, 1, 2), even=False):
 
 
 def both(ours, theirs, arrays, dtype, rng):
-    """Pairs of our result and PyTorch's, for the output and each gradient."""
+    """Return pairs of our result and PyTorch's, for the output and each gradient."""
     inputs = [to_var(own, dtype) for own in arrays]
     leaves = [torch.tensor(to_array(own), requires_grad=True) for own in inputs]
     y, want = ours(*inputs), theirs(*leaves)
@@ -73,7 +73,7 @@ def depthwise(case, channels, multiplier=1, dtype="float32"):
 
 
 def dense(case, groups, ins, outs, dtype="float32"):
-    """For an even padding."""
+    """Pair a dense convolution's results with PyTorch's. The case's padding must be even."""
     rng = np.random.default_rng(case.seed)
     shapes = (case.batch, groups * ins, *case.size), (groups * outs, ins, *case.kernel)
     arrays = [small_integers(rng, *shape) for shape in (*shapes, (groups * outs,))]
@@ -82,7 +82,7 @@ def dense(case, groups, ins, outs, dtype="float32"):
 
 
 def max_pool(case, ceil_mode):
-    """Small integers, so that most windows have ties."""
+    """Compare max-pooling on small integers, so that most windows have ties."""
     rng = np.random.default_rng(case.seed)
     own = case.kernel, case.stride, case.padding[::-2], case.dilation, ceil_mode
     x = small_integers(rng, case.batch, 3, *case.size)

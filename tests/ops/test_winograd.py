@@ -25,7 +25,7 @@ from tests.shapes import pairs
 
 
 def both(values, batch, channels, size, padding, dtype):
-    """Our output and three gradients beside NumPy's, and how often Winograd's kernels ran."""
+    """Pair the output and three gradients with NumPy's, and count Winograd's calls."""
     layer = js.accelerate(nn.Conv(*channels, 3, padding=padding))
     x, weight, bias = (
         values(batch, channels[0], *size),

@@ -36,7 +36,7 @@ def summed(output, y):
 
 
 def loop(reference, module, x, y, loss=summed):
-    """Each parameter's gradients, stacked, and those of x under the name "x"."""
+    """Return each parameter's per-sample gradients, and those of x under the name "x"."""
     p = tensors(module)
     learned, rows = {name: v for name, v in p.items() if v.requires_grad}, []
     for n in range(len(x)):

@@ -51,7 +51,7 @@ def assert_predicts(checkpoint, expected):
 
 
 def assert_same_history(history, recorded):
-    """Dice and IoU were pooled."""
+    """Old runs recorded Dice and IoU pooled over their images."""
     for got, expected in zip(history, recorded, strict=True):
         names = ["pooled_" * key.startswith(("dice", "iou")) + key for key in expected]
         np.testing.assert_allclose([got[key] for key in names], [*expected.values()], **CLOSE)

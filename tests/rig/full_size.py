@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def step_of(name, repeats=1):
-    """The last of that many steps in bfloat16, with BatchNorm's statistics frozen."""
+    """Run steps in bfloat16 and count the last, with BatchNorm's statistics frozen."""
     (size, memory), model = JOBS[name], getattr(js.models, name)(num_classes=2)
     pixels = np.zeros((1, 3 if len(size) == 2 else 1, *size), np.uint8)
     pixels[..., 0] = 1  # for the target's second class

@@ -37,7 +37,7 @@ FLAGS = (
 
 @contextlib.contextmanager
 def float64_by_library():
-    """The imitation of cuDNN takes float64 in the place of float32."""
+    """Make the imitation of cuDNN take float64 in the place of float32."""
     with (
         mock.patch.multiple(cudnn, TYPES=("float64",), has_filter_grad=lambda *_: True),
         mock.patch.object(cudnn_trials, "is_sound", lambda *_: True),
@@ -47,7 +47,7 @@ def float64_by_library():
 
 class InProcess:
     def __init__(self, folder, optimised=False):
-        """Optimising takes a few seconds for each kernel."""
+        """With `optimised`, each kernel takes a few seconds to compile."""
         self.folder, self._entries = folder, {}
         self._flags = ("-O3", "-march=native", "-fopenmp-simd") if optimised else ("-O0",)
         self._threads = folder / "libthreads.so"
@@ -88,7 +88,7 @@ class InProcess:
 
     @contextlib.contextmanager
     def installed(self):
-        """Inside, ops and Streams take their CUDA path, with the imitation of cuDNN."""
+        """Make ops and Streams take their CUDA path, with the imitation of cuDNN."""
         cache.clear()
         with (
             mock.patch.multiple(launch, execute=self.execute, entry_points=self.entry_points),

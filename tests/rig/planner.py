@@ -37,14 +37,14 @@ GPUS = {
 
 
 def library_home():
-    """The folder of NVIDIA's wheel, if that and CUDA's headers are here."""
+    """Return the folder of NVIDIA's cuDNN wheel, if it and CUDA's headers are installed."""
     found = toolkit.find() and importlib.util.find_spec("nvidia")
     found = found and importlib.util.find_spec("nvidia.cudnn")
     return found and Path(found.submodule_search_locations[0])
 
 
 def problem_of(numbers):
-    """A `Problem` from its `numbers`."""
+    """Rebuild a `Problem` from the numbers that a kernel call passes."""
     sizes = (numbers[start : start + 3] for start in range(9, 30, 3))
     return Problem(*numbers[:9], *sizes, *numbers[30:])
 
@@ -61,7 +61,7 @@ class Planner:
         self._ask.restype = ctypes.c_int64
 
     def workspace(self, gpu, problem, room):
-        """The bytes that the plan takes, or None without one."""
+        """Return the workspace of cuDNN's plan in bytes, or None if it has no plan."""
         numbers = (ctypes.c_int64 * len(problem.numbers))(*problem.numbers)
         found = self._ask(GPUS[gpu], numbers, ctypes.c_int64(room))
         return None if found < 0 else found

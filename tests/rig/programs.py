@@ -52,7 +52,7 @@ void give_back(void*, size_t, size_t) {}
 
 
 def memory_at(address, size):
-    """Bytes, writable. NumPy has no bfloat16, so a Var's are reached by address too."""
+    """View memory as writable bytes. Vars are read so too, since NumPy has no bfloat16."""
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
@@ -79,7 +79,7 @@ class Rig:
         self.repeats, self.seconds = 0, 0.0
 
     def compiler(self):
-        """The command that builds a source file that follows it."""
+        """Return the compiler's command, without its source file."""
         raise NotImplementedError
 
     def edit(self, text):

@@ -25,7 +25,7 @@ SMOOTH = (
 
 
 def smooth_functions(library, x, weights):
-    """Each has a weight of its own, whose gradient shows its values."""
+    """Sum the smooth functions, each with a weight whose gradient shows its values."""
     terms = [getattr(library, name)(x) for name in SMOOTH]
     terms += library.acosh(x + 1), x ** (x + 1), 0.5 / x, library.abs(x - 0.5)
     return sum(term * weights[i] for i, term in enumerate(terms))

@@ -38,7 +38,7 @@ def batch_norm(p, x, name="m"):
 
 
 def both(function):
-    """For code that reads the same in Jittor and PyTorch."""
+    """Make a case from code that reads the same in Jittor and PyTorch."""
     return lambda: function, lambda p, x: function(x)
 
 

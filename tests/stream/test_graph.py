@@ -1,4 +1,4 @@
-"""Graphs and layouts: what a plan shows of a module, and that it can be hashed and compared."""
+"""The graph that a plan shows of a module, and the factors of a reshaped map's axes."""
 
 import math
 
@@ -66,7 +66,7 @@ def test_resnet_is_one_line_for_each_convolution():
 
 @st.composite
 def regrouped(draw, shape):
-    """Another shape with as many elements."""
+    """Draw another shape with as many elements."""
     rest, lengths = math.prod(shape), []
     for _ in range(draw(st.integers(0, 4))):
         lengths.append(draw(st.sampled_from([n for n in range(1, rest + 1) if not rest % n])))

@@ -84,7 +84,7 @@ MASKS = {
 
 
 def kept(image, mask):
-    """Where a streamed map is not zero."""
+    """Return where a streamed map is not zero."""
     with jt.no_grad():
         result = js.Stream(nn.Identity(), 256, mean=-1)(image, mask=mask)
     return result.numpy()[0, 0] != 0

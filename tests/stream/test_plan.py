@@ -26,7 +26,7 @@ NDIMS = pytest.mark.parametrize("ndim", LIMITS)
 
 
 def reads(axis_map, position, size):
-    """The input positions that one output reads, along one axis."""
+    """Return the input positions that one output reads, along one axis."""
     pad, stride, extent = axis_map.pad, axis_map.stride, axis_map.extent
     if isinstance(axis_map, TransposedMap):
         return {p for p in range(size) if 0 <= position + pad - p * stride < extent}
@@ -47,7 +47,7 @@ def marks(box, size):
 
 
 def draw_axis(draw, kind, size, most):
-    """An axis map, and the size that it gives."""
+    """Draw an axis map, and return it with its output's size."""
     if kind == "window":
         extent, stride = draw(st.integers(1, 9)), draw(st.sampled_from([1, 1, 1, 2, 3]))
         pad = draw(st.sampled_from([extent // 2, extent // 2, 0, -1, (extent + 1) * (size < most)]))
@@ -67,7 +67,7 @@ def seam_bytes(stages, grid):
 
 
 def draw_case(draw, ndim):
-    """A chain with skips and side branches, whose axes all differ, and its grid."""
+    """Draw a chain with skips and side branches, whose axes all differ, and its grid."""
     most, least = LIMITS[ndim]
     stages = [Stage(tuple(draw(st.integers(1, most)) for _ in range(ndim)), channels=1)]
     for _ in range(draw(st.integers(1, 7))):
@@ -95,7 +95,9 @@ def follow_tiles(stages, grid, complete):
     right = [np.zeros(stage.size, bool) for stage in stages]
     known, sent = {}, 0
     for tile, (index, stage) in itertools.product(grid.tiles(), enumerate(stages)):
-        held, cell = (marks(box(index, tile), stage.size) for box in (grid.held_boxes, grid.cell_boxes))
+        held, cell = (
+            marks(box(index, tile), stage.size) for box in (grid.held_boxes, grid.cell_boxes)
+        )
         if not stage.inputs:
             known[tile, index] = held
             continue
@@ -124,7 +126,7 @@ def read_matrix(axis_map, outputs, inputs):
 
 
 def spoilt(unknown, stage):
-    """The outputs that read any unknown position."""
+    """Return the outputs that read any unknown position."""
     for axis_map, length in zip(stage.axis_maps, stage.size, strict=True):  # each axis goes last
         unknown = np.tensordot(unknown, read_matrix(axis_map, length, len(unknown)), (0, 0)) > 0
     return unknown

@@ -45,7 +45,7 @@ class Builder:
         self.maps.append((lambda v: layer(v[source]), channels or old_channels, size or old_size))
 
     def window(self, kernels, dilations, most_padding):
-        """Settings that fit the last map, and the size that they give."""
+        """Draw a window that fits the last map, and return it with its output's size."""
         kernel, stride = self.draw(pairs(kernels)), self.draw(pairs([1, 1, 1, 2, 3]))
         dilation, size, padding = self.draw(pairs(dilations)), [], []
         for length, k, s, d in zip(self.maps[-1][2], kernel, stride, dilation, strict=True):
@@ -226,7 +226,7 @@ KINDS = (
 
 
 def random_network(draw, masked=False, sides=(1, 2, 5, 12, 23, 31, 40), kinds=KINDS):
-    """The module, an image for it, and the size of its output."""
+    """Return the module, an image for it, and the size of its output."""
     shape = (
         draw(st.integers(1, 2)),
         draw(st.integers(1, 3)),
@@ -281,7 +281,7 @@ OVERHEAD = 100_000
 
 
 def measured_peak(step):
-    """The most that NumPy and Python hold during the step, plus the most that Jittor's Vars do."""
+    """Return the step's peak bytes in NumPy and Python, plus its peak in Jittor's Vars."""
 
     def record():
         return int(jt.get_max_memory_info().partition("[")[0])

@@ -32,7 +32,7 @@ def network(rng, live=False):
 
 
 def with_room(module, room=10**9, **settings):
-    """A stream whose budget leaves this many bytes for retained maps."""
+    """Return a stream whose budget leaves the given bytes for retained maps."""
     stream = js.Stream(module, 32, memory="1000GB", **settings)
     spend = lambda plain, *_: plain.retaining(room)  # noqa: E731
     return stream, mock.patch.object(policy.Budget, "spend", staticmethod(spend))

@@ -43,7 +43,7 @@ def reference(conv, valid=True, stride=1):
 
 
 def scene(folder, kind):
-    """It, and the arguments with which a Stream normalises it."""
+    """Write a scene, and return it with the arguments that make a Stream normalise it."""
     if kind == "nan":
         path = write_scene(folder / "a.tif", np.where(VALID, BANDS, np.nan).astype(np.float32))
         return js.open_image(path), {"tile": 128, "mean": MEAN, "std": STD}
@@ -69,7 +69,7 @@ def test_gaps_are_filled_and_left_out_of_a_loss_on_warped_labels(kind, mask, con
 
 
 def mean_of(*images, **call):
-    """Of the last image, over the positions that count."""
+    """Stream the mean of the last image over the positions that count."""
     return js.Stream(Net(lambda _, *x: x[-1].mean()), 128)(*images, **call).item()
 
 

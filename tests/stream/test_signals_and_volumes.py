@@ -46,7 +46,7 @@ class Builder:
         return self.shapes[-1][2:]
 
     def apply(self, layer, reference=None):
-        """`reference(x, *parameters)`. It is left out where it fails, or grows too large."""
+        """Add a layer, unless its `reference(x, *parameters)` fails or grows too large."""
         names = [n for n in ("weight", "bias") if isinstance(getattr(layer, n, None), jt.Var)]
         reference, prefix = reference or layer, f"layers.{len(self.layers)}."
         blanks = [torch.ones(tuple(getattr(layer, name).shape)) for name in names]

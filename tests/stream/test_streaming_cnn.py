@@ -25,7 +25,7 @@ def image(rng):
 
 
 def whole(module, image):
-    """The whole-image output, the upstream gradient used, and the parameters' gradients."""
+    """Return the whole-image output, the upstream gradient used, and the parameters' gradients."""
     with numpy_layers():
         grads = results(module, module, image)
     output = grads.pop("output")

@@ -27,7 +27,7 @@ def network(rng, head=lambda x: x):
 
 
 def in_pytorch(module, pixels, upstream):
-    """The output, and the gradients of the image and the parameters, in float64."""
+    """Return the output, and the gradients of the image and the parameters, in float64."""
     x = torch.tensor(pixels, requires_grad=True)
     p = {k: torch.tensor(to_array(v), requires_grad=True) for k, v in module.named_parameters()}
 
@@ -114,7 +114,7 @@ def test_a_flat_image_stays_flat(tile, rng):
 
 
 def on_glass(rng):
-    """Flat but for a faint speck, so that many channels have their maximum on the background."""
+    """Return a flat image with a faint speck. Many channels peak on its background."""
     pixels = np.full((1, 3, 90, 120), 2.0)
     pixels[..., 41:46, 50:57] -= rng.random((3, 5, 7))
     return pixels

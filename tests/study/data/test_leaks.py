@@ -21,7 +21,7 @@ def folder(tmp_path, rng):
 
 
 def table(folder, encoding="utf-8", **columns):
-    """Of as many slides as the columns have cells."""
+    """Write a table with these columns, and one slide for each row."""
     count = len(next(iter(columns.values())))
     columns = {"file": range(count), "label": "ab" * 10} | columns
     rows = [columns, *zip(*columns.values(), strict=False)]

@@ -345,7 +345,7 @@ def test_patience_stops_a_run_that_does_not_improve(study, tmp_path):
 
 
 def test_a_model_that_pools_by_itself_is_taken_as_it_is(study, tmp_path):
-    """Its dropout acts in training alone."""
+    """The model's dropout acts in training alone."""
     fit(study, tmp_path, model=(model := f"{OWN}:Pooled"))
     assert not [name for name in tensors(tmp_path / "best.safetensors") if name.startswith("head")]
     predictor = js.train.Predictor(tmp_path, model=model)

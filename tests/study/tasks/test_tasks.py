@@ -92,7 +92,7 @@ def test_measures_of_labels_and_numbers(rng):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_survival_against_lifelines(seed):
-    """With ties in time, between events and censoring, and in risk."""
+    """The data have ties in time, between events and censoring, and in risk."""
     rng = np.random.default_rng(seed)
     times, events = rng.integers(1, 15, 80) * 4.0, rng.random(80) < 0.6
     values = SURVIVAL.values((rng.integers(4, size=80) - times // 20)[:, None] * np.ones(3))
