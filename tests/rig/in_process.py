@@ -17,7 +17,7 @@ from jt_stream.kernels.calls import launch, native
 from jt_stream.kernels.convolution import cudnn, cudnn_trials
 from jt_stream.stream.exec import cache
 from tests.rig.poison import poisoned_arenas
-from tests.rig.programs import ENTRY, HERE, memory_at
+from tests.rig.programs import ENTRY, FAST_LINKER, HERE, memory_at
 
 GLUE = """
 namespace jts { namespace {
@@ -31,7 +31,7 @@ extern "C" void* entry() { return (void*)jts::run; }
 """
 FLAGS = (
     *("-std=c++14", "-fno-strict-aliasing", "-fcf-protection=none", "-fPIC", "-shared", "-w"),
-    *(f"-I{HERE / 'include'}", "-DJTS_LARGEST_GRID=100000"),
+    *(f"-I{HERE / 'include'}", "-DJTS_LARGEST_GRID=100000", *FAST_LINKER),
 )
 
 

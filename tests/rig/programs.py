@@ -24,8 +24,8 @@ from jt_stream.stream.exec import cache
 from tests.rig.poison import poisoned_arenas
 
 HERE = Path(__file__).parent
-SANITISE = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
-SANITISE += ("-fuse-ld=gold",) * bool(shutil.which("ld.gold"))  # a faster linker
+FAST_LINKER = ["-fuse-ld=gold"] * bool(shutil.which("ld.gold"))
+SANITISE = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", *FAST_LINKER
 SETTINGS = {
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
     "OMP_NUM_THREADS": "3",
