@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .stream.norms import freeze_norm_stats
     from .stream.streaming_cnn import StreamingCNN
     from .stream.trace.rules.custom import register_layer
+    from .torch import from_torch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "clipped_grads",
     "find_tissue",
     "freeze_norm_stats",
+    "from_torch",
     "models",
     "nn",
     "open_image",
@@ -55,6 +57,7 @@ _HOMES = {
     "accelerate": ".ops.accelerate",
     "check": ".analysis.check",
     "freeze_norm_stats": ".stream.norms",
+    "from_torch": ".torch",
     "find_tissue": ".images.regions.tissue",
     "open_image": ".images",
     "open_volume": ".images.volumes",

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ..intercept.nests import leaves
 from ..ops.arguments import Size
+from ..ops.foreign import Foreign
 from ..ops.function import derived, from_numpy, substituted, trainable
 from ..stream.errors import UnstreamableError
 from ..stream.module import Stream, engine_of, input_shapes
@@ -140,6 +141,10 @@ def _without_dropout(module: jt.Module) -> Iterator[None]:
         for layer in chance_layers(module):
             undo.callback(setattr, layer, "p", layer.p)
             layer.p = 0
+        for layer in module.modules():
+            if isinstance(layer, Foreign):
+                undo.callback(setattr, layer, "is_deterministic", layer.is_deterministic)
+                layer.is_deterministic = True
         yield
 
 

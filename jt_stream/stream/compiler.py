@@ -103,7 +103,7 @@ class Compiler:
 
     @functools.cached_property
     def _gpu_budget(self) -> GpuBudget:
-        total = self.budget.total if self.budget else None
+        total = max(self.budget.total - self.budget.reserved, 1) if self.budget else None
         return GpuBudget(total, current_gpu(), self._host_bytes)
 
     def _given_tile(self, ndim: int) -> tuple[int, ...] | None:

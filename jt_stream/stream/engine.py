@@ -94,7 +94,7 @@ class Engine:
         chosen = compiler.use_spare_memory(chosen, trains, cache)
         stores = Stores(compiler.require_fit(chosen, trains, tiles.share), compiler.scratch_folder)
         sizes = chosen.arena_bytes(trains), chosen.retained_bytes
-        lease = arenas.Lease(self, *sizes, exact=compiler.budget is not None)
+        lease = arenas.Lease(compiler, *sizes, exact=compiler.budget is not None)
         names = {i: s.op.name for i, s in enumerate(stages) if isinstance(s.op, Input)}
         sources = {i: call.sources[name] for i, name in names.items() if name in call.sources}
         pixels, objects = Pixels(sources, tiles.grid, stores), call.trace.objects

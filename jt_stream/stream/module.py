@@ -15,6 +15,7 @@ import numpy as np
 from ..images.base import MAX_SIDE
 from ..kernels.calls.launch import FLOATS
 from ..ops.arguments import Size, integers, per_channel, sizes
+from ..ops.foreign import is_pytorch_module
 from ..ops.function import trainable
 from ..ops.threads import grad_is_off
 from .compiler import Compiler
@@ -68,6 +69,12 @@ class Stream(jt.Module):
         tf32: bool = True,
         normalise: str | None = None,
     ) -> None:
+        if is_pytorch_module(module):
+            raise TypeError(
+                f"{type(module).__name__} is a PyTorch module. Train it with "
+                "jt_stream.torch.Stream(module), or wrap it in js.from_torch(module) for js.Stream "
+                "and js.check."
+            )
         if not isinstance(module, jt.Module) or isinstance(module, jt.Function):
             raise TypeError(
                 f"Stream takes a jt.Module, not {type(module).__name__}. Put a list of layers or a "
@@ -124,14 +131,8 @@ class Stream(jt.Module):
         if self._may_warn and out is None and not grad_is_off():
             self._may_warn = False
             _warn_if_frozen(module)
-        if target is not None and loss is None and "target" in _parameters(module):
-            named["target"], target = target, None
         args = inputs if image is _BY_NAME else (image, *inputs)
-        if mask is not None and "mask" in _parameters(module)[len(args) :]:
-            raise TypeError(
-                "mask= chooses what a Stream computes, and the module takes a mask too. Pass the "
-                "module's by position, or give the Stream its own when you make it."
-            )
+        target = route_keywords(module.execute, args, named, target, loss, mask)
         return self._engine.call(args, named, target=target, loss=loss, out=out, mask=mask)[0]
 
     def plan(self, shape: Sequence[int], *shapes: Sequence[int], axes: int | None = None) -> Plan:
@@ -207,8 +208,29 @@ def input_shapes(*shapes: Any, axes: int | None = None) -> list[tuple[int, ...]]
     ]
 
 
-def _parameters(module: jt.Module) -> list[str]:
-    return list(inspect.signature(module.execute).parameters)
+def route_keywords(
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    named: dict[str, Any],
+    target: Any,
+    loss: Any,
+    mask: Any,
+) -> Any:
+    """Settle `target=` and `mask=` for a module whose `forward` has parameters of those names.
+
+    A target without a loss moves to the `named` arguments. Returns the target that is left.
+    """
+    if target is None and mask is None:
+        return None
+    parameters = list(inspect.signature(forward).parameters)
+    if mask is not None and "mask" in parameters[len(args) :]:
+        raise TypeError(
+            "mask= chooses what a Stream computes, and the module takes a mask too. Pass the "
+            "module's by position, or give the Stream its own when you make it."
+        )
+    if target is not None and loss is None and "target" in parameters:
+        named["target"], target = target, None
+    return target
 
 
 def engine_of(stream: Stream) -> Engine:

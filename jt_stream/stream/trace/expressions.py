@@ -134,10 +134,12 @@ def record_expression(function: Any, args: Sequence[Any], lead: Sequence[int]) -
     if name in ("add", "multiply"):  # with the map first, as the folding of weights expects
         operands = sorted(operands, key=lambda x: not is_map(x))
     build = _builder(name, operands, dtype)
-    return build and _recorded(build, operands, tuple(lead), dtype)
+    return build and record_built(build, operands, tuple(lead), dtype)
 
 
-def _recorded(build: Builder, operands: Sequence[Any], lead: tuple[int, ...], dtype: str) -> Value:
+def record_built(
+    build: Builder, operands: Sequence[Any], lead: tuple[int, ...], dtype: str
+) -> Value:
     """Record an expression, with `lead` cut into the samples and channels that copy the least."""
     shapes = [
         x.layout.lead if is_map(x) else aligned(getattr(x, "shape", ()), len(lead))

@@ -13,6 +13,7 @@ from types import FrameType
 
 import jittor as jt
 
+from ...ops.foreign import Foreign
 from .recording import UNKNOWN_REMEDY, Refusal, recording
 
 #: Stack frames with their line numbers, the outermost first.
@@ -52,8 +53,12 @@ def _reason(error: Exception) -> str:
 
 def _culprit(module: jt.Module, frames: Frames) -> str:
     """Name the innermost layer that was running."""
-    paths = {id(layer): path for path, layer in reversed(module.named_modules())}
-    name = type(module).__name__
+    named = module.named_modules()
+    for path, host in module.named_modules():
+        if isinstance(host, Foreign):
+            named += [(f"{path}.{own}".strip("."), layer) for own, layer in host.foreign_layers()]
+    paths = {id(layer): path for path, layer in reversed(named)}
+    name = type(module.foreign_layers()[0][1] if isinstance(module, Foreign) else module).__name__
     for frame, _ in frames:
         layer = frame.f_locals.get("self")
         path = paths.get(id(layer))
@@ -67,7 +72,8 @@ def _location(frames: Frames) -> str:
     for frame, number in reversed(frames):
         file = frame.f_code.co_filename
         is_library = file.startswith(_LIBRARIES) and not file.startswith(_MODELS)
-        if not is_library and frame.f_globals.get("__name__") != "contextlib":
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if not is_library and package not in ("contextlib", "torch"):
             line = linecache.getline(file, number).strip()
             return f"\n  at {file}:{number}" + (f": {line}" if line else "")
     return ""

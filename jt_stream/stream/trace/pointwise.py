@@ -12,7 +12,7 @@ import jittor as jt
 from ...intercept.interceptor import Rule
 from ...intercept.nests import leaves, substitute
 from . import views
-from .expressions import record_expression
+from .expressions import Builder, record_built, record_expression
 from .factors import Factors
 from .planes import assembled, front_of, planes, replayed, require_few_planes, shaped
 from .proxy import Proxy, is_map
@@ -152,14 +152,26 @@ def record_replay(
     return Proxy(replayed(call, list(map(planes, call.maps)), front_of(result.lead), dtype), result)
 
 
+def _varying_layout(operands: Sequence[Any], layout: Factors) -> Factors:
+    """Return the layout without the dimensions along which all aligned operands only repeat."""
+    require_few_planes(layout)
+    return layout.with_lead(aligned(broadcast_shape(operands), len(layout.shape)))
+
+
 def record_aligned(function: Rule, operands: Sequence[Any], layout: Factors, call: Any) -> Proxy:
     """Record `call`, which is (args, kwargs), with the aligned operands in place of its Vars."""
-    require_few_planes(layout)
-    given = iter(operands)
+    small, given = _varying_layout(operands, layout), iter(operands)
     args, kwargs = substitute(call, lambda x: next(given) if isinstance(x, jt.Var) else x)
-    small = layout.with_lead(aligned(broadcast_shape(operands), len(layout.shape)))
     value = None if kwargs else record_expression(function, args, small.lead)
     result = Proxy(value, small) if value else record_replay(function, small, small, args, kwargs)
+    return result if small == layout else views.expand(result, layout.shape)
+
+
+def record_tree(build: Builder, operands: Sequence[Any], dtype: str) -> Proxy:
+    """Record the expression that `build` makes of the operands, among which is a map."""
+    operands, layout = align(operands)
+    small = _varying_layout(operands, layout)
+    result = Proxy(record_built(build, operands, small.lead, dtype), small)
     return result if small == layout else views.expand(result, layout.shape)
 
 

@@ -171,12 +171,12 @@ def on_summaries(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = record_summary(exact(function), *args, **kwargs)
     note_call(function, args, kwargs, result)
     if is_proxy(result) and isinstance(result.note, Origin):
-        layout = _as_a_map(result.layout.shape, function.__name__ == "resize")
+        layout = map_layout(result.layout.shape, function.__name__ == "resize")
         return spread(result, layout) if layout else result
     return result
 
 
-def _as_a_map(shape: tuple[int, ...], is_resized: bool) -> Factors | None:
+def map_layout(shape: tuple[int, ...], is_resized: bool) -> Factors | None:
     """Return the layout of a shape that clearly has rows and columns, or else None."""
     size, known = shape[2:], recording().sizes
     most = LARGEST_SUMMARY if is_resized else math.inf if shape[1:-1] in known else 256 * 256

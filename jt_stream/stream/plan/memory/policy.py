@@ -67,12 +67,14 @@ class Budget:
 
     def __init__(self, total: int) -> None:
         self.total, self.is_measured = total, False
+        #: Bytes that another framework will take, besides what is measured. Set before `measure`.
+        self.reserved = 0
         self._taken, self._free = 0, math.inf
 
     def measure(self, host: Host, processes: int) -> None:
         """Record the memory in use and free. This is done once, so that all steps choose alike."""
         self.is_measured, self._free = True, free_bytes(host) / processes
-        self._taken = psutil.Process().memory_info().rss
+        self._taken = psutil.Process().memory_info().rss + self.reserved
 
     def _left(self, schedule: Schedule, cache: int) -> float:
         return self.total - self._taken - cache - step_bytes(schedule)

@@ -20,7 +20,7 @@ from ..recording import ClassUse, Value, recording, refuse
 KEEP_VALUES = re.compile(r"(pick|reshape|cast|u?int(8|16|32|64)|float(32|64))\(")
 
 
-def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: bool) -> None:
+def note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: bool) -> None:
     """Note how a call uses the target's class numbers, so that they can be checked."""
 
     def is_target(value: Value) -> bool:
@@ -44,7 +44,7 @@ def _note_classes(labels: Proxy, count: int, ignore_index: int | None, divides: 
 def _one_hot(_: Any, x: Any, num_classes: int = -1) -> Any:
     if num_classes < 1:
         refuse("counts the classes in a mask that is never whole. Pass num_classes.")
-    _note_classes(x, num_classes, None, divides=False)
+    note_classes(x, num_classes, None, divides=False)
     return (x.unsqueeze(-1) == jt.arange(num_classes)).cast(x.dtype)
 
 
@@ -78,7 +78,7 @@ def _cross_entropy(
         refuse(f"has {classes} classes, and weights of shape {tuple(weight.shape)}.")
     labels, by_class = target.reshape([batch, 1, *size]), [1, -1, *[1] * len(size)]
     if is_map(labels):
-        _note_classes(labels, classes, ignore_index, divides=reduction == "mean")
+        note_classes(labels, classes, ignore_index, divides=reduction == "mean")
     else:
         labels = as_map(labels, output.layout)
     numbers = [-(2**30) if number == ignore_index else number for number in range(classes)]

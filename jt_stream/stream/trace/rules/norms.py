@@ -22,7 +22,7 @@ from ..recording import UNKNOWN_REMEDY, Value, recording, refuse
 from .convolutions import affine
 
 
-def _normalise(
+def normalise(
     x: Value, grouping: Grouping, weight: Any, bias: Any, eps: float
 ) -> tuple[Value, Value]:
     """Return a normalised map and its moments. `weight` and `bias` are numbers or per channel."""
@@ -40,7 +40,7 @@ def _normalise(
         parameters.append(constant(part))
     moments = record_reducer(ops.Moments(), [x], (2, *planes), "float64").value
     coefficients = Invocation(
-        lambda _, given: Coefficients(grouping, float32_value(eps), dtype)(*given),
+        lambda _, given: Coefficients(grouping, eps, dtype)(*given),
         f"norm_coefficients(<constant 0>, <constant 1>, <constant 2>, groups={grouping.groups})",
         (moments, *parameters),
     )
@@ -69,7 +69,7 @@ def _batch_norm(execute: Any, layer: nn.BatchNorm, x: Proxy) -> Any:
 
 def _on_batch_statistics(layer: nn.BatchNorm, x: Value) -> Value:
     grouping = Grouping(x.shape[1], across_samples=True)
-    result, moments = _normalise(x, grouping, layer.weight, layer.bias, layer.eps)
+    result, moments = normalise(x, grouping, layer.weight, layer.bias, float32_value(layer.eps))
 
     def move_running_statistics(_: Any, given: Any) -> None:
         held = layer.running_mean, layer.running_var
@@ -104,7 +104,7 @@ def _in_groups(x: Proxy, groups: int, weight: Any, bias: Any, eps: float) -> Pro
     if x.value.dtype not in FLOATS or not views.is_channels_first(x):
         return None
     value = planes(x, x.layout.shape[:2])
-    return Proxy(_normalise(value, Grouping(groups), weight, bias, eps)[0], x.layout)
+    return Proxy(normalise(value, Grouping(groups), weight, bias, float32_value(eps))[0], x.layout)
 
 
 @rule(nn.group_norm)

@@ -65,9 +65,14 @@ def _no_inline_softmax(*_: Any) -> bool:
 def _dropout(_: Any, layer: nn.Dropout, x: Proxy) -> Any:
     if not _drops(layer):
         return x.copy_handle()  # as in Jittor, `+=` on it leaves x alone
-    value, draw = floats(planes(x)), constant(jt.random([2]).stop_grad(), "random")
-    op = ops.Pointwise(dropout(value.shape[1], float(layer.p)))
-    return Proxy(pointwise(op, [value], [draw]), x.layout)
+    return dropped(x, float(layer.p), jt.random([2]).stop_grad())
+
+
+def dropped(x: Proxy, share: float, draw: jt.Var) -> Proxy:
+    """Record dropout whose mask follows from `draw`, two uniform numbers, alike in both passes."""
+    value = floats(planes(x))
+    op = ops.Pointwise(dropout(value.shape[1], share))
+    return Proxy(pointwise(op, [value], [constant(draw, "random")]), x.layout)
 
 
 @rule(nn.Dropout2d.execute, nn.DropPath.execute)

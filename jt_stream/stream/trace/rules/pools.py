@@ -36,6 +36,7 @@ _BINS: dict[str, Callable[..., ops.Bins]] = {
     "mean": ops.MeanBins,
     "max": ops.MaxBins,
     "first": functools.partial(ops.MaxBins, ties="first"),
+    "share": functools.partial(ops.MaxBins, ties="share"),
 }
 
 

@@ -83,8 +83,8 @@ def _reduce(operation: str, x: Any, dims: set[int], keepdims: bool) -> Any:
         refuse(f"reduces over the rows or columns by {operation}. Sum, mean, max and min stream.")
     x = views.settled(x)
     if dims >= x.layout.dims:
-        return _over_image(_REDUCERS[operation], x, dims, shape)
-    return _along_some_axes(operation, x, dims).reshape(shape)
+        return over_image(_REDUCERS[operation], x, dims, shape)
+    return along_some_axes(operation, x, dims).reshape(shape)
 
 
 def _per_pixel(
@@ -113,9 +113,10 @@ def _result_dtype(kind: type, x: Proxy, dims: Collection[int]) -> str:
     return "int32" if dtype == "bool" else dtype
 
 
-def _over_image(
+def over_image(
     kind: type, x: Proxy, dims: Collection[int], shape: Sequence[int], ties: str = "each"
 ) -> Any:
+    """Record a reducer of this `kind` over `dims`, which include all spatial axes."""
     seen, value = replay_dims(x.layout), floats(planes(x))
     lead = tuple(x.layout.lead[dim] for dim in seen)
     last = ties if issubclass(kind, ops.Max) else of_map(0, value.shape[1])
@@ -123,8 +124,11 @@ def _over_image(
     return record_reducer(op, [value], shape, _result_dtype(kind, x, dims))
 
 
-def _along_some_axes(operation: str, x: Any, dims: Collection[int]) -> Any:
-    """Reduce over some of the spatial axes. The result, such as a projection, is a summary."""
+def along_some_axes(operation: str, x: Any, dims: Collection[int], extreme: str = "max") -> Any:
+    """Reduce over some of the spatial axes. The result, such as a projection, is a summary.
+
+    `extreme` is the kind of bins for a maximum or minimum, and so decides about ties.
+    """
     if recording().masked and operation != "add":
         refuse(
             f"takes the {operation} along one axis of the image, of which the mask may leave "
@@ -133,7 +137,7 @@ def _along_some_axes(operation: str, x: Any, dims: Collection[int]) -> Any:
     axes = {place.axis for place in x.layout.places if place.dim in dims}
     sides = [n if own in axes else 1 for own, n in enumerate(x.value.size)]
     source, name = -x if operation == "minimum" else x, {"add": "sum", "mean": "mean"}
-    bins = record_bins(floats(planes(source)), name.get(operation, "max"), sides, sides)
+    bins = record_bins(floats(planes(source)), name.get(operation, extreme), sides, sides)
     places = [place for place in x.layout.places if place.axis not in axes]
     thin = Factors.of(views.resized(x.layout, bins.layout.shape[2:]).shape, places)
     unpack, dtype = unpacking(thin, bins.value.dtype), _result_dtype(_REDUCERS[operation], x, dims)
@@ -210,7 +214,7 @@ def _softmax(function: Any, x: Any, dim: Any = None, log: bool = False) -> Any:
     if not (x.layout.places and dims >= x.layout.dims and x.dtype.is_float()):
         return function(x, dim, log)
     x = views.settled(x)
-    shifted = x - _over_image(ops.Max, x, dims, _shape(x, dims, True), "ignored").stop_grad()
+    shifted = x - over_image(ops.Max, x, dims, _shape(x, dims, True), "ignored").stop_grad()
     # What a mask leaves out may be larger than all that it keeps, and must not overflow.
     weights = (jt.minimum(30.0, shifted) if recording().masked else shifted).exp()
     total = weights.sum(sorted(dims), keepdims=True)

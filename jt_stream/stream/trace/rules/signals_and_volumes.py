@@ -155,9 +155,18 @@ def _interpolating(old: int, new: int, linear: bool, align_corners: bool) -> Ban
 
 @rule(interpolation.interpolate, summaries=True)
 def _interpolate(function: Any, x: Any, size: Sequence[int], *settings: bool) -> Any:
-    ndim, axes = recording().spatial_ndim, recording().axes
-    if not is_map(x) and (math.prod(size) <= LARGEST_SUMMARY or len(size) != ndim):
+    if not is_map(x) and (
+        math.prod(size) <= LARGEST_SUMMARY or len(size) != recording().spatial_ndim
+    ):
         return on_summaries(function, x, size, *settings)
+    sides = zip(tuple(x.shape)[2:], size, strict=True)
+    return resized_by(x, [_interpolating(*own, *settings) for own in sides], blends=settings[0])
+
+
+def resized_by(x: Any, tables: Sequence[BandMatrix | None], blends: bool) -> Proxy:
+    """Resample each axis after the channels by its table. Unless it `blends`, values only move."""
+    ndim, axes = recording().spatial_ndim, recording().axes
+    size = [len(own) if own else n for own, n in zip(tables, tuple(x.shape)[2:], strict=True)]
 
     def layout(shape: Sequence[int]) -> Factors:
         own = enumerate(shape[2:], 2)
@@ -168,9 +177,8 @@ def _interpolate(function: Any, x: Any, size: Sequence[int], *settings: bool) ->
     if len(size) not in (ndim, axes) or (x := views.refined(x, old.places)) is None:
         refuse(f"resizes a map whose last axes are not the image's, in order. {GLOBAL_REMEDY}")
     value: Value = planes(x, old.shape[:2])
-    new = (1, *size)[-axes:]
-    tables = tuple(_interpolating(*sides, *settings) for sides in zip(value.size, new, strict=True))
-    if not (settings[0] and any(tables)):
+    new, tables = (1, *size)[-axes:], (None, *tables)[-axes:]
+    if not (blends and any(tables)):
         value = bands.resampled(value, tables).alias()
     else:
         value = kernel_value(ops.Resample(tables), [floats(value)], size=new)
