@@ -23,7 +23,7 @@ COMMANDS = {
     "evaluate": ("score a trained run on labelled images, and write a report", flags.add_evaluate),
     "predict": ("apply a trained run to images, and write a CSV or maps", flags.add_predict),
     "explain": ("draw where in an image a trained run looks", flags.add_explain),
-    "export": ("write a run's backbone for timm and PyTorch", flags.add_export),
+    "export": ("write a run's whole model for PyTorch", flags.add_export),
     "plan": ("show the tiles, memory and time that an image would take", flags.add_plan),
     "doctor": ("check the compiler, threads, oneDNN and CUDA", flags.add_doctor),
     "demo": ("train a small network by tiles, and compare with a whole-image run", flags.add_demo),
@@ -77,11 +77,18 @@ def _plan(options: argparse.Namespace) -> int:
 def _check(options: argparse.Namespace) -> int:
     import_jittor()
     from ..analysis.check import check
-    from ..models import create
+    from ..models.catalogue import CATALOGUE, create
+    from ..models.config import Config
     from ..models.own import from_file
+    from ..models.timm_models import from_timm, is_in_timm
 
     name, shapes = options.model, (options.volume or options.shape, *(options.input or ()))
-    module = from_file(name) if ":" in name else create(name, in_channels=shapes[0][1])
+    if ":" in name:
+        module = from_file(name)
+    elif name not in CATALOGUE and is_in_timm(name):
+        module = from_timm(name, Config(), shapes[0][1])
+    else:
+        module = create(name, in_channels=shapes[0][1])
     return int(not check(module, *shapes, tile=options.tile, dtype=options.dtype))
 
 

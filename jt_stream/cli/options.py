@@ -78,7 +78,8 @@ def _add_model(parser: ArgumentParser) -> None:
     add(
         "--model",
         "NAME",
-        "a name from js.models, such as resnet50 or convnext_tiny, or FILE.py:NAME for your own "
+        "a name from js.models or timm, such as resnet50, or FILE.py:NAME for your own module in "
+        "Jittor or PyTorch "
         "(resnet18; for volumes resnet18_3d, or unet3d to segment them)",
     )
     add(
@@ -158,8 +159,8 @@ def add_train(parser: ArgumentParser) -> None:
     add(
         "--weights",
         "SOURCE",
-        "the first weights: imagenet, none, a Hugging Face repository or a safetensors file "
-        "(imagenet; none for your own model, unet and unet3d)",
+        "the first weights: imagenet, none, a Hugging Face repository, a safetensors file, or "
+        "PyTorch's .pth, .pt, .bin or .ckpt (imagenet; none for your own model, unet and unet3d)",
     )
     add("--epochs", "N", "the number of passes over the training images (10)", type=int)
     add("--patience", "N", "stop after N epochs without a lower validation loss (never)", type=int)

@@ -15,7 +15,7 @@ from .volumes.base import Array, Volume
 
 Opened = Image | Volume
 #: A corner and a size, each with one number for each axis.
-Window = tuple[tuple[int, ...], tuple[int, ...]]
+Extent = tuple[tuple[int, ...], tuple[int, ...]]
 #: The side of the windows in which a whole map is visited, by its number of spatial axes.
 PIECE_SIDES = {2: 1024, 3: 128}
 
@@ -41,18 +41,18 @@ def coding_of(opened: Opened) -> Coding:
     return opened._coding if isinstance(opened, Image) else Coding()
 
 
-def windows(size: Sequence[int], side: int | None = None) -> Iterator[Window]:
+def windows(size: Sequence[int], side: int | None = None) -> Iterator[Extent]:
     """Yield windows that cover an image or volume of this size, in raster order."""
     side = PIECE_SIDES[len(size)] if side is None else side
     for corner in itertools.product(*(range(0, n, side) for n in size)):
         yield corner, tuple(min(side, n - at) for n, at in zip(size, corner, strict=True))
 
 
-def slices_of(window: Window) -> tuple[slice, ...]:
+def slices_of(window: Extent) -> tuple[slice, ...]:
     return tuple(slice(start, start + n) for start, n in zip(*window, strict=True))
 
 
-def cropped(opened: Opened, window: Window) -> Opened:
+def cropped(opened: Opened, window: Extent) -> Opened:
     if isinstance(opened, Volume):
         return volume_views.Cropped(opened, *window)
     return views.Cropped(opened, *window)

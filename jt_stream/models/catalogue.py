@@ -12,7 +12,8 @@ import jittor as jt
 from ..ops.arguments import integers
 from . import convnext, mobile, stock, unet_layers, volumes
 from .config import Config, configure, read_config
-from .weights import CONFIG, FILE, load_weights, locate, read_weights
+from .timm_models import from_timm, is_in_timm
+from .weights import CONFIG, FILE, load_weights, locate, read_weights, unwrapped
 
 
 class Entry(NamedTuple):
@@ -84,11 +85,11 @@ def create(
     """Build the model of this name, in training mode.
 
     `weights` is None for random ones, "imagenet" for timm's, a repository on the Hugging Face Hub,
-    a safetensors file, or a folder with a `model.safetensors`. Every key must be there and fit,
-    with three exceptions: `new_head` leaves the last layer random, RGB filters are spread over any
-    other number of `in_channels`, and 2-D filters are repeated over the depth of 3-D ones. A
-    config.json beside the weights sets the padding and the norms' eps. Normalise the input with the
-    model's `mean` and `std`.
+    a safetensors file, a PyTorch checkpoint, or a folder with a `model.safetensors`. Every key must
+    be there and fit, with three exceptions: `new_head` leaves the last layer random, RGB filters
+    are spread over any other number of `in_channels`, and 2-D filters are repeated over the depth
+    of 3-D ones. A config.json beside the weights sets the padding and the norms' eps. Normalise the
+    input with the model's `mean` and `std`.
     """
     return _build(name, weights, num_classes, in_channels, new_head, headless=False)
 
@@ -107,6 +108,7 @@ def _build(
     if path and not published and path.with_name(CONFIG).is_file():
         config = read_config(path.with_name(CONFIG), entry.architecture, path.name == FILE)
     model = entry.build(classes, channels)
+    arrays = arrays and unwrapped(arrays, model, str(weights))
     if headless:
         for layer in (dropped := _head_layers(model, entry)):
             delattr(model, layer)
@@ -125,7 +127,12 @@ def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
     weights.
     """
     if name not in (names := [key for key, entry in CATALOGUE.items() if entry.repository]):
-        raise ValueError(f"there is no backbone {name!r}. Choose from {', '.join(names)}.")
+        if name in CATALOGUE or not is_in_timm(name):
+            raise ValueError(
+                f"there is no backbone {name!r}. Choose from {', '.join(names)}, or with the extra "
+                '"torch" from timm\'s models.'
+            )
+        return from_timm(name, source, channels)
     weights = source if isinstance(source, str) else None
     model = _build(name, weights, 1, channels, new_head=True, headless=True)
     if isinstance(source, Config):
@@ -140,7 +147,8 @@ def _head_layers(model: jt.Module, entry: Entry) -> list[str]:
 
 def timm_naming(name: str) -> tuple[str | None, Callable[[str], str]]:
     """Return a model's timm architecture, if any, and a function to timm's parameter names."""
-    entry = _entry(name)
+    if not (entry := CATALOGUE.get(name)):  # it is timm's own, perhaps with a tag for its weights
+        return name.partition(".")[0], str
     architecture = None if entry.build is volumes.ResNet18 else entry.architecture
     return architecture, getattr(entry.build, "timm_name", str)
 

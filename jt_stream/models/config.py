@@ -94,8 +94,13 @@ def configure(model: jt.Module, config: Config, channels: int) -> None:
             layer.eps = config.norm_eps
         if config.same_padding:
             _pad_as_tensorflow(layer.layers if isinstance(layer, nn.Sequential) else vars(layer))
-    model._config = config
+    record_config(model, config)
     model.mean, model.std = (_per_channel(values, channels) for values in config[:2])
+
+
+def record_config(model: jt.Module, config: Config) -> None:
+    """Note the config that a model was built with, for `config_of`."""
+    model._config = config
 
 
 def config_of(model: jt.Module) -> Config:

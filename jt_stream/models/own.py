@@ -8,14 +8,27 @@ import traceback
 import types
 import weakref
 from pathlib import Path
+from typing import Any
 
 import jittor as jt
+
+from ..ops.foreign import is_pytorch_module
 
 _claimed = weakref.WeakSet[jt.Module]()
 
 
 def from_file(spec: str) -> jt.Module:
     """Run FILE and return its model. NAME is a module, or a class or function that builds one."""
+    if "torch" not in sys.modules and not is_pytorch_module(module := _build(spec)):
+        return module
+    from ..torch.backbones import as_backbone, seeded
+
+    with seeded():  # which takes a second run of a file that was the first to import PyTorch
+        module = _build(spec)
+    return as_backbone(module) if is_pytorch_module(module) else module
+
+
+def _build(spec: str) -> Any:
     file, _, name = spec.rpartition(":")
     folder, loaded = Path(file).resolve().parent, set(sys.modules)
     if str(folder) not in sys.path:
@@ -27,19 +40,23 @@ def from_file(spec: str) -> jt.Module:
     try:
         exec(code, vars(source))
         found = getattr(source, name, None)
-        module = found() if callable(found) and not isinstance(found, jt.Module) else found
+        module = found() if callable(found) and not _is_module(found) else found
     except Exception as error:
         lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
         raise ValueError(
             f"{spec} fails to build, with no arguments:\n{''.join(lines).rstrip()}"
         ) from error
-    if not isinstance(module, jt.Module):
+    if not _is_module(module):
         raise ValueError(
-            f"{file} has no {name} that is a jt.Module, or a class or function that gives one when "
-            "called with no arguments"
+            f"{file} has no {name} that is a jt.Module or a torch.nn.Module, or a class or "
+            "function that gives one when called with no arguments"
         )
     _forget_neighbours(folder, loaded)
     return module
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, jt.Module) or is_pytorch_module(value)
 
 
 def _forget_neighbours(folder: Path, loaded: set[str]) -> None:

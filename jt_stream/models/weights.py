@@ -1,9 +1,10 @@
-"""Reads safetensors from the Hugging Face Hub or the disk, and loads all of them or none."""
+"""Reads weights from the Hugging Face Hub or the disk, and loads all of them or none."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,38 +14,48 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from ..ops.foreign import Foreign
 from ..ops.function import from_numpy
 from ..text import listed
 
 FILE, CONFIG = "model.safetensors", "config.json"
+#: The files that PyTorch saves. Its loader for plain tensors is the only one that opens them.
+CHECKPOINTS = ".pth", ".pt", ".bin", ".ckpt"
+#: PyTorch's count of a norm's batches, which a model or a file may lack.
+_COUNTER = "num_batches_tracked"
 Arrays = Mapping[str, NDArray[Any]]
 
 
 def locate(source: str | os.PathLike[str], with_config: bool) -> Path:
-    """Return the path of a safetensors file. A repository's is downloaded first."""
+    """Return the path of a file of weights. A repository's is downloaded first."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"weights must be 'imagenet', a repository or a path, not {source!r}")
     path = Path(source)
     named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
-    if named and not path.exists() and path.suffix != ".safetensors":
+    if named and not path.exists() and path.suffix.lower() not in (".safetensors", *CHECKPOINTS):
         path = _download(str(source), with_config)
     path = path / FILE if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
             f"there is no {path}. Weights are 'imagenet', a repository such as "
-            f"'timm/resnet18.a1_in1k', a safetensors file, or a folder with a {FILE}."
+            f"'timm/resnet18.a1_in1k', a safetensors file, a PyTorch checkpoint, or a folder "
+            f"with a {FILE}."
         )
     return path
 
 
 def read_weights(path: Path) -> Arrays:
+    if path.suffix.lower() in CHECKPOINTS:
+        from ..torch.checkpoints import read_checkpoint  # an extra, and slow to import
+
+        return read_checkpoint(path)
     try:
         return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, TypeError) as error:
         raise ValueError(
             f"{path} is not a whole safetensors file in float16, float32 or float64 ({error}). "
-            "Pickled checkpoints are never opened: save the state with safetensors, as "
-            "docs/models.md shows."
+            f"PyTorch's checkpoints must end in {', '.join(CHECKPOINTS)}. Other pickles are never "
+            "opened: save the state with safetensors, as docs/models.md shows."
         ) from error
 
 
@@ -71,6 +82,32 @@ def _download(repository: str, with_config: bool) -> Path:
     return path
 
 
+def unwrapped(arrays: Arrays, model: jt.Module, source: str) -> Arrays:
+    """Return the part of a checkpoint that has most of a model's keys, without its prefix.
+
+    Lightning, DataParallel and others keep a model under names such as "state_dict.model.".
+    """
+    keys = set(model.state_names() if isinstance(model, Foreign) else model.state_dict())
+    keys |= set(map(getattr(model, "timm_name", str), keys))
+    counts = Counter[str]()
+    for key in arrays:
+        starts = [0, *(match.end() for match in re.finditer(r"\.", key))]
+        counts.update(key[:start] for start in starts if key[start:] in keys)
+    best = [prefix for prefix, count in counts.items() if count == max(counts.values())]
+    if not best or "" in best:
+        return arrays
+    parts = [
+        {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+        for prefix in best
+    ]
+    if len(parts) > 1:
+        raise ValueError(
+            f"{source} holds this model more than once, under {listed(best, 4)}. Save the one that "
+            "you want as a file of its own."
+        )
+    return parts[0]
+
+
 def load_weights(
     model: jt.Module,
     arrays: Arrays,
@@ -85,15 +122,17 @@ def load_weights(
     The keys are the model's own or timm's. The file may lack the `optional` layers.
     """
     parameters = dict(model.named_parameters())
+    if isinstance(model, Foreign):
+        parameters = {key: parameters[name] for key, name in model.state_names().items()}
     keys = {name: name for name in parameters}
     if f"{stem}.weight" not in arrays and hasattr(model, "timm_name"):
         keys = {name: model.timm_name(name) for name in parameters}
     fresh = {f"{head}.weight", f"{head}.bias"}
-    extra = [k for k in arrays if k not in keys.values() and not k.endswith(".num_batches_tracked")]
+    extra = [k for k in arrays if k not in keys.values() and not k.endswith(_COUNTER)]
     wanted = {name: key for name, key in keys.items() if not (new_head and name in fresh)}
     needed = (key for name, key in wanted.items() if name.partition(".")[0] not in optional)
-    missing = [key for key in needed if key not in arrays]
-    values = {name: arrays[key] for name, key in wanted.items() if key in arrays}
+    missing = [key for key in needed if key not in arrays and not key.endswith(_COUNTER)]
+    values = {name: np.atleast_1d(arrays[key]) for name, key in wanted.items() if key in arrays}
     if (first := f"{stem}.weight") in values:
         values[first] = _adapted_to_channels(values[first], parameters[first].shape[1])
     values = {name: _inflated(value, parameters[name].shape) for name, value in values.items()}
@@ -108,7 +147,7 @@ def load_weights(
     if problems:
         raise ValueError(f"{source} does not fit this model. {' '.join(problems)}")
     for name, value in values.items():
-        parameters[name].assign(from_numpy(value, "float32"))
+        parameters[name].assign(from_numpy(value, str(parameters[name].dtype)))
 
 
 def _inflated(filters: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:

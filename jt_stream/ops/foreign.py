@@ -17,6 +17,13 @@ class Foreign(jt.Module):
         """Return the other framework's module and its layers, each with its path."""
         raise NotImplementedError
 
+    def state_names(self) -> dict[str, str]:
+        """Return the name of the Var behind each key that the other framework saves.
+
+        Shared weights have several keys and one name, and some buffers have no key.
+        """
+        raise NotImplementedError
+
 
 def is_pytorch_module(value: Any) -> bool:
     """Return whether a value is a `torch.nn.Module`, without importing PyTorch."""

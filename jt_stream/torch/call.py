@@ -170,7 +170,7 @@ class StreamedCall:
             parts[i] = tensor
         for (place, *_), tensor in zip(self._stores, tensors[len(outputs) :], strict=True):
             if isinstance(place, tuple):
-                setattr(*place, tensor)
+                setattr(place[0], place[1], tensor)
             elif tensor.requires_grad and not place.requires_grad:
                 place.copy_(tensor)
             else:

@@ -10,6 +10,7 @@ from typing import Any
 import jittor as jt
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -25,7 +26,7 @@ from .run import Argument, Result, trace_call
 from .values import Entry, Place
 
 
-def from_torch(module: torch.nn.Module) -> jt.Module:
+def from_torch(module: torch.nn.Module) -> Guest:
     """Return a Jittor module that computes what a PyTorch module does, under the same names.
 
     Its Vars are copies of the module's parameters and buffers, and Jittor's optimisers train them.
@@ -68,8 +69,25 @@ class Guest(Layer, Foreign):
                 for name, own in self._mirror.module.state_dict().items()
             }
 
+    def state_names(self) -> dict[str, str]:
+        names = {id(var): name for name, var in self.named_parameters()}
+        paths = self._mirror.module.named_modules(remove_duplicate=False)
+        found = {
+            f"{path}.{name}".lstrip("."): names[id(vars(self._mirror.layers[layer])[name])]
+            for path, layer in paths
+            for name, _ in _tensors_of(layer)
+        }
+        return {key: found[key] for key in self._mirror.module.state_dict() if key in found}
+
     def execute(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = substitute((args, kwargs), forwarded)
+        return self.call_method("__call__", *args, **kwargs)
+
+    def call_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the PyTorch module, such as `forward_features`, on Vars or proxies."""
+        function, arguments = (
+            getattr(self._mirror.module, method),
+            substitute((args, kwargs), forwarded),
+        )
         binding = _Binding(
             self._mirror,
             torch.device("cuda" if jt.flags.use_cuda and torch.cuda.is_available() else "cpu"),
@@ -83,7 +101,7 @@ class Guest(Layer, Foreign):
         ):
             torch.manual_seed(seed)
             run = binding.trace if any(map(is_proxy, leaves(arguments))) else binding.run_whole
-            return run(arguments, not self.is_deterministic)
+            return run(function, arguments, not self.is_deterministic)
 
 
 class _Listed(str):
@@ -104,14 +122,16 @@ class _Mirror:
             own.is_train = layer.training
             for name, child in layer._modules.items():
                 if child is not None:
-                    is_norm = isinstance(child, torch.nn.modules.batchnorm._BatchNorm)
-                    vars(own)[name] = self.layers.setdefault(child, Norm() if is_norm else Layer())
+                    is_norm = isinstance(child, _BatchNorm) and child.running_mean is not None
+                    own.__dict__[name] = self.layers.setdefault(
+                        child, Norm() if is_norm else Layer()
+                    )
             for name, tensor in _tensors_of(layer):
                 if id(tensor) not in variables:
                     var = variables[id(tensor)] = to_var(tensor)
                     if not tensor.requires_grad:
                         var.stop_grad()
-                vars(own)[_Listed(name)] = variables[id(tensor)]
+                own.__dict__[_Listed(name)] = variables[id(tensor)]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Mirror:
         twin = copy.copy(self)
@@ -176,7 +196,7 @@ class _Binding:
         if isinstance(held, jt.Var):
             held.update(cast(var, held.dtype).stop_grad().sync(False, False))
         elif isinstance(place, tuple):
-            setattr(*place, to_tensor(var, spec, self.device))
+            setattr(place[0], place[1], to_tensor(var, spec, self.device))
         else:
             place.data.copy_(to_tensor(var, spec, place.device))
 
@@ -198,18 +218,18 @@ class _Binding:
             [next(found) if isinstance(own, torch.Tensor) else own for own in values], structure
         )
 
-    def trace(self, arguments: Any, drops: bool) -> Any:
+    def trace(self, function: Any, arguments: Any, drops: bool) -> Any:
         """Trace the module on proxies."""
         module, given = self._mirror.module, substitute(arguments, self._argument)
         return self._restored(
-            *trace_call(lambda args, named: module(*args, **named), given, module, self, drops)
+            *trace_call(lambda args, named: function(*args, **named), given, module, self, drops)
         )
 
-    def run_whole(self, arguments: Any, drops: bool) -> Any:
+    def run_whole(self, function: Any, arguments: Any, drops: bool) -> Any:
         """Have PyTorch run the module on whole tensors."""
-        module, (args, named) = self._mirror.module, substitute(arguments, self._argument)
+        args, named = substitute(arguments, self._argument)
         with contextlib.nullcontext() if drops else _WithoutDropout():
-            result = module(*args, **named)
+            result = function(*args, **named)
         for layer in self._mirror.layers:
             for name, tensor in layer.named_buffers(recurse=False):
                 self.store((layer, name), to_var(tensor), Spec.of(tensor), 0)

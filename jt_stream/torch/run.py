@@ -108,7 +108,7 @@ def _restore(module: torch.nn.Module, before: Mapping[Any, torch.Tensor]) -> Non
 def _store_later(host: Host, place: Place, entry: Entry, spec: Spec) -> None:
     """Have the host keep a summary after the pass. An attribute that got a map gets None."""
     if is_map(entry.value) or isinstance(entry.value, str):
-        call = Invocation(lambda *_: setattr(*place, None), "forget()", ())
+        call = Invocation(lambda *_: setattr(place[0], place[1], None), "forget()", ())
     else:
         store = functools.partial(host.store, place, spec=spec, sources=entry.sources)
         operand = constant(entry.value)

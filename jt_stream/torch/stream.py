@@ -55,14 +55,14 @@ class Stream(torch.nn.Module):
                 "a Jittor module, use jt_stream.Stream."
             )
         super().__init__()
-        settings = {
+        settings: dict[str, Any] = {
             **{"tile": tile, "memory": memory, "mean": on_host(mean), "std": on_host(std)},
             **{"dtype": dtype and dtype_name(dtype), "scratch": scratch, "mask": on_host(mask)},
             **{"distribute": distribute, "tf32": tf32, "normalise": normalise},
         }
-        vars(self).update({name: vars(module)[name] for name in _SHARED})
-        vars(self).update(_module=module, _settings=settings, _engines={})
-        del vars(self)["training"]
+        self.__dict__.update({name: vars(module)[name] for name in _SHARED})
+        self.__dict__.update(_module=module, _settings=settings, _engines={})
+        del self.__dict__["training"]
         self._engine(settings["dtype"])  # which checks the settings
 
     def _engine(self, dtype: str | None) -> Engine:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jittor as jt
 import torch
@@ -16,7 +16,7 @@ from .exchange import Spec
 from .shapes import Traced
 
 #: Where a module keeps something: in a tensor, or under a name of one of its layers.
-Place = torch.Tensor | tuple[torch.nn.Module, str]
+Place: TypeAlias = torch.Tensor | tuple[torch.nn.Module, str]
 
 
 class Entry(NamedTuple):

@@ -21,10 +21,11 @@ from ...ops.function import from_numpy
 from ..ir.node import Node
 from ..ir.ops import Input
 from ..ir.spec import TensorSpec
-from ..storage.source import Source, image_source, shape_of
+from ..storage.source import Source, shape_of
 from ..trace.proxy import is_proxy
 from ..trace.tracer import Tiled
 from .gaps import valid_pixels
+from .sources import image_source
 
 #: A further input of one of these dtypes is no picture, and is read as it is.
 _NUMBERS = ("bool", "int8", "int32", "int64")

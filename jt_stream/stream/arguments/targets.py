@@ -19,9 +19,10 @@ from ...images.warp import has_other_grid, is_concentric, on_grid_of
 from ..errors import UnstreamableError
 from ..ir.graph import Graph, ancestry
 from ..ir.ops import Reducer
-from ..storage.source import Source, shape_of, target_source
+from ..storage.source import Source, shape_of
 from ..trace.tracer import Trace
 from .gaps import valid_pixels
+from .sources import target_source
 
 
 def trace_target(

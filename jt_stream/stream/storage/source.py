@@ -13,13 +13,12 @@ import jittor as jt
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.base import STREAMED_DTYPES, full_scale, rounded
+from ...images.base import full_scale, rounded
 from ...images.opened import Opened, cache_bytes, coding_of
 from ...images.regions.gaps import Valid, filled
 from ...kernels.device.memory import to_upload, uses_gpu_memory
 from ...ops.function import cast, derived, snapshot, trainable
 from ...ops.threads import grad_is_off
-from ..errors import AXIS_NAMES, axes_hint
 from ..plan.mask import Mask
 from ..plan.regions import Region, Span
 
@@ -38,8 +37,8 @@ class Source:
 
     def __init__(self, name: str, pixels: Any, scale: Any = 1.0, shift: Any = 0.0) -> None:
         self.spatial_ndim = len(shape_of(pixels)) - 2
-        pixels = _with_axis(pixels, 2) if self.spatial_ndim == 1 else pixels
-        self.name, self.shape, self.dtype = name, shape_of(pixels), _dtype(pixels)
+        pixels = with_axis(pixels, 2) if self.spatial_ndim == 1 else pixels
+        self.name, self.shape, self.dtype = name, shape_of(pixels), dtype_of(pixels)
         is_file = isinstance(pixels, Opened)
         self.description = f"the {name} {pixels.path}" if is_file else f"the {name}"
         self.read_as = self.dtype if self.dtype in LOADED else "float32"
@@ -172,7 +171,7 @@ def _part(pixels: Any, region: Region) -> NDArray[Any]:
     return pixels[region.slices]
 
 
-def _with_axis(pixels: Any, dim: int) -> Any:
+def with_axis(pixels: Any, dim: int) -> Any:
     if isinstance(pixels, jt.Var):
         return derived(pixels.unsqueeze(dim), pixels)
     return pixels[(slice(None),) * dim + (None,)]
@@ -182,55 +181,5 @@ def shape_of(pixels: Any) -> tuple[int, ...]:
     return (1, *pixels.shape) if isinstance(pixels, Opened) else tuple(pixels.shape)
 
 
-def _dtype(pixels: Any) -> str:
+def dtype_of(pixels: Any) -> str:
     return str(pixels.dtype) if isinstance(pixels, jt.Var) else str(pixels.dtype.name)
-
-
-def _require_pixels(name: str, pixels: Any) -> None:
-    if not isinstance(pixels, Opened | jt.Var | np.ndarray):
-        raise TypeError(
-            f"the {name} must be a jt.Var, a NumPy array or the result of js.open_image(path) "
-            f"or js.open_volume(path), not {type(pixels).__name__}"
-        )
-
-
-def image_source(name: str, image: Any, mean: NDArray[Any], std: NDArray[Any]) -> Source:
-    _require_pixels(name, image)
-    shape, dtype = shape_of(image), _dtype(image)
-    if len(shape) - 2 not in AXIS_NAMES or min(shape) < 1:
-        raise ValueError(
-            f"the {name} must have shape (N, C, H, W), (N, C, D, H, W) or (N, C, L) with no empty "
-            f"axis, not {shape}. For one grey image, pass image[None, None]."
-        )
-    if dtype not in STREAMED_DTYPES:
-        raise TypeError(f"the {name} must be one of {', '.join(STREAMED_DTYPES)}, not {dtype}")
-    for role, vector in (("mean", mean), ("std", std)):
-        if vector.size not in (1, shape[1]):
-            raise ValueError(
-                f"{role} has {vector.size} values, but the {name} has {shape[1]} channels. "
-                + (axes_hint(shape) or f"Give {role} one value for each, or one for all.")
-            )
-    if "int" in dtype and (np.abs(mean).max() > 1 or np.abs(std).max() > 2):
-        white = full_scale(np.dtype(dtype))
-        raise ValueError(
-            f"the {name} is {dtype}, which is divided by {white} before mean and std apply, so "
-            f"mean={mean.tolist()} and std={std.tolist()} cannot be meant. Divide both by "
-            f"{white}, or pass the {name} as float32."
-        )
-    return Source(name, image, 1 / (std * full_scale(np.dtype(dtype))), -mean / std)
-
-
-def target_source(target: Any, ndim: int) -> Source:
-    """Check a target, and return a source that reads its values unscaled."""
-    _require_pixels("target", target)
-    shape, dtype = shape_of(target), _dtype(target)
-    ndims = (ndim,) if isinstance(target, Opened) else (ndim, ndim - 1)
-    if len(shape) - 2 not in ndims or min(shape) < 1:
-        size = AXIS_NAMES[ndim]
-        raise ValueError(
-            f"the target must have shape (N, {size}) or (N, C, {size}) with no empty axis, not "
-            f"{shape}. For one mask of shape ({size}), pass mask[None]."
-        )
-    if not dtype.startswith(("bool", "int", "uint", "float")):
-        raise TypeError(f"the target must hold integers, floats or booleans, not {dtype}")
-    return Source("target", target if len(shape) == ndim + 2 else _with_axis(target, 1))

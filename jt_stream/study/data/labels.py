@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ...images.files.atomic import file_identity
-from ...images.opened import Window
+from ...images.opened import Extent
 from .cells import NO_VALUE, heading_key
 from .columns import OPTIONAL, SPLITS
 from .files import LABEL_SUFFIX, FileFinder
@@ -46,7 +46,7 @@ class Item(NamedTuple):
     label_file: Path | None = None
     patient_as_written: str = ""
     #: The part of the image that the item stands for, if a single scene is split in space.
-    window: Window | None = None
+    window: Extent | None = None
 
     @property
     def image_files(self) -> list[Path]:

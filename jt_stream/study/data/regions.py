@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.opened import Window
+from ...images.opened import Extent
 from .splits import FOLDS, HELD_OUT, Splitting
 
 #: The share of crops that lie on a class drawn at random, so that rare ones are seen.
@@ -17,7 +17,7 @@ BY_CLASS = 1 / 3
 
 def strips(
     size: Sequence[int], labelled: NDArray[Any], splitting: Splitting
-) -> list[tuple[Window, str]]:
+) -> list[tuple[Extent, str]]:
     """Cut the longest axis into strips by shares of `labelled` pixels, each with its split."""
     axis, (number, count) = int(np.argmax(size)), splitting.fold or (1, FOLDS)
     along = np.moveaxis(labelled, axis, 0).reshape(labelled.shape[axis], -1).sum(1)
@@ -30,7 +30,7 @@ def strips(
         parts = [(start, stop, HELD_OUT), (first, start, "train"), (stop, last, "train")]
         parts.append((0, first, "validation") if first else (last, 1, "validation"))
 
-    def window(*shares: float) -> Window:
+    def window(*shares: float) -> Extent:
         places = np.linspace(0, size[axis], len(before))
         low, high = map(round, np.interp(np.multiply(shares, before[-1]), before, places))
         corner, extent = [0] * len(size), list(size)
@@ -41,8 +41,8 @@ def strips(
 
 
 def random_crop(
-    window: Window, side: int, classes: Sequence[NDArray[Any]], seed: Sequence[int]
-) -> Window:
+    window: Extent, side: int, classes: Sequence[NDArray[Any]], seed: Sequence[int]
+) -> Extent:
     """Return a crop inside a window that covers one of the places listed for the `classes`."""
     rng = np.random.default_rng([*seed, 0, 1])  # apart from the augmentation's numbers
     corner, extent = np.array(window)

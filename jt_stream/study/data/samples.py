@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ...images.augment import augment, variant
-from ...images.opened import Opened, Window, cropped, read_middle
+from ...images.opened import Extent, Opened, cropped, read_middle
 from ...images.regions.gaps import complete, filled
 from ...images.regions.masks import MASK_SIDE, mask_as_opened
 from ...stream.plan.mask import Mask
@@ -26,7 +26,7 @@ class Sample:
     info: ItemInfo
     #: Opens the whole item. A step that finds its features in a cache never does.
     open: Callable[[], Opened]
-    window: Window | None = None
+    window: Extent | None = None
     #: The augmentation's seed, or None for no augmentation.
     seed: Sequence[int] | None = None
     kinds: Sequence[str] = ()

@@ -37,7 +37,7 @@ class DenseEncoder(StreamedEncoder):
         self._writers: dict[Readout, Stream] = {}
         super().__init__(spec)
         if is_user_model(spec.model):
-            shape, wanted = self._probe(self.backbone), (self._count, *[1] * (self._count == 2))
+            shape, wanted = self._probe(self._scores), (self._count, *[1] * (self._count == 2))
             if len(shape) != len(self._probe_shape) or shape[1] not in wanted:
                 raise ValueError(
                     f"{spec.model} gives {shape} for an input of {self._probe_shape}. It must give "
@@ -51,6 +51,14 @@ class DenseEncoder(StreamedEncoder):
         model, weights, _, channels, *_ = self.spec
         return create(model, weights, num_classes=self._count, in_channels=channels, new_head=True)
 
+    def _scores(self, x: jt.Var) -> Any:
+        """Return the main output of a user's network, which may have auxiliary ones after it."""
+        y = self.backbone(x)
+        if isinstance(y, dict) and "out" in y:  # as torchvision names it
+            return y["out"]
+        y = y[0] if isinstance(y, list | tuple) else y
+        return y[:, 0] if getattr(y, "ndim", 0) == x.ndim + 1 else y  # as MONAI's DynUNet stacks
+
     def _features(self, x: jt.Var) -> Any:
         if self.needs_decoder:
             return levels_of(self.backbone, x)
@@ -59,7 +67,7 @@ class DenseEncoder(StreamedEncoder):
         size = tuple(x.shape)[2:]
         added = [-n % MULTIPLES[len(size)] for n in size]
         padded = nn.pad(x, [side for n in added[::-1] for side in (0, n)]) if any(added) else x
-        scores = self.backbone(padded)
+        scores = self._scores(padded)
         if scores.shape[2:] != padded.shape[2:]:
             mode = "bilinear" if len(size) == 2 else "trilinear"
             scores = Upsample(tuple(padded.shape)[2:], mode=mode)(scores)

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 #: The backbones that segment under our decoder, and the networks that bring their own.
 DECODED, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
+#: In the config of a PyTorch backbone: the keys of the Vars that are shared, or are not saved.
+STATE_KEYS = "state_keys"
 
 
 class ModelSpec(NamedTuple):
     """All that is needed to build a run's model."""
 
-    #: A name in `js.models`, or a FILE.py:NAME that the user has named in this very command.
+    #: A name in `js.models` or timm, or a FILE.py:NAME that the user has named in this command.
     model: str
     #: Where the weights come from, or None if they are random or will come from a checkpoint.
     weights: str | None

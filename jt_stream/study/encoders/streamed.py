@@ -15,12 +15,13 @@ from ...models.catalogue import backbone
 from ...models.config import IMAGENET_MEAN, IMAGENET_STD, Config, config_of
 from ...models.own import claim, from_file
 from ...models.stages import Layers, split_after
-from ...models.weights import load_weights, locate, read_weights
+from ...models.weights import load_weights, locate, read_weights, unwrapped
+from ...ops.foreign import Foreign
 from ...ops.function import trainable
 from ...stream.module import Stream, engine_of, keep_tile
 from ..data.samples import Sample
 from .base import Encoder, Model, Readout, StepPlan
-from .spec import CacheSpec, ModelSpec, is_user_model
+from .spec import STATE_KEYS, CacheSpec, ModelSpec, is_user_model
 
 #: By `ndim`, the side of the input on which a model's shapes are found.
 PROBE_SIDES = {2: 256, 3: 64}
@@ -47,6 +48,8 @@ class StreamedEncoder(Encoder):
         self.backbone = _user_model(spec) if is_user_model(spec.model) else self._named_model()
         config = config_of(self.backbone)
         self.config = {"norm_eps": config.norm_eps, "same_padding": config.same_padding}
+        if isinstance(self.backbone, Foreign):
+            self.config[STATE_KEYS] = _unusual_keys(self.backbone)
         stated: Any = [getattr(self.backbone, name, None) for name in ("mean", "std")]
         if not all(isinstance(values, list | tuple) and len(values) == 3 for values in stated):
             stated = IMAGENET_MEAN, IMAGENET_STD
@@ -60,7 +63,8 @@ class StreamedEncoder(Encoder):
 
     def _named_model(self) -> jt.Module:
         spec = self.spec
-        return backbone(spec.model, spec.weights or Config(**spec.config), spec.channels)
+        config = Config(**{key: own for key, own in spec.config.items() if key != STATE_KEYS})
+        return backbone(spec.model, spec.weights or config, spec.channels)
 
     def _features(self, x: jt.Var) -> Any:
         return getattr(self.backbone, "forward_features", self.backbone)(x)
@@ -75,11 +79,14 @@ class StreamedEncoder(Encoder):
             shapes.append(tuple(y.shape))
             return y
 
+        for layer in self.backbone.modules():  # PyTorch takes no statistics of one pooled value
+            if isinstance(layer, jt.nn.BatchNorm):
+                layer.is_train = False
         Stream(ModelFunction(Model(self.backbone), noting)).plan(self._probe_shape)
         return shapes[0]
 
     def feature_shape(self) -> tuple[int, bool]:
-        if not is_user_model((spec := self.spec).model):
+        if not (is_user_model((spec := self.spec).model) or isinstance(self.backbone, Foreign)):
             return self.backbone.num_features, True
         is_map = len(shape := self._probe(self._features)) == 2 + spec.ndim
         if not is_map and (len(shape) != 2 or spec.head != "mean" or spec.bagged):
@@ -141,5 +148,14 @@ def _user_model(spec: ModelSpec) -> jt.Module:
     claim(module := from_file(spec.model), spec.model)
     if spec.weights:
         arrays = read_weights(locate(spec.weights, with_config=False))
+        arrays = unwrapped(arrays, module, spec.weights)
         load_weights(module, arrays, spec.weights, "", "", new_head=False)
     return module
+
+
+def _unusual_keys(module: Foreign) -> dict[str, list[str]]:
+    """Return the keys in PyTorch's `state_dict` of each Var that has others than its name."""
+    keys: dict[str, list[str]] = {name: [] for name, _ in module.named_parameters()}
+    for key, name in module.state_names().items():
+        keys[name].append(key)
+    return {name: own for name, own in keys.items() if own != [name]}

@@ -79,7 +79,7 @@ def ready_to_evaluate(
 def export(
     run: Pathlike, out: Pathlike | None = None, *, checkpoint: str = "best", overwrite: bool = False
 ) -> list[Path]:
-    """Write a run's backbone for timm and PyTorch. Returns the folder, or one for each fold."""
+    """Write a run's whole model for PyTorch. Returns the folder, or one for each fold."""
     return ready_to_export(Path(run), out, checkpoint, overwrite)()
 
 

@@ -1,18 +1,24 @@
-"""Writes a run's backbone under timm's names, with the config.json that timm reads."""
+"""Writes a run's whole model for PyTorch: its weights, a config.json and code to load them."""
 
 from __future__ import annotations
 
 import json
 import shutil
 from collections.abc import Callable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any, cast
 
 from ...images.files.atomic import replacing, write_text
-from ..encoders.spec import is_user_model
+from ..encoders.spec import STATE_KEYS, is_user_model
 from .folder import Description, Folder, save_arrays
 
-FILES = MODEL, HEAD, CONFIG = "model.safetensors", "head.safetensors", "config.json"
+FILES = MODEL, HEAD, CONFIG, CODE = (
+    "model.safetensors",
+    "head.safetensors",
+    "config.json",
+    "model.py",
+)
 
 
 def export_member(folder: Folder, description: Description, checkpoint: str, out: Path) -> None:
@@ -28,7 +34,13 @@ def export_member(folder: Folder, description: Description, checkpoint: str, out
         architecture, rename = timm_naming(model)
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / CONFIG, json.dumps(_config(description, architecture), indent=1))
-    backbone = {rename(name): array for name, array in parts["backbone"].items()}
+    write_text(out / CODE, (resources.files("jt_stream") / "torch/exported.py").read_text("utf-8"))
+    keys = description.backbone.get(STATE_KEYS, {})
+    backbone = {
+        key: array.reshape(()) if key.endswith("num_batches_tracked") else array
+        for name, array in parts["backbone"].items()
+        for key in keys.get(name, [rename(name)])
+    }
     for name, arrays in ((MODEL, backbone), (HEAD, parts["head"])):
         with replacing(out / name) as draft:
             save_arrays(arrays, draft, {"format": "pt"})
@@ -37,6 +49,7 @@ def export_member(folder: Folder, description: Description, checkpoint: str, out
 
 def _config(description: Description, architecture: str | None) -> Mapping[str, Any]:
     preprocessing, changed = description.preprocessing, description.backbone
+    settings, task, scans = description.settings, description.task, preprocessing.scans
     arguments = {"in_chans": preprocessing.channels, "bn_eps": changed.get("norm_eps")}
     arguments["pad_type"] = "same" if changed.get("same_padding") else None
     size = [preprocessing.channels, *[224] * (2 + bool(preprocessing.scans))]
@@ -55,6 +68,14 @@ def _config(description: Description, architecture: str | None) -> Mapping[str, 
         },
         "jt_stream": {
             "mpp": preprocessing.mpp or preprocessing.seen_mpp,
-            "classes": description.task.classes,
+            "classes": task.classes,
+            "model": None if is_user_model(settings.model) else settings.model,
+            "task": task.name,
+            "head": settings.head,
+            "volumes": bool(scans),
+            "intensity": scans and scans.intensity,
+            "spacing": scans and (scans.spacing or scans.seen_spacing),
+            "orientation": scans and scans.orientation,
+            **{name: getattr(task, name) for name in ("centre", "spread") if hasattr(task, name)},
         },
     }

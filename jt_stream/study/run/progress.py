@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from tqdm.auto import tqdm
 
 from ...images.augment import variant
-from ...images.opened import Window
+from ...images.opened import Extent
 from ...runtime import launcher
 from ...text import listed
 from ..data.labels import Item
@@ -159,6 +159,6 @@ class Reporter:
             figure.savefig(draft, format="png")
 
 
-def _spans(window: Window) -> str:
+def _spans(window: Extent) -> str:
     axes = ("slices", "rows", "columns")[-len(window[0]) :]
     return ", ".join(f"{axis} {a} to {a + n}" for axis, a, n in zip(axes, *window, strict=True))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.opened import Opened, Window
+from ...images.opened import Extent, Opened
 from ..data.labels import Item, LabelFormat, Labels
 from ..data.samples import Sample
 from ..data.splits import Splitting, assign
@@ -143,7 +143,7 @@ class Task(ABC):
 
     def window(
         self, item: Item, info: ItemInfo, options: TaskOptions, seed: Sequence[int]
-    ) -> Window | None:
+    ) -> Extent | None:
         """Choose the part of an item that one training step reads."""
         return item.window
 

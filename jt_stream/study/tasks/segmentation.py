@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overlays
-from ...images.opened import Opened, Window, windows
+from ...images.opened import Extent, Opened, windows
 from ...text import listed
 from ..data.class_counts import class_pixels, report_strays, with_classes
 from ..data.label_files import LabelValues, ValueCount, count_classes, open_label_values
@@ -170,7 +170,7 @@ class Segmentation(Task):
 
     def window(
         self, item: Item, info: ItemInfo, options: TaskOptions, seed: Sequence[int]
-    ) -> Window | None:
+    ) -> Extent | None:
         if not options.crop:
             return item.window
         places = [

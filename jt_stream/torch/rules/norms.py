@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...expressions.tree import call, number, of_map
 from ...kernels.statistics.norms import Grouping
@@ -21,8 +22,6 @@ from ..exchange import Spec
 from ..registry import VALUES, Call, as_tensor, decomposed, is_map, rewrite, rule, var
 from ..summaries import deferred
 from .reductions import pixel_count
-
-Tensor = torch.Tensor
 
 
 def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any]:

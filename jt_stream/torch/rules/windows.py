@@ -89,13 +89,11 @@ def _max_pool1d(_: Any, x: torch.Tensor, kernel: Any, stride: Any, *rest: Any) -
 
 @rule("max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(result: Call, x: torch.Tensor, *settings: Any) -> Any:
-    given, has_indices = (
-        (*_pool_settings(result, *settings[:4]), settings[4]),
-        len(result.results) > 1,
-    )
+    window, ceil_mode = _pool_settings(result, *settings[:4]), settings[4]
+    shape, has_indices = geometry(var(x), *[*window, ceil_mode]), len(result.results) > 1
     if _ndim(result) == 2:
-        return max_pool.max_pool2d(var(x), *given, return_indices=has_indices)
-    y = max_pool.max_pool3d(var(x), *given)
+        return max_pool.pool(var(x), shape, has_indices)
+    y = max_pool.pool_volume(var(x), shape)
     return (y, _NO_INDICES) if has_indices else y
 
 
