@@ -72,14 +72,6 @@ def published_resnet18():
 
 @pytest.fixture(scope="session")
 def timm():
-    import torch
+    from tests.pytorch import import_timm
 
-    try:
-        import torchvision  # noqa: F401
-    except RuntimeError:
-        # Its CUDA build lacks these beside a CPU build of PyTorch. timm needs neither.
-        for name in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    import timm
-
-    return timm
+    return import_timm()

@@ -34,3 +34,15 @@ def stretched(mask, size):
     return torch.nn.functional.adaptive_max_pool2d(
         torch.tensor(mask[None, None]).double(), tuple(size)
     )
+
+
+def import_timm():
+    try:
+        import torchvision  # noqa: F401
+    except RuntimeError:
+        # Its CUDA build lacks these beside a CPU build of PyTorch. timm needs neither.
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import timm
+
+    return timm

@@ -24,6 +24,7 @@ from jittor import nn
 
 from jt_stream.cli.main import _parser, main
 from jt_stream.study.reports import estimates
+from tests.pytorch import import_timm
 from tests.scenes import land, write_scene
 from tests.study import own_models
 from tests.volume_files import write_nifti
@@ -104,6 +105,15 @@ def run_examples(page, folder):
             for name, settings in (("fit", {"epochs": 1}), ("evaluate", {}), ("Predictor", {})):
                 call = partial(getattr(js.train, name), model=model, **settings)
                 patches.enter_context(mock.patch.object(js.train, name, call))
+        if any("torch" in code for code in blocks(page, "python")):
+            timm = import_timm()
+            small = partial(build_timm_stand_in, timm.create_model)
+            patches.enter_context(mock.patch.object(timm, "create_model", small))
+        if page == "docs/results.md":
+            js.train.fit(
+                "study.csv", "run", slides="slides", weights="none", freeze="all", epochs=1
+            )
+            js.train.export("run")
         names = assumed_names(rng)
         for code in blocks(page, "python"):
             exec(compile(code, page, "exec"), names)
@@ -114,6 +124,11 @@ def build_stand_in(build, small, *arguments, **settings):
     real, model = build(*arguments, **settings), small()
     model.mean, model.std = real.mean, real.std
     return model
+
+
+def build_timm_stand_in(create, name, **settings):
+    """Give one of timm's smallest models in place of one that it knows by name."""
+    return create("test_resnet" if import_timm().is_model(name) else name, **settings)
 
 
 def shortened(arguments, model):
