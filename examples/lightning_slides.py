@@ -51,9 +51,8 @@ def main():
     loader = torch.utils.data.DataLoader(slides, batch_size=None, shuffle=True)
     trainer = lightning.Trainer(max_epochs=options.epochs, accumulate_grad_batches=4, logger=False)
     trainer.fit(model, loader)
-    print(
-        f"loss {trainer.callback_metrics['loss']:.3f}; {trainer.checkpoint_callback.best_model_path}"
-    )
+    print(f"The last epoch's loss is {trainer.callback_metrics['loss']:.3f}.")
+    print(f"Wrote {trainer.checkpoint_callback.best_model_path}")
 
 
 if __name__ == "__main__":

@@ -36,12 +36,7 @@ class Cases(nn.Module):
         self.layers = nn.ModuleDict({k: v for k, v in cases.items() if isinstance(v, nn.Module)})
 
     def forward(self, x):
-        return {
-            name: (self.layers[name] if name in self.layers else case)(
-                x * self.gains[name] + self.shifts[name]
-            )
-            for name, case in self.cases.items()
-        }
+        return {k: case(x * self.gains[k] + self.shifts[k]) for k, case in self.cases.items()}
 
 
 def noise(*shape, seed=0):

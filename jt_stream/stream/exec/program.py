@@ -75,16 +75,6 @@ class TileProgram(NamedTuple):
         tables = sum(step.nbytes for step in self.steps if isinstance(step, CallTable))
         return tables + 400 * (len(self.loads) + len(self.saves) + len(self.slots))
 
-    def __str__(self) -> str:
-        def text(step: Step) -> str:
-            if isinstance(step, CallTable):
-                return "call " + ", ".join(step.functions)
-            return f"replay {step.stage}" if isinstance(step, Replay) else "reserve"
-
-        loads, saves = ([own.name for own in part] for part in (self.loads, self.saves))
-        lines = *map("load {}".format, loads), *map(text, self.steps), *map("save {}".format, saves)
-        return "\n".join(lines)
-
 
 class ProgramBuilder:
     """Records the kernel launches and the other steps of a program, in order."""
