@@ -70,6 +70,7 @@ def _layer_norm(node: Expr) -> Expr:
     return call("standardised", x, centred * inverse, inverse)
 
 
+#: The composite functions. Each definition takes the node, whose operands are `node.args`.
 _DEFINITIONS: dict[str, Callable[[Expr], Expr]] = {
     "gelu": _gelu,
     "silu": lambda node: node.args[0] * call("sigmoid", node.args[0]),

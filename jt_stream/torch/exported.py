@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,15 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
+
+#: For each task, what turns the scores into predictions, given the task's fields.
+VALUES: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
+    "classes": lambda scores, _: scores.softmax(1),
+    "multilabel": lambda scores, _: scores.sigmoid(),
+    "regression": lambda scores, task: scores * task["spread"] + task["centre"],
+    "survival": lambda scores, _: (-scores).sigmoid().cumprod(1),
+    "segmentation": lambda scores, _: scores.softmax(1),
+}
 
 
 def load(network: nn.Module | None = None) -> Model:
@@ -62,7 +71,7 @@ class Model(nn.Module):
 
     def scores(self, x: Tensor) -> Tensor:
         """Return the logits of a normalised input."""
-        if self.run["task"] == "segmentation":
+        if self.run["task"]["task"] == "segmentation":
             return self._decoded(x) if self.head else self._segmented(x)
         y = getattr(self.network, "forward_features", self.network)(x)
         if y.ndim > 2:
@@ -71,12 +80,8 @@ class Model(nn.Module):
         return self._linear("linear", y) if "linear_weight" in self.head else y
 
     def forward(self, x: Tensor) -> Tensor:
-        scores, task = self.scores(self.normalised(x)), self.run["task"]
-        if task == "regression":
-            return scores * self.run["spread"] + self.run["centre"]
-        if task == "survival":
-            return (-scores).sigmoid().cumprod(1)
-        return scores.sigmoid() if task == "multilabel" else scores.softmax(1)
+        task = self.run["task"]
+        return VALUES[task["task"]](self.scores(self.normalised(x)), task)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self.head[f"{name}_weight"], self.head.get(f"{name}_bias")

@@ -75,7 +75,7 @@ def trace_call(
                 if is_changed and (values.is_traced(own) or name in layer._buffers):
                     _store_later(host, (layer, name), values.read(own), Spec.of(own))
     finally:
-        values.undo_changes()
+        values.close()
         _restore(module, before)
     return parts, structure
 

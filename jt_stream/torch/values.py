@@ -173,7 +173,9 @@ class Values:
         for tensor in (changed | {key: own for key, (own, _) in self._saved.items()}).values():
             yield tensor, self.read(tensor)
 
-    def undo_changes(self) -> None:
+    def close(self) -> None:
         """Put back what PyTorch changed, since a call may be traced twice, or fail, or not run."""
         for tensor, before in self._saved.values():
             tensor.data.copy_(before)
+        # The tracer and its values refer to each other, and would keep a copy of every weight.
+        vars(self).clear()

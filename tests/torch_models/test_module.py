@@ -1,11 +1,13 @@
 """A Stream is used as any PyTorch module is."""
 
 import copy
+import gc
 import io
 import subprocess
 import sys
 import textwrap
 
+import jittor as jt
 import numpy as np
 import PIL.Image
 import pytest
@@ -159,6 +161,19 @@ def test_a_second_backward_needs_a_retained_graph():
     assert torch.equal(module[0].weight.grad, 2 * once)
     with pytest.raises(RuntimeError, match="retain_graph=True"):
         loss.backward()
+
+
+def test_a_step_leaves_no_copy_of_the_weights_behind():
+    stream, x = jst.Stream(small(), 16), noise(*SHAPE)
+    counts = []
+    gc.disable()  # which may not run for many steps
+    try:
+        for _ in range(3):
+            stream(x).sum().backward()
+            counts.append(jt.liveness_info()["hold_vars"])
+    finally:
+        gc.enable()
+    assert counts[1] == counts[2]
 
 
 def test_dropout_is_one_draw_for_both_passes():

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from ...images.files.atomic import replacing, write_text
 from ..encoders.spec import STATE_KEYS, is_user_model
+from ..tasks.catalogue import stored
 from .folder import Description, Folder, save_arrays
 
 FILES = MODEL, HEAD, CONFIG, CODE = (
@@ -70,12 +71,11 @@ def _config(description: Description, architecture: str | None) -> Mapping[str, 
             "mpp": preprocessing.mpp or preprocessing.seen_mpp,
             "classes": task.classes,
             "model": None if is_user_model(settings.model) else settings.model,
-            "task": task.name,
+            "task": stored(task),
             "head": settings.head,
             "volumes": bool(scans),
             "intensity": scans and scans.intensity,
             "spacing": scans and (scans.spacing or scans.seen_spacing),
             "orientation": scans and scans.orientation,
-            **{name: getattr(task, name) for name in ("centre", "spread") if hasattr(task, name)},
         },
     }

@@ -32,7 +32,7 @@ Array = NDArray[np.float64]
 
 #: The items of each split, by the split's name.
 Splits = Mapping[str, Sequence[Item]]
-LABEL = ("label", "labels", "class", "target", "diagnosis")
+LABEL_HEADINGS = ("label", "labels", "class", "target", "diagnosis")
 
 
 class TaskOptions(NamedTuple):
@@ -65,11 +65,12 @@ class Task(ABC):
     name: ClassVar[str]
     #: The settings and commands that this task takes, among those that not every task does.
     takes: ClassVar[tuple[str, ...]]
-    #: What the measures need, as the report says it where one is undefined.
+    #: The reason that a report gives for a measure that is undefined. Its "it" is the measure.
     needs: ClassVar[str]
     #: The names of the measures that are shown first.
     headline: ClassVar[tuple[str, ...]]
 
+    #: The names of the classes, or none for a task whose labels are numbers.
     classes: Sequence[str]
 
     @classmethod
@@ -178,7 +179,8 @@ class Task(ABC):
         return None
 
     @abstractmethod
-    def outcome(self, prediction: Any, sample: Sample) -> Array: ...
+    def outcome(self, prediction: Any, sample: Sample) -> Array:
+        """Return what the measures take of the prediction for one item."""
 
     def agree(self, targets: Collection[Any]) -> bool:
         """Return whether a patient with these distinct targets can be measured as one case."""

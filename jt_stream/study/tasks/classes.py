@@ -15,7 +15,7 @@ from ..data.labels import Item, LabelFormat, Labels, Targets
 from ..data.statistics import Infos
 from ..data.table import Problems, Row
 from . import figures
-from .base import LABEL, Array, Splits, TaskOptions
+from .base import LABEL_HEADINGS, Array, Splits, TaskOptions
 from .image_level import ImageLevelTask, constant, softplus
 from .measures import auc, confusion, dice, kappa, mean_of_defined, ratio
 
@@ -39,7 +39,7 @@ class Classes(ImageLevelTask):
     @classmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
         parse = functools.partial(_parse, lambda label: [label], 2, known)
-        return LabelFormat(cls.name, {"label": LABEL}, parse)
+        return LabelFormat(cls.name, {"label": LABEL_HEADINGS}, parse)
 
     @classmethod
     def of(cls, labels: Labels, splits: Splits, _: Infos, options: TaskOptions) -> Self:
@@ -159,7 +159,9 @@ class Multilabel(Classes):
             return [name.strip() for name in names if normal_form(name) not in ("", "none")]
 
         parse = functools.partial(_parse, parts, 1, known)
-        return LabelFormat(cls.name, {"label": LABEL}, parse, advice="; write none for no class")
+        return LabelFormat(
+            cls.name, {"label": LABEL_HEADINGS}, parse, advice="; write none for no class"
+        )
 
     @classmethod
     def strata(cls, targets: Array) -> Array:

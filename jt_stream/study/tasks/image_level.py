@@ -54,14 +54,15 @@ class ImageLevelTask(Task):
 
     @abstractmethod
     def loss(self, scores: Any, target: Array) -> Any:
-        """Return the loss of one item or bag, from a Var of its scores."""
+        """Return the loss of one item or bag, from a Var of its `outputs` scores."""
 
     @abstractmethod
     def values(self, scores: Array) -> Array:
         """Turn scores into probabilities, or into the predicted number."""
 
     @abstractmethod
-    def label(self, values: Array) -> str | float: ...
+    def label(self, values: Array) -> str | float:
+        """Return the predicted label for these values, as the table of predictions shows it."""
 
     def contrast(self, values: Array, chosen: int | None) -> tuple[Array, str]:
         """Return the weights of the scores whose sum `explain` maps for a class, and a title."""

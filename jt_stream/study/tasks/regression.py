@@ -13,7 +13,7 @@ from ..data.labels import Item, LabelFormat, Labels, Targets
 from ..data.statistics import Infos
 from ..data.table import Problems, Row, numbers_in
 from . import figures
-from .base import LABEL, Array, Splits, TaskOptions
+from .base import LABEL_HEADINGS, Array, Splits, TaskOptions
 from .image_level import ImageLevelTask, constant
 
 #: Folds are stratified by this many quantiles.
@@ -35,9 +35,10 @@ class Regression(ImageLevelTask):
     @classmethod
     def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
         def parse(rows: Sequence[Row], problems: Problems) -> Targets:
+            """Return the classes, of which there are none, and each row's target."""
             return (), {row: (value,) for row, value in numbers_in(rows, "label", problems).items()}
 
-        return LabelFormat(cls.name, {"label": LABEL}, parse)
+        return LabelFormat(cls.name, {"label": LABEL_HEADINGS}, parse)
 
     @classmethod
     def strata(cls, targets: Array) -> Array:
@@ -47,7 +48,7 @@ class Regression(ImageLevelTask):
     @classmethod
     def of(cls, labels: Labels, splits: Splits, _: Infos, options: TaskOptions) -> Self:
         targets = np.array([item.target for item in splits["train"]])
-        return cls([], float(targets.mean()), float(targets.std()) or 1.0)
+        return cls(classes=[], centre=float(targets.mean()), spread=float(targets.std()) or 1.0)
 
     @classmethod
     def example(cls) -> Self:

@@ -37,6 +37,7 @@ def _hard_sigmoid(x: Expr) -> Expr:
     return where(x <= -3, 0, where(x >= 3, 1, line))
 
 
+#: A key is one or more of ATen's names. A formula gets each argument as an expression, or None.
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     "silu": lambda x: call("silu", x),
     "hardswish": lambda x: call("hard_swish", x),

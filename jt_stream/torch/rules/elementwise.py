@@ -81,6 +81,7 @@ def log1p(x: Expr) -> Expr:
     """Return log(1 + x), with the rounding of the sum divided out, as Kahan does."""
     plain, rounded = call("log", 1 + x), (1 + x) - 1
     exact = where(call("equal", rounded, 0), x, plain * (x / rounded))
+    # The result has the second operand's value and the first one's gradient.
     return call("straight_through", plain, where(call("equal", rounded, x), plain, exact))
 
 
@@ -110,6 +111,7 @@ def _named(name: str) -> Callable[..., Expr]:
 
 
 _SAME_NAMES = "exp log sqrt sin cos tan sinh cosh asin acos atan asinh acosh atanh floor ceil trunc"
+#: A key is one or more of ATen's names. A formula gets each argument as an expression, or None.
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: _named(name) for name in (*_SAME_NAMES.split(), "sigmoid", "tanh")},
     "neg": _named("negative"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import jt_stream as js
+from jt_stream.study.tasks.catalogue import TASKS
 from tests.compare import TOLERANCE, assert_close
 from tests.study import torch_models
 from tests.study.commands import run, tensors
@@ -57,11 +58,9 @@ def assert_export_predicts(folder, file, x, network=None, model=None):
     assert_close(np.asarray(got, np.float32), want, TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize(
-    ("task", "head"),
-    [("classes", "attention"), ("multilabel", "max"), ("regression", "mean"), ("survival", "mean")],
-)
-def test_a_module_from_a_file_trains_and_is_exported_whole(task, head, pixels, tmp_path):
+@pytest.mark.parametrize("task", [name for name in TASKS if name != "segmentation"])
+def test_a_module_from_a_file_trains_and_is_exported_whole(task, pixels, tmp_path):
+    head = {"classes": "attention", "multilabel": "max"}.get(task, "mean")
     model, network = f"{OWN}:Features", torch_models.Features()
     js.train.fit(
         table(tmp_path, task), tmp_path / "run", model=model, task=task, head=head, **QUICK

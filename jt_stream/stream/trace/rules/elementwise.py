@@ -44,6 +44,7 @@ class Multiplied(NamedTuple):
 
 
 def suits_kernels(x: Any) -> bool:
+    """Return whether x is a map of floats that a generated kernel can read as it is."""
     return is_map(x) and x.value.dtype in FLOATS and is_held_exactly(x)
 
 

@@ -26,9 +26,11 @@ from .elementwise import on_planes, suits_kernels
 
 
 def _activation_rule(kind: str, *functions: Any, value: Any = None) -> None:
+    """Record these functions of one map as the expression that is named `kind`."""
+
     @rule(*functions)
     def _activate(function: Any, *args: Any, **kwargs: Any) -> Any:
-        x = (*args, *kwargs.values())[-1]  # a layer comes before it
+        x = (*args, *kwargs.values())[-1]  # in a layer's `execute`, `self` comes first
         if suits_kernels(x):
             return on_planes(x, lambda own: call(kind, own, value=value))
         return record_pointwise(function, *args, **kwargs)
