@@ -69,6 +69,8 @@ def _argument_grads(node: Expr, grad: Expr) -> tuple[Operand | None, ...]:
             return grad * y, grad * x
         case "divide":
             return grad / y, -(grad / y) * node
+        case "fmod":
+            return grad, -grad * call("round", (x - node) / y)
         case "pow":
             return grad * y * call("pow", x, y - 1), grad * node * call("log", x)
         case "maximum" | "minimum":

@@ -50,6 +50,12 @@ def differentiated(variables: Sequence[jt.Var], inputs: Tensors, outputs: Tensor
     return [var if output.requires_grad else var.stop_grad() for var, output in pairs]
 
 
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with this one's gradient, which later changes in place do not move."""
+    with torch.enable_grad():
+        return tensor if tensor.is_leaf else tensor.clone()
+
+
 def as_leaf(var: jt.Var, spec: Spec, device: torch.device) -> torch.Tensor:
     """Copy a Var to a tensor that requires a gradient if the Var does."""
     learns = spec.dtype.is_floating_point and not (var.is_stop_grad() or grad_is_off())

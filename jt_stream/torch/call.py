@@ -20,6 +20,7 @@ from ..ops.function import FirstOrder, Grads, cast, from_numpy
 from ..ops.threads import grad_is_off, inferring
 from ..stream.engine import Engine
 from ..stream.trace.proxy import is_proxy
+from .bridge import pinned
 from .exchange import Spec, dtype_name, to_tensor, to_var
 from .run import Argument, Result, trace_call
 from .values import Entry, Place
@@ -93,7 +94,7 @@ class StreamedCall:
     def lift(self, tensor: torch.Tensor) -> Entry:
         if not tensor.requires_grad or grad_is_off():
             return Entry(to_var(tensor).stop_grad())
-        self._sources.append((tensor, var := to_var(tensor)))
+        self._sources.append((pinned(tensor), var := to_var(tensor)))
         return Entry(var, 1 << len(self._sources) - 1)
 
     def store(self, place: Place, var: jt.Var, spec: Spec, sources: int) -> None:
@@ -103,7 +104,8 @@ class StreamedCall:
         """Return an image or a target as the engine reads it. One on a GPU stays there."""
         if not (isinstance(value, torch.Tensor) and (value.requires_grad or value.is_cuda)):
             return on_host(value)
-        var, self._given[id(value)], _ = self.lift(value)
+        var, sources, _ = self.lift(value)
+        self._given[id(value)] = self._given.get(id(value), 0) | sources
         return var
 
     def _images(self) -> list[Any]:
@@ -171,7 +173,7 @@ class StreamedCall:
         for (place, *_), tensor in zip(self._stores, tensors[len(outputs) :], strict=True):
             if isinstance(place, tuple):
                 setattr(place[0], place[1], tensor)
-            elif tensor.requires_grad and not place.requires_grad:
+            elif place.grad_fn or (tensor.requires_grad and not place.requires_grad):
                 place.copy_(tensor)
             else:
                 place.data.copy_(tensor.detach())
@@ -205,8 +207,12 @@ class _Streamed(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, *upstream: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "jt_stream gives first derivatives only, and create_graph=True asks for more. "
+                "Leave it out, or take that gradient on a crop without the Stream."
+            )
         if not context.state:
             raise RuntimeError(
                 "this streamed call has been differentiated already. Pass retain_graph=True to the "

@@ -19,7 +19,7 @@ from ..ops.foreign import Foreign
 from ..ops.function import cast, snapshot, trainable
 from ..ops.threads import grad_is_off
 from ..stream.trace.proxy import forwarded, is_proxy
-from .bridge import as_leaf, differentiated
+from .bridge import as_leaf, differentiated, pinned
 from .call import compute_dtype
 from .exchange import Spec, to_tensor, to_var
 from .run import Argument, Result, trace_call
@@ -99,7 +99,9 @@ class Guest(Layer, Foreign):
             torch.set_grad_enabled(not grad_is_off()),
             binding.bound(),
         ):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if binding.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
             run = binding.trace if any(map(is_proxy, leaves(arguments))) else binding.run_whole
             return run(function, arguments, not self.is_deterministic)
 
@@ -119,6 +121,11 @@ class _Mirror:
         variables: dict[int, jt.Var] = {}  # shared weights stay shared
         for layer in module.modules():
             own = self.layers[layer]
+            if taken := {"execute", "is_train", "dfs"} & {
+                *layer._modules,
+                *dict(_tensors_of(layer)),
+            }:
+                raise ValueError(f"Jittor needs the name {min(taken)!r} for itself. Rename it.")
             own.is_train = layer.training
             for name, child in layer._modules.items():
                 if child is not None:
@@ -185,7 +192,7 @@ class _Binding:
         return differentiated([own[2] for own in found], [own[0] for own in found], tensors)
 
     def lift(self, tensor: torch.Tensor) -> Entry:
-        (var,) = self._as_vars([tensor])
+        (var,) = self._as_vars([pinned(tensor)])
         return Entry(var, int(trainable(var)))
 
     def store(self, place: Place, var: jt.Var, spec: Spec, sources: int) -> None:

@@ -80,9 +80,16 @@ def is_map(tensor: Any) -> bool:
     return VALUES.get().is_map(tensor)
 
 
+def learns(tensor: torch.Tensor) -> bool:
+    """Return whether a gradient passes through a tensor. An adopted one's own flag does not say."""
+    return VALUES.get().learns(tensor)
+
+
 def as_tensor(value: Any, dtype: torch.dtype, *sources: torch.Tensor) -> torch.Tensor:
     """Return a traced tensor for a Jittor value, whose gradient goes to these tensors."""
     values, bits = VALUES.get(), 0
     for source in sources:
         bits |= values.read(source).sources
+    if bits and not torch.is_grad_enabled():
+        value, bits = value.clone().stop_grad(), 0
     return values.new(Entry(value, bits), Spec.contiguous(tuple(value.shape), dtype))

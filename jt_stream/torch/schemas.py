@@ -37,18 +37,20 @@ class Operation:
         self.is_resize = "upsample_" in self.name and not self.written
         self.grows = self.is_resize or not (GROWING | _GROWING_COMPOSITES).isdisjoint(names)
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE)
-        self.functional = self._functional_form()
+        self.functional = None if torch.Tag.inplace_view in tags else self._functional_form()
         self.is_decomposed = is_composite and not (self.rule or self.functional)
         self.reads_values = torch.Tag.data_dependent_output in tags or self.name == "is_nonzero"
         self.has_unknown_shape = torch.Tag.dynamic_output_shape in tags and not self.rule
         self.remedy = _MASK_IT if self.has_unknown_shape else _END_IT
         self.detaches, self.is_fresh = self.name == "detach", self.name == "lift_fresh"
-        self.is_factory = not any("Tensor" in kind for _, kind in _signature(op))
+        takes_tensors = any("Tensor" in kind for _, kind in _signature(op))
+        self.is_factory = self.name.endswith("_like") or not takes_tensors
+        self.changes_shape = torch.Tag.inplace_view in tags
         self.is_dropout = self.name.rstrip("_").endswith("dropout") and is_composite
 
     def _functional_form(self) -> Any:
         """Return the overload that gives what this one writes to its first argument, or None."""
-        if self.written != [0] or torch.Tag.inplace_view in self.op.tags:
+        if self.written != [0]:
             return None
         packet = getattr(aten, self.name.removesuffix("_"), None)
         overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
@@ -61,9 +63,7 @@ class Operation:
         return (*args, *(own.default_value for own in missing)), kwargs
 
     def written_tensors(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        """Return the tensors of a completed call whose values it changes."""
-        if torch.Tag.inplace_view in self.op.tags:
-            return []
+        """Return the tensors of a completed call that it changes."""
         names = [self._arguments[i].name for i in self.written if i >= len(args)]
         return leaves([[args[i] for i in self.written if i < len(args)], *map(kwargs.get, names)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -20,8 +21,8 @@ class Traced(torch.Tensor):
     give it, and the tracer knows its value by its identity."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    #: Whether a gradient passes through it.
-    learns = False
+    #: Says whether a gradient passes through a tensor now, while its trace runs.
+    learns: Callable[[torch.Tensor], bool]
 
     def __new__(cls, spec: Spec, device: torch.device) -> Traced:
         return torch.Tensor._make_wrapper_subclass(
@@ -37,14 +38,14 @@ class Traced(torch.Tensor):
 
     @property
     def requires_grad(self) -> bool:
-        return self.learns
+        return self.learns(self)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> Traced:
-        return self if requires_grad == self.learns else self.register_hook()
+        return self if requires_grad == self.requires_grad else self.register_hook()
 
     def register_hook(self, *_: Any) -> NoReturn:
         refuse(
@@ -61,6 +62,9 @@ class Traced(torch.Tensor):
     @data.setter
     def data(self, _: Any) -> None:
         refuse("assigns to `.data` of a tensor that comes from the image. Make a new tensor.")
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
 
     def __repr__(self, **_: Any) -> str:
         return f"<traced tensor {self.dtype}{list(self.shape)}, without values>"

@@ -79,7 +79,7 @@ class Stream(torch.nn.Module):
         engine, device = self._engine(dtype), device_of(self._module)
         if (budget := engine.compiler.budget) and not budget.reserved:
             # A step's gradients exist in both frameworks for a moment.
-            budget.reserved = sum(own.nbytes for own in self.parameters() if own.requires_grad)
+            budget.reserved = sum(own.nbytes for own in self.parameters())
             if device.type == "cuda":
                 torch.cuda.empty_cache()
                 budget.reserved += torch.cuda.memory_reserved(device)
@@ -140,6 +140,10 @@ class Stream(torch.nn.Module):
 
     def train(self, mode: bool = True) -> Stream:
         self._module.train(mode)
+        return self
+
+    def apply(self, fn: Any) -> Stream:
+        self._module.apply(fn)
         return self
 
     def _apply(self, fn: Any, recurse: bool = True) -> Stream:

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..intercept.nests import leaves, substitute
@@ -34,6 +35,10 @@ from .values import Entry, Host, Values
 
 #: A constant or summary of more elements than this, in the shape of a map, is never held whole.
 LARGEST_CONSTANT = 2**16
+_READS_VALUES = (
+    "reads values that come from the image before they exist. Use torch.where in place of a "
+    "branch, and return what you want to see."
+)
 _KEYS = "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"
 #: Without these, the mode sees `conv2d`, `batch_norm` and `linear` whole.
 _AUTOGRAD = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)) for key in _KEYS]
@@ -44,6 +49,27 @@ def _saving_tensors() -> contextlib.AbstractContextManager[Any]:
     if not torch._C._autograd._top_saved_tensors_default_hooks(False):
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda own: own)
+
+
+class _DirectAccess(TorchFunctionMode):
+    """Watches the ways to a tensor's memory that pass the dispatcher by."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__()
+        self._values = values
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, is_traced = getattr(function, "__name__", ""), self._values.is_traced
+        if name in ("tolist", "numpy", "__array__", "data_ptr") and is_traced(args[0]):
+            refuse(f"calls Tensor.{name}, which {_READS_VALUES}")
+        if name == "__set__" and function.__self__.__name__ == "data":
+            old, new = args
+            if (old.shape, old.dtype) == (new.shape, new.dtype):
+                with torch.no_grad():
+                    return old.data.copy_(new.detach())
+            if is_traced(old) or is_traced(new):
+                refuse("assigns another shape or dtype to a tensor's `.data`. Assign the tensor.")
+        return function(*args, **kwargs or {})
 
 
 class Tracer(TorchDispatchMode):
@@ -67,7 +93,7 @@ class Tracer(TorchDispatchMode):
         token = VALUES.set(self.values)
         try:
             keys = functools.reduce(torch._C.DispatchKeySet.__or__, _AUTOGRAD)
-            with torch._C._ExcludeDispatchKeyGuard(keys), self:
+            with torch._C._ExcludeDispatchKeyGuard(keys), _DirectAccess(self.values), self:
                 yield
         finally:
             VALUES.reset(token)
@@ -119,10 +145,7 @@ class Tracer(TorchDispatchMode):
 
     def _require_traceable(self, known: Operation, tensors: Sequence[torch.Tensor]) -> None:
         if known.reads_values:
-            refuse(
-                f"calls {known.op}, which reads values that come from the image before they exist. "
-                "Use torch.where in place of a branch, and return what you want to see."
-            )
+            refuse(f"calls {known.op}, which {_READS_VALUES}")
         # PyTorch turns forward-mode gradients off inside a custom Function, and for inference.
         is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         if self._differentiates and is_in_function:
@@ -150,7 +173,7 @@ class Tracer(TorchDispatchMode):
         for tensor in tensors:
             values.require_current(tensor)
         for tensor in known.written_tensors(args, kwargs):
-            values.note_change(tensor)
+            values.note_change(tensor, not known.changes_shape)
         with torch._C._ForceDispatchKeyGuard(*self._keys), _saving_tensors():
             result = known.op(*args, **kwargs)
         for tensor in leaves(result):
@@ -190,6 +213,8 @@ class Tracer(TorchDispatchMode):
             refuse(f"calls {op}, whose shape depends on values from the image. {known.remedy}")
         form = form or result_specs(op, args, kwargs)
         specs = specs_in(form)
+        if any(spec.dtype.is_complex for spec in specs):
+            refuse(f"calls {op}, whose result is complex. Apply it to the streamed output.")
         outer, values.sources_read = values.sources_read, 0
         if has_map or self._grows(known, args, kwargs, tensors):
             found = self._by_rule(known, Call(op, specs), args, kwargs, bool(recipe))
@@ -239,7 +264,7 @@ class Tracer(TorchDispatchMode):
         """Return a function that computes an operation's one result whole, if it is a constant."""
         values = self.values
         recipes = {id(own): values.read(own).recipe for own in tensors if values.is_traced(own)}
-        if not all(recipes.values()) or any(own.requires_grad for own in tensors):
+        if not all(recipes.values()) or any(map(values.learns, tensors)):
             return None
         if [str(own.type) for own in op._schema.returns] != ["Tensor"]:
             return None

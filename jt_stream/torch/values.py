@@ -74,6 +74,15 @@ class Values:
     def is_traced(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, Traced) or id(self.aliases.root(tensor)) in self._roots
 
+    def learns(self, tensor: torch.Tensor) -> bool:
+        """Return whether a gradient passes through a tensor, as `requires_grad` would say."""
+        if not vars(self) or any(view.is_detached for view in self.aliases.chain(tensor)):
+            return False
+        found = self._roots.get(id(root := self.aliases.root(tensor)))
+        return bool(
+            found[1].sources if found else not isinstance(root, Traced) and root.requires_grad
+        )
+
     def is_map(self, tensor: Any) -> bool:
         is_traced = isinstance(tensor, torch.Tensor) and self.is_traced(tensor)
         return is_traced and is_map(self.read(tensor).value)
@@ -81,7 +90,7 @@ class Values:
     def new(self, entry: Entry, spec: Spec, view: View | None = None) -> Traced:
         """Return a traced tensor with this value. It is a root, or else the given view."""
         tensor = Traced(spec, self.host.device)
-        tensor.learns = bool(entry.sources)
+        tensor.learns = self.learns
         if view:
             self.aliases.add(tensor, view)
             self._read[id(tensor)] = self._current(self.aliases.root(tensor)), entry
@@ -123,8 +132,7 @@ class Values:
         is_new = isinstance(root, Traced) or id(root) in self._made
         is_detached = any(view.is_detached for view in self.aliases.chain(tensor))
         if is_detached or not torch.is_grad_enabled():
-            learns = self.read(root).sources if self.is_traced(root) else root.requires_grad
-            if learns or (is_new and self.read(new).sources):
+            if self.learns(root) or (is_new and self.learns(new)):
                 refuse(
                     "writes to a tensor behind autograd's back, through `.data`, `detach()` or "
                     "`no_grad`. Compute a new tensor, as in `x + (y - x).detach()`."
@@ -139,9 +147,6 @@ class Values:
         if not self.is_traced(root):
             self._stale.setdefault(root.untyped_storage().data_ptr(), []).append(byte_range(root))
         self._roots[id(root)] = root, entry
-        for own in (tensor, root):
-            if isinstance(own, Traced):
-                own.learns = bool(entry.sources)
 
     def require_current(self, tensor: torch.Tensor) -> None:
         """Refuse an ordinary tensor that shares an adopted tensor's memory in an unseen way."""
@@ -159,18 +164,17 @@ class Values:
         """Note an ordinary tensor that the module has made in this call."""
         self._made[id(tensor)] = tensor
 
-    def note_change(self, tensor: torch.Tensor) -> None:
-        """Note that PyTorch is about to change an ordinary tensor in place."""
+    def note_change(self, tensor: torch.Tensor, changes_values: bool) -> None:
+        """Note that PyTorch is about to change an ordinary tensor's values, or else its shape."""
         root = self.aliases.root(tensor)
         self._lifted.clear()
-        if id(root) not in self._made and id(root) not in self._saved:
+        if changes_values and id(root) not in self._made and id(root) not in self._saved:
             self._saved[id(root)] = root, root.detach().clone()
 
     def stores(self) -> Iterator[tuple[torch.Tensor, Entry]]:
-        """Yield each tensor from before the call that was written to, with its new value."""
-        adopted = (own for own, _ in self._roots.values() if not isinstance(own, Traced))
-        changed = {id(own): own for own in adopted if id(own) not in self._made}
-        for tensor in (changed | {key: own for key, (own, _) in self._saved.items()}).values():
+        """Yield each ordinary tensor that is to get a new value after the pass, with that value."""
+        adopted = {key: own for key, (own, _) in self._roots.items() if not isinstance(own, Traced)}
+        for tensor in (adopted | {key: own for key, (own, _) in self._saved.items()}).values():
             yield tensor, self.read(tensor)
 
     def close(self) -> None:

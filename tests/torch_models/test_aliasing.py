@@ -84,6 +84,14 @@ def detached_sees_a_write(x):
     return frozen, x
 
 
+def maximum_after_a_write(x):
+    adopted, alike, copy = x.new_zeros(x.shape), torch.zeros_like(x), x.detach().clone()
+    early = copy[:, :2]
+    for own in (adopted, alike, copy):
+        own += x
+    return adopted.max(1).values, alike.amax(1), early.amax(1), torch.ones(1) * early.requires_grad
+
+
 def coordinates(x):
     rows, columns = torch.meshgrid(*(torch.arange(n).to(x) for n in x.shape[2:]), indexing="ij")
     grid = torch.stack([rows / 20, columns]).expand(2, -1, -1, -1)
@@ -96,6 +104,7 @@ CASES = {
         *(through_a_slice, view_sees_a_later_write, view_of_a_view, chunks, into_zeros),
         *(reshape_copies_when_it_must, no_ops_return_the_same_memory, into_a_summary),
         *(after_a_channels_last_convolution, detached_sees_a_write, coordinates),
+        maximum_after_a_write,
     )
 }
 
@@ -140,6 +149,22 @@ def test_random_programs_of_views_and_writes():
     assert_streams(Cases(programs, SHAPE), noise(*SHAPE), tile=8)
 
 
+def test_an_ordinary_tensor_may_change_after_it_has_met_the_image():
+    def forward(m, x):
+        gain, square = m.first * 1, m.square * 1
+        y = (x * gain).mean((2, 3)) @ square.clone()
+        z = x + gain + (x.mean((2, 3)) @ square.detach())[..., None, None]
+        shift = m.first + 1
+        z = z + shift
+        shift += m.second
+        turned = m.square + 1
+        y = y + turned[0]
+        return y + turned.t_()[0], z + shift, turned.detach_().sum() * z
+
+    parts = {name: nn.Parameter(noise(4, 1, 1)) for name in ("first", "second")}
+    assert_streams(Net(forward, square=nn.Parameter(noise(4, 4)), **parts), noise(*SHAPE))
+
+
 def behind_autograd(m, x):
     y = m.layer(x)
     y.data.mul_(2)
@@ -167,6 +192,8 @@ def through_an_expansion(m, x):
         (through_an_old_view, "another that shares its memory"),
         (through_an_expansion, "expanded tensor"),
         (lambda m, x: m.layer(x).unsqueeze_(0), "aten.unsqueeze_.* cannot stream in place"),
+        (lambda m, x: x * torch.zeros(2).add_(x.mean()).tolist()[0], "tolist.*reads values"),
+        (lambda m, x: x.mean((2, 3)).as_strided((2,), (1,)), "has no memory"),
         (lambda m, x: m.layer(x).normal_(), "aten.normal_.* cannot stream in place"),
     ],
 )

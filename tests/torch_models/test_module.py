@@ -105,11 +105,12 @@ def test_parametrizations_and_shared_weights():
 
 def test_what_the_loss_does_not_reach_gets_no_gradient():
     def forward(m, x):
+        dropped = m.dropped(x)
         with torch.no_grad():
-            frozen = m.frozen(x)
+            frozen = m.frozen(x) + F.dropout(dropped)
         return m.used(x) + frozen + m.detached(x).detach(), m.ignored(x)
 
-    names = "used", "frozen", "detached", "ignored", "uncalled"
+    names = "used", "frozen", "dropped", "detached", "ignored", "uncalled"
     module = Net(forward, **{name: nn.Conv2d(3, 4, 3) for name in names}).double()
     jst.Stream(module, 16)(noise(*SHAPE))[0].sum().backward()
     assert [name for name in names if getattr(module, name).weight.grad is not None] == ["used"]
@@ -129,27 +130,69 @@ def test_what_a_module_keeps_has_values_and_gradients():
         m.penalty = m.map.square().mean()
         m.seen += len(x)
         m.level.mul_(0.5).add_(m.map.detach().mean())
+        m.level.data = m.level.data + m.penalty.detach()
+        m.log.append(torch.zeros(2).double().add_(m.map.mean()))
         return m.map.mean((2, 3))
 
     def results(wrap):
         torch.manual_seed(0)
-        module = Net(forward, layer=nn.Conv2d(3, 4, 3), seen=nn.Buffer(torch.tensor(0)))
+        module = Net(forward, layer=nn.Conv2d(3, 4, 3), seen=nn.Buffer(torch.tensor(0)), log=[])
         module.level = nn.Buffer(torch.ones(()))
         model = wrap(module.double())
-        return step(lambda x: model(x) + module.penalty, module, noise(*SHAPE))
+        return step(
+            lambda x: model(x) + module.penalty + module.log[0].sum(), module, noise(*SHAPE)
+        )
 
     assert_same(results(lambda module: jst.Stream(module, 16)), results(lambda module: module))
 
 
 def test_planning_and_refusals_change_nothing():
-    module = Net(lambda m, x: m.norm(x).sort(2), norm=nn.BatchNorm2d(3))
+    def forward(m, x):
+        m.calls += 1
+        m.norm.weight.data = m.norm.weight.data * 2
+        return m.last(m.norm(x))
+
+    module = Net(forward, norm=nn.BatchNorm2d(3), calls=0, last=torch.sort)
     before, state = copy.deepcopy(module.state_dict()), torch.get_rng_state()
     with pytest.raises(js.UnstreamableError):
         jst.Stream(module)(torch.ones(SHAPE))
-    module.function = lambda m, x: F.dropout(m.norm(x))
+    module.last = F.dropout
     assert jst.Stream(module, 16).plan(SHAPE).tiles == (3, 3)
     assert_same(module.state_dict(), before)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(torch.get_rng_state(), state) and module.calls == 0
+    jst.Stream(module, 16)(torch.ones(SHAPE))
+    assert module.calls == 1 and (module.norm.weight == 2).all()
+
+
+def test_a_large_constant_that_a_module_caches_serves_the_next_step():
+    def forward(m, x):
+        if m.code is None:
+            m.code = torch.arange(300.0)[:, None] + torch.arange(300.0)
+        return x + m.code
+
+    stream, x = jst.Stream(Net(forward, code=None)), torch.ones(1, 1, 300, 300)
+    assert [stream(x)[0, 0, 299, 2] for _ in range(2)] == [302, 302]
+
+
+def test_an_image_that_is_its_own_target_gets_both_gradients():
+    module, x = nn.Conv2d(3, 3, 3, padding=1).double(), noise(*SHAPE).requires_grad_()
+    (got,) = torch.autograd.grad(jst.Stream(module, 16)(x, target=x, loss=F.mse_loss), x)
+    torch.testing.assert_close(got, *torch.autograd.grad(F.mse_loss(module(x), x), x))
+
+
+def test_a_gradient_penalty_is_refused_and_not_dropped():
+    x = noise(*SHAPE).requires_grad_()
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        torch.autograd.grad(jst.Stream(small(), 16)(x).sum(), x, create_graph=True)
+
+
+def test_any_layer_may_follow_the_pooling():
+    def forward(m, x):
+        tokens = F.adaptive_avg_pool2d(x, 2).flatten(2).mT
+        return m.recurrent(m.attention(tokens, tokens, tokens)[0])[0].sort(1).values
+
+    parts = {"attention": nn.MultiheadAttention(3, 1, batch_first=True), "recurrent": nn.GRU(3, 2)}
+    assert_streams(Net(forward, **parts), noise(*SHAPE))
 
 
 def test_a_second_backward_needs_a_retained_graph():
@@ -176,8 +219,9 @@ def test_a_step_leaves_no_copy_of_the_weights_behind():
     assert counts[1] == counts[2]
 
 
-def test_dropout_is_one_draw_for_both_passes():
-    stream, x = jst.Stream(nn.Dropout(0.25), 16), noise(*SHAPE).requires_grad_()
+@pytest.mark.parametrize("in_place", [False, True])
+def test_dropout_is_one_draw_for_both_passes(in_place):
+    stream, x = jst.Stream(nn.Dropout(0.25, in_place), 16), noise(*SHAPE).requires_grad_()
     torch.manual_seed(0)
     y = stream(x)
     y.sum().backward()
@@ -264,6 +308,7 @@ class Reversal(torch.autograd.Function):
         (lambda _, x: torch.fft.fft2(x), "aten._fft_r2c.*no streaming rule"),
         (lambda _, x: x if x.mean() > 0 else -x, "aten.is_nonzero.*reads values"),
         (lambda _, x: x[x > 0].mean(), "aten.index with a mask"),
+        (lambda _, x: torch.fft.rfft(x.mean((2, 3))), "aten._fft_r2c.*complex"),
         (lambda _, x: x.register_hook(print), "gradient of a tensor inside"),
         (lambda _, x: x.flatten(2).max(2).indices + 1, "place along the rows or columns"),
         (lambda _, x: x.flatten(2).mT @ x.flatten(2), "aten.matmul.*between all pixels"),

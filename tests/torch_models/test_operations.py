@@ -45,6 +45,8 @@ ARITHMETIC = {
         x.round() + x.floor() + x.sign() + x % 1.5 + x.fmod(1.5) + x.detach() // 1.5
     ),
     "choice": lambda x: torch.where((x > 0) & ~(other(x) >= 1), x, 0.1).masked_fill(x == 2, 0.3),
+    "remainders": lambda x: (x * 0.6) % 0.1 + torch.div(x * 0.6, -0.1, rounding_mode="floor"),
+    "bounds": lambda x: x.clamp(other(x), other(other(x))),
     "lerp": lambda x: x.lerp(other(x), 0.3).addcmul(x, x, value=0.1),
     "not_finite": lambda x: (x.detach() / other(x).detach()).nan_to_num(1, 2, 3) + x,
     "integers": lambda x: ((x * 1.3).long() * 3 - 1).remainder(4) + (x > 0).int(),
@@ -59,6 +61,12 @@ REDUCTIONS = {
     "variance": lambda x: (x.var((2, 3)), *torch.std_mean(x, (0, 2, 3), correction=0), x.std(1)),
     "norms": lambda x: (x.norm(dim=(2, 3)), F.normalize(x.relu(), dim=1), x.norm(1, 1)),
     "softmax": lambda x: (x.softmax(1), x.flatten(2).log_softmax(2), x.logsumexp((2, 3))),
+    "empty_rows": lambda x: (
+        x.detach().masked_fill(x < 1, -torch.inf).logsumexp(1).exp(),
+        F.scaled_dot_product_attention(
+            *[x.movedim(1, 3)[..., None]] * 3, torch.ones(4, 4).tril(-1) > 0
+        ),
+    ),
     "products": lambda x: (
         x.flatten(2) @ x.flatten(2).transpose(1, 2),
         torch.einsum("nchw,nc->nhw", x, x.mean((2, 3))),

@@ -23,6 +23,7 @@ FORMULAS = {
         name: f"per_lane([&](int j) {{{{ return T(std::{name}(double(lane({{0}}, j)))); }}}})"
         for name in _RARE
     },
+    "fmod": "per_lane([&](int j) {{ return std::fmod(lane({0}, j), lane({1}, j)); }})",
     "negative": "-{0}",
     "abs": "{0} <= 0 ? 0 - {0} : {0}",
     "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",

@@ -88,3 +88,10 @@ def _dropout(_: Any, x: torch.Tensor, share: float, is_training: bool) -> Any:
         return NotImplemented
     draw = var(torch.rand(2, dtype=torch.float32))
     return as_tensor(dropped(var(x), share, draw), x.dtype, x)
+
+
+@rewrite("dropout_")
+def _dropout_in_place(_: Any, x: torch.Tensor, share: float, is_training: bool) -> Any:
+    if not (is_training and share and is_map(x)):
+        return NotImplemented
+    return x.copy_(torch.dropout(x, share, True))

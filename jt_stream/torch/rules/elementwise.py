@@ -21,8 +21,6 @@ from ..registry import VALUES, Body, Call, as_tensor, is_map, rewrite, rule, var
 
 def map_dtype(dtype: torch.dtype) -> str:
     """Return the dtype of a map that holds such a tensor. All floats have the trace's precision."""
-    if dtype.is_complex:
-        refuse("makes complex numbers of a map. Keep the real and imaginary parts as channels.")
     return (
         recording().dtype if dtype.is_floating_point else "bool" if dtype == torch.bool else "int32"
     )
@@ -97,7 +95,19 @@ def _round(x: Expr) -> Expr:
     return where(is_half, 2 * call("round", x * 0.5), call("round", x))
 
 
+def _remainder(a: Expr, b: Expr) -> Expr:
+    rest = call("fmod", a, b)
+    return where(is_true(rest) * call("not_equal", rest < 0, b < 0), rest + b, rest)
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    """Divide as Python does, for which 0.3 // 0.1 is 2."""
+    return where(is_true(b), call("round", (a - _remainder(a, b)) / b), stopped(a / b))
+
+
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+    if low and high and "number" not in (low.op, high.op):  # equal bounds get no gradient below
+        low = where(low < high, low, stopped(low))
     x = x if low is None else maximum(x, low, "first")
     return x if high is None else minimum(x, high, "first")
 
@@ -126,9 +136,9 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "log10": lambda x: call("log", x) * (1 / math.log(10)),
     "erf": lambda x: call("erf", x, value=2 / math.sqrt(math.pi)),
     "round.default": _round,
-    "floor_divide": lambda a, b: call("floor", a / b),
-    "remainder": lambda a, b: a - b * call("floor", a / b),
-    "fmod": lambda a, b: a - b * call("trunc", a / b),
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "fmod": _named("fmod"),
     "maximum": lambda a, b: maximum(a, b, "share"),
     "minimum": lambda a, b: minimum(a, b, "share"),
     "clamp clamp_min": _clamp,
@@ -194,9 +204,9 @@ def _multiply(result: Call, a: Any, b: Any) -> Any:
 
 @rule("div", grows=True)
 def _divide(result: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    return per_pixel(
-        result, lambda a, b: call(rounding_mode, a / b) if rounding_mode else a / b, a, b
-    )
+    if rounding_mode == "trunc":
+        return per_pixel(result, lambda a, b: call("trunc", a / b), a, b)
+    return per_pixel(result, _floor_divide if rounding_mode else _named("divide"), a, b)
 
 
 _POWERS: dict[float, Callable[[Expr], Expr]] = {

@@ -62,6 +62,9 @@ def _attention(
     scores = (
         query @ key.transpose(-2, -1) * (1 / math.sqrt(key.shape[-1]) if scale is None else scale)
     )
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return torch.dropout(scores.softmax(-1), dropout, True) @ value
+    if mask is None:
+        return torch.dropout(scores.softmax(-1), dropout, True) @ value
+    scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    is_alone = (scores == -math.inf).all(-1, keepdim=True)  # such a query attends to nothing
+    weights = scores.masked_fill(is_alone, 0).softmax(-1).masked_fill(is_alone, 0)
+    return torch.dropout(weights, dropout, True) @ value

@@ -13,7 +13,7 @@ from ...stream.ir import ops
 from ...stream.trace import views
 from ...stream.trace.recording import GLOBAL_REMEDY, recording, refuse
 from ...stream.trace.rules.reductions import along_some_axes, over_image
-from ..registry import Call, as_tensor, rule, var
+from ..registry import Call, as_tensor, learns, rule, var
 from .indexing import chosen
 
 Dims = int | Sequence[int] | None
@@ -69,7 +69,7 @@ def maximum(x: torch.Tensor, dims: Sequence[int], ties: str) -> torch.Tensor:
     """Return a maximum with its dimensions kept. Its `ties` "share", or the "first" wins."""
     if not _is_spatial(x, dims):
         peak = as_tensor(var(x.detach()).max(list(dims), keepdims=True), x.dtype)
-        if not x.requires_grad:
+        if not learns(x):
             return peak
         wins = (
             x == peak if ties == "share" else chosen(_argmax(x, dims[0]), dims[0], x.shape[dims[0]])
@@ -80,7 +80,7 @@ def maximum(x: torch.Tensor, dims: Sequence[int], ties: str) -> torch.Tensor:
     # The spatial axis of each factor that is reduced, or -1 where it counts planes.
     factors = (own for own in value.layout.factors if own.dim in dims and own.size > 1)
     order = [-1 if own.axis is None else own.axis for own in factors]
-    if x.requires_grad and ties == "first" and order != sorted(order):
+    if learns(x) and ties == "first" and order != sorted(order):
         refuse("takes the first maximum of pixels that are not in raster order. Use amax.")
     if value.layout.dims <= set(dims) and ties == "first" and -1 in order:
         by_plane = as_tensor(over_image(ops.Max, value, (), value.layout.lead, ties), x.dtype, x)
@@ -168,8 +168,9 @@ def _norm(result: Call, x: torch.Tensor, order: float, dims: Dims, *_: Any, **__
 @rule("logsumexp")
 def _log_sum_exp(result: Call, x: torch.Tensor, dims: Dims, _: bool) -> Any:
     dims = _dims(x, dims)
-    peak = x.detach().amax(dims, keepdim=True)
-    shifted = (x - peak).clamp(max=30)  # what a mask leaves out may lie above the peak
+    peak = x.detach().amax(dims, keepdim=True).nan_to_num(0, 0, 0)
+    # What a mask leaves out may lie above the peak, and must not overflow.
+    shifted = (x - peak).clamp(max=30) if recording().masked else x - peak
     return _shaped(result, shifted.exp().sum(dims, keepdim=True).log() + peak)
 
 

@@ -13,7 +13,7 @@ import torch
 from ...stream.trace.origins import in_shape
 from ...stream.trace.recording import refuse
 from ...stream.trace.spread import aligned, map_layout, spread_to
-from ..registry import Call, is_map, rewrite, rule, var
+from ..registry import VALUES, Call, is_map, rewrite, rule, var
 
 aten = torch.ops.aten
 
@@ -67,6 +67,18 @@ def _split(_: Any, x: torch.Tensor, sizes: Any, dim: int) -> Any:
         raise ValueError(f"split sizes {list(sizes)} do not add up to the length, {length}")
     ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [aten.slice(x, dim, start, stop) for start, stop in ends]
+
+
+@rewrite("unsafe_chunk")
+def _chunk(_: Any, x: torch.Tensor, count: int, dim: int) -> Any:
+    return x.chunk(count, dim)
+
+
+@rewrite("as_strided")
+def _as_strided(op: Any, x: torch.Tensor, *_: Any) -> Any:
+    if VALUES.get().is_traced(x):
+        refuse(f"calls {op}, and what comes from the image has no memory. Use view and permute.")
+    return NotImplemented
 
 
 @rewrite("unbind.int")
