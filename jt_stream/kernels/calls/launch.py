@@ -234,16 +234,17 @@ void run(void* const* reads, void* const* writes, const double* numbers, const v
 def _op_source(kernel: Kernel) -> dict[str, str]:
     """Return the source arguments of `jt.code` for a kernel.
 
-    The op runs the kernel or, if its data has the key "entry", writes the kernel's address there.
-    The numbers are packed into one hexadecimal key, since Jittor takes a microsecond per key.
+    The op's data has one item. If its value is 0, the op runs the kernel on the numbers that the
+    key packs in hexadecimal, since Jittor takes a microsecond per key. Any other value is where
+    the op writes the kernel's address. Looking a key up would add 0.2 s to each compilation.
     """
     device = "cuda" if kernel.on_gpu else "cpu"
     body = f"""
     void* reads[] = {{{", ".join(f"in{i}_p" for i in range(len(kernel.reads)))}}};
     void* writes[] = {{{", ".join(f"out{i}_p" for i in range(len(kernel.writes)))}}};
     double numbers[{kernel.numbers}];
-    if (data.count("entry")) {{
-        *(void**)uintptr_t(data["entry"]) = (void*)jts::run;
+    if (const uintptr_t entry = data.begin()->second) {{
+        *(void**)entry = (void*)jts::run;
         return;
     }}
     const char* digits = data.begin()->first.c_str();

@@ -307,14 +307,15 @@ struct Ahead {
 struct Tap { I index, shift; };
 typedef std::vector<Tap> Taps;
 
-inline Taps forward_taps(I kernel, I dilation, I pad) {
+// These two are templates so that only the kernels that call them compile std::vector.
+template <class = void> Taps forward_taps(I kernel, I dilation, I pad) {
     Taps taps;
     for (I k = 0; k < kernel; k++) taps.push_back({k, k * dilation - pad});
     return taps;
 }
 // Input positions phase, phase + stride, ... get their gradient from an unstrided convolution of
 // the output gradient with these taps.
-inline Taps backward_taps(I kernel, I dilation, I pad, I stride, I phase) {
+template <class = void> Taps backward_taps(I kernel, I dilation, I pad, I stride, I phase) {
     Taps taps;
     for (I k = 0; k < kernel; k++) {
         I reach = phase + pad - k * dilation;
