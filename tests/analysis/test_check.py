@@ -36,7 +36,7 @@ def test_the_command_finds_a_broken_promise(reach, status, tmp_path, capsys):
     assert ("DIFFERS" in capsys.readouterr().out) == bool(status)
 
 
-def test_the_command_explains_a_wrong_name(tmp_path, capsys):
+def test_the_command_explains_a_wrong_name(timm, tmp_path, capsys):
     (tmp_path / "net.py").write_text("")
     assert main(["check", f"{tmp_path}/net.py:Net"]) == main(["check", "resnet19"]) == 1
     assert re.search("has no Net.*\n.*Choose from", capsys.readouterr().err)

@@ -180,9 +180,10 @@ def test_an_error_of_the_hub_keeps_its_reason(tmp_path, monkeypatch):
 
 
 def test_sources_that_are_not_weights(tmp_path):
-    torch.save({}, tmp_path / "pickled.pt")
-    with pytest.raises(ValueError, match="never opened"):
-        js.models.resnet18(tmp_path / "pickled.pt")
+    for name, reason in (("pickled.pkl", "never opened"), ("empty.pt", "no named tensors")):
+        torch.save({}, tmp_path / name)
+        with pytest.raises(ValueError, match=reason):
+            js.models.resnet18(tmp_path / name)
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         js.models.resnet18(tmp_path)
     with pytest.raises(ValueError, match="no published weights"):

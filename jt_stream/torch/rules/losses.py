@@ -10,7 +10,7 @@ from ...expressions.functions import maximum, stopped
 from ...expressions.tree import Expr, call, where
 from ...stream.trace.rules.losses import note_classes
 from ..exchange import Spec
-from ..registry import Call, as_tensor, is_map, rule, var
+from ..registry import Call, as_tensor, is_map, rewrite, rule, var
 from .activations import log_sigmoid
 from .elementwise import absolute, log1p, per_pixel
 from .indexing import chosen
@@ -71,6 +71,14 @@ def _binary(result: Call, x: Any, target: Any, weight: Any, reduction: int) -> A
 
     loss = _each_pixel(result, build, x, target)
     return _reduced(loss if weight is None else loss * weight, reduction)
+
+
+@rewrite("cross_entropy_loss nll_loss_nd")
+def _with_one_channel(op: Any, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+    """Take labels of shape (N, 1, *size) too, as an opened image has it."""
+    if not is_map(target) or target.ndim != x.ndim or target.shape[1] != 1 or x.shape[1] == 1:
+        return NotImplemented
+    return op(x, target[:, 0].long(), *rest)
 
 
 @rule("nll_loss_nd")
