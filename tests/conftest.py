@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -37,6 +38,11 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Put the folders of short tests last, so that all workers finish at about the same time."""
     items.sort(key=lambda item: item.nodeid.startswith(("tests/images/", "tests/study/data/")))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the million objects that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -91,24 +91,20 @@ def library(tmp_path_factory):
     return planner.Planner(tmp_path_factory.mktemp("planner"))
 
 
-def without_a_plan(library, gpu, runtime):
-    problems = list(map(planner.problem_of, runtime.problems))
-    assert problems
-    return [own for own in problems if library.workspace(gpu, own, room_for(own)) is None]
-
-
-@pytest.mark.parametrize("gpu", planner.GPUS)
 @pytest.mark.parametrize(
     ("dtype", "tf32"), [("float32", False), ("float32", True), ("float16", 0), ("bfloat16", 0)]
 )
-def test_cudnn_plans_the_trials_and_steps_on_a_whole_gpu(library, gpu, dtype, tf32):
+def test_cudnn_plans_the_trials_and_steps_on_a_whole_gpu(library, dtype, tf32):
     model, trial = js.freeze_norm_stats(js.models.resnet18()), cudnn_trials.is_sound.__wrapped__
     with dry_gpu() as runtime, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         for form in itertools.product(cudnn_trials.TRIALS, (2, 3), (False, True)):
             trial(*form, dtype, bool(tf32))
         stream = js.Stream(model, dtype=dtype, tf32=bool(tf32))
         jt.grad(stream(np.zeros((1, 3, 8192, 8192), np.uint8)).sum(), model.conv1.weight)
-    assert not without_a_plan(library, gpu, runtime)
+    problems = list(map(planner.problem_of, runtime.problems))
+    assert problems
+    for gpu in planner.GPUS:
+        assert not [own for own in problems if library.workspace(gpu, own, room_for(own)) is None]
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ import numpy as np
 from jt_stream.kernels.calls import launch, native
 from jt_stream.kernels.calls.operands import length_of
 from jt_stream.runtime import toolkit
+from jt_stream.runtime.op_compiler import build_once
 from jt_stream.stream.exec import cache
 from tests.rig.poison import poisoned_arenas
 
@@ -133,12 +134,19 @@ class Rig:
         subprocess.run([*self.compiler(), "-c", HERE / "launcher.cpp", "-o", built], check=True)
         return [built]
 
+    @property
+    def _programs_folder(self):
+        return self.folder.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else self.folder
+
     def _program(self, text):
         if text not in self.programs:
             path = self.folder / f"kernel{len(self.programs)}"
             source = path.with_suffix(".cpp")
             source.write_text(text + GLUE)
-            subprocess.run([*self.compiler(), source, *self._shared, "-o", path], check=True)
+            # All workers and rigs of one test run share the programs that any of them has built.
+            command = list(map(str, [*self.compiler(), source, *self._shared]))
+            key = self.compiler(), text, os.environ.get("PYTEST_XDIST_TESTRUNUID")
+            path.symlink_to(build_once(str(self._programs_folder), key, ".program", command))
             self.programs[text] = path, None
         path, process = self.programs[text]
         if process is None or process.poll() is not None:
