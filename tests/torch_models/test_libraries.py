@@ -94,8 +94,10 @@ def test_it_is_planned_in_many_tiles(name):
 )
 def test_it_matches_the_whole_image(name, live):
     shape = MODELS[name][1]
-    # Dozens of norms over few pixels in a row enlarge each other's rounding.
-    assert_streams(build(name).train(live), noise(*shape), tile=shape[2] // 2, tolerance=1e-8)
+    # Dozens of norms over few pixels in a row enlarge each other's rounding. EfficientViT attends
+    # in float32 whatever its dtype, which rounds the reference.
+    tolerance = 1e-4 if name == "efficientvit_b0" else 1e-8
+    assert_streams(build(name).train(live), noise(*shape), tile=shape[2] // 2, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("live", [False, True], ids=["frozen", "live"])

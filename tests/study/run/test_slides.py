@@ -18,6 +18,10 @@ import tifffile
 import torch
 
 import jt_stream as js
+
+# isort: split
+import jittor as jt
+
 from jt_stream.study.run.folder import Folder
 from jt_stream.study.run.prepare import prepare
 from jt_stream.study.run.trainer import Training
@@ -50,11 +54,17 @@ def study(tmp_path_factory):
         write_slide(folder / f"slide {i}.tif", i, i % 2)
         lines.append(f"slide {i}.tif;{'lesion' if i % 2 else 'clear'};P{i // 2}")
     (folder / "labels.csv").write_text("\r\n".join(lines))
+    jt.set_global_seed(0)
+    safetensors.numpy.save_file(
+        js.models.mobilenet_v2().state_dict("numpy"), folder / "start.safetensors"
+    )
     return folder
 
 
 def training(study, out):
-    flags = *FLAGS, *RANDOM_START, "--checkpoint-every", 0
+    """These runs need no download, have a warm-up, and write small checkpoints."""
+    start = "--model", "mobilenet_v2", "--weights", study / "start.safetensors"
+    flags = *FLAGS, *start, "--checkpoint-every", 0
     return "train", study / "labels.csv", "--out", out, *flags
 
 
@@ -203,7 +213,7 @@ def test_a_damaged_checkpoint_is_refused(study, trained, tmp_path, capsys):
     for name in ("run.json", "best.safetensors"):
         shutil.copy(trained / name, tmp_path)
     with (tmp_path / "best.safetensors").open("r+b") as file:
-        file.seek(-9_000_000, os.SEEK_END)
+        file.seek(-4_000_000, os.SEEK_END)
         file.write(bytes(64))
     assert run("predict", tmp_path, study / "slide 0.tif") == 1
     assert "best.safetensors is damaged (its checksum" in capsys.readouterr().err
