@@ -9,6 +9,7 @@ from typing import Any
 
 import jittor as jt
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from .guest import Guest, from_torch
 
@@ -24,6 +25,9 @@ def seeded() -> Iterator[None]:
 def as_backbone(module: torch.nn.Module) -> Guest:
     """Return `from_torch(module)`, with the module's `forward_features`, `mean` and `std`."""
     guest, stated = from_torch(module), getattr(module, "pretrained_cfg", None) or {}
+    for layer in module.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.register_forward_pre_hook(_freeze_for_one_value)
     for name in ("mean", "std"):
         values = getattr(module, name, stated.get(name))
         if isinstance(values, list | tuple):
@@ -32,6 +36,12 @@ def as_backbone(module: torch.nn.Module) -> Guest:
         is_last = getattr(module, "output_fmt", None) == "NHWC"
         guest.forward_features = functools.partial(_features, guest, is_last)
     return guest
+
+
+def _freeze_for_one_value(norm: _BatchNorm, inputs: tuple[torch.Tensor]) -> None:
+    """Use running statistics after a global pool, as in DeepLab, since a call has one image."""
+    if inputs[0].numel() == inputs[0].shape[1]:
+        norm.training = False
 
 
 def _features(guest: Guest, has_channels_last: bool, x: jt.Var) -> Any:

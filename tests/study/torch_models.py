@@ -21,11 +21,12 @@ class Features(nn.Module):
 
 
 class Pixels(nn.Module):
-    """It gives one logit at half the size, in torchvision's manner."""
+    """It gives one logit at half the size as torchvision does, and normalises a pooled vector."""
 
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Conv2d(8, 1, 1))
+        self.context = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 1, 1), nn.BatchNorm2d(1))
 
     def forward(self, x):
-        return {"out": self.layers(x), "aux": x}
+        return {"out": self.layers(x) + self.context(x), "aux": x}

@@ -79,9 +79,6 @@ class StreamedEncoder(Encoder):
             shapes.append(tuple(y.shape))
             return y
 
-        for layer in self.backbone.modules():  # PyTorch takes no statistics of one pooled value
-            if isinstance(layer, jt.nn.BatchNorm):
-                layer.is_train = False
         Stream(ModelFunction(Model(self.backbone), noting)).plan(self._probe_shape)
         return shapes[0]
 
