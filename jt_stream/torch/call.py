@@ -111,9 +111,9 @@ class StreamedCall:
     def _images(self) -> list[Any]:
         """Return the arguments that may be images. The engine decides which of them are."""
         given = leaves(self._arguments)
-        is_array = (isinstance(own, np.ndarray | torch.Tensor) and own.ndim > 2 for own in given)
+        arrays = np.ndarray | torch.Tensor
         found = [
-            own for own, yes in zip(given, is_array, strict=True) if yes or isinstance(own, Opened)
+            x for x in given if isinstance(x, Opened) or (isinstance(x, arrays) and x.ndim > 2)
         ]
         return found or given[:1]
 
@@ -132,10 +132,8 @@ class StreamedCall:
     def trace(self, inputs: Sequence[Any], target: Any = None) -> Any:
         """Trace the module, and the loss if there is one. Return the proxies of the result."""
         if self._arguments is None:
-            args, named = (
-                [Argument(own, 0) if is_proxy(own) else torch.zeros(own.shape) for own in inputs],
-                {},
-            )
+            blanks = (own if is_proxy(own) else own.numpy() for own in inputs)
+            args, named = [self._argument(own, own) for own in blanks], {}
         else:
             traced = dict(zip(map(id, self._images()), inputs, strict=True))
             args, named = substitute(

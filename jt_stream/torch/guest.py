@@ -25,6 +25,9 @@ from .exchange import Spec, to_tensor, to_var
 from .run import Argument, Result, trace_call
 from .values import Entry, Place
 
+#: Attributes of a Jittor module that a layer or a parameter must not hide.
+_JITTORS_NAMES = {"execute", "is_train", "dfs"}
+
 
 def from_torch(module: torch.nn.Module) -> Guest:
     """Return a Jittor module that computes what a PyTorch module does, under the same names.
@@ -64,10 +67,7 @@ class Guest(Layer, Foreign):
     def torch_state_dict(self) -> dict[str, torch.Tensor]:
         """Return the PyTorch module's `state_dict`, with the values that the Vars have now."""
         with _Binding(self._mirror, torch.device("cpu")).bound():
-            return {
-                name: own.detach() if isinstance(own, torch.Tensor) else own
-                for name, own in self._mirror.module.state_dict().items()
-            }
+            return self._mirror.module.state_dict()
 
     def state_names(self) -> dict[str, str]:
         names = {id(var): name for name, var in self.named_parameters()}
@@ -84,23 +84,19 @@ class Guest(Layer, Foreign):
 
     def call_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the PyTorch module, such as `forward_features`, on Vars or proxies."""
-        function, arguments = (
-            getattr(self._mirror.module, method),
-            substitute((args, kwargs), forwarded),
-        )
-        binding = _Binding(
-            self._mirror,
-            torch.device("cuda" if jt.flags.use_cuda and torch.cuda.is_available() else "cpu"),
-        )
+        function = getattr(self._mirror.module, method)
+        arguments = substitute((args, kwargs), forwarded)
+        on_gpu = bool(jt.flags.use_cuda) and torch.cuda.is_available()
+        binding = _Binding(self._mirror, torch.device("cuda" if on_gpu else "cpu"))
         # Random numbers follow Jittor's seed, so that a run repeats and resumes exactly.
         seed = 0 if self.is_deterministic else int(jt.random([1], "float64").item() * 2**52)
         with (
-            torch.random.fork_rng([binding.device] * (binding.device.type == "cuda")),
+            torch.random.fork_rng([binding.device] * on_gpu),
             torch.set_grad_enabled(not grad_is_off()),
             binding.bound(),
         ):
             torch.default_generator.manual_seed(seed)
-            if binding.device.type == "cuda":
+            if on_gpu:
                 torch.cuda.manual_seed(seed)
             run = binding.trace if any(map(is_proxy, leaves(arguments))) else binding.run_whole
             return run(function, arguments, not self.is_deterministic)
@@ -121,18 +117,14 @@ class _Mirror:
         variables: dict[int, jt.Var] = {}  # shared weights stay shared
         for layer in module.modules():
             own = self.layers[layer]
-            if taken := {"execute", "is_train", "dfs"} & {
-                *layer._modules,
-                *dict(_tensors_of(layer)),
-            }:
+            if taken := _JITTORS_NAMES & {*layer._modules, *dict(_tensors_of(layer))}:
                 raise ValueError(f"Jittor needs the name {min(taken)!r} for itself. Rename it.")
             own.is_train = layer.training
             for name, child in layer._modules.items():
                 if child is not None:
                     is_norm = isinstance(child, _BatchNorm) and child.running_mean is not None
-                    own.__dict__[name] = self.layers.setdefault(
-                        child, Norm() if is_norm else Layer()
-                    )
+                    holder = self.layers.setdefault(child, Norm() if is_norm else Layer())
+                    own.__dict__[name] = holder
             for name, tensor in _tensors_of(layer):
                 if id(tensor) not in variables:
                     var = variables[id(tensor)] = to_var(tensor)
@@ -213,9 +205,8 @@ class _Binding:
         if isinstance(value, jt.Var):
             dtype = getattr(torch, "int64" if str(value.dtype) == "int32" else str(value.dtype))
             return self._leaf(value, tuple(value.shape), dtype)
-        return (
-            torch.as_tensor(value, device=self.device) if isinstance(value, np.ndarray) else value
-        )
+        is_array = isinstance(value, np.ndarray)
+        return torch.as_tensor(value, device=self.device) if is_array else value
 
     def _restored(self, parts: Sequence[Any], structure: Any) -> Any:
         """Return a flattened result with Jittor's values in the place of its tensors."""

@@ -108,9 +108,8 @@ class Stream(torch.nn.Module):
         """Return the plan for inputs of these shapes, as `jt_stream.Stream.plan` does."""
         given = jittor_side.input_shapes(shape, *shapes, axes=axes)
         engine = self._prepare(self._settings["dtype"])
-        with torch.random.fork_rng(
-            [device_of(self._module)] * (next(self.parameters(), torch.empty(0)).is_cuda)
-        ):
+        device = device_of(self._module)
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
             return Plan(dataclasses.replace(engine, module=Program(self._module)).schedule(*given))
 
     def unwrap(self) -> torch.nn.Module:

@@ -121,7 +121,10 @@ def test_further_inputs_and_the_image_get_gradients():
         return {name: m.head(torch.cat([checkpoint(m.body, x, use_reentrant=False), clinical], 1))}
 
     inputs = noise(*SHAPE).requires_grad_(), noise(2, 5).requires_grad_(), "risk"
-    assert_streams(Net(forward, body=small().eval(), head=nn.Linear(7, 1)), *inputs)
+    module = Net(forward, body=small().eval(), head=nn.Linear(7, 1))
+    assert_streams(module, *inputs)
+    named = Net(lambda m, *given: m.inner(*given, "risk"), inner=module)
+    assert jst.Stream(named, 16).plan(SHAPE, (2, 5)).output_shape == (2, 1)
 
 
 def test_what_a_module_keeps_has_values_and_gradients():

@@ -21,9 +21,9 @@ from ..registry import VALUES, Body, Call, as_tensor, is_map, rewrite, rule, var
 
 def map_dtype(dtype: torch.dtype) -> str:
     """Return the dtype of a map that holds such a tensor. All floats have the trace's precision."""
-    return (
-        recording().dtype if dtype.is_floating_point else "bool" if dtype == torch.bool else "int32"
-    )
+    if dtype.is_floating_point:
+        return recording().dtype
+    return "bool" if dtype == torch.bool else "int32"
 
 
 def per_pixel(result: Call, build: Callable[..., Expr], *operands: Any) -> Any:
@@ -43,17 +43,13 @@ def per_pixel(result: Call, build: Callable[..., Expr], *operands: Any) -> Any:
 
     def on_leaves(*leaves: Expr) -> Expr:
         given = iter(leaves)
-        tree = build(
-            *(
-                next(given)
-                if isinstance(own, torch.Tensor)
-                else None
-                if own is None
-                else number(own)
-                for own in operands
-            )
-        )
-        return tree
+
+        def leaf(operand: Any) -> Expr | None:
+            if isinstance(operand, torch.Tensor):
+                return next(given)
+            return None if operand is None else number(operand)
+
+        return build(*map(leaf, operands))
 
     return record_tree(on_leaves, values, dtype)
 
@@ -257,9 +253,8 @@ def _cast(result: Call, x: torch.Tensor, **_: Any) -> Any:
         return var(x).clone()
     if new == torch.bool:
         return per_pixel(result, is_true, x)
-    return per_pixel(
-        result, _named("trunc") if old.is_floating_point > new.is_floating_point else lambda x: x, x
-    )
+    truncates = old.is_floating_point and not new.is_floating_point
+    return per_pixel(result, _named("trunc") if truncates else lambda x: x, x)
 
 
 @rewrite("copy")
@@ -275,14 +270,8 @@ def _copy(_: Any, x: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> 
 def _uniform(value: Any, dtype: torch.dtype, layout: Any) -> Any:
     """Return a map that has one value everywhere."""
     held = getattr(torch, map_dtype(dtype))
-    return spread_to(
-        var(
-            torch.tensor([value]).to(dtype).to(held)
-            if not dtype.is_floating_point
-            else torch.tensor([value], dtype=held)
-        ),
-        layout,
-    )
+    one = torch.tensor([value], dtype=held if dtype.is_floating_point else dtype)
+    return spread_to(var(one.to(held)), layout)
 
 
 @rule("full zeros ones empty", grows=True)

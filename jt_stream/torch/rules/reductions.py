@@ -47,15 +47,7 @@ def _sum(result: Call, x: torch.Tensor, dims: Dims = None, *_: Any, **__: Any) -
         total = var(x).sum(dims, keepdims=True)
     else:  # the kernels sum floats
         return _shaped(result, _floats(x).sum(dims))
-    return (
-        total.reshape(result.shape)
-        if _stays_map(total)
-        else _shaped(result, as_tensor(total, result.dtype, x))
-    )
-
-
-def _stays_map(value: Any) -> bool:
-    return bool(value.value.spec.is_map)
+    return _shaped(result, as_tensor(total, result.dtype, x))
 
 
 def pixel_count(x: torch.Tensor, dims: Sequence[int]) -> Any:
