@@ -22,6 +22,10 @@ FIRST_START = (
     "jt_stream: Jittor compiles its core once, now. That takes about 4 minutes on 2 cores, and "
     "each new kernel about a second more. Later runs start from the cache in {cache}."
 )
+REBUILT = (
+    "Jittor's cache in {cache} was built with another compiler or other flags. Jittor has rebuilt "
+    "a part that this process had loaded already. Start the program again, and it will work."
+)
 
 
 def prepare() -> None:
@@ -176,7 +180,10 @@ class _StartHook(MetaPathFinder):
         load = spec.loader.exec_module
 
         def load_and_choose(module: ModuleType) -> None:
-            load(module)
+            try:
+                load(module)
+            except SystemExit as stop:  # with status 0, as if the program had done its work
+                raise ImportError(REBUILT.format(cache=cache_folder())) from stop
             _compile_ops_quickly(module)
 
         spec.loader.exec_module = load_and_choose

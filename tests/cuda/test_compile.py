@@ -43,14 +43,10 @@ def dry_run(tmp_path_factory):
         settings |= {"use_mkl": "0", "cache_name": "dry_run/default"}
         settings["cc_path"] = jt.flags.cc_path  # with precompiled headers
         command = [sys.executable, "-m", "tests.cuda.dry_run", folder, job, *arguments]
-        done = subprocess.run(
-            command,
-            cwd=ROOT,
-            env=os.environ | settings,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
+        options = {"cwd": ROOT, "env": os.environ | settings, "capture_output": True, "text": True}
+        done = subprocess.run(command, check=False, **options)
+        if "Start the program again" in done.stderr:  # an earlier toolchain built the cache
+            done = subprocess.run(command, check=False, **options)
         assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
         return json.loads(done.stdout.splitlines()[-1])
 

@@ -88,3 +88,11 @@ def test_numpy_2_is_refused_before_jittor_starts(tmp_path):
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: numpy\nVersion: 2.1.0\n")
     run = python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jt_stream, jittor")
     assert run.returncode and 'pip install "numpy<2"' in run.stderr
+
+
+def test_a_program_fails_if_jittor_ends_it_to_renew_the_cache(tmp_path):
+    (package := tmp_path / "jittor").mkdir()
+    (package / "__init__.py").write_text("from . import compiler")
+    (package / "compiler.py").write_text("raise SystemExit(0)")
+    run = python(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jt_stream, jittor")
+    assert run.returncode and "Start the program again" in run.stderr
