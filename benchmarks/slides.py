@@ -78,7 +78,8 @@ def reading(folder):
         step(pixels.transpose(2, 0, 1)[None, :, :99, :99])
     for name, (path, mpp) in cases.items():
         images = [
-            Timed(js.train.augment(js.open_image(path, mpp=mpp), seed, KINDS)) for seed in range(3)
+            Timed(js.train.augment(js.open_image(path, mpp=mpp), seed, KINDS[:4]))
+            for seed in range(3)
         ]
         seconds = [step(image) for image in images]
         read = statistics.median(image.seconds for image in images)

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+NORM = "running_mean", "running_var", "weight", "bias"
+
 
 def unet_scores(weights, image):
     """`weights` has the names of a run's checkpoint. Norms use their running statistics."""
@@ -10,14 +12,14 @@ def unet_scores(weights, image):
     def normed(x, conv, norm, stride=1):
         filters = weights[f"backbone.{conv}.weight"]
         x = F.conv2d(x, filters, None, stride, filters.shape[2] // 2)
-        names = "running_mean", "running_var", "weight", "bias"
-        return F.batch_norm(x, *(weights[f"backbone.{norm}.{name}"] for name in names))
+        return F.batch_norm(x, *(weights[f"backbone.{norm}.{name}"] for name in NORM))
 
     def conv(x, name):
         filters = weights[f"head.{name}.weight"]
-        if name != "scores":
-            filters = filters - filters.mean((1, 2, 3), keepdim=True)
-        return F.conv2d(x, filters, weights[f"head.{name}.bias"], padding=filters.shape[2] // 2)
+        x = F.conv2d(x, filters, weights.get(f"head.{name}.bias"), padding=filters.shape[2] // 2)
+        if name == "scores":
+            return x
+        return F.batch_norm(x, *(weights[f"head.{name}.norm.{own}"] for own in NORM))
 
     skips = [image, normed(image, "conv1", "bn1", 2).relu()]
     x = F.max_pool2d(skips[-1], 3, 2, 1)

@@ -9,7 +9,7 @@ import shapely
 from numpy.typing import NDArray
 
 from ..images.base import Image
-from ..images.regions.geojson import to_qupath
+from ..images.regions.shapes import to_qupath
 
 #: The share of the positions with positive evidence that form regions, and the most regions kept.
 STRONGEST, MOST_REGIONS = 0.1, 20

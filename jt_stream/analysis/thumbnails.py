@@ -70,3 +70,18 @@ def overlays(image: Opened, maps: Sequence[Opened], palette: NDArray[Any]) -> ND
         share = OPACITY * tint.any(2, keepdims=True)
         panels += [np.full((len(picture), 4, 3), 255), share * tint + (1 - share) * picture]
     return np.hstack(panels).astype(np.uint8)
+
+
+def colour_maps(
+    image: Opened, maps: Sequence[Opened], low: float, high: float
+) -> NDArray[np.uint8]:
+    """Return a thumbnail beside each map of numbers, in colours from `low` to `high`."""
+    from matplotlib import colormaps  # slow to import
+
+    depth = 0 if isinstance(image, Image) else image.shape[1] // 2
+    panels = [picture := overview(image, depth)]
+    for own in maps:
+        shares = (plane(own, picture.shape[:2], depth)[0] - low) / (high - low)
+        colours = colormaps["viridis"](shares, bytes=True)[..., :3]
+        panels += [np.full((len(picture), 4, 3), 255, np.uint8), colours]
+    return np.hstack(panels)

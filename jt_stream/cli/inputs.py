@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..study.data.datasets import by_case, description_in, folder_to_predict
 from ..study.data.files import FileFinder, images_in, is_image_folder
 from ..study.data.labels import NO_COLUMN, Item, parse_labels, unlisted_item
 from ..study.data.table import Problems, is_table
@@ -27,6 +28,8 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
     items, volumes = list[Item](), run.description.settings.on_volumes
     tables = sum(map(is_table, paths))
     for path in paths:
+        if description := description_in(path):
+            path = folder_to_predict(description)
         if is_table(path):
             problems = Problems(path)
             form = run.table_format(path, vars(options) | {"split_column": NO_COLUMN})
@@ -44,7 +47,15 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
             items.append(unlisted_item(*FileFinder(Path()).find_all(str(path))))
         else:
             items.append(unlisted_item(path))
-    return items
+    return _by_case(items) if run.had_channel_files else items
+
+
+def _by_case(items: Sequence[Item]) -> list[Item]:
+    """Join the loose files that are channels of one case. A table's rows stay as they are."""
+    loose = [item.path for item in items if not (item.row or item.bands)]
+    cases = {files[0]: unlisted_item(*files) for files in by_case(loose)}
+    joined = (item if item.row or item.bands else cases.get(item.path) for item in items)
+    return list(filter(None, joined))
 
 
 def _of_table(item: Item, table: Path) -> Item:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-TASKS = ("classes", "multilabel", "regression", "survival", "segmentation")
+TASKS = ("classes", "multilabel", "regression", "survival", "segmentation", "pixel-regression")
 DEVICES, DTYPES = ("auto", "cpu", "cuda"), ("float32", "float16", "bfloat16")
 #: For each column of a table: what it holds, whether it is optional, and whether only labelled
 #: tables have it.
@@ -38,6 +38,14 @@ def _fold(text: str) -> tuple[int, int]:
     if not (number.isdecimal() and count.isdecimal()):
         raise ArgumentTypeError(f"must be K/N, such as 2/5, not {text}")
     return int(number), int(count)
+
+
+def _crop(text: str) -> int | tuple[int, ...] | str:
+    if text.lower() == "none":
+        return "none"
+    if not all(map(str.isdecimal, sides := text.lower().split("x"))):
+        raise ArgumentTypeError(f"must be a side, a size such as 64x160x160, or none, not {text}")
+    return tuple(map(int, sides)) if len(sides) > 1 else int(text)
 
 
 def _nodata(text: str) -> float | str:
@@ -86,7 +94,7 @@ def _add_model(parser: ArgumentParser) -> None:
         "--task",
         TASKS,
         "what a label is: a class, several classes, a number, a time with an event, or a file with "
-        "a class for each pixel (classes)",
+        "a class or a number for each pixel (classes; segmentation for a dataset's folder)",
     )
     add("--head", ("mean", "max", "attention"), "how features are pooled over an image (mean)")
     add(
@@ -110,7 +118,14 @@ def _add_model(parser: ArgumentParser) -> None:
         type=float,
         nargs="+",
     )
-    text = "clip values to this range, such as -1000 400 for a lung CT (no clipping)"
+    add(
+        "--normalise",
+        "SCHEMES",
+        "for all channels, or a list with one for each: scan, by each scan's own statistics; "
+        "dataset, by all scans'; or ct, by and clipped to those of the labelled foreground (ct for "
+        "Hounsfield units, else scan)",
+    )
+    text = "clip all channels to this range, such as -1000 400, in place of --normalise"
     add("--intensity", None, text, action="store", type=float, nargs=2, metavar=("LOW", "HIGH"))
     add = _group(parser, "reading files", "A file that leaves doubt is refused until these decide.")
     switch = functools.partial(add, action=BooleanOptionalAction)
@@ -138,7 +153,8 @@ def _add_table(parser: ArgumentParser, labelled: bool) -> None:
 
 def add_train(parser: ArgumentParser) -> None:
     add = flags_of(parser)
-    add("labels", "LABELS", "a CSV or .xlsx table with the columns file and label", type=Path)
+    text = "a CSV or .xlsx table with the columns file and label, or a folder in nnU-Net's layout"
+    add("labels", "LABELS", text, type=Path)
     add("--out", "RUN", "the folder for this run", type=Path, required=True)
     add("--resume", None, "continue the run in that folder with its settings, if there is one")
     _add_table(parser, labelled=True)
@@ -152,7 +168,7 @@ def add_train(parser: ArgumentParser) -> None:
     _add_model(parser)
     add = _group(parser, "training", "AdamW's learning rates fall to zero along a cosine.")
     add("--mask", ("tissue",), "keep only stained tissue, where the table names no mask (keep all)")
-    text = "a class of a GeoJSON mask's shapes to keep; may be repeated (all classes)"
+    text = "a class of a mask's shapes to keep; may be repeated (all classes)"
     add("--mask-class", "NAME", text, action="append")
     add("--freeze", "STAGE", "freeze the backbone up to stem, stage1, ..., or all of it (nothing)")
     add("--cache", "FOLDER", "where to keep the output of frozen stages (RUN/cache)")
@@ -160,9 +176,12 @@ def add_train(parser: ArgumentParser) -> None:
         "--weights",
         "SOURCE",
         "the first weights: imagenet, none, a Hugging Face repository, a safetensors file, or "
-        "PyTorch's .pth, .pt, .bin or .ckpt (imagenet; none for your own model, unet and unet3d)",
+        "PyTorch's .pth, .pt, .bin or .ckpt (imagenet; none for your own model and the U-Nets)",
     )
-    add("--epochs", "N", "the number of passes over the training images (10)", type=int)
+    add("--epochs", "N", "the number of epochs, each of which ends in a validation (10)", type=int)
+    add("--epoch-steps", "N", "the steps in an epoch (one pass over the training images)", type=int)
+    text = "epochs after which live norms freeze at their averages (they never do)"
+    add("--live-epochs", "N", text, type=int)
     add("--patience", "N", "stop after N epochs without a lower validation loss (never)", type=int)
     add("--warmup", "N", "epochs in which only the head learns (1; 0 with no weights)", type=int)
     add("--batch", "N", "images, crops or bags whose gradients make one step (4)", type=int)
@@ -173,18 +192,32 @@ def add_train(parser: ArgumentParser) -> None:
     add(
         "--augment",
         "KINDS",
-        "none, or a list from flips,turns,colour,stain (flips,turns,colour). Volumes are not "
-        "turned, and flip along all axes: pass colour alone if left and right matter",
+        "none, or a list from flips,turns,colour,stain,rotation,scaling,gamma,noise "
+        "(flips,turns,colour; for segmentation, all but stain)",
+    )
+    add(
+        "--flip-axes",
+        "AXES",
+        "none, or a list from slices,rows,columns that flips may reverse; turns need the last two "
+        "(all; for segmentation, those along which no class keeps to one side)",
     )
     add("--seed", "SEED", "the seed of new weights, order, augmentation and split (0)", type=int)
     add("--checkpoint-every", "SECONDS", "how often to save within an epoch (60)", type=float)
     add = _group(
         parser,
-        "segmentation",
-        "This task's defaults are --epochs 20, --batch 1, --head-lr 5e-4, --class-weights none "
-        "and, with random weights, --lr 1e-3.",
+        "segmentation and pixel-regression",
+        "Their defaults are --epochs 20, --live-epochs for half of those, --batch 1, --head-lr "
+        "2e-3, --class-weights none and, with random weights, --lr 1e-3, or 3e-3 for unet and "
+        "unet3d. Unless --epochs is given, an epoch has from 100 to 12,500 steps.",
     )
-    add("--crop", "SIDE", "train on random crops of this side, from 32 (whole images)", type=int)
+    add(
+        "--crop",
+        "SIZE",
+        "train on random crops of a side or a size, such as 512 or 64x160x160; or none (crops of "
+        "about 256x256 or 128x128x128, where images are over twice that and the model is ours)",
+        type=_crop,
+    )
+    add("--by-class", "SHARE", "the share of crops whose class is drawn first (2/3)", type=float)
     add(
         "--ignore",
         "VALUE",
@@ -193,7 +226,8 @@ def add_train(parser: ArgumentParser) -> None:
         nargs="+",
     )
     add("--classes", "VALUE", "the only labels that count (all that occur)", nargs="+")
-    add("--class-property", "NAME", "the GeoJSON property with a shape's class, or none (detected)")
+    text = "the attribute with a shape's class; none also numbers Slicer's segments (detected)"
+    add("--class-property", "NAME", text)
     add("--background", "VALUE", "the class that mean scores leave out, or none (0 or black)")
     _add_resources(parser)
 
@@ -217,16 +251,19 @@ def _add_applied_run(parser: ArgumentParser, labelled: bool = False) -> Callable
 
 def add_evaluate(parser: ArgumentParser) -> None:
     add = _add_applied_run(parser, labelled=True)
-    add("table", "TABLE", "a table of labelled images (the run's own)", type=Path, nargs="?")
+    add("table", "TABLE", "a table or a dataset's folder (the run's own)", type=Path, nargs="?")
     text = "the rows to score (test; all, if you name a table that has no test rows)"
     add("--split", ("test", "validation", "all"), text)
+    text = "the distance that surface Dice allows, in mm, m or \u00b5m (a pixel's longest side)"
+    add("--tolerance", "DISTANCE", text, type=float)
     add("--keep-seen", None, "also score patients that trained or validated the run")
     add("--out", "FOLDER", "the folder for the report and its tables (RUN/evaluation)", type=Path)
 
 
 def add_predict(parser: ArgumentParser) -> None:
     add = _add_applied_run(parser)
-    add("files", "INPUT", "an image, a folder of images or a table", type=Path, nargs="+")
+    text = "an image, a folder of images, a table, or a dataset's folder for its imagesTs"
+    add("files", "INPUT", text, type=Path, nargs="+")
     text = "the table (RUN/predictions.csv), or a segmentation's folder or map (RUN/predictions)"
     add("--out", "PATH", text, type=Path)
     add("--embeddings", "NPZ", "also save each image's pooled features in this file", type=Path)

@@ -25,7 +25,7 @@ from ..study.tasks.catalogue import task_named
 
 def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None:
     learner = task_named(settings.task).example().learner(settings.model_spec(image.shape[0]))
-    learner.set_mode(True, settings.norms == "live")
+    learner.set_mode(True, settings.norms == "live", True)
     learner.bind([0], [1], None, dtype=dtype or fastest_dtype(), **settings.resources)
     process, plan = psutil.Process().memory_info().rss, learner.encoder.plan(image)
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan.summary}")

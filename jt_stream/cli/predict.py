@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from ..images.files.atomic import is_same, replacing, write_text
 from ..images.writers.maps import require_writable, suffix_for
+from ..study.data.datasets import case_path
 from ..study.data.files import result_names
 from ..study.data.labels import Item, by_patient
 from ..study.data.table import csv_line, csv_text
@@ -31,7 +32,8 @@ def run(options: argparse.Namespace) -> int:
     masks = options.masks or [options.mask] * len(items)
     if len(masks) != len(items):
         raise ValueError(f"there are {len(items)} files and {len(masks)} masks. Give one for each.")
-    names, suffix = result_names([item.path for item in items]), suffix_for(settings.on_volumes)
+    paths = [case_path(item.path) if trained.had_channel_files else item.path for item in items]
+    names, suffix = result_names(paths), suffix_for(settings.on_volumes)
     places = task.destinations(options.folder, options.out, names, suffix, options.probabilities)
     out, has_patients = places.table, any(item.patient for item in items)
     pools = has_patients and "bag" in task.takes

@@ -30,7 +30,7 @@ def train(options: argparse.Namespace) -> int:
 
 def evaluate(options: argparse.Namespace) -> int:
     names = "out", "split", "checkpoint", "model", "any_band_names", "keep_seen", "overwrite"
-    given = _given(options, [*names, *RESOURCES, *TABLE_SETTINGS])
+    given = _given(options, [*names, "tolerance", *RESOURCES, *TABLE_SETTINGS])
     work = ready_to_evaluate(options.folder, options.table, **given)
     start(options.device)
     work()

@@ -69,8 +69,8 @@ def open_image(
     "none". A file's scale and offset are applied, which gives float32, unless it is opened `raw`.
 
     A list of files gives all their bands, on the finest one's grid. With `like`, an opened image,
-    the result is on that one's grid, and the file may be GeoJSON, whose shapes become labels by
-    their `class_property`.
+    the result is on that one's grid, and the file may be GeoJSON, a GeoPackage or a shapefile,
+    whose shapes become labels by their `class_property`.
     """
     files = [Path(own) for own in (path if isinstance(path, list | tuple) else [path])]  # type: ignore[arg-type]
     if not files:
@@ -78,9 +78,10 @@ def open_image(
     if like is not None and not (isinstance(like, Image) and level is None and mpp is None):
         raise ValueError("like must be the result of open_image, and goes without level and mpp")
     if like and len(files) == 1:
-        from .regions.geojson import is_geojson, shapes_as_labels  # shapely is slow to import
+        from .regions.shape_files import has_shapes  # shapely is slow to import
+        from .regions.shapes import shapes_as_labels
 
-        if is_geojson(files[0]):
+        if has_shapes(files[0]):
             return shapes_as_labels(files[0], like, class_property)[0]
     image = open_at(files, level, mpp, Choices(alpha, channel_axis, orient, nodata, raw), labels)
     return on_grid_of(image, like, announce=True) if like else image

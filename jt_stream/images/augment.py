@@ -2,79 +2,132 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Image, full_scale, rounded
-from .opened import Opened
-from .transforms.views import Mapped, Turned
+from .augment_values import recoloured, with_gamma, with_noise
+from .opened import Extent, Opened, cropped
+from .transforms.rotation import Rotated, Rotation
+from .transforms.views import Turned
 from .volumes import views as volume_views
 from .volumes.base import Volume
 
-KINDS = ("flips", "turns", "colour", "stain")
+KINDS = ("flips", "turns", "colour", "stain", "rotation", "scaling", "gamma", "noise")
 DEFAULT = ("flips", "turns", "colour")
-#: The optical densities of haematoxylin and eosin in R, G and B (Ruifrok and Johnston, 2001).
-STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])
-#: The most by which each random factor differs from 1.
-BRIGHTNESS, CONTRAST, SATURATION, BALANCE, STAIN = 0.1, 0.1, 0.2, 0.03, 0.2
-_DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
+#: The names of a volume's axes. An image has the last two.
+AXES = ("slices", "rows", "columns")
+#: The share of draws that have each of these kinds. The others apply to every draw.
+CHANCES = {"rotation": 0.3, "scaling": 0.3, "gamma": 0.3, "noise": 0.15}
+#: The largest angle in each plane, in degrees, and the largest factor of scaling.
+ANGLE, SCALE = 15, 1.2
+#: A plane whose two spacings differ by more than this factor is not rotated.
+ANISOTROPY = 3
 
 
-def augment(image: Opened, seed: int | Sequence[int], kinds: Collection[str] = DEFAULT) -> Opened:
+def augment(
+    image: Opened,
+    seed: int | Sequence[int],
+    kinds: Collection[str] = DEFAULT,
+    *,
+    flip_axes: Collection[str] = AXES,
+    spacing: Sequence[float] | None = None,
+    window: Extent | None = None,
+) -> Opened:
     """Return an opened image or volume with random changes that follow from `seed`.
 
-    The `kinds` are "flips", quarter "turns", "colour" and, for 8-bit RGB, H&E "stain". One seed
-    flips and turns any two images alike, so a mask can follow its image. Labels are only flipped
-    and turned. A volume is flipped along three axes and never turned, and its "colour" is a gain.
+    The `kinds` are "flips", quarter "turns", "rotation" and "scaling", which move pixels; and
+    "colour", "gamma", "noise" and, for 8-bit RGB, H&E "stain", which labels never get. The same
+    arguments move any two images of one size alike, so a mask can follow its image. A volume is
+    never turned, and its "colour" is a gain.
+
+    Only the `flip_axes`, among "slices", "rows" and "columns", are ever reversed. Rotation takes
+    voxels for cubes, unless it is given their `spacing`. A `window`, which is a corner and a size,
+    crops the image, and rotation and scaling then draw on what lies around it.
     """
     check_kinds(kinds, image)
-    rng = np.random.default_rng(seed)
-    turn = _orientation(rng, kinds, isinstance(image, Volume))
+    check_axes(flip_axes)
+    ndim, rng = len(image.shape) - 1, np.random.default_rng(seed)
+    turn = _orientation(rng, kinds, ndim, flip_axes)
+    matrix = _matrix(seed, kinds, np.ones(ndim) if spacing is None else np.array(spacing))
+    if matrix is not None:
+        image = _rotated(image, Rotation(matrix, *(window or ((0,) * ndim, image.shape[1:]))))
+    elif window:
+        image = cropped(image, window)
     if isinstance(image, Volume):
-        return _augment_volume(image, turn, rng, kinds)
-    if any(turn):
+        image = volume_views.Flipped(image, turn) if "flips" in kinds else image
+    elif any(turn):
         image = Turned(image, turn[0], (turn[1], turn[2]))
-    if image._is_labels or ("stain" not in kinds and "colour" not in kinds):
+    if image._is_labels:
         return image
-    stain = _stain_matrix(rng) if "stain" in kinds else None
-    colour = _colour_change(rng, image) if "colour" in kinds else None
-    return Mapped(image, functools.partial(_recolour, stain, colour))
+    image = recoloured(image, rng, kinds)
+    for kind, change in (("gamma", with_gamma), ("noise", with_noise)):
+        if own := _drawn(seed, kind, kinds):
+            image = change(image, own)
+    return image
 
 
-def _orientation(rng: np.random.Generator, kinds: Collection[str], is_volume: bool) -> list[bool]:
+def _drawn(
+    seed: int | Sequence[int], kind: str, kinds: Collection[str]
+) -> np.random.Generator | None:
+    """Return a kind's own generator, or None if this draw does without the kind."""
+    rng = np.random.default_rng([*np.atleast_1d(seed), 0, KINDS.index(kind)])
+    return rng if kind in kinds and rng.random() < CHANCES[kind] else None
+
+
+def _orientation(
+    rng: np.random.Generator, kinds: Collection[str], ndim: int, axes: Collection[str]
+) -> list[bool]:
     """Draw three flips for a volume, or a transposition and two flips for an image."""
-    if is_volume:
-        return [bool(n) for n in rng.integers(2, size=3)] if "flips" in kinds else [False] * 3
-    flips = rng.integers(2, size=2) * ("flips" in kinds)
-    quarters = rng.integers(4) * ("turns" in kinds)
+    free = [name in axes for name in AXES[-ndim:]]
+    if ndim == 3:
+        return (rng.integers(2, size=3) * free > 0).tolist() if "flips" in kinds else [False] * 3
+    flips = rng.integers(2, size=2) * free * ("flips" in kinds)
+    quarters = rng.integers(4) * ("turns" in kinds and all(free))
     down, across = bool(flips[0]) ^ (quarters in (1, 2)), bool(flips[1]) ^ (quarters in (2, 3))
     return [bool(quarters % 2), down, across]
 
 
-def variant(seed: Sequence[int], kinds: Collection[str], is_volume: bool) -> list[bool] | None:
-    """Return the flips and turns that a seed gives, or None if colours make each draw unique."""
+def _matrix(
+    seed: int | Sequence[int], kinds: Collection[str], spacing: NDArray[np.float64]
+) -> NDArray[np.float64] | None:
+    """Draw a rotation and a scaling in space, and return them in pixels, or None for neither."""
+    turning, scaling = (_drawn(seed, kind, kinds) for kind in ("rotation", "scaling"))
+    if not (turning or scaling):
+        return None
+    matrix = np.eye(len(spacing)) * SCALE ** (scaling.uniform(-1, 1) if scaling else 0)
+    for plane in map(list, itertools.combinations(range(len(spacing)), 2)):
+        if turning and spacing[plane].max() <= ANISOTROPY * spacing[plane].min():
+            angle = np.radians(turning.uniform(-ANGLE, ANGLE))
+            cosine, sine = np.cos(angle), np.sin(angle)
+            matrix[plane] = [[cosine, -sine], [sine, cosine]] @ matrix[plane]
+    return matrix * spacing / spacing[:, None]
+
+
+def _rotated(image: Opened, rotation: Rotation) -> Opened:
+    if isinstance(image, Volume):
+        return volume_views.Rotated(image, rotation, image._is_labels)
+    return Rotated(image, rotation, image._is_labels)
+
+
+def variant(
+    seed: Sequence[int], kinds: Collection[str], ndim: int, flip_axes: Collection[str] = AXES
+) -> list[bool] | None:
+    """Return the flips and turns that a seed gives, or None if its other kinds never repeat."""
     if not set(kinds) <= {"flips", "turns"}:
         return None
-    return _orientation(np.random.default_rng(seed), kinds, is_volume)
+    return _orientation(np.random.default_rng(seed), kinds, ndim, flip_axes)
 
 
-def _augment_volume(
-    volume: Volume, flips: list[bool], rng: np.random.Generator, kinds: Collection[str]
-) -> Volume:
-    if "flips" in kinds:
-        volume = volume_views.Flipped(volume, flips)
-    if "colour" not in kinds or volume._is_labels:
-        return volume
-    gain = np.float32(1 + rng.uniform(-BRIGHTNESS, BRIGHTNESS))
-    return volume_views.Mapped(volume, lambda values: values * gain)
+def check_axes(axes: Collection[str]) -> None:
+    if isinstance(axes, str) or not set(axes) <= set(AXES):
+        raise ValueError(f"the axes to flip are a list from {', '.join(AXES)}, not {axes!r}")
 
 
-def kinds_in(text: str) -> tuple[str, ...]:
-    """Parse a flag's list of augmentations, such as "flips,turns" or "none"."""
+def names_in(text: str) -> tuple[str, ...]:
+    """Parse a flag's list of augmentations or axes, such as "flips,turns" or "none"."""
     kinds = text.lower().replace("color", "colour").replace(",", " ").split()
     return () if kinds == ["none"] else tuple(kinds)
 
@@ -86,43 +139,3 @@ def check_kinds(kinds: Collection[str], image: Opened | None = None) -> None:
         return
     if (image.shape[0], image.dtype) != (3, np.uint8):
         raise ValueError(f"stain augmentation needs 8-bit RGB, which {image.path} is not")
-
-
-def _stain_matrix(rng: np.random.Generator) -> NDArray[np.float32]:
-    """Draw a matrix on optical densities that scales each stain and keeps the residual."""
-    basis = np.vstack([STAINS, np.cross(*STAINS)]).T
-    amounts = np.diag([*(1 + rng.uniform(-STAIN, STAIN, 2)), 1])
-    return (basis @ amounts @ np.linalg.inv(basis)).astype(np.float32)
-
-
-def _colour_change(rng: np.random.Generator, image: Image) -> tuple[NDArray[Any], float]:
-    """Draw a colour matrix for 8-bit RGB, or else a gain per channel, and an offset."""
-    channels = image.shape[0]
-    gains = 1 + rng.uniform(-BRIGHTNESS, BRIGHTNESS) + rng.uniform(-BALANCE, BALANCE, channels)
-    if (channels, image.dtype) != (3, np.uint8):
-        return gains.astype(np.float32), 0.0
-    contrast, saturation = 1 + rng.uniform(-1, 1, 2) * (CONTRAST, SATURATION)
-    mix = saturation * np.eye(3) + (1 - saturation) / 3
-    offset = (1 - contrast) * full_scale(image.dtype) / 2
-    return (contrast * gains[:, None] * mix).astype(np.float32), float(offset)
-
-
-def _mix(matrix: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
-    """Mix channels term by term. A matrix product's rounding would depend on the rectangle."""
-    if matrix.ndim == 1:
-        return values * matrix[:, None, None]
-    return np.stack([a * values[0] + b * values[1] + c * values[2] for a, b, c in matrix])
-
-
-def _recolour(stain: Any, colour: Any, pixels: NDArray[Any]) -> NDArray[Any]:
-    result, rows = np.empty_like(pixels), max(2**15 // pixels.shape[2], 1)
-    for top in range(0, pixels.shape[1], rows):  # a few rows at a time stay in the CPU cache
-        band = pixels[:, top : top + rows]
-        if stain is None:
-            values = band.astype(np.result_type(band.dtype, np.float32))
-        else:
-            values = np.exp(_mix(-stain, _DENSITY.take(band))) * 256 - 1
-        if colour is not None:
-            values = _mix(colour[0], values) + colour[1]
-        result[:, top : top + rows] = rounded(values, pixels.dtype)
-    return result

@@ -11,7 +11,7 @@ def library(name: str, path: Path) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        extra = "geo" if name.startswith("rasterio") else "volumes"
+        extra = "geo" if name.startswith(("rasterio", "pyogrio")) else "volumes"
         raise ImportError(
             f'{path} needs {name}. Install the extra "{extra}": pip install "jt_stream[{extra}]"'
         ) from error

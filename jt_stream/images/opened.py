@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .base import Coding, Image
+from .readers.array import ArrayImage
 from .transforms import views
 from .transforms.resample import Nearest
 from .volumes import views as volume_views
+from .volumes.arrays import ArrayVolume
 from .volumes.base import Array, Volume
 
 Opened = Image | Volume
@@ -79,6 +83,33 @@ def derived_labels(sources: Sequence[Opened], function: Callable[..., Any]) -> O
         result._numbers, result._coding = None, Coding(unsettled_turn=first._coding.unsettled_turn)
     result._is_labels = True
     return result
+
+
+def computed(
+    path: Path, shape: Sequence[int], dtype: Any, function: Callable[[list[range]], Array]
+) -> Opened:
+    """Return an image or volume whose pixels come from a function of a range along each axis.
+
+    It counts as labels unless it holds floats.
+    """
+    array: Any = _Computed(tuple(shape), np.dtype(dtype), function)
+    opened: Opened
+    if len(shape) == 4:
+        opened = ArrayVolume(path, lambda: array, "CZYX", None)
+    else:
+        opened = ArrayImage(path, lambda: array)
+    opened._is_labels = array.dtype.kind != "f"
+    return opened
+
+
+class _Computed:
+    """As much of an array as a reader needs, which slices it along each axis."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], function: Any) -> None:
+        self.shape, self.dtype, self._function = shape, dtype, function
+
+    def __getitem__(self, box: Sequence[slice]) -> Any:
+        return self._function([range(n)[s] for s, n in zip(box[1:], self.shape[1:], strict=True)])
 
 
 def files_of(opened: Any) -> list[Path]:

@@ -13,6 +13,8 @@ convnext_tiny = _builder("convnext_tiny")
 convnextv2_tiny = _builder("convnextv2_tiny")
 efficientnet_b0 = _builder("efficientnet_b0")
 inception_next_tiny = _builder("inception_next_tiny")
+mednext3 = _builder("mednext3", in_channels=1)
+mednext5 = _builder("mednext5", in_channels=1)
 mobilenet_v2 = _builder("mobilenet_v2")
 mobilenet_v3_large = _builder("mobilenet_v3_large")
 mobilenet_v3_small = _builder("mobilenet_v3_small")
@@ -29,6 +31,8 @@ __all__ = [
     "create",
     "efficientnet_b0",
     "inception_next_tiny",
+    "mednext3",
+    "mednext5",
     "mobilenet_v2",
     "mobilenet_v3_large",
     "mobilenet_v3_small",

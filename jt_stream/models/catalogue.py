@@ -10,21 +10,23 @@ from typing import Any, NamedTuple
 import jittor as jt
 
 from ..ops.arguments import integers
-from . import convnext, mobile, stock, unet_layers, volumes
+from . import convnext, mednext, mobile, stock, unet_layers, volumes
 from .config import Config, configure, read_config
 from .timm_models import from_timm, is_in_timm
-from .weights import CONFIG, FILE, load_weights, locate, read_weights, unwrapped
+from .weights import CONFIG, FILE, Arrays, load_weights, locate, read_weights, unwrapped
 
 
 class Entry(NamedTuple):
     """How to build one model, and where its published weights are."""
 
     #: Builds the model from the numbers of classes and of input channels.
-    build: Callable[[int, int], jt.Module]
+    build: Callable[..., jt.Module]
     repository: str | None
     #: The names, in the model, of the first convolution and of the last layer.
     stem: str
     head: str
+    #: Finds the further arguments of `build` from weights, for a model that takes any.
+    layout_of: Callable[[Arrays], dict[str, Any]] | None = None
 
     @property
     def architecture(self) -> str | None:
@@ -34,6 +36,11 @@ class Entry(NamedTuple):
 
 def _resnet(depth: int) -> Entry:
     return Entry(partial(stock.ResNet, depth), f"timm/resnet{depth}.a1_in1k", "conv1", "fc")
+
+
+def _mednext(side: int) -> Entry:
+    build = partial(mednext.MedNeXt, side)
+    return Entry(build, None, "stem", "out_0.conv_out", mednext.MedNeXt.layout_of)
 
 
 CATALOGUE = {
@@ -64,7 +71,9 @@ CATALOGUE = {
     ),
     "unet": Entry(unet_layers.UNet, None, "down.0.0", "head"),
     "resnet18_3d": _resnet(18)._replace(build=volumes.ResNet18),
-    "unet3d": Entry(volumes.UNet, None, "down.0.0", "head"),
+    "unet3d": Entry(volumes.UNet, None, "down.0.0", "head", volumes.UNet.layout_of),
+    "mednext3": _mednext(3),
+    "mednext5": _mednext(5),
 }
 
 
@@ -81,6 +90,7 @@ def create(
     num_classes: int = 1000,
     in_channels: int = 3,
     new_head: bool = False,
+    **layout: Any,
 ) -> jt.Module:
     """Build the model of this name, in training mode.
 
@@ -90,12 +100,23 @@ def create(
     are spread over any other number of `in_channels`, and 2-D filters are repeated over the depth
     of 3-D ones. A config.json beside the weights sets the padding and the norms' eps. Normalise the
     input with the model's `mean` and `std`.
+
+    `unet3d` also takes `strides`, `filters` and `width`, and it and MedNeXt take `batch_norms`.
+    Weights set these by themselves.
     """
-    return _build(name, weights, num_classes, in_channels, new_head, headless=False)
+    if layout and not _entry(name).layout_of:
+        raise TypeError(f"{name} takes no {min(layout)}")
+    return _build(name, weights, num_classes, in_channels, new_head, False, **layout)
 
 
 def _build(
-    name: str, weights: Any, num_classes: int, in_channels: int, new_head: bool, headless: bool
+    name: str,
+    weights: Any,
+    num_classes: int,
+    in_channels: int,
+    new_head: bool,
+    headless: bool,
+    **layout: Any,
 ) -> jt.Module:
     entry = _entry(name)
     (classes,) = integers("num_classes", num_classes, (1,), least=1)
@@ -107,8 +128,10 @@ def _build(
     arrays, config = None if path is None else read_weights(path), Config()
     if path and not published and path.with_name(CONFIG).is_file():
         config = read_config(path.with_name(CONFIG), entry.architecture, path.name == FILE)
-    model = entry.build(classes, channels)
+    model = entry.build(classes, channels, **layout)
     arrays = arrays and unwrapped(arrays, model, str(weights))
+    if arrays and entry.layout_of and not layout:
+        model = entry.build(classes, channels, **entry.layout_of(arrays))
     if headless:
         for layer in (dropped := _head_layers(model, entry)):
             delattr(model, layer)

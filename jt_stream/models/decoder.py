@@ -39,19 +39,32 @@ class CentredConv(nn.Conv):
         return nn.conv2d(x, centred, self.bias, padding=1)
 
 
+class NormedConv(nn.Conv):
+    """A 3 x 3 convolution with a BatchNorm after it."""
+
+    def __init__(self, ins: int, outs: int) -> None:
+        super().__init__(ins, outs, 3, padding=1, bias=False)
+        jt.init.relu_invariant_gauss_(self.weight)
+        self.norm = nn.BatchNorm(outs)
+
+    def execute(self, x: jt.Var) -> jt.Var:
+        return self.norm(super().execute(x))
+
+
 class Decoder(jt.Module):
     """Turns an encoder's levels into one score per class and pixel, at any image size.
 
-    The decoder has no norms. So if the encoder's norms are frozen, a step is one sweep and stores
-    no maps, and a crop is normalised just as its whole image is.
+    Once all norms are frozen, a step or a prediction is one sweep and stores no maps. Without
+    `batch_norms` the filters are centred instead, which learns fine detail more slowly.
     """
 
-    def __init__(self, encoder: ResNet, classes: int) -> None:
+    def __init__(self, encoder: ResNet, classes: int, batch_norms: bool = True) -> None:
         deepest = encoder.num_features
         skips = deepest // 2, deepest // 4, deepest // 8, 64, encoder.conv1.in_channels
         self.blocks = nn.Sequential()
         for ins, skip, outs in zip((deepest, *WIDTHS), skips, WIDTHS, strict=False):
-            first, second = CentredConv(ins + skip, outs), CentredConv(outs, outs)
+            kind = NormedConv if batch_norms else CentredConv
+            first, second = kind(ins + skip, outs), kind(outs, outs)
             self.blocks.append(nn.Sequential(first, nn.ReLU(), second, nn.ReLU()))
         self.up, self.scores = Upsample(scale_factor=2), nn.Conv(WIDTHS[-1], classes, 1)
         jt.init.gauss_(self.scores.weight, 0, 0.1)

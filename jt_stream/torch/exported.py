@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ VALUES: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
     "regression": lambda scores, task: scores * task["spread"] + task["centre"],
     "survival": lambda scores, _: (-scores).sigmoid().cumprod(1),
     "segmentation": lambda scores, _: scores.softmax(1),
+    "pixel-regression": lambda scores, task: scores * task["spread"] + task["centre"],
 }
 
 
@@ -40,7 +42,8 @@ def load(network: nn.Module | None = None) -> Model:
         network = timm.create_model(f"local-dir:{folder}", pretrained=True)
     else:
         if network is None:
-            network = NETWORKS[run["model"]](config["model_args"]["in_chans"], len(run["classes"]))
+            sizes = config["model_args"]["in_chans"], len(run["classes"]) or 1
+            network = NETWORKS[run["model"]](*sizes, **run["layout"])
         network.load_state_dict(weights)
     return Model(network, load_file(folder / "head.safetensors"), config).eval()
 
@@ -49,7 +52,7 @@ class Model(nn.Module):
     """Takes a batch of images or volumes (N, C, *size), with the values that their files hold.
 
     It returns what `jt-stream predict` reports: the probability of each class, of each class at
-    each pixel, or of surviving each interval; or the number of a regression.
+    each pixel, or of surviving each interval; or the number of a regression, or of each pixel.
     """
 
     def __init__(self, network: nn.Module, head: dict[str, Tensor], config: dict[str, Any]) -> None:
@@ -66,12 +69,14 @@ class Model(nn.Module):
         if self.run["intensity"]:
             low, high = self.run["intensity"]
             x = (x.clamp(low, high) - low) / (high - low)
+        if scalings := self.run["scalings"]:
+            x = torch.stack([torch.stack(list(map(_scaled, scan, scalings))) for scan in x])
         shape = -1, *[1] * (x.ndim - 2)
         return (x - self.mean.reshape(shape)) / self.std.reshape(shape)
 
     def scores(self, x: Tensor) -> Tensor:
         """Return the logits of a normalised input."""
-        if self.run["task"]["task"] == "segmentation":
+        if self.run["task"]["task"] in ("segmentation", "pixel-regression"):
             return self._decoded(x) if self.head else self._segmented(x)
         y = getattr(self.network, "forward_features", self.network)(x)
         if y.ndim > 2:
@@ -106,10 +111,10 @@ class Model(nn.Module):
         y = y["out"] if isinstance(y, dict) else y[0] if isinstance(y, list | tuple) else y
         y = functional.interpolate(y, x.shape[2:], mode="trilinear" if is_volume else "bilinear")
         y = _cropped(y, size)
-        return torch.cat([y * 0, y], 1) if y.shape[1] == 1 else y
+        return torch.cat([y * 0, y], 1) if y.shape[1] < len(self.run["classes"]) else y
 
     def _decoded(self, x: Tensor) -> Tensor:
-        """Run a ResNet and the U-Net decoder, whose filters each have their mean taken off."""
+        """Run a ResNet and the U-Net decoder."""
         resnet = self.network
         skips = [x, x := resnet.bn1(resnet.conv1(x)).relu()]
         x = resnet.maxpool(x)
@@ -119,10 +124,30 @@ class Model(nn.Module):
             x = _cropped(functional.interpolate(x, scale_factor=2), skip.shape[2:])
             x = torch.cat([x, skip], 1)
             for name in (f"blocks_{level}_0", f"blocks_{level}_2"):
-                weight = self.head[f"{name}_weight"]
-                centred = weight - weight.mean((1, 2, 3), keepdim=True)
-                x = functional.conv2d(x, centred, self.head[f"{name}_bias"], padding=1).relu()
+                x = self._decoder_layer(name, x).relu()
         return functional.conv2d(x, self.head["scores_weight"], self.head["scores_bias"])
+
+    def _decoder_layer(self, name: str, x: Tensor) -> Tensor:
+        """Apply a convolution and its norm. One without a norm has its filters' means taken off."""
+        weight = self.head[f"{name}_weight"]
+        if f"{name}_bias" in self.head:
+            centred = weight - weight.mean((1, 2, 3), keepdim=True)
+            return functional.conv2d(x, centred, self.head[f"{name}_bias"], padding=1)
+        mean, variance = (
+            self.head[f"{name}_norm_running_{own}"].detach() for own in ("mean", "var")
+        )
+        scale, shift = (self.head[f"{name}_norm_{own}"] for own in ("weight", "bias"))
+        x = functional.conv2d(x, weight, padding=1)
+        return functional.batch_norm(x, mean, variance, scale, shift)
+
+
+def _scaled(channel: Tensor, scaling: Sequence[Any] | None) -> Tensor:
+    """Normalise one channel of a scan by the dataset's figures, or by its own nonzero voxels."""
+    if scaling:
+        mean, std, low, high = scaling
+        return ((channel if low is None else channel.clamp(low, high)) - mean) / std
+    kept = channel[channel != 0] if channel.any() else channel
+    return (channel - kept.mean()) / (kept.std(correction=0) or kept.mean().abs() or 1)
 
 
 def _cropped(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -130,39 +155,119 @@ def _cropped(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 class UNet(nn.Module):
-    """The 2-D U-Net with max-pools and BatchNorm, or the 3-D one with strides and InstanceNorm."""
+    """The 2-D U-Net, with max-pools and BatchNorm."""
 
-    def __init__(self, channels: int, classes: int, is_3d: bool = False) -> None:
+    def __init__(self, channels: int, classes: int) -> None:
         super().__init__()
-        widths, self.is_3d = (32, 64, 128, 256, 320 if is_3d else 512), is_3d
-        falling = enumerate(itertools.pairwise((channels, *widths)))
+        widths = 32, 64, 128, 256, 512
         rising = list(itertools.pairwise(widths[::-1]))
-        up = nn.ConvTranspose3d if is_3d else nn.ConvTranspose2d
-        self.down = nn.ModuleList(self._block(*pair, level > 0) for level, pair in falling)
-        self.up = nn.ModuleList(up(*pair, 2, 2, bias=not is_3d) for pair in rising)
-        self.join = nn.ModuleList(self._block(2 * outs, outs, False) for _, outs in rising)
-        self.head = (nn.Conv3d if is_3d else nn.Conv2d)(widths[0], classes, 1)
+        self.down = nn.ModuleList(map(self._block, (channels, *widths), widths))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, 2) for pair in rising)
+        self.join = nn.ModuleList(self._block(*pair) for pair in rising)
+        self.head = nn.Conv2d(widths[0], classes, 1)
 
-    def _block(self, ins: int, outs: int, halves: bool) -> nn.Sequential:
+    @staticmethod
+    def _block(ins: int, outs: int) -> nn.Sequential:
         layers: list[nn.Module] = []
-        for width, stride in ((ins, 1 + halves), (outs, 1)):
-            if self.is_3d:
-                layers.append(nn.Conv3d(width, outs, 3, stride, 1, bias=False))
-                layers += nn.InstanceNorm3d(outs, affine=True), nn.LeakyReLU(0.01)
-            else:
-                layers.append(nn.Conv2d(width, outs, 3, 1, 1, bias=False))
-                layers += nn.BatchNorm2d(outs), nn.ReLU()
+        for width in (ins, outs):
+            layers += nn.Conv2d(width, outs, 3, 1, 1, bias=False), nn.BatchNorm2d(outs), nn.ReLU()
         return nn.Sequential(*layers)
 
     def forward(self, x: Tensor) -> Tensor:
         skips: list[Tensor] = []
         for level in self.down:
-            skips.append(x := level(functional.max_pool2d(x, 2) if skips and not self.is_3d else x))
+            skips.append(x := level(functional.max_pool2d(x, 2) if skips else x))
         for up, join, skip in zip(self.up, self.join, skips[-2::-1], strict=True):
             x = up(x)
-            lost = [a - b for a, b in zip(skip.shape[:1:-1], x.shape[:1:-1], strict=True)]
-            x = join(torch.cat([skip, functional.pad(x, [n for own in lost for n in (0, own)])], 1))
+            lost = 0, skip.shape[3] - x.shape[3], 0, skip.shape[2] - x.shape[2]
+            x = join(torch.cat([skip, functional.pad(x, lost)], 1))
         return self.head(x)
+
+
+def _norm3d(channels: int, batch_norms: bool) -> nn.Module:
+    return nn.BatchNorm3d(channels) if batch_norms else nn.GroupNorm(channels, channels)
+
+
+class UNet3d(nn.Module):
+    """The 3-D U-Net, with the `strides` between its levels and the `filters` of each."""
+
+    def __init__(
+        self,
+        channels: int,
+        classes: int,
+        strides: Sequence[Any] = (2,) * 4,
+        filters: Sequence[Any] = ((3, 3, 3),) * 5,
+        width: int = 32,
+        batch_norms: bool = False,
+    ) -> None:
+        super().__init__()
+
+        def block(ins: int, outs: int, side: Any, stride: Any = 1) -> nn.Sequential:
+            layers: list[nn.Module] = []
+            for taken, step in ((ins, stride), (outs, 1)):
+                layers.append(
+                    nn.Conv3d(taken, outs, side, step, [n // 2 for n in side], bias=False)
+                )
+                layers += _norm3d(outs, batch_norms), nn.LeakyReLU(0.01)
+            return nn.Sequential(*layers)
+
+        widths = [min(width << level, 320) for level in range(len(filters))]
+        rising = list(zip(widths[1:], widths, strides, filters, strict=False))[::-1]
+        self.down = nn.ModuleList(map(block, [channels, *widths], widths, filters, [1, *strides]))
+        self.up = nn.ModuleList(nn.ConvTranspose3d(i, o, s, s, bias=False) for i, o, s, _ in rising)
+        self.join = nn.ModuleList(block(2 * outs, outs, side) for _, outs, _, side in rising)
+        self.head = nn.Conv3d(widths[0], classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = [x := level(x) for level in self.down]
+        for up, join, skip in zip(self.up, self.join, skips[-2::-1], strict=True):
+            x = join(torch.cat([skip, _cropped(up(x), skip.shape[2:])], 1))
+        return self.head(x)
+
+
+class MedNeXtBlock(nn.Module):
+    """MedNeXt's block, which halves the size if it adds channels, or doubles it if it drops."""
+
+    def __init__(self, side: int, batch_norms: bool, ins: int, outs: int) -> None:
+        super().__init__()
+        self.rises = outs < ins
+        kind, stride = nn.ConvTranspose3d if self.rises else nn.Conv3d, 1 + (ins != outs)
+        self.conv1 = kind(ins, ins, side, stride, side // 2, groups=ins)
+        self.norm = _norm3d(ins, batch_norms)
+        self.conv2, self.conv3 = nn.Conv3d(ins, 2 * ins, 1), nn.Conv3d(2 * ins, outs, 1)
+        self.res_conv = kind(ins, outs, 1, stride) if ins != outs else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.conv3(functional.gelu(self.conv2(self.norm(self.conv1(x))))) + self.res_conv(x)
+        return functional.pad(y, [1, 0] * 3) if self.rises else y
+
+
+class MedNeXt(nn.Module):
+    """MedNeXt-S for volumes of any size."""
+
+    def __init__(self, side: int, channels: int, classes: int, batch_norms: bool) -> None:
+        super().__init__()
+        block, widths = partial(MedNeXtBlock, side, batch_norms), (32, 64, 128, 256, 512)
+
+        def stage(width: int) -> nn.Sequential:
+            return nn.Sequential(block(width, width), block(width, width))
+
+        self.stem, self.bottleneck = nn.Conv3d(channels, widths[0], 1), stage(widths[-1])
+        self.enc_stages = nn.ModuleList(map(stage, widths[:-1]))
+        self.down_blocks = nn.ModuleList(map(block, widths, widths[1:]))
+        self.up_blocks = nn.ModuleList(map(block, widths[::-1], widths[-2::-1]))
+        self.dec_stages = nn.ModuleList(map(stage, widths[-2::-1]))
+        self.out_0 = nn.ModuleDict({"conv_out": nn.ConvTranspose3d(widths[0], classes, 1)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, skips = self.stem(x), []
+        for stage, down in zip(self.enc_stages, self.down_blocks, strict=True):
+            skips.append(stage(x))
+            x = down(skips[-1])
+        x = self.bottleneck(x)
+        for up, stage, skip in zip(self.up_blocks, self.dec_stages, skips[::-1], strict=True):
+            x = stage(_cropped(up(x), skip.shape[2:]) + skip)
+        return self.out_0["conv_out"](x)
 
 
 class Block3d(nn.Module):
@@ -190,9 +295,11 @@ def resnet18_3d(channels: int, _: int) -> nn.Module:
     return network
 
 
-#: The networks that timm lacks, each built from its numbers of channels and of classes.
+#: The networks that timm lacks, each built from its numbers of channels and outputs, and its layout.
 NETWORKS: dict[str, Any] = {
     "unet": UNet,
-    "unet3d": lambda channels, classes: UNet(channels, classes, is_3d=True),
+    "unet3d": UNet3d,
+    "mednext3": partial(MedNeXt, 3),
+    "mednext5": partial(MedNeXt, 5),
     "resnet18_3d": resnet18_3d,
 }

@@ -11,7 +11,7 @@ from rasterio.warp import transform_geom
 
 import jt_stream as js
 from jt_stream.analysis.regions import strongest_regions
-from jt_stream.images.regions.geojson import shapes_mask
+from jt_stream.images.regions.shapes import shapes_mask
 from jt_stream.images.transforms.resample import Nearest
 from tests.image_files import whole, write_leica
 from tests.scenes import GRID, UTM, land, write_scene

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jt_stream as js
-from jt_stream.images.augment import KINDS, STAINS
+from jt_stream.images.augment import KINDS
+from jt_stream.images.augment_values import STAINS
 from jt_stream.images.readers.array import ArrayImage
 from jt_stream.images.transforms import resample
 from tests.image_files import whole

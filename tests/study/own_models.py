@@ -37,3 +37,15 @@ def voxels():
 
 def rolls():
     return nn.Sequential(nn.Conv(3, 4, 1), lambda x: x.roll(1, 2))
+
+
+def two_modalities():
+    return nn.Sequential(nn.Conv3d(2, 4, 3, 1, 1), nn.ReLU(), nn.Conv3d(4, 3, 1))
+
+
+def with_norm():
+    return nn.Sequential(nn.Conv3d(2, 4, 3, 1, 1), nn.BatchNorm(4), nn.ReLU(), nn.Conv3d(4, 3, 1))
+
+
+def numbers():
+    return pixels(classes=1)

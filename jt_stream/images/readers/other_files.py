@@ -8,6 +8,7 @@ from pathlib import Path
 A_TABLE = "A table of labels goes to `jt-stream train`; here, name one image."
 AN_OUTLINE = "Export its shapes as GeoJSON, or draw them into a PNG or TIFF, white on black."
 SHAPES = "Name it .geojson, and pass it as a mask, or to open_image with like= its image."
+AS_SHAPES = "Pass it as labels or a mask, or to open_image with like= its image."
 A_VOLUME = "Open a volume with js.open_volume, or save one plane of it as a TIFF."
 CONVERT = "Convert it to one of these, for example with `vips tiffsave IN OUT.tif --tile`."
 #: Rows of (offset, bytes found there, kind of file, remedy). The first match counts.
@@ -15,7 +16,8 @@ SIGNATURES = (
     (344, (b"n+1\0", b"ni1\0"), "a NIfTI volume", A_VOLUME),
     (4, (b"n+2\0", b"ni2\0"), "a NIfTI volume", A_VOLUME),
     (128, (b"DICM",), "a DICOM file that is no whole-slide image", A_VOLUME),
-    (0, (b"NRRD",), "an NRRD volume", "Convert it to NIfTI, for js.open_volume."),
+    (0, (b"NRRD",), "an NRRD volume", A_VOLUME),
+    (0, (b"ObjectType",), "a MetaImage volume", A_VOLUME),
     (0, (b"\x89HDF",), "an HDF5 file", "Save the image in it as a TIFF."),
     (0, (b"%PDF",), "a PDF document", CONVERT),
     (8, (b"WEBP",), "a WebP image", CONVERT),
@@ -26,7 +28,8 @@ SUFFIXES = (
     ((".ods",), "a spreadsheet", A_TABLE),
     ((".csv", ".tsv"), "a CSV table", A_TABLE),
     ((".geojson",), "GeoJSON", SHAPES),
-    ((".shp", ".gpkg", ".kml", ".qpdata"), "a file of shapes", AN_OUTLINE),
+    ((".shp", ".gpkg"), "a file of shapes", AS_SHAPES),
+    ((".kml", ".qpdata"), "a file of shapes", AN_OUTLINE),
     ((".xml",), "XML", AN_OUTLINE),
     ((".nii", ".nii.gz"), "a NIfTI volume", A_VOLUME),
     ((".npz",), "an archive of arrays", "Save the image in it as a .npy file."),

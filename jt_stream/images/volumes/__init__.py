@@ -15,18 +15,21 @@ from ..readers.tiff import SIGNATURES
 from .arrays import open_npy, open_tiff, open_zarr
 from .base import Volume
 from .dicom import INDEX, Series, dicom_files, is_dicom
+from .itk import ItkVolume, reader_for
 from .nifti import Nifti, is_nifti
-from .views import as_classes, at_spacing
+from .views import Stacked, as_classes, at_spacing
 
 
 def open_volume(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     spacing: float | Sequence[float] | None = None,
     *,
     labels: bool = False,
     raw: bool = False,
 ) -> Volume:
-    """Open a NIfTI file, a DICOM folder or file, an OME-Zarr, a 3-D TIFF or a .npy file.
+    """Open NIfTI, NRRD, MetaImage, a DICOM folder or file, an OME-Zarr, a 3-D TIFF or a .npy file.
+
+    A list of files gives the channels of one scan, on the grid of the first.
 
     The result has `.shape` (C, D, H, W), `.spacing`, `.affine` and `.read(front, top, left, depth,
     height, width)`. Voxels are read when they are needed, as float32 after the file's scale and
@@ -35,7 +38,11 @@ def open_volume(
     `raw` ignores ImageJ's calibration, and DICOM's padding and inversion.
     """
     wanted = checked_spacing(spacing)
-    volume = _by_content(Path(path), raw)
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if len(paths) != 1 and (labels or not paths):
+        raise ValueError(f"pass one file, or one for each channel of a scan, not {path!r}")
+    first, *others = (_by_content(Path(own), raw) for own in paths)
+    volume = Stacked(first, *others) if others else first
     volume._is_labels = bool(labels)
     volume = as_classes(volume) if labels else volume
     return at_spacing(volume, wanted) if wanted else volume
@@ -61,7 +68,8 @@ def _start(path: Path) -> bytes:
 
 def is_only_a_volume(path: Path) -> bool:
     """Return whether a path must be a volume. A TIFF or a .npy file may also be an image."""
-    return (path.is_dir() or is_nifti(_start(path)) or is_dicom(path)) and not is_dicom_slide(path)
+    is_volume = path.is_dir() or is_nifti(start := _start(path)) or reader_for(start)
+    return bool(is_volume or is_dicom(path)) and not is_dicom_slide(path)
 
 
 def _is_zarr(folder: Path) -> bool:
@@ -89,6 +97,8 @@ def _by_content(path: Path, raw: bool) -> Volume:
         )
     if is_nifti(start := _start(path)):
         return Nifti(path)
+    if kind := reader_for(start):
+        return ItkVolume(path, kind)
     if start.startswith(b"\x93NUMPY"):
         return open_npy(path)
     if is_dicom(path):
@@ -96,6 +106,6 @@ def _by_content(path: Path, raw: bool) -> Volume:
     if start.startswith(SIGNATURES):
         return open_tiff(path, raw)
     raise ValueError(
-        f"{path} is not a NIfTI file, a 3-D TIFF or a .npy file. Convert a volume to NIfTI, or "
-        "open an image with js.open_image."
+        f"{path} is not a NIfTI file, NRRD, MetaImage, a 3-D TIFF or a .npy file. Convert a volume "
+        "to NIfTI, or open an image with js.open_image."
     )

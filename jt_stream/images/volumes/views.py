@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from ..transforms.resample import MOST_ENLARGEMENT, filtered, nearest_positions, triangle_taps
-from .base import PIECE_VOXELS, Array, Box, Volume, is_placed, require_same_place, stretched
+from ..transforms.rotation import Rotation
+from .base import (
+    PIECE_VOXELS,
+    SAME_PLACE,
+    Array,
+    Box,
+    Volume,
+    is_placed,
+    require_same_place,
+    stretched,
+)
 
 #: A label may lie this far from a whole number. A NIfTI's scale often leaves it a little off.
 NEARLY_WHOLE = 0.05
@@ -49,6 +59,70 @@ class Cropped(_Derived):
     def _read(self, box: Box) -> Array:
         spans = zip(box, self._corner, strict=True)
         return self._source._read(tuple(slice(s.start + n, s.stop + n) for s, n in spans))
+
+
+class Rotated(_Derived):
+    """A rotated and scaled box of a volume, for augmentation. It has no affine."""
+
+    def __init__(self, source: Volume, rotation: Rotation, nearest: bool) -> None:
+        super().__init__(source, rotation.size, None)
+        self._rotation, self._nearest, self._is_placed = rotation, nearest, False
+
+    def _read(self, box: Box) -> Array:
+        corner, size = [s.start for s in box], [s.stop - s.start for s in box]
+        return np.asarray(self._rotation.read(self._source, corner, size, self._nearest))
+
+
+class Stacked(_Derived):
+    """The channels of several files that cover one box, on the grid of the first."""
+
+    def __init__(self, first: Volume, *others: Volume) -> None:
+        super().__init__(first, size := first.shape[1:], first._affine)
+        self._parts = [first]
+        for other in (laid_over(own, first) for own in others):
+            if other.shape[1:] != size and not (first.spacing and other.spacing):
+                raise ValueError(
+                    f"{other.path} has {other.shape[1:]} voxels and {first.path} has {size}, so "
+                    "they cannot be channels of one scan. Resample them to one grid."
+                )
+            self._parts.append(other if other.shape[1:] == size else Resampled(other, size, False))
+        self.shape = (sum(own.shape[0] for own in self._parts), *size)
+        self._cache_bytes = sum(own._cache_bytes for own in self._parts)
+        self._is_complete = all(own._is_complete for own in self._parts)
+
+    def _read(self, box: Box) -> Array:
+        return np.concatenate([np.asarray(own._read(box), np.float32) for own in self._parts])
+
+
+class _Padded(_Derived):
+    """A volume that starts at a `corner` of another's grid, with zeros in the rest of that."""
+
+    def __init__(self, source: Volume, corner: Sequence[int], grid: Volume) -> None:
+        super().__init__(source, grid.shape[1:], grid._affine)
+        self._corner = np.array(corner)
+
+    def _read(self, box: Box) -> Array:
+        start, stop = np.transpose([(s.start, s.stop) for s in box]) - self._corner
+        first, last = (own.clip(0, self._source.shape[1:]) for own in (start, stop))
+        result = np.zeros((self.shape[0], *(stop - start)), np.float32)
+        if (last > first).all():
+            part = map(slice, first - start, last - start)
+            result[:, *part] = self._source.read(*first, *(last - first))
+        return result
+
+
+def uncropped(labels: Volume, scan: Volume) -> Volume:
+    """Return labels on the grid of a scan's file, if they are a box of that grid's voxels."""
+    if not (is_placed(labels) and is_placed(grid := as_stored(scan))):
+        return labels
+    aligned = _aligned_to(labels, _directions(grid))
+    matrix = np.linalg.solve(grid.affine, aligned.affine)
+    corner, drift = matrix[2::-1, 3], np.abs(matrix[:3, :3] - np.eye(3)) @ aligned.shape[:0:-1]
+    start = np.rint(corner).astype(int)
+    is_within = (start >= 0).all() and (start + aligned.shape[1:] <= grid.shape[1:]).all()
+    if not is_within or max(drift.max(), np.abs(corner - start).max()) > SAME_PLACE:
+        return labels
+    return _Padded(aligned, start.tolist(), grid)
 
 
 def _mirrored(box: Box, size: Sequence[int], flips: Sequence[bool]) -> Box:
@@ -214,6 +288,8 @@ def unblended(volume: Volume) -> Volume:
     """Return the volume without interpolation or changes of intensity, as labels need it."""
     if isinstance(volume, Resampled):
         return Resampled(volume._source, volume.shape[1:], nearest=True)
+    if isinstance(volume, Rotated):
+        return Rotated(unblended(volume._source), volume._rotation, nearest=True)
     if isinstance(volume, Flipped):
         return Flipped(unblended(volume._source), volume._flips)
     if isinstance(volume, Reoriented):

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from ...images.base import Image
 from ...images.opened import Opened
 from ...images.readers.array import ArrayImage
-from ...images.regions.geojson import is_geojson, shapes_mask
 from ...images.regions.masks import NothingKept, placed, require_proportion
+from ...images.regions.shape_files import has_shapes
+from ...images.regions.shapes import shapes_mask
 from ...images.regions.tissue import find_tissue
 from ...images.volumes.base import Volume, is_placed, marked
 from ...images.volumes.views import laid_over
@@ -47,7 +48,7 @@ def mask_from(mask: Any, image: Any) -> Mask:
     if isinstance(mask, str) and mask == TISSUE:
         mask = _opened(image)
         pixels, name = find_tissue(mask), "the tissue mask"
-    elif is_geojson(mask) and isinstance(image, Image):
+    elif has_shapes(mask) and isinstance(image, Image):
         pixels, name, mask = shapes_mask(Path(mask), image), f"the mask {mask}", image
     elif isinstance(mask, Image):
         return Mask(mask_over(mask, image))

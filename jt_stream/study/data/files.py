@@ -16,11 +16,11 @@ from ...images.volumes import is_volume_folder
 #: The extensions that may follow an id in the name of an image or a volume.
 SUFFIX = re.compile(
     r"(\.ome)?\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|dcm|btf|tf[28]|qptiff"
-    r"|png|jpe?g|jp2|vrt|npy|nii|nii\.gz|zarr)$",
+    r"|png|jpe?g|jp2|vrt|npy|nii|nii\.gz|zarr|(seg\.)?nrrd|nhdr|mh[ad])$",
     re.IGNORECASE,
 )
 #: The extensions that may follow an id in the name of a mask or a label file.
-LABEL_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.(geo)?json$", re.IGNORECASE)
+LABEL_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.((geo)?json|gpkg|shp)$", re.IGNORECASE)
 #: What separates several files in one cell.
 SEPARATOR = re.compile(r"\s*[;|\n]\s*")
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ...images.files.atomic import write_text
 from ...images.readers.geodata import files_behind
+from ...images.regions.shape_files import sidecars_of
+from ...images.volumes.itk import data_files
 from ...runtime.machine import cache_home
 
 #: A quick fingerprint reads a file up to WHOLE bytes whole, and PIECES pieces of a larger one.
@@ -25,9 +27,13 @@ Stamp = list[tuple[int, ...]]
 
 
 def _parts(path: Path) -> list[Path]:
-    """List the files that hold an image's pixels: several for a folder, a MIRAX slide or a VRT."""
+    """List the files that hold an image's pixels or shapes. Some formats have several."""
     if path.suffix.lower() == ".vrt":
         return files_behind(path)
+    if path.suffix.lower() in (".mhd", ".nhdr"):
+        return [path, *data_files(path)]
+    if path.suffix.lower() == ".shp":
+        return [path, *sidecars_of(path).values()]
     if path.is_dir():
         return sorted(file for file in path.rglob("[!.]*") if file.is_file())
     folder = path.with_suffix("")

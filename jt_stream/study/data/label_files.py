@@ -1,4 +1,4 @@
-"""Opens a raster, a volume or GeoJSON of labels on its image's grid, and counts its classes."""
+"""Opens a raster, a volume or shapes as labels on its image's grid, and counts its classes."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from ...images.base import Image
 from ...images.opened import Opened, coding_of, derived_labels, windows
 from ...images.regions.gaps import gaps_of
-from ...images.regions.geojson import BACKGROUND, is_geojson, shapes_as_labels
+from ...images.regions.shape_files import has_shapes
+from ...images.regions.shapes import BACKGROUND, NO_PROPERTY, shapes_as_labels
 from ...images.values.labels import as_classes
 from ...images.warp import on_grid_of
 from ...stream.plan.mask import Mask
 from ...stream.plan.regions import Region
 from .cells import normal_form
 from .statistics import ItemInfo, open_label_image
-from .volumes import open_scan_labels
+from .volumes import open_scan_labels, segments_of
 
 #: The most distinct values that one label file may have.
 MOST_VALUES = 1024
@@ -49,7 +50,7 @@ class LabelValues(NamedTuple):
 
     @property
     def is_drawn(self) -> bool:
-        """Whether the labels are shapes, whose classes have names."""
+        """Whether the labels are shapes or segments, whose classes have names."""
         return bool(self.names)
 
     def colour(self, code: float) -> list[int] | None:
@@ -57,7 +58,7 @@ class LabelValues(NamedTuple):
 
     def name(self, code: float) -> str:
         if self.names:
-            return self.names[int(code)]
+            return self.names.get(int(code), f"{code:.10g}")
         return f"#{int(code):06x}" if self.is_rgb else f"{code + 0.0:.10g}"
 
 
@@ -69,10 +70,13 @@ def open_label_values(
         volume = open_scan_labels(path, image)
         if volume.shape[0] > 1:
             raise ValueError(
-                f"{path} has {volume.shape[0]} channels. Save one class number per voxel."
+                f"{path} has {volume.shape[0]} channels. Save one class number per voxel, as 3D "
+                "Slicer does for segments that do not overlap."
             )
-        return LabelValues(volume)
-    if is_geojson(path):
+        # Slicer numbers segments as they are made, so only their names agree between files.
+        names = segments_of(volume) if class_property != NO_PROPERTY else {}
+        return LabelValues(volume, names and {0: BACKGROUND, **names})
+    if has_shapes(path):
         drawn, names = shapes_as_labels(path, image, class_property, "0" in map(class_key, ignored))
         blank = coding_of(drawn).nodata
         codes = derived_labels([drawn], lambda x: np.where(x == blank, np.nan, x.astype("float32")))
@@ -114,6 +118,8 @@ class ValueCount(NamedTuple):
     places: NDArray[np.int32]
     #: Whether the value is the class of GeoJSON shapes.
     is_drawn: bool
+    #: The mean and variance of the numbers at these pixels, in a map that has no classes.
+    moments: tuple[float, float] | None = None
 
     @property
     def is_solid(self) -> bool:
@@ -121,9 +127,7 @@ class ValueCount(NamedTuple):
         return bool(4 * self.solid >= self.cells.sum())
 
 
-def count_classes(
-    codes: LabelValues, info: ItemInfo, with_places: bool = False
-) -> list[ValueCount]:
+def count_classes(codes: LabelValues, info: ItemInfo) -> list[ValueCount]:
     """Count each label value, over the pixels that the mask keeps and that are not missing."""
     size = info.shape[1:]
     grid = [min(n, CELLS[len(size)]) for n in size]
@@ -155,11 +159,10 @@ def count_classes(
                 cells.get(code, 0) + in_cells,
                 solid.get(code, 0) + int(inner),
             )
-            if with_places:
-                spots = np.flatnonzero(kept & (values == code))
-                wanted = math.ceil(PLACES * len(spots) / math.prod(size) / info.kept)
-                chosen = rng.choice(spots, min(wanted, len(spots)))
-                drawn[code] += list(np.transpose(np.unravel_index(chosen, extent)) + corner)
+            spots = np.flatnonzero(kept & (values == code))
+            wanted = math.ceil(PLACES * len(spots) / math.prod(size) / info.kept)
+            chosen = rng.choice(spots, min(wanted, len(spots)))
+            drawn[code] += list(np.transpose(np.unravel_index(chosen, extent)) + corner)
     return [
         ValueCount(
             *(codes.name(code), in_cells, solid[code], code == codes.nodata, codes.colour(code)),

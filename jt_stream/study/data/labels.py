@@ -13,6 +13,7 @@ from ...images.files.atomic import file_identity
 from ...images.opened import Extent
 from .cells import NO_VALUE, heading_key
 from .columns import OPTIONAL, SPLITS
+from .datasets import DESCRIPTION, Declared, description_in, read_dataset
 from .files import LABEL_SUFFIX, FileFinder
 from .patients import BARCODE, loose_key, patient_in_name, patient_key
 from .table import Problems, Row, TableOptions, numbers_in, read_table
@@ -74,6 +75,8 @@ class Labels:
     slides: tuple[Item, ...]
     #: The `Legend` of a segmentation, once its label files have been read.
     legend: Any = field(default=None, repr=False)
+    #: What a dataset.json says, if the items come from one.
+    declared: Declared | None = field(default=None, repr=False)
 
 
 class LabelFormat(NamedTuple):
@@ -122,8 +125,22 @@ def table_format(given: Mapping[str, Any]) -> TableFormat:
     return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings, {}, options)
 
 
+def table_at(path: Path) -> Path:
+    """Return the table that a path names, which for a dataset's folder is its dataset.json."""
+    if path.is_dir() and not description_in(path):
+        raise FileNotFoundError(
+            f"{path} is a folder without a {DESCRIPTION}. Name a table, or a dataset in nnU-Net's "
+            "layout."
+        )
+    return description_in(path) or path
+
+
+def task_implied_by(table: Path) -> str | None:
+    return "segmentation" if description_in(table) else None
+
+
 def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Problems) -> Labels:
-    """Parse a table. Faults of single rows are added to `problems`, and others are raised."""
+    """Parse a table or a dataset.json. Faults of rows go to `problems`, and others are raised."""
     try:
         return _parsed(path, form, label, problems)
     except ValueError as error:
@@ -131,7 +148,12 @@ def parse_labels(path: Path, form: TableFormat, label: LabelFormat, problems: Pr
 
 
 def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problems) -> Labels:
-    rows = _rows(form, label, problems)
+    if not description_in(path):
+        rows, declared = _rows(form, label, problems), None
+    elif label.names_files:
+        (rows, declared), form = read_dataset(problems), form._replace(folder=None)
+    else:
+        raise ValueError(f"{path} has a label for each pixel, which is not this run's task")
     signs = {"-"} if any(row.cells.get("label") == "+" for row in rows) else set()
     labelled = []
     for row in rows:
@@ -178,7 +200,7 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
     _report_similar_patients(items, problems)
     if "patient" not in form.headings:
         _report_divided_barcodes(items, problems)
-    return Labels(path, label.task, classes, tuple(items))
+    return Labels(path, label.task, classes, tuple(items), declared=declared)
 
 
 def _report_similar_patients(items: Sequence[Item], problems: Problems) -> None:

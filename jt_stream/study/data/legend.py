@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...images.opened import Opened, derived_labels
-from ...images.regions.geojson import BACKGROUND
+from ...images.regions.shapes import BACKGROUND
 from ...images.writers.maps import Style, integer_style
 from ...text import listed
 from .cells import NUMBER, as_number, class_order
@@ -38,6 +38,13 @@ class Legend:
     ignored: Sequence[str]
     #: Whether an unknown value is left out, as with --classes, and is not an error.
     is_closed: bool
+    #: The names that a dataset.json gives the classes, if there is one.
+    titles: Sequence[str] | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes' names, as the user sees them."""
+        return list(self.titles or self.names)
 
     @classmethod
     def of(

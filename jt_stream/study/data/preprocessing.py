@@ -57,6 +57,11 @@ class Reader(NamedTuple):
             return "scan" if self.scans else "scene"
         return "slide" if self.mpp or self.seen_mpp else "image"
 
+    @property
+    def spacing(self) -> Sequence[float] | None:
+        """The spacing of the run's volumes, if it is known."""
+        return self.scans.spacing or self.scans.seen_spacing if self.scans else None
+
     def fitted(self, items: Sequence[Item]) -> Reader:
         """Return a reader for these items' median resolution. Bad files are reported later."""
         mpps, metres, grids = [], [], []
@@ -73,9 +78,7 @@ class Reader(NamedTuple):
 
     def open(self, item: Item) -> Opened:
         if self.scans:
-            if item.bands:
-                raise ValueError(f"{item.name} lists several files. Save a scan's channels in one.")
-            return self.scans.open(item.path, self.choices, self.resamples)
+            return self.scans.open(item.image_files, self.choices, self.resamples)
         if is_only_a_volume(item.path):
             raise ValueError(
                 f"{item.path} is a volume or a folder. For volumes, pass --model resnet18_3d, or "
@@ -178,18 +181,25 @@ def preprocessing_for(
     """Return a new run's preprocessing, with the statistics of its training items."""
     channels, dtype = (first := infos[training[0].row]).shape[0], first.dtype
     is_rgb = (channels, dtype) == (3, "uint8")
-    mean, std = ([], []) if is_rgb else _statistics(training, infos, reader)
+    mean, std = [0.0] * channels * (not is_rgb), [1.0] * channels * (not is_rgb)
+    if not (is_rgb or (reader.scans and reader.scans.scalings)):
+        mean, std = _statistics(training, infos, reader)
     resolution = reader.mpp, reader.level, reader.seen_mpp, reader.scans
     return Preprocessing(
         channels, dtype, mean, std, *resolution, bands, reader.metres, reader.resamples
     )
 
 
+def sampled(items: Sequence[Item]) -> Sequence[Item]:
+    """Return the items, spread over the table, from which a dataset's statistics are taken."""
+    return items[:: -(-len(items) // SAMPLED)]
+
+
 def _statistics(
     items: Sequence[Item], infos: Infos, reader: Reader
 ) -> tuple[list[float], list[float]]:
     means, variances = [], []
-    for item in items[:: -(-len(items) // SAMPLED)]:
+    for item in sampled(items):
         image = reader.open(item)
         side, count = PIECES[len(image.shape) - 1]
         side = int(side / max(image.shape[0] / 4, 1) ** (1 / (len(image.shape) - 1)))

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 from ...images.opened import Extent
 from .splits import FOLDS, HELD_OUT, Splitting
 
-#: The share of crops that lie on a class drawn at random, so that rare ones are seen.
-BY_CLASS = 1 / 3
-
 
 def strips(
     size: Sequence[int], labelled: NDArray[Any], splitting: Splitting
@@ -41,16 +38,23 @@ def strips(
 
 
 def random_crop(
-    window: Extent, side: int, classes: Sequence[NDArray[Any]], seed: Sequence[int]
+    window: Extent,
+    side: int | Sequence[int],
+    classes: Sequence[NDArray[Any]],
+    by_class: float,
+    seed: Sequence[int],
 ) -> Extent:
-    """Return a crop inside a window that covers one of the places listed for the `classes`."""
+    """Return a crop inside a window that covers one of the places listed for the `classes`.
+
+    For a share `by_class` of the crops the class is drawn first, so that rare ones are seen.
+    """
     rng = np.random.default_rng([*seed, 0, 1])  # apart from the augmentation's numbers
     corner, extent = np.array(window)
     inside = (
         places[((places >= corner) & (places < corner + extent)).all(1)] for places in classes
     )
     present = [places for places in inside if len(places)] or [corner + rng.integers(extent)[None]]
-    places = present[rng.integers(len(present))] if rng.random() < BY_CLASS else np.vstack(present)
+    places = present[rng.integers(len(present))] if rng.random() < by_class else np.vstack(present)
     sides = np.minimum(extent, side)
     start = (rng.choice(places) - rng.integers(sides)).clip(corner, corner + extent - sides)
     return tuple(start.tolist()), tuple(sides.tolist())

@@ -16,8 +16,9 @@ from ...images.band_files import band_names
 from ...images.base import Choices, Image
 from ...images.opened import Opened, cache_bytes, calibrations_of, coding_of
 from ...images.regions.gaps import Valid, find_valid
-from ...images.regions.geojson import is_geojson, shapes_mask
 from ...images.regions.masks import NothingKept, PackedMask, placed
+from ...images.regions.shape_files import has_shapes
+from ...images.regions.shapes import shapes_mask
 from ...images.regions.tissue import find_tissue
 from ...images.volumes.base import Volume
 from ...images.warp import mask_over
@@ -78,7 +79,7 @@ def open_mask(source: str | Path, image: Opened, masking: Masking) -> NDArray[np
         return open_scan_mask(source, image)
     if source == "tissue":
         return placed(find_tissue(image), image, image, "its tissue mask")
-    if is_geojson(source):
+    if has_shapes(source):
         drawn = shapes_mask(Path(source), image, masking.classes)
         return placed(drawn, image, image, f"the mask {source}")
     return mask_over(open_label_image(Path(source), image), image)

@@ -54,6 +54,8 @@ class Problems:
         self.path = path
         #: Advice on encodings, which ends each message about a table that is not in Unicode.
         self.advice = ""
+        #: What messages call a row that has no number of the user's, such as a dataset's case.
+        self.names: dict[int, str] = {}
         self._found: list[tuple[int, str]] = []
 
     def add(self, row: int, problem: str) -> None:
@@ -70,7 +72,8 @@ class Problems:
     def report(self) -> None:
         if not self._found:
             return
-        lines = [f"  row {row}: {problem}" for row, problem in sorted(self._found)[:MOST_LISTED]]
+        found = sorted(self._found)[:MOST_LISTED]
+        lines = [f"  {self.names.get(row, f'row {row}')}: {problem}" for row, problem in found]
         more = ["  ..."] * (len(self._found) > MOST_LISTED)
         raise ValueError(
             "\n".join([f"{self.path} has {len(self._found)} problem(s):", *lines, *more])

@@ -17,14 +17,17 @@ from ...images.opened import Opened, nearest
 from ...images.regions.masks import NothingKept, require_proportion
 from ...images.volumes import open_volume
 from ...images.volumes.base import Volume, is_placed, marked
+from ...images.volumes.itk import ItkVolume
 from ...images.volumes.views import (
     as_stored,
     at_spacing,
     in_orientation,
     laid_over,
     orientation_of,
+    uncropped,
     windowed,
 )
+from .intensity import Scaling, Scalings, normalised
 
 #: The fewest voxels that the backbone takes along each axis.
 LEAST_SIDE = 8
@@ -35,8 +38,19 @@ ALIKE = 0.05
 def open_scan_labels(source: str | Path, volume: Volume) -> Volume:
     """Open a mask or a label file on a volume's grid."""
     labels = open_volume(source, labels=True)
+    # Slicer may crop a segmentation to its segments. In other files, the rest is not known.
+    return on_scan_grid(uncropped(labels, volume) if segments_of(labels) else labels, volume)
+
+
+def segments_of(labels: Volume) -> dict[int, str]:
+    """Return the name of each value, if the labels are a segmentation from 3D Slicer."""
+    return stored.segments if isinstance(stored := as_stored(labels), ItkVolume) else {}
+
+
+def on_scan_grid(labels: Volume, volume: Volume) -> Volume:
+    """Bring a volume that covers a scan's box to the scan's grid, by the nearest voxel."""
     if not (is_placed(volume) and is_placed(labels)):
-        require_proportion(labels.shape[1:], as_stored(volume).shape[1:], str(source))
+        require_proportion(labels.shape[1:], as_stored(volume).shape[1:], str(labels.path))
     placed = nearest(laid_over(labels, volume), volume.shape[1:])
     assert isinstance(placed, Volume)
     return placed
@@ -58,6 +72,12 @@ class VolumeReader:
     #: The volumes' median spacing, unless one was asked for, and their commonest orientation.
     seen_spacing: Sequence[float] | None = None
     orientation: str | None = None
+    #: How each channel is normalised, or None to leave that to the run's mean and std.
+    scalings: Scalings | None = None
+
+    def __post_init__(self) -> None:
+        if self.scalings:  # which are stored as lists
+            object.__setattr__(self, "scalings", [own and Scaling(*own) for own in self.scalings])
 
     def fitted(self, volumes: Sequence[Volume], resamples: bool) -> VolumeReader:
         """Return a reader for these volumes' usual spacing and orientation. No voxel is read."""
@@ -69,8 +89,8 @@ class VolumeReader:
         seen_spacing = None if self.spacing else seen or None
         return VolumeReader(self.spacing, self.intensity, seen_spacing, orientation)
 
-    def open(self, path: Path, choices: Choices, turns: bool) -> Opened:
-        volume = open_volume(path, raw=choices.raw)
+    def open(self, files: Sequence[Path], choices: Choices, turns: bool) -> Opened:
+        volume, path = open_volume(files, raw=choices.raw), files[0]
         if turns:
             volume = in_orientation(volume, self.orientation)
         elif self.orientation and (found := orientation_of(volume)) not in (None, self.orientation):
@@ -89,4 +109,6 @@ class VolumeReader:
                 f"{path} is {' x '.join(map(str, volume.shape[1:]))} at this spacing, and the "
                 f"model needs {LEAST_SIDE} voxels a side"
             )
+        if self.scalings:
+            return normalised(volume, self.scalings)
         return windowed(volume, *self.intensity) if self.intensity else volume

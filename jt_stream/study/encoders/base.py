@@ -47,6 +47,11 @@ class Encoder(ABC):
     #: The mean and std that the backbone expects of 8-bit RGB.
     normalisation: tuple[list[float], list[float]]
 
+    @property
+    @abstractmethod
+    def takes_statistics(self) -> bool:
+        """Whether, in the present mode, the features depend on statistics of the whole input."""
+
     @abstractmethod
     def feature_shape(self) -> tuple[int, bool]:
         """Return the number of features, and whether they are a map that is yet to be pooled."""

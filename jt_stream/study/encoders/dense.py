@@ -1,4 +1,4 @@
-"""`DenseEncoder`: a streamed network for segmentation, whose output is as large as its input."""
+"""`DenseEncoder`: a streamed network whose output is as large as its input."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...stream.module import Stream
 from ...stream.plan.mask import Mask
 from ..data.samples import Sample
 from .base import Readout
-from .spec import DECODED, UNETS, ModelSpec, is_user_model
+from .spec import DECODED, LAYOUT, UNETS, VOLUME_UNETS, ModelSpec, is_user_model
 from .streamed import StreamedEncoder
 
 #: By `ndim`: a user's network gets sides that are multiples of this, as most U-Nets need.
@@ -31,25 +31,27 @@ class DenseEncoder(StreamedEncoder):
         if not (spec.model in (*DECODED, *UNETS) or is_user_model(spec.model)):
             raise ValueError(
                 f"{spec.model} does not segment. Choose from {', '.join(DECODED)}; "
-                f"{' or '.join(UNETS)}; or FILE.py:NAME."
+                f"{', '.join(UNETS)}; or FILE.py:NAME."
             )
         self.needs_decoder, self._count = spec.model in DECODED, len(classes)
         self._writers: dict[Readout, Stream] = {}
         super().__init__(spec)
+        is_whole = spec.model in VOLUME_UNETS  # whose weights may have set their layout
+        self.config[LAYOUT] = self.backbone.layout if is_whole else spec.layout
         if is_user_model(spec.model):
             shape, wanted = self._probe(self._scores), (self._count, *[1] * (self._count == 2))
             if len(shape) != len(self._probe_shape) or shape[1] not in wanted:
                 raise ValueError(
                     f"{spec.model} gives {shape} for an input of {self._probe_shape}. It must give "
-                    f"a map with one score for each of the {self._count} classes: "
-                    f"{', '.join(classes)}"
+                    f"a map with {self._count} band(s), one for each of: {', '.join(classes)}"
                 )
 
     def _named_model(self) -> jt.Module:
         if self.needs_decoder:
             return super()._named_model()
         model, weights, _, channels, *_ = self.spec
-        return create(model, weights, num_classes=self._count, in_channels=channels, new_head=True)
+        sizes = {"num_classes": self._count, "in_channels": channels}
+        return create(model, weights, new_head=True, **sizes, **self.spec.layout)
 
     def _scores(self, x: jt.Var) -> Any:
         """Return the main output of a user's network, which may have auxiliary ones after it."""
@@ -73,7 +75,7 @@ class DenseEncoder(StreamedEncoder):
             scores = Upsample(tuple(padded.shape)[2:], mode=mode)(scores)
         if any(added):
             scores = scores[(slice(None), slice(None), *map(slice, size))]
-        return jt.concat([scores * 0, scores], 1) if scores.shape[1] == 1 else scores
+        return jt.concat([scores * 0, scores], 1) if scores.shape[1] < self._count else scores
 
     def loss(self, sample: Sample, labels: Opened, function: Any, mask: Mask | None) -> Any:
         """Return `function(readout, labels)` for a sample, with neither map whole in memory."""

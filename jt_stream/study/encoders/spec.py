@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 #: The backbones that segment under our decoder, and the networks that bring their own.
-DECODED, UNETS = ("resnet18", "resnet34", "resnet50"), ("unet", "unet3d")
+DECODED, VOLUME_UNETS = ("resnet18", "resnet34", "resnet50"), ("unet3d", "mednext3", "mednext5")
+UNETS = ("unet", *VOLUME_UNETS)
+#: In the config of a segmenting network: the keyword arguments that fit it, or its decoder, to
+#: the data.
+LAYOUT = "layout"
 #: In the config of a PyTorch backbone: the keys of the Vars that are shared, or are not saved.
 STATE_KEYS = "state_keys"
 
@@ -27,6 +31,11 @@ class ModelSpec(NamedTuple):
     head: str = "mean"
     freeze: str | None = None
     bagged: bool = False
+
+    @property
+    def layout(self) -> Mapping[str, Any]:
+        layout: Mapping[str, Any] = self.config.get(LAYOUT, {})
+        return layout
 
 
 class CacheSpec(NamedTuple):

@@ -63,7 +63,7 @@ class StreamedEncoder(Encoder):
 
     def _named_model(self) -> jt.Module:
         spec = self.spec
-        config = Config(**{key: own for key, own in spec.config.items() if key != STATE_KEYS})
+        config = Config(**{key: own for key, own in spec.config.items() if key in Config._fields})
         return backbone(spec.model, spec.weights or config, spec.channels)
 
     def _features(self, x: jt.Var) -> Any:
@@ -81,6 +81,11 @@ class StreamedEncoder(Encoder):
 
         Stream(ModelFunction(Model(self.backbone), noting)).plan(self._probe_shape)
         return shapes[0]
+
+    @property
+    def takes_statistics(self) -> bool:
+        features = Stream(ModelFunction(Model(self.backbone), self._features))
+        return bool(features.plan(self._probe_shape).phases > 1)
 
     def feature_shape(self) -> tuple[int, bool]:
         if not (is_user_model((spec := self.spec).model) or isinstance(self.backbone, Foreign)):

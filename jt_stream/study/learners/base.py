@@ -36,13 +36,19 @@ class Learner(ABC):
         norms = (m for m in self.model.backbone.modules() if isinstance(m, nn.BatchNorm))
         return any(norm.running_mean.numpy().any() for norm in norms)
 
-    def set_mode(self, training: bool, live_norms: bool) -> None:
+    @property
+    def live_norms(self) -> list[nn.BatchNorm]:
+        """The BatchNorms that use each image's statistics in the present mode."""
+        return [m for m in self.model.modules() if isinstance(m, nn.BatchNorm) and m.is_train]
+
+    def set_mode(self, training: bool, live_norms: bool, live_in_head: bool = False) -> None:
         """Set the mode of all but frozen layers. Jittor's `eval()` would also stop gradients."""
         frozen = {id(layer) for module in self.encoder.frozen for layer in module.modules()}
-        for layer in self.model.modules():
-            if hasattr(layer, "is_train"):
-                mode = live_norms if isinstance(layer, nn.BatchNorm) else training
-                layer.is_train = mode and id(layer) not in frozen
+        for part, is_live in ((self.model.backbone, live_norms), (self.model.head, live_in_head)):
+            for layer in () if part is None else part.modules():
+                if hasattr(layer, "is_train"):
+                    mode = is_live if isinstance(layer, nn.BatchNorm) else training
+                    layer.is_train = mode and id(layer) not in frozen
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: parameter.numpy() for name, parameter in self.model.named_parameters()}

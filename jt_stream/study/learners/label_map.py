@@ -34,8 +34,8 @@ class LabelMap:
         scratch: str | None,
     ) -> None:
         """`from_one` counts the classes from 1, and is 0 where nothing was computed."""
-        self.classes, self._legend, self._sample = tuple(legend.names), legend, sample
-        self._chances, self._scratch = chances, scratch
+        self.classes, self._legend, self._sample = tuple(legend.classes), legend, sample
+        self._chances, self.scratch = chances, scratch
 
         def numbers(found: NDArray[Any], valid: Any = 1) -> NDArray[Any]:
             return np.where((found > 0) & (valid > 0), found - 1, LEFT_OUT).astype(np.uint8)
@@ -78,4 +78,4 @@ class LabelMap:
     def _write(self, path: Path, bands: list[Opened], style: Style) -> None:
         require_place(path, *self._sample.item.files)
         require_writable(path, self._sample.open())
-        write_map(path, bands, self._sample.open(), style, self._scratch)
+        write_map(path, bands, self._sample.open(), style, self.scratch)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jittor as jt
 import numpy as np
@@ -12,68 +11,80 @@ from jittor import nn
 from numpy.typing import NDArray
 
 from ...images.files.paged import scratch_array
-from ...images.opened import derived_labels, slices_of, windows
-from ...models.decoder import Decoder
+from ...images.opened import slices_of, windows
 from ...ops.function import from_numpy
 from ...ops.pooling import spatial_dims
 from ..data.legend import LEFT_OUT, Legend
 from ..data.samples import Sample
-from ..encoders.dense import DenseEncoder
 from ..encoders.spec import ModelSpec
-from .base import Learner
+from .dense import DenseLearner, mean_map, require_finite
 from .label_map import LabelMap
 
+#: The pixels that are added to both sides of a soft Dice's fraction, to bound its logarithm.
+SMOOTHING = 0.1
 
-def loss_and_counts(
-    weights: Sequence[float], scores: jt.Var, labels: jt.Var
-) -> tuple[jt.Var, jt.Var]:
-    """Return cross-entropy plus soft Dice loss over classes that occur, and a confusion matrix.
 
-    `scores` is (1, K, *size), and `labels` (1, 1, *size). A label past the classes is left out.
+class Objective(NamedTuple):
+    """Cross-entropy, plus the mean of minus the logarithm of each region's soft Dice.
+
+    Cross-entropy soon drives a rare class's probability to nearly 0. The gradient of plain Dice
+    falls with it, so the class is never found; that of its logarithm does not fall.
     """
-    dims, count = spatial_dims(scores), scores.shape[1]
-    classes = jt.arange(count).reshape([1, count, *[1] * len(dims)])
-    truth = (labels == classes).cast(scores.dtype).stop_grad()
-    shifted = scores - scores.max(1, keepdims=True).stop_grad()
-    logarithms = shifted - shifted.exp().sum(1, keepdims=True).log()
-    chances = logarithms.exp() * truth.sum(1, keepdims=True)
-    sizes, factors = truth.sum(dims), from_numpy(np.array([weights]), str(scores.dtype)).stop_grad()
-    total = (sizes * factors).sum().maximum(1e-6)
-    entropy = -((logarithms * truth).sum(dims) * factors).sum() / total
-    occurs = sizes.minimum(1)
-    overlaps = 2 * (chances * truth).sum(dims) / (chances.sum(dims) + sizes).maximum(1e-6)
-    misses = ((1 - overlaps) * occurs).sum() / occurs.sum().maximum(1)
-    guesses = (scores.argmax(1, keepdims=True)[0] == classes).cast(scores.dtype).stop_grad()
-    return entropy + misses, truth.flatten(2) @ guesses.flatten(2).transpose(1, 2)
+
+    #: Each class's weight in the cross-entropy.
+    weights: Sequence[float]
+    #: A row for each region, with 1 for each class in it. Only regions that occur count.
+    members: NDArray[np.float64]
+    #: Whether to take one minus the Dice, in place of its logarithm.
+    is_plain: bool = False
+
+    def __call__(self, scores: jt.Var, labels: jt.Var) -> tuple[jt.Var, jt.Var]:
+        """Return the loss and a confusion matrix. A label past the classes is left out.
+
+        `scores` is (1, K, *size), and `labels` (1, 1, *size).
+        """
+        dims, count = spatial_dims(scores), scores.shape[1]
+        classes = jt.arange(count).reshape([1, count, *[1] * len(dims)])
+        truth = (labels == classes).cast(scores.dtype).stop_grad()
+        shifted = scores - scores.max(1, keepdims=True).stop_grad()
+        logarithms = shifted - shifted.exp().sum(1, keepdims=True).log()
+        factors, members = (
+            from_numpy(np.array([own]), str(scores.dtype)).stop_grad()
+            for own in (self.weights, self.members)
+        )
+        total = (truth.sum(dims) * factors).sum().maximum(1e-6)
+        entropy = -((logarithms * truth).sum(dims) * factors).sum() / total
+        guesses = (scores.argmax(1, keepdims=True)[0] == classes).cast(scores.dtype).stop_grad()
+        soft, counts = (
+            truth.flatten(2) @ own.flatten(2).transpose(1, 2) for own in (logarithms.exp(), guesses)
+        )
+        return entropy + self._dice_loss(soft, counts.sum(2), members), counts
+
+    def _dice_loss(self, soft: jt.Var, pixels: jt.Var, members: jt.Var) -> jt.Var:
+        """`soft` sums each class's probability (columns) over each class's `pixels` (rows)."""
+        sizes = (members * pixels.unsqueeze(1)).sum(2)
+        both = sizes + (members * soft.sum(1, keepdims=True)).sum(2)
+        inside = (members.unsqueeze(3) * soft.unsqueeze(1)).sum(2)
+        overlaps, occurs = 2 * (inside * members).sum(2), sizes.minimum(1)
+        if self.is_plain:
+            misses = 1 - overlaps / both.maximum(1e-6)
+        else:
+            misses = ((both + SMOOTHING) / (overlaps + SMOOTHING)).log()
+        return (misses * occurs).sum() / occurs.sum().maximum(1)
 
 
-class Segmenter(Learner):
+class Segmenter(DenseLearner):
     """Predicts a class for each pixel. `labels_of` opens a sample's labels as class numbers."""
 
-    encoder: DenseEncoder
-
     def __init__(
-        self, spec: ModelSpec, legend: Legend, weights: Sequence[float], labels_of: Any
+        self, spec: ModelSpec, legend: Legend, objective: Objective, labels_of: Any
     ) -> None:
-        self._legend, self._labels_of = legend, labels_of
-        self._count, self._loss = len(legend.names), functools.partial(loss_and_counts, weights)
-        encoder = DenseEncoder(spec, legend.names)
-        head = Decoder(encoder.backbone, self._count) if encoder.needs_decoder else None
-        super().__init__(spec, encoder, head)
-
-    def _readout(self, features: Any) -> jt.Var:
-        return self.model.head(features) if self.encoder.needs_decoder else features
+        self._legend, self._objective, self._labels_of = legend, objective, labels_of
+        super().__init__(spec, legend.classes)
 
     def assess(self, case: Sequence[Sample]) -> tuple[jt.Var, NDArray[np.float64]]:
         (sample,) = case
-        labels, mask = self._labels_of(sample), sample.mask
-        if mask and not mask.pixels.any():  # a window that has nothing to learn from
-            labels, mask = (
-                derived_labels([labels], lambda values: np.full_like(values, LEFT_OUT)),
-                None,
-            )
-        loss, counts = self.encoder.loss(sample, labels, self._loss, mask)
-        return loss, counts.numpy()[0].astype(float)
+        return self._assessed(sample, self._labels_of(sample), LEFT_OUT, self._objective)
 
     def _likeliest(self, features: Any) -> tuple[jt.Var, jt.Var]:
         """Return the likeliest class, counted from 1, and a mean that is NaN if any score is."""
@@ -85,37 +96,16 @@ class Segmenter(Learner):
 
     @classmethod
     def predict(cls, ensemble: Sequence[Self], sample: Sample, probabilities: bool) -> LabelMap:
-        first, scratch = ensemble[0], ensemble[0].encoder.resources["scratch"]
-        size = sample.window[1] if sample.window else sample.info.shape[1:]
-        found, chances = scratch_array((1, 1, *size), np.uint8, scratch), None
+        first = ensemble[0]
+        found, kept = scratch_array((1, 1, *sample.size), np.uint8, first.scratch), None
         if len(ensemble) == 1 and not probabilities:
             _, mean = first.encoder.write(sample, first._likeliest, (found, None))
-            _require_finite(mean.numpy(), sample)
+            require_finite(mean.numpy(), sample)
         else:
-            chances = cls._mean_chances(ensemble, sample, size)
-            for window in windows(size):
-                _require_finite(part := chances[0, :, *slices_of(window)], sample)
+            members = [(member, member._probabilities) for member in ensemble]
+            chances = mean_map(members, sample, len(first._legend.names))
+            for window in windows(sample.size):
+                part = chances[0, :, *slices_of(window)]
                 found[0, 0, *slices_of(window)] = (part.argmax(0) + 1) * part.any(0)
-        kept = chances[0] if probabilities and chances is not None else None
-        return LabelMap(first._legend, sample, found[0], kept, scratch)
-
-    @staticmethod
-    def _mean_chances(ensemble: Sequence[Segmenter], sample: Sample, size: Sequence[int]) -> Any:
-        """Average the members' probabilities one at a time, so that memory is that of one."""
-        shape, scratch = (1, ensemble[0]._count, *size), ensemble[0].encoder.resources["scratch"]
-        mean, *others = (scratch_array(shape, np.float32, scratch) for _ in ensemble[:2])
-        for number, member in enumerate(ensemble):
-            out = others[0] if number else mean
-            member.encoder.write(sample, member._probabilities, out)
-            for window in windows(size) if number else ():
-                part = ..., *slices_of(window)
-                mean[part] = (mean[part] * number + out[part]) / (number + 1)
-        return mean
-
-
-def _require_finite(values: NDArray[Any], sample: Sample) -> None:
-    if not np.isfinite(values).all():
-        raise ValueError(
-            f"the scores of {sample.item.name} are not finite. Look in the image for a nodata "
-            "value that its file does not state."
-        )
+            kept = chances[0] if probabilities else None
+        return LabelMap(first._legend, sample, found[0], kept, first.scratch)

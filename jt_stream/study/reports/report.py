@@ -58,7 +58,8 @@ def summary(
         for name in names if metrics[level]["count"] else ():
             folds = metrics[level].get("folds")
             spread = f"; over the folds {_spread(folds[name])}" if folds else ""
-            lines.append(f"    {name:<9} {_estimate(metrics[level]['measures'][name])}{spread}")
+            estimate = _estimate(metrics[level]["measures"][name])
+            lines.append(f"    {name:<{max(9, *map(len, names))}} {estimate}{spread}")
     return "\n".join(lines)
 
 

@@ -62,12 +62,14 @@ def ready_to_evaluate(
     any_band_names: bool = False,
     keep_seen: bool = False,
     overwrite: bool = False,
+    tolerance: float | None = None,
     **given: Any,
 ) -> Callable[[], dict[str, Any]]:
     """Check the run and the table without Jittor, and return a function that evaluates."""
     if unknown := given.keys() - {*RESOURCES, *TABLE_SETTINGS}:
         raise TypeError(f"evaluate has no option {min(unknown)!r}")
     run = open_run(folder, checkpoint, model, any_band_names)
+    run = run if tolerance is None else run.with_tolerance(tolerance)
     place = Path(out or folder / "evaluation")
     inputs = *run.own_files, *(Path(path) for path in (table, run.description.table) if path)
     require_results([place / name for name in evaluation.FILES], place, overwrite, inputs)

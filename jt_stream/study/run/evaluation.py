@@ -112,7 +112,7 @@ def run_evaluation(
     for level, cases in levels.items():
         rows = [{**case.cells, **task.outcome_cells(case.outcome)} for case in cases]
         write_text(out / f"{level}s.csv", csv_text(rows))
-    cautions = task.cautions(np.array([case.target for case in scoring.items]))
+    cautions = task.cautions(*arrays(scoring.items))
     if missed := task.never_found(*arrays(scoring.items)):
         cautions.append(f"The run never finds the class {', '.join(missed)}.")
     if mixed := sum(case.target is None for case in levels["patient"]):
@@ -127,7 +127,7 @@ def run_evaluation(
         "task": task.name,
         "table": selection.table.name,
         "cohort": selection.title,
-        "scoring": task.scoring,
+        "scoring": task.note(arrays(scoring.items)[0]),
         "models": len(run.members),
         "checkpoint": run.checkpoint,
         "bootstrap": {"resamples": RESAMPLES, "level": LEVEL},
@@ -148,5 +148,6 @@ def run_evaluation(
     names = run.folder.path.resolve().name, run.description.settings.model, noun
     page = render(task, *names, metrics, shown, levels[shown[-1]], scoring.mistakes())
     write_text(out / "report.html", page)
-    print(summary(metrics, task.shown, shown, noun), f"Wrote {out / 'report.html'}", sep="\n")
+    lines = summary(metrics, task.shown, shown, noun), metrics["scoring"]
+    print(*filter(None, lines), f"Wrote {out / 'report.html'}", sep="\n")
     return metrics

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ...images.files.atomic import replacing, write_text
-from ..encoders.spec import STATE_KEYS, is_user_model
+from ..encoders.spec import LAYOUT, STATE_KEYS, is_user_model
 from ..tasks.catalogue import stored
 from .folder import Description, Folder, save_arrays
 
@@ -75,6 +75,8 @@ def _config(description: Description, architecture: str | None) -> Mapping[str, 
             "head": settings.head,
             "volumes": bool(scans),
             "intensity": scans and scans.intensity,
+            "scalings": scans and scans.scalings,
+            "layout": changed.get(LAYOUT, {}),
             "spacing": scans and (scans.spacing or scans.seen_spacing),
             "orientation": scans and scans.orientation,
         },

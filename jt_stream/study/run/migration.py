@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..data.legend import background_of
+from ..encoders.spec import DECODED, LAYOUT
 
 VERSION = 5
 #: The formats that releases have written.
@@ -44,7 +45,9 @@ def migrated_description(content: dict[str, Any], version: int) -> dict[str, Any
     window = content.pop("held_out")
     content["windows"] = {"validation": window} if window else {}
     if task["task"] == "segmentation":
-        task |= {"background": background_of(task["classes"], None)}
+        task |= {"background": background_of(task["classes"], None), "plain_dice": True}
+        if settings["model"] in DECODED:
+            content["backbone"][LAYOUT] = {"batch_norms": False}
         del task["orient"]
     return content
 

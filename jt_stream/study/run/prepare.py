@@ -11,11 +11,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...images.augment import check_kinds
 from ...images.opened import Opened
 from ...runtime import launcher
 from ...text import listed
 from ..data.fingerprints import agree
+from ..data.intensity import fit_scalings
 from ..data.labels import (
     NO_COLUMN,
     Item,
@@ -23,13 +26,17 @@ from ..data.labels import (
     by_patient,
     parse_labels,
     report_mixed_bags,
+    table_at,
     table_format,
+    task_implied_by,
 )
-from ..data.preprocessing import Reader, preprocessing_for
+from ..data.preprocessing import Reader, preprocessing_for, sampled
+from ..data.samples import Sample
 from ..data.splits import HELD_OUT, report_divided_patients
 from ..data.statistics import Infos, ItemInfo, collect_statistics, report_copies, shared_bands
 from ..data.table import Problems
-from ..encoders.spec import is_user_model
+from ..encoders.spec import LAYOUT, is_user_model
+from ..tasks.base import Task
 from ..tasks.catalogue import task_named
 from .folder import BEST, LAST, RUN, Description, Folder
 from .own_model import model_fingerprint, require_named
@@ -62,11 +69,16 @@ class PreparedRun:
             items = self.description.task.visits(items, self.infos, settings.task_options)
         return [[item] for item in items]
 
+    def draws(self, cases: Sequence[Any]) -> int:
+        """Return how many of the training `cases` an epoch draws: all once, or enough for steps."""
+        settings = self.description.settings
+        return settings.epoch_steps * settings.batch if settings.epoch_steps else len(cases)
+
     def shape(self, item: Item, training: bool) -> tuple[int, ...]:
         """Return the shape of the part of an item that one step reads."""
         channels, *size = self.infos[item.row].shape
         most = (training and self.description.settings.crop) or max(size)
-        return channels, *(min(n, most) for n in (item.window[1] if item.window else size))
+        return channels, *np.minimum(item.window[1] if item.window else size, most).tolist()
 
     def work(self, case: Sequence[Item], training: bool) -> int:
         """Return the number of pixels that are computed for a case."""
@@ -94,17 +106,21 @@ class Study:
 
 def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any]) -> Study:
     """Check a table and the `given` settings, and return the runs to train. Nothing is written."""
-    given = dict(given)
+    given, table = dict(given), table_at(table)
     count = _fold_count(folder, resume, given.pop("folds", None), given)
     places = [folder.fold(number) for number in range(1, count + 1)] if count else [folder]
     begun = [_earlier_description(place, resume) for place in places]
     first = next(filter(None, begun), None)
+    if implied := not first and task_implied_by(table):
+        given["task"] = given.get("task") or implied
     continued = first and _continued(first, given, folder)
     kind, problems = task_named(continued.task if continued else given.get("task")), Problems(table)
     form = continued.table_format if continued else table_format(given)
     if first and first.patients == {}:  # patients would change the split that it started with
         form = form._replace(headings={**form.headings, "patient": NO_COLUMN})
     labels = parse_labels(table, form, kind.label_format(), problems)
+    if not labels.slides:
+        problems.report()
     settings = continued or settings_for(given, labels.slides[0].path if labels.slides else None)
     model_print = model_fingerprint(settings.model)
     report_divided_patients(labels, problems, bool(settings.fold or count))
@@ -118,7 +134,12 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     bands = shared_bands(infos, problems)
     labels = kind.completed(labels, infos, settings.task_options, problems)
     problems.report()
-    cache, runs = Path(settings.cache or folder.path / "cache"), []
+    if first:
+        layout = first.backbone.get(LAYOUT, {})
+    else:
+        derived, layout = kind.configured(labels, infos, reader, settings, given)
+        settings = dataclasses.replace(settings, **{k: derived[k] for k in derived.keys() - given})
+    cache, runs = Path(settings.cache or folder.path / "cache"), list[PreparedRun]()
     for number, (place, earlier) in enumerate(zip(places, begun, strict=True), 1):
         fold_settings = dataclasses.replace(settings, fold=(number, count)) if count else settings
         divided = _divide(labels, infos, fold_settings)
@@ -130,13 +151,35 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
             splits = {name: [item for item, split in divided if split == name] for name in names}
             counted = {name: _counted(items, fold_settings) for name, items in splits.items()}
             task = task_named(labels.task).of(labels, counted, infos, fold_settings.task_options)
+            if not (first or runs):  # the folds of an ensemble must read a scan alike
+                reader = _normalising(reader, task, labels, infos, settings)
             preprocessing = preprocessing_for(splits["train"], infos, reader, bands)
-            unsettled: Any = {"tile": None, "backbone": {}, "pretrained": False}
+            unsettled: Any = {"tile": None, "backbone": {LAYOUT: layout}, "pretrained": False}
             description = Description(
                 fold_settings, preprocessing, task, model_print=model_print, **record, **unsettled
             )
         runs.append(PreparedRun(place, description, divided, infos, cache))
     return Study(folder, runs, not first and "dtype" not in given)
+
+
+def _normalising(
+    reader: Reader, task: Task, labels: Labels, infos: Infos, settings: Settings
+) -> Reader:
+    """Return a reader that normalises each channel of a scan, unless the user has set a range."""
+    if not reader.scans or settings.intensity:
+        return reader
+    items = sampled([item for item in labels.slides if item.row in infos and infos[item.row].kept])
+    channels = infos[items[0].row].shape[0]
+    schemes = settings.normalise or (labels.declared and labels.declared.schemes) or [None]
+    if len(schemes) not in (1, channels):
+        raise ValueError(f"normalise has {len(schemes)} values, for scans of {channels} channel(s)")
+
+    def opened(item: Item) -> tuple[Opened, Opened | None]:
+        scan = reader.open(item)
+        return scan, task.foreground(Sample(item, infos[item.row], lambda: scan))
+
+    scalings = fit_scalings(map(opened, items), list(schemes) * (channels // len(schemes)))
+    return reader._replace(scans=dataclasses.replace(reader.scans, scalings=scalings))
 
 
 def _counted(items: Sequence[Item], settings: Settings) -> Sequence[Item]:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import resource
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tqdm.auto import tqdm
 
-from ...images.augment import variant
+from ...images.augment import AXES, variant
 from ...images.opened import Extent
 from ...runtime import launcher
 from ...text import listed
+from ..data.intensity import described
 from ..data.labels import Item
 from ..data.splits import HELD_OUT
 from ..data.table import csv_text
+from ..encoders.spec import LAYOUT
 from .prepare import PreparedRun
 
 #: A training step costs about this many forward passes.
@@ -60,7 +64,8 @@ class Reporter:
     ) -> None:
         self._prepared, settings = prepared, prepared.description.settings
         self._epochs, self._pace, self._noun = settings.epochs, Pace(), prepared.description.noun
-        epoch = self._work(prepared.cases("train"), True)
+        cases = prepared.cases("train")
+        epoch = self._work(cases, True) * prepared.draws(cases) // len(cases)
         epoch += self._work(prepared.cases("validation"), False)
         self._left = max(self._epochs - epochs_done, 0) * epoch - self._work(done, True)
         layout = "{percentage:3.0f}%|{bar}| {elapsed} so far{postfix}"
@@ -84,8 +89,6 @@ class Reporter:
                 f"One {self._noun} trains, but for {_spans(window)}, which validates, {rest}"
                 f"to predict {task.goal}"
             )
-            if not settings.crop:
-                print("An epoch is one step for each part of it. Pass --crop 512 for more.")
         else:
             print(
                 f"{len(training)} {self._noun}s train and {len(validation)} validate, "
@@ -93,9 +96,11 @@ class Reporter:
             )
             if not training[0].patient:
                 print(f"The table names no patients, so each {self._noun} counts as one")
+        for subject, choice in _configuration(self._prepared):
+            print(f"  {subject:<14}{choice}")
         if task.scoring:
             print(task.scoring)
-        never_repeats = variant((0,), settings.augment, settings.on_volumes) is None
+        never_repeats = variant((0,), settings.augment, 2 + settings.on_volumes) is None
         if settings.freeze and never_repeats and "head" in task.takes:
             print(
                 "Changes of colour never repeat, so frozen features are not kept for training. "
@@ -124,7 +129,7 @@ class Reporter:
         return pixels * (STEP_COST if training else 1)
 
     def advance(self, cases: Sequence[Case], training: bool) -> None:
-        self._left -= (work := self._work(cases, training))
+        self._left = max(self._left - (work := self._work(cases, training)), 0)
         self._pace.note(work)
         self._bar.set_postfix_str(self._pace.time_for(self._left) or "compiling", refresh=False)
         self._bar.update(work)
@@ -135,7 +140,7 @@ class Reporter:
 
     def announce(self, row: Mapping[str, float], best: bool, missed: Sequence[str]) -> None:
         shown = *LOSSES, *self._prepared.description.task.shown
-        measures = "  ".join(f"{name} {row[name]:.4f}" for name in shown)
+        measures = "  ".join(f"{name} {row[name]:.4f}" for name in shown if name in row)
         measures += f"  never found: {listed(missed, 8)}" if missed else ""
         self.say(
             f"epoch {row['epoch']}/{self._epochs}  {measures}  {'best' * best:<4}  "
@@ -159,6 +164,35 @@ class Reporter:
             figure.savefig(draft, format="png")
 
 
+def _configuration(prepared: PreparedRun) -> Iterator[tuple[str, str]]:
+    """Yield the choices that may have followed from the data, each with its subject."""
+    description = prepared.description
+    settings, layout = description.settings, description.backbone.get(LAYOUT, {})
+    reader = description.preprocessing.reader(settings.choices)
+    if reader.spacing:
+        yield "spacing", f"{_by(reader.spacing)} mm"
+    for channel, scaling in enumerate((reader.scans and reader.scans.scalings) or ()):
+        yield f"channel {channel}", f"normalised {described(scaling)}"
+    if "crop" in description.task.takes:
+        crop = settings.crop and _by(np.broadcast_to(settings.crop, 2 + settings.on_volumes))
+        yield "input", f"crops of {crop}" if crop else f"whole {reader.noun}s"
+    for subject in ("strides", "filters"):
+        if subject in layout:
+            yield subject, ", ".join(_by(own, "x") for own in layout[subject])
+    if "width" in layout:
+        yield "width", f"{layout['width']} channels in the first level"
+    steps = math.ceil(prepared.draws(prepared.cases("train")) / settings.batch)
+    yield "budget", f"{steps * settings.epochs:,} steps, in epochs of {steps:,}"
+    fixed = [own for own in AXES[-2 - settings.on_volumes :] if own not in settings.flip_axes]
+    kinds = [own for own in settings.augment if own != "turns" or not (fixed or reader.scans)]
+    never = f"; the {' and '.join(fixed)} are never flipped" * bool(fixed and "flips" in kinds)
+    yield "augmentation", f"{', '.join(kinds) or 'none'}{never}"
+
+
+def _by(sides: Iterable[float], sign: str = " x ") -> str:
+    return sign.join(f"{side:.4g}" for side in sides)
+
+
 def _spans(window: Extent) -> str:
-    axes = ("slices", "rows", "columns")[-len(window[0]) :]
+    axes = AXES[-len(window[0]) :]
     return ", ".join(f"{axis} {a} to {a + n}" for axis, a, n in zip(axes, *window, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from ...images.files.atomic import is_same
 from ...images.opened import Opened
+from ..data.datasets import names_channels, require_channels_in_order
 from ..data.labels import NO_COLUMN, Item, TableFormat, table_format
 from ..data.preprocessing import Preprocessing
 from ..data.samples import Sample
@@ -59,10 +61,29 @@ class Run:
         """Whether training used mask files, which a new image does not get by itself."""
         return not self.masking.default and any(record[3] for record in self.description.slides)
 
+    def with_tolerance(self, tolerance: float) -> Run:
+        """Return the run with the distance up to which its task lets surfaces differ."""
+        self.task.require("tolerance")
+        if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+            raise ValueError(f"tolerance must be a distance from 0, not {tolerance!r}")
+        changes: Any = {"tolerance": tolerance}
+        members = [
+            (folder, dataclasses.replace(own, task=dataclasses.replace(own.task, **changes)))
+            for folder, own in self.members
+        ]
+        return dataclasses.replace(self, members=members)
+
+    @property
+    def had_channel_files(self) -> bool:
+        """Whether training had a file for each channel, so that _0000 and _0001 are one case."""
+        return all(names_channels(record[0]) for record in self.description.slides)
+
     def open(self, item: Item) -> Opened:
         preprocessing: Preprocessing = self.description.preprocessing
         if self.any_band_names:
             preprocessing = dataclasses.replace(preprocessing, bands=None)
+        if self.had_channel_files:
+            require_channels_in_order(item.image_files)
         return preprocessing.open(item, self.description.settings.choices)
 
     def sample(self, item: Item, mask: Pathlike | None = None) -> Sample:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...text import listed
 from ..data.fingerprints import SAMPLE_LENGTH, agree
-from ..data.labels import Item, parse_labels, report_mixed_bags
+from ..data.labels import Item, parse_labels, report_mixed_bags, table_at
 from ..data.patients import loose_key, patient_in_name, patient_key
 from ..data.splits import HELD_OUT
 from ..data.statistics import Infos, collect_statistics, report_copies
@@ -68,10 +68,11 @@ def select_items(
     if table is None and not (description.table and os.path.exists(description.table)):
         place = f"is no longer at {description.table}" if description.table else "is not recorded"
         raise FileNotFoundError(f"the table of {run.folder.path} {place}. Name it after the run.")
-    path = table or Path(description.table or "")
+    path = table_at(table or Path(description.table or ""))
     problems = Problems(path)
     form = run.table_format(path, given)
     labels = parse_labels(path, form, task.label_format(task.classes), problems)
+    task.check_table(labels)
     tested = [item for item in labels.slides if item.split == "test"]
     takes_all = split == "all" or (table and not tested and split is None)
     parts = [list(labels.slides) if takes_all else tested]

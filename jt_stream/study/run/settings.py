@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from ...images import check_choices
-from ...images.augment import DEFAULT, check_kinds, kinds_in
+from ...images.augment import AXES, DEFAULT, check_axes, check_kinds, names_in
 from ...images.base import Choices
 from ...images.volumes import checked_spacing, is_only_a_volume
+from ..data.intensity import SCHEMES
 from ..data.labels import TABLE_SETTINGS, TableFormat, table_format
-from ..data.preprocessing import Reader
+from ..data.preprocessing import STRIDE, Reader
 from ..data.splits import Splitting
 from ..data.statistics import Masking
-from ..data.volumes import VolumeReader
-from ..encoders.spec import ModelSpec, is_user_model
+from ..data.volumes import LEAST_SIDE, VolumeReader
+from ..encoders.spec import VOLUME_UNETS, ModelSpec, is_user_model
 from ..tasks.base import TaskOptions
 from ..tasks.catalogue import TASKS, task_named
 
@@ -28,9 +29,9 @@ RESOURCES = ("memory", "tile", "scratch")
 #: Settings that may differ when a run is resumed.
 CHANGEABLE: tuple[str, ...] = ("epochs", *RESOURCES, "checkpoint_every")
 CHANGEABLE += ("patience", "cache", *TABLE_SETTINGS)
-VOLUME_MODELS = ("resnet18_3d", "unet3d")
+VOLUME_MODELS = ("resnet18_3d", *VOLUME_UNETS)
 FOR_IMAGES = ("mpp", "level", "mask", "alpha", "channel_axis", "orient", "nodata", "stretch")
-FOR_VOLUMES = ("spacing", "intensity")
+FOR_VOLUMES = ("spacing", "intensity", "normalise")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Settings:
     freeze: str | None = None
     cache: str | None = None
     patience: int | None = None
-    crop: int | None = None
+    crop: int | tuple[int, ...] | None = None
     ignore: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     class_property: str | None = None
@@ -95,11 +96,19 @@ class Settings:
     stretch: bool | None = None
     guess: bool = False
     resample: bool = True
+    epoch_steps: int | None = None
+    live_epochs: int | None = None
+    by_class: float = 1 / 3
+    flip_axes: tuple[str, ...] = AXES
+    normalise: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.augment is None or isinstance(self.augment, str):
-            object.__setattr__(self, "augment", kinds_in(self.augment or "none"))
+        for name in ("augment", "flip_axes"):
+            if (value := getattr(self, name)) is None or isinstance(value, str):
+                object.__setattr__(self, name, names_in(value or "none"))
         check_kinds(self.augment)
+        check_axes(self.flip_axes)
+        object.__setattr__(self, "flip_axes", tuple(own for own in AXES if own in self.flip_axes))
         check_choices(self.choices)
         for name in ("weights", "scratch"):
             if isinstance(value := getattr(self, name), os.PathLike):
@@ -126,12 +135,14 @@ class Settings:
             ("dtype", ("float32", "float16", "bfloat16")),
         ):
             self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
-        counts = {"epochs": 1, "warmup": 0, "batch": 1, "seed": 0, "patience": 1, "crop": 32}
-        for name, least in (counts | {"split_seed": 0}).items():
+        optional = {"patience": 1, "split_seed": 0, "epoch_steps": 1, "live_epochs": 0}
+        for name, least in ({"epochs": 1, "warmup": 0, "batch": 1, "seed": 0} | optional).items():
             value = getattr(self, name)
-            if value is not None or name not in ("patience", "crop", "split_seed"):
+            if value is not None or name not in optional:
                 sound = type(value) is int and least <= value < 2**31
                 self._require(name, sound, f"a whole number from {least}")
+        sound = isinstance(self.by_class, int | float) and 0 <= self.by_class <= 1
+        self._require("by_class", sound, "a share from 0 to 1")
         for name in ("lr", "head_lr", "weight_decay", "checkpoint_every"):
             value = getattr(self, name)
             sound = isinstance(value, int | float) and 0 <= value < math.inf
@@ -141,13 +152,29 @@ class Settings:
         self._require("fold", sound, "K of N, with K from 1 to N and N at least 2")
         self._require("level", self.level is None or self.mpp is None, "left out when mpp is given")
         self._check_volume_settings()
+        self._check_crop()
         kind = task_named(self.task)
         others = {name for other in TASKS.values() for name in other.takes} - set(kind.takes)
         for field in dataclasses.fields(self):
             if field.name in others and getattr(self, field.name) != field.default:
                 kind.require(field.name)
 
+    def _check_crop(self) -> None:
+        crop: Any = None if self.crop == "none" else self.crop
+        sides = tuple(crop) if isinstance(crop, list | tuple) else (crop,) * (2 + self.on_volumes)
+        least = LEAST_SIDE if self.on_volumes else STRIDE
+        sound = all(type(side) is int and least <= side < 2**31 for side in sides)
+        sound = crop is None or (sound and len(sides) == 2 + self.on_volumes)
+        self._require("crop", sound, f"none, or a whole number from {least} or one for each axis")
+        object.__setattr__(self, "crop", sides if isinstance(crop, list) else crop)
+
     def _check_volume_settings(self) -> None:
+        if (schemes := self.normalise) is not None:
+            schemes = names_in(schemes if isinstance(schemes, str) else ",".join(schemes))
+            object.__setattr__(self, "normalise", schemes)
+            sound = bool(schemes) and set(schemes) <= set(SCHEMES)
+            self._require("normalise", sound, f"{' or '.join(SCHEMES)}, or one for each channel")
+            self._require("normalise", not self.intensity, "left out when intensity is given")
         object.__setattr__(self, "spacing", checked_spacing(self.spacing))
         if self.intensity is not None:
             object.__setattr__(self, "intensity", ends := tuple(map(float, self.intensity)))
@@ -194,7 +221,8 @@ class Settings:
         labels = self.ignore, self.classes, self.class_property, self.background, self.guess
         seed = self.seed if self.split_seed is None else self.split_seed
         splitting = Splitting(self.fold, seed, self.inner_split)
-        return TaskOptions(self.class_weights == "balanced", splitting, self.crop, *labels)
+        balanced, draws = self.class_weights == "balanced", (self.by_class, self.epoch_steps)
+        return TaskOptions(balanced, splitting, self.crop, *labels, *draws)
 
     def model_spec(self, channels: int) -> ModelSpec:
         """Return the spec of the model with random weights."""

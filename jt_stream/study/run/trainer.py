@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 import time
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from ...loop.loop import Batch, Loop, Optimise
 from ...ops import ranks
 from ...ops.function import from_numpy
 from ...ops.threads import inferring
-from ..data.samples import Sample
+from ..data.samples import Augmentation, Sample
 from .folder import BEST, LAST, Arrays
 from .prepare import PreparedRun
 from .progress import Case, Reporter
@@ -30,6 +31,8 @@ from .progress import Case, Reporter
 MOMENTS = ("m", "values")  # as Jittor's AdamW names them
 #: Crops come from this many scenes at a time, so that each is opened once in an epoch.
 OPEN_SCENES = 8
+#: Norms that will be frozen average their statistics over about this many cases.
+AVERAGED = 50
 
 
 @dataclasses.dataclass
@@ -55,8 +58,9 @@ class Training:
         description = prepared.description
         self.settings, self.preprocessing = description.settings, description.preprocessing
         self.task, self.cases = description.task, prepared.cases("train")
-        self.steps = math.ceil(len(self.cases) / self.settings.batch)
+        self.steps = math.ceil(prepared.draws(self.cases) / self.settings.batch)
         self.progress = Progress()
+        self._spacing = self.preprocessing.reader(self.settings.choices).spacing
         self._most_open = min(OPEN_SCENES, len(prepared.infos)) if self.settings.crop else 1
         self._opened = cachetools.LRUCache[int, Any](self._most_open)
 
@@ -77,6 +81,7 @@ class Training:
                 state = self.progress.epoch, self._done(), self._is_out_of_patience
                 self.reporter = Reporter(self.prepared, *state)
                 stack.enter_context(self.reporter).write(self.progress.history)
+                self._say_how_norms_work()
             if not resumed:
                 self._save(LAST)
             while self.progress.epoch < self.settings.epochs and not self._is_out_of_patience:
@@ -122,16 +127,37 @@ class Training:
         mean, std = self.preprocessing.mean, self.preprocessing.std
         cache = description.cache(prepared.cache, writes=True)
         self.learner.bind(mean, std, cache, dtype=self.settings.dtype, **resources)
-        self.learner.set_mode(True, self._live_norms)
+        self.learner.set_mode(True, self._live_norms, True)
+        self._has_live_norms = bool(self.learner.live_norms)
         cases = [*self.cases, *prepared.cases("validation")]
         largest = max((prepared.shape(s, True) for case in cases for s in case), key=math.prod)
         share = max(prepared.work(case, True) for case in cases) / math.prod(largest[1:])
         held = self._most_open * max(info.cache_bytes for info in prepared.infos.values())
         return self.learner.encoder.reserve(largest, held, share)
 
+    def _say_how_norms_work(self) -> None:
+        assert self.reporter
+        if 0 < self._live_epochs < self.settings.epochs:
+            self.reporter.say(
+                f"Norms use each image's statistics for {self._live_epochs} epoch(s), and then "
+                "their averages, as predictions do"
+            )
+        self.learner.set_mode(False, False)
+        if self.settings.crop and self.learner.encoder.takes_statistics:
+            warnings.warn(
+                f"{self.settings.model} takes statistics of its input, as InstanceNorm does, and a "
+                "whole image's differ from a crop's. Pass --crop none, or use BatchNorm.",
+                stacklevel=2,
+            )
+
+    @property
+    def _live_epochs(self) -> int:
+        """The epochs after which live norms freeze, or 0 if there are none or they never do."""
+        return (self.settings.live_epochs or 0) * self._has_live_norms
+
     @property
     def _live_norms(self) -> bool:
-        """Whether norms use each image's statistics. Random weights have none to freeze."""
+        """Whether the backbone's norms use each image's statistics, as random weights must."""
         return self.settings.norms == "live" if self.settings.norms else not self.pretrained
 
     @property
@@ -142,12 +168,13 @@ class Training:
 
     @property
     def _is_out_of_patience(self) -> bool:
-        """Whether the loss has not fallen for `patience` epochs, not counting the warm-up."""
+        """Whether the loss has not fallen for `patience` epochs of the run's last stage."""
         patience = self.settings.patience
         losses = [row["val_loss"] for row in self.progress.history]
         if not (patience and losses):
             return False
-        return len(losses) - max(int(np.argmin(losses)) + 1, self._warm_epochs) >= patience
+        since = max(int(np.argmin(losses)) + 1, self._warm_epochs, self._live_epochs)
+        return len(losses) - since >= patience
 
     def _start_stage(self, arrays: Arrays) -> None:
         """Make an optimiser for the warm-up or for what follows. `arrays` may hold its state."""
@@ -174,16 +201,22 @@ class Training:
         }
 
     def _order(self) -> list[int]:
+        """Return the epoch's draws. Draw `i` is case `i % len(cases)`, and has its own seed."""
         rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
-        order: list[int] = rng.permutation(len(self.cases)).tolist()
+        count, draws = len(self.cases), self.prepared.draws(self.cases)
+        passes = [rng.permutation(count) + start for start in range(0, draws, count)]
+        order: list[int] = np.concatenate(passes)[:draws].tolist()
         if self.settings.crop:
             rows = rng.permutation(sorted({case[0].row for case in self.cases})).tolist()
             groups = {row: place // OPEN_SCENES for place, row in enumerate(rows)}
-            order.sort(key=lambda index: groups[self.cases[index][0].row])
+            order.sort(key=lambda index: groups[self.cases[index % count][0].row])
         return order
 
+    def _drawn(self, draws: Sequence[int]) -> list[Case]:
+        return [self.cases[index % len(self.cases)] for index in draws]
+
     def _done(self) -> list[Case]:
-        return [self.cases[i] for i in self._order()[: self.progress.step * self.settings.batch]]
+        return self._drawn(self._order()[: self.progress.step * self.settings.batch])
 
     def _own_positions(self, cases: Sequence[Case], training: bool) -> list[int]:
         """Return this rank's positions. Cases, largest first, go to the least loaded rank."""
@@ -197,16 +230,22 @@ class Training:
 
     def _train_epoch(self) -> None:
         progress, size, order = self.progress, self.settings.batch, self._order()
-        self.learner.set_mode(True, self._live_norms and progress.epoch >= self._warm_epochs)
+        is_early = self.settings.live_epochs is None or progress.epoch < self.settings.live_epochs
+        in_backbone = self._live_norms and progress.epoch >= self._warm_epochs
+        self.learner.set_mode(True, is_early and in_backbone, is_early)
         groups = (order[step * size :][:size] for step in range(progress.step, self.steps))
         steps = self._differentiate, self._reduce, self._schedule, Optimise(self.optimizer)
         loop = Loop(*steps, self._record)
-        loop.run(([self.cases[index] for index in group], group) for group in groups)
+        loop.run((self._drawn(group), group) for group in groups)
 
     def _differentiate(self, batch: Batch) -> None:
         """Sum the gradients of this rank's cases. `optimizer.backward` would reduce each."""
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         batch.loss, batch.output = 0.0, [np.zeros(tuple(p.shape), np.float32) for p in parameters]
+        if self.settings.live_epochs:  # a mean of all steps so far, and later a moving one
+            done = self.progress.epoch * self.steps + self.progress.step
+            for norm in self.learner.live_norms:
+                norm.momentum = 1 / min(done + 1, AVERAGED)
         for position in self._own_positions(batch.x, True):
             case = batch.x[position]
             seed = self.settings.seed, self.progress.epoch, batch.y[position]
@@ -264,7 +303,8 @@ class Training:
 
     def _assess(self, case: Case, seed: Sequence[int] | None = None) -> tuple[jt.Var, Any]:
         """Return a case's loss and outcome. With a `seed`, it is augmented and perhaps cropped."""
-        samples, options = [], self.settings.task_options
+        samples, settings, options = [], self.settings, self.settings.task_options
+        kinds = settings.augment, settings.flip_axes, self._spacing
         for number, item in enumerate(case):
             info = self.prepared.infos[item.row]
             item_seed = (*seed, number) if seed and number else seed
@@ -273,9 +313,8 @@ class Training:
                 opener = functools.partial(self.preprocessing.open, item, self.settings.choices)
                 self._opened[item.row] = functools.cache(opener), {}
             opener, kept = self._opened[item.row]
-            samples.append(
-                Sample(item, info, opener, window, item_seed, self.settings.augment, kept)
-            )
+            augmentation = Augmentation(item_seed, *kinds) if item_seed else None
+            samples.append(Sample(item, info, opener, window, augmentation, kept))
         loss, outcome = self.learner.assess(samples)
         if not (math.isfinite(loss.item()) and np.isfinite(outcome).all()):
             raise self._diverged(f"the loss of {case[0].name} (row {case[0].row})")
@@ -290,7 +329,9 @@ class Training:
     def _validate(self) -> None:
         progress, cases, found = self.progress, self.prepared.cases("validation"), {}
         self.learner.set_mode(False, False)
-        if self._live_norms and jt.world_size > 1:  # validate with the statistics that are saved
+        if (
+            self._has_live_norms and jt.world_size > 1
+        ):  # validate with the statistics that are saved
             for name, p in self.learner.model.named_parameters():
                 if name not in self.learner.learned:
                     p.assign(from_numpy(ranks.broadcast(p.numpy()), str(p.dtype)))
@@ -305,7 +346,7 @@ class Training:
         targets = np.array([case[0].target for case in cases])
         row = {
             "epoch": progress.epoch + 1,
-            "train_loss": progress.loss / len(self.cases),
+            "train_loss": progress.loss / self.prepared.draws(self.cases),
             "val_loss": float(np.mean(losses)),
             **self.task.tracked(self.task.measures(np.array(outcomes), targets)),
         }

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ...images.opened import Extent, Opened
 from ..data.labels import Item, LabelFormat, Labels
+from ..data.preprocessing import Reader
 from ..data.samples import Sample
 from ..data.splits import Splitting, assign
 from ..data.statistics import Infos, ItemInfo
@@ -40,12 +41,23 @@ class TaskOptions(NamedTuple):
 
     balanced: bool = True
     splitting: Splitting = Splitting()
-    crop: int | None = None
+    crop: int | Sequence[int] | None = None
     ignore: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     class_property: str | None = None
     background: str | None = None
     guess: bool = False
+    by_class: float = 0.0
+    epoch_steps: int | None = None
+
+
+class Configuration(NamedTuple):
+    """The defaults that a task has derived from a dataset."""
+
+    #: Values for those of the run's settings that the user has left open.
+    settings: Mapping[str, Any] = {}
+    #: The keyword arguments that fit the network to the data.
+    layout: Mapping[str, Any] = {}
 
 
 class Destinations(NamedTuple):
@@ -103,6 +115,13 @@ class Task(ABC):
         return labels
 
     @classmethod
+    def configured(
+        cls, labels: Labels, infos: Infos, reader: Reader, settings: Any, given: Collection[str]
+    ) -> Configuration:
+        """Derive defaults for a new run from the data. `given` names the user's own `Settings`."""
+        return Configuration()
+
+    @classmethod
     def strata(cls, targets: Array) -> Array:
         """Return 1 or 0 for each item and each stratum that the folds should share evenly."""
         return targets
@@ -132,11 +151,19 @@ class Task(ABC):
         """A sentence on how the headline measures are taken, or "" if none is needed."""
         return ""
 
+    def note(self, outcomes: Array) -> str:
+        """Return what a report says under the measures of these outcomes."""
+        return self.scoring
+
     @abstractmethod
     def truth(self, item: Item) -> dict[str, Any]:
         """Return an item's label as the cells of a table."""
 
     # Training.
+
+    def foreground(self, sample: Sample) -> Opened | None:
+        """Return a map that is nonzero on what is to be found, if the labels say where that is."""
+        return None
 
     def visits(self, items: Sequence[Item], infos: Infos, options: TaskOptions) -> list[Item]:
         """List the items of an epoch, each as often as it is trained on."""
@@ -157,8 +184,8 @@ class Task(ABC):
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
         """Return all measures over items or patients, `headline` first. Undefined ones are NaN."""
 
-    def cautions(self, targets: Array) -> list[str]:
-        """Return warnings for a reader of the measures over these targets."""
+    def cautions(self, outcomes: Array, targets: Array) -> list[str]:
+        """Return warnings for a reader of the measures over these items."""
         return []
 
     @property
@@ -173,6 +200,10 @@ class Task(ABC):
     def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
         """Choose the measures that are recorded for each epoch."""
         return {name: measures[name] for name in self.headline}
+
+    def check_table(self, labels: Labels) -> None:
+        """Refuse a table to evaluate, if what it declares does not suit the trained run."""
+        return None
 
     def check_labels(self, item: Item, image: Opened, info: ItemInfo) -> None:
         """Refuse an item to evaluate, if its label file does not suit the trained run."""

@@ -8,16 +8,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..data.labels import TABLE_SETTINGS, Labels, parse_labels, table_format
+from ..data.labels import (
+    TABLE_SETTINGS,
+    Labels,
+    parse_labels,
+    table_at,
+    table_format,
+    task_implied_by,
+)
 from ..data.table import Problems
 from .base import Task
 from .classes import Classes, Multilabel, UnstatedTask
+from .pixel_regression import PixelRegression
 from .regression import Regression
 from .segmentation import Segmentation
 from .survival import Survival
 
 TASKS: dict[str, type[Task]] = {
-    kind.name: kind for kind in (Classes, Multilabel, Regression, Survival, Segmentation)
+    kind.name: kind
+    for kind in (Classes, Multilabel, Regression, Survival, Segmentation, PixelRegression)
 }
 
 
@@ -44,14 +53,16 @@ def read_labels(
 ) -> Labels:
     """Read a CSV, TSV or .xlsx table of files and labels, and perhaps patients, splits and masks.
 
-    Files, or their ids, are relative to the table or lie under the folder `items`. Without a
+    Files, or their ids, are relative to the table or lie under the folder `slides`. Without a
     `task` the labels are classes, unless they look like something else, which is an error. The
-    `settings` are the flags of `jt-stream train` that describe a table.
+    `settings` are the flags of `jt-stream train` that describe a table. `path` may also be a
+    dataset in nnU-Net's layout.
     """
     if unknown := settings.keys() - set(TABLE_SETTINGS):
         raise TypeError(f"read_labels has no setting {min(unknown)!r}")
     form = table_format(settings | {"label_column": label_column})
-    problems = Problems(Path(path))
-    labels = parse_labels(Path(path), form, task_named(task).label_format(), problems)
+    problems = Problems(table := table_at(Path(path)))
+    kind = task_named(task or task_implied_by(table))
+    labels = parse_labels(table, form, kind.label_format(), problems)
     problems.report()
     return labels

@@ -90,7 +90,7 @@ class Classes(ImageLevelTask):
             **(self._by_class("auc", aucs) if len(aucs) > 2 else {}),
         }
 
-    def cautions(self, targets: Array) -> list[str]:
+    def cautions(self, outcomes: Array, targets: Array) -> list[str]:
         absent = [
             name for name, truth in zip(self.classes, targets.T, strict=True) if not truth.any()
         ]

@@ -95,6 +95,15 @@ def scatter(truth: Array, predicted: Array) -> Figure:
     return figure
 
 
+def density(counts: Array, low: float, high: float) -> Figure:
+    """Draw a histogram of pixels, whose rows are true values and whose columns are predicted."""
+    figure, axes = _axes("true", "predicted")
+    extent = (low, high) * 2
+    axes.imshow(np.log1p(counts.T), cmap="Blues", origin="lower", extent=extent, aspect="auto")
+    axes.axline((low, low), slope=1, linestyle=":", color="grey")
+    return figure
+
+
 def bars(values: Mapping[str, float], measure: str) -> Figure:
     figure, axes = _axes(measure, "")
     axes.barh(range(len(values)), np.nan_to_num(list(values.values())))

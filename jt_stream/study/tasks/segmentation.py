@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overlays
-from ...images.opened import Extent, Opened, windows
+from ...images.augment import AXES, DEFAULT
+from ...images.opened import Opened, derived_labels
+from ...images.volumes.base import Volume
+from ...images.volumes.views import as_stored, on_stored_grid
 from ...text import listed
 from ..data.class_counts import class_pixels, report_strays, with_classes
+from ..data.declared_classes import declared_legend, regions_of, require_same_numbers, value_of
 from ..data.label_files import LabelValues, ValueCount, count_classes, open_label_values
-from ..data.labels import Item, LabelFormat, Labels
+from ..data.labels import Item, Labels
 from ..data.legend import LEFT_OUT, Legend, background_of, require_one_palette
-from ..data.preprocessing import STRIDE
-from ..data.regions import random_crop, strips
+from ..data.preprocessing import Reader
 from ..data.samples import Sample
-from ..data.splits import require_all_classes
 from ..data.statistics import Infos, ItemInfo
 from ..data.table import Problems
-from ..data.volumes import LEAST_SIDE
-from ..encoders.spec import DECODED, ModelSpec
+from ..encoders.spec import ModelSpec
 from ..learners.label_map import LabelMap
 from . import figures
-from .base import Array, Destinations, Splits, Task, TaskOptions
-from .measures import confusion, dice, iou, mean_of_defined, mean_over_images, ratio
+from .base import Array, Configuration, Splits, TaskOptions
+from .configuration import sided_axes
+from .dense import DenseTask
+from .map_measures import MapMeasures
 
-HEADINGS: tuple[str, ...] = ("label", "labels", "annotation", "annotations", "target")
-HEADINGS += ("ground_truth", "gt", "segmentation", "mask")
-#: An epoch has at least this many crops.
-LEAST_CROPS = 16
 #: The most classes whose own Dice is printed.
 MOST_SHOWN = 8
 #: A class with more than this share of the pixels may be a background, whatever its value.
@@ -44,39 +43,48 @@ MOST_OF_A_CLASS = 0.8
 
 
 @dataclass(frozen=True)
-class Segmentation(Task):
-    """A task whose labels are files, and whose outcome is a confusion matrix of pixels."""
+class Segmentation(DenseTask):
+    """A task with a class for each pixel. `MapMeasures` describes its outcome."""
 
     name = "segmentation"
-    takes = ("crop", "ignore", "classes", "class_property", "background", "out")
+    takes: ClassVar[tuple[str, ...]] = (
+        "crop",
+        "by_class",
+        "ignore",
+        "classes",
+        "class_property",
+        "background",
+    )
+    takes += ("out", "tolerance")
     needs = "it needs pixels that have the class, or are predicted to"
     headline = ("dice", "iou")
+    map_names = ("segmentation", "probabilities")
 
     legend: Legend
     #: Each class's weight in the cross-entropy.
     weights: Sequence[float]
     class_property: str | None
-    #: The position of the class that the headline measures leave out.
+    #: The position of the class that the Dice loss and the headline measures leave out.
     background: int | None
+    #: The positions of the classes in each region that is scored, or None to score the classes.
+    regions: Mapping[str, Sequence[int]] | None = None
+    #: Whether the Dice loss is one minus the mean over all classes, and not of logarithms.
+    plain_dice: bool = False
+    #: The distance up to which surfaces agree, or None for each image's largest spacing.
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.legend, dict):  # as it is stored
             object.__setattr__(self, "legend", Legend(**self.legend))
 
+    @property
+    def counted(self) -> Legend:
+        return self.legend
+
     @classmethod
     def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-        model = given.get("model", "unet3d" if on_volumes else DECODED[0])
-        weights = given.get("weights", "imagenet" if model in DECODED else "none")
-        defaults = {"model": model, "weights": weights, "class_weights": "none", "head_lr": 5e-4}
-        defaults |= {"epochs": 20, "batch": 1}
-        return defaults | ({"lr": 1e-3} if weights in (None, "none") else {})
-
-    @classmethod
-    def label_format(cls, known: Sequence[str] | None = None) -> LabelFormat:
-        def parse(rows: Sequence[Any], _: Problems) -> Any:
-            return (), dict.fromkeys((row.number for row in rows), ())
-
-        return LabelFormat(cls.name, {"label": HEADINGS}, parse, names_files=True)
+        kinds = *DEFAULT, "rotation", "scaling", "gamma", "noise"
+        return super().defaults(on_volumes, given) | {"augment": kinds}
 
     @classmethod
     def count_classes(
@@ -85,104 +93,92 @@ class Segmentation(Task):
         if not (path := item.label_file):  # a missing file is reported already
             return []
         codes = open_label_values(path, image, options.class_property, options.ignore)
-        return count_classes(codes, info, bool(options.crop))
+        return count_classes(codes, info)
 
     @classmethod
     def completed(
         cls, labels: Labels, infos: Infos, options: TaskOptions, problems: Problems
     ) -> Labels:
         """Find the legend, and give each item a target that tells which classes it has."""
-        if not (options.classes or options.guess):
+        if not (options.classes or options.guess or labels.declared):
             report_strays(labels.slides, infos, options.ignore, problems)
         problems.report()  # or classes would be missing for no fault of the user's
-        found = [count for info in infos.values() for count in info.class_counts or ()]
-        legend = Legend.of(found, options.ignore, options.classes, options.guess)
-        items = (with_classes(legend, item, infos.get(item.row)) for item in labels.slides)
-        return Labels(labels.path, labels.task, tuple(legend.names), tuple(items), legend)
-
-    @classmethod
-    def strata(cls, targets: Array) -> Array:
-        return np.hstack([targets, 1 - targets])
-
-    @classmethod
-    def divide(cls, labels: Labels, infos: Infos, options: TaskOptions) -> list[tuple[Item, str]]:
-        """Split items as other tasks do, but cut a single scene into strips."""
-        free = [item for item in labels.slides if item.split != "test"]
-        if len(free) != 1:
-            return super().divide(labels, infos, options)
-        legend, info = labels.legend, infos[free[0].row]
-        labelled = np.sum(class_pixels(legend, free[0], info), 0)
-        cut, splits = zip(*strips(info.shape[1:], labelled, options.splitting), strict=True)
-        least = STRIDE if len(info.shape) == 3 else LEAST_SIDE
-        if any(min(size) < least for _, size in cut):
-            raise ValueError(
-                f"the labels of {free[0].path} cover too little to be split in space, into strips "
-                f"of {least} pixels or more. Add an image, or ask for fewer folds."
+        if labels.declared:
+            legend = declared_legend(
+                labels.declared, infos, options.ignore, options.classes, problems
             )
-        parts = [with_classes(legend, free[0]._replace(window=strip), info) for strip in cut]
-        require_all_classes(dataclasses.replace(labels, slides=tuple(parts)), splits)
-        tested = [(item, "test") for item in labels.slides if item.split == "test"]
-        return [*zip(parts, splits, strict=True), *tested]
+        else:
+            found = [count for info in infos.values() for count in info.class_counts or ()]
+            legend = Legend.of(found, options.ignore, options.classes, options.guess)
+        items = tuple(with_classes(legend, item, infos.get(item.row)) for item in labels.slides)
+        classes = tuple(legend.classes)
+        return dataclasses.replace(labels, classes=classes, slides=items, legend=legend)
+
+    @classmethod
+    def configured(
+        cls, labels: Labels, infos: Infos, reader: Reader, settings: Any, given: Collection[str]
+    ) -> Configuration:
+        """Also find the axes that may be flipped. Scenes and slides have no sides."""
+        found, legend = super().configured(labels, infos, reader, settings, given), labels.legend
+        items = [s for s in labels.slides if s.row in infos and infos[s.row].class_counts]
+        if reader.noun in ("scene", "slide") or not items:
+            return found
+        background = _background(labels, settings.background)
+        kept = [number for number in range(len(legend.names)) if number != background]
+        grids = [class_pixels(legend, item, infos[item.row])[kept] for item in items]
+        names = AXES[1 - grids[0].ndim :]
+        sided = {names[axis] for axis in sided_axes(grids)}
+        free = tuple(name for name in AXES if name not in sided)
+        return found._replace(settings={**found.settings, "flip_axes": free})
 
     @classmethod
     def of(cls, labels: Labels, splits: Splits, infos: Infos, options: TaskOptions) -> Self:
         legend = labels.legend
         grids = (class_pixels(legend, item, infos[item.row]) for item in splits["train"])
         counts = np.sum([[cells.sum() for cells in grid] for grid in grids], 0)
-        weights = (counts.mean() / counts) ** options.balanced
-        background = background_of(legend.names, options.background)
+        weights = ((counts.mean() / counts) ** options.balanced).tolist()
+        background = _background(labels, options.background)
         is_open = background is None and not (options.background or options.guess)
         if is_open and (share := counts.max() / counts.sum()) > MOST_OF_A_CLASS:
             raise ValueError(
-                f"the class {(name := legend.names[counts.argmax()])} has {share:.0%} of the "
+                f"the class {(name := legend.classes[counts.argmax()])} has {share:.0%} of the "
                 f"pixels. Pass --background {shlex.quote(name)} to leave it out of the mean "
                 "scores, or --background none."
             )
-        return cls(list(legend.names), legend, weights.tolist(), options.class_property, background)
+        regions = regions_of(labels.declared, legend) if labels.declared else None
+        return cls(legend.classes, legend, weights, options.class_property, background, regions)
 
     @classmethod
     def example(cls) -> Self:
         return cls(["0", "1"], Legend(["0", "1"], None, [], False), [1, 1], None, 0)
 
+    @cached_property
+    def _measures(self) -> MapMeasures:
+        regions = self.regions or {name: [number] for number, name in enumerate(self.classes)}
+        return MapMeasures(len(self.classes), regions, self.background)
+
     @property
     def goal(self) -> str:
-        return f"{', '.join(self.classes)} at each pixel"
+        return f"{', '.join(self.regions or self.classes)} at each pixel"
 
     @property
     def scoring(self) -> str:
-        text = "Dice and IoU are means over the images, and over all classes"
+        text = f"Scores are means over the images, and over all {self._scored}"
         if self.background is None:
             return f"{text}."
-        return f"{text} but the background, {self.classes[self.background]}."
+        title = self.classes[self.background]
+        return f"{text} but the background{f', {title}' * (title != 'background')}."
 
-    def truth(self, item: Item) -> dict[str, Any]:
-        return {"label": item.label_file and item.label_file.name}
-
-    def visits(self, items: Sequence[Item], infos: Infos, options: TaskOptions) -> list[Item]:
-        """List each item once or, with crops, as often as it takes to cover its labels."""
-        if not (side := options.crop):
-            return list(items)
-        areas = np.array([np.sum(class_pixels(self.legend, s, infos[s.row])) for s in items])
-        sizes = [item.window[1] if item.window else infos[item.row].shape[1:] for item in items]
-        counts = areas / np.minimum(sizes, side).prod(1)
-        counts = np.ceil(counts * max(LEAST_CROPS / counts.sum(), 1) - 1e-9).astype(int)
-        return [item for item, count in zip(items, counts, strict=True) for _ in range(count)]
-
-    def window(
-        self, item: Item, info: ItemInfo, options: TaskOptions, seed: Sequence[int]
-    ) -> Extent | None:
-        if not options.crop:
-            return item.window
-        places = [
-            count.places for count in info.class_counts if self.legend.number(count) != LEFT_OUT
-        ]
-        whole = (0,) * len(info.shape[1:]), info.shape[1:]
-        return random_crop(item.window or whole, options.crop, places, seed)
+    @property
+    def _scored(self) -> str:
+        return "regions" if self.regions else "classes"
 
     def learner(self, spec: ModelSpec) -> Any:
-        from ..learners.segmenter import Segmenter  # starts Jittor
+        from ..learners.segmenter import Objective, Segmenter  # starts Jittor
 
-        return Segmenter(spec, self.legend, self.weights, self.labels_of)
+        members = self._measures.members[slice(None) if self.plain_dice else self._measures.scored]
+        objective = Objective(self.weights, members, self.plain_dice)
+        return Segmenter(spec, self.legend, objective, self.labels_of)
 
     def _open_labels(self, item: Item, image: Opened) -> LabelValues:
         assert item.label_file
@@ -196,80 +192,68 @@ class Segmentation(Task):
             sample.kept["labels"] = self.legend.numbered(codes, valid and valid.open(item.path))
         return sample.transformed(sample.kept["labels"])
 
+    def foreground(self, sample: Sample) -> Opened:
+        others = LEFT_OUT, LEFT_OUT if self.background is None else self.background
+        return derived_labels([self.labels_of(sample)], lambda own: ~np.isin(own, others))
+
+    def check_table(self, labels: Labels) -> None:
+        if labels.declared:
+            require_same_numbers(labels.declared, self.legend, labels.path)
+
     def check_labels(self, item: Item, image: Opened, info: ItemInfo) -> None:
         if not item.label_file:
             return
         value_counts = count_classes(self._open_labels(item, image), info)
-        known = zip(self.classes, self.legend.colours or (), strict=False)
+        known = zip(self.legend.names, self.legend.colours or (), strict=False)
         require_one_palette([*known, *((count.name, count.colour) for count in value_counts)])
         if unknown := [t.name for t in value_counts if self.legend.number(t) is None]:
             raise ValueError(
                 f"{item.label_file} has the labels {listed(unknown)}; the run knows "
-                f"{', '.join(self.classes)}"
+                f"{', '.join(self.legend.names)}"
             )
 
     def outcome(self, prediction: LabelMap, sample: Sample) -> Array:
-        labels, count = self.labels_of(sample), len(self.classes)
-        counts = np.zeros((count, count))
-        for corner, size in windows(labels.shape[1:]):
-            truth = labels.read(*corner, *size).astype(np.uint8)
-            found = prediction.numbers.read(*corner, *size).astype(np.uint8)
-            counted = (truth != LEFT_OUT) & (found != LEFT_OUT)
-            counts += confusion(truth[counted], found[counted], count)
-        return counts
-
-    def agree(self, targets: Collection[Any]) -> bool:
-        return True
-
-    def pooled(self, outcomes: Array) -> Array:
-        return np.asarray(outcomes.sum(0))
+        """Compare a prediction with its labels. A whole scan is compared on its file's own grid."""
+        grid, found = sample.open(), prediction.numbers
+        if isinstance(grid, Volume) and isinstance(found, Volume) and not sample.window:
+            found, grid = on_stored_grid(found, grid, nearest=True), as_stored(grid)
+            truth = self.legend.numbered(self._open_labels(sample.item, grid), None)
+        else:
+            truth = self.labels_of(sample)
+        return self._measures.outcome(truth, found, grid, self.tolerance, prediction.scratch)
 
     def measures(self, outcomes: Array, targets: Array) -> dict[str, float]:
-        """Return Dice and IoU by class, and as means over the classes but the background.
+        return self._measures.over(outcomes)
 
-        As in nnU-Net, a class's score is its mean over the images that have it or are given it. The
-        pooled scores count all pixels at once.
-        """
-        total, means = outcomes.sum(0), map(mean_over_images, (dice(outcomes), iou(outcomes)))
-        by_class = dict(zip(self.headline, means, strict=True))
-        found = {name: mean_of_defined(means[self._foreground]) for name, means in by_class.items()}
-        pooled = {"pooled_dice": dice(total), "pooled_iou": iou(total)}
-        found |= {measure: mean_of_defined(scores) for measure, scores in pooled.items()}
-        found["accuracy"] = float(ratio(total.trace(), total.sum()))
-        for measure, scores in (by_class | pooled).items():
-            found |= {f"{measure}_{n}": float(v) for n, v in zip(self.classes, scores, strict=True)}
-        return found
+    def cautions(self, outcomes: Array, targets: Array) -> list[str]:
+        return self._measures.cautions(outcomes)
 
-    @property
-    def _foreground(self) -> list[int]:
-        return [number for number in range(len(self.classes)) if number != self.background]
+    def note(self, outcomes: Array) -> str:
+        return f"{self.scoring} {self._measures.units(outcomes, self.tolerance)}"
 
     @property
     def shown(self) -> Sequence[str]:
-        names = [f"dice_{self.classes[number]}" for number in self._foreground]
-        return *self.headline, *names * (1 < len(names) <= MOST_SHOWN)
+        names = [f"dice_{name}" for name in self._measures.scored_names]
+        return *self.headline, *names * (1 < len(names) <= MOST_SHOWN), "hd95", "surface_dice"
 
     def never_found(self, outcomes: Array, targets: Array) -> list[str]:
-        total = outcomes.sum(0)
+        total = self._measures.counts(outcomes).sum(0)
         return [self.classes[i] for i in np.flatnonzero(total.any(1) & (total.diagonal() == 0))]
-
-    def tracked(self, measures: Mapping[str, float]) -> dict[str, float]:
-        return dict(measures)
 
     def error(self, outcome: Array, target: Array) -> float:
         """Rank maps by their IoU. Even a perfect map is shown, if no other is worse."""
-        score = mean_of_defined(iou(outcome)[self._foreground])
-        return 2 - float(np.nan_to_num(score, nan=1)) if outcome.any() else 0
+        score = self._measures.over(outcome[None])["iou"]
+        is_counted = self._measures.counts(outcome[None]).any()
+        return 2 - float(np.nan_to_num(score, nan=1)) if is_counted else 0
 
     def outcome_cells(self, outcome: Array) -> dict[str, Any]:
-        measures = self.measures(outcome[None], outcome[None])
-        return {name: value for name, value in measures.items() if not name.startswith("pooled_")}
+        return self._measures.cells(outcome)
 
     def figures(self, outcomes: Array, targets: Array) -> dict[str, Any]:
-        counts, scores = outcomes.sum(0), mean_over_images(dice(outcomes))
-        bars = figures.bars(dict(zip(self.classes, scores, strict=True)), "Dice")
+        measures, counts = self._measures.over(outcomes), self._measures.counts(outcomes).sum(0)
+        scores = {name: measures[f"dice_{name}"] for name in self.regions or self.classes}
         matrix = figures.matrix(counts, self.classes, self.classes, as_shares=True)
-        return {"Dice by class": bars, "Confusion matrix of pixels": matrix}
+        return {"Dice by class": figures.bars(scores, "Dice"), "Confusion matrix of pixels": matrix}
 
     def thumbnail(self, prediction: LabelMap, sample: Sample) -> NDArray[np.uint8]:
         maps = self.labels_of(sample), prediction.numbers
@@ -280,21 +264,6 @@ class Segmentation(Task):
         shown = {name: colour for name, colour in colours if any(colour)}
         return "Each shows the image, its labels and the prediction.", shown
 
-    def destinations(
-        self, run: Path, out: Path | None, names: Sequence[str], suffix: str, probabilities: bool
-    ) -> Destinations:
-        """Take `out` as a folder or, for one item, as the name of the map itself."""
-        if out and (found := re.search(r"\.(tiff?|nii|nii\.gz)$", out.name.lower())):
-            if len(names) > 1:
-                raise ValueError(f"{len(names)} maps cannot go in {out}. Name a folder.")
-            stem, end = out.name[: -len(found[0])], found[0]
-            paths = [out, out.with_name(f"{stem}_probabilities{end}")]
-            return Destinations(out.with_name(f"{stem}_areas.csv"), [paths[: 1 + probabilities]])
-        folder = out or run / "predictions"
-        kinds = ("segmentation", "probabilities")[: 1 + probabilities]
-        maps = [[folder / f"{name}_{kind}{suffix}" for kind in kinds] for name in names]
-        return Destinations(folder / "predictions.csv", maps, folder)
-
     @property
     def headings(self) -> list[str]:
         return ["map", *(f"share_{name}" for name in self.classes)]
@@ -304,3 +273,8 @@ class Segmentation(Task):
         for path, write in zip(maps, writers, strict=False):
             write(path)
         return [maps[0].name, *prediction.shares.values()]
+
+
+def _background(labels: Labels, chosen: str | None) -> int | None:
+    chosen = chosen and value_of(labels.declared, chosen)
+    return background_of(labels.legend.names, chosen)

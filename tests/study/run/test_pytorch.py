@@ -22,6 +22,7 @@ LABELS = {
     "regression": ("label", range(10, 90, 10)),
     "survival": ("time,event", [f"{i + 1},{int(i != 3)}" for i in range(8)]),
     "segmentation": ("label", [f"labels{i}.png" for i in range(8)]),
+    "pixel-regression": ("label", [f"labels{i}.png" for i in range(8)]),
 }
 
 
@@ -48,7 +49,8 @@ def assert_export_predicts(folder, file, x, network=None, model=None):
     predictor = js.train.Predictor(folder, model=model)
     if want.ndim > 1:
         path = folder / ("chances.tif" if want.ndim == 3 else "chances.nii.gz")
-        predictor.predict(file, probabilities=True).write_probabilities(path)
+        found = predictor.predict(file, probabilities=True)
+        (found.write_probabilities if len(want) > 1 else found.write)(path)
         opened = (js.open_image if want.ndim == 3 else js.open_volume)(path)
         got = opened.read(*[0] * (want.ndim - 1), *want.shape[1:])
     else:
@@ -58,7 +60,7 @@ def assert_export_predicts(folder, file, x, network=None, model=None):
     assert_close(np.asarray(got, np.float32), want, TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("task", [name for name in TASKS if name != "segmentation"])
+@pytest.mark.parametrize("task", [name for name in TASKS if "crop" not in TASKS[name].takes])
 def test_a_module_from_a_file_trains_and_is_exported_whole(task, pixels, tmp_path):
     head = {"classes": "attention", "multilabel": "max"}.get(task, "mean")
     model, network = f"{OWN}:Features", torch_models.Features()
@@ -100,27 +102,37 @@ def test_it_repeats_and_resumes_to_the_same_bits(pixels, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "model", [f"{OWN}:Pixels", "resnet18", "unet"], ids=["own", "decoder", "unet"]
+    ("model", "task"),
+    [(f"{OWN}:Pixels", "segmentation"), ("resnet18", "pixel-regression"), ("unet", "segmentation")],
+    ids=["own", "decoder", "unet"],
 )
-def test_a_segmentation_is_exported_whole(model, pixels, timm, tmp_path):
-    settings = QUICK | {"model": model, "task": "segmentation", "weights": "none", "head_lr": 1e-3}
-    js.train.fit(table(tmp_path, "segmentation", count=2), tmp_path / "run", **settings)
+def test_a_model_with_a_map_is_exported_whole(model, task, pixels, timm, tmp_path):
+    settings = QUICK | {"model": model, "task": task, "weights": "none", "head_lr": 1e-3}
+    js.train.fit(table(tmp_path, task, count=2), tmp_path / "run", **settings)
     network = torch_models.Pixels() if ":" in model else None
     assert_export_predicts(tmp_path / "run", tmp_path / "0.png", pixels[:1], network, model)
 
 
 @pytest.mark.parametrize(
-    ("model", "task"), [("resnet18_3d", "classes"), ("unet3d", "segmentation")]
+    ("model", "task", "given"),
+    [
+        ("resnet18_3d", "classes", {"intensity": (-200, 400)}),
+        ("unet3d", "segmentation", {"normalise": "scan"}),
+        pytest.param("unet3d", "segmentation", {"crop": 16}, marks=pytest.mark.slow),
+        pytest.param("mednext3", "segmentation", {}, marks=pytest.mark.slow),
+        pytest.param("mednext5", "segmentation", {"crop": 16}, marks=pytest.mark.slow),
+    ],
 )
-def test_a_model_for_volumes_is_exported_whole(model, task, rng, tmp_path):
-    voxels = rng.normal(0, 300, (4, 33, 34, 36)).astype(np.int16)
+def test_a_model_for_volumes_is_exported_whole(model, task, given, rng, tmp_path):
+    voxels = rng.normal(0, 400, (4, 33, 34, 36) if task == "classes" else (2, 17, 34, 36))
+    voxels = voxels.astype(np.int16)
     for i, own in enumerate(voxels):
         write_nifti(tmp_path / f"{i}.nii", own)
         write_nifti(tmp_path / f"labels{i}.nii", np.uint8(own > 0))
     names = [f"labels{i}.nii" for i in range(2)] if task == "segmentation" else None
     settings = QUICK | {"model": model, "task": task, "weights": "none", "head_lr": 1e-3}
     labels = table(tmp_path, task, ".nii", names, count=4)
-    js.train.fit(labels, tmp_path / "run", intensity=(-200, 400), **settings)
+    js.train.fit(labels, tmp_path / "run", **given, **settings)
     x = torch.tensor(js.open_volume(tmp_path / "0.nii").read(0, 0, 0, *voxels.shape[1:]))[None]
     assert_export_predicts(tmp_path / "run", tmp_path / "0.nii", x)
 

@@ -20,7 +20,7 @@ import jittor as jt
 
 from jt_stream.images.base import Choices
 from jt_stream.images.opened import slices_of
-from jt_stream.study.data.samples import Sample
+from jt_stream.study.data.samples import Augmentation, Sample
 from jt_stream.study.learners.label_map import LabelMap
 from jt_stream.study.run.folder import Folder
 from jt_stream.study.run.prepare import prepare
@@ -173,7 +173,9 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     learner = own.description.task.learner(own.description.model_spec("resnet18"))
     learner.model.float64()
     learner.bind(preprocessing.mean, preprocessing.std, None, tile=64)
-    sample = Sample(slide, own.infos[2], lambda: preprocessing.open(slide, Choices()), None, *turn)
+    sample = Sample(
+        slide, own.infos[2], lambda: preprocessing.open(slide, Choices()), None, Augmentation(*turn)
+    )
     loss, counts = learner.assess([sample])
 
     weights = {
@@ -190,8 +192,8 @@ def test_the_default_model_has_the_whole_images_loss_and_gradient(scenes, tmp_pa
     ].T
     truth = torch.tensor(truth[0] // 10 - 1).long()[counted]
     chances, ones = scores.softmax(1), F.one_hot(truth)
-    dice = 2 * (chances * ones).sum(0) / (chances + ones).sum(0)
-    (want := F.cross_entropy(scores, truth) + 1 - dice.mean()).backward()
+    dice = (2 * (chances * ones).sum(0) + 0.1) / ((chances + ones).sum(0) + 0.1)
+    (want := F.cross_entropy(scores, truth) - dice.log().mean()).backward()
     assert loss.item() == pytest.approx(want.item(), 1e-6)
     np.testing.assert_array_equal(counts, confusion_matrix(truth, scores.argmax(1)))
     names = "backbone.conv1.weight", "backbone.layer4.1.conv2.weight", "head.blocks.4.0.weight"

@@ -1,12 +1,10 @@
-"""Read GeoJSON as QuPath and GIS programs write it, and rasterise its shapes tile by tile."""
+"""Place the shapes of QuPath and GIS programs on an image, and rasterise them tile by tile."""
 
 from __future__ import annotations
 
-import json
-import os
 import threading
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +18,18 @@ from ..transforms.resample import size_within
 from ..transforms.views import share_grid
 from ..values.labels import require_same_orientation
 from .masks import MASK_SIDE
+from .shape_files import read_features
 
-MAX_BYTES = 500_000_000
 #: The properties that may hold a shape's class. The first that any shape has counts.
-CLASS_PROPERTIES = ("classification", "class", "label", "class_name", "classname", "category")
+CLASS_PROPERTIES: tuple[str, ...] = (
+    "classification",
+    "class",
+    "label",
+    "class_name",
+    "classname",
+    "category",
+)
+CLASS_PROPERTIES += ("classifica",)  # as a shapefile shortens the first
 #: QuPath's classes for what is to be left out, and for the area that was looked at. No name that
 #: ends in a star is a class.
 IGNORED, REGION = "Ignore*", "Region*"
@@ -43,34 +49,11 @@ class Shape(NamedTuple):
     name: str
 
 
-def is_geojson(path: Any) -> bool:
-    suffix = Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None
-    return suffix in (".geojson", ".json")
-
-
 def read_shapes(
     path: Path, image: Image, class_property: str | None = None, needs_classes: bool = False
 ) -> list[Shape]:
     """Read a file's polygons, in an image's pixels. QuPath's annotations hide its detections."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is larger than the {MAX_BYTES:,} bytes that GeoJSON may have")
-    try:
-        content = json.loads(path.read_bytes())
-        features = [own for own in _features(content) if own["geometry"]]
-        properties = [
-            {key.casefold(): value for key, value in (own.get("properties") or {}).items()}
-            for own in features
-        ]
-        geometries = np.array([shapely.geometry.shape(own["geometry"]) for own in features], object)
-        system = content.get("crs") if isinstance(content, dict) else None
-        system = system and system["properties"]["name"]
-    except (
-        *(ValueError, TypeError, LookupError, AttributeError, RecursionError),
-        shapely.errors.ShapelyError,
-    ) as error:
-        raise ValueError(
-            f"{path} is not GeoJSON ({error!r:.120}). Export it again, as a FeatureCollection."
-        ) from error
+    geometries, properties, system = read_features(path)
     kinds = [own.get("objecttype") or own.get("object_type") for own in properties]
     by_qupath = any(kind in QUPATH_KINDS for kind in kinds)
     has_annotations = "annotation" in kinds
@@ -111,16 +94,6 @@ def _grouping_keys(properties: Sequence[dict[str, Any]]) -> list[str]:
     return keys
 
 
-def _features(content: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(content, list):
-        for part in content:
-            yield from _features(part)
-    elif content["type"].lower() == "featurecollection":
-        yield from _features(content["features"])
-    else:
-        yield content if content["type"].lower() == "feature" else {"geometry": content}
-
-
 def _names(path: Path, properties: Sequence[dict[str, Any]], chosen: str | None) -> list[str]:
     """Return each shape's class, from the `chosen` property or the first of the usual ones."""
     if chosen == NO_PROPERTY:
@@ -159,7 +132,8 @@ def _on_image(
             if (extent := np.ptp(shapely.total_bounds(geometries).reshape(2, 2), axis=0).max()) > 0:
                 geometries = shapely.segmentize(geometries, extent * LONGEST_EDGE)
             geometries = shapely.transform(geometries, lambda p: reproject(p, old, place.crs, path))
-        matrix, reading = place.matrix, system or ("degrees" if in_degrees else "the scene's CRS")
+        unstated = "degrees" if in_degrees else "the scene's CRS"
+        matrix, reading = place.matrix, (system or unstated)[:60]
     elif not by_qupath and (system or max(bounds[2:] - bounds[:2]) < 2):
         raise ValueError(
             f"{path} has coordinates on earth, and {image.path} does not say where it lies. Save "
