@@ -295,7 +295,7 @@ def resnet18_3d(channels: int, _: int) -> nn.Module:
     return network
 
 
-#: The networks that timm lacks, each built from its numbers of channels and outputs, and its layout.
+#: The networks that timm lacks, built from their numbers of channels and outputs, and a layout.
 NETWORKS: dict[str, Any] = {
     "unet": UNet,
     "unet3d": UNet3d,
