@@ -28,7 +28,7 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in depthwise depthwise_3d weight_grad max_pool whole_image torch_modules volumes mednext dice crop_norms accuracy streaming slides frozen segmentation per_sample training first_step scaling gpu_estimate; do \
+	for name in depthwise depthwise_3d weight_grad max_pool whole_image torch_modules volumes mednext dice crop_norms accuracy streaming slides frozen patches slide_labels segmentation per_sample training first_step scaling gpu_estimate; do \
 		$(BIN)/python benchmarks/$$name.py --write || exit; \
 	done
 

@@ -28,7 +28,7 @@ def monai(pipe, side, folder, layout, compiled, size):
     from torch_peer import import_timm
 
     import_timm()
-    from monai.networks.nets import create_mednext
+    from monai.networks.nets.mednext import create_mednext
 
     torch.manual_seed(0), torch.set_flush_denormal(True)
     model = create_mednext("S", 3, 1, CLASSES, side)

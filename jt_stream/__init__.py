@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .images.regions.tissue import find_tissue
     from .images.volumes import open_volume
     from .ops.accelerate import accelerate
+    from .patches.module import Patches
     from .per_sample.gradients import clipped_grads, per_sample_grads, per_sample_norms
     from .stream.errors import UnstreamableError
     from .stream.module import Stream
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Patches",
     "Stream",
     "StreamingCNN",
     "UnstreamableError",
@@ -51,6 +53,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Patches": ".patches.module",
     "Stream": ".stream.module",
     "StreamingCNN": ".stream.streaming_cnn",
     "UnstreamableError": ".stream.errors",

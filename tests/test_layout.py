@@ -19,13 +19,14 @@ MAY_IMPORT = {
     "kernels": "jittor expressions runtime",
     "ops": "jittor kernels",
     "models": "jittor ops torch",
-    "torch": "jittor expressions images intercept kernels ops stream",
+    "torch": "jittor expressions images intercept kernels ops patches stream",
+    "patches": "jittor images kernels ops stream",
     "stream": "jittor expressions images intercept kernels ops",
     "analysis": "jittor expressions images intercept kernels ops stream",
     "per_sample": "jittor expressions images intercept kernels ops stream",
     "loop": "jittor intercept ops",
     "recipe": "jittor images intercept kernels loop ops",
-    "study": "jittor analysis images intercept kernels loop models ops runtime stream",
+    "study": "jittor analysis images kernels loop models ops patches runtime stream torch",
     "train": "images loop recipe study",
     "cli": "jittor analysis images loop models ops recipe runtime stream study",
 }
@@ -122,6 +123,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_public_names():
     names = {
+        "Patches",
         "Stream",
         "StreamingCNN",
         "UnstreamableError",

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from ..images.base import Image
 from ..images.files.atomic import replacing, write_text
-from ..images.files.paged import pyramid_of, scratch_array
+from ..images.files.paged import pyramid_of, pyramid_sizes, scratch_array
 from ..images.opened import Opened
 from ..images.readers.array import ArrayImage
-from ..images.transforms.resample import Resampled, thumbnail
+from ..images.transforms.resample import Resampled, size_within, thumbnail
 from ..images.transforms.views import Mapped
 from ..images.writers.maps import Style, write_map
 from ..images.writers.pyramid import write_pyramid
@@ -33,12 +33,17 @@ SATURATED = 0.005
 
 
 class ScratchImages:
-    """An image's gradient, and a pyramid of its magnitude, in unnamed scratch files."""
+    """An image's gradient, and a pyramid of its magnitude, in unnamed scratch files.
 
-    def __init__(self, image: Opened, folder: str) -> None:
-        require_room(folder, int(4 * (image.shape[0] + 1 / 3) * math.prod(image.shape[1:])))
+    For a model without saliency the gradient is None.
+    """
+
+    def __init__(self, image: Opened, folder: str, has_saliency: bool = True) -> None:
         self._path, self.folder = image.path, folder
-        self.gradient = scratch_array((1, *image.shape), np.float32, folder)
+        self.gradient: Any = None
+        if has_saliency:
+            require_room(folder, int(4 * (image.shape[0] + 1 / 3) * math.prod(image.shape[1:])))
+            self.gradient = scratch_array((1, *image.shape), np.float32, folder)
 
     @cached_property
     def levels(self) -> list[Image]:
@@ -66,21 +71,21 @@ class _Heat:
 class Explanation:
     """Where a model looks in one image, with methods to draw and save it.
 
-    `gradient` is the (C, H, W) saliency, on disk. `evidence` has one value per feature position:
-    attention relative to the strongest, or else what the position adds to the class's score. It is
-    None for a model that pools by itself.
+    `gradient` is the (C, H, W) saliency, on disk, or None for patches. `evidence` is a coarse map
+    over the image: attention relative to the strongest, or else what a position adds to the class's
+    score. It is None for a model that pools by itself.
     """
 
     def __init__(
         self, title: str, image: Image, files: ScratchImages, evidence: Any, attends: bool
     ) -> None:
         self.title, self.evidence = title, None if evidence is None else evidence[0]
-        self.gradient = files.gradient[0].view(np.ndarray)
+        self.gradient = None if files.gradient is None else files.gradient[0].view(np.ndarray)
         self._image, self._files, self._attends = image, files, attends
 
     @cached_property
     def _maps(self) -> dict[str, Image]:
-        maps = {"saliency": self._files.levels[0]}
+        maps = {} if self.gradient is None else {"saliency": self._files.levels[0]}
         if self.evidence is not None:
             name = "attention" if self._attends else "activation"
             maps[name] = ArrayImage(self._image.path, self.evidence[None].view)
@@ -88,13 +93,16 @@ class Explanation:
 
     @cached_property
     def _heats(self) -> dict[str, _Heat]:
-        levels = self._files.levels
-        small: Any = thumbnail(levels[0], THUMBNAIL_SIDE)
-        heats = {"saliency": _Heat(levels, small, signed=False)}
-        for name, coarse in list(self._maps.items())[1:]:
-            spread: list[Image] = [Resampled(coarse, level.shape[1:]) for level in levels]
-            evidence = Resampled(coarse, small.shape[1:]).read(0, 0, *small.shape[1:])
-            heats[name] = _Heat(spread, evidence, not self._attends)
+        heats, sizes = {}, pyramid_sizes(self._image.shape[1:])
+        small = size_within(sizes[0], THUMBNAIL_SIDE)
+        for name, own in self._maps.items():
+            if name == "saliency":
+                heats[name] = _Heat(self._files.levels, thumbnail(own, THUMBNAIL_SIDE), False)
+            else:
+                spread: list[Image] = [Resampled(own, size) for size in sizes]
+                heats[name] = _Heat(
+                    spread, Resampled(own, small).read(0, 0, *small), not self._attends
+                )
         return heats
 
     def draw(self, path: str | os.PathLike[str]) -> None:

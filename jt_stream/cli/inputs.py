@@ -25,7 +25,8 @@ def resources_of(options: argparse.Namespace) -> dict[str, object]:
 
 def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> list[Item]:
     """List the items in the order given. A missing file fails later, in its own row."""
-    items, volumes = list[Item](), run.description.settings.on_volumes
+    items, settings = list[Item](), run.description.settings
+    volumes = settings.on_volumes
     tables = sum(map(is_table, paths))
     for path in paths:
         if description := description_in(path):
@@ -37,9 +38,9 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
             problems.report()
             items += [_of_table(item, path) for item in listed] if tables > 1 else listed
         elif path.is_dir() and not is_image_folder(path, volumes):
-            if not (found := list(images_in(path, volumes=volumes))):
+            if not (found := list(images_in(path, True, volumes, settings.table_format.suffix))):
                 raise FileNotFoundError(
-                    f"{path} holds no file with the extension of an image or a volume. "
+                    f"{path} holds no file with an extension that this run reads. "
                     "Name the files themselves."
                 )
             items += map(unlisted_item, found)
@@ -47,7 +48,7 @@ def items_of(paths: Sequence[Path], run: Run, options: argparse.Namespace) -> li
             items.append(unlisted_item(*FileFinder(Path()).find_all(str(path))))
         else:
             items.append(unlisted_item(path))
-    return _by_case(items) if run.had_channel_files else items
+    return _by_case(items) if run.had_several_files else items
 
 
 def _by_case(items: Sequence[Item]) -> list[Item]:

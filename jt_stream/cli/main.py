@@ -62,7 +62,7 @@ def _plan(options: argparse.Namespace) -> int:
     from .explain import require_picture
     from .study import given_settings
 
-    settings = settings_for(given_settings(options), options.file)
+    settings = settings_for(given := given_settings(options), options.file)
     image = settings.reader.open(unlisted_item(options.file))
     out = options.out or Path(f"{stem_of(options.file)}_tiles.png")
     require_place(out, options.file)
@@ -70,7 +70,7 @@ def _plan(options: argparse.Namespace) -> int:
     start(options.device)
     from . import plan
 
-    plan.run(image, settings, out, options.dtype)
+    plan.run(image, settings, out, given)
     return 0
 
 

@@ -76,7 +76,8 @@ def add_device(add: Callable[..., None]) -> None:
 def _add_resources(parser: ArgumentParser) -> None:
     add = _group(parser, "machine")
     add("--memory", "SIZE", "a memory budget for the process, such as 4GB (what is free)")
-    add("--tile", "SIDE", "a tile's side in pixels (chosen to fit memory)", type=between(16, 16384))
+    text = "a tile's side in pixels, or a patch encoder's batch (chosen to fit memory)"
+    add("--tile", "SIDE", text, type=between(1, 16384))
     add("--scratch", "FOLDER", "where to put what does not fit in memory (TMPDIR)")
     add_device(add)
 
@@ -86,9 +87,9 @@ def _add_model(parser: ArgumentParser) -> None:
     add(
         "--model",
         "NAME",
-        "a name from js.models or timm, such as resnet50, or FILE.py:NAME for your own module in "
-        "Jittor or PyTorch "
-        "(resnet18; for volumes resnet18_3d, or unet3d to segment them)",
+        "a name from js.models or timm, such as resnet50; FILE.py:NAME for your own module in "
+        "Jittor or PyTorch; or a patch encoder's folder or repository, such as "
+        "facebook/dinov2-small (resnet18; for volumes resnet18_3d, or unet3d to segment them)",
     )
     add(
         "--task",
@@ -96,7 +97,10 @@ def _add_model(parser: ArgumentParser) -> None:
         "what a label is: a class, several classes, a number, a time with an event, or a file with "
         "a class or a number for each pixel (classes; segmentation for a dataset's folder)",
     )
-    add("--head", ("mean", "max", "attention"), "how features are pooled over an image (mean)")
+    add("--head", ("mean", "max", "attention"), "how features are pooled (attention)")
+    text = "cut images into patches of this side for the encoder (a repository's own size)"
+    add("--patch-size", "SIDE", text, type=int)
+    add("--lora", "RANK", "fine-tune a patch encoder by adapters of this rank (frozen)", type=int)
     add(
         "--norms",
         ("frozen", "live"),
@@ -142,6 +146,7 @@ def _add_model(parser: ArgumentParser) -> None:
 def _add_table(parser: ArgumentParser, labelled: bool) -> None:
     add = _group(parser, "table")
     add("--slides", "FOLDER", "the folder with the table's files or ids (the table's folder)")
+    add("--features", "FOLDER", "in place of slides: .h5 files with features and coords")
     for name, (content, is_optional, is_label) in COLUMNS.items():
         if labelled or not is_label:
             text = f"the heading of the column that has {content}" + "; or none" * is_optional
@@ -167,10 +172,16 @@ def add_train(parser: ArgumentParser) -> None:
     add("--split-seed", "SEED", "the seed of the split and the folds alone (--seed)", type=int)
     _add_model(parser)
     add = _group(parser, "training", "AdamW's learning rates fall to zero along a cosine.")
-    add("--mask", ("tissue",), "keep only stained tissue, where the table names no mask (keep all)")
+    text = "keep only stained tissue, where the table names no mask (none; tissue for patches)"
+    add("--mask", ("tissue", "none"), text)
     text = "a class of a mask's shapes to keep; may be repeated (all classes)"
     add("--mask-class", "NAME", text, action="append")
-    add("--freeze", "STAGE", "freeze the backbone up to stem, stage1, ..., or all of it (nothing)")
+    add(
+        "--freeze",
+        "STAGE",
+        "freeze the backbone up to stem, stage1, ..., or all of it (nothing); or a patch encoder "
+        "up to stem, block1, ... (all)",
+    )
     add("--cache", "FOLDER", "where to keep the output of frozen stages (RUN/cache)")
     add(
         "--weights",
@@ -179,21 +190,33 @@ def add_train(parser: ArgumentParser) -> None:
         "PyTorch's .pth, .pt, .bin or .ckpt (imagenet; none for your own model and the U-Nets)",
     )
     add("--epochs", "N", "the number of epochs, each of which ends in a validation (10)", type=int)
-    add("--epoch-steps", "N", "the steps in an epoch (one pass over the training images)", type=int)
+    text = "the steps in an epoch (one pass over the images; without --epochs, at least 20)"
+    add("--epoch-steps", "N", text, type=int)
     text = "epochs after which live norms freeze at their averages (they never do)"
     add("--live-epochs", "N", text, type=int)
     add("--patience", "N", "stop after N epochs without a lower validation loss (never)", type=int)
-    add("--warmup", "N", "epochs in which only the head learns (1; 0 with no weights)", type=int)
+    text = "epochs in which only the head learns (1; 0 with no weights; half for patches)"
+    add("--warmup", "N", text, type=int)
     add("--batch", "N", "images, crops or bags whose gradients make one step (4)", type=int)
-    add("--lr", "LR", "the backbone's learning rate (1e-4)", type=float)
-    add("--head-lr", "LR", "the head's learning rate (3e-3)", type=float)
+    add(
+        "--lr",
+        "LR",
+        "the backbone's learning rate (1e-4; for patches 5e-5, or 1e-3 with --lora)",
+        type=float,
+    )
+    add(
+        "--head-lr",
+        "LR",
+        "the head's learning rate (3e-3; 1e-3 on patches or features)",
+        type=float,
+    )
     add("--weight-decay", "DECAY", "AdamW's weight decay (0.01)", type=float)
     add("--class-weights", ("balanced", "none"), "weigh rare classes more in the loss (balanced)")
     add(
         "--augment",
         "KINDS",
         "none, or a list from flips,turns,colour,stain,rotation,scaling,gamma,noise "
-        "(flips,turns,colour; for segmentation, all but stain)",
+        "(flips,turns,colour; none where frozen features are cached; to segment, all but stain)",
     )
     add(
         "--flip-axes",
@@ -242,7 +265,7 @@ def _add_run(parser: ArgumentParser) -> Callable[..., None]:
 
 def _add_applied_run(parser: ArgumentParser, labelled: bool = False) -> Callable[..., None]:
     add = _add_run(parser)
-    add("--model", "FILE.py:NAME", "your own model, which is required if the run trained one")
+    add("--model", "FILE.py:NAME", "your own model, if the run trained one; or a moved encoder")
     add("--any-band-names", None, "accept images whose bands have other names than in training")
     _add_table(parser, labelled)
     _add_resources(parser)
@@ -266,7 +289,8 @@ def add_predict(parser: ArgumentParser) -> None:
     add("files", "INPUT", text, type=Path, nargs="+")
     text = "the table (RUN/predictions.csv), or a segmentation's folder or map (RUN/predictions)"
     add("--out", "PATH", text, type=Path)
-    add("--embeddings", "NPZ", "also save each image's pooled features in this file", type=Path)
+    text = "also save pooled features in an .npz, or each patch's in an .h5 or a folder of them"
+    add("--embeddings", "PATH", text, type=Path)
     add("--probabilities", None, "also save a segmentation's probability of each class")
     add = flags_of(parser.add_mutually_exclusive_group())
     add("--mask", "MASK", "tissue, or one mask file for all images (as in training)", type=Path)
@@ -285,13 +309,16 @@ def add_explain(parser: ArgumentParser) -> None:
 
 
 def add_export(parser: ArgumentParser) -> None:
-    _add_run(parser)("--out", "FOLDER", "the folder to write (RUN/export)", type=Path)
+    add = _add_run(parser)
+    add("--out", "FOLDER", "the folder to write (RUN/export)", type=Path)
+    add("--model", "MODEL", "a patch encoder that is your own, or whose folder has moved")
 
 
 def add_plan(parser: ArgumentParser) -> None:
     add = flags_of(parser)
     add("file", "FILE", "the image or volume to plan for", type=Path)
     add("--out", "PNG", "the drawing of the tiles (FILE_tiles.png, in this folder)", type=Path)
+    add("--crop", "SIZE", "a segmentation's crops, or none (as for train)", type=_crop)
     _add_model(parser)
     _add_resources(parser)
 

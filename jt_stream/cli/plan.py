@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jittor as jt
+import numpy as np
 import psutil
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
@@ -18,14 +20,20 @@ from ..images import Image
 from ..images.opened import Opened, cache_bytes
 from ..stream.plan.memory.units import format_bytes
 from ..study.encoders.base import StepPlan
+from ..study.encoders.spec import LAYOUT
 from ..study.run.settings import Settings
 from ..study.run.study import fastest_dtype
 from ..study.tasks.catalogue import task_named
 
 
-def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None:
-    learner = task_named(settings.task).example().learner(settings.model_spec(image.shape[0]))
-    learner.set_mode(True, settings.norms == "live", True)
+def run(image: Opened, settings: Settings, out: Path, given: Collection[str]) -> None:
+    kind, size = task_named(settings.task), image.shape[1:]
+    crop, layout = kind.fitted(np.array([size]), getattr(image, "spacing", None), settings, given)
+    spec = settings.model_spec(image.shape[0])._replace(config={LAYOUT: layout})
+    learner = kind.example().learner(spec)
+    # Live norms see only crops, if there are any. The whole image is then planned without them.
+    learner.set_mode(True, settings.norms == "live" and not crop, not crop)
+    dtype = settings.dtype if "dtype" in given else None
     learner.bind([0], [1], None, dtype=dtype or fastest_dtype(), **settings.resources)
     process, plan = psutil.Process().memory_info().rss, learner.encoder.plan(image)
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan.summary}")
@@ -34,7 +42,12 @@ def run(image: Opened, settings: Settings, out: Path, dtype: str | None) -> None
         place, total = "whole process", total + process + cache_bytes(image)
     print(f"{place:<17}at most {format_bytes(total)}, with an optimiser", flush=True)
     _draw(image, plan, out)
-    forward, step = (tqdm.format_interval(math.ceil(s)) for s in learner.encoder.time_step(image))
+    times = learner.encoder.time_step(image)
+    if crop:
+        sides = tuple(np.minimum(size, crop).tolist())
+        print(f"{'training':<17}takes crops of {' x '.join(map(str, sides))}, which need less")
+        times = times[0], times[1] * math.prod(sides) / math.prod(size)
+    forward, step = (tqdm.format_interval(math.ceil(seconds)) for seconds in times)
     print(f"{'time':<17}about {step} for a training step and {forward} for a prediction")
     print(f"Wrote {out}")
 

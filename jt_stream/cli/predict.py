@@ -13,8 +13,7 @@ from tqdm.auto import tqdm
 
 from ..images.files.atomic import is_same, replacing, write_text
 from ..images.writers.maps import require_writable, suffix_for
-from ..study.data.datasets import case_path
-from ..study.data.files import result_names
+from ..study.data.files import FEATURE_SUFFIX, result_names
 from ..study.data.labels import Item, by_patient
 from ..study.data.table import csv_line, csv_text
 from ..study.run.commands import require_results
@@ -32,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     masks = options.masks or [options.mask] * len(items)
     if len(masks) != len(items):
         raise ValueError(f"there are {len(items)} files and {len(masks)} masks. Give one for each.")
-    paths = [case_path(item.path) if trained.had_channel_files else item.path for item in items]
+    paths = list(map(trained.result_path, items))
     names, suffix = result_names(paths), suffix_for(settings.on_volumes)
     places = task.destinations(options.folder, options.out, names, suffix, options.probabilities)
     out, has_patients = places.table, any(item.patient for item in items)
@@ -42,10 +41,14 @@ def run(options: argparse.Namespace) -> int:
         task.require("embeddings")
         if any(is_same(table, options.embeddings) for table in filter(None, (out, by_patients))):
             raise ValueError(f"the table and --embeddings are both {out}. Give each its own name.")
-    tables = filter(None, (out, by_patients, options.embeddings))
+    features = _feature_files(options.embeddings, names, settings.on_patches)
+    archive = None if features else options.embeddings
+    tables = filter(None, (out, by_patients, archive))
     results = *tables, *(path for maps in places.maps for path in maps)
     inputs = input_files(options.files, items, masks, trained)
     require_results(results, places.folder, options.overwrite, inputs)
+    if features:
+        require_results(features, features[0].parent, options.overwrite, inputs)
     warn_if_unmasked(trained, items, masks[0])
     start(options.device)
     ensemble, done = Ensemble(trained, resources_of(options)), {}
@@ -58,6 +61,9 @@ def run(options: argparse.Namespace) -> int:
                 for path in places.maps[number]:
                     require_writable(path, sample.open())
                 prediction = ensemble.predict(sample, options.probabilities)
+                if features:
+                    features[number].parent.mkdir(parents=True, exist_ok=True)
+                    ensemble.write_features(sample, features[number])
                 cells = [*task.write(prediction, places.maps[number]), ""]
                 done[number] = None if places.maps[number] else prediction  # a map holds scratch
             except (OSError, ValueError, MemoryError) as error:
@@ -67,11 +73,25 @@ def run(options: argparse.Namespace) -> int:
             table.flush()  # so that a run that is stopped keeps what it has
     if by_patients:
         write_text(by_patients, csv_text(_patients(trained, ensemble, items, done)))
-    if options.embeddings:
-        _save_embeddings(options.embeddings, [items[n].name for n in done], list(done.values()))
+    if archive:
+        _save_embeddings(archive, [items[n].name for n in done], list(done.values()))
     place = places.folder or next(iter(places.maps[0]), out)
     print(f"Predicted {len(done)} of {len(items)} {noun}s, in {place}")
     return int(len(done) < len(items))
+
+
+def _feature_files(given: Path | None, names: Sequence[str], on_patches: bool) -> list[Path]:
+    """Return an .h5 file for each item, unless `--embeddings` asks for one archive or for none."""
+    is_file = bool(given and FEATURE_SUFFIX.search(given.name))
+    if not given or given.suffix.lower() == ".npz" or not (on_patches or is_file):
+        return []
+    if not on_patches:
+        raise ValueError("only a patch encoder has features for each patch. Name an .npz file.")
+    if is_file and len(names) > 1:
+        raise ValueError(
+            f"the features of {len(names)} images cannot go in {given}. Name a folder."
+        )
+    return [given] if is_file else [given / f"{name}.h5" for name in names]
 
 
 def _patients(

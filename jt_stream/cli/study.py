@@ -38,7 +38,9 @@ def evaluate(options: argparse.Namespace) -> int:
 
 
 def export(options: argparse.Namespace) -> int:
-    work = ready_to_export(options.folder, options.out, options.checkpoint, options.overwrite)
+    work = ready_to_export(
+        options.folder, options.out, options.checkpoint, options.overwrite, options.model
+    )
     import_jittor()
     for folder in work():
         print(f"Wrote {folder}")

@@ -1,4 +1,4 @@
-"""Import the optional libraries for volumes and geodata, or say how to install them."""
+"""Import the optional libraries for volumes, geodata and features, or say how to install them."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+EXTRAS = {"rasterio": "geo", "pyogrio": "geo", "h5py": "patches"}
+
 
 def library(name: str, path: Path) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        extra = "geo" if name.startswith(("rasterio", "pyogrio")) else "volumes"
+        extra = EXTRAS.get(name.partition(".")[0], "volumes")
         raise ImportError(
             f'{path} needs {name}. Install the extra "{extra}": pip install "jt_stream[{extra}]"'
         ) from error

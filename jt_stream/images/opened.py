@@ -124,5 +124,7 @@ def calibrations_of(opened: Any) -> list[Any]:
 
 def _stored_parts(opened: Any) -> Sequence[Any]:
     while hasattr(opened, "_source"):
+        if isinstance(opened, volume_views.Stacked):
+            return [own for part in opened._parts for own in _stored_parts(part)]
         opened = opened._source
     return getattr(opened, "_files", [opened])

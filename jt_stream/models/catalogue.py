@@ -153,7 +153,7 @@ def backbone(name: str, source: str | Config, channels: int) -> jt.Module:
         if name in CATALOGUE or not is_in_timm(name):
             raise ValueError(
                 f"there is no backbone {name!r}. Choose from {', '.join(names)}, or with the extra "
-                '"torch" from timm\'s models.'
+                '"torch" from timm\'s models. A patch encoder is OWNER/NAME, or ./FOLDER.'
             )
         return from_timm(name, source, channels)
     weights = source if isinstance(source, str) else None

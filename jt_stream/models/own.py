@@ -19,16 +19,17 @@ _claimed = weakref.WeakSet[jt.Module]()
 
 def from_file(spec: str) -> jt.Module:
     """Run FILE and return its model. NAME is a module, or a class or function that builds one."""
-    if "torch" not in sys.modules and not is_pytorch_module(module := _build(spec)):
+    if "torch" not in sys.modules and not is_pytorch_module(module := build_from_file(spec)):
         return module
     from ..torch.backbones import as_backbone, seeded
 
     with seeded():  # which takes a second run of a file that was the first to import PyTorch
-        module = _build(spec)
+        module = build_from_file(spec)
     return as_backbone(module) if is_pytorch_module(module) else module
 
 
-def _build(spec: str) -> Any:
+def build_from_file(spec: str) -> Any:
+    """Run FILE and return its module as it is, in either framework."""
     file, _, name = spec.rpartition(":")
     folder, loaded = Path(file).resolve().parent, set(sys.modules)
     if str(folder) not in sys.path:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +65,7 @@ def _download(repository: str, with_config: bool) -> Path:
     import huggingface_hub  # slow to import
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    try:
+    with _asking_for(repository):
         path = Path(huggingface_hub.hf_hub_download(repository, FILE))
         try:
             if with_config:
@@ -71,15 +73,41 @@ def _download(repository: str, with_config: bool) -> Path:
         except EntryNotFoundError as error:  # the repository may have none
             if isinstance(error, LocalEntryNotFoundError):  # or we cannot tell
                 raise
+    return path
+
+
+def download_repository(repository: str, revision: str | None) -> Path:
+    """Download a model's weights and configuration but no code, to a folder named by its commit."""
+    import huggingface_hub
+
+    patterns = ["*config.json", "model*.safetensors", "model.safetensors.index.json"]
+    with _asking_for(repository):
+        fetch = functools.partial(huggingface_hub.snapshot_download, repository, revision=revision)
+        folder = Path(fetch(allow_patterns=patterns))
+        if any(folder.glob("model*.safetensors")):
+            return folder
+        return Path(fetch(allow_patterns=[*patterns, "pytorch_model.bin"]))
+
+
+@contextlib.contextmanager
+def _asking_for(repository: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        yield
     except Warning:
         raise
     except Exception as error:
+        if any(isinstance(own, GatedRepoError) for own in (error, error.__cause__)):
+            raise PermissionError(
+                f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "
+                "and log in with `hf auth login`, or set HF_TOKEN."
+            ) from error
         reasons = (" ".join(str(own).split()) for own in (error, error.__cause__) if own)
         raise OSError(
             f"cannot get {repository} from the Hugging Face Hub: {' '.join(reasons)}\nDownload "
-            f"its {FILE} and {CONFIG} elsewhere, and pass their folder."
+            f"its {FILE} and its .json files elsewhere, and pass their folder."
         ) from error
-    return path
 
 
 def unwrapped(arrays: Arrays, model: jt.Module, source: str) -> Arrays:

@@ -15,10 +15,10 @@ from .guest import Guest, from_torch
 
 
 @contextlib.contextmanager
-def seeded() -> Iterator[None]:
-    """Inside, PyTorch draws initial weights from Jittor's seed, as a run and its ranks need."""
+def seeded(seed: int | None = None) -> Iterator[None]:
+    """Inside, PyTorch draws initial weights from a seed, by default Jittor's."""
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(jt.get_seed())
+        torch.default_generator.manual_seed(jt.get_seed() if seed is None else seed)
         yield
 
 

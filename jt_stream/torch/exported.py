@@ -1,13 +1,14 @@
 """A model that was trained with jt_stream, in plain PyTorch.
 
-`jt-stream export` copies this file beside the weights. It needs torch and safetensors, and timm for
-a backbone of timm's. It needs neither jt_stream nor Jittor.
+`jt-stream export` copies this file beside the weights. It needs torch and safetensors, and timm or
+transformers for a backbone of theirs. It needs neither jt_stream nor Jittor.
 """
 
 from __future__ import annotations
 
 import itertools
 import json
+import runpy
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -33,10 +34,19 @@ def load(network: nn.Module | None = None) -> Model:
     """Return the model in this file's folder. If you trained your own, pass one as `network`."""
     folder = Path(__file__).parent
     config = json.loads((folder / "config.json").read_text("utf-8"))
-    run, weights = config["jt_stream"], load_file(folder / "model.safetensors")
+    run = config["jt_stream"]
     if (network is None) == (run["model"] is None):
         raise TypeError("pass `network` if, and only if, the run trained a model of your own")
-    if network is None and config["architecture"]:
+    if run["patch_size"]:
+        code = runpy.run_path(str(folder / "encoder.py"))
+        if network is None:
+            network = code["load"](folder / "encoder", run["patch_size"])
+        else:
+            network.load_state_dict(load_file(folder / "encoder/model.safetensors"))
+            network = code["Encoder"](network, run["patch_size"], 0, 1)
+    elif run["model"] == "features":
+        network = nn.Identity()
+    elif network is None and config["architecture"]:
         import timm
 
         network = timm.create_model(f"local-dir:{folder}", pretrained=True)
@@ -44,15 +54,16 @@ def load(network: nn.Module | None = None) -> Model:
         if network is None:
             sizes = config["model_args"]["in_chans"], len(run["classes"]) or 1
             network = NETWORKS[run["model"]](*sizes, **run["layout"])
-        network.load_state_dict(weights)
+        network.load_state_dict(load_file(folder / "model.safetensors"))
     return Model(network, load_file(folder / "head.safetensors"), config).eval()
 
 
 class Model(nn.Module):
     """Takes a batch of images or volumes (N, C, *size), with the values that their files hold.
 
-    It returns what `jt-stream predict` reports: the probability of each class, of each class at
-    each pixel, or of surviving each interval; or the number of a regression, or of each pixel.
+    A run on stored features takes (N, patches, features). It returns what `jt-stream predict`
+    reports: the probability of each class, of each class at each pixel, or of surviving each
+    interval; or the number of a regression, or of each pixel.
     """
 
     def __init__(self, network: nn.Module, head: dict[str, Tensor], config: dict[str, Any]) -> None:
@@ -78,6 +89,8 @@ class Model(nn.Module):
         """Return the logits of a normalised input."""
         if self.run["task"]["task"] in ("segmentation", "pixel-regression"):
             return self._decoded(x) if self.head else self._segmented(x)
+        if self.run["patch_size"] or self.run["model"] == "features":
+            return self._linear("linear", self._pooled(self._embedded(x)))
         y = getattr(self.network, "forward_features", self.network)(x)
         if y.ndim > 2:
             is_last = getattr(self.network, "output_fmt", None) == "NHWC"
@@ -87,6 +100,15 @@ class Model(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         task = self.run["task"]
         return VALUES[task["task"]](self.scores(self.normalised(x)), task)
+
+    def _embedded(self, x: Tensor) -> Tensor:
+        """Return (N, patches, features). The last patches move back to end at the image's edge."""
+        if not (side := self.run["patch_size"]):
+            return x
+        x = functional.pad(x, [n for own in x.shape[:1:-1] for n in (0, max(side - own, 0))])
+        starts = ([min(at, n - side) for at in range(0, n, side)] for n in x.shape[2:])
+        parts = (x[..., t : t + side, u : u + side] for t, u in itertools.product(*starts))
+        return torch.stack(list(map(self.network, parts)), 1)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self.head[f"{name}_weight"], self.head.get(f"{name}_bias")

@@ -165,6 +165,9 @@ class _Binding:
         with contextlib.ExitStack() as undo:
             for layer, own in layers.items():
                 undo.callback(setattr, layer, "training", layer.training)
+                if isinstance(own, Norm) and "momentum" in vars(own):  # which a trainer has set
+                    undo.callback(setattr, layer, "momentum", layer.momentum)
+                    layer.momentum = own.momentum
                 for name, tensor in _tensors_of(layer):
                     table = layer._parameters if name in layer._parameters else layer._buffers
                     undo.callback(table.__setitem__, name, tensor)

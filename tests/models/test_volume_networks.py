@@ -16,7 +16,7 @@ from tests.compare import JITTOR_CONSTANTS, assert_close
 
 @pytest.mark.parametrize("side", [3, pytest.param(5, marks=pytest.mark.slow)])
 def test_mednext_loads_monais_weights_and_has_its_gradients(side, timm, rng, tmp_path):
-    from monai.networks.nets import create_mednext
+    from monai.networks.nets.mednext import create_mednext
 
     theirs = create_mednext("S", 3, 2, 3, side)
     safetensors.torch.save_file(theirs.state_dict(), tmp_path / "a.safetensors")

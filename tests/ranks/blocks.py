@@ -70,6 +70,15 @@ corner = pixels[:, :, :4, :8].copy()
 want = in_pytorch(masked.reference(np.ones((1, 1))), tensors(module), corner)
 assert_agree(in_jittor(small, module, corner), want, JITTOR_CONSTANTS)
 
+# Patches: the three ranks have two batches, one and one, or in the corner one, none and none.
+encoder = randomise(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), np.random.default_rng(0))
+for part in (pixels[:1, :, :8, :16], corner[:1]):
+    found = js.Patches(encoder, 4, 2, distribute="patches")(part)
+    inputs = np.array([part[0, :, t : t + 4, u : u + 4].ravel() for t, u in found.positions])
+    scores = inputs @ encoder[1].weight.numpy().T + encoder[1].bias.numpy()
+    grad = jt.grad((found.embeddings * found.embeddings).sum(), encoder[1].weight)
+    np.testing.assert_allclose(grad.numpy(), 2 * scores.T @ inputs, 1e-10, 1e-12)
+
 with pytest.raises(ValueError, match="same image"):
     shared(pixels + jt.rank)
 with pytest.raises(ValueError, match="same loss"):

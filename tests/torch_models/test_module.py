@@ -361,11 +361,18 @@ for turn in range(2):
         (whole(noise(*SHAPE, seed=2 * turn + other)).square().sum() / 2).backward()
 grads = lambda own: {f"gradient of {name}": p.grad for name, p in own.named_parameters()}
 assert_same(grads(module), grads(whole))
+
+encoder = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 2)).double()
+torch.nn.init.constant_(encoder[1].bias, 1), encoder[1].weight.data.copy_(noise(2, 48))
+image = noise(1, 3, 4, 20)
+jst.Patches(encoder, 4, 2, distribute="patches")(image).embeddings.square().sum().backward()
+loss = encoder(torch.cat(image.split(4, 3))).square().sum()
+torch.testing.assert_close(encoder[1].weight.grad, *torch.autograd.grad(loss, encoder[1].weight))
 torch.distributed.destroy_process_group()
 """
 
 
-def test_distributed_data_parallel_averages_over_two_ranks(tmp_path, monkeypatch):
+def test_two_ranks_average_a_streams_gradients_and_share_patches(tmp_path, monkeypatch):
     monkeypatch.delenv("FIX_TORCH_ERROR", raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     line = [sys.executable, "-c", textwrap.dedent(TWO_RANKS)]

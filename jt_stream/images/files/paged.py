@@ -83,11 +83,16 @@ def as_opened(path: Path, array: NDArray[Any]) -> Opened:
     return ArrayImage(path, array.view)
 
 
+def pyramid_sizes(size: tuple[int, int]) -> list[tuple[int, int]]:
+    """Return a size and its successive halvings."""
+    half = -(-size[0] // 2), -(-size[1] // 2)
+    return [size, *pyramid_sizes(half)] if max(size) > TOP_SIDE else [size]
+
+
 def pyramid_of(image: Image, blend: bool, folder: str | None) -> list[Image]:
     """Return the image and its successive halvings, which are kept in scratch files."""
     levels = [image]
-    while max(levels[-1].shape[1:]) > TOP_SIDE:
-        height, width = (-(-n // 2) for n in levels[-1].shape[1:])
+    for height, width in pyramid_sizes(image.shape[1:])[1:]:
         source = (Resampled if blend else Nearest)(levels[-1], (height, width))
         array = scratch_array(source.shape, source.dtype, folder)
         for corner, size in windows((height, width)):

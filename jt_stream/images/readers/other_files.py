@@ -18,7 +18,12 @@ SIGNATURES = (
     (128, (b"DICM",), "a DICOM file that is no whole-slide image", A_VOLUME),
     (0, (b"NRRD",), "an NRRD volume", A_VOLUME),
     (0, (b"ObjectType",), "a MetaImage volume", A_VOLUME),
-    (0, (b"\x89HDF",), "an HDF5 file", "Save the image in it as a TIFF."),
+    (
+        0,
+        (b"\x89HDF",),
+        "an HDF5 file",
+        "Pass features with --features, or save its image as a TIFF.",
+    ),
     (0, (b"%PDF",), "a PDF document", CONVERT),
     (8, (b"WEBP",), "a WebP image", CONVERT),
     (0, (b"GIF8",), "a GIF image", CONVERT),

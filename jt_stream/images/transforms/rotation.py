@@ -28,7 +28,7 @@ class Rotation(NamedTuple):
         """Return a part of the window. Beyond the source, its nearest edge continues."""
         if math.prod(size) > PIECE:
             half = np.eye(len(size), dtype=int)[axis := int(np.argmax(size))] * (max(size) // 2)
-            parts = (corner, np.where(half, half, size)), (corner + half, size - half)
+            parts: Any = (corner, np.where(half, half, size)), (corner + half, size - half)
             return np.concatenate([self.read(source, a, n, nearest) for a, n in parts], 1 + axis)
         places = self._places(corner, size, source.shape[1:])
         places = np.floor(places + 0.5) if nearest else places

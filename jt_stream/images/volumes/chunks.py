@@ -25,8 +25,8 @@ from .base import Array, Box
 
 #: The most that one volume takes of the free disk, as a fraction and in bytes.
 DISK_SHARE, DISK_BYTES = 1 / 16, 16_000_000_000
-#: This many volumes keep their spill files: enough for the scans and labels that training crops.
-OPEN_FILES = 16
+#: This many volumes keep their spill files: enough for all files of the scans that training crops.
+OPEN_FILES = 48
 #: Readers join a file's own chunks up to this size, as each read has a fixed cost.
 CHUNK_BYTES = 2**21
 #: A chunk's index along each of C, D, H and W.

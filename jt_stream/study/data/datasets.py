@@ -148,32 +148,31 @@ def _channel_of(path: Path) -> int | None:
 
 
 def require_channels_in_order(files: Sequence[Path]) -> None:
-    """Refuse files whose names say that they are other channels than their positions."""
+    """Refuse files that start with the channel _0000, but then skip one."""
     numbers = list(map(_channel_of, files))
-    if None not in numbers and numbers != list(range(len(files))):
+    if None not in numbers and numbers[0] == 0 and numbers != list(range(len(files))):
         names = listed(path.name for path in files)
         raise ValueError(f"{names} should be the channels from _0000 on, with none left out")
 
 
 def by_case(files: Sequence[Path]) -> list[list[Path]]:
     """Group the files that are the channels _0000, _0001 and so on of one case."""
+    begun = {_case_of(path) for path in files if _channel_of(path) == 0}
     cases: dict[Any, list[Path]] = {}
     for position, path in enumerate(files):
-        cases.setdefault(position if _channel_of(path) is None else case_path(path), []).append(
-            path
-        )
+        is_channel = _channel_of(path) is not None and _case_of(path) in begun
+        cases.setdefault(_case_of(path) if is_channel else position, []).append(path)
     return [sorted(set(own)) for own in cases.values()]
 
 
-def case_path(path: Path) -> Path:
-    """Return a file's path without the number of its channel, to name the case's results by."""
+def _case_of(path: Path) -> Path:
     stem = SUFFIX.sub("", path.name)
-    return path.with_name(CHANNEL.sub("", stem) + path.name[len(stem) :]) if stem else path
+    return path.with_name(CHANNEL.sub("", stem) + path.name[len(stem) :])
 
 
-def names_channels(name: str) -> bool:
-    """Return whether a table's cell names several files, or the first channel of a case."""
-    return ";" in name or _channel_of(Path(name)) == 0
+def case_path(path: Path) -> Path:
+    """Return the path of a case's first channel without its _0000, to name results by."""
+    return _case_of(path) if _channel_of(path) == 0 else path
 
 
 def folder_to_predict(description: Path) -> Path:

@@ -48,7 +48,9 @@ def declared_legend(
     ignore += sorted(found.intersection(map(str, declared.ignored)))
     legend = Legend.of(counts, ignore, classes, guess=False)
     titles = {str(own[0]): name for name, own in declared.classes.items() if len(own) == 1}
-    return dataclasses.replace(legend, titles=[titles.get(name, name) for name in legend.names])
+    ignored = sorted({*legend.ignored, *map(str, declared.ignored)})  # which a test case may have
+    named = [titles.get(name, name) for name in legend.names]
+    return dataclasses.replace(legend, titles=named, ignored=ignored)
 
 
 def regions_of(declared: Declared, legend: Legend) -> dict[str, list[int]] | None:

@@ -21,6 +21,8 @@ SUFFIX = re.compile(
 )
 #: The extensions that may follow an id in the name of a mask or a label file.
 LABEL_SUFFIX = re.compile(rf"{SUFFIX.pattern}|\.((geo)?json|gpkg|shp)$", re.IGNORECASE)
+#: The extension of a file of features.
+FEATURE_SUFFIX = re.compile(r"\.(h5|hdf5)$", re.IGNORECASE)
 #: What separates several files in one cell.
 SEPARATOR = re.compile(r"\s*[;|\n]\s*")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from ...images.opened import Extent
 from .cells import NO_VALUE, heading_key
 from .columns import OPTIONAL, SPLITS
 from .datasets import DESCRIPTION, Declared, description_in, read_dataset
-from .files import LABEL_SUFFIX, FileFinder
+from .files import FEATURE_SUFFIX, LABEL_SUFFIX, SUFFIX, FileFinder
 from .patients import BARCODE, loose_key, patient_in_name, patient_key
 from .table import Problems, Row, TableOptions, numbers_in, read_table
 
@@ -111,18 +112,27 @@ class TableFormat(NamedTuple):
     #: Headings to try first, which the table need not have.
     likely: Mapping[str, str] = {}
     options: TableOptions = TableOptions()
+    #: The extensions that may follow an id.
+    suffix: re.Pattern[str] = SUFFIX
 
 
 #: The columns whose headings the user can give, and all the settings that describe a table.
 COLUMNS = ("file", "label", "time", "event", *OPTIONAL)
-TABLE_SETTINGS = ("slides", *(f"{name}_column" for name in COLUMNS), *TableOptions._fields)
+TABLE_SETTINGS = (
+    "slides",
+    "features",
+    *(f"{name}_column" for name in COLUMNS),
+    *TableOptions._fields,
+)
 
 
 def table_format(given: Mapping[str, Any]) -> TableFormat:
     """Return the format that the `TABLE_SETTINGS` among the given settings describe."""
     headings = {name: heading for name in COLUMNS if (heading := given.get(f"{name}_column"))}
     options = TableOptions(*map(given.get, TableOptions._fields))
-    return TableFormat(given.get("slides") and os.fspath(given["slides"]), headings, {}, options)
+    folder = given.get("features") or given.get("slides")
+    suffix = FEATURE_SUFFIX if given.get("features") else SUFFIX
+    return TableFormat(folder and os.fspath(folder), headings, {}, options, suffix)
 
 
 def table_at(path: Path) -> Path:
@@ -164,9 +174,10 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
         labelled += [] if empty else [row]
     classes, targets = label.parse(labelled, problems)
     if form.folder and not os.path.isdir(form.folder):
-        raise FileNotFoundError(f"there is no folder {form.folder}. Check --slides.")
+        flag = "--features" if form.suffix == FEATURE_SUFFIX else "--slides"
+        raise FileNotFoundError(f"there is no folder {form.folder}. Check {flag}.")
     drawn = FileFinder(path.parent, suffix=LABEL_SUFFIX)
-    images = FileFinder(Path(form.folder), deep=True) if form.folder else FileFinder(path.parent)
+    images = FileFinder(Path(form.folder or path.parent), bool(form.folder), form.suffix)
     used = {name for row in rows for name, cell in row.cells.items() if cell}
     with_mpp = [row for row in rows if not NO_VALUE.fullmatch(row.cells.get("mpp", ""))]
     mpps = numbers_in(with_mpp, "mpp", problems)
@@ -180,7 +191,7 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
             del mpps[number]
         mask, label_file, files = None, None, list[Path]()
         with problems.noting(number):
-            files = images.find_all(cells["file"])
+            files = images.find_all(_to_find(cells["file"], form))
         with problems.noting(number):
             mask = drawn.find(cells["mask"], files) if cells.get("mask") else None
         if label.names_files and number in targets:
@@ -201,6 +212,13 @@ def _parsed(path: Path, form: TableFormat, label: LabelFormat, problems: Problem
     if "patient" not in form.headings:
         _report_divided_barcodes(items, problems)
     return Labels(path, label.task, classes, tuple(items), declared=declared)
+
+
+def _to_find(cell: str, form: TableFormat) -> str:
+    """Return the name to look for. A slide's features go by its id, whatever its folder."""
+    if form.suffix == FEATURE_SUFFIX and SUFFIX.search(cell):
+        return SUFFIX.sub("", re.split(r"[/\\]", cell)[-1])
+    return cell
 
 
 def _report_similar_patients(items: Sequence[Item], problems: Problems) -> None:

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from ...images import Image, open_at, open_levels
 from ...images.band_files import band_names
 from ...images.base import STREAMED_DTYPES, Choices, full_scale
+from ...images.features import FeatureFile
 from ...images.opened import Opened, cropped, windows
 from ...images.readers.geodata import metres_per_pixel
 from ...images.transforms.resample import MOST_ENLARGEMENT, at_resolution, scaled
@@ -49,13 +50,15 @@ class Reader(NamedTuple):
     #: The median pixel size of the run's slides in micrometres, and of its scenes in metres.
     seen_mpp: float | None = None
     metres: float | None = None
+    #: For a run on stored features, how many each patch has, or 0 until that is known.
+    features: int | None = None
 
     @property
     def noun(self) -> str:
         """The user's word for an item, as messages say it."""
         if self.scans or self.metres:
             return "scan" if self.scans else "scene"
-        return "slide" if self.mpp or self.seen_mpp else "image"
+        return "slide" if self.mpp or self.seen_mpp or self.features is not None else "image"
 
     @property
     def spacing(self) -> Sequence[float] | None:
@@ -64,19 +67,25 @@ class Reader(NamedTuple):
 
     def fitted(self, items: Sequence[Item]) -> Reader:
         """Return a reader for these items' median resolution. Bad files are reported later."""
-        mpps, metres, grids = [], [], []
+        mpps, metres, grids, widths = [], [], [], []
         for item in tqdm(items, "finding resolutions", leave=False, delay=2, disable=None):
             with contextlib.suppress(OSError, ValueError):
-                if self.scans:
+                if self.features is not None:
+                    widths.append(FeatureFile(item.path).width)
+                elif self.scans:
                     grids.append(grid_of(open_volume(item.path, raw=True)))
                 else:
                     image = self._at_level(item)
                     mpps.append(image.mpp if self.resamples and not self.mpp else None)
                     metres.append(metres_per_pixel(image))
+        if widths:
+            return self._replace(features=statistics.mode(widths))
         scans = self.scans and self.scans.fitted(grids, self.resamples)
         return self._replace(scans=scans, seen_mpp=_median(mpps), metres=_median(metres))
 
     def open(self, item: Item) -> Opened:
+        if self.features is not None:
+            return self._open_features(item)
         if self.scans:
             return self.scans.open(item.image_files, self.choices, self.resamples)
         if is_only_a_volume(item.path):
@@ -96,6 +105,18 @@ class Reader(NamedTuple):
         elif metres / usual > MOST_ENLARGEMENT:
             raise ValueError(f"{unlike}. That is too coarse to be brought to theirs.")
         return usable(scaled(image, metres / usual) if self.resamples else image)
+
+    def _open_features(self, item: Item) -> FeatureFile:
+        if item.bands:
+            raise ValueError(
+                f"{item.name} lists several files. Give each a row, with --bag patient."
+            )
+        if (file := FeatureFile(item.path)).width != self.features:
+            raise ValueError(
+                f"{item.path} has {file.width} features for each patch, and this run takes "
+                f"{self.features}. All files must come from one encoder."
+            )
+        return file
 
     def _at_level(self, item: Item) -> Image:
         files, choices = item.image_files, self.choices._replace(assumed_mpp=item.mpp)
@@ -132,15 +153,16 @@ class Preprocessing:
     #: The median size of the training scenes' pixels on the ground.
     metres: float | None
     resamples: bool
+    #: The number of stored features of each patch, or None for a run on pixels.
+    features: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.scans, dict):  # as it is stored
             object.__setattr__(self, "scans", VolumeReader(**self.scans))
 
     def reader(self, choices: Choices) -> Reader:
-        return Reader(
-            self.mpp, self.level, choices, self.scans, self.resamples, self.seen_mpp, self.metres
-        )
+        seen = self.seen_mpp, self.metres, self.features
+        return Reader(self.mpp, self.level, choices, self.scans, self.resamples, *seen)
 
     def open(self, item: Item, choices: Choices) -> Opened:
         image = self.reader(choices).open(item)
@@ -182,11 +204,19 @@ def preprocessing_for(
     channels, dtype = (first := infos[training[0].row]).shape[0], first.dtype
     is_rgb = (channels, dtype) == (3, "uint8")
     mean, std = [0.0] * channels * (not is_rgb), [1.0] * channels * (not is_rgb)
-    if not (is_rgb or (reader.scans and reader.scans.scalings)):
+    if not (is_rgb or reader.features or (reader.scans and reader.scans.scalings)):
         mean, std = _statistics(training, infos, reader)
     resolution = reader.mpp, reader.level, reader.seen_mpp, reader.scans
     return Preprocessing(
-        channels, dtype, mean, std, *resolution, bands, reader.metres, reader.resamples
+        channels,
+        dtype,
+        mean,
+        std,
+        *resolution,
+        bands,
+        reader.metres,
+        reader.resamples,
+        reader.features,
     )
 
 

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from ...images import open_at
 from ...images.band_files import band_names
 from ...images.base import Choices, Image
+from ...images.features import FeatureFile
 from ...images.opened import Opened, cache_bytes, calibrations_of, coding_of
 from ...images.regions.gaps import Valid, find_valid
 from ...images.regions.masks import NothingKept, PackedMask, placed
@@ -90,6 +91,10 @@ def examine(
 ) -> ItemInfo:
     """Find an item's mask and missing pixels. Raises `NothingKept` if no pixel is left."""
     source = item.mask or masking.default
+    if source and isinstance(image, FeatureFile):
+        raise ValueError(
+            f"{image.path} holds features, which take no mask. Pass --mask-column none."
+        )
     mask = open_mask(source, image, masking) if source else None
     if valid := find_valid(image):
         coarse = valid.coarse.array()

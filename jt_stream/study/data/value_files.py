@@ -55,7 +55,9 @@ def open_values(path: Path, image: Opened, ignored: Sequence[str]) -> Opened:
             )
         return np.where(gaps, np.float32("nan"), values)
 
-    others = [as_labels(opened), gaps_of(opened)] if isinstance(opened, Image) else [opened]
+    others: list[Any] = (
+        [as_labels(opened), gaps_of(opened)] if isinstance(opened, Image) else [opened]
+    )
     values: Any = derived_labels([opened, *filter(None, others)], known)
     return on_grid_of(values, image) if isinstance(image, Image) else on_scan_grid(values, image)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jittor as jt
+import numpy as np
 from numpy.typing import NDArray
 
 from ...images.opened import Opened
@@ -46,6 +47,10 @@ class Encoder(ABC):
     config: dict[str, Any]
     #: The mean and std that the backbone expects of 8-bit RGB.
     normalisation: tuple[list[float], list[float]]
+    #: Whether the backbone has trained weights even without a run's `weights`.
+    is_pretrained = False
+    #: Whether `add_saliency` has a gradient for each pixel to add.
+    has_saliency = True
 
     @property
     @abstractmethod
@@ -77,10 +82,20 @@ class Encoder(ABC):
     ) -> None:
         """Add the gradient of `score(readout(features))` at each pixel to the array `total`."""
 
-    @abstractmethod
+    def on_image(self, sample: Sample, values: NDArray[Any]) -> NDArray[Any]:
+        """Return a readout's map so that it covers the image evenly, with NaN where none counts."""
+        return (
+            np.where(sample.mask.over(values.shape[1:]), values, np.nan) if sample.mask else values
+        )
+
+    def patch_features(self, sample: Sample) -> tuple[NDArray[Any], NDArray[Any], int]:
+        """Return each patch's features and its top and left, and the patches' side."""
+        raise NotImplementedError
+
     def plan(self, image: Opened) -> StepPlan:
         """Plan a training step on an image, and keep to that plan's tile."""
+        raise NotImplementedError
 
-    @abstractmethod
     def time_step(self, image: Opened) -> tuple[float, float]:
         """Estimate the seconds of a prediction and of a training step, by a trial on a part."""
+        raise NotImplementedError

@@ -17,9 +17,8 @@ from ...ops.threads import inferring
 from ...stream.module import Stream
 from ...stream.plan.mask import Mask
 from ..data.samples import Sample
-from .base import Encoder
 from .cache import FeatureCache
-from .spec import ModelSpec, is_user_model
+from .spec import is_user_model
 from .streamed import ModelFunction, StreamedEncoder
 
 #: A head on cached features takes tiles this wide, with this many values for each pixel of the
@@ -27,18 +26,13 @@ from .streamed import ModelFunction, StreamedEncoder
 HEAD_WIDTH, HEAD_VALUES = 256, 16
 
 
-def encoder_for(spec: ModelSpec) -> Encoder:
-    """Return the encoder for a task that has one label for each item."""
-    return FrozenEncoder(spec) if spec.freeze else StreamedEncoder(spec)
-
-
 class FrozenEncoder(StreamedEncoder):
     """Caches the output of the frozen stages on disk, and streams the later ones over it."""
 
-    @property
+    @functools.cached_property
     def _caches_embedding(self) -> bool:
         """Whether nothing learns before the embedding, which is then all that need be kept."""
-        return self.spec.freeze == "all" and self.spec.head != "attention"
+        return self.spec.freeze == "all" and self._model.head.attention is None
 
     def _frozen_part(self, x: jt.Var) -> Any:
         return self._features(x) if self.spec.freeze == "all" else _chain(self._frozen_layers, x)

@@ -91,10 +91,10 @@ class StreamedEncoder(Encoder):
         if not (is_user_model((spec := self.spec).model) or isinstance(self.backbone, Foreign)):
             return self.backbone.num_features, True
         is_map = len(shape := self._probe(self._features)) == 2 + spec.ndim
-        if not is_map and (len(shape) != 2 or spec.head != "mean" or spec.bagged):
+        if not is_map and (len(shape) != 2 or spec.head == "max" or spec.bagged):
             raise ValueError(
                 f"{spec.model} gives {shape} for an input of {self._probe_shape}. It must give a "
-                "map of features, as forward_features does, or a vector without --head and --bag."
+                "map of features, as forward_features does, or a vector, but not for max or bags."
             )
         return shape[1], is_map
 

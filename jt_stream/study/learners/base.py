@@ -31,10 +31,10 @@ class Learner(ABC):
         self.set_mode(training=False, live_norms=False)
 
     @property
-    def has_trained_norms(self) -> bool:
-        """Whether a BatchNorm has statistics, as in a user's model that loads its own weights."""
+    def is_pretrained(self) -> bool:
+        """Whether the backbone brings weights, as one does whose BatchNorms have statistics."""
         norms = (m for m in self.model.backbone.modules() if isinstance(m, nn.BatchNorm))
-        return any(norm.running_mean.numpy().any() for norm in norms)
+        return self.encoder.is_pretrained or any(norm.running_mean.numpy().any() for norm in norms)
 
     @property
     def live_norms(self) -> list[nn.BatchNorm]:

@@ -22,7 +22,7 @@ def explain(
 ) -> Explanation | VolumeExplanation:
     """Explain the class at `chosen`, or else the likeliest. An ensemble's maps are averaged."""
     task, image, attends = ensemble[0].task, sample.open(), bool(ensemble[0].model.head.attention)
-    files, maps = ScratchImages(image, scratch), []
+    files, maps = ScratchImages(image, scratch, ensemble[0].encoder.has_saliency), []
     # One model's prediction comes with its forward pass.
     known = [PoolingLearner.predict(ensemble, sample, False)] if len(ensemble) > 1 else []
     contrasts = []
@@ -34,8 +34,8 @@ def explain(
             contrasts.append(task.contrast(task.outcome(known[0]), chosen))
             weights = contrasts[0][0]
             if "map" in result:
-                values = result["map"].numpy()[0]
-                maps.append(_evidence(values, None if attends else weights, sample))
+                values = learner.encoder.on_image(sample, result["map"].numpy()[0])
+                maps.append(_evidence(values, None if attends else weights))
             shares = jt.array(weights[None] / len(ensemble), "float32")
             return learner.model.head(result["embedding"]) * shares
 
@@ -47,11 +47,8 @@ def explain(
     return Explanation(title, image, files, evidence, attends)
 
 
-def _evidence(
-    maps: NDArray[Any], weights: NDArray[Any] | None, sample: Sample
-) -> NDArray[np.float32]:
+def _evidence(maps: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[np.float32]:
     """Return attention relative to the strongest or, with `weights`, a sum of activations."""
     if weights is not None:
-        return np.tensordot(weights, maps, 1)[None].astype(np.float32)
-    maps = np.where(sample.mask.over(maps.shape[1:]) if sample.mask else True, maps, -np.inf)
-    return np.exp(maps - maps.max()).astype(np.float32)
+        return np.tensordot(weights, np.nan_to_num(maps), 1)[None].astype(np.float32)
+    return np.asarray(np.nan_to_num(np.exp(maps - np.nanmax(maps))), np.float32)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from ...ops.threads import inferring
 from ..data.samples import Sample
-from ..encoders.frozen import constant, encoder_for
+from ..encoders.catalogue import encoder_for
+from ..encoders.frozen import constant
 from ..encoders.spec import ModelSpec
 from .base import Learner
 from .head import Head

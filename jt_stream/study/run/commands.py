@@ -12,6 +12,7 @@ from ..data.labels import TABLE_SETTINGS
 from . import evaluation
 from . import export as exporting
 from .folder import Folder
+from .own_model import require_named
 from .prepare import prepare
 from .runs import Pathlike, open_run, trained_members
 from .selection import select_items
@@ -79,24 +80,40 @@ def ready_to_evaluate(
 
 
 def export(
-    run: Pathlike, out: Pathlike | None = None, *, checkpoint: str = "best", overwrite: bool = False
+    run: Pathlike,
+    out: Pathlike | None = None,
+    *,
+    checkpoint: str = "best",
+    overwrite: bool = False,
+    model: str | None = None,
 ) -> list[Path]:
-    """Write a run's whole model for PyTorch. Returns the folder, or one for each fold."""
-    return ready_to_export(Path(run), out, checkpoint, overwrite)()
+    """Write a run's whole model for PyTorch. Returns the folder, or one for each fold.
+
+    `model` names a patch encoder that is your own, or whose folder has moved.
+    """
+    return ready_to_export(Path(run), out, checkpoint, overwrite, model)()
 
 
 def ready_to_export(
-    run: Path, out: Pathlike | None, checkpoint: str, overwrite: bool
+    run: Path, out: Pathlike | None, checkpoint: str, overwrite: bool, model: str | None
 ) -> Callable[[], list[Path]]:
     members, name = trained_members(Folder(run), checkpoint)
+    first = members[0][1]
+    is_run = first.settings.on_patches  # whose checkpoints lack the frozen weights
+    named = require_named(first, model, Folder(run)) if is_run else first.settings.model
     top = Path(out or run / "export")
     places = [top / folder.path.name for folder, _ in members] if len(members) > 1 else [top]
     for place in places:
-        require_results([place / file for file in exporting.FILES], place, overwrite, ())
+        require_results(
+            [place / file for file in exporting.FILES if file != exporting.ENCODER],
+            place,
+            overwrite,
+            (),
+        )
 
     def work() -> list[Path]:
         for member, place in zip(members, places, strict=True):
-            exporting.export_member(*member, name, place)
+            exporting.export_member(*member, name, named, place)
         return places
 
     return work

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...images.features import write_features
 from ..data.samples import Sample
 from .runs import Run
 
@@ -33,6 +34,14 @@ class Ensemble:
 
     def predict(self, sample: Sample, probabilities: bool = False) -> Any:
         return self._learners[0].predict(self._learners, sample, probabilities)
+
+    def write_features(self, sample: Sample, path: Path) -> None:
+        """Write each patch's features. Those of folds that differ come one after the other."""
+        found = [learner.encoder.patch_features(sample) for learner in self._learners]
+        first, positions, size = found[0]
+        others = [own for own, _, _ in found[1:] if not np.array_equal(own, first)]
+        image: Any = sample.open()
+        write_features(path, np.hstack([first, *others]), positions, size, image)
 
     def pool(self, predictions: Sequence[Any]) -> Any:
         """Return one prediction for a bag, from the predictions for its items."""

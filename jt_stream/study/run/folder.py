@@ -72,7 +72,7 @@ class Description:
         """Return the spec of the run's model, which the current command names `model`."""
         settings = self.settings
         weights = settings.weights if with_weights and settings.weights != "none" else None
-        spec = settings.model_spec(self.preprocessing.channels)
+        spec = settings.model_spec(self.preprocessing.features or self.preprocessing.channels)
         return spec._replace(model=model, weights=weights, config=self.backbone)
 
     def cache(self, folder: Path, writes: bool) -> CacheSpec:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from ..data.fingerprints import fingerprint
-from ..encoders.spec import is_user_model
+from ..encoders.spec import is_user_model, model_named
 from .folder import Description, Folder
 
 
@@ -22,6 +23,9 @@ def require_named(description: Description, given: str | None, folder: Folder) -
     """Return the model to build. A path in run.json is never followed, as it could be anyone's."""
     stored = description.settings.model
     if not is_user_model(stored):
+        given = given and model_named(given)
+        if given and os.path.isabs(stored) and os.path.isdir(given):  # its weights are checked
+            return given
         if given not in (None, stored):
             raise ValueError(f"{folder.path} was trained with {stored}, not {given}. Leave it out.")
         return stored

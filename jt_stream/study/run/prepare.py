@@ -57,6 +57,11 @@ class PreparedRun:
     infos: Infos
     cache: Path
 
+    def with_backbone_of(self, other: Description) -> PreparedRun:
+        """Return the run with another fold's backbone, such as the commit that it has fetched."""
+        changed = dataclasses.replace(self.description, backbone=other.backbone)
+        return dataclasses.replace(self, description=changed)
+
     def items(self, split: str) -> list[Item]:
         return [item for item, name in self.divided if name == split]
 
@@ -69,10 +74,15 @@ class PreparedRun:
             items = self.description.task.visits(items, self.infos, settings.task_options)
         return [[item] for item in items]
 
-    def draws(self, cases: Sequence[Any]) -> int:
-        """Return how many of the training `cases` an epoch draws: all once, or enough for steps."""
+    @functools.cached_property
+    def draws(self) -> int:
+        """The training cases that an epoch draws: each once, or enough for its steps."""
         settings = self.description.settings
-        return settings.epoch_steps * settings.batch if settings.epoch_steps else len(cases)
+        return (settings.epoch_steps or 0) * settings.batch or len(self.cases("train"))
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.draws / self.description.settings.batch)
 
     def shape(self, item: Item, training: bool) -> tuple[int, ...]:
         """Return the shape of the part of an item that one step reads."""
@@ -119,8 +129,6 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     if first and first.patients == {}:  # patients would change the split that it started with
         form = form._replace(headings={**form.headings, "patient": NO_COLUMN})
     labels = parse_labels(table, form, kind.label_format(), problems)
-    if not labels.slides:
-        problems.report()
     settings = continued or settings_for(given, labels.slides[0].path if labels.slides else None)
     model_print = model_fingerprint(settings.model)
     report_divided_patients(labels, problems, bool(settings.fold or count))
@@ -135,9 +143,10 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
     labels = kind.completed(labels, infos, settings.task_options, problems)
     problems.report()
     if first:
-        layout = first.backbone.get(LAYOUT, {})
+        backbone = first.backbone
     else:
         derived, layout = kind.configured(labels, infos, reader, settings, given)
+        backbone = {LAYOUT: layout}
         settings = dataclasses.replace(settings, **{k: derived[k] for k in derived.keys() - given})
     cache, runs = Path(settings.cache or folder.path / "cache"), list[PreparedRun]()
     for number, (place, earlier) in enumerate(zip(places, begun, strict=True), 1):
@@ -151,10 +160,11 @@ def prepare(table: Path, folder: Folder, resume: bool, given: Mapping[str, Any])
             splits = {name: [item for item, split in divided if split == name] for name in names}
             counted = {name: _counted(items, fold_settings) for name, items in splits.items()}
             task = task_named(labels.task).of(labels, counted, infos, fold_settings.task_options)
+            task = task.like(first.task) if first else task
             if not (first or runs):  # the folds of an ensemble must read a scan alike
                 reader = _normalising(reader, task, labels, infos, settings)
             preprocessing = preprocessing_for(splits["train"], infos, reader, bands)
-            unsettled: Any = {"tile": None, "backbone": {LAYOUT: layout}, "pretrained": False}
+            unsettled: Any = {"tile": None, "backbone": backbone, "pretrained": False}
             description = Description(
                 fold_settings, preprocessing, task, model_print=model_print, **record, **unsettled
             )
@@ -287,9 +297,9 @@ def _resumed(
 
 def _continued(earlier: Description, given: Mapping[str, Any], folder: Folder) -> Settings:
     stored = earlier.settings
-    if is_user_model(stored.model):
+    if is_user_model(stored.model) or stored.on_patches:
         model = require_named(earlier, given.get("model"), folder)
-        stored = dataclasses.replace(stored, model=model)
+        stored, given = dataclasses.replace(stored, model=model), {**given, "model": model}
     settings = dataclasses.replace(stored, **given)
     for name in given.keys() - set(CHANGEABLE):
         if getattr(settings, name) != getattr(stored, name):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import resource
 import sys
 import time
@@ -22,7 +21,7 @@ from ..data.intensity import described
 from ..data.labels import Item
 from ..data.splits import HELD_OUT
 from ..data.table import csv_text
-from ..encoders.spec import LAYOUT
+from ..encoders.spec import LAYOUT, tuned_after
 from .prepare import PreparedRun
 
 #: A training step costs about this many forward passes.
@@ -65,7 +64,7 @@ class Reporter:
         self._prepared, settings = prepared, prepared.description.settings
         self._epochs, self._pace, self._noun = settings.epochs, Pace(), prepared.description.noun
         cases = prepared.cases("train")
-        epoch = self._work(cases, True) * prepared.draws(cases) // len(cases)
+        epoch = self._work(cases, True) * prepared.draws // len(cases)
         epoch += self._work(prepared.cases("validation"), False)
         self._left = max(self._epochs - epochs_done, 0) * epoch - self._work(done, True)
         layout = "{percentage:3.0f}%|{bar}| {elapsed} so far{postfix}"
@@ -100,8 +99,12 @@ class Reporter:
             print(f"  {subject:<14}{choice}")
         if task.scoring:
             print(task.scoring)
+        if doubt := task.doubt_about(validation):
+            print(doubt)
         never_repeats = variant((0,), settings.augment, 2 + settings.on_volumes) is None
-        if settings.freeze and never_repeats and "head" in task.takes:
+        is_frozen = not tuned_after(settings.lora, settings.freeze)
+        caches = is_frozen if settings.on_patches else settings.freeze
+        if caches and never_repeats and "head" in task.takes:
             print(
                 "Changes of colour never repeat, so frozen features are not kept for training. "
                 "Pass --augment none."
@@ -181,7 +184,7 @@ def _configuration(prepared: PreparedRun) -> Iterator[tuple[str, str]]:
             yield subject, ", ".join(_by(own, "x") for own in layout[subject])
     if "width" in layout:
         yield "width", f"{layout['width']} channels in the first level"
-    steps = math.ceil(prepared.draws(prepared.cases("train")) / settings.batch)
+    steps = prepared.steps
     yield "budget", f"{steps * settings.epochs:,} steps, in epochs of {steps:,}"
     fixed = [own for own in AXES[-2 - settings.on_volumes :] if own not in settings.flip_axes]
     kinds = [own for own in settings.augment if own != "turns" or not (fixed or reader.scans)]

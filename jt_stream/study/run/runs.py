@@ -12,7 +12,8 @@ from typing import Any
 
 from ...images.files.atomic import is_same
 from ...images.opened import Opened
-from ..data.datasets import names_channels, require_channels_in_order
+from ..data.datasets import case_path, require_channels_in_order
+from ..data.files import SEPARATOR
 from ..data.labels import NO_COLUMN, Item, TableFormat, table_format
 from ..data.preprocessing import Preprocessing
 from ..data.samples import Sample
@@ -74,16 +75,20 @@ class Run:
         return dataclasses.replace(self, members=members)
 
     @property
-    def had_channel_files(self) -> bool:
-        """Whether training had a file for each channel, so that _0000 and _0001 are one case."""
-        return all(names_channels(record[0]) for record in self.description.slides)
+    def had_several_files(self) -> bool:
+        """Whether each training item had several files, so that _0000 and _0001 are one case."""
+        return all(SEPARATOR.search(name) for name, *_ in self.description.slides)
+
+    def result_path(self, item: Item) -> Path:
+        """Return the path by which an item's results are named: for channel files, the case's."""
+        trained = Path(SEPARATOR.split(self.description.slides[0][0])[0])
+        return case_path(item.path) if item.bands or case_path(trained) != trained else item.path
 
     def open(self, item: Item) -> Opened:
         preprocessing: Preprocessing = self.description.preprocessing
         if self.any_band_names:
             preprocessing = dataclasses.replace(preprocessing, bands=None)
-        if self.had_channel_files:
-            require_channels_in_order(item.image_files)
+        require_channels_in_order(item.image_files)
         return preprocessing.open(item, self.description.settings.choices)
 
     def sample(self, item: Item, mask: Pathlike | None = None) -> Sample:
@@ -101,10 +106,13 @@ class Run:
         if self.description.table and is_same(table, Path(self.description.table)):
             options = (new or old for new, old in zip(said.options, stored.options, strict=True))
             headings = {**stored.headings, **said.headings}
-            return TableFormat(said.folder or stored.folder, headings, {}, TableOptions(*options))
+            folder = said.folder or stored.folder
+            return TableFormat(folder, headings, {}, TableOptions(*options), stored.suffix)
         fixed = {k: v for k, v in stored.headings.items() if k in ("label", "time", "event")}
         likely = {k: v for k, v in stored.headings.items() if k not in fixed and v != NO_COLUMN}
-        return said._replace(headings={**fixed, **said.headings}, likely=likely)
+        return said._replace(
+            headings={**fixed, **said.headings}, likely=likely, suffix=stored.suffix
+        )
 
     def explained_class(self, label: str | None) -> int | None:
         self.task.require("explain")

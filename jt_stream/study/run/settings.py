@@ -20,7 +20,15 @@ from ..data.preprocessing import STRIDE, Reader
 from ..data.splits import Splitting
 from ..data.statistics import Masking
 from ..data.volumes import LEAST_SIDE, VolumeReader
-from ..encoders.spec import VOLUME_UNETS, ModelSpec, is_user_model
+from ..encoders.spec import (
+    STORED,
+    VOLUME_UNETS,
+    ModelSpec,
+    is_patch_encoder,
+    is_user_model,
+    model_named,
+    tuned_after,
+)
 from ..tasks.base import TaskOptions
 from ..tasks.catalogue import TASKS, task_named
 
@@ -101,6 +109,9 @@ class Settings:
     by_class: float = 1 / 3
     flip_axes: tuple[str, ...] = AXES
     normalise: tuple[str, ...] | None = None
+    features: str | None = None
+    patch_size: int | None = None
+    lora: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("augment", "flip_axes"):
@@ -113,7 +124,7 @@ class Settings:
         for name in ("weights", "scratch"):
             if isinstance(value := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
-        for name in ("slides", "cache"):  # other commands may run from other folders
+        for name in ("slides", "features", "cache"):  # other commands may run from other folders
             if value := getattr(self, name):
                 object.__setattr__(self, name, os.path.abspath(value))
         for name in ("mask_class", "ignore", "classes"):
@@ -124,6 +135,7 @@ class Settings:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, str(value))
         object.__setattr__(self, "weights", self.weights or "none")
+        object.__setattr__(self, "mask", None if self.mask == "none" else self.mask)
         object.__setattr__(self, "augment", tuple(sorted(self.augment)))
         object.__setattr__(self, "fold", self.fold and tuple(self.fold))
         for name, choices in (
@@ -136,6 +148,7 @@ class Settings:
         ):
             self._require(name, getattr(self, name) in choices, " or ".join(filter(None, choices)))
         optional = {"patience": 1, "split_seed": 0, "epoch_steps": 1, "live_epochs": 0}
+        optional |= {"patch_size": 1, "lora": 1}
         for name, least in ({"epochs": 1, "warmup": 0, "batch": 1, "seed": 0} | optional).items():
             value = getattr(self, name)
             if value is not None or name not in optional:
@@ -153,11 +166,37 @@ class Settings:
         self._require("level", self.level is None or self.mpp is None, "left out when mpp is given")
         self._check_volume_settings()
         self._check_crop()
+        self._check_encoder()
         kind = task_named(self.task)
         others = {name for other in TASKS.values() for name in other.takes} - set(kind.takes)
         for field in dataclasses.fields(self):
             if field.name in others and getattr(self, field.name) != field.default:
                 kind.require(field.name)
+
+    def _check_encoder(self) -> None:
+        """Refuse the settings that do not apply to a patch encoder, to features or to neither."""
+        unused, kind = ["lora", "features"], f"{self.model}, which streams whole images"
+        if self.model == STORED:
+            unused = [*FOR_IMAGES, "lora", "patch_size", "freeze", "norms", "augment", "slides"]
+            kind = "stored features"
+            self._require("features", bool(self.features), "the folder of the .h5 files")
+        elif self.on_patches:
+            unused, kind = ["features", "norms", "volumes"], f"the patch encoder {self.model}"
+            is_known = is_user_model(self.model) or "/" in self.model
+            self._require("model", is_known, "a repository, a folder or FILE.py:NAME for patches")
+            self._require("freeze", not self.lora or self.freeze != "all", "a block, with lora")
+            is_sound = self.dtype != "float16" or not tuned_after(self.lora, self.freeze)
+            self._require("dtype", is_sound, "float32 or bfloat16, to keep each patch's gradient")
+        if self.model == STORED or self.on_patches:
+            task_named(self.task).require("patches")
+            self._require("weights", self.weights == "none", f"left out for {kind}")
+        for name in unused:
+            if getattr(self, name) not in (None, False, ()):
+                raise ValueError(f"{name} does not apply to {kind}")
+
+    @property
+    def on_patches(self) -> bool:
+        return is_patch_encoder(self.model, self.patch_size)
 
     def _check_crop(self) -> None:
         crop: Any = None if self.crop == "none" else self.crop
@@ -202,7 +241,8 @@ class Settings:
     @property
     def reader(self) -> Reader:
         scans = VolumeReader(self.spacing, self.intensity) if self.on_volumes else None
-        return Reader(self.mpp, self.level, self.choices, scans, self.resample)
+        features = 0 if self.model == STORED else None
+        return Reader(self.mpp, self.level, self.choices, scans, self.resample, features=features)
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -227,11 +267,13 @@ class Settings:
     def model_spec(self, channels: int) -> ModelSpec:
         """Return the spec of the model with random weights."""
         ndim, bagged = 2 + self.on_volumes, self.bag == "patient"
-        return ModelSpec(self.model, None, {}, channels, ndim, self.head, self.freeze, bagged)
+        tuning = self.head, self.freeze, bagged, self.patch_size, self.lora
+        return ModelSpec(self.model, None, {}, channels, ndim, *tuning)
 
 
 def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:
     """Add the task's defaults. A run is on volumes if a setting or the `first` file says so."""
+    given = {**given, "model": model_named(given["model"])} if given.get("model") else given
     on_volumes = bool(
         given.get("volumes")
         or any(given.get(name) is not None for name in FOR_VOLUMES)
@@ -240,4 +282,19 @@ def settings_for(given: Mapping[str, Any], first: Path | None) -> Settings:
     defaults = task_named(given.get("task")).defaults(on_volumes, given)
     if is_user_model(given.get("model", "")):
         defaults |= {"weights": "none", "volumes": on_volumes}
-    return Settings(**defaults | dict(given))
+    return Settings(**defaults | _encoder_defaults(given) | dict(given))
+
+
+def _encoder_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults for stored features, or for a patch encoder that is frozen or learns."""
+    frozen = {"weights": "none", "augment": (), "head_lr": 1e-3}
+    if given.get("features"):
+        return frozen | {"model": STORED}
+    if not is_patch_encoder(given.get("model", ""), given.get("patch_size")):
+        return {}
+    if not tuned_after(given.get("lora"), given.get("freeze")):
+        return frozen | {"mask": "tissue"}
+    epochs = given.get("epochs", Settings.epochs)
+    warmup = epochs // 2 if isinstance(epochs, int) else 0
+    tuning = {"augment": DEFAULT, "warmup": warmup, "lr": 1e-3 if given.get("lora") else 5e-5}
+    return frozen | tuning | {"mask": "tissue"}

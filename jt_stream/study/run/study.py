@@ -42,6 +42,8 @@ def train(study: Study) -> list[dict[str, float]]:
         for number, prepared in enumerate(study.runs, 1):
             if not jt.rank:
                 print(f"Fold {number} of {len(study.runs)}", flush=True)
+            if number > 1:
+                prepared = prepared.with_backbone_of(study.runs[0].folder.description())
             history += [{"fold": number, **row} for row in Training(prepared).run()]
             gc.collect()  # a model and its streams refer to each other
         if not jt.rank:

@@ -58,7 +58,7 @@ class Training:
         description = prepared.description
         self.settings, self.preprocessing = description.settings, description.preprocessing
         self.task, self.cases = description.task, prepared.cases("train")
-        self.steps = math.ceil(prepared.draws(self.cases) / self.settings.batch)
+        self.steps = prepared.steps
         self.progress = Progress()
         self._spacing = self.preprocessing.reader(self.settings.choices).spacing
         self._most_open = min(OPEN_SCENES, len(prepared.infos)) if self.settings.crop else 1
@@ -100,7 +100,7 @@ class Training:
         _seed(settings.seed)
         spec = description.model_spec(settings.model, with_weights=not resumed)
         self.learner = self.task.learner(spec)
-        is_trained = bool(spec.weights) or self.learner.has_trained_norms
+        is_trained = bool(spec.weights) or self.learner.is_pretrained
         self.pretrained = description.pretrained if resumed else is_trained
         if not self.preprocessing.mean:
             mean, std = self.learner.encoder.normalisation
@@ -203,12 +203,15 @@ class Training:
     def _order(self) -> list[int]:
         """Return the epoch's draws. Draw `i` is case `i % len(cases)`, and has its own seed."""
         rng = np.random.default_rng([self.settings.seed, self.progress.epoch])
-        count, draws = len(self.cases), self.prepared.draws(self.cases)
+        count, draws = len(self.cases), self.prepared.draws
         passes = [rng.permutation(count) + start for start in range(0, draws, count)]
         order: list[int] = np.concatenate(passes)[:draws].tolist()
         if self.settings.crop:
             rows = rng.permutation(sorted({case[0].row for case in self.cases})).tolist()
-            groups = {row: place // OPEN_SCENES for place, row in enumerate(rows)}
+            # Norms freeze on the statistics of the last group, so that must not be a small one.
+            even = len(rows) / math.ceil(len(rows) / OPEN_SCENES)
+            size = even if self.settings.live_epochs else OPEN_SCENES
+            groups = {row: (place + 0.5) // size for place, row in enumerate(rows)}
             order.sort(key=lambda index: groups[self.cases[index % count][0].row])
         return order
 
@@ -346,7 +349,7 @@ class Training:
         targets = np.array([case[0].target for case in cases])
         row = {
             "epoch": progress.epoch + 1,
-            "train_loss": progress.loss / self.prepared.draws(self.cases),
+            "train_loss": progress.loss / self.prepared.draws,
             "val_loss": float(np.mean(losses)),
             **self.task.tracked(self.task.measures(np.array(outcomes), targets)),
         }

@@ -122,6 +122,13 @@ class Task(ABC):
         return Configuration()
 
     @classmethod
+    def fitted(
+        cls, sizes: Array, spacing: Sequence[float] | None, settings: Any, given: Collection[str]
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the crop, if any, and the network's layout for images of these `sizes` (rows)."""
+        return None, {}
+
+    @classmethod
     def strata(cls, targets: Array) -> Array:
         """Return 1 or 0 for each item and each stratum that the folds should share evenly."""
         return targets
@@ -140,6 +147,10 @@ class Task(ABC):
     @abstractmethod
     def example(cls) -> Self:
         """Create a small task, with which `jt-stream plan` builds a model without a table."""
+
+    def like(self, other: Self) -> Self:
+        """Return a new fold's task with the loss of a fold that has begun, in whatever release."""
+        return self
 
     @property
     def goal(self) -> str:
@@ -160,6 +171,10 @@ class Task(ABC):
         """Return an item's label as the cells of a table."""
 
     # Training.
+
+    def doubt_about(self, validation: Sequence[Item]) -> str | None:
+        """Return a warning if these items are too few to judge an epoch by."""
+        return None
 
     def foreground(self, sample: Sample) -> Opened | None:
         """Return a map that is nonzero on what is to be found, if the labels say where that is."""

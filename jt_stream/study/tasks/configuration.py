@@ -71,9 +71,13 @@ def width_for(sizes: NDArray[Any]) -> int:
     return WIDTH // 2 if sizes.prod(1, float).sum() < SMALL else WIDTH
 
 
-def epoch_steps_for(draws: int, batch: int) -> int:
-    """Return an epoch's steps: enough for `draws` images or crops, within the limits."""
-    return min(max(math.ceil(draws / batch), LEAST_STEPS), MOST_STEPS)
+def epoch_steps_for(draws: int, batch: int, size: Sequence[float]) -> int:
+    """Return an epoch's steps: enough for `draws` images or crops of a `size`, within the limits.
+
+    A step on a large image counts as several.
+    """
+    least = LEAST_STEPS * min(WHOLE * CROP_PIXELS[len(size)] / math.prod(size), 1)
+    return min(math.ceil(max(draws / batch, least)), MOST_STEPS)
 
 
 def repeats_for(has_class: NDArray[np.bool_], draws: NDArray[Any]) -> NDArray[np.float64]:

@@ -70,24 +70,32 @@ class DenseTask(Task):
         if not items:  # which is reported when they are divided
             return Configuration()
         sizes = np.array([infos[item.row].shape[1:] for item in items])
-        spacing = reader.spacing or [1.0] * sizes.shape[1]
-        is_fitted = settings.model in VOLUME_UNETS and settings.weights == "none"
-        # Other networks may normalise by the image, and then a crop is not like the whole.
-        takes_crops = is_fitted or (settings.model in (*DECODED, *UNETS) and not reader.scans)
-        crop = settings.crop
-        if takes_crops and "crop" not in given:
-            crop = rules.crop_for(sizes, spacing)
+        crop, layout = cls.fitted(sizes, reader.spacing, settings, given)
         chosen = {"crop": crop, "live_epochs": math.ceil(settings.epochs / 2)}
         if "epochs" not in given:
-            draws = _draws(labels.legend, items, infos, crop).sum()
-            chosen["epoch_steps"] = rules.epoch_steps_for(math.ceil(draws), settings.batch)
+            draws = math.ceil(_draws(labels.legend, items, infos, crop).sum())
+            chosen["epoch_steps"] = rules.epoch_steps_for(
+                draws, settings.batch, _usual(sizes, crop)
+            )
+        return Configuration(chosen, layout)
+
+    @classmethod
+    def fitted(
+        cls, sizes: Array, spacing: Sequence[float] | None, settings: Any, given: Collection[str]
+    ) -> tuple[Any, dict[str, Any]]:
+        spacing, crop = spacing or [1.0] * sizes.shape[1], settings.crop
+        is_fitted = settings.model in VOLUME_UNETS and settings.weights == "none"
+        # Other networks may normalise by the image, and then a crop is not like the whole.
+        takes_crops = is_fitted or (settings.model in (*DECODED, *UNETS) and sizes.shape[1] == 2)
+        if takes_crops and "crop" not in given:
+            crop = rules.crop_for(sizes, spacing)
         layout: dict[str, Any] = {}
         if is_fitted:
             layout["batch_norms"] = bool(crop) and bool((sizes > crop).any())
         if is_fitted and settings.model == "unet3d":
-            layout |= rules.levels_for(np.minimum(np.median(sizes, 0), crop or np.inf), spacing)
+            layout |= rules.levels_for(_usual(sizes, crop), spacing)
             layout["width"] = rules.width_for(sizes)
-        return Configuration(chosen, layout)
+        return crop, layout
 
     @classmethod
     def divide(cls, labels: Labels, infos: Infos, options: TaskOptions) -> list[tuple[Item, str]]:
@@ -124,6 +132,7 @@ class DenseTask(Task):
         counts = _draws(self.counted, items, infos, options.crop)
         if options.epoch_steps:
             counts *= rules.repeats_for(np.array([item.target for item in items]) > 0, counts)
+            counts *= min(rules.MOST_STEPS / counts.sum(), 1) if options.crop else 1
         if options.crop:
             counts = np.ceil(counts * max(LEAST_CROPS / counts.sum(), 1) - 1e-9)
         return [item for item, n in zip(items, counts, strict=True) for _ in range(round(n))]
@@ -160,6 +169,11 @@ class DenseTask(Task):
         folder = out or run / "predictions"
         maps = [[folder / f"{name}_{kind}{suffix}" for kind in kinds] for name in names]
         return Destinations(folder / "predictions.csv", maps, folder)
+
+
+def _usual(sizes: Array, crop: int | Sequence[int] | None) -> list[float]:
+    """Return the median size of what a step reads."""
+    return list(np.minimum(np.median(sizes, 0), crop or np.inf))
 
 
 def _draws(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...analysis.thumbnails import overview
+from ..data.labels import Item, Labels, by_patient
+from ..data.preprocessing import Reader
 from ..data.samples import Sample
+from ..data.statistics import Infos
 from ..encoders.spec import ModelSpec
-from .base import Array, Destinations, Task
+from .base import Array, Configuration, Destinations, Task
 
 VOLUME_MODEL = "resnet18_3d"
+#: By default an epoch has at least this many steps.
+LEAST_STEPS = 20
+#: Measures mean little on fewer patients than these, in all or in one class.
+LEAST_VALIDATING, LEAST_OF_A_CLASS = 20, 5
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,37 @@ class Prediction:
 class ImageLevelTask(Task):
     """A task whose head gives a few *scores*. Its outcome is the `values` of those scores."""
 
-    takes = ("head", "bag", "embeddings", "explain")
+    takes = ("head", "bag", "embeddings", "explain", "patches")
 
     @classmethod
     def defaults(cls, on_volumes: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"model": VOLUME_MODEL} if on_volumes else {}
+        defaults: dict[str, Any] = {"head": "attention"}
+        if given.get("freeze"):  # whose output is cached only for a sample that recurs
+            defaults["augment"] = ()
+        return defaults | ({"model": VOLUME_MODEL} if on_volumes else {})
+
+    @classmethod
+    def configured(
+        cls, labels: Labels, infos: Infos, reader: Reader, settings: Any, given: Collection[str]
+    ) -> Configuration:
+        """Lengthen the epochs of a small study, unless the user has counted them."""
+        items = [item for item in labels.slides if item.row in infos]
+        cases = len(by_patient(items) if settings.bag == "patient" else items)
+        steps = math.ceil(cases / settings.batch)
+        if "epochs" in given or steps >= 3 * LEAST_STEPS:  # of which over a third train
+            return Configuration()
+        return Configuration({"epoch_steps": max(steps, LEAST_STEPS)})
+
+    def doubt_about(self, validation: Sequence[Item]) -> str | None:
+        first = [validation[group[0]].target for group in by_patient(validation)]
+        rarest = np.sum(first, 0).min() if self.classes else len(first)
+        if len(first) >= LEAST_VALIDATING and rarest >= LEAST_OF_A_CLASS:
+            return None
+        each = f", {rarest:.0f} of them in the rarest class" * bool(self.classes)
+        return (
+            f"Only {len(first)} case(s) validate{each}, so their measures and the choice of the "
+            "best epoch are mostly chance. Judge the run by --folds, or by more test cases."
+        )
 
     @property
     def value_names(self) -> Sequence[str]:

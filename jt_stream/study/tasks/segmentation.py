@@ -152,6 +152,9 @@ class Segmentation(DenseTask):
     def example(cls) -> Self:
         return cls(["0", "1"], Legend(["0", "1"], None, [], False), [1, 1], None, 0)
 
+    def like(self, other: Self) -> Self:
+        return dataclasses.replace(self, plain_dice=other.plain_dice)
+
     @cached_property
     def _measures(self) -> MapMeasures:
         regions = self.regions or {name: [number] for number, name in enumerate(self.classes)}

@@ -66,7 +66,7 @@ def prepared(folder, **settings):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = write_dataset(tmp_path_factory.mktemp("Dataset001"))
-    flags = "--model", MODEL, "--lr", 0.05, "--epochs", 2, "--epoch-steps", 20
+    flags = "--model", MODEL, "--lr", 0.05, "--epochs", 2, "--epoch-steps", 40
     assert run("train", folder, "--out", folder / "run", *flags) == 0
     return folder
 
@@ -87,11 +87,19 @@ def test_regions_are_learned_and_scored_on_the_test_folder(trained):
     assert all(measures[f"{kind}_core"]["interval"] for kind in ("hd95", "surface_dice"))
 
 
-def test_a_case_without_its_first_channel_is_skipped(trained, tmp_path):
-    for old, new in (("0000", "0001"), ("0001", "0002")):
+def test_a_case_that_skips_a_channel_is_not_predicted(trained, tmp_path):
+    for old, new in (("0000", "0000"), ("0001", "0002")):
         shutil.copy(trained / f"imagesTs/c_0003_{old}.nii.gz", tmp_path / f"x_{new}.nii.gz")
     assert run("predict", trained / "run", tmp_path, "--model", MODEL, "--out", tmp_path) == 1
     assert "from _0000 on" in rows(tmp_path / "predictions.csv")[0]["error"]
+
+
+def test_years_in_names_are_no_channels(trained, tmp_path):
+    for year in (2020, 2021):
+        scan = nibabel.Nifti1Image(np.stack(case(year % 2)[:2]).T, AFFINE)
+        nibabel.save(scan, tmp_path / f"x_{year}.nii")
+    assert run("predict", trained / "run", tmp_path, "--model", MODEL, "--out", tmp_path) == 0
+    assert len(list(tmp_path.glob("x_202?_segmentation.nii.gz"))) == 2
 
 
 def test_a_dataset_that_numbers_its_classes_otherwise_is_not_scored(trained, tmp_path):
@@ -130,8 +138,8 @@ def test_the_decathlon_keeps_channels_in_one_file_and_names_by_number(tmp_path):
     for seed in range(2):
         ct, mri, labels = case(seed)
         scan = nibabel.Nifti1Image(np.stack([ct, mri]).T, AFFINE)
-        nibabel.save(scan, tmp_path / f"imagesTr/b_{seed}.nii.gz")
-        write_nifti(tmp_path / f"labelsTr/b_{seed}.nii.gz", labels % 3)
+        nibabel.save(scan, tmp_path / f"imagesTr/b_{seed:04}.nii.gz")
+        write_nifti(tmp_path / f"labelsTr/b_{seed:04}.nii.gz", labels % 3)
     names = {"0": "background", "2": "core", "1": "rim", "7": "never"}
     content = {"modality": {"0": "FLAIR", "1": "t1gd"}, "labels": names}
     (tmp_path / "dataset.json").write_text(json.dumps(content), "utf-16")
@@ -144,8 +152,7 @@ def test_the_decathlon_keeps_channels_in_one_file_and_names_by_number(tmp_path):
     ("removed", "content", "message"),
     [
         ("labelsTr/c_0001.nii.gz", {}, "case c_0001: has no file in labelsTr"),
-        ("imagesTr/c_0001_0000.nii.gz", {}, "case c_0001: .* from _0000 on"),
-        ("imagesTr/c_0001_0001.nii.gz", {}, "case c_0001: has 1 channel"),
+        ("imagesTr/c_0001_0000.nii.gz", {}, "case c_0001: has 1 channel"),
         ("dataset.json", {}, "a folder without a dataset.json"),
         ("", {"labels": {"background": 0, "organ": 1}}, "the labels 2, 3, which dataset.json"),
         ("", {"labels": ["background"]}, "does not describe a dataset"),

@@ -46,6 +46,11 @@ def test_any_dataset_gets_a_crop_that_fits_and_a_network(sizes, spacing):
     assert (np.ceil(size / np.prod(levels["strides"], 0)) >= 4).all()
 
 
+def test_few_small_cases_get_many_steps_and_a_whole_slide_does_not():
+    cases = (6, (35, 50, 35)), (3700, (96, 144, 144)), (10**6, (256, 256)), (5, (50_000, 50_000))
+    assert [rules.epoch_steps_for(n, 1, size) for n, size in cases] == [100, 3700, 12_500, 5]
+
+
 def test_an_image_with_a_rare_class_is_drawn_more_often():
     has_class = np.ones((50, 2), bool)
     has_class[1:, 1] = False
