@@ -1,18 +1,20 @@
 """What `jt-stream train` learns from one label for each image, on signs planted in real tissue."""
 
-import json
+import contextlib
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import report
-from dice import command
 from patches import MODEL, SLIDE
+from torch_peer import import_timm
 
 import jt_stream as js
 
 BROWN, RADIUS = (120, 70, 30), 4
+TINT = 4, 0, -7
 SPLITS = "train", "validation", "test"
 
 
@@ -24,25 +26,33 @@ def dots(pixels, rng):
     pixels[is_dot] = BROWN
 
 
-def stripes(pixels, rng):
-    """Add a faint pattern of stripes, two rows apart, to a random half of the image."""
+def tint(pixels, rng):
+    """Shift the hue of a random half of the image a little, in a way that no stain does."""
     half = len(pixels) // 2
-    part = pixels[rng.integers(2) * half :][:half]
-    part += 3 * (-1) ** np.arange(half)[:, None, None] * np.array([1, -1, 1])
+    pixels[rng.integers(2) * half :][:half] += TINT
 
 
-def planted(folder, sign, side, counts, seed):
-    """Write crops of tissue, with the sign in every other one. Each split has rows of its own."""
+def tissue_in(band, side, rng):
+    """Return a random crop that is mostly tissue."""
+    while True:
+        top, left = rng.integers(np.subtract(band.shape[:2], side))
+        if ((crop := band[top : top + side, left : left + side]).min(2) < 200).mean() > 0.5:
+            return crop
+
+
+def planted(folder, sign, side, counts, seed, in_pairs=False):
+    """Write crops of tissue, with the sign in every other one. Each split has rows of its own.
+
+    `in_pairs`, each crop comes once without the sign and once with it.
+    """
     slide, rng, lines = js.open_image(SLIDE), np.random.default_rng(seed), ["file,label,split"]
     whole = slide.read(0, 0, *slide.shape[1:]).transpose(1, 2, 0)
     bands = np.split(whole, [1500, 2100])
     for split, count, band in zip(SPLITS, counts, bands, strict=True):
         for number in range(count):
-            while True:
-                top, left = rng.integers(np.subtract(band.shape[:2], side))
-                pixels = band[top : top + side, left : left + side].astype(int)
-                if (pixels.min(2) < 200).mean() > 0.5:
-                    break
+            if not (in_pairs and number % 2):
+                crop = tissue_in(band, side, rng)
+            pixels = crop.astype(int)
             if number % 2:
                 sign(pixels, rng)
             name = f"{split}{number}.png"
@@ -52,10 +62,10 @@ def planted(folder, sign, side, counts, seed):
     return folder / "t.csv"
 
 
-def tested(table, run, *flags):
-    command("train", table, "--out", run, *flags)
-    command("evaluate", run)
-    auc = json.loads((run / "evaluation/metrics.json").read_text())["slide"]["measures"]["auc"]
+def tested(table, run, **settings):
+    with contextlib.redirect_stdout(sys.stderr):
+        js.train.fit(table, run, **settings)
+        auc = js.train.evaluate(run)["slide"]["measures"]["auc"]
     return "**{:.2f}** ({:.2f} to {:.2f})".format(auc["value"], *auc["interval"])
 
 
@@ -63,18 +73,19 @@ def convolutional(folder):
     for seed in range(3):
         (own := folder / str(seed)).mkdir()
         table = planted(own, dots, 320, (12, 4, 8), seed)
-        yield f"the defaults, seed {seed}", tested(table, own / "run", "--seed", seed)
+        yield f"the defaults, seed {seed}", tested(table, own / "run", seed=seed)
 
 
 def encoder(folder):
-    table, flags = planted(folder, stripes, 112, (60, 20, 60), 0), ("--model", MODEL)
-    flags += "--patch-size", 56, "--augment", "none"
-    yield "frozen", tested(table, folder / "frozen", *flags)
-    yield "`--lora 8`", tested(table, folder / "tuned", *flags, "--lora", 8)
+    import_timm()
+    table = planted(folder, tint, 112, (120, 40, 60), 0, in_pairs=True)
+    settings = {"model": MODEL, "patch_size": 56}
+    yield "frozen", tested(table, folder / "frozen", **settings)
+    yield "`--lora 8`", tested(table, folder / "tuned", lora=8, augment="flips,turns", **settings)
 
 
 def main():
-    parser, studies = report.parser(__doc__), {"dots": convolutional, "stripes": encoder}
+    parser, studies = report.parser(__doc__), {"dots": convolutional, "tint": encoder}
     parser.add_argument("--only", choices=studies, nargs="+", default=list(studies))
     options = parser.parse_args()
     for name in options.only:

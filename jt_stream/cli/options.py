@@ -195,19 +195,21 @@ def add_train(parser: ArgumentParser) -> None:
     text = "epochs after which live norms freeze at their averages (they never do)"
     add("--live-epochs", "N", text, type=int)
     add("--patience", "N", "stop after N epochs without a lower validation loss (never)", type=int)
-    text = "epochs in which only the head learns (1; 0 with no weights; half for patches)"
+    text = "epochs in which only the head learns (0; 1 for your own model; half for patches)"
     add("--warmup", "N", text, type=int)
     add("--batch", "N", "images, crops or bags whose gradients make one step (4)", type=int)
     add(
         "--lr",
         "LR",
-        "the backbone's learning rate (1e-4; for patches 5e-5, or 1e-3 with --lora)",
+        "the backbone's learning rate (3e-4 with weights, else 1e-4; for a patch encoder 5e-5, or "
+        "1e-3 with --lora)",
         type=float,
     )
     add(
         "--head-lr",
         "LR",
-        "the head's learning rate (3e-3; 1e-3 on patches or features)",
+        "the head's learning rate (3e-4 while a backbone with weights learns, else 3e-3; 1e-3 on "
+        "patches or features)",
         type=float,
     )
     add("--weight-decay", "DECAY", "AdamW's weight decay (0.01)", type=float)
@@ -216,7 +218,8 @@ def add_train(parser: ArgumentParser) -> None:
         "--augment",
         "KINDS",
         "none, or a list from flips,turns,colour,stain,rotation,scaling,gamma,noise "
-        "(flips,turns,colour; none where frozen features are cached; to segment, all but stain)",
+        "(flips,turns,colour, with stain for 8-bit RGB; none where frozen features are cached; to "
+        "segment, all but stain)",
     )
     add(
         "--flip-axes",
@@ -230,8 +233,9 @@ def add_train(parser: ArgumentParser) -> None:
         parser,
         "segmentation and pixel-regression",
         "Their defaults are --epochs 20, --live-epochs for half of those, --batch 1, --head-lr "
-        "2e-3, --class-weights none and, with random weights, --lr 1e-3, or 3e-3 for unet and "
-        "unet3d. Unless --epochs is given, an epoch has from 100 to 12,500 steps.",
+        "2e-3 and --class-weights none. With weights they are --warmup 1 and --lr 1e-4, and "
+        "without, --lr 1e-3, or 3e-3 for unet and unet3d. Unless --epochs is given, an epoch has "
+        "from 100 to 12,500 steps.",
     )
     add(
         "--crop",

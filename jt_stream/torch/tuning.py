@@ -27,7 +27,11 @@ def from_folder(folder: Path, name: str, size: int | None) -> Encoder:
     try:
         return encoder_folders.load(folder, size)
     except ModuleNotFoundError as error:
-        raise ImportError(f'{name} needs {error.name}: pip install "jt_stream[patches]"') from error
+        cause = error.__cause__ or error  # which transformers wraps
+        raise ImportError(
+            f'cannot import what {name} needs ({cause}). Install "jt_stream[patches]", with a '
+            "torchvision that fits your PyTorch."
+        ) from error
     except (
         *(OSError, ValueError, LookupError, TypeError, RuntimeError, AssertionError),
         *(pickle.UnpicklingError, safetensors.SafetensorError),

@@ -17,7 +17,7 @@ from ..data.labels import Item, Labels, by_patient
 from ..data.preprocessing import Reader
 from ..data.samples import Sample
 from ..data.statistics import Infos
-from ..encoders.spec import ModelSpec
+from ..encoders.spec import ModelSpec, is_user_model
 from .base import Array, Configuration, Destinations, Task
 
 VOLUME_MODEL = "resnet18_3d"
@@ -52,19 +52,28 @@ class ImageLevelTask(Task):
         defaults: dict[str, Any] = {"head": "attention"}
         if given.get("freeze"):  # whose output is cached only for a sample that recurs
             defaults["augment"] = ()
+        weights = given.get("weights", "none" if is_user_model(given.get("model", "")) else "any")
+        if weights not in (None, "none") and given.get("freeze") != "all":
+            # A head that is fast, or starts first, learns a small study by heart, and then leaves
+            # the backbone no gradient from which to learn the sign itself.
+            defaults |= {"lr": 3e-4, "head_lr": 3e-4, "warmup": 0}
         return defaults | ({"model": VOLUME_MODEL} if on_volumes else {})
 
     @classmethod
     def configured(
         cls, labels: Labels, infos: Infos, reader: Reader, settings: Any, given: Collection[str]
     ) -> Configuration:
-        """Lengthen the epochs of a small study, unless the user has counted them."""
-        items = [item for item in labels.slides if item.row in infos]
-        cases = len(by_patient(items) if settings.bag == "patient" else items)
-        steps = math.ceil(cases / settings.batch)
-        if "epochs" in given or steps >= 3 * LEAST_STEPS:  # of which over a third train
-            return Configuration()
-        return Configuration({"epoch_steps": max(steps, LEAST_STEPS)})
+        """Lengthen the epochs of a small study, and vary the stains of what may be tissue."""
+        items, chosen = [item for item in labels.slides if item.row in infos], dict[str, Any]()
+        steps = math.ceil(
+            len(by_patient(items) if settings.bag == "patient" else items) / settings.batch
+        )
+        if "epochs" not in given and steps < 3 * LEAST_STEPS:  # of which over a third train
+            chosen["epoch_steps"] = max(steps, LEAST_STEPS)
+        is_rgb = all((info.shape[0], info.dtype) == (3, "uint8") for info in infos.values())
+        if settings.augment and is_rgb and reader.noun != "scene":
+            chosen["augment"] = *settings.augment, "stain"
+        return Configuration(chosen)
 
     def doubt_about(self, validation: Sequence[Item]) -> str | None:
         first = [validation[group[0]].target for group in by_patient(validation)]
