@@ -61,7 +61,7 @@ def ours(data, run, *flags):
     """Return a run's steps and seconds, and the Dice of each test image and foreground class."""
     command("train", data, "--out", f"{run}_compiling", *flags, "--epochs", 2, "--epoch-steps", 1)
     seconds = command("train", data, "--out", run, *flags)
-    command("evaluate", run)
+    command("evaluate", run, *flags[flags.index("--model") :][:2] if "--model" in flags else ())
     stored = json.loads((run / "run.json").read_text())
     names, rows = stored["objective"]["classes"][1:], rows_of(run / "evaluation/slides.csv")
     scores = [[float(row[f"dice_{name}"] or "nan") for name in names] for row in rows]

@@ -38,7 +38,7 @@ WITHIN = {
         "readers": "base extra transforms values",
         "volumes": "base extra transforms values readers",
         "files": "base opened transforms readers volumes",
-        "regions": "base opened transforms values readers volumes",
+        "regions": "base extra opened transforms values readers volumes",
         "writers": "base extra opened transforms readers volumes files",
     },
     "study": {

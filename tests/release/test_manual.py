@@ -128,6 +128,8 @@ def build_stand_in(build, small, *arguments, **settings):
 
 def build_timm_stand_in(create, name, **settings):
     """Give one of timm's smallest models in place of one that it knows by name."""
+    if name.startswith("vit_"):
+        return create(name, depth=1, **settings)
     return create("test_resnet" if import_timm().is_model(name) else name, **settings)
 
 

@@ -69,12 +69,14 @@ def test_scans_and_labels_in_any_orientation(turn, rng, tmp_path):
         nibabel.load(tmp_path / name, mmap=False).as_reoriented(np.array(turn)).to_filename(
             tmp_path / name
         )
-    run = prepared(tmp_path, [f"s{i},l{i}" for i in range(3)], task="segmentation")
+    run = prepared(
+        tmp_path, [f"s{i},l{i}" for i in range(3)], task="segmentation", intensity=(0, 128)
+    )
     stored = run.description
     for i, (slide, _) in enumerate(run.divided):
         image = stored.preprocessing.open(slide, stored.settings.choices)
         sample = Sample(slide, run.infos[slide.row], lambda image=image: image)
-        np.testing.assert_array_equal(whole(image)[0], labels * 100 + i)
+        np.testing.assert_array_equal(whole(image)[0] * 128, labels * 100 + i)
         np.testing.assert_array_equal(whole(stored.task.labels_of(sample))[0], labels)
     LabelMap(stored.task.legend, sample, labels[None] + 1, None, None).write(tmp_path / "m.nii")
     scan, written = (nibabel.load(tmp_path / name) for name in ("s2.nii", "m.nii"))

@@ -46,7 +46,7 @@ def test_it_loads_in_timm(model, name, freeze, timm, rng, tmp_path):
         timm.create_model(name), tmp_path / "start", safe_serialization=True
     )
     settings = {"model": model, "freeze": freeze, "epochs": 1, "warmup": 0, "augment": ()}
-    js.train.fit(table, tmp_path / "run", weights=tmp_path / "start", **settings)
+    js.train.fit(table, tmp_path / "run", weights=tmp_path / "start", head="mean", **settings)
     assert run("export", tmp_path / "run") == 0
     theirs = timm.create_model(f"local-dir:{tmp_path / 'run/export'}", pretrained=True).eval()
     mean, std = (np.array(theirs.pretrained_cfg[key]) for key in ("mean", "std"))

@@ -128,7 +128,7 @@ def test_a_killed_run_resumes_to_the_same_bits(study, trained):
 def test_the_warm_up_moves_the_head_alone_and_frozen_statistics_never_move(
     study, learned, published_resnet18, tmp_path
 ):
-    js.train.fit(study / "labels.csv", tmp_path, epochs=1, mpp=1, tile=96, head="max")
+    js.train.fit(study / "labels.csv", tmp_path, epochs=1, warmup=1, mpp=1, tile=96, head="max")
     files = published_resnet18, tmp_path / "last.safetensors", learned / "last.safetensors"
     published, warmed, last = map(safetensors.numpy.load_file, files)
     for name in ("conv1.weight", "layer4.1.bn2.bias", "bn1.running_mean"):
@@ -188,7 +188,7 @@ def test_explain_finds_the_lesion(study, learned, tmp_path):
     ("flags", "message"),
     [
         ((), "is not empty. Pass --resume"),
-        (("--resume", "--lr", 1), "started with lr=0.0001"),
+        (("--resume", "--lr", 1), "started with lr=0.0003"),
         (("--resume", "--memory", "100MB"), r"least that would do is \d+MB"),
     ],
 )
@@ -259,7 +259,7 @@ def test_a_run_keeps_the_configuration_of_its_weights(study, timm, tmp_path):
     theirs = timm.create_model(name).eval()
     timm.models._hub.save_for_hf(theirs, tmp_path / "weights", safe_serialization=True)
     settings = {"model": "mobilenet_v3_small", "weights": tmp_path / "weights", "mpp": 2, "lr": 0}
-    js.train.fit(study / "labels.csv", tmp_path / "run", epochs=1, **settings)
+    js.train.fit(study / "labels.csv", tmp_path / "run", epochs=1, head="mean", **settings)
     shutil.rmtree(tmp_path / "weights")
     js.train.fit(study / "labels.csv", tmp_path / "run", epochs=1, resume=True)
     got = js.train.Predictor(tmp_path / "run").predict(study / "slide 1.tif").embedding

@@ -25,6 +25,7 @@ from tests.study.commands import OWN, rows, run, tensors
 
 MODEL = f"{OWN}:features"
 QUICK = {"model": MODEL, "epochs": 2, "batch": 2, "lr": 0.003, "head_lr": 0.2, "tile": 48}
+QUICK |= {"head": "mean"}
 FLAGS = [word for name, value in QUICK.items() for word in (f"--{name.replace('_', '-')}", value)]
 HOSTILE = "<script>$x^$</script>"
 MEAN, STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -346,7 +347,7 @@ def test_patience_stops_a_run_that_does_not_improve(study, tmp_path):
 
 def test_a_model_that_pools_by_itself_is_taken_as_it_is(study, tmp_path):
     """The model's dropout acts in training alone."""
-    fit(study, tmp_path, model=(model := f"{OWN}:Pooled"))
+    fit(study, tmp_path, model=(model := f"{OWN}:Pooled"), head="attention")
     assert not [name for name in tensors(tmp_path / "best.safetensors") if name.startswith("head")]
     predictor = js.train.Predictor(tmp_path, model=model)
     assert len({predictor.predict(slide(study, 0)).probabilities["clear"] for _ in range(4)}) == 1
