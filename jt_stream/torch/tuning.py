@@ -27,17 +27,21 @@ def from_folder(folder: Path, name: str, size: int | None) -> Encoder:
     try:
         return encoder_folders.load(folder, size)
     except ModuleNotFoundError as error:
-        cause = error.__cause__ or error  # which transformers wraps
-        raise ImportError(
-            f'cannot import what {name} needs ({cause}). Install "jt_stream[patches]", with a '
-            "torchvision that fits your PyTorch."
-        ) from error
+        raise _not_installed(name, error) from error
     except (
         *(OSError, ValueError, LookupError, TypeError, RuntimeError, AssertionError),
         *(pickle.UnpicklingError, safetensors.SafetensorError),
     ) as error:
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise ValueError(f"cannot load {name} as a patch encoder: {reason}.") from error
+
+
+def _not_installed(user: str, error: ImportError) -> ImportError:
+    cause = error.__cause__ or error  # which transformers wraps
+    return ImportError(
+        f'cannot import what {user} needs ({cause}). Install "jt_stream[patches]", with a '
+        "torchvision that fits your PyTorch."
+    )
 
 
 def digest_of(module: nn.Module, folder: Path | None) -> str:
@@ -144,7 +148,7 @@ def _with_adapters(network: nn.Module, rank: int, later: Sequence[str]) -> Any:
     try:
         import peft
     except ModuleNotFoundError as error:
-        raise ImportError('--lora needs peft: pip install "jt_stream[patches]"') from error
+        raise _not_installed("--lora", error) from error
 
     layers = (name for name, own in network.named_modules() if type(own) is nn.Linear)
     if not (targets := [name for name in layers if f"{name}.weight" in later]):

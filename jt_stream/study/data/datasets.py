@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...text import listed
+from .cells import normal_form
 from .files import LABEL_SUFFIX, SUFFIX, images_in
 from .table import MAX_BYTES, Problems, Row
 
@@ -30,7 +31,7 @@ class Declared(NamedTuple):
 
     @property
     def schemes(self) -> list[str | None]:
-        return [SCHEMES.get(name.strip().casefold()) for name in self.channels]
+        return [SCHEMES.get(normal_form(name)) for name in self.channels]
 
 
 def description_in(path: Path) -> Path | None:
@@ -95,7 +96,9 @@ def _declared(given: Mapping[str, Any]) -> Declared:
         raise ValueError("each class needs a name of its own, and a number")
     names = content.get("channel_names") or content["modality"]
     channels = [str(names[key]) for key in sorted(names, key=int)]
-    ignored = [v for name in list(classes) if name.casefold() == IGNORE for v in classes.pop(name)]
+    ignored = [
+        v for name in list(classes) if normal_form(name) == IGNORE for v in classes.pop(name)
+    ]
     return Declared(classes, ignored, channels)
 
 

@@ -120,7 +120,7 @@ def test_a_model_with_a_map_is_exported_whole(model, task, pixels, timm, tmp_pat
         ("unet3d", "segmentation", {"normalise": "scan"}),
         pytest.param("unet3d", "segmentation", {"crop": 16}, marks=pytest.mark.slow),
         pytest.param("mednext3", "segmentation", {}, marks=pytest.mark.slow),
-        pytest.param("mednext5", "segmentation", {"crop": 16}, marks=pytest.mark.slow),
+        pytest.param("mednext5", "segmentation", {"crop": 32}, marks=pytest.mark.slow),
     ],
 )
 def test_a_model_for_volumes_is_exported_whole(model, task, given, rng, tmp_path):
