@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -57,11 +58,16 @@ def gradient_error():
     model, pixels = encoder().double(), tissue(4, 2)
     found = jst.Patches(model, SIDE, 3, **NORMAL)(pixels)
     results = found.embeddings, model(ready(pixels, found.positions)).pooler_output
-    grads = (
+    grads = [
         torch.autograd.grad(head(y), model.parameters(), materialize_grads=True) for y in results
-    )
-    got, want = (torch.cat([part.ravel() for part in own]) for own in grads)
-    return float((got - want).norm() / want.norm())
+    ]
+
+    def error(without):
+        kept = [parameter is not without for parameter in model.parameters()]
+        got, want = (torch.cat([g.ravel() for g in compress(own, kept)]) for own in grads)
+        return float((got - want).norm() / want.norm())
+
+    return error(None), error(model.embeddings.position_embeddings)
 
 
 def peak_of_a_step(path):
@@ -131,10 +137,12 @@ def frozen():
 def rows():
     import tifffile
 
+    whole, rest = in_a_process(gradient_error)
+    yield "gradient error against 8 patches at once, in float64", "", f"**{whole:.0e}**"
     yield (
-        "gradient error against 8 patches at once, in float64",
+        "the same without the position embeddings, which it resizes in float32",
         "",
-        f"**{in_a_process(gradient_error):.0e}**",
+        f"**{rest:.0e}**",
     )
     peaks = []
     for counts in COUNTS:

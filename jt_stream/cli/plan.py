@@ -18,6 +18,7 @@ from ..analysis.thumbnails import displayable
 from ..analysis.volume_maps import section
 from ..images import Image
 from ..images.opened import Opened, cache_bytes
+from ..ops.threads import inferring
 from ..stream.plan.memory.units import format_bytes
 from ..study.encoders.base import StepPlan
 from ..study.encoders.spec import LAYOUT
@@ -35,17 +36,21 @@ def run(image: Opened, settings: Settings, out: Path, given: Collection[str]) ->
     learner.set_mode(True, settings.norms == "live" and not crop, not crop)
     dtype = settings.dtype if "dtype" in given else None
     learner.bind([0], [1], None, dtype=dtype or fastest_dtype(), **settings.resources)
-    process, plan = psutil.Process().memory_info().rss, learner.encoder.plan(image)
+    sides = tuple(np.minimum(size, crop or size).tolist())
+    # A whole scan is planned only as a prediction, which needs far less than a step on it would.
+    trained = size if isinstance(image, Image) else sides
+    process, plan = psutil.Process().memory_info().rss, learner.encoder.plan(image, trained)
     print(f"{'resolution':<17}{_resolution(image) or 'not stated'}\n{plan.summary}")
     place, total = "on the GPU", plan.peak_bytes
     if not jt.flags.use_cuda:
         place, total = "whole process", total + process + cache_bytes(image)
     print(f"{place:<17}at most {format_bytes(total)}, with an optimiser", flush=True)
-    _draw(image, plan, out)
+    with inferring():
+        _draw(image, plan if trained == size else learner.encoder.plan(image, size), out)
     times = learner.encoder.time_step(image)
     if crop:
-        sides = tuple(np.minimum(size, crop).tolist())
-        print(f"{'training':<17}takes crops of {' x '.join(map(str, sides))}, which need less")
+        remark = ", which need less" if trained == size else ", as planned above"
+        print(f"{'training':<17}takes crops of {' x '.join(map(str, sides))}{remark}")
         times = times[0], times[1] * math.prod(sides) / math.prod(size)
     forward, step = (tqdm.format_interval(math.ceil(seconds)) for seconds in times)
     print(f"{'time':<17}about {step} for a training step and {forward} for a prediction")

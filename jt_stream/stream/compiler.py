@@ -21,7 +21,7 @@ from .ir.graph import Graph
 from .ir.library_calls import fit_to_library
 from .ir.passes import choose_methods, optimise
 from .ir.pool_axes import split_pools_by_axis
-from .ir.stored_maps import recompute_cheap_maps, reload_skips
+from .ir.stored_maps import postpone_decoder, recompute_cheap_maps, reload_skips
 from .plan.memory import policy
 from .plan.memory.gpu import GpuBudget
 from .plan.memory.policy import free_bytes
@@ -64,6 +64,9 @@ class Compiler:
         Where the disk is short, a volume's cheap maps are recomputed instead of stored. That shows
         in the rounding, which for a 2-D image never depends on the disk.
         """
+        predicts_volume = graph.spatial_ndim == 3 and grad_is_off() and not masked
+        if predicts_volume and (split := self._in_two_phases(graph, cache)):
+            return split
         usual = self._choose_tile(reload_skips(graph), masked, cache)
         if graph.spatial_ndim < 3:
             return usual
@@ -74,6 +77,21 @@ class Compiler:
             return usual
         lean = self._choose_tile(reload_skips(recompute_cheap_maps(graph)), masked, cache)
         return lean if group.anywhere(lean.waiting(training).on_disk < need) else usual
+
+    def _in_two_phases(self, graph: Graph, cache: int) -> Schedule | None:
+        """Schedule a prediction with its decoder in a second phase, if that takes less room.
+
+        A deep U-Net's skips take less room as stored maps than as the margins of a single sweep.
+        """
+
+        def room(own: Schedule) -> int:
+            waiting = own.waiting(False)
+            return own.arena_bytes(False) + waiting.resident + waiting.on_disk
+
+        if not (split := postpone_decoder(graph)):
+            return None
+        two = self._choose_tile(split, False, cache)
+        return two if room(two) < room(schedule(graph, False, two.tile, two.limit)) else None
 
     def use_spare_memory(self, plain: Schedule, training: bool, cache: int) -> Schedule:
         """Return the schedule with as many maps retained as the memory left over can hold."""
@@ -126,4 +144,4 @@ class Compiler:
         if not self.budget.is_measured:
             arenas.release()
             self.budget.measure(current_host(), ranks.on_this_machine())
-        return self.budget.choose(scheduler, tile, current_host(), cache)
+        return self.budget.choose(scheduler, tile, current_host(), cache, not grad_is_off())

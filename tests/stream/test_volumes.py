@@ -61,6 +61,48 @@ def test_half_precision(rng, dtype):
     assert_agree(got, want, HALF_NETWORK[dtype])
 
 
+def without_norms(conv, up, join, x):
+    """A U-Net of three levels, whose layers are called by name."""
+    skips = []
+    for _ in range(3):
+        skips.append(x := conv("same", x, 1).tanh())
+        x = conv("down", x, 2)
+    for skip in reversed(skips):
+        x = conv("join", join([skip, up(conv("same", x, 1).tanh())], 1), 1)
+    return x
+
+
+@pytest.mark.parametrize("tile", [(16, 16, 16), (8, 24, 16), (64, 64, 64)])
+def test_a_unet_without_norms_predicts_with_less_room_than_its_margins_take(rng, tile):
+    def ours(self, x):
+        return without_norms(lambda name, v, _: getattr(self, name)(v), self.up, jt.concat, x)
+
+    def conv(name, v, stride):
+        return F.conv3d(v, p[f"{name}.weight"], p[f"{name}.bias"], stride, 1)
+
+    def up(v):
+        return F.conv_transpose3d(v, p["up.weight"], p["up.bias"], 2)
+
+    layers = {"same": nn.Conv3d(2, 2, 3, 1, 1), "down": nn.Conv3d(2, 2, 3, 2, 1)}
+    layers |= {"join": nn.Conv3d(4, 2, 3, 1, 1), "up": nn.ConvTranspose3d(2, 2, 2, 2)}
+    p = tensors(module := randomise(Net(ours, **layers), rng))
+    voxels, stream = rng.normal(size=(1, 2, 40, 48, 56)), js.Stream(module, tile)
+    with jt.no_grad(), poisoned_arenas():
+        assert stream.plan(voxels.shape).phases == 1 + (tile[0] < 64)
+        got = stream(voxels).numpy()
+    want = without_norms(conv, up, torch.cat, torch.tensor(voxels)).detach().numpy()
+    assert_close(got, want, TOLERANCE["float64"])
+
+
+@pytest.mark.parametrize("tile", [None, (96, 144, 144)])
+def test_a_whole_ct_is_predicted_within_a_workstations_memory_and_disk(tile):
+    unet = js.models.unet3d(num_classes=3, strides=[2, 2, 2, 2, (1, 2, 2)], batch_norms=True)
+    module = nn.Sequential(js.freeze_norm_stats(unet), lambda y: y.mean())
+    with jt.no_grad(), mock.patch("psutil.Process.memory_info", return_value=mock.Mock(rss=10**9)):
+        plan = js.Stream(module, tile, memory="5GB").plan((1, 1, 300, 512, 512))
+    assert plan.scratch_bytes < 50e9
+
+
 def test_a_reloaded_map_under_a_mask(rng):
     """Each statistic is of the kept voxels, and the convolutions read beyond them."""
     voxels, mask = rng.normal(size=(1, 2, 15, 14, 22)), np.zeros((15, 14, 22), bool)

@@ -24,8 +24,8 @@ def _edges_between_phases(graph: Graph) -> Iterator[tuple[int, int, int]]:
                 yield index, source, phase
 
 
-def reload_skips(graph: Graph) -> Graph:
-    """In a volume, make the late readers of a map, such as a skip connection, `Reload` it.
+def reload_skips(graph: Graph, near: int = NEAR_PHASES) -> Graph:
+    """In a volume, make what reads a map over `near` phases later, such as a skip, `Reload` it.
 
     A U-Net's decoder lags its skips by half the receptive field. Each tile would otherwise hold and
     store that margin along three axes, which is many times its cell. A copy follows each reload, so
@@ -35,7 +35,7 @@ def reload_skips(graph: Graph) -> Graph:
         return graph
     nodes, copies = list(graph.nodes), dict[tuple[int, int], int]()
     for reader, source, phase in _edges_between_phases(graph):
-        if phase - graph.phases[source] <= NEAR_PHASES:
+        if phase - graph.phases[source] <= near:
             continue
         if (source, phase) not in copies:
             op, spec, *_ = nodes[source]
@@ -45,6 +45,24 @@ def reload_skips(graph: Graph) -> Graph:
             copies[source, phase] = len(nodes) - 1
         nodes[reader] = nodes[reader].rewired(source, copies[source, phase])
     return graph.rebuilt(nodes) if copies else graph
+
+
+def postpone_decoder(graph: Graph) -> Graph | None:
+    """Move all from the first upsampling onwards to a second phase, which reloads its skips.
+
+    Return None for a graph that never upsamples, or that has several phases already.
+    """
+
+    def upsamples(node: Node) -> bool:
+        if not isinstance(node.op, ops.TransposedConvolution | ops.Resample):
+            return False
+        return math.prod(node.spec.size) > math.prod(graph.nodes[node.inputs[0]].spec.size)
+
+    maps = (index for index, node in enumerate(graph.nodes) if node.spec.is_map)
+    if any(map(graph.computed_in, maps)) or not any(map(upsamples, graph.nodes)):
+        return None
+    nodes = [node._replace(earliest=int(upsamples(node))) for node in graph.nodes]
+    return reload_skips(graph.rebuilt(nodes), near=0)
 
 
 def recompute_cheap_maps(graph: Graph) -> Graph:

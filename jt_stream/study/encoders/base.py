@@ -92,8 +92,8 @@ class Encoder(ABC):
         """Return each patch's features and its top and left, and the patches' side."""
         raise NotImplementedError
 
-    def plan(self, image: Opened) -> StepPlan:
-        """Plan a training step on an image, and keep to that plan's tile."""
+    def plan(self, image: Opened, size: Sequence[int]) -> StepPlan:
+        """Plan a step on this `size` of an image, and keep to that plan's tile."""
         raise NotImplementedError
 
     def time_step(self, image: Opened) -> tuple[float, float]:

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +98,8 @@ class PatchEncoder(StoredEncoder):
         with inferring():
             return self._features(sample)[0, :, 0].T, self._positions(sample), self._size
 
-    def plan(self, image: Opened) -> StepPlan:
-        (batch, batch_bytes, _), size = self._patches.plan(), image.shape[1:]
+    def plan(self, image: Opened, size: Sequence[int]) -> StepPlan:
+        batch, batch_bytes, _ = self._patches.plan()
         learned = sum(own.nbytes for own in self._tuned.initial.values())
         count = len(positions_in(size, self._size, None))
         summary = (

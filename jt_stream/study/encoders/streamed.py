@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jittor as jt
@@ -127,9 +127,9 @@ class StreamedEncoder(Encoder):
         stream = self._stream_with(readout)
         add_saliency(stream, sample.image(self._mean), score, total, mask=sample.mask)
 
-    def plan(self, image: Opened) -> StepPlan:
+    def plan(self, image: Opened, size: Sequence[int]) -> StepPlan:
         engine = engine_of(self._stream)
-        schedule = engine.schedule((1, *image.shape), cache=cache_bytes(image))
+        schedule = engine.schedule((1, image.shape[0], *size), cache=cache_bytes(image))
         keep_tile(self._stream, schedule)
         edges = [axis.cells[0, :-1, 1] for axis in schedule.grid.axes]
         return StepPlan(str(schedule), engine.compiler.step_bytes(schedule), edges)

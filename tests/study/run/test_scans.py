@@ -69,6 +69,12 @@ def test_plan(study, capsys):
     assert "2 x 0.7 x 0.5 mm" in (printed := capsys.readouterr().out) and "order of axes" in printed
 
 
+def test_plan_of_a_scan_that_trains_on_crops(study, capsys):
+    flags = "--task", "segmentation", "--crop", "8x16x16", "--out", study / "tiles.png"
+    assert run("plan", study / "d", *flags) == 0
+    assert "1 x 1 x 8 x 16 x 16" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

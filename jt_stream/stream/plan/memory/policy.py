@@ -94,10 +94,13 @@ class Budget:
         options = plain.retaining(room + freed), first
         return next((own for own in options if self._left(own, cache) >= 0), plain)
 
-    def choose(self, scheduler: Scheduler, tile: Side | None, host: Host, cache: int) -> Schedule:
+    def choose(
+        self, scheduler: Scheduler, tile: Side | None, host: Host, cache: int, training: bool
+    ) -> Schedule:
         """Choose the fastest of the largest tiles that fit beside an image cache of `cache` bytes.
 
-        A smaller tile has more seams, but leaves room for `spend`.
+        A smaller tile has more seams, but leaves room for `spend`. A prediction gets the tile of
+        a training step, but a given `tile` only has to fit its forward pass.
         """
         fitting: list[Schedule] = []
         least = math.inf
@@ -107,7 +110,11 @@ class Budget:
                     break
                 for kept in (min(KEPT_IN_MEMORY, self.total // 10), 0):
                     candidate = scheduler(side, kept)
-                    least = min(least, self.total - (left := self._left(candidate, cache)))
+                    unused = candidate.arena_bytes(True) - candidate.arena_bytes(
+                        training or not tile
+                    )
+                    left = self._left(candidate, cache) + unused * SLACK
+                    least = min(least, self.total - left)
                     if left >= 0:
                         fitting.append(candidate)
                         break
