@@ -45,7 +45,7 @@ def dry_run(tmp_path_factory):
         command = [sys.executable, "-m", "tests.cuda.dry_run", folder, job, *arguments]
         options = {"cwd": ROOT, "env": os.environ | settings, "capture_output": True, "text": True}
         done = subprocess.run(command, check=False, **options)
-        if "Start the program again" in done.stderr:  # an earlier toolchain built the cache
+        if "jit_utils updated" in done.stderr:  # an earlier toolchain built the cache
             done = subprocess.run(command, check=False, **options)
         assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
         return json.loads(done.stdout.splitlines()[-1])
